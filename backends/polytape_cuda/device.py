@@ -88,7 +88,6 @@ class CudaDevice(KernelDevice):
             buffer_bytes=properties["totalGlobalMem"],
             subgroup=properties["warpSize"],
             cores=properties["multiProcessorCount"],
-            dtypes=frozenset(CudaDialect.TYPES),
         )
 
     def allocate(self, size: int) -> int:
@@ -160,7 +159,7 @@ class CudaDevice(KernelDevice):
 
     def plan_gemm(self, gemm: Gemm) -> Callable[..., None] | None:
         """A cuBLASLt call for this product. The library is slow to load, so it waits for a use."""
-        if gemm.dtype.kind != "f" or importlib.util.find_spec("nvmath") is None:
+        if gemm.dtype.char not in "fd" or importlib.util.find_spec("nvmath") is None:
             return None
 
         def call(*addresses: int) -> None:

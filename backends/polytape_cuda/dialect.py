@@ -12,11 +12,21 @@ from polytape.plugin import Dialect
 _PRELUDE = (
     "template <class T> struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) Quad { T x, y, z, w; };"
 )
+_HALVES = """__device__ inline unsigned to_half(float x) {
+  unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
+}
+__device__ inline float from_half(unsigned short bits) {
+  float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
+}"""
 
 
 class CudaDialect(Dialect):
     TYPES: ClassVar[Mapping[str, str]] = {
         "bool": "bool",
+        "int8": "signed char",
+        "uint8": "unsigned char",
+        "int16": "short",
+        "uint16": "unsigned short",
         "int32": "int",
         "uint32": "unsigned",
         "int64": "long long",
@@ -24,20 +34,18 @@ class CudaDialect(Dialect):
         "float32": "float",
         "float64": "double",
     }
-    SUFFIXES: ClassVar[Mapping[str, str]] = {
-        "int32": "",
-        "uint32": "u",
-        "int64": "LL",
-        "uint64": "ULL",
-        "float32": "f",
-        "float64": "",
-    }
     VECTOR_TYPE = "Quad<{}>"
     VECTOR = "{T}{{{0}}}"
     BARRIER = "__syncthreads();"
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         "shuffle_xor": "__shfl_xor_sync(0xffffffffu, {0}, {1})",
+        "bitcast:float32": "__float_as_uint({0})",
+        "bitcast:uint32": "__uint_as_float({0})",
+        "bitcast:float64": "({T})__double_as_longlong({0})",
+        "bitcast:uint64": "__longlong_as_double((long long){0})",
+        "to_half": "to_half({0})",
+        "from_half": "from_half({0})",
     }
 
     def frame(self, name: str, body: list[str]) -> str:
@@ -56,6 +64,7 @@ class CudaDialect(Dialect):
         head.append(f"const int launch_id = blockIdx.x{second_axis};")
         lines = [
             _PRELUDE,
+            *([_HALVES] if any("_half(" in line for line in body) else []),
             f'extern "C" __global__ void __launch_bounds__({kernel.threads})',
             f"{name}({', '.join(parameters)}) {{",
             *(f"  {line}" for line in head),

@@ -69,7 +69,7 @@ class OpenClDevice(KernelDevice):
         with _errors():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
-        dtypes = set(OpenClDialect.TYPES) - (set() if device.double_fp_config else {"float64"})
+        lacking = set() if device.double_fp_config else {"float64", "complex128"}
         self.limits = Limits(
             threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             local_bytes=min(device.local_mem_size, 48 << 10) - 64,  # NVIDIA keeps a few bytes.
@@ -82,7 +82,7 @@ class OpenClDevice(KernelDevice):
             cpu=info.kind == "software",
             # PoCL 3.1 corrupts memory when the branches of a kernel have barriers of their own.
             branch_barriers="Portable Computing Language" not in info.driver,
-            dtypes=frozenset(dtypes),
+            dtypes=Limits.dtypes - lacking,
         )
 
     def allocate(self, size: int) -> Any:

@@ -9,12 +9,24 @@ import numpy as np
 
 from polytape.plugin import Dialect
 
+# These conversions need no extension. Many kernels are built as one text, hence the guard.
+_HALVES = """#ifndef HALVES
+#define HALVES
+uint to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
+float from_half(ushort bits) { return vload_half(0, (half*)&bits); }
+#endif
+"""
+
 
 class OpenClDialect(Dialect):
     """A slot is two arguments, a buffer and a byte offset, since sub-buffers may not overlap."""
 
     TYPES: ClassVar[Mapping[str, str]] = {
         "bool": "uchar",
+        "int8": "char",
+        "uint8": "uchar",
+        "int16": "short",
+        "uint16": "ushort",
         "int32": "int",
         "uint32": "uint",
         "int64": "long",
@@ -38,6 +50,9 @@ class OpenClDialect(Dialect):
         **Dialect.OPS,
         # PoCL's stops one step short of 1.
         "tanh": "fabs({0}) > 20 ? copysign(({T})1, {0}) : tanh({0})",
+        "bitcast": "as_{T}({0})",
+        "to_half": "to_half({0})",
+        "from_half": "from_half({0})",
     }
 
     def frame(self, name: str, body: list[str]) -> str:
@@ -62,6 +77,7 @@ class OpenClDialect(Dialect):
             "}\n",
         ]
         text = "\n".join(lines)
+        text = _HALVES * ("_half(" in text) + text
         return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
 
     def from_bits(self, bits: int, dtype: np.dtype) -> str:

@@ -14,7 +14,7 @@ from polytape import DeviceError
 from polytape.plugin import DeviceInfo, Limits
 
 _KINDS: dict[str, Any] = {"DiscreteGPU": "discrete", "CPU": "software"}
-_FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64",)}
+_FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64", "complex128")}
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def features(adapter: Any) -> list[str]:
 
 def limits(adapter: Any, info: DeviceInfo) -> Limits:
     own, present = adapter.limits, features(adapter)
-    extra = [name for feature in present for name in _FEATURE_DTYPES.get(feature, ())]
+    lacking = {name for f, names in _FEATURE_DTYPES.items() if f not in present for name in names}
     nvidia = adapter.info["vendor_id"] == 0x10DE
     # WebGPU does not tell, and the tuner makes up for a wrong guess.
     cores = {"software": os.cpu_count() or 1, "discrete": 96}.get(info.kind, 16)
@@ -82,5 +82,5 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
         subgroup=(32 if nvidia else 4) if "subgroup" in present else 1,
         cores=cores,
         cpu=info.kind == "software",
-        dtypes=frozenset(("bool", "int32", "uint32", "float32", *extra)),
+        dtypes=Limits.dtypes - lacking,
     )

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from polytape.plugin import Dialect, Let, Local, Name, Slot
+from polytape_webgpu import packing
 from polytape_webgpu.prelude import prelude_for
 
-_FUNCTIONS = ("exp", "log", "log1p", "sqrt", "tanh", "erf")
+_UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
+_BINARY = ("pow", "atan2")
 _ORDERED = "& !(isnan_{S}({0}) | isnan_{S}({1}))"
 
 
 class WgslDialect(Dialect):
     """A binding has one element type, so a slot is an array of vectors only if that serves all.
 
-    WGSL has no bytes: bools are packed four to a word. A word that several threads may write
-    is changed by atomics.
+    WGSL has nothing below 32 bits, so smaller elements are packed into words. A word that several
+    threads may write is changed by atomics.
     """
 
     TYPES: ClassVar[Mapping[str, str]] = {
@@ -59,11 +62,17 @@ class WgslDialect(Dialect):
         "equal:f": f"({{0}} == {{1}}) {_ORDERED}",
         "maximum:f": "select(select(max({0}, {1}), {1}, isnan_{S}({1})), {0}, isnan_{S}({0}))",
         "minimum:f": "select(select(min({0}, {1}), {1}, isnan_{S}({1})), {0}, isnan_{S}({0}))",
-        **{name: f"{name}_f32({{0}})" for name in _FUNCTIONS},
-        "pow": "pow_f32({0}, {1})",
+        "bitcast": "bitcast<{T}>({0})",
+        "to_half": "to_half({0})",
+        "from_half": "from_half({0})",
+        "rint": "round({0})",
+        "rint:float64": "rint_f64({0})",
+        "fmod": "fmod_{S}({0}, {1})",
+        "sqrt:float32": "sqrt_f32({0})",
+        **{name: f"{name}_f32({{0}})" for name in _UNARY},
+        **{name: f"{name}_f32({{0}}, {{1}})" for name in _BINARY},
         # `shader-f64` covers arithmetic only: the rest compiles, and gives nonsense.
-        **{f"{name}:float64": None for name in ("exp", "log", "log1p", "tanh", "erf", "pow")},
-        "sqrt:float64": "sqrt({0})",
+        **{f"{name}:float64": None for name in (*_UNARY, *_BINARY)},
     }
 
     def frame(self, name: str, body: list[str]) -> str:
@@ -77,7 +86,10 @@ class WgslDialect(Dialect):
             scalars = f"array<vec4<i32>, {(kernel.scalars + 3) // 4}>"
             head.append(f"@group(0) @binding({len(kernel.slots)}) var<uniform> scalars: {scalars};")
         for local, length in kernel.locals.items():
-            element = self.type(local.dtype, local.width)
+            # NVIDIA's driver loses bools in workgroup memory.
+            element = self.type(
+                np.dtype(np.uint32) if local.dtype == bool else local.dtype, local.width
+            )
             head.append(f"var<workgroup> {self.local_name(local)}: array<{element}, {length}>;")
         second_axis = " + group.y * grid.x" * (kernel.extent is not None)
         lines = [
@@ -118,17 +130,32 @@ class WgslDialect(Dialect):
         return f"bitcast<f64>({bits:#x}lu | u64(opaque))"
 
     def expression(self, let: Let) -> str:
+        if not any(isinstance(term, Name) for term in let.arguments):
+            let = dataclasses.replace(let, arguments=tuple(map(self._hidden, let.arguments)))
         first, dtype = let.arguments[0], let.target.dtype
         if let.op == "subtract" and dtype.kind == "f" and first is let.arguments[1]:
             return f"{self.term(first)} * {self.from_bits(0, dtype)} + {self.from_bits(0, dtype)}"
+        count = let.arguments[-1]
+        if let.op.startswith("shift") and dtype.itemsize == 8 and hasattr(count, "bits"):
+            # wgpu cannot convert a constant of 64 bits.
+            let = dataclasses.replace(let, arguments=(first, self._hidden(count)))
         if let.op == "cast" and {first.dtype.kind, dtype.kind} == {"i", "u"}:
             # wgpu widens by the target's sign, so widen first and change the sign afterwards.
             resized = self.type(np.dtype(f"{first.dtype.kind}{dtype.itemsize}"))
             return f"bitcast<{self.type(dtype)}>({resized}({self.term(first)}))"
         return super().expression(let)
 
+    def _hidden(self, term: Any) -> Name:
+        """Arithmetic on constants alone is an error where it overflows, so disguise them."""
+        text, dtype = self.term(term), term.dtype
+        if dtype.kind == "f":
+            text = self.from_bits(int.from_bytes(term.bits, "little"), dtype)
+        elif dtype.kind != "b":
+            text = f"({text} | {self.type(dtype)}(opaque))"
+        return Name(text, dtype)
+
     def _element_type(self, slot: Slot) -> str:
-        if slot.dtype == bool:
+        if slot.dtype.itemsize < 4:
             return "atomic<u32>" if 1 in slot.writes else "u32"
         return self.type(slot.dtype, 4 if _wide(slot) else 1)
 
@@ -136,16 +163,11 @@ class WgslDialect(Dialect):
         first, width = targets[0], len(targets)
         if isinstance(memory, Local):
             element = f"{self.local_name(memory)}[{index}]"
-        elif first.dtype == bool:
-            word = f"slot{memory}[{index if width == 4 else f'u32({index}) / 4u'}]"
-            word = f"atomicLoad(&{word})" if 1 in self.kernel.slots[memory].writes else word
-            if width == 1:
-                element = f"(({word} >> (u32({index}) % 4u * 8u)) & 0xffu) != 0u"
-            else:
-                element = (
-                    f"(vec4u({word}) & vec4u(0xffu, 0xff00u, 0xff0000u, 0xff000000u)) != vec4u()"
-                )
-        elif _wide(self.kernel.slots[memory]) == (width == 4):
+            if memory.dtype == bool:
+                element = f"{self.type(memory.dtype, width)}({element})"
+        elif (slot := self.kernel.slots[memory]).dtype.itemsize < 4:
+            element = packing.read(f"slot{memory}", slot, index, width)
+        elif _wide(slot) == (width == 4):
             element = f"slot{memory}[{index}]"
         elif width == 1:
             element = f"slot{memory}[u32({index}) / 4u][u32({index}) % 4u]"
@@ -158,10 +180,12 @@ class WgslDialect(Dialect):
     def write(self, memory: int | Local, index: str, values: Sequence[str]) -> list[str]:
         value = values[0] if len(values) == 1 else f"vec4({', '.join(values)})"
         if isinstance(memory, Local):
+            if memory.dtype == bool:
+                value = f"{self.type(np.dtype(np.uint32), len(values))}({value})"
             return [f"{self.local_name(memory)}[{index}] = {value};"]
         slot = self.kernel.slots[memory]
-        if slot.dtype == bool:
-            return _write_bools(f"slot{memory}", slot, index, values)
+        if slot.dtype.itemsize < 4:
+            return packing.write(f"slot{memory}", slot, index, values)
         if len(values) == 1 or _wide(slot):
             return [f"slot{memory}[{index}] = {value};"]
         return [f"slot{memory}[{index} * 4 + {i}] = {lane};" for i, lane in enumerate(values)]
@@ -170,16 +194,3 @@ class WgslDialect(Dialect):
 def _wide(slot: Slot) -> bool:
     """Writing one lane of a vector may write all four, and so race with a neighbour."""
     return 4 in slot.reads | slot.writes and 1 not in slot.writes
-
-
-def _write_bools(array: str, slot: Slot, index: str, values: Sequence[str]) -> list[str]:
-    if len(values) == 1:
-        word, shift = f"&{array}[u32({index}) / 4u]", f"(u32({index}) % 4u * 8u)"
-        return [
-            f"atomicAnd({word}, ~(0xffu << {shift}));",
-            f"atomicOr({word}, u32({values[0]}) << {shift});",
-        ]
-    packed = " | ".join(f"(u32({value}) << {8 * i}u)" for i, value in enumerate(values))
-    if 1 in slot.writes:
-        return [f"atomicStore(&{array}[{index}], {packed});"]
-    return [f"{array}[{index}] = {packed};"]

@@ -25,6 +25,29 @@ def _divide(real: str, keep: str, cut: str, moderate: str) -> str:
 }}"""
 
 
+def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
+    """Long division of the significands, by as many bits at a step as a word has to spare."""
+    unit, size = f"{1 << digits:#x}{suffix}", f"{(1 << width - 1) - 1:#x}{suffix}"
+    infinity = f"{(1 << width - 1) - (1 << digits):#x}{suffix}"
+    step = f"min(left, {width - digits - 1}u)"
+    return f"""(a: {real}, b: {real}) -> {real} {{
+  let x = bitcast<{word}>(a) & {size};
+  let y = bitcast<{word}>(b) & {size};
+  if (x >= {infinity} || y > {infinity} || y < {unit}) {{
+    return bitcast<{real}>({size} | {word}(opaque));
+  }}
+  if (x < y) {{ return a; }}
+  let divisor = y % {unit} + {unit};
+  var rest = (x % {unit} + {unit}) % divisor;
+  for (var left = u32(x / {unit} - y / {unit}); left > 0u; left -= {step}) {{
+    rest = (rest << {step}) % divisor;
+  }}
+  let fraction = {real}(rest) * {2.0**-digits!r};
+  let exact = bitcast<{real}>(bitcast<{word}>(fraction) | {word}(opaque));
+  return exact * bitcast<{real}>((y & {infinity}) | (bitcast<{word}>(a) & ~{size}));
+}}"""
+
+
 # Each calls only those above it.
 _FUNCTIONS = {
     "isnan_f32": """(x: f32) -> bool {
@@ -54,6 +77,84 @@ _FUNCTIONS = {
 }""",
     "divide_f32": _divide("f32", "keep", "cut", "moderate"),
     "divide_f64": _divide("f64", "keep64", "cut64", "moderate64"),
+    "fmod_f32": _fmod("f32", "u32", "u", 23, 32),
+    "fmod_f64": _fmod("f64", "u64", "lu", 52, 64),
+    # On llvmpipe, the built-in one rounds 1.5 to 1.
+    "rint_f64": """(x: f64) -> f64 {
+  let low = floor(x);
+  let rest = x - low;
+  let odd = floor(low * 0.5) != low * 0.5;
+  return select(low, low + 1.0, rest > 0.5 || (rest == 0.5 && odd));
+}""",
+    # The built-in conversions may round either way, and may flush or saturate.
+    "to_half": """(x: f32) -> u32 {
+  let size = bitcast<u32>(x) & 0x7fffffffu;
+  let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
+  let tiny = u32(round(bitcast<f32>(min(size, 0x38800000u)) * 16777216.0));
+  let bits = select(select(normal, tiny, size < 0x38800000u), 0x7e00u, size > 0x7f800000u);
+  return bits | ((bitcast<u32>(x) >> 16u) & 0x8000u);
+}""",
+    "from_half": """(bits: u32) -> f32 {
+  let size = bits & 0x7fffu;
+  let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
+  let tiny = bitcast<u32>(f32(size) * 5.9604644775390625e-8);
+  return bitcast<f32>(select(normal, tiny, size < 0x400u) | ((bits & 0x8000u) << 16u));
+}""",
+    "high_word": """(a: u32, b: u32) -> u32 {
+  let middle = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+  let other = (a & 0xffffu) * (b >> 16u) + (middle & 0xffffu);
+  return (a >> 16u) * (b >> 16u) + (middle >> 16u) + (other >> 16u);
+}""",
+    # sin(|x| + quarters * pi / 2). The significand times the 96 bits of 2 / pi that matter at its
+    # exponent gives the quadrant and 62 bits of what is left, however large x is.
+    "turned_sine": f"""(x: f32, quarters: u32) -> f32 {{
+  var words = array<u32, 8>(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u,
+    0x3c439041u, 0xfe5163abu);
+  let size = bitcast<u32>(x) & 0x7fffffffu;
+  let m = (size & 0x7fffffu) | 0x800000u;
+  let start = max(size >> 23u, 120u) - 120u;
+  let at = start / 32u;
+  let w = (vec3u(words[at], words[at + 1u], words[at + 2u]) << vec3u(start % 32u))
+    | ((vec3u(words[at + 1u], words[at + 2u], words[at + 3u]) >> vec3u(1u))
+      >> vec3u(31u - start % 32u));
+  let low = m * w.y + high_word(m, w.z);
+  let high = m * w.x + high_word(m, w.y) + u32(low < m * w.y);
+  let sign = 0u - ((high >> 29u) & 1u);
+  let left = f32((high ^ sign) & 0x1fffffffu) + f32(low ^ sign) * 2.3283064365386963e-10;
+  let small = size < 0x3f490fdbu;
+  let r = select(left * select(1.4629180793e-9, -1.4629180793e-9, sign != 0u), abs(x), small);
+  let quadrant = select((high + 0x20000000u) >> 30u, 0u, small) + quarters;
+  let z = r * r;
+  let sine = r + r * z * (-1.0 / 6.0 + z * (1.0 / 120.0 + z * (-1.0 / 5040.0 + z / 362880.0)));
+  let tail = -1.0 / 720.0 + z * (1.0 / 40320.0 - z / 3628800.0);
+  let y = select(sine, 1.0 + z * (-0.5 + z * (1.0 / 24.0 + z * tail)), (quadrant & 1u) != 0u);
+  let turned = bitcast<f32>(bitcast<u32>(y) ^ ((quadrant & 2u) << 30u));
+  return select(turned, {_NAN}, size >= 0x7f800000u);
+}}""",
+    "sin_f32": """(x: f32) -> f32 {
+  return turned_sine(x, (bitcast<u32>(x) >> 31u) * 2u);
+}""",
+    "cos_f32": "(x: f32) -> f32 { return turned_sine(x, 1u); }",
+    # The Taylor series of a ratio that has been brought below tan(pi / 8).
+    "atan2_f32": f"""(y: f32, x: f32) -> f32 {{
+  let across = bitcast<u32>(x) & 0x7fffffffu;
+  let up = bitcast<u32>(y) & 0x7fffffffu;
+  let large = max(across, up);
+  let small = min(across, up);
+  let scale = select(1.0, 0.25, large > 0x7e000000u);
+  var ratio = keep(bitcast<f32>(small) * scale) / keep(bitcast<f32>(large) * scale);
+  ratio = select(ratio, 0.0, small < 0x00800000u || large == 0x7f800000u);
+  ratio = select(ratio, 1.0, small == 0x7f800000u);
+  let t = select(ratio, (ratio - 1.0) / (ratio + 1.0), ratio > 0.4142);
+  let z = t * t;
+  let tail = 1.0 / 9.0 - z * (1.0 / 11.0 - z * (1.0 / 13.0 - z * (1.0 / 15.0 - z / 17.0)));
+  var angle = t - t * z * (1.0 / 3.0 - z * (0.2 - z * (1.0 / 7.0 - z * tail)));
+  angle = select(angle, angle + 0.7853981634, ratio > 0.4142);
+  angle = select(angle, 1.5707963268 - angle, up > across);
+  angle = select(angle, 3.1415926536 - angle, bitcast<i32>(x) < 0);
+  let result = bitcast<f32>(bitcast<u32>(angle) | (bitcast<u32>(y) & 0x80000000u));
+  return select(result, {_NAN}, large > 0x7f800000u);
+}}""",
     "sqrt_f32": f"""(x: f32) -> f32 {{
   let bits = bitcast<u32>(x);
   let root = select(sqrt(x), x, bits == 0x7f800000u || (bits << 1u) == 0u);
@@ -76,15 +177,19 @@ _FUNCTIONS = {
   let z = s * s;
   return s * (2.0 + z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0)))));
 }""",
-    "log_f32": f"""(x: f32) -> f32 {{
+    # `per_two` and `per_e` are the logarithms of 2 and e to the base that is wanted.
+    "logarithm": f"""(x: f32, per_two: f32, per_e: f32) -> f32 {{
   let bits = bitcast<u32>(x);
   let n = (bitcast<i32>(x) - 0x3f3504f3) >> 23u;
   let fraction = bitcast<f32>(bitcast<i32>(x) - (n << 23u));
-  var y = f32(n) * 0.6931471806 + log_near_one(fraction - 1.0);
+  var y = f32(n) * per_two + log_near_one(fraction - 1.0) * per_e;
   y = select(y, x, bits == 0x7f800000u);
   y = select(y, {_NAN}, bits > 0x7f800000u);
   return select(y, bitcast<f32>(0xff800000u | opaque), (bits & 0x7f800000u) == 0u);
 }}""",
+    "log_f32": "(x: f32) -> f32 { return logarithm(x, 0.6931471806, 1.0); }",
+    "log2_f32": "(x: f32) -> f32 { return logarithm(x, 1.0, 1.442695041); }",
+    "log10_f32": "(x: f32) -> f32 { return logarithm(x, 0.3010299957, 0.4342944819); }",
     "log1p_f32": """(x: f32) -> f32 {
   return select(log_f32(1.0 + x), log_near_one(x), x > -0.29 && x < 0.41 && !isnan_f32(x));
 }""",

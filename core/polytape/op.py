@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from polytape._base.dtypes import DType, Shape, Spec, kind
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import Sample, Samples
 from polytape._base.registry import registry
+from polytape._base.samples import elementwise_samples, random_array, special_values, with_scale
 from polytape._tensor.dispatch import TensorOp as Op
-from polytape._tensor.dispatch import promoted
+from polytape._tensor.dispatch import apply_promoted, promoted
 
 __all__ = [
     "Op",
@@ -32,6 +33,7 @@ __all__ = [
     "random_array",
     "register",
     "registered",
+    "special_values",
     "template",
 ]
 
@@ -72,45 +74,6 @@ def check_kinds(kinds: str, *operands: Spec) -> DType:
     return dtype
 
 
-def random_array(rng: np.random.Generator, shape: Shape, dtype: DType) -> np.ndarray:
-    """Sample data: normal floats, small integers, or even odds."""
-    if kind(dtype) in "fc":
-        return np.asarray(rng.standard_normal(shape), dtype)
-    low, high = {"b": (0, 2), "u": (0, 10), "i": (-9, 10)}[kind(dtype)]
-    return np.asarray(rng.integers(low, high, shape), dtype)
-
-
-def elementwise_samples(arity: int = 1, *, positive: bool = False, **attrs: Any) -> Samples:
-    """Odd, broadcast, empty, wide and special values. With `positive`, ordinary ones are so."""
-
-    def samples(rng: np.random.Generator, dtype: DType) -> Iterator[Sample]:
-        def ordinary(*shapes: Shape) -> tuple[np.ndarray, ...]:
-            arrays = [random_array(rng, shapes[i % len(shapes)], dtype) for i in range(arity)]
-            return tuple(np.asarray(abs(x) + 1, dtype) if positive else x for x in arrays)
-
-        yield Sample("odd", ordinary((7, 43)), attrs, smooth=True)
-        yield Sample("broadcast", ordinary((3, 1, 8), (5, 1)), attrs, smooth=True)
-        yield Sample("empty", ordinary((0, 3)), attrs)
-        grids = np.meshgrid(*[_special_values(dtype)] * min(arity, 2))
-        yield Sample("special", tuple(grids[i % len(grids)] for i in range(arity)), attrs)
-        if kind(dtype) == "f":
-            scales = 10 ** rng.uniform(-8, 2, (arity, 1024))
-            wide = (rng.standard_normal(scales.shape) * scales).astype(dtype)
-            yield Sample("wide", tuple(wide), attrs)
-
-    return samples
-
-
-def _special_values(dtype: DType) -> np.ndarray:
-    if kind(dtype) == "f":
-        sizes = [0, 1e-10, 0.5, 1, 2, 3, 100, 1e10, np.inf]
-        return np.array([*sizes, *(-np.array(sizes)), np.nan], dtype)
-    if kind(dtype) == "b":
-        return np.array([False, True])
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return np.array([low, low + 1, max(low, -1), 0, 1, 2, high // 2, high - 1, high], dtype)
-
-
 def _define(
     function: Function,
     lowering: records.Lowering | None,
@@ -121,8 +84,8 @@ def _define(
     *,
     effects: bool = False,
 ) -> Op:
-    # A leading underscore frees the plain name for the function that users call.
-    op = Op(function.__name__.lstrip("_"), rule, reference, lowering, samples, kinds, effects)
+    # An underscore at either end frees the plain name for the function that users call.
+    op = Op(function.__name__.strip("_"), rule, reference, lowering, samples, kinds, effects)
     op.__doc__ = function.__doc__
     return op
 
@@ -132,30 +95,38 @@ def elementwise(
     reference: Function,
     samples: Samples | None = None,
     kinds: str = "f",
-    result: DType | None = None,
+    result: DType | Callable[[DType], DType] | None = None,
     rule: Rule | None = None,
+    scale: Function | None = None,
 ) -> Callable[[Function], Op]:
     """Decorates an expression over kernel scalars; keyword arguments are attributes.
 
     Operands are broadcast and promoted, and integers become float32 for an op of floats only.
-    `result` is the result's dtype if it is not the operands'. A `rule` of its own lifts all this.
+    `result` is the result's dtype, or gives it for the operands', if the two differ. A `rule` of
+    its own lifts all this. `scale` is for a formula that cancels or magnifies: from the operands,
+    it gives the size of the intermediate values, whose rounding conformance then allows for.
     """
 
     def decorate(expression: Function) -> Op:
-        arity = expression.__code__.co_argcount
+        arity = inspect.unwrap(expression).__code__.co_argcount
 
         def usual_rule(*operands: Spec, **attrs: Any) -> Spec:
             _check_call(expression, len(operands), tuple(attrs))
             dtype = check_kinds(kinds, *operands)
             shape = broadcast_shapes(*(x.shape for x in operands))
-            return Spec(shape, dtype if result is None else result)
+            given = result(dtype) if callable(result) else result
+            return Spec(shape, dtype if given is None else given)
 
         lowering = records.Elementwise(expression)
         chosen = samples or elementwise_samples(arity)
+        chosen = chosen if scale is None else with_scale(chosen, scale)
         op = _define(expression, lowering, rule or usual_rule, reference, chosen, kinds)
         if rule is None:
             least = None if set(kinds) & set("bui") else 0.0
-            op.function(lambda *xs, **attrs: op.apply(*promoted(*xs, at_least=least), **attrs))
+            if result is None:
+                op.function(lambda *xs, **attrs: apply_promoted(op, xs, attrs, least))
+            else:
+                op.function(lambda *xs, **attrs: op.apply(*promoted(*xs, at_least=least), **attrs))
         return op
 
     return decorate
@@ -177,17 +148,26 @@ def composite(
 
 
 def index_map(
-    *, rule: Rule, reference: Function, samples: Samples | None = None, kinds: str = "bif"
+    *, rule: Rule, reference: Function, samples: Samples | None = None, kinds: str = "buifc"
 ) -> Callable[[Callable[..., Sequence[Any]]], Op]:
     """Decorates `source(index, operand_shape, **attrs)`: where a result's element comes from."""
     return lambda f: _define(f, records.IndexMap(f), rule, reference, samples, kinds)
 
 
 def template(
-    *, rule: Rule, reference: Function, samples: Samples | None = None, kinds: str = "f"
+    *,
+    rule: Rule,
+    reference: Function,
+    samples: Samples | None = None,
+    kinds: str = "f",
+    reads: tuple[int, ...] = (),
 ) -> Callable[[Callable[..., Iterable[Any]]], Op]:
-    """Decorates `candidates(body, limits)`, which gives an op's own kernels."""
-    return lambda f: _define(f, records.Template(f), rule, reference, samples, kinds)
+    """Decorates `candidates(body, limits)`, which gives an op's own kernels.
+
+    `reads` says about how often they need an element of each operand. Giving it lets views and
+    cheap maps be fused in, so the kernels must then get the operands through `kernel.Fused`.
+    """
+    return lambda f: _define(f, records.Template(f, reads), rule, reference, samples, kinds)
 
 
 def host(

@@ -2,49 +2,63 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from polytape._base.errors import RecordingError
-from polytape._engine.engine import Engine, current_engine, open_engines
-from polytape._engine.named import seed_words
+from polytape._base.dtypes import as_dtype, int32, kind, named, widened
+from polytape._base.errors import ArgumentError, DTypeError, RecordingError
 from polytape._ops import random as ops
-from polytape._ops.arguments import as_integers
+from polytape._ops.arguments import as_integer, as_integers
 from polytape._tensor import context
 from polytape._tensor.tensor import Tensor
 
-__all__ = ["manual_seed", "uniform"]
-
-_NAMES = ("random.key0", "random.key1", "random.counter")
-_start = [*seed_words(secrets.randbits(64)), np.zeros((), np.uint32)]
+__all__ = ["integers", "manual_seed", "normal", "uniform"]
 
 
 def manual_seed(seed: int) -> None:
     """Restart the random numbers of every engine, open now or later, from a seed."""
     if context.recording.get() is not None:
         raise RecordingError("manual_seed would not be replayed: call it outside the jit function")
-    _start[:2] = seed_words(seed)
-    for engine in open_engines():
-        for tensor, word in zip(engine._random, _start, strict=False):
-            tensor.assign(word)
+    ops.restart(seed)
+
+
+def _scaled(drawn: Tensor, scale: Any, shift: Any) -> Tensor:
+    if (
+        isinstance(scale, Tensor)
+        or isinstance(shift, Tensor)
+        or not 1e-30 * abs(shift) < abs(scale)
+    ):
+        return drawn * scale + shift
+    # A sum and then a product, since devices differ in whether they round `a * b + c` twice.
+    return drawn if (scale, shift) == (1, 0) else (drawn + shift / scale) * scale
 
 
 def uniform(shape: int | Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> Tensor:
     """float32 numbers spread evenly from `low` up to `high`."""
-    recorder = context.recording.get()
-    engine = (
-        recorder.engine if recorder and isinstance(recorder.engine, Engine) else current_engine()
-    )
-    if not engine._random:
-        engine._random = [
-            engine._tensor(name, word) for name, word in zip(_NAMES, _start, strict=True)
-        ]
-    *key, counter = engine._random
-    fractions = ops.uniform(*key, counter, shape=as_integers(shape, "uniform: the shape"))
-    counter += 1
-    if isinstance(low, Tensor) or isinstance(high, Tensor) or low == high:
-        return fractions * (high - low) + low
-    # A sum and then a product, since devices differ in whether they round `a * b + c` twice.
-    return fractions if (low, high) == (0, 1) else (fractions + low / (high - low)) * (high - low)
+    sizes = as_integers(shape, "uniform: the shape")
+    return _scaled(ops.uniform(*ops.next_draw(), shape=sizes), high - low, low)
+
+
+def normal(shape: int | Sequence[int] = (), mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """float32 numbers from a normal distribution."""
+    sizes = as_integers(shape, "normal: the shape")
+    if not isinstance(std, Tensor) and not std >= 0:
+        raise ArgumentError(f"normal: std cannot be negative, and is {std}")
+    return _scaled(ops.normal(*ops.next_draw(), shape=sizes), std, mean)
+
+
+def integers(shape: int | Sequence[int], low: int, high: int, *, dtype: Any = int32) -> Tensor:
+    """Integers spread evenly from `low` up to, and without, `high`."""
+    sizes, dtype = as_integers(shape, "integers: the shape"), as_dtype(dtype)
+    low, high = as_integer(low, "integers: low"), as_integer(high, "integers: high")
+    if kind(dtype) not in "ui":
+        raise DTypeError(f"integers: the dtype must be an integer's, not {dtype}")
+    if not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1 or high - low >= 2**63:
+        raise ArgumentError(
+            f"integers: from {low} up to {high} is not a range of 1 to 2**63 - 1 numbers of {dtype}"
+        )
+    unsigned = named(f"u{widened(dtype).itemsize}")
+    offsets = ops.integers(*ops.next_draw(), shape=sizes, span=high - low).astype(unsigned)
+    return (offsets + low % 2 ** (8 * unsigned.itemsize)).astype(dtype)

@@ -24,7 +24,8 @@ def test_an_op_without_a_kernel_is_a_host_step_with_one_warning(backend, caplog)
 def test_a_strict_engine_refuses_by_name(gpu):
     with pytest.raises(pt.CompileError, match="running_total"):
         _running_total(normal(5))
-    with pytest.raises(pt.UnsupportedError, match="no uint8"):
+    lacking = open_engine(gpu.device.id, limits={"dtypes": gpu.limits.dtypes - {"uint8"}})
+    with lacking, pytest.raises(pt.UnsupportedError, match="no uint8"):
         pt.asarray(np.ones(2, np.uint8)) + 1
     assert (pt.ones(1) + 1).item() == 2
 
@@ -88,11 +89,23 @@ def test_a_kernel_that_could_leave_its_tensor_is_never_built(gpu):
         reverser(spill=1)(normal(16))
 
 
+def test_a_kernel_may_not_write_its_operand(gpu):
+    @pt.op.template(rule=lambda x: x, reference=lambda x: x)
+    def spoil(body, limits):
+        def emit(memory, workgroup):
+            memory[body.inputs[0]].store(k.thread(), k.constant(0, pt.float32))
+
+        return [k.Candidate("careless", (k.Part(16, 1, emit),))]
+
+    with pytest.raises(pt.CompileError, match="careless writes to one of its operands"):
+        spoil(normal(16))
+
+
 @pytest.mark.parametrize("name", BACKENDS)
 def test_half_precision_work_accumulates_in_float32(name):
     F = pt.nn.functional
     x = np.tile([10, -10], 500).astype(np.float16)
-    with open_engine(name, strict=False):
+    with open_engine(name):
         found = [pt.mean(abs(x) * 10), pt.var(x), F.layer_norm(x, 1000)[0]]
         found.append(F.cross_entropy(np.zeros((30000, 10), np.float16), np.zeros(30000, int)))
         assert {y.dtype for y in found} == {pt.float16}

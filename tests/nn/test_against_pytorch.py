@@ -1,4 +1,8 @@
-"""PyTorch's results for seeded inputs. Run this file with PyTorch installed to store them again."""
+"""PyTorch's results for seeded inputs, in float64.
+
+Each array is stored as its shape and two random projections. To store them again, with PyTorch
+installed: `python -m tests.nn.test_against_pytorch`.
+"""
 
 import json
 from pathlib import Path
@@ -7,25 +11,10 @@ import numpy as np
 import pytest
 
 import polytape as pt
+from tests.nn.pytorch_cases import CASES
 from tests.support import close, normal
 
 STORED = Path(__file__).with_name("pytorch.json")
-LABELS = np.array([0, 3, -100, 1, 3])
-WEIGHT = np.array([0.5, 1, 2, 3], np.float32)
-CHANCES = np.abs(normal(5, 4, seed=2)) / np.abs(normal(5, 4, seed=2)).sum(1, keepdims=True)
-
-FUNCTIONS = {
-    "cross_entropy": lambda F, t, x: F.cross_entropy(x, t(LABELS)),
-    "weighted": lambda F, t, x: F.cross_entropy(x, t(LABELS), t(WEIGHT), label_smoothing=0.2),
-    "unreduced": lambda F, t, x: F.cross_entropy(x, t(LABELS), ignore_index=-100, reduction="none"),
-    "soft": lambda F, t, x: F.cross_entropy(x, t(CHANCES), t(WEIGHT), label_smoothing=0.1),
-    "spatial": lambda F, t, x: F.cross_entropy(x.reshape(2, 5, 2), t(np.array([[0, 4], [2, 1]]))),
-    "unbatched": lambda F, t, x: F.cross_entropy(x[0], t(np.array(2)), reduction="sum"),
-    "layer_norm": lambda F, t, x: F.layer_norm(x, (4,), x[0], x[1]),
-    "gelu": lambda F, t, x: F.gelu(x) + 2 * F.gelu(x, approximate="tanh"),
-    "softmax": lambda F, t, x: F.softmax(x, 0) + F.log_softmax(x, 1),
-    "linear": lambda F, t, x: F.relu(F.linear(x, x[:4], x[4])),
-}
 OPTIMIZERS = {
     "sgd": ("SGD", {}),
     "momentum": ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
@@ -35,11 +24,22 @@ OPTIMIZERS = {
 }
 
 
-def value_and_gradient(library, make, name):
-    x = make(normal(5, 4), requires_grad=True)
-    y = FUNCTIONS[name](library.nn.functional, make, x)
-    (y * y).sum().backward()
-    return [y.tolist(), x.grad.tolist()]
+def values_and_gradients(library, make, case, dtype=float):
+    leaves = []
+
+    def constant(array):
+        return make(array.astype(dtype) if array.dtype.kind == "f" else array)
+
+    def leaf(*shape, at=None):
+        data = normal(*shape, seed=len(leaves)) if at is None else np.broadcast_to(at, shape)
+        leaves.append(make(data.astype(dtype), requires_grad=True))
+        return leaves[-1]
+
+    found = case(library.nn.functional, constant, leaf)
+    found = found if isinstance(found, tuple) else (found,)
+    if leaves:
+        sum((y * (y + 1)).sum() for y in found if y.requires_grad).backward()
+    return [*found, *(x.grad for x in leaves)]
 
 
 def trained(library, make, name):
@@ -53,24 +53,38 @@ def trained(library, make, name):
         optimizer.zero_grad()
         ((a * a * b).sum() if step > 1 else (a * a).sum()).backward()
         optimizer.step()
-    return [a.tolist(), b.tolist()]
+    return [a, b]
 
 
 def results(library, make, name):
-    return (value_and_gradient if name in FUNCTIONS else trained)(library, make, name)
+    if name in CASES:
+        return values_and_gradients(library, make, CASES[name])
+    return trained(library, make, name)
 
 
-@pytest.mark.parametrize("name", [*FUNCTIONS, *OPTIMIZERS])
-def test_results_are_pytorchs(reference, name):
+def digest(tensor):
+    array = np.array(tensor.tolist(), float)
+    projections = normal(2, array.size) @ array.ravel() / np.sqrt(max(array.size, 1))
+    return [*array.shape, *(float(f"{p:.9g}") for p in projections)]
+
+
+@pytest.mark.parametrize("name", [*CASES, *OPTIMIZERS])
+def test_the_reference_gives_pytorchs_results(reference, name):
     expected = json.loads(STORED.read_text())[name]
     for found, stored in zip(results(pt, pt.asarray, name), expected, strict=True):
-        close(found, stored)
+        close(digest(found), stored, 1e-6 if name in CASES else 1e-5)
+
+
+@pytest.mark.parametrize("name", [n for n in CASES if not n[-1].isdigit() or n.endswith("s3")][::4])
+def test_a_compiled_call_gives_them_too(engine, name):
+    call = pt.jit(lambda: values_and_gradients(pt, pt.asarray, CASES[name], np.float32))
+    for found, stored in zip(call(), json.loads(STORED.read_text())[name], strict=True):
+        close(digest(found), stored, 1e-4)
 
 
 if __name__ == "__main__":
     import torch
 
-    lines = [
-        f'"{n}": {json.dumps(results(torch, torch.tensor, n))}' for n in (*FUNCTIONS, *OPTIMIZERS)
-    ]
+    found = {n: [*map(digest, results(torch, torch.tensor, n))] for n in (*CASES, *OPTIMIZERS)}
+    lines = [f'"{name}": {json.dumps(digests)}' for name, digests in found.items()]
     STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

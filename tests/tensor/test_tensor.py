@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape._ops.random import threefry
-from tests.support import close, normal
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -45,30 +43,6 @@ def test_promotion():
     assert [x.dtype for x in results] == expected
     assert (pt.asarray(np.ones(1)) * 0.1).item() == 0.1
     assert isinstance(np.ones(2, np.float32) + floats, pt.Tensor)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda xp, x: x[1],
-        lambda xp, x: x[::-1, None, 1:3, -1],
-        lambda xp, x: x[..., ::2][5:],
-        lambda xp, x: xp.permute_dims(x, (2, 0, -2)).reshape(5, -1).T,
-        lambda xp, x: xp.expand_dims(x, axis=-1),
-        lambda xp, x: x.sum(axis=(2, 0), keepdims=True),
-        lambda xp, x: xp.var(x, axis=1, correction=1),
-        lambda xp, x: x.argmax(keepdims=True),
-        lambda xp, x: x.min(axis=-1) ** 2 + abs(x.mean()) ** 0.5,
-        lambda xp, x: x @ x[0, 0],
-        lambda xp, x: x[0, :, 0] @ x,
-        lambda xp, x: x @ x[0].mT,
-        lambda xp, x: xp.where((x > 0) & ~(x > 1), 1 - x, xp.arange(10, 0, -2)),
-    ],
-)
-def test_array_functions_mean_what_numpys_do(function):
-    found, expected = function(pt, pt.asarray(normal(3, 4, 5))), function(np, normal(3, 4, 5))
-    assert found.shape == expected.shape
-    close(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -114,17 +88,3 @@ def test_tensors_are_values(engine):
     x += 1
     assert x.tolist() == [1, 3, 5, 7]
     assert all(y.numpy().ravel().tolist() == [0, 1, 2, 3] for y in earlier)
-
-
-def test_threefry_gives_the_published_answers():
-    def word(*values):
-        return int(threefry(*(np.array([value], np.uint32) for value in values))[0])
-
-    assert word(0, 0, 0, 0) == 0x6B200159
-    assert word(0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3) == 0xC4923A9C
-
-
-def test_uniform_numbers_fill_their_range_evenly():
-    pt.manual_seed(1)
-    counts, _ = np.histogram(pt.random.uniform(20000, -2, 3).numpy(), 10, (-2, 3))
-    assert counts.sum() == 20000 and abs(counts - 2000).max() < 200

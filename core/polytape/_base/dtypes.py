@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,26 @@ def kind(dtype: DType) -> str:
     return "f" if dtype.kind == "V" else dtype.kind
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and kind(dtype) == "f"
+
+
+@functools.cache
+def widened(dtype: DType) -> DType:
+    """The dtype that is computed in: 32 bits for the integers and floats of 8 and 16."""
+    return named(f"{kind(dtype)}4") if dtype.itemsize < 4 and dtype != bool_ else dtype
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of a complex number's parts, and any other as it is."""
+    return named(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The complex dtype that holds this one's precision."""
+    return promote(dtype, complex64)
+
+
 @functools.cache
 def promote(a: DType, b: DType) -> DType:
     """The array API's promotion. Between integers and floats, the float's dtype wins."""
@@ -100,6 +121,24 @@ def promote_scalar(dtype: DType | None, scalar: complex) -> DType:
     if dtype is None:
         return default
     return dtype if _RANK[kind(default)] <= _RANK[kind(dtype)] else promote(dtype, default)
+
+
+def common(dtypes: Sequence[DType], numbers: Iterable[complex]) -> DType:
+    """What tensors of these dtypes and these Python numbers are promoted to."""
+    dtype = functools.reduce(promote, dtypes) if dtypes else None
+    for number in numbers:
+        dtype = promote_scalar(dtype, number)
+    assert dtype is not None
+    return dtype
+
+
+def finfo(dtype: DType) -> Any:
+    """NumPy's `finfo`, for bfloat16 too."""
+    if dtype.name != "bfloat16":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def is_plain(given: Any) -> bool:

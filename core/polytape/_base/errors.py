@@ -21,6 +21,10 @@ class IndexingError(PolytapeError, IndexError):
     """An index is out of range, or of a kind that is not supported."""
 
 
+class AxisError(ShapeError, IndexingError):
+    """An axis is out of range, which NumPy and the array API count as both."""
+
+
 class UnknownNameError(PolytapeError, KeyError):
     """Nothing goes by that name."""
 

@@ -34,7 +34,20 @@ class IndexMap:
 
 @dataclass(frozen=True)
 class Position:
-    """Each element is its own position in row-major order."""
+    """`element(flat, **attrs)` gives each element from its position in row-major order alone."""
+
+    element: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Of the operands (table, indices), the table's slices along the attribute `axis`.
+
+    Indices are int32, and are clamped. `in_pieces(table, indices, axis, rows)` does the same
+    with kernels that each reach only so many slices.
+    """
+
+    in_pieces: Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -59,12 +72,20 @@ class Decomposition:
 
 @dataclass(frozen=True)
 class Template:
-    """`candidates(body, limits)` gives the op's own kernels, for a tape of just its command."""
+    """`candidates(body, limits)` gives the op's own kernels, for a tape that ends in its command.
+
+    With no `reads`, the operands are that tape's inputs. Otherwise views and cheap maps are fused
+    in, and `reads` says about how often an element of each operand is needed; the last number
+    serves for the rest.
+    """
 
     candidates: Callable[..., Iterable[Any]]
+    reads: tuple[int, ...] = ()
 
 
-Lowering = Elementwise | IndexMap | Position | Reduction | Contraction | Decomposition | Template
+Lowering = (
+    Elementwise | IndexMap | Position | Gather | Reduction | Contraction | Decomposition | Template
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +93,9 @@ class Sample:
     """One call of an op for the conformance suite.
 
     `terms` is the length of the longest sum behind an element of the result, or 0 where every
-    element must be accurate on its own. `smooth` says that finite differences are valid here.
+    element must be accurate on its own. `scale` is the size of those terms, if the result's largest
+    element would overstate or understate it. `smooth` says that finite differences are valid here,
+    and `exact` that nothing is rounded.
     """
 
     name: str
@@ -80,6 +103,12 @@ class Sample:
     attrs: Attrs = field(default_factory=dict)
     terms: int = 0
     smooth: bool = False
+    scale: float | np.ndarray | None = None
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.operands, tuple):
+            raise PluginError(f"the operands of the sample {self.name!r} must be a tuple of arrays")
 
 
 Samples = Callable[[np.random.Generator, DType], Iterable[Sample]]
@@ -114,6 +143,15 @@ class Op:
     @property
     def differentiable(self) -> bool:
         return self.gradient_rule is not None or isinstance(self.lowering, Decomposition)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return isinstance(self.lowering, Elementwise)
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether it brings a choice of kernels, and is not just code within another op's."""
+        return isinstance(self.lowering, Reduction | Contraction | Template)
 
     def infer(self, operands: Sequence[Spec], attrs: Attrs) -> list[Spec]:
         """The specs of the results, or an error that begins with the op's name."""

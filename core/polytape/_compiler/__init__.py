@@ -20,7 +20,7 @@ from polytape._tape.graph import Graph
 
 def compile_graph(graph: Graph, state: int, target: Target, options: Options) -> Schedule:
     """Compile a graph whose last `state` inputs stay on the device from run to run."""
-    graph = materialize(simplify(decompose(graph)))
+    graph = materialize(simplify(decompose(graph, target.limits)))
     usage = Usage(graph)
     groups = ordered_groups(sink(fuse(usage, target.limits), usage, target.limits), usage)
     resident = set(graph.inputs[len(graph.inputs) - state :])

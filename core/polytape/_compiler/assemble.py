@@ -131,9 +131,9 @@ class _Table:
     def _bind(self, place: int, spec: Spec, access: ir.Access) -> ir.Binding:
         region, offset = Region(place, *window(access, spec, self._limits)), None
         if place in self._shared:
-            region, offset = Region(place), self.scalar(OffsetOf(place, spec.dtype.itemsize))
+            region, offset = Region(place), self.scalar(OffsetOf(place, access.dtype.itemsize))
         elif region.start:
-            offset = self.scalar(-region.start // spec.dtype.itemsize)
+            offset = self.scalar(-region.start // access.dtype.itemsize)
         slot = self._slots.setdefault(self._slabs.slot(place, self._shared), len(self._slots))
         if slot == len(self.regions):
             self.regions.append(region)

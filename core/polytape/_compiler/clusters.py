@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from polytape._base.op import Elementwise
+from polytape._base.op import Elementwise, Gather
 from polytape._compiler.materialize import is_view
 from polytape._device import Limits
 from polytape._kernel.index import Index
@@ -82,7 +82,8 @@ class Usage:
 
 
 def is_elementwise(command: Command) -> bool:
-    return isinstance(command.op.lowering, Elementwise) and not command.op.effects
+    """Whether a thread can compute an element on its own."""
+    return isinstance(command.op.lowering, Elementwise | Gather) and not command.op.effects
 
 
 def any_position(name: str, size: int) -> Index:

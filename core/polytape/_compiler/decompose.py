@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import PluginError
-from polytape._base.op import Attrs, Decomposition, Elementwise, Op
+from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op
+from polytape._device import Limits
 from polytape._tape.graph import Graph
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor
+from polytape._tensor.methods import call
 from polytape._tensor.recorder import Recorder, value_of
-from polytape._tensor.tensor import Tensor, call
+from polytape._tensor.tensor import Tensor
 
 
 class _Expander(Recorder):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__()
+        self._binding_bytes = limits.binding_bytes
+
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[context.Data]:
         tensors = [as_tensor(x, self) for x in operands]
         if isinstance(op.lowering, Elementwise):
             tensors = [call("broadcast_to", x, specs[0].shape) for x in tensors]
+        if isinstance(op.lowering, Gather) and tensors[0].spec.nbytes > self._binding_bytes:
+            # Any thread may need any slice, so no launch can have a window on just some.
+            table, axis = tensors[0].spec, attrs["axis"]
+            slice_bytes = math.prod(table.shape[axis + 1 :]) * table.dtype.itemsize
+            # A workgroup may straddle two of the blocks that the leading axes count.
+            if 0 < (rows := self._binding_bytes // 4 // slice_bytes) < table.shape[axis]:
+                return [op.lowering.in_pieces(*tensors, axis, rows)._data]
         if not isinstance(op.lowering, Decomposition):
             return super()._apply(op, tensors, attrs, specs)
         found = op.lowering.function(*(x.detach() for x in tensors), **attrs)
@@ -37,8 +51,8 @@ class _Expander(Recorder):
         return [result._data for result in results]
 
 
-def decompose(graph: Graph) -> Graph:
-    expander = _Expander()
+def decompose(graph: Graph, limits: Limits) -> Graph:
+    expander = _Expander(limits)
     builder = expander.builder
     new = {value: builder.value(graph.values[value]) for value in graph.inputs}
     new |= {value: builder.constant(array) for value, array in graph.constants.items()}

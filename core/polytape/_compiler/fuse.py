@@ -6,13 +6,13 @@ elements that it computes itself, which the index arithmetic shows. Levels rule 
 
 from __future__ import annotations
 
-from polytape._base.op import Contraction, Reduction
+from polytape._base.op import Contraction, Gather, Reduction
 from polytape._compiler.clusters import Cluster, Usage, any_position, is_elementwise
 from polytape._compiler.materialize import is_view
 from polytape._device import Limits
 from polytape._kernel.index import Index
 from polytape._tape.graph import Command
-from polytape._templates.fused import leaves
+from polytape._templates.fused import leaves, sources
 from polytape._templates.reduce import Space
 
 _MAX_WAITING = 32
@@ -42,8 +42,8 @@ class _Fuser:
             return
         own = self._empty_cluster(command)
         if own.kind in ("map", "reduce"):
-            sources = dict.fromkeys(self.home[v] for v in sorted(reads) if v in self.home)
-            for host in [*sorted(sources, key=lambda cluster: -cluster.level), own]:
+            makers = dict.fromkeys(self.home[v] for v in sorted(reads) if v in self.home)
+            for host in [*sorted(makers, key=lambda cluster: -cluster.level), own]:
                 if self._join(host, own, unit):
                     return
         self._commit(own, unit, [])
@@ -61,6 +61,7 @@ class _Fuser:
         return (
             not others
             and (is_elementwise(user) or isinstance(user.op.lowering, Reduction))
+            and not (isinstance(user.op.lowering, Gather) and user.operands[0] in views)
             and all(usage.size(view) <= size for view in views)
             and sum(value in self.home and usage.size(value) >= size for value in reads) <= 1
             and len(reads) * len(user.operands) <= self.limits.bindings - 2
@@ -92,7 +93,7 @@ class _Fuser:
         inside = set(unit)
         read = leaves(
             self.graph,
-            [(operand, host.positions[size]) for operand in root.operands],
+            sources(self.graph, root, host.positions[size]),
             lambda command: command in inside or is_view(command),
         )
         aligned: dict[Cluster, bool] = {}

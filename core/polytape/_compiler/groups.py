@@ -50,7 +50,7 @@ def _group(cluster: Cluster, usage: Usage, position: dict[Command, int]) -> Grou
     ordered = sorted(commands, key=position.__getitem__)
     reads, outputs = usage.boundary(command for command in ordered if not is_view(command))
     if cluster.kind == "opaque":
-        outputs = list(cluster.commands[-1].results)
+        outputs = list(cluster.commands[0].results)
     inputs = tuple(dict.fromkeys(v for command in ordered for v in command.operands if v in reads))
     return Group(extract(graph, ordered, inputs, outputs), inputs, tuple(outputs))
 

@@ -76,6 +76,11 @@ def lower(body: Graph, candidate: Candidate, limits: Limits, *, any_size: bool =
             work.append(step)
         else:
             work += _pieces(step, specs, limits, any_size=any_size and pointwise)
+    for routine in work:
+        if isinstance(routine, ir.Routine) and any(
+            access.writes and value in body.inputs for value, access in routine.accesses.items()
+        ):
+            raise CompileError(f"the kernel {candidate.name} writes to one of its operands")
     return Lowered(candidate.name, tuple(work), specs, pointwise)
 
 
@@ -83,10 +88,10 @@ def window(access: ir.Access, spec: Spec, limits: Limits) -> tuple[int, int]:
     """The first byte and the size of the part of a tensor that has to be bound."""
     start, end = 0, spec.nbytes
     if padded(end) > limits.binding_bytes:
-        start = access.low * spec.dtype.itemsize // limits.alignment * limits.alignment
-        end = (access.high + 1) * spec.dtype.itemsize
+        start = access.low * access.dtype.itemsize // limits.alignment * limits.alignment
+        end = (access.high + 1) * access.dtype.itemsize
     # Whole vectors of four, of any dtype.
-    return start, padded(end - start, max(16, 4 * spec.dtype.itemsize))
+    return start, padded(end - start, max(16, 4 * access.dtype.itemsize))
 
 
 def padded(size: int, multiple: int = 16) -> int:

@@ -13,6 +13,12 @@ def is_view(command: Command) -> bool:
     return isinstance(command.op.lowering, IndexMap | Position)
 
 
+def takes_fused(command: Command) -> bool:
+    """Whether this is an op with kernels of its own that compute their operands on the way in."""
+    lowering = command.op.lowering
+    return isinstance(lowering, Template) and bool(lowering.reads) and not command.op.effects
+
+
 def materialize(graph: Graph) -> Graph:
     """Make each result a different computed value, and store the operands of ops' own kernels.
 
@@ -43,7 +49,7 @@ def materialize(graph: Graph) -> Graph:
         return value
 
     for command in graph.commands:
-        if isinstance(command.op.lowering, Template):
+        if isinstance(command.op.lowering, Template) and not takes_fused(command):
             operands = tuple(map(stored, command.operands))
             command = Command(command.op, operands, command.attrs, command.results)
         commands.append(command)

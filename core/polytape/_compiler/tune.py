@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytape._base.dtypes import Spec, kind
+from polytape._base.dtypes import Spec, is_half, kind, widened
 from polytape._base.errors import CompileError, OutOfMemoryError
 from polytape._compiler.assemble import Address, Dispatch, assemble
 from polytape._compiler.bundle import Bundle, Slabs
@@ -123,5 +123,7 @@ class Contest:
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
     if kind(expected.dtype) not in "fc":
         return np.array_equal(found, expected)
+    tolerance = 2**-6 if is_half(expected.dtype) else 1e-4
+    found, expected = (x.astype(widened(x.dtype)) for x in (found, expected))
     scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return np.allclose(found, expected, rtol=0, atol=1e-4 * scale, equal_nan=True)
+    return np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

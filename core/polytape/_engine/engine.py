@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from polytape._base.op import Attrs, IndexMap, Op
 from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
 from polytape._compiler.target import Options, Target, Tune, check_tune
-from polytape._device import DeviceInfo, Limits, Memory, TapeDevice
+from polytape._device import DeviceInfo, KernelDevice, Limits, Memory, TapeDevice
 from polytape._engine import current, devices, extensions
 from polytape._engine.host_memory import HostMemory
 from polytape._engine.host_step import whole_graph
@@ -51,6 +51,7 @@ class Engine(NamedTensors):
     With `strict`, work that would fall back to the host is an error. `tune` is the default for
     `jit` and `compile`. `pool_bytes` bounds the freed memory that is kept for reuse, and
     `cache_size` the kernels and eager ops that are kept. `limits` overrides fields of the device's.
+    `wrap` is given a device that runs kernels, and returns one to use in its place.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Engine(NamedTensors):
         pool_bytes: int = 1 << 30,
         cache_size: int = 1024,
         limits: Mapping[str, Any] | None = None,
+        wrap: Callable[[KernelDevice], KernelDevice] | None = None,
     ) -> None:
         super().__init__()
         check_tune(tune)
@@ -71,6 +73,8 @@ class Engine(NamedTensors):
         self.strict = strict
         self.tune = tune or ("quick" if self.device.kind in ("discrete", "integrated") else "off")
         opened = devices.backends()[self.device.backend].open(self.device)
+        if wrap is not None and not isinstance(opened, TapeDevice):
+            opened = wrap(opened)
         self._memory: Memory = HostMemory() if isinstance(opened, TapeDevice) else opened
         self.limits = _overridden(self._memory.limits, limits or {})
         self._pool = Pool(self._memory, self.limits, pool_bytes)

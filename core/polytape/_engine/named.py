@@ -10,7 +10,8 @@ from polytape._base.dtypes import Spec, as_array, kind
 from polytape._base.errors import ArgumentError, DTypeError, TapeError, UnknownNameError
 from polytape._tape.contents import State
 from polytape._tensor.context import Executor
-from polytape._tensor.tensor import ArrayLike, Tensor, call
+from polytape._tensor.methods import call
+from polytape._tensor.tensor import ArrayLike, Tensor
 
 
 class NamedTensors(Executor):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
+import traceback
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -74,6 +76,8 @@ class Plugins:
 
     def _contributions(self, module: object, kinds: Container[str]) -> list[tuple[str, str, Any]]:
         version = getattr(module, "POLYTAPE_API", None)
+        if version is None:
+            raise PluginError(f"its module must set POLYTAPE_API = {hooks.API_VERSION}")
         if version != hooks.API_VERSION:
             raise PluginError(
                 f"it sets POLYTAPE_API = {version!r}, and this Polytape has plugin API "
@@ -82,15 +86,22 @@ class Plugins:
         self._manager.register(module)
         try:
             self._manager.check_pending()
+            if not self._manager.get_hookcallers(module):
+                raise PluginError("it has no hook: decorate each with polytape.plugin.hookimpl")
             return [
                 (kind, name_of(item), item)
                 for kind, (name_of, _) in _KINDS.items()
                 if kind in kinds
-                for items in getattr(self._manager.hook, f"polytape_{kind}")()
-                for item in items
+                for item in self._items(f"polytape_{kind}")
             ]
         finally:
             self._manager.unregister(module)
+
+    def _items(self, hook: str) -> Iterator[Any]:
+        for items in getattr(self._manager.hook, hook)():
+            if not isinstance(items, Iterable):
+                raise PluginError(f"{hook} must return a list, and returned {items!r}")
+            yield from items
 
     def _claim(self, plugin: Plugin, contributions: list[tuple[str, str, Any]]) -> None:
         for kind, name, item in contributions:
@@ -114,7 +125,10 @@ def _reporting(plugin: Plugin) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        plugin.errors.append(f"{type(error).__name__}: {error}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        own = isinstance(error, PluginError) or frame.filename.startswith("<")
+        place = "" if own else f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
+        plugin.errors.append(f"{type(error).__name__}: {error}{place}")
     if plugin.errors[known:]:
         log.warning("plugin %r: %s", plugin.name, "; ".join(plugin.errors[known:]))
 

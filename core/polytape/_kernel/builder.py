@@ -130,6 +130,8 @@ class Builder:
         match atom:
             case Symbol(key=ir.Name() as name):
                 return name
+            case Symbol(key) if (bound := self.recall(key)) is not None:
+                return bound
             case Digit(base, divisor, modulus):
                 term = self.index(base)
                 if divisor != 1:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from polytape._base.dtypes import bool_, int32
+from polytape._base.errors import CompileError
 from polytape._kernel import ir
 from polytape._kernel.builder import THREAD, current, literal
 from polytape._kernel.index import Index
-from polytape._kernel.scalar import Scalar, maximum, minimum, scalar, where
+from polytape._kernel.scalar import Scalar, from_parts, maximum, minimum, scalar, where
 
 
 def thread() -> Index:
@@ -66,6 +67,13 @@ def masked(condition: Scalar | None, value: Scalar, otherwise: Scalar | float) -
     return value if condition is None else where(condition, value, otherwise)
 
 
+@contextmanager
+def within(position: Index, count: int) -> Iterator[Index]:
+    """As `below`, for a position that may also be negative."""
+    with when(scalar(position) >= 0 if position.low < 0 else None), below(position, count):
+        yield position.clamp(count)
+
+
 def barrier() -> None:
     """Wait for the whole workgroup, and make its writes to local memory visible."""
     current().add(ir.Barrier())
@@ -80,11 +88,32 @@ class Variable:
     """A scalar that can change, to carry a value out of a loop or a branch."""
 
     def __init__(self, initial: Scalar) -> None:
-        self._name = current().name(initial.dtype)
-        current().add(ir.Assign(self._name, initial.term, declare=True))
+        self._names = [current().name(part.dtype) for part in initial.parts]
+        self._assign(initial, declare=True)
 
     def get(self) -> Scalar:
-        return Scalar(current().emit("copy", self._name.dtype, self._name))
+        return from_parts([Scalar(current().emit("copy", x.dtype, x)) for x in self._names])
 
     def set(self, value: Scalar) -> None:
-        current().add(ir.Assign(self._name, value.term, declare=False))
+        self._assign(value, declare=False)
+
+    def _assign(self, value: Scalar, *, declare: bool) -> None:
+        if [part.dtype for part in value.parts] != [name.dtype for name in self._names]:
+            raise CompileError(f"a variable of another dtype is set to {value.dtype}")
+        for name, part in zip(self._names, value.parts, strict=True):
+            current().add(ir.Assign(name, part.term, declare))
+
+
+class Registers:
+    """A matrix of variables."""
+
+    def __init__(self, initial: Sequence[Sequence[Scalar]]) -> None:
+        self._variables = [[Variable(value) for value in row] for row in initial]
+
+    def get(self) -> list[list[Scalar]]:
+        return [[variable.get() for variable in row] for row in self._variables]
+
+    def set(self, values: Sequence[Sequence[Scalar]]) -> None:
+        for variables, row in zip(self._variables, values, strict=True):
+            for variable, value in zip(variables, row, strict=True):
+                variable.set(value)

@@ -63,7 +63,7 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Read one element, or four at once, in which case `index` counts in fours."""
+    """Read one element, or four, in which case `index` counts in fours. Narrow ones are widened."""
 
     targets: tuple[Name, ...]
     memory: int | Local
@@ -102,7 +102,10 @@ Statement = Let | Assign | Load | Store | Loop | Branch | Barrier
 
 @dataclass
 class Access:
-    """How a routine uses an operand: the range of elements, and the widths it reads and writes."""
+    """How a routine uses an operand: the range of elements, and the widths it reads and writes.
+
+    The elements are those that a dialect sees: a half's bits, or a complex number's parts.
+    """
 
     dtype: DType
     low: int

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from polytape._base.dtypes import DType, as_dtype
+from polytape._base.dtypes import DType, as_dtype, real_dtype, widened
 from polytape._base.errors import CompileError
-from polytape._kernel import ir
+from polytape._kernel import ir, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index
-from polytape._kernel.scalar import Scalar
+from polytape._kernel.scalar import Scalar, from_parts
 
 
 class Memory:
@@ -20,6 +20,7 @@ class Memory:
         self._place = place
         self.dtype = dtype
         self.size = size
+        self._parts = 2 if dtype.kind == "c" else 1
 
     def load(self, index: Index | int) -> Scalar:
         """The element at `index`."""
@@ -38,29 +39,38 @@ class Memory:
         self._store(Index() + quad, values)
 
     def _load(self, index: Index, width: int) -> list[Scalar]:
-        builder = current()
-        position = builder.index(index)
-        self._access(index, width).reads.add(width)
-        targets = tuple(builder.name(self.dtype) for _ in range(width))
-        builder.add(ir.Load(targets, self._place, position))
-        return [Scalar(target) for target in targets]
+        builder, dtype, parts = current(), real_dtype(self.dtype), []
+        for piece in self._pieces(index, width):
+            position = builder.index(piece)
+            self._access(piece, width).reads.add(width)
+            targets = tuple(builder.name(widened(narrow.stored_as(dtype))) for _ in range(width))
+            builder.add(ir.Load(targets, self._place, position))
+            parts += [Scalar(narrow.unpack(target, dtype)) for target in targets]
+        return [from_parts(parts[i : i + self._parts]) for i in range(0, len(parts), self._parts)]
 
     def _store(self, index: Index, values: Sequence[Scalar]) -> None:
-        builder = current()
-        position = builder.index(index)
-        if any(value.dtype != self.dtype for value in values):
+        builder, dtype, width = current(), real_dtype(self.dtype), len(values)
+        if any(value.dtype != widened(self.dtype) for value in values):
             raise CompileError(f"a kernel stores {values[0].dtype} in an array of {self.dtype}")
-        self._access(index, len(values)).writes.add(len(values))
-        builder.add(ir.Store(tuple(value.term for value in values), self._place, position))
+        terms = tuple(narrow.pack(part.term, dtype) for value in values for part in value.parts)
+        for i, piece in enumerate(self._pieces(index, width)):
+            position = builder.index(piece)
+            self._access(piece, width).writes.add(width)
+            builder.add(ir.Store(terms[i * width : (i + 1) * width], self._place, position))
 
-    def _access(self, index: Index, width: int) -> ir.Access:
+    def _pieces(self, index: Index, width: int) -> list[Index]:
+        """Complex numbers are twice as many floats, and take two accesses."""
         low, high = index.low * width, index.high * width + width - 1
         if low < 0 or high >= self.size:
             raise CompileError(
                 f"a kernel may touch elements {low} to {high} of {self.size}: "
                 "guard the index with below, or clamp it"
             )
-        access = ir.Access(self.dtype, low, high)
+        return [index * self._parts + i for i in range(self._parts)]
+
+    def _access(self, index: Index, width: int) -> ir.Access:
+        low, high = index.low * width, index.high * width + width - 1
+        access = ir.Access(narrow.stored_as(real_dtype(self.dtype)), low, high)
         if not isinstance(self._place, ir.Local):
             access = current().routine.accesses.setdefault(self._place, access)
             access.low, access.high = min(access.low, low), max(access.high, high)
@@ -71,8 +81,9 @@ class Memory:
 
 def local(dtype: Any, size: int, *, width: int = 1) -> Memory:
     """Workgroup memory of `size` elements, to be accessed `width` (1 or 4) at a time."""
-    dtype, locals_ = as_dtype(dtype), current().routine.locals
-    number = sum((other.dtype, other.width) == (dtype, width) for other in locals_)
-    place = ir.Local(number, dtype, width)
-    locals_[place] = -(-size // width)
+    dtype, locals_ = widened(as_dtype(dtype)), current().routine.locals
+    real = real_dtype(dtype)
+    number = sum((other.dtype, other.width) == (real, width) for other in locals_)
+    place = ir.Local(number, real, width)
+    locals_[place] = -(-size // width) * (dtype.itemsize // real.itemsize)
     return Memory(place, dtype, size)

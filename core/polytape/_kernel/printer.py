@@ -10,12 +10,25 @@ from typing import ClassVar
 
 import numpy as np
 
-from polytape._base.dtypes import DType, int32, kind
+from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
 from polytape._kernel import ir
 
 LANES = "xyzw"
 _ENTRY = "__entry__"
+_FUNCTIONS: tuple[str, ...] = (
+    "exp",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sqrt",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+)
+_FUNCTIONS += ("floor", "rint")
 
 
 @dataclass(frozen=True)
@@ -35,11 +48,20 @@ class Dialect(ABC):
     `OPS` maps an op to a format. The most specific key wins: `add:int32`, then `add:i`, then
     `add`, by the dtype of the last argument; a format of None refuses. Besides the arguments, a
     format can use `{T}` for the result's type, `{U}` for the unsigned type of its size, and `{S}`
-    for the last argument's type.
+    for the last argument's type. C has no words for `bitcast`, between a float and the unsigned
+    integer of its size, nor for `to_half` and `from_half`, between a float32 and a float16's bits
+    in a uint32: each dialect adds these. `TYPES` has the integers of 8 and 16 bits for slots alone.
     """
 
     TYPES: ClassVar[Mapping[str, str]]
-    SUFFIXES: ClassVar[Mapping[str, str]]
+    SUFFIXES: ClassVar[Mapping[str, str]] = {
+        "int32": "",
+        "uint32": "u",
+        "int64": "LL",
+        "uint64": "ULL",
+        "float32": "f",
+        "float64": "",
+    }
     BARRIER: ClassVar[str]
     VECTOR_TYPE: ClassVar[str]  # Of four, given the element's type.
     VECTOR: ClassVar[str]  # A value of that type `{T}`, given its lanes.
@@ -60,6 +82,7 @@ class Dialect(ABC):
         "subtract:i": "({T})(({U}){0} - ({U}){1})",
         "multiply:i": "({T})(({U}){0} * ({U}){1})",
         "divide": "{0} / {1}",
+        "modulo": "{0} % {1}",  # As `divide`, of unsigned integers that are not 0.
         "negate": "-{0}",
         "and": "{0} & {1}",
         "or": "{0} | {1}",
@@ -67,7 +90,7 @@ class Dialect(ABC):
         "not": "~{0}",
         "xor:b": "{0} != {1}",
         "not:b": "!{0}",
-        "shift_left": "{0} << {1}",
+        "shift_left": "({T})(({U}){0} << {1})",
         "shift_right": "{0} >> {1}",
         "less": "{0} < {1}",
         "less_equal": "{0} <= {1}",
@@ -80,8 +103,8 @@ class Dialect(ABC):
         "minimum:f": "({0} < {1} || {0} != {0}) ? {0} : {1}",
         "abs": "fabs({0})",
         "fma": "fma({0}, {1}, {2})",
-        "pow": "pow({0}, {1})",
-        **{name: f"{name}({{0}})" for name in ("exp", "log", "log1p", "sqrt", "tanh", "erf")},
+        **{name: f"{name}({{0}}, {{1}})" for name in ("pow", "atan2", "fmod")},
+        **{name: f"{name}({{0}})" for name in _FUNCTIONS},
     }
 
     def __init__(self, kernel: ir.Kernel) -> None:
@@ -111,21 +134,25 @@ class Dialect(ABC):
             return [self.let(first.text, first.dtype, element)]
         vector = f"{first.text}_quad"
         return [
-            f"const {self.type(first.dtype, 4)} {vector} = {element};",
+            f"const {self.type(self._dtype(memory), 4)} {vector} = {element};",
             *self.unpack(vector, targets),
         ]
 
     def write(self, memory: int | ir.Local, index: str, values: Sequence[str]) -> list[str]:
         """The counterpart of `read`."""
-        value = ", ".join(values)
+        dtype = self._dtype(memory)
+        cast = f"({self.type(dtype)})" * (dtype != widened(dtype))
+        value = ", ".join(cast + value for value in values)
         if len(values) == 4:
-            dtype = (memory if isinstance(memory, ir.Local) else self.kernel.slots[memory]).dtype
             value = self.VECTOR.format(value, T=self.type(dtype, 4))
         return [f"{self._element(memory, index, len(values))} = {value};"]
 
     def pointer(self, slot: ir.Slot, width: int = 1) -> str:
         """The type of a pointer into a slot."""
         return f"{self.GLOBAL}{'' if slot.writes else 'const '}{self.type(slot.dtype, width)}*"
+
+    def _dtype(self, memory: int | ir.Local) -> DType:
+        return (memory if isinstance(memory, ir.Local) else self.kernel.slots[memory]).dtype
 
     def _element(self, memory: int | ir.Local, index: str, width: int) -> str:
         if isinstance(memory, ir.Local):

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from polytape._base.dtypes import Shape
-from polytape._base.errors import DTypeError, ShapeError
-from polytape._tensor.tensor import Axes
+from polytape._base.errors import ArgumentError, AxisError, DTypeError, ShapeError
+from polytape._tensor.context import recording
+from polytape._tensor.tensor import Axes, Tensor
 
 
 def as_integers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     try:
-        items: Any = given if isinstance(given, Sequence | np.ndarray) else [given]
+        items: Any = given if isinstance(given, Sequence) or np.ndim(given) else [given]
         return tuple(operator.index(item) for item in items)
     except TypeError:
         raise DTypeError(f"{what} must be an integer or integers, not {given!r}") from None
@@ -28,8 +29,53 @@ def as_axes(axis: Axes, shape: Shape, name: str) -> tuple[int, ...]:
         return tuple(range(len(shape)))
     axes = as_integers(axis, f"{name}: the axis")
     if not all(-len(shape) <= a < len(shape) for a in axes):
-        raise ShapeError(f"{name}: the axis {axis} is out of range for the shape {shape}")
-    return tuple(a % len(shape) for a in axes)
+        raise AxisError(f"{name}: the axis {axis} is out of range for the shape {shape}")
+    found = tuple(a % len(shape) for a in axes)
+    if len(set(found)) < len(found):
+        raise ShapeError(f"{name}: the axes {axis} are not distinct")
+    return found
+
+
+def as_integer(given: int, what: str, least: int | None = None) -> int:
+    try:
+        number = operator.index(given)
+    except TypeError:
+        raise DTypeError(f"{what} must be an integer, not {given!r}") from None
+    if least is not None and number < least:
+        raise ArgumentError(f"{what} must be at least {least}, and is {number}")
+    return number
+
+
+def as_number(given: Any, what: str) -> Any:
+    """An option that is baked in, as a Python number."""
+    if isinstance(given, Tensor) and (recording.get() is not None or given.requires_grad):
+        raise ArgumentError(
+            f"{what} is baked in, so it can have no gradient and cannot be a run-time input, as a "
+            "float that is passed to a jit function is: give a Python number, or close over it"
+        )
+    single = isinstance(given, np.generic | np.ndarray | Tensor) and given.size == 1
+    number = given.item() if single else given
+    if not isinstance(number, int | float | complex):
+        raise DTypeError(f"{what} must be a number, not {given!r}")
+    return number
+
+
+def as_float(given: Any, what: str) -> float:
+    if isinstance(number := as_number(given, what), complex):
+        raise DTypeError(f"{what} must be a real number, not {given!r}")
+    return float(number)
+
+
+def as_axis(axis: int | None, shape: Shape, name: str) -> int:
+    """One axis counted from the front. None will do for a vector."""
+    if axis is None and len(shape) != 1:
+        raise ShapeError(f"{name}: the shape {shape} needs an axis to be named")
+    return as_axes(0 if axis is None else as_integer(axis, f"{name}: the axis"), shape, name)[0]
+
+
+def check_choice(given: Any, choices: Sequence[Any], what: str) -> None:
+    if not any(type(given) is type(choice) and given == choice for choice in choices):
+        raise ArgumentError(f"{what} is one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
 def check_integers(*attributes: Any) -> None:

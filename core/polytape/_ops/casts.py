@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from polytape import kernel as k
 from polytape import op
-from polytape._base.dtypes import DType, Spec, as_dtype, float32, kind
+from polytape._base.dtypes import (
+    NAMES,
+    DType,
+    Spec,
+    as_dtype,
+    complex128,
+    float32,
+    is_half,
+    kind,
+    named,
+)
 from polytape._base.errors import DTypeError
 from polytape._ops.arguments import check_type
+from polytape._tensor.context import recording
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Scalar
@@ -36,15 +46,18 @@ def _astype_reference(x: np.ndarray, *, dtype: DType) -> np.ndarray:
 
 
 def _astype_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-    (special,) = (s for s in op.elementwise_samples()(rng, dtype) if s.name == "special")
-    for name in ("bool", "int32", "uint32", "int64", "uint64", "float32", "float64"):
-        yield replace(special, name=f"to-{name}", attrs={"dtype": as_dtype(name)})
-    ordinary = op.random_array(rng, (5, 4), dtype)
-    yield op.Sample("ordinary", (ordinary,), {"dtype": as_dtype("float64")}, smooth=True)
+    data = {sample.name: sample.operands[0] for sample in op.elementwise_samples()(rng, dtype)}
+    x = np.concatenate([data["special"], data.get("wide", data["special"])[:200]])
+    for target in map(named, NAMES):
+        if kind(dtype) != "c" or kind(target) in "bc":
+            # Rounding twice, by way of float32, may give a half's other neighbour.
+            twice = is_half(target) and dtype.itemsize >= 4 and dtype != float32
+            yield op.Sample(f"to-{target}", (x,), {"dtype": target}, exact=not twice)
+    yield op.Sample("ordinary", (data["odd"],), {"dtype": complex128}, smooth=True)
 
 
 @op.elementwise(
-    reference=_astype_reference, rule=_astype_rule, samples=_astype_samples, kinds="buif"
+    reference=_astype_reference, rule=_astype_rule, samples=_astype_samples, kinds="buifc"
 )
 def _astype(x: Scalar, *, dtype: DType) -> Scalar:
     if kind(x.dtype) != "f" or kind(dtype) not in "ui":
@@ -56,33 +69,36 @@ def _astype(x: Scalar, *, dtype: DType) -> Scalar:
 
 
 @_astype.function
-def astype(x: ArrayLike, dtype: Any, /) -> Tensor:
+def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` in another dtype. Floats that become integers are truncated and saturate; NaN is 0."""
     x, dtype = as_tensor(x), as_dtype(dtype)
-    return x._alias() if x.dtype == dtype else _astype.apply(x, dtype=dtype)
+    x = x if device is None or recording.get() else x.to(device)
+    if x.dtype != dtype:
+        return _astype.apply(x, dtype=dtype)
+    return x._alias() if copy else x
 
 
 @_astype.gradient
 def _(grad: Tensor, x: Tensor, *, dtype: DType) -> Tensor:
-    return grad
+    return grad if kind(x.dtype) == "c" else grad.real
 
 
 def widened(x: Tensor) -> Tensor:
     """A half-precision tensor as float32, and any other as it is."""
-    return x.astype(float32) if kind(x.dtype) == "f" and x.dtype.itemsize < 4 else x
+    return x.astype(float32) if is_half(x.dtype) else x
 
 
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Makes a decomposition work in float32 on a half-precision first operand, lest it overflow."""
+    """Makes a decomposition work in float32 on half-precision operands, and round only once."""
 
     @functools.wraps(function)
     def wrapper(x: Tensor, *others: Tensor, **attrs: Any) -> Tensor:
-        return function(widened(x), *others, **attrs).astype(x.dtype)
+        return function(*map(widened, (x, *others)), **attrs).astype(x.dtype)
 
     return wrapper
 
 
-@op.elementwise(reference=np.copy, kinds="buif", rule=lambda x: x)
+@op.elementwise(reference=np.copy, kinds="buifc", rule=lambda x: x)
 def copy(x: Scalar) -> Scalar:
     """The same elements. The compiler adds one where a value needs memory of its own."""
     return x

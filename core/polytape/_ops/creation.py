@@ -1,19 +1,16 @@
-"""Making tensors."""
+"""Making tensors from data or from one number."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from polytape import op
-from polytape._base.dtypes import DType, Spec, as_dtype, float32, int32, kind
-from polytape._base.errors import ArgumentError, DTypeError, ShapeError
-from polytape._base.op import Position
+from polytape._base.dtypes import as_dtype
+from polytape._base.errors import ArgumentError, DTypeError
 from polytape._engine.engine import Engine
-from polytape._ops.arguments import check_shape, check_type
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor, host_array
@@ -26,21 +23,23 @@ def asarray(
     *,
     dtype: Any = None,
     device: Engine | None = None,
+    copy: bool | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of a copy of `obj`, on the engine `device` or else the current one.
 
     Python floats and ints become float32 and int32; an array keeps its dtype.
     """
-    if device is not None and not isinstance(device, Engine):
-        raise DTypeError(f"device is an Engine, such as Engine('cuda'), and got {device!r}")
     dtype = None if dtype is None else as_dtype(dtype)
-    owner = context.recording.get() or device
-    if isinstance(obj, Tensor):
-        tensor = obj.to(device) if device is not None and owner is device else obj
-        tensor = tensor.astype(tensor.dtype if dtype is None else dtype)
-    else:
-        tensor = as_tensor(host_array(obj, dtype), owner)
+    with on(device):
+        if isinstance(obj, Tensor):
+            tensor = obj.astype(obj.dtype if dtype is None else dtype, device=device, copy=False)
+        else:
+            tensor = as_tensor(host_array(obj, dtype))
+    if tensor is not obj and copy is False:
+        raise ArgumentError("asarray: this needs a copy, and copy=False forbids one")
+    if tensor is obj and copy is not False:
+        tensor = tensor._alias()
     if requires_grad:
         tensor = tensor.detach()
         tensor.requires_grad = True
@@ -68,59 +67,54 @@ def ones(shape: int | Sequence[int], *, dtype: Any = None, device: Engine | None
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
-def full_like(x: ArrayLike, /, fill_value: complex, *, dtype: Any = None) -> Tensor:
-    """`full`, with the shape, engine and, unless given, the dtype of `x`."""
-    x = as_tensor(x)
-    device = None if context.recording.get() else x.device
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
+def empty(shape: int | Sequence[int], *, dtype: Any = None, device: Engine | None = None) -> Tensor:
+    """As `zeros`: a tensor never shows what its memory held before."""
+    return zeros(shape, dtype=dtype, device=device)
 
 
-def zeros_like(x: ArrayLike, /, *, dtype: Any = None) -> Tensor:
-    """Zeros like `x`."""
-    return full_like(x, 0, dtype=dtype)
-
-
-def ones_like(x: ArrayLike, /, *, dtype: Any = None) -> Tensor:
-    """Ones like `x`."""
-    return full_like(x, 1, dtype=dtype)
-
-
-def _positions_rule(*, size: int, dtype: DType) -> Spec:
-    check_shape((size,))
-    check_type(dtype, np.dtype)
-    spec = Spec((size,), dtype)
-    op.check_kinds("uif", spec)
-    if kind(dtype) != "f" and size - 1 > np.iinfo(dtype).max:
-        raise ShapeError(f"{dtype} cannot count to {size}")
-    return spec
-
-
-def _positions_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-    return (op.Sample(str(size), (), {"size": size, "dtype": dtype}) for size in (0, 1, 101))
-
-
-positions = op.Op(
-    "positions",
-    _positions_rule,
-    lambda *, size, dtype: np.arange(size).astype(dtype),
-    Position(),
-    _positions_samples,
-    "uif",
-)
-
-
-def arange(
-    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None
+def full_like(
+    x: ArrayLike, /, fill_value: complex, *, dtype: Any = None, device: Engine | None = None
 ) -> Tensor:
-    """Evenly spaced numbers from `start` up to, and without, `stop`."""
-    start, stop = (0, start) if stop is None else (start, stop)
-    start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in (start, stop, step))
-    if step == 0:
-        raise ArgumentError("arange: the step cannot be 0")
-    whole = all(isinstance(number, int) for number in (start, stop, step))
-    dtype = (int32 if whole else float32) if dtype is None else as_dtype(dtype)
-    size = max(math.ceil((stop - start) / step), 0)
-    counted = positions.apply(size=size, dtype=dtype)
-    if step < 0:
-        return (start - counted * -step).astype(dtype)
-    return counted if (start, step) == (0, 1) else (counted * step + start).astype(dtype)
+    """`full`, with the shape and, unless given, the dtype and the engine of `x`."""
+    x = as_tensor(x)
+    dtype = x.dtype if dtype is None else dtype
+    return full(x.shape, fill_value, dtype=dtype, device=device or engine_of(x))
+
+
+def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: Engine | None = None) -> Tensor:
+    """Zeros like `x`."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: ArrayLike, /, *, dtype: Any = None, device: Engine | None = None) -> Tensor:
+    """Ones like `x`."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: Engine | None = None) -> Tensor:
+    """As `zeros_like`."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def from_dlpack(x: Any, /, *, device: Engine | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor of a copy of another library's array, which comes by way of the host."""
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack: use asarray")
+    if copy is False:
+        raise BufferError("an array is imported only as a copy, and copy=False forbids one")
+    options: dict[str, Any] = {} if x.__dlpack_device__()[0] == 1 else {"device": "cpu"}
+    return asarray(np.from_dlpack(x, **options), device=device)
+
+
+def engine_of(x: Tensor) -> Engine | None:
+    """Where to make a tensor that is to meet this one."""
+    return None if context.recording.get() else x.device
+
+
+def on(device: Engine | None) -> AbstractContextManager[object]:
+    """Within this block, tensors that come from no other are made on that engine."""
+    if device is not None and not isinstance(device, Engine):
+        raise DTypeError(f"device is an Engine, such as Engine('cuda'), and got {device!r}")
+    return context.setting(context.nearby, device or context.nearby.get())

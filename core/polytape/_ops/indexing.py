@@ -1,136 +1,172 @@
-"""Basic indexing: integers, slices, `None` and `...`."""
+"""What goes between a tensor's brackets, as NumPy reads it."""
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import Shape, Spec
-from polytape._base.errors import IndexingError, ShapeError
-from polytape._ops.arguments import check_integers, check_shape
+from polytape._base.dtypes import Shape, bool_, int32
+from polytape._base.errors import IndexingError, PolytapeError, ShapeError
+from polytape._ops.gather import checked, flat_rows, take_
 from polytape._ops.logic import where
-from polytape._ops.shapes import view_samples
-from polytape._tensor.tensor import Tensor
-from polytape.kernel import Index
-
-Integers = tuple[int, ...]
-
-
-def _check_window(whole: Shape, part: Shape, starts: Integers, steps: Integers) -> None:
-    check_integers(starts, steps)
-    if not len(whole) == len(part) == len(starts) == len(steps) or 0 in steps:
-        raise ShapeError(f"each axis of {whole} needs a start, a size and a step that is not 0")
-    for size, count, start, step in zip(whole, part, starts, steps, strict=True):
-        if count and not (0 <= start < size and 0 <= start + (count - 1) * step < size):
-            raise ShapeError(f"{count} elements from {start} by {step} do not lie within {size}")
+from polytape._ops.scans import cumulative_sum
+from polytape._ops.scatter import scatter, scattered
+from polytape._ops.selection import true_positions
+from polytape._ops.shapes import broadcast_to, moveaxis, resized
+from polytape._ops.slices import overlaid, overlay, slice_, sliced
+from polytape._tensor.context import recording
+from polytape._tensor.dispatch import Operand, as_operand, together
+from polytape._tensor.tensor import ArrayLike, Tensor
 
 
-def _slice_rule(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -> Spec:
-    check_shape(shape)
-    _check_window(x.shape, shape, starts, steps)
-    return Spec(shape, x.dtype)
+class _Key:
+    """An index as a slice of each axis, then arrays that pick from some axes of that part.
+
+    `shape` is the part's shape. A mask is one array, and the axes that it covers are one there.
+    """
+
+    def __init__(self, key: Any, whole: Shape) -> None:
+        items = [_item(item) for item in (key if isinstance(key, tuple) else [key])]
+        missing = len(whole) - sum(map(_axes_taken, items))
+        ellipses = sum(item is ... for item in items)
+        if missing < 0 or ellipses > 1:
+            raise IndexingError(f"too many indices for a tensor of the shape {whole}")
+        advanced = any(isinstance(item, Tensor | np.ndarray) for item in items)
+        self.ranges, self.shape = list[range](), list[int]()
+        self.arrays: dict[int, Operand] = {}
+        places = []
+        for place, item in enumerate(items if ellipses else [*items, ...]):
+            sizes = whole[len(self.ranges) :][: missing if item is ... else _axes_taken(item)]
+            if isinstance(item, Tensor | np.ndarray) or (advanced and isinstance(item, int)):
+                places.append(place)
+                self._add_array(item, sizes)
+            elif item is None or item is ...:
+                self.ranges += map(range, sizes)
+                self.shape += [1] if item is None else sizes
+            else:
+                self.ranges.append(_range(item, *sizes))
+                self.shape += [len(self.ranges[-1])] * isinstance(item, slice)
+        # The picked axis stands where the arrays do if they are together, and else first.
+        adjacent = bool(places) and places[-1] - places[0] < len(places)
+        self.axis = min(self.arrays) if adjacent else 0
+
+    def _add_array(self, item: Any, sizes: Shape) -> None:
+        if isinstance(item, int):  # It takes part in the placing, but a slice does the work.
+            self.ranges.append(_range(item, *sizes))
+            item, sizes = np.zeros((), int32), (1,)
+        else:
+            self.ranges += map(range, sizes)
+        if item.dtype != bool_:
+            item = checked(item, sizes[0], "indexing")
+        elif item.shape != sizes:
+            raise IndexingError(f"a mask of the shape {item.shape} does not fit the axes {sizes}")
+        elif isinstance(item, np.ndarray):
+            item = np.flatnonzero(item).astype(int32)
+        self.arrays[len(self.shape)] = item
+        self.shape.append(math.prod(sizes))
+
+    def part(self, x: Tensor) -> Tensor:
+        """The sliced tensor, with the axes that arrays pick from made one."""
+        part = sliced(x, self.ranges).reshape(self.shape)
+        if not self.arrays:
+            return part
+        moved, end = moveaxis(part, list(self.arrays), self._places), self._places[-1] + 1
+        picked = math.prod(moved.shape[self.axis : end])
+        return moved.reshape(*moved.shape[: self.axis], picked, *moved.shape[end:])
+
+    def restored(self, part: Tensor) -> Tensor:
+        """The inverse of `part`, up to the slicing."""
+        if self.arrays:
+            apart = resized(part.shape, self.axis, *(self.shape[axis] for axis in self.arrays))
+            part = moveaxis(part.reshape(apart), self._places, list(self.arrays))
+        return part.reshape([len(r) for r in self.ranges])
+
+    @property
+    def _places(self) -> range:
+        return range(self.axis, self.axis + len(self.arrays))
+
+    def rows(self) -> Operand:
+        arrays = [
+            true_positions(x, "indexing by a mask") if _is_mask(x) else x  # type: ignore[arg-type]
+            for x in self.arrays.values()
+        ]
+        try:
+            op.broadcast_shapes(*(x.shape for x in arrays))
+        except ShapeError as error:
+            raise IndexingError(f"the index arrays do not fit together: {error}") from None
+        return flat_rows(arrays, [self.shape[axis] for axis in self.arrays])
 
 
-def _slice_reference(x: np.ndarray, *, starts: Integers, steps: Integers, shape: Shape) -> Any:
-    moved = x[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
-    return moved[tuple(map(slice, shape))]
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor | np.ndarray) and item.dtype == bool_
 
 
-@op.index_map(
-    rule=_slice_rule,
-    reference=_slice_reference,
-    samples=view_samples(
-        ((6, 8), {"starts": (1, 4), "steps": (1, 1), "shape": (4, 4)}),
-        ((7, 9), {"starts": (5, 1), "steps": (-2, 3), "shape": (3, 3)}),
-        ((4,), {"starts": (0,), "steps": (1,), "shape": (0,)}),
-    ),
-)
-def _slice(
-    index: list[Index], operand: Shape, *, starts: Integers, steps: Integers, shape: Shape
-) -> list[Index]:
-    return [i * step + start for i, start, step in zip(index, starts, steps, strict=True)]
-
-
-@_slice.function
-def _getitem(x: Tensor, key: Any) -> Tensor:
-    items = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [i for i, item in enumerate(items) if item is ...]
-    missing = x.ndim - sum(item is not None and item is not ... for item in items)
-    if missing < 0 or len(ellipses) > 1:
-        raise IndexingError(f"too many indices for a tensor of the shape {x.shape}")
-    at = ellipses[0] if ellipses else len(items)
-    items[at : at + 1] = [slice(None)] * missing
-    ranges, shape = list[range](), list[int]()
-    for item in items:
-        if item is not None:
-            ranges.append(_range(item, x.shape[len(ranges)]))
-        if item is None or isinstance(item, slice):
-            shape.append(1 if item is None else len(ranges[-1]))
-    if ranges != [range(size) for size in x.shape]:
-        starts = tuple(r.start if r else 0 for r in ranges)
-        steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
-        x = _slice.apply(x, starts=starts, steps=steps, shape=tuple(map(len, ranges)))
-    return x.reshape(shape)
-
-
-def _range(item: Any, size: int) -> range:
+def _item(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice | Tensor):
+        return item
     try:
-        if isinstance(item, slice):
-            return range(size)[item]
-        if isinstance(item, bool | np.bool_):
-            raise TypeError
-        position = range(size)[operator.index(item)]
+        if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+            return as_operand(item)
+        return operator.index(item)
+    except (TypeError, PolytapeError):
+        raise IndexingError(
+            "an index is an integer, a slice, an array of integers or bools, None or ..., "
+            f"and got {type(item).__name__}"
+        ) from None
+
+
+def _axes_taken(item: Any) -> int:
+    return item.ndim if _is_mask(item) else int(item is not None and item is not ...)
+
+
+def _range(item: int | slice, size: int) -> range:
+    try:
+        return range(size)[item] if isinstance(item, slice) else range(range(size)[item], size)[:1]
     except IndexError:
         raise IndexingError(f"the index {item} is out of range for an axis of {size}") from None
     except (TypeError, ValueError):
-        shown = repr(item) if isinstance(item, slice) else type(item).__name__
         raise IndexingError(
-            f"an index is an integer, a slice of integers, None or ..., and got {shown}"
+            f"a slice has integers and a step that is not 0, and got {item}"
         ) from None
-    return range(position, position + 1)
 
 
-@_slice.gradient
-def _(grad: Tensor, x: Tensor, *, starts: Integers, steps: Integers, shape: Shape) -> Any:
-    if not grad.size:
-        return x.detach().assign(0)
-    spread = _spread.apply(grad, starts=starts, steps=steps, shape=x.shape)
-    for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
-        if count < x.shape[axis]:
-            taken = np.zeros(x.shape[axis], bool)
-            taken[start::step][:count] = True
-            spread = where(taken.reshape(-1, *[1] * (x.ndim - 1 - axis)), spread, 0)
-    return spread
+@slice_.function
+def _get(x: Tensor, given: Any) -> Tensor:
+    key = _Key(given, x.shape)
+    return take_.apply(key.part(x), key.rows(), axis=key.axis) if key.arrays else key.part(x)
 
 
-def _spread_rule(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -> Spec:
-    check_shape(shape)
-    _check_window(shape, x.shape, starts, steps)
-    if not x.size:
-        raise ShapeError("there is nothing to spread")
-    return Spec(shape, x.dtype)
+@overlay.function
+def _set(x: Tensor, index: Any, value: ArrayLike) -> Tensor:
+    key = _Key(index, x.shape)
+
+    def fitted(shape: Shape) -> Tensor:
+        return together(x, x._admit(value, shape))[1]
+
+    arrays = list(key.arrays.values())
+    if not arrays:
+        part = broadcast_to(fitted(tuple(key.shape)), key.shape)
+    elif len(arrays) == 1 and isinstance(arrays[0], Tensor) and _is_mask(arrays[0]):
+        given = () if np.isscalar(value) else as_operand(value).shape
+        part = _set_masked(key.part(x), arrays[0], key.axis, fitted, given)
+    else:
+        part, rows = key.part(x), key.rows()
+        values = fitted(resized(part.shape, key.axis, *rows.shape))
+        part = scattered(scatter, part, rows, values, key.axis)
+    return x.assign(overlaid(x, key.restored(part), key.ranges, x.shape))
 
 
-def _spread_reference(x: np.ndarray, *, starts: Integers, steps: Integers, shape: Shape) -> Any:
-    for axis, (start, step, size) in enumerate(zip(starts, steps, shape, strict=True)):
-        x = np.take(x, (np.arange(size) - start) // step, axis, mode="clip")
-    return x
-
-
-@op.index_map(
-    rule=_spread_rule,
-    reference=_spread_reference,
-    samples=view_samples(((3, 3), {"starts": (5, 1), "steps": (-2, 3), "shape": (7, 9)})),
-    kinds="i",
-)
-def _spread(
-    index: list[Index], operand: Shape, *, starts: Integers, steps: Integers, shape: Shape
-) -> list[Index]:
-    """Puts a slice's elements back where they were, and a neighbour everywhere between."""
-    return [
-        ((i - start if step > 0 else start - i) // abs(step)).clamp(size)
-        for i, start, step, size in zip(index, starts, steps, operand, strict=True)
-    ]
+def _set_masked(x: Tensor, mask: Tensor, axis: int, fitted: Any, given: Shape) -> Tensor:
+    """No shape depends on the mask, so this can be recorded, though its count is then unchecked."""
+    mask, after = mask.reshape(mask.size), x.ndim - 1 - axis
+    count = given[-after - 1] if len(given) > after else 1
+    if count != 1 and recording.get() is None and (found := int(mask.sum())) != count:
+        raise ShapeError(f"cannot assign {count} values by a mask that holds in {found} places")
+    values = fitted(resized(x.shape, axis, count))
+    if count != 1:
+        values = take_.apply(values, cumulative_sum(mask) - 1, axis=values.ndim - 1 - after)
+    return where(mask.reshape(mask.size, *[1] * after), values, x)

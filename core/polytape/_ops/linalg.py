@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, float32
+from polytape._base.dtypes import DType, Shape, Spec, float32, is_half, kind
 from polytape._base.errors import ShapeError
 from polytape._base.op import Contraction
 from polytape._tensor.dispatch import promoted, together
@@ -40,21 +40,20 @@ def _matmul_rule(a: Spec, b: Spec) -> Spec:
 
 
 def _matmul_reference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    half = a.dtype.itemsize == 2 and a.dtype.kind not in "ui"
-    return a.astype(float32) @ b.astype(float32) if half else a @ b
+    return a.astype(float32) @ b.astype(float32) if is_half(a.dtype) else a @ b
 
 
 def _matmul_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     for name, shapes in _CASES.items():
         operands = tuple(op.random_array(rng, shape, dtype) for shape in shapes)
         yield op.Sample(name, operands, terms=shapes[0][-1], smooth=True)
-    if dtype.kind == "f":  # What pads a tile must not turn an infinity into NaN.
+    if kind(dtype) == "f":  # What pads a tile must not turn an infinity into NaN.
         a, b = (np.ones(shape, dtype) for shape in _CASES["odd"])
         a[-1, -1], b[-1, 0], a[3, 5] = np.inf, np.inf, np.nan
         yield op.Sample("special", (a, b), terms=a.shape[-1])
 
 
-_matmul = op.Op("matmul", _matmul_rule, _matmul_reference, Contraction(), _matmul_samples, "uif")
+_matmul = op.Op("matmul", _matmul_rule, _matmul_reference, Contraction(), _matmul_samples, "uifc")
 
 
 @_matmul.function

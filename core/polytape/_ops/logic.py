@@ -1,7 +1,8 @@
-"""Comparisons, bitwise logic and selection."""
+"""Comparisons and selection."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,40 +41,39 @@ def greater_equal(x1: Scalar, x2: Scalar) -> Scalar:
     return x1 >= x2
 
 
-@op.elementwise(reference=np.equal, kinds="buif", result=bool_)
+@op.elementwise(reference=np.equal, kinds="buifc", result=bool_)
 def equal(x1: Scalar, x2: Scalar) -> Scalar:
     """`x1 == x2`."""
     return x1 == x2
 
 
-@op.elementwise(reference=np.not_equal, kinds="buif", result=bool_)
+@op.elementwise(reference=np.not_equal, kinds="buifc", result=bool_)
 def not_equal(x1: Scalar, x2: Scalar) -> Scalar:
     """`x1 != x2`."""
     return x1 != x2
 
 
-@op.elementwise(reference=np.isnan, kinds="uif", result=bool_)
-def isnan(x: Scalar) -> Scalar:
-    """Whether each element is NaN."""
-    return k.isnan(x)
+def samples_with_infinities(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    """The usual samples, and complex numbers with an infinite part."""
+    yield from op.elementwise_samples()(rng, dtype)
+    if dtype.kind == "c":
+        parts = (1, np.inf, -np.inf, np.nan)
+        yield op.Sample(
+            "infinite", (np.array([complex(x, y) for x in parts for y in parts], dtype),)
+        )
 
 
-@op.elementwise(reference=np.bitwise_and, kinds="bui")
-def bitwise_and(x1: Scalar, x2: Scalar) -> Scalar:
-    """`x1 & x2`."""
-    return x1 & x2
+_test = functools.partial(
+    op.elementwise, samples=samples_with_infinities, kinds="buifc", result=bool_
+)
+isnan = _test(reference=np.isnan)(k.isnan)
+isinf = _test(reference=np.isinf)(k.isinf)
 
 
-@op.elementwise(reference=np.bitwise_or, kinds="bui")
-def bitwise_or(x1: Scalar, x2: Scalar) -> Scalar:
-    """`x1 | x2`."""
-    return x1 | x2
-
-
-@op.elementwise(reference=np.invert, kinds="bui")
-def bitwise_invert(x: Scalar) -> Scalar:
-    """`~x`."""
-    return ~x
+@_test(reference=np.isfinite)
+def isfinite(x: Scalar) -> Scalar:
+    """Whether `x` is neither infinite nor NaN."""
+    return ~(k.isnan(x) | k.isinf(x))
 
 
 def _where_rule(condition: Spec, x1: Spec, x2: Spec) -> Spec:
@@ -86,10 +86,12 @@ def _where_rule(condition: Spec, x1: Spec, x2: Spec) -> Spec:
 def _where_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     for sample in op.elementwise_samples(2)(rng, dtype):
         condition = op.random_array(rng, sample.operands[0].shape, bool_)
-        yield op.Sample(sample.name, (condition, *sample.operands), smooth=sample.smooth)
+        yield op.Sample(
+            sample.name, (condition, *sample.operands), smooth=sample.smooth, exact=True
+        )
 
 
-@op.elementwise(reference=np.where, rule=_where_rule, samples=_where_samples, kinds="buif")
+@op.elementwise(reference=np.where, rule=_where_rule, samples=_where_samples, kinds="buifc")
 def _where(condition: Scalar, x1: Scalar, x2: Scalar) -> Scalar:
     return k.where(condition, x1, x2)
 

@@ -1,23 +1,35 @@
-"""Sums, extremes and statistics over any axes."""
+"""Sums, products and extremes over any axes."""
 
 from __future__ import annotations
 
+import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from polytape import kernel as k
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, as_dtype, float32, int32, kind, uint32
+from polytape._base.dtypes import (
+    DType,
+    Shape,
+    Spec,
+    bool_,
+    complex128,
+    float64,
+    int32,
+    kind,
+    uint32,
+)
 from polytape._base.errors import ShapeError
 from polytape._base.op import Reduction
-from polytape._ops.arguments import as_axes, check_axes, check_type
-from polytape._ops.casts import in_float32
-from polytape._ops.creation import positions
-from polytape._ops.logic import isnan, where
+from polytape._ops.arguments import as_axes, check_axes
+from polytape._ops.arithmetic import extremes
+from polytape._ops.casts import widened
+from polytape._ops.logic import where
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
@@ -36,15 +48,16 @@ _CASES: dict[str, tuple[Shape, Integers]] = {
 }
 
 
-def _samples(*, sums: bool, one_axis: bool = False, **attrs: Any) -> op.Samples:
+def reduction_samples(*, sums: bool, one_axis: bool = False, **attrs: Any) -> op.Samples:
     def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         def sample(name: str, x: np.ndarray, axes: Integers, smooth: bool = False) -> op.Sample:
             terms = math.prod(x.shape[axis] for axis in axes) * sums
-            return op.Sample(name, (x,), {"axes": axes, **attrs}, terms, smooth)
+            return op.Sample(name, (x,), {"axes": axes, **attrs}, terms, smooth, exact=not sums)
 
         for name, (shape, axes) in _CASES.items():
             if len(axes) == 1 or not one_axis:
                 yield sample(name, op.random_array(rng, shape, dtype), axes, name != "whole")
+        yield sample("tied", rng.integers(3, size=(6, 300)).astype(dtype), (1,))
         if sums:
             yield sample("nothing", np.zeros((3, 0), dtype), (1,))
         if kind(dtype) == "f":
@@ -60,10 +73,10 @@ def _samples(*, sums: bool, one_axis: bool = False, **attrs: Any) -> op.Samples:
     return samples
 
 
-def _rule(kinds: str, *, needs_elements: bool = False) -> Callable[..., Spec]:
+def reduction_rule(kinds: str, *, needs_elements: bool = False) -> Callable[..., Spec]:
     def rule(x: Spec, *, axes: Integers) -> Spec:
         check_axes(axes, x.shape)
-        if needs_elements and not all(x.shape[axis] for axis in axes):
+        if needs_elements and not builtins.all(x.shape[axis] for axis in axes):
             raise ShapeError(f"the shape {x.shape} has no elements along the axes {axes}")
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         return Spec(kept, op.check_kinds(kinds, x))
@@ -76,37 +89,43 @@ def _restore(reduced: Tensor, shape: Shape, axes: Integers) -> Tensor:
     return reduced.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
 
 
-def _reduce(record: op.Op, x: Tensor, axis: Axes, keepdims: bool, **attrs: Any) -> Tensor:
+def reduced(record: op.Op, x: Tensor, axis: Axes, keepdims: bool, **attrs: Any) -> Tensor:
     axes = tuple(sorted(as_axes(axis, x.shape, record.name)))
-    reduced = record.apply(x, axes=axes, **attrs)
-    return _restore(reduced, x.shape, axes) if keepdims else reduced
+    found = record.apply(x, axes=axes, **attrs)
+    return _restore(found, x.shape, axes) if keepdims else found
 
 
-def _floating(x: ArrayLike) -> Tensor:
+def accumulable(x: ArrayLike, dtype: Any) -> Tensor:
+    """`x` in the dtype that was asked for or, if it is bools or narrow integers, in 32 bits."""
     x = as_tensor(x)
-    return x if kind(x.dtype) in "fc" else x.astype(float32)
+    if dtype is None and kind(x.dtype) in "bui" and x.dtype.itemsize < 4:
+        dtype = uint32 if kind(x.dtype) == "u" else int32
+    return x if dtype is None else x.astype(dtype)
 
 
-def _total(x: np.ndarray, *, axes: Integers) -> Any:
-    return np.sum(x, axes, np.float64 if kind(x.dtype) == "f" else x.dtype)
+def host_accumulator(dtype: DType) -> DType:
+    """What the references add up in."""
+    return {"f": float64, "c": complex128}.get(kind(dtype), dtype)
 
 
-def _count(shape: Shape, axes: Integers) -> int:
-    return math.prod(shape[axis] for axis in axes)
+def total_of(x: np.ndarray, *, axes: Integers) -> Any:
+    return np.sum(x, axes, host_accumulator(x.dtype))
 
 
 _sum = op.Op(
-    "sum", _rule("uifc"), _total, Reduction(operator.add, lambda _: 0), _samples(sums=True), "uif"
+    "sum",
+    reduction_rule("uifc"),
+    total_of,
+    Reduction(operator.add, lambda _: 0),
+    reduction_samples(sums=True),
+    "uifc",
 )
 
 
 @_sum.function
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools and narrow integers are counted in 32 bits."""
-    x = as_tensor(x)
-    if dtype is None and kind(x.dtype) in "bui" and x.dtype.itemsize < 4:
-        dtype = uint32 if kind(x.dtype) == "u" else int32
-    return _reduce(_sum, x if dtype is None else x.astype(as_dtype(dtype)), axis, keepdims)
+    return reduced(_sum, accumulable(x, dtype), axis, keepdims)
 
 
 @_sum.gradient
@@ -115,17 +134,12 @@ def _(grad: Tensor, x: Tensor, *, axes: Integers) -> Tensor:
 
 
 def _extreme(name: str, reference: Callable[..., Any], combine: Callable, sign: int) -> op.Op:
-    def identity(dtype: DType) -> float:
-        if kind(dtype) == "f":
-            return -sign * math.inf
-        return np.iinfo(dtype).min if sign > 0 else np.iinfo(dtype).max
-
     return op.Op(
         name,
-        _rule("uif", needs_elements=True),
+        reduction_rule("uif", needs_elements=True),
         lambda x, *, axes: reference(x, axes),
-        Reduction(combine, identity),
-        _samples(sums=False),
+        Reduction(combine, lambda dtype: extremes(dtype)[sign < 0]),
+        reduction_samples(sums=False),
         "uif",
     )
 
@@ -137,91 +151,93 @@ _min = _extreme("min", np.min, k.minimum, -1)
 @_max.function
 def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(_max, as_tensor(x), axis, keepdims)
+    return reduced(_max, as_tensor(x), axis, keepdims)
 
 
 @_min.function
 def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(_min, as_tensor(x), axis, keepdims)
+    return reduced(_min, as_tensor(x), axis, keepdims)
 
 
 @_max.gradient
 @_min.gradient
 def _(grad: Tensor, x: Tensor, *, axes: Integers, result: Tensor) -> Tensor:
     hit = x == _restore(result, x.shape, axes)
-    return where(hit, _restore(grad / sum(hit, axes, dtype=x.dtype), x.shape, axes), 0)
+    return where(hit, _restore(widened(grad) / sum(hit, axes), x.shape, axes), 0)
 
 
-@op.composite(
-    rule=_rule("fc"),
-    reference=lambda x, *, axes: _total(x, axes=axes) / _count(x.shape, axes),
-    samples=_samples(sums=True),
+def _prod_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for sample in reduction_samples(sums=True)(rng, dtype):
+        yield replace(sample, operands=(factors(sample.operands[0]),), terms=2 * sample.terms)
+    zeros = np.array([[2, 0, 3], [0, 5, 0], [1, 2, 3]], dtype)
+    yield op.Sample("zeros", (zeros,), {"axes": (1,)}, smooth=True)
+
+
+def factors(x: np.ndarray) -> np.ndarray:
+    """Sample data of which a long product neither vanishes nor overflows."""
+    if kind(x.dtype) in "ui":
+        return x | 1
+    return np.where(np.isfinite(x), np.sign(x) * (1 + (abs(x) - 0.8) / 256), x).astype(x.dtype)
+
+
+_prod = op.Op(
+    "prod",
+    reduction_rule("uifc"),
+    lambda x, *, axes: np.prod(x, axes, host_accumulator(x.dtype)),
+    Reduction(operator.mul, lambda _: 1),
+    _prod_samples,
+    "uifc",
 )
-@in_float32
-def _mean(x: Tensor, *, axes: Integers) -> Tensor:
-    return sum(x, axes) / _count(x.shape, axes)
 
 
-@_mean.function
-def mean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean. Bools and integers are averaged as float32."""
-    return _reduce(_mean, _floating(x), axis, keepdims)
-
-
-def _var_rule(x: Spec, *, axes: Integers, correction: float) -> Spec:
-    check_type(correction, float)
-    return _rule("f")(x, axes=axes)
-
-
-def _freedom(shape: Shape, axes: Integers, correction: float) -> float:
-    left = _count(shape, axes) - correction
-    return left if left > 0 else math.nan
-
-
-def _var_reference(x: np.ndarray, *, axes: Integers, correction: float) -> np.ndarray:
-    centre = np.expand_dims(_total(x, axes=axes) / _count(x.shape, axes), axes)
-    return _total(np.square(x - centre), axes=axes) / _freedom(x.shape, axes, correction)
-
-
-@op.composite(rule=_var_rule, reference=_var_reference, samples=_samples(sums=True, correction=0.0))
-@in_float32
-def _var(x: Tensor, *, axes: Integers, correction: float) -> Tensor:
-    centred = x - mean(x, axes, keepdims=True)
-    return sum(centred * centred, axes) / _freedom(x.shape, axes, correction)
-
-
-@_var.function
-def var(
-    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+@_prod.function
+def prod(
+    x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False
 ) -> Tensor:
-    """The variance, with `correction` taken off the count."""
-    return _reduce(_var, _floating(x), axis, keepdims, correction=float(correction))
+    """The product. Bools and narrow integers are multiplied in 32 bits."""
+    return reduced(_prod, accumulable(x, dtype), axis, keepdims)
 
 
-def _argmax_rule(x: Spec, *, axes: Integers) -> Spec:
-    shape, _ = _rule("uif", needs_elements=True)(x, axes=axes)
-    if len(axes) != 1 or x.shape[axes[0]] >= 2**31:
-        raise ShapeError(f"takes one axis of under 2**31 elements, not {axes} of {x.shape}")
-    return Spec(shape, int32)
+@_prod.gradient
+def _(grad: Tensor, x: Tensor, *, axes: Integers) -> Tensor:
+    """The product of the others, which a zero must not be divided out of."""
+    zero = x == 0
+    rest = where(zero, 1, widened(x))
+    others = prod(rest, axes, keepdims=True) / rest
+    return where(sum(zero, axes, keepdims=True) == zero, _restore(grad, x.shape, axes) * others, 0)
 
 
-@op.composite(
-    rule=_argmax_rule,
-    reference=lambda x, *, axes: np.argmax(x, axes[0]),
-    samples=_samples(sums=False, one_axis=True),
-    kinds="uif",
-)
-def _argmax(x: Tensor, *, axes: Integers) -> Tensor:
-    size = x.shape[axes[0]]
-    index = positions.apply(size=size, dtype=int32).reshape(size, *[1] * (x.ndim - 1 - axes[0]))
-    return min(where((x == max(x, axes, keepdims=True)) | isnan(x), index, size), axes)
+def _truth_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for sample in reduction_samples(sums=True)(rng, dtype):
+        rare = rng.random(sample.operands[0].shape) * sample.terms < 0.7
+        yield op.Sample(f"{sample.name}-few", (rare,), sample.attrs)
+        yield op.Sample(f"{sample.name}-most", (~rare,), sample.attrs)
 
 
-@_argmax.function
-def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The position of the first largest element, or of the first NaN, as int32."""
-    x = as_tensor(x)
-    if axis is not None:
-        return _reduce(_argmax, x, axis, keepdims)
-    return _argmax.apply(x.reshape(x.size), axes=(0,)).reshape([1] * x.ndim * keepdims)
+def _truth(name: str, combine: Callable, identity: bool) -> op.Op:
+    def reference(x: np.ndarray, *, axes: Integers) -> Any:
+        return getattr(np, name)(x, axes)
+
+    lowering = Reduction(combine, lambda _: identity)
+    return op.Op(name, reduction_rule("b"), reference, lowering, _truth_samples, "b")
+
+
+_any, _all = _truth("any", operator.or_, False), _truth("all", operator.and_, True)
+
+
+@_any.function
+def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is not zero."""
+    return reduced(_any, as_tensor(x).astype(bool_), axis, keepdims)
+
+
+@_all.function
+def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether no element is zero."""
+    return reduced(_all, as_tensor(x).astype(bool_), axis, keepdims)
+
+
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero, as int32."""
+    return sum(as_tensor(x).astype(bool_), axis, keepdims=keepdims)

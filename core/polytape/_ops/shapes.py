@@ -12,8 +12,8 @@ from polytape._base.dtypes import DType, Shape, Spec
 from polytape._base.errors import ShapeError
 from polytape._base.op import IndexMap
 from polytape._ops.arguments import as_axes, as_integers, check_integers, check_shape
-from polytape._tensor.dispatch import as_tensor
-from polytape._tensor.tensor import ArrayLike, Tensor
+from polytape._tensor.dispatch import as_tensor, together
+from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 from polytape.kernel import Index
 
 
@@ -23,7 +23,9 @@ def view_samples(*cases: tuple[Shape, dict]) -> op.Samples:
     def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         for i, (shape, attrs) in enumerate(cases):
             name = f"{i}-{'x'.join(map(str, shape))}"
-            yield op.Sample(name, (op.random_array(rng, shape, dtype),), attrs, smooth=True)
+            yield op.Sample(
+                name, (op.random_array(rng, shape, dtype),), attrs, smooth=True, exact=True
+            )
 
     return samples
 
@@ -41,12 +43,12 @@ _reshape = op.Op(
     lambda x, *, shape: x.reshape(shape),
     IndexMap(None),
     view_samples(((6, 4), {"shape": (3, 8)}), ((1,), {"shape": ()}), ((0, 3), {"shape": (0,)})),
-    "bif",
+    "buifc",
 )
 
 
 @_reshape.function
-def reshape(x: ArrayLike, /, shape: int | Sequence[int]) -> Tensor:
+def reshape(x: ArrayLike, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1, to be worked out."""
     x, sizes = as_tensor(x), as_integers(shape, "reshape: the shape")
     if sizes.count(-1) == 1:
@@ -114,7 +116,8 @@ def _permute_dims(index: list[Index], operand: Shape, *, axes: tuple[int, ...]) 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Tensor:
     """`x` with its axes in another order."""
     x = as_tensor(x)
-    return _permute_dims.apply(x, axes=as_axes(axes, x.shape, "permute_dims"))
+    order = as_axes(axes, x.shape, "permute_dims")
+    return x._alias() if order == tuple(range(x.ndim)) else _permute_dims.apply(x, axes=order)
 
 
 @_permute_dims.gradient
@@ -127,8 +130,53 @@ def matrix_transpose(x: ArrayLike, /) -> Tensor:
     return as_tensor(x).mT
 
 
-def expand_dims(x: ArrayLike, /, axis: int = 0) -> Tensor:
-    """`x` with a new axis of one element."""
+def moveaxis(
+    x: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int], /
+) -> Tensor:
+    """`x` with some axes in new places, and the others in their order."""
     x = as_tensor(x)
-    (axis,) = as_axes(axis, (*x.shape, 1), "expand_dims")
-    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    old, new = (as_axes(axes, x.shape, "moveaxis") for axes in (source, destination))
+    if len(old) != len(new):
+        raise ShapeError(f"moveaxis: the axes {source} and {destination} differ in number")
+    others, moved = (a for a in range(x.ndim) if a not in old), dict(zip(new, old, strict=True))
+    return permute_dims(x, [moved[a] if a in moved else next(others) for a in range(x.ndim)])
+
+
+def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """`x` with new axes of one element, at these places in the result."""
+    x, count = as_tensor(x), len(as_integers(axis, "expand_dims: the axis"))
+    axes, sizes = as_axes(axis, (*x.shape, *[1] * count), "expand_dims"), iter(x.shape)
+    return reshape(x, [1 if a in axes else next(sizes) for a in range(x.ndim + count)])
+
+
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
+    """`x` without these axes of one element, or without all such."""
+    x = as_tensor(x)
+    axes = [a for a in as_axes(axis, x.shape, "squeeze") if axis is not None or x.shape[a] == 1]
+    if any(x.shape[a] != 1 for a in axes):
+        raise ShapeError(f"squeeze: the axis {axis} of {x.shape} does not have one element")
+    return reshape(x, [size for a, size in enumerate(x.shape) if a not in axes])
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """The shape that these broadcast to."""
+    return op.broadcast_shapes(
+        *[as_integers(s, "broadcast_shapes: a shape") for s in shapes or [()]]
+    )
+
+
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
+    """The tensors, each broadcast to the shape of all."""
+    tensors = together(*arrays)
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(broadcast_to(x, shape) for x in tensors)
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped so that it broadcasts along one axis of a tensor of this rank."""
+    return reshape(x, (x.size, *[1] * (rank - 1 - axis)))
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """The shape with these sizes in place of an axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -21,6 +21,6 @@ def portable_candidates(body: Graph, limits: Limits) -> list[Candidate]:
             return reduce_candidates(body, limits)
         case [Contraction()]:
             return matmul_candidates(body, limits)
-        case [Template(candidates)]:
+        case [Template(candidates=candidates)]:
             return list(candidates(body, limits))
     return []

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polytape._base.dtypes import Spec
+from polytape._base.dtypes import DType, Spec
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
+from polytape._tape.graph import Graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,3 +51,14 @@ class Candidate:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class Scratch(list[Spec]):
+    """Numbers the tensors that a candidate's steps pass on."""
+
+    def __init__(self, body: Graph) -> None:
+        self._first = len(body.values)
+
+    def new(self, size: int, dtype: DType) -> int:
+        self.append(Spec((size,), dtype))
+        return self._first + len(self) - 1

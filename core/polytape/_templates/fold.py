@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from polytape._base.dtypes import Spec
+from polytape._base.dtypes import Spec, widened
 from polytape._device import Limits
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
@@ -126,7 +126,7 @@ def finish_partials(problem: Problem, splits: int, limits: Limits) -> tuple[Part
 
     again = [replace(f, element=reread(i)) for i, f in enumerate(folds, len(body.values))]
     rest = Problem(body, rows, splits, [again], along=rows == 1)
-    scratch = tuple(Spec((splits, rows), body.values[fold.value].dtype) for fold in folds)
+    scratch = tuple(Spec((splits, rows), widened(body.values[f.value].dtype)) for f in folds)
     return _Sweep(rest, Layout(best_layout(rest, limits).lanes), limits).part(), scratch
 
 

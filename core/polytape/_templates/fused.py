@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from polytape._base.dtypes import widened
 from polytape._base.errors import CompileError
-from polytape._base.op import Elementwise, IndexMap, Position
+from polytape._base.op import Elementwise, Gather, IndexMap, Position
+from polytape._kernel import control
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.memory import Memory
-from polytape._kernel.scalar import Scalar, constant, scalar
+from polytape._kernel.scalar import Scalar, constant
 from polytape._tape.graph import Command, Graph
 
 # A value, and a position in its row-major order.
@@ -18,7 +21,7 @@ Element = tuple[int, Index]
 
 def is_pointwise(command: Command) -> bool:
     """Whether an element of the result comes from at most one element of each operand."""
-    return isinstance(command.op.lowering, Elementwise | IndexMap | Position)
+    return isinstance(command.op.lowering, Elementwise | IndexMap | Position | Gather)
 
 
 def anchors(body: Graph) -> list[Command]:
@@ -34,11 +37,23 @@ def is_literal(graph: Graph, value: int) -> bool:
 def sources(graph: Graph, command: Command, flat: Index) -> list[Element]:
     """The elements that one element of a pointwise command is made from."""
     lowering = command.op.lowering
+    if isinstance(lowering, Gather):
+        (table, indices), axis = command.operands, command.attrs["axis"]
+        shape = graph.values[table].shape
+        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        i, which, j = unflatten(flat, (before, graph.values[indices].size, after))
+        row = Index.symbol(_row_key(graph, command, (indices, which)), shape[axis])
+        return [(indices, which), (table, flatten([i, row, j], (before, shape[axis], after)))]
     if isinstance(lowering, IndexMap) and lowering.source is not None:
         shape = graph.values[command.operands[0]].shape
         index = unflatten(flat, graph.values[command.result].shape)
         flat = flatten(lowering.source(index, shape, **command.attrs), shape)
     return [(operand, flat) for operand in command.operands]
+
+
+def _row_key(graph: Graph, gather: Command, index: Element) -> tuple[Element, int]:
+    """Names the slice that an element of a gather's indices picks, which only a run can tell."""
+    return index, graph.values[gather.operands[0]].shape[gather.attrs["axis"]]
 
 
 def leaves(
@@ -69,7 +84,7 @@ def contiguous(body: Graph, roots: Iterable[Element], symbol: Index) -> bool:
 
 
 class Fused:
-    """Emits the code for any element of any value of a body.
+    """Emits the code for any element of any value of a body, with the work that is fused in.
 
     A template puts the anchors' results in `known`. The fuser has checked that an anchor is read
     only where the template computes it, so these need no position.
@@ -81,6 +96,7 @@ class Fused:
         self.known: dict[int, Scalar] = {}
 
     def at(self, value: int, flat: Index) -> Scalar:
+        """The element at a position in row-major order."""
         builder, stack = current(), [(value, flat)]
         while True:  # Not recursion: a chain of ops can be of any length.
             element = stack[-1]
@@ -91,12 +107,19 @@ class Fused:
                 operands = [builder.recall(need) for need in needs]
                 missing = [need for need, x in zip(needs, operands, strict=True) if x is None]
                 if missing:
+                    if command and isinstance(command.op.lowering, Gather):
+                        self._pick(command, needs[0], operands[0])
                     stack.append(missing[0])
                     continue
                 result = builder.keep(element, self._make(element, command, operands))
             stack.pop()
             if not stack:
                 return result
+
+    def _pick(self, gather: Command, element: Element, index: Scalar | None) -> None:
+        if index is not None:
+            key = _row_key(self.body, gather, element)
+            current().keep(key, current().index(control.index(index, key[1])))
 
     def load(self, value: int, flat: Index) -> Scalar:
         """Read an operand, together with its three neighbours where they are aligned."""
@@ -132,15 +155,15 @@ class Fused:
         value, flat = element
         dtype = self.body.values[value].dtype
         if value in self.known:
-            return self.known[value]
+            return self.known[value].astype(dtype)
         if is_literal(self.body, value):
             return constant(self.body.constants[value].ravel()[0], dtype)
         if command is None:
             return self.load(value, flat)
         if isinstance(command.op.lowering, Position):
-            return scalar(flat).astype(dtype)
+            return command.op.lowering.element(flat, **command.attrs).astype(dtype)
         if not isinstance(command.op.lowering, Elementwise):
-            return operands[0]
+            return operands[-1]
         return expression(self.body, command, operands)
 
 
@@ -154,8 +177,9 @@ def expression(graph: Graph, command: Command, operands: Sequence[Scalar]) -> Sc
         raise CompileError(
             f"the expression of {op.name} can use only polytape.kernel on its scalars: {error}"
         ) from error
-    if not isinstance(result, Scalar) or result.dtype != dtype:
+    if not isinstance(result, Scalar) or result.dtype != widened(dtype):
         raise CompileError(
-            f"the expression of {op.name} must give a {dtype} scalar, as its rule says"
+            f"the expression of {op.name} must give a {dtype} scalar, as its rule says: "
+            "convert it with astype, or name another dtype by result="
         )
-    return result
+    return result.astype(dtype)

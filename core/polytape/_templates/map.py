@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from polytape._device import Limits
 from polytape._kernel.control import below, thread
@@ -18,17 +19,29 @@ def workgroup_size(limits: Limits) -> int:
     return min(256, 1 << (limits.threads.bit_length() - 1))
 
 
+def each_unit(
+    body: Graph, count: int, limits: Limits, visit: Callable[[Fused, Index], None]
+) -> Part:
+    """A part with a thread for each position below `count`."""
+    threads = workgroup_size(limits)
+
+    def emit(memory: Sequence[Memory], workgroup: Index) -> None:
+        with below(workgroup * threads + thread(), count) as unit:
+            visit(Fused(body, memory), unit)
+
+    return Part(threads, ceil_div(count, threads), emit)
+
+
 def each_element(
     body: Graph, size: int, limits: Limits, visit: Callable[[Fused, list[Index]], None]
 ) -> Part:
     """A part that hands `visit` each position below `size`, in fours where that is possible."""
-    threads, width = workgroup_size(limits), 4 if size % 4 == 0 else 1
+    width = 4 if size % 4 == 0 else 1
 
-    def emit(memory: Sequence[Memory], workgroup: Index) -> None:
-        with below(workgroup * threads + thread(), size // width) as unit:
-            visit(Fused(body, memory), [unit * width + lane for lane in range(width)])
+    def visit_unit(fused: Fused, unit: Index) -> None:
+        visit(fused, [unit * width + lane for lane in range(width)])
 
-    return Part(threads, ceil_div(size // width, threads), emit, pointwise=True)
+    return replace(each_unit(body, size // width, limits, visit_unit), pointwise=True)
 
 
 def map_part(body: Graph, outputs: Sequence[int], limits: Limits) -> Part:

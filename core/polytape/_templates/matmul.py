@@ -59,6 +59,8 @@ def _tilings(product: Product, limits: Limits) -> list[Tiling]:
         return tiles >= 0.7 * limits.cores and used >= 0.7
 
     usable = [t for t in TILINGS if t.k <= 64 or product.k > 64]
+    if product.dtype.kind == "c":  # Each result takes two registers, and four products a term.
+        usable = [t for t in usable if t.rows * t.cols <= 16]
     best = next((i for i, t in enumerate(usable) if suits(t)), None)
     if best is None:
         best = next(i for i, t in enumerate(usable) if t.m == usable[-1].m)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from polytape._base.dtypes import widened
 from polytape._device import Limits
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
@@ -114,21 +115,6 @@ class _Tile:
                 yield _Line(elements, self.address(term, quad), inside, mine)
 
 
-class _Registers:
-    """A matrix of variables."""
-
-    def __init__(self, initial: Sequence[Sequence[Scalar]]) -> None:
-        self._variables = [[k.Variable(value) for value in row] for row in initial]
-
-    def get(self) -> list[list[Scalar]]:
-        return [[variable.get() for variable in row] for row in self._variables]
-
-    def set(self, values: Sequence[Sequence[Scalar]]) -> None:
-        for variables, row in zip(self._variables, values, strict=True):
-            for variable, value in zip(variables, row, strict=True):
-                variable.set(value)
-
-
 class _Tiled:
     def __init__(self, product: Product, tiling: Tiling, limits: Limits) -> None:
         self.product, self.tiling, self.limits = product, tiling, limits
@@ -145,7 +131,7 @@ class _Tiled:
         a = _Tile(product.a, tiling.m, tiling, 0)
         b = _Tile(product.b, tiling.n, tiling, a.end)
         # With two buffers, the next step is stored while this one is read: one barrier, not two.
-        fits_twice = 2 * b.end * 4 * product.dtype.itemsize <= self.limits.local_bytes
+        fits_twice = 2 * b.end * 4 * widened(product.dtype).itemsize <= self.limits.local_bytes
         buffers = 2 if fits_twice and self.steps > 1 else 1
         pooled = tiling.m * tiling.n * tiling.slices if tiling.slices > 1 else 0
         shared = local(product.dtype, max(4 * b.end * buffers, pooled), width=4)
@@ -158,8 +144,8 @@ class _Tiled:
             return [[fused.at(*element) for element in line.elements] for line in share(step)]
 
         zero, depth = constant(0, product.dtype), tiling.k // tiling.slices
-        totals = _Registers([[zero] * tiling.cols] * tiling.rows)
-        ahead = _Registers(fetch(Index()))
+        totals = k.Registers([[zero] * tiling.cols] * tiling.rows)
+        ahead = k.Registers(fetch(Index()))
         with k.loop(self.steps) as step:
             at = step % buffers * b.end
             for line, values in zip(share(step), ahead.get(), strict=True):

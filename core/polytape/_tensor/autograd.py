@@ -1,4 +1,8 @@
-"""The graph of how tensors were made, and the walk back through it."""
+"""The graph of how tensors were made, and the walk back through it.
+
+What flows back for a complex tensor is the conjugate of the gradient that users see, so that the
+rule of an analytic function is the same for real and complex numbers.
+"""
 
 from __future__ import annotations
 

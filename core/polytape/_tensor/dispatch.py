@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from polytape._base.dtypes import DType, Spec, as_array, kind, promote, promote_scalar
+from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind
 from polytape._base.errors import GradientError
 from polytape._base.op import Attrs, Decomposition, Op
 from polytape._tensor import autograd, context
-from polytape._tensor.tensor import PYTHON_NUMBERS, ArrayLike, Tensor, call
+from polytape._tensor.methods import PYTHON_NUMBERS, call
+from polytape._tensor.tensor import ArrayLike, Tensor, check_list
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand = Tensor | np.ndarray
@@ -42,6 +43,7 @@ class TensorOp(Op):
 
         Each may be None, or a function of no arguments that is called only if it is needed.
         Broadcasting is undone afterwards. A rule with a keyword `result` gets the op's result.
+        For a complex op it is `grad` times the derivative: nothing is conjugated.
         """
         self.gradient_rule = rule
         return rule
@@ -53,17 +55,8 @@ def as_operand(given: ArrayLike) -> Operand:
 
 
 def host_array(given: ArrayLike, dtype: DType | None = None) -> np.ndarray:
-    if isinstance(given, list | tuple) and context.grad_enabled.get() and _has_history(given):
-        raise GradientError("a list of tensors would lose their gradients: detach() them first")
+    check_list(given)
     return as_array(given, dtype)
-
-
-def _has_history(items: Sequence[Any]) -> bool:
-    return any(
-        x._edge() is not None if isinstance(x, Tensor) else _has_history(x)
-        for x in items
-        if isinstance(x, Tensor | list | tuple)
-    )
 
 
 def as_tensor(given: ArrayLike, owner: context.Executor | None = None) -> Tensor:
@@ -83,16 +76,25 @@ def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
     """The operands in their common dtype. `at_least` is a Python number that takes part."""
     found: list[Any] = [x if type(x) in PYTHON_NUMBERS else as_operand(x) for x in operands]
     dtypes = [x.dtype for x in found if type(x) not in PYTHON_NUMBERS]
-    dtype = functools.reduce(promote, dtypes) if dtypes else None
-    for x in (*found, at_least):
-        if type(x) in PYTHON_NUMBERS:
-            dtype = promote_scalar(dtype, x)
+    dtype = common(dtypes, [x for x in (*found, at_least) if type(x) in PYTHON_NUMBERS])
     return [
         (x if x.dtype == dtype else x.astype(dtype))
         if isinstance(x, Tensor)
         else as_array(x, dtype)
         for x in found
     ]
+
+
+def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at_least: Any) -> Any:
+    """An op on its promoted operands. A Python number that a half cannot hold stays float32."""
+    found = promoted(*operands, at_least=at_least)
+    pairs = zip(operands, found, strict=True)
+    if not is_half(found[0].dtype) or all(
+        x == y.item() for x, y in pairs if type(x) in (int, float)
+    ):
+        return op.apply(*found, **attrs)
+    wide = promoted(*operands, np.float32(0))[:-1]
+    return op.apply(*wide, **attrs).astype(found[0].dtype)
 
 
 def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
@@ -114,7 +116,7 @@ def track(
     edges = [x._edge() if isinstance(x, Tensor) else None for x in operands]
     node = autograd.Node(pull, edges, len(results))
     for position, result in enumerate(results):
-        if kind(result.dtype) == "f":
+        if kind(result.dtype) in "fc":
             result._origin = (node, position)
     return node
 

@@ -38,7 +38,8 @@ def grad(
             raise GradientError("grad is taken for tensors with requires_grad=True")
         found = autograd.gradients([output._seed(gradient)], targets, retain=retain_graph)
         filled = [
-            x.detach().assign(0) if g is None else g for g, x in zip(found, inputs, strict=True)
+            x.detach().assign(0) if g is None else g.conj()
+            for g, x in zip(found, inputs, strict=True)
         ]
         return tuple(filled) if isinstance(wrt, Sequence) else filled[0]
 

@@ -2,50 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
 from polytape._base.dtypes import DType, Shape, Spec, as_array, as_array_like, kind, promote
 from polytape._base.errors import DeviceError, DTypeError, GradientError, RecordingError, ShapeError
-from polytape._base.registry import registry
 from polytape._base.tree import flatten, unflatten
 from polytape._tensor import autograd
 from polytape._tensor.context import Data, Executor, grad_enabled, no_grad, recording
+from polytape._tensor.methods import Methods, call
 
 ArrayLike: TypeAlias = "Tensor | np.ndarray | np.generic | complex | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
-PYTHON_NUMBERS = (bool, int, float, complex)
 
 
-def call(name: str, *args: Any, **kwargs: Any) -> Tensor:
-    """Call the function of the registered op of that name."""
-    function: Any = registry[name]
-    return function(*args, **kwargs)
+def check_list(given: ArrayLike) -> None:
+    """A list is read on the host, where a tensor loses its history and a recorded one is not."""
+    for item in given if isinstance(given, list | tuple) else ():
+        if isinstance(item, list | tuple):
+            check_list(item)
+        elif isinstance(item, Tensor) and recording.get() is not None:
+            raise RecordingError("a list of tensors cannot be recorded: use polytape.stack")
+        elif isinstance(item, Tensor) and grad_enabled.get() and item._edge() is not None:
+            raise GradientError(
+                "a list of tensors would lose their gradients: use polytape.stack, or detach() them"
+            )
 
 
-def _operator(name: str, *, swap: bool = False) -> Callable[[Tensor, ArrayLike], Tensor]:
-    def method(self: Tensor, other: ArrayLike) -> Tensor:
-        if not isinstance(other, (Tensor, np.ndarray, np.generic, list, tuple, *PYTHON_NUMBERS)):
-            return NotImplemented
-        return call(name, other, self) if swap else call(name, self, other)
-
-    return method
-
-
-def _in_place(name: str) -> Callable[[Tensor, ArrayLike], Tensor]:
-    return lambda self, other: self.assign(call(name, self, other))
-
-
-class Tensor:
+class Tensor(Methods):
     """An n-dimensional array on a device. Make one with `polytape.asarray`.
 
     A tensor is a value: writing to it never shows in a slice, a copy or a result made earlier.
     """
 
     __slots__ = ("__weakref__", "_data", "_grad", "_origin", "_requires_grad", "name", "spec")
-    __array_ufunc__ = None  # So that `array + tensor` is ours to compute.
 
     def __init__(self, spec: Spec, data: Data) -> None:
         self._data = data
@@ -124,6 +116,10 @@ class Tensor:
             raise DTypeError(f"to takes an Engine, and got {engine!r}; astype changes the dtype")
         return self if engine is self.device else Tensor(self.spec, engine._upload(self.numpy()))
 
+    def to_device(self, device: Executor, /, *, stream: None = None) -> Tensor:
+        """`to`, by the array API's name."""
+        return self.to(device)
+
     def detach(self) -> Tensor:
         """The same value, with no gradient history. Nothing is copied until one is written."""
         return Tensor(self.spec, self._live()._data)
@@ -136,17 +132,29 @@ class Tensor:
             target._follow(source)
         return self
 
-    def _fit(self, value: ArrayLike) -> Tensor | np.ndarray:
+    def _admit(self, value: ArrayLike, shape: Shape) -> Tensor | np.ndarray:
+        """A value that can be written to a part of this tensor, in this tensor's dtype."""
+        check_list(value)
         source = value._live() if isinstance(value, Tensor) else as_array_like(value, self.dtype)
         if kind(promote(source.dtype, self.dtype)) not in kind(self.dtype).replace("u", "ui"):
             raise DTypeError(f"cannot assign {source.dtype} to {self.dtype}: convert with astype")
-        sizes = zip(source.shape[::-1], self.shape[::-1], strict=False)
-        if source.ndim > self.ndim or any(given not in (1, size) for given, size in sizes):
-            raise ShapeError(f"cannot assign the shape {source.shape} to {self.shape}")
+        if set(source.shape[: max(source.ndim - len(shape), 0)]) == {1}:
+            source = source.reshape(source.shape[source.ndim - len(shape) :])
+        sizes = zip(source.shape[::-1], shape[::-1], strict=False)
+        if source.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
+            raise ShapeError(f"cannot assign the shape {source.shape} to {shape}")
+        return (
+            source.astype(self.dtype)
+            if isinstance(source, Tensor)
+            else as_array(source, self.dtype)
+        )
+
+    def _fit(self, value: ArrayLike) -> Tensor | np.ndarray:
+        source = self._admit(value, self.shape)
         if isinstance(source, Tensor):
-            return call("broadcast_to", source.astype(self.dtype), self.shape)
+            return call("broadcast_to", source, self.shape)
         if source.shape != self.shape and recording.get() is not None:  # Keeps the tape small.
-            return call("broadcast_to", as_array(source, self.dtype), self.shape)
+            return call("broadcast_to", source, self.shape)
         return as_array(np.broadcast_to(source, self.shape), self.dtype)
 
     @property
@@ -157,7 +165,7 @@ class Tensor:
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         tensor = self._live()
-        if wanted and kind(self.dtype) != "f":
+        if wanted and kind(self.dtype) not in "fc":
             raise DTypeError(f"only floating-point tensors have gradients, not {self.dtype}")
         if tensor._origin is not None and not wanted:
             raise GradientError("this tensor was computed from others: use detach()")
@@ -187,7 +195,7 @@ class Tensor:
         with no_grad():
             for leaf, new in zip(leaves, found, strict=True):
                 if new is not None:
-                    holder = leaf._grad_holder("add")
+                    holder, new = leaf._grad_holder("add"), new.conj()
                     holder._grad = new if holder._grad is None else holder._grad + new
 
     def _seed(self, gradient: ArrayLike | None) -> tuple[autograd.Edge, Tensor]:
@@ -199,80 +207,14 @@ class Tensor:
                 "requires_grad=True, is a gradient itself, or was made under no_grad or by a "
                 "jit step that called backward() itself"
             )
-        if gradient is None and self.size != 1:
-            raise GradientError(f"backward() needs a scalar or a gradient, and got {self.spec}")
+        if gradient is None and (self.size != 1 or kind(self.dtype) == "c"):
+            raise GradientError(
+                f"backward() needs a real scalar or a gradient, and got {self.spec}"
+            )
         seed = self._fit(1 if gradient is None else gradient)
         if isinstance(seed, np.ndarray):
             seed = Tensor(self.spec, tensor._data.executor._upload(seed))
-        return edge, seed
-
-    def astype(self, dtype: Any) -> Tensor:
-        return call("astype", self, dtype)
-
-    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
-        return call("reshape", self, shape[0] if len(shape) == 1 else shape)
-
-    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return call("sum", self, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return call("mean", self, axis=axis, keepdims=keepdims)
-
-    def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-        return call("var", self, axis=axis, correction=correction, keepdims=keepdims)
-
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return call("max", self, axis=axis, keepdims=keepdims)
-
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return call("min", self, axis=axis, keepdims=keepdims)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return call("argmax", self, axis=axis, keepdims=keepdims)
-
-    @property
-    def mT(self) -> Tensor:
-        """The transpose of each matrix in the last two axes."""
-        if self.ndim < 2:
-            raise ShapeError(f"a matrix transpose needs two axes or more, and got {self.shape}")
-        return call("permute_dims", self, (*range(self.ndim - 2), -1, -2))
-
-    @property
-    def T(self) -> Tensor:
-        """The transpose of a matrix."""
-        if self.ndim != 2:
-            raise ShapeError(f".T needs a matrix, and got {self.shape}: use .mT or permute_dims")
-        return self.mT
-
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swap=True)
-    __and__ = __rand__ = _operator("bitwise_and")
-    __or__ = __ror__ = _operator("bitwise_or")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__: Any = _operator("equal")
-    __ne__: Any = _operator("not_equal")
-    __hash__ = object.__hash__
-    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
-    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
-    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul")
-    __iand__, __ior__ = _in_place("bitwise_and"), _in_place("bitwise_or")
-
-    def __neg__(self) -> Tensor:
-        return call("negative", self)
-
-    def __abs__(self) -> Tensor:
-        return call("abs", self)
-
-    def __invert__(self) -> Tensor:
-        return call("bitwise_invert", self)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return call("slice", self, key)
+        return edge, seed.detach().conj()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -290,6 +232,33 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or kind(self.dtype) not in "ui":
+            raise DTypeError(f"only an integer tensor with no axes is an index, not {self.spec}")
+        return self.item()
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Hands over a copy in host memory."""
+        if copy is False:
+            raise BufferError("a tensor is exported only as a copy, and copy=False forbids one")
+        if self.dtype.name == "bfloat16":
+            raise BufferError("bfloat16 cannot be exported: convert it with astype first")
+        array: Any = self.numpy()
+        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # kDLCPU
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

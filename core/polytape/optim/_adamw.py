@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from polytape._base.errors import ArgumentError
-from polytape._ops.arithmetic import sqrt, tanh
+from polytape._ops.elementary import sqrt, tanh
 from polytape._tensor.tensor import Tensor
 from polytape.optim._optimizer import Group, Optimizer, Params
 

@@ -1,4 +1,4 @@
-"""Losses."""
+"""Cross-entropy."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Spec, int32, int64, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
-from polytape._ops.activations import below_maximum, log_softmax
 from polytape._ops.arguments import check_type
-from polytape._ops.arithmetic import exp, log
 from polytape._ops.casts import in_float32, widened
-from polytape._ops.creation import positions
+from polytape._ops.elementary import exp, log
 from polytape._ops.logic import where
+from polytape._ops.nn.losses import reduced_loss
+from polytape._ops.nn.softmax import below_maximum, log_softmax
+from polytape._ops.ranges import positions
 from polytape._ops.shapes import broadcast_to, permute_dims
 from polytape._tensor.dispatch import as_operand, together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -47,7 +48,7 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     scores = np.array(
         [[1000, 0, -1000], [-np.inf, 0, 1], [0, 1, 2], [0, 1, 2], [np.nan] * 3], dtype
     )
-    yield op.Sample("special", (scores, np.array([1, 1, 3, -1, -100], int32)), attrs, terms=3)
+    yield op.Sample("special", (scores, np.array([1, 1, 3, -1, -100], int32)), attrs, 3, scale=3)
 
 
 @op.composite(rule=_pick_rule, reference=_pick_reference, samples=_samples)
@@ -88,8 +89,6 @@ def cross_entropy(
 
     A label out of range is an error if it is given on the host, and else makes the loss NaN.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f"cross_entropy: reduction is mean, sum or none, not {reduction!r}")
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"cross_entropy: label_smoothing is from 0 to 1, not {label_smoothing}")
     host = as_operand(target)
@@ -131,9 +130,7 @@ def cross_entropy(
         losses, total = _with_labels(
             rows(scores), labels, weights, int(ignore_index), label_smoothing
         )
-    losses = losses.reshape(shape) if reduction == "none" else losses.sum()
-    losses = losses / total if reduction == "mean" else losses
-    return losses if scores.dtype == dtype else losses.astype(dtype)
+    return reduced_loss(losses.reshape(shape), reduction, dtype, "cross_entropy", total)
 
 
 def _with_labels(

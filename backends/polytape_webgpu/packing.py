@@ -1,0 +1,56 @@
+"""Reads and writes elements of 8 and 16 bits in a binding of 32-bit words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from polytape.plugin import Slot
+
+
+def read(array: str, slot: Slot, index: str, width: int) -> str:
+    """The element, or the vector of four, widened."""
+    size, bits = slot.dtype.itemsize, 8 * slot.dtype.itemsize
+
+    def word(at: str) -> str:
+        return f"atomicLoad(&{array}[{at}])" if 1 in slot.writes else f"{array}[{at}]"
+
+    if width == 1:
+        at, shift = _place(slot, index)
+        words, above, unsigned, signed = word(at), f"({32 - bits}u - {shift})", "u32", "i32"
+    else:
+        lanes = [divmod(lane * bits, 32) for lane in range(4)]
+        words = f"vec4u({', '.join(word(f'{index} * {size} + {at}') for at, _ in lanes)})"
+        above = f"vec4u({', '.join(f'{32 - bits - shift}u' for _, shift in lanes)})"
+        unsigned, signed = "vec4u", "vec4i"
+    # Up to the top of the word and down again, which spreads the sign if there is one.
+    top = f"({words} << {above})"
+    top = f"bitcast<{signed}>{top}" if slot.dtype.kind == "i" else top
+    value = f"({top} >> {unsigned}({32 - bits}u))"
+    return f"{value} != {unsigned}()" if slot.dtype.kind == "b" else value
+
+
+def write(array: str, slot: Slot, index: str, values: Sequence[str]) -> list[str]:
+    """A thread owns the words of four elements. One element is put in by atomics."""
+    size, bits = slot.dtype.itemsize, 8 * slot.dtype.itemsize
+    mask, convert = f"{(1 << bits) - 1:#x}u", "bitcast<u32>" if slot.dtype.kind == "i" else "u32"
+    fields = [f"({convert}({value}) & {mask})" for value in values]
+    if len(values) == 1:
+        at, shift = _place(slot, index)
+        return [
+            f"atomicAnd(&{array}[{at}], ~({mask} << {shift}));",
+            f"atomicOr(&{array}[{at}], {fields[0]} << {shift});",
+        ]
+    lines, count = [], 4 // size
+    for n in range(size):
+        word = f"{array}[{index} * {size} + {n}]"
+        packed = " | ".join(f"({fields[n * count + i]} << {bits * i}u)" for i in range(count))
+        lines.append(
+            f"atomicStore(&{word}, {packed});" if 1 in slot.writes else f"{word} = {packed};"
+        )
+    return lines
+
+
+def _place(slot: Slot, index: str) -> tuple[str, str]:
+    """The word that holds an element, and the element's lowest bit in it."""
+    count = 4 // slot.dtype.itemsize
+    return f"u32({index}) / {count}u", f"(u32({index}) % {count}u * {32 // count}u)"

@@ -1,0 +1,57 @@
+"""Dtypes of 8 and 16 bits, which exist only in memory: a kernel holds their values in 32 bits."""
+
+from __future__ import annotations
+
+from polytape._base.dtypes import DType, bool_, float32, is_half, kind, uint16, uint32, widened
+from polytape._kernel import ir
+from polytape._kernel.builder import current, literal
+
+
+def stored_as(dtype: DType) -> DType:
+    """What a dialect sees in memory. A half is its bits."""
+    return uint16 if is_half(dtype) else dtype
+
+
+def unpack(loaded: ir.Term, dtype: DType) -> ir.Term:
+    """The value of what was loaded."""
+    if dtype == widened(dtype):
+        return loaded
+    value = loaded
+    if dtype.name == "float16":
+        value = current().pure("from_half", float32, loaded)
+    elif is_half(dtype):
+        value = current().pure("bitcast", float32, _apply("shift_left", loaded, 16))
+    current().keep(("packed", dtype, value), loaded)
+    return value
+
+
+def pack(value: ir.Term, dtype: DType) -> ir.Term:
+    """What to store for a value: a half's bits, rounded to even, or an integer, wrapped."""
+    if dtype == widened(dtype):
+        return value
+    return current().remember(("packed", dtype, value), lambda: _packed(value, dtype))
+
+
+def rounded(value: ir.Term, dtype: DType) -> ir.Term:
+    """What would come back if the value were stored."""
+    return unpack(pack(value, dtype), dtype)
+
+
+def _packed(value: ir.Term, dtype: DType) -> ir.Term:
+    builder, bits = current(), 8 * dtype.itemsize
+    if kind(dtype) != "f":
+        half = 1 << (bits - 1) if kind(dtype) == "i" else 0
+        low = _apply("and", _apply("add", value, half), (1 << bits) - 1)
+        return _apply("subtract", low, half)
+    if dtype.name == "float16":
+        return builder.pure("to_half", uint32, value)
+    word = builder.pure("bitcast", uint32, value)
+    odd = _apply("and", _apply("shift_right", word, 16), 1)
+    nearest = _apply("add", builder.pure("add", uint32, word, odd), 0x7FFF)
+    is_nan = builder.pure("isnan", bool_, value)
+    top = _apply("shift_right", nearest, 16)
+    return builder.pure("select", uint32, is_nan, literal(0x7FC0, uint32), top)
+
+
+def _apply(op: str, term: ir.Term, number: int) -> ir.Term:
+    return current().pure(op, term.dtype, term, literal(number, term.dtype)) if number else term

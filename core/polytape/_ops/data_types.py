@@ -1,0 +1,113 @@
+"""The array API's questions about dtypes and devices."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polytape._base import dtypes
+from polytape._base.dtypes import DType, as_dtype, complex64, float32, int32
+from polytape._base.errors import ArgumentError, DTypeError
+from polytape._base.op import MAX_RANK
+from polytape._engine.engine import Engine, current_engine, open_engines
+from polytape._tensor.methods import PYTHON_NUMBERS
+from polytape._tensor.tensor import Tensor
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "ui",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "uifc",
+}
+
+
+@dataclass(frozen=True)
+class FloatInfo:
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+
+def _dtype_of(given: Any) -> DType:
+    return as_dtype(given.dtype if isinstance(given, Tensor | np.ndarray | np.generic) else given)
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The range and precision of a floating-point dtype or tensor, or of a complex one's parts."""
+    dtype = dtypes.real_dtype(_dtype_of(type))
+    if dtypes.kind(dtype) != "f":
+        raise DTypeError(f"finfo takes a floating-point dtype, not {dtype}")
+    info = dtypes.finfo(dtype)
+    figures = map(float, (info.eps, info.max, info.min, info.smallest_normal))
+    return FloatInfo(info.bits, *figures, dtype)  # type: ignore[call-arg, arg-type]
+
+
+def iinfo(type: Any, /) -> np.iinfo:
+    """The range of an integer dtype or tensor."""
+    if dtypes.kind(dtype := _dtype_of(type)) not in "ui":
+        raise DTypeError(f"iinfo takes an integer dtype, not {dtype}")
+    return np.iinfo(dtype)
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that these tensors, dtypes and Python numbers are promoted to."""
+    if not arrays_and_dtypes:
+        raise ArgumentError("result_type needs a tensor or a dtype")
+    numbers = [x for x in arrays_and_dtypes if type(x) in PYTHON_NUMBERS]
+    others = [_dtype_of(x) for x in arrays_and_dtypes if type(x) not in PYTHON_NUMBERS]
+    return dtypes.common(others, numbers)
+
+
+def can_cast(from_: Any, to: Any, /) -> bool:
+    """Whether promotion leads from one dtype to another of its family: integers, or floats."""
+    source, target = _dtype_of(from_), as_dtype(to)
+    with contextlib.suppress(DTypeError):
+        related = any({dtypes.kind(source), dtypes.kind(target)} <= {*f} for f in ("b", "ui", "fc"))
+        return related and dtypes.promote(source, target) == target
+    return False
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether a dtype is another, or of a kind such as `"integral"`, or one of a tuple of these."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    if not isinstance(kind, str):
+        return as_dtype(dtype) == as_dtype(kind)
+    if kind not in _KINDS:
+        raise ArgumentError(f"{kind!r} is no kind of dtype; there are: {', '.join(_KINDS)}")
+    return dtypes.kind(as_dtype(dtype)) in _KINDS[kind]
+
+
+class _Info:
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
+
+    def default_device(self) -> Engine:
+        return current_engine()
+
+    def devices(self) -> tuple[Engine, ...]:
+        return tuple(dict.fromkeys((current_engine(), *open_engines())))
+
+    def default_dtypes(self, *, device: Engine | None = None) -> dict[str, DType]:
+        floats = {"real floating": float32, "complex floating": complex64}
+        return {**floats, "integral": int32, "indexing": int32}
+
+    def dtypes(self, *, device: Engine | None = None, kind: Any = None) -> dict[str, DType]:
+        """Those of the standard that the device's kernels compute with."""
+        known = (device or current_engine()).limits.dtypes - {"float16", "bfloat16"}
+        found = {name: dtypes.named(name) for name in dtypes.NAMES if name in known}
+        return {name: d for name, d in found.items() if kind is None or isdtype(d, kind)}
+
+
+def __array_namespace_info__() -> _Info:
+    """What this library can do, as the array API asks it."""
+    return _Info()

@@ -1,0 +1,256 @@
+"""Convolution, as a matrix product that reads the input through its windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from polytape import op
+from polytape._base.dtypes import DType, Shape, Spec, is_half
+from polytape._base.errors import ArgumentError, ShapeError
+from polytape._ops.arguments import as_integer, check_choice, check_shape, check_type
+from polytape._ops.casts import in_float32
+from polytape._ops.nn.windows import (
+    Grid,
+    Sizes,
+    overlap_add,
+    overlap_reference,
+    per_axis,
+    windows,
+    with_batch,
+)
+from polytape._ops.shapes import along, permute_dims
+from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.tensor import ArrayLike, Tensor
+
+# The input's shape, the result's channels, the groups and the grid.
+_CASES: dict[str, tuple[Shape, int, int, Grid]] = {
+    "padded": ((2, 3, 6, 8), 5, 1, Grid((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))),
+    "grouped": ((1, 4, 9, 7), 6, 2, Grid((2, 3), (2, 1), (1, 2), (1, 0), (0, 2))),
+    "depthwise": ((2, 3, 20), 3, 3, Grid((5,), (3,), (1,), (2,), (2,))),
+    "no-batch": ((0, 2, 5), 3, 1, Grid((2,), (1,), (1,), (0,), (0,))),
+}
+
+
+def _check(x: Spec, weight: Spec, groups: int, grid: Grid) -> DType:
+    check_type(groups, int)
+    if not len(x.shape) == len(weight.shape) == grid.rank + 2 or weight.shape[2:] != grid.sizes:
+        raise ShapeError(f"the input {x.shape} and the weight {weight.shape} do not fit {grid}")
+    if groups < 1 or weight.shape[0] % groups:
+        raise ShapeError(f"the weight {weight.shape} does not make {groups} groups")
+    return op.check_kinds("uifc", x, weight)
+
+
+def _rule(x: Spec, weight: Spec, *, groups: int, **attrs: Any) -> Spec:
+    grid = Grid(**attrs)
+    counts, dtype = grid.counts(x.shape), _check(x, weight, groups, grid)
+    if x.shape[1] != weight.shape[1] * groups:
+        raise ShapeError(
+            f"a weight of {weight.shape} in {groups} groups takes {weight.shape[1] * groups} "
+            f"channels, and the input {x.shape} has {x.shape[1]}"
+        )
+    return Spec((x.shape[0], weight.shape[0], *counts), dtype)
+
+
+def _grouped(x: Any, groups: int, rank: int) -> Any:
+    """(N, C, ..., positions) as a matrix for each sample and group, with a column a position."""
+    rows, columns = math.prod(x.shape[1:-rank]), math.prod(x.shape[-rank:])
+    return x.reshape(x.shape[0], groups, rows // groups, columns)
+
+
+def _matrices(weight: Any, groups: int) -> Any:
+    return weight.reshape(groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
+
+
+def _wide(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float32) if is_half(x.dtype) else x
+
+
+def _reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **attrs: Any) -> np.ndarray:
+    grid = Grid(**attrs)
+    found = _matrices(_wide(weight), groups) @ _grouped(
+        grid.host_windows(_wide(x)), groups, grid.rank
+    )
+    return found.reshape(len(x), len(weight), *grid.counts(x.shape))
+
+
+def _samples(*, transposed: bool) -> op.Samples:
+    def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+        for name, (shape, channels, groups, grid) in _CASES.items():
+            weight = op.random_array(rng, (channels, shape[1] // groups, *grid.sizes), dtype)
+            attrs = {"groups": groups, **grid.attrs}
+            if transposed:
+                attrs["shape"], shape = shape[2:], (shape[0], channels, *grid.counts(shape))
+            x = op.random_array(rng, shape, dtype)
+            yield op.Sample(name, (x, weight), attrs, weight.size // groups, smooth=True)
+
+    return samples
+
+
+@op.composite(rule=_rule, reference=_reference, samples=_samples(transposed=False))
+def convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
+    grid = Grid(**attrs)
+    found = _matrices(weight, groups) @ _grouped(windows(x, grid), groups, grid.rank)
+    return found.reshape(x.shape[0], weight.shape[0], *grid.counts(x.shape))
+
+
+def _weight_gradient(wide: Tensor, narrow: Tensor, groups: int, grid: Grid) -> Tensor:
+    """From a convolution's input and its result's gradient. The batch is part of the one sum."""
+    a, b = (
+        permute_dims(_grouped(x, groups, grid.rank), (1, 2, 0, 3))
+        for x in (narrow, windows(wide, grid))
+    )
+    a, b = (x.reshape(*x.shape[:2], math.prod(x.shape[2:])) for x in (a, b))
+    return (a @ b.mT).reshape(narrow.shape[1], wide.shape[1] // groups, *grid.sizes)
+
+
+@convolution.gradient
+def _(grad: Tensor, x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Any:
+    return (
+        lambda: transposed_convolution(grad, weight, shape=x.shape[2:], groups=groups, **attrs),
+        lambda: _weight_gradient(x, grad, groups, Grid(**attrs)),
+    )
+
+
+def _transposed_rule(x: Spec, weight: Spec, *, shape: Shape, groups: int, **attrs: Any) -> Spec:
+    check_shape(shape)
+    grid = Grid(**attrs)
+    counts, dtype = grid.counts(shape), _check(x, weight, groups, grid)
+    if x.shape[1:] != (weight.shape[0], *counts) or len(shape) != grid.rank:
+        raise ShapeError(
+            f"a weight of {weight.shape} takes {weight.shape[0]} channels of {counts}, "
+            f"and the input is {x.shape}"
+        )
+    return Spec((x.shape[0], weight.shape[1] * groups, *shape), dtype)
+
+
+def _columns(x: Any, weight: Any, groups: int) -> Any:
+    found = _matrices(weight, groups).mT @ _grouped(x, groups, x.ndim - 2)
+    return found.reshape(x.shape[0], weight.shape[1] * groups, *weight.shape[2:], *x.shape[2:])
+
+
+def _transposed_reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **attrs: Any) -> Any:
+    return overlap_reference(_columns(_wide(x), _wide(weight), groups), **attrs)
+
+
+@op.composite(
+    rule=_transposed_rule, reference=_transposed_reference, samples=_samples(transposed=True)
+)
+@in_float32
+def transposed_convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
+    return overlap_add(_columns(x, weight, groups), **attrs)
+
+
+@transposed_convolution.gradient
+def _(grad: Tensor, x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs: Any) -> Any:
+    return (
+        lambda: convolution(grad, weight, groups=groups, **attrs),
+        lambda: _weight_gradient(grad, x, groups, Grid(**attrs)),
+    )
+
+
+def _convolve(
+    rank: int,
+    operands: tuple[ArrayLike, ArrayLike, ArrayLike | None],
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    output_padding: Sizes | None = None,
+) -> Tensor:
+    name = f"conv{'' if output_padding is None else '_transpose'}{rank}d"
+    x, weight, *bias = together(*promoted(*(given for given in operands if given is not None)))
+    batch, groups = with_batch(x, rank, name), as_integer(groups, f"{name}: groups", 1)
+    if weight.ndim != rank + 2:
+        raise ShapeError(f"{name}: the weight must have {rank + 2} axes, and is {weight.shape}")
+    by_name = isinstance(padding, str) and output_padding is None
+    grid = Grid.of(name, rank, weight.shape[2:], stride, 0 if by_name else padding, dilation)  # type: ignore[arg-type]
+    if by_name:
+        check_choice(padding, ("same", "valid"), f"{name}: a padding by name")
+    if padding == "same":
+        if max(grid.strides) > 1:
+            raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
+        before, after = (tuple((e - odd) // 2 for e in grid.extents) for odd in (1, 0))
+        grid = grid._replace(before=before, after=after)
+    if output_padding is None:
+        y = convolution(batch, weight, groups=groups, **grid.attrs)
+    else:
+        shape, grid = _transposed_shape(batch.shape[2:], grid, output_padding, name)
+        y = transposed_convolution(batch, weight, shape=shape, groups=groups, **grid.attrs)
+    if bias and bias[0].shape != y.shape[1:2]:
+        raise ShapeError(
+            f"{name}: the bias must have the shape {y.shape[1:2]}, not {bias[0].shape}"
+        )
+    y = y + along(bias[0], 1, y.ndim) if bias else y
+    return y if batch is x else y[0]
+
+
+def _transposed_shape(
+    counts: Shape, grid: Grid, output_padding: Sizes, name: str
+) -> tuple[Shape, Grid]:
+    extra = per_axis(output_padding, grid.rank, f"{name}: output_padding", 0)
+    if any(e >= max(s, d) for e, s, d in zip(extra, grid.strides, grid.dilations, strict=True)):
+        raise ArgumentError(f"{name}: output_padding must be less than the stride or the dilation")
+    reach = (np.array(counts) - 1) * grid.strides + grid.extents
+    shape = reach - np.multiply(grid.before, 2) + extra
+    if shape.min() < 1:
+        raise ShapeError(f"{name}: the padding leaves a result of {tuple(shape.tolist())}")
+    # What is added at the end is beyond every window.
+    return tuple(shape.tolist()), grid._replace(after=tuple((reach - grid.before - shape).tolist()))
+
+
+def conv1d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides a weight of (out, in / groups, k) over (N, in, L)."""
+    return _convolve(1, (input, weight, bias), stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides a weight of (out, in / groups, kh, kw) over (N, in, H, W)."""
+    return _convolve(2, (input, weight, bias), stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv1d`, with a weight of (in, out / groups, k)."""
+    return _convolve(1, (input, weight, bias), stride, padding, dilation, groups, output_padding)
+
+
+def conv_transpose2d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, with a weight of (in, out / groups, kh, kw)."""
+    return _convolve(2, (input, weight, bias), stride, padding, dilation, groups, output_padding)

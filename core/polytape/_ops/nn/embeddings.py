@@ -1,0 +1,127 @@
+"""Token embeddings and rotary position embeddings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from polytape import op
+from polytape._base.dtypes import DType, Spec, float32, int32, uint32
+from polytape._base.errors import ArgumentError, IndexingError, ShapeError
+from polytape._ops.arguments import as_float, as_integer, check_type
+from polytape._ops.casts import in_float32
+from polytape._ops.elementary import cos, sin
+from polytape._ops.gather import NOWHERE, checked, take_
+from polytape._ops.joining import flip
+from polytape._ops.logic import where
+from polytape._ops.ranges import coordinate
+from polytape._tensor.dispatch import as_operand, together
+from polytape._tensor.tensor import ArrayLike, Tensor
+
+
+def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Tensor:
+    """The weight's row for each token. The row `padding_idx` gets no gradient.
+
+    A token out of range, which a negative one is, is an error on the host and else gives NaN.
+    """
+    given = as_operand(input)
+    table = together(weight, given)[0]
+    if table.ndim != 2:
+        raise ShapeError(f"embedding: the weight must be a matrix, and is {table.shape}")
+    tokens = checked(given, len(table), "embedding")
+    if isinstance(tokens, np.ndarray) and (tokens < 0).any():
+        raise IndexingError(f"embedding: the token {tokens.min()} is negative")
+    if isinstance(tokens, Tensor) and tokens.dtype.kind == "i":
+        tokens = tokens if tokens.dtype.itemsize > 2 else tokens.astype(int32)
+        tokens = where(tokens < 0, NOWHERE, tokens)
+    rows = take_.apply(table, tokens, axis=0)
+    if padding_idx is None:
+        return rows
+    padding = int(
+        checked(as_integer(padding_idx, "embedding: padding_idx"), len(table), "embedding")
+    )
+    return where((tokens == padding % len(table))[..., None], rows.detach(), rows)
+
+
+def _rope_rule(x: Spec, positions: Spec, *, base: float, interleaved: bool) -> Spec:
+    check_type(base, float)
+    check_type(interleaved, bool)
+    op.check_kinds("ui", positions)
+    if not x.shape or x.shape[-1] % 2 or not base > 0:
+        raise ShapeError(
+            f"needs an even last axis and a positive base, and got {x.shape} and {base}"
+        )
+    if op.broadcast_shapes(x.shape[:-1], positions.shape) != x.shape[:-1]:
+        raise ShapeError(f"the positions {positions.shape} do not broadcast to {x.shape[:-1]}")
+    return Spec(x.shape, op.check_kinds("f", x))
+
+
+def _frequencies(depth: int, base: float) -> np.ndarray:
+    return base ** (-np.arange(0, depth, 2) / max(depth, 1))
+
+
+def _rope_reference(
+    x: np.ndarray, positions: np.ndarray, *, base: float, interleaved: bool
+) -> np.ndarray:
+    half, turned = x.shape[-1] // 2, np.empty(x.shape)
+    first, second = (
+        (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+    )
+    pairs = x[..., first].astype(np.float64) + 1j * x[..., second].astype(np.float64)
+    pairs = pairs * np.exp(1j * (positions[..., None] * _frequencies(x.shape[-1], base)))
+    turned[..., first], turned[..., second] = pairs.real, pairs.imag
+    return turned
+
+
+def _rope_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for name, positions in (
+        ("halves", np.arange(5) - 2),
+        ("interleaved", rng.integers(10**5, size=(2, 1, 5))),
+    ):
+        x, attrs = (
+            op.random_array(rng, (2, 3, 5, 12), dtype),
+            {"base": 1e4, "interleaved": name != "halves"},
+        )
+        yield op.Sample(name, (x, positions.astype(int32)), attrs, terms=2, smooth=True)
+
+
+def _angles(positions: Tensor, frequencies: np.ndarray, dtype: DType) -> Tensor:
+    if dtype != float32:
+        return positions.astype(dtype) * frequencies
+    # A float32 product would be off by 0.004 at position 100,000. In units of 2^-32 turns, whole
+    # turns drop out exactly as an integer product wraps.
+    units = frequencies / (2 * math.pi) % 1 * 2**32
+    whole = (positions.astype(uint32) * units.astype(uint32)).astype(int32).astype(float32)
+    return (whole + positions.astype(float32) * (units % 1).astype(float32)) * (2 * math.pi / 2**32)
+
+
+@op.composite(rule=_rope_rule, reference=_rope_reference, samples=_rope_samples)
+@in_float32
+def _rope(x: Tensor, positions: Tensor, *, base: float, interleaved: bool) -> Tensor:
+    half, axis = x.shape[-1] // 2, -1 if interleaved else -2
+    pairs = x.reshape(*x.shape[:-1], *((half, 2) if interleaved else (2, half)))
+    frequencies = np.expand_dims(_frequencies(x.shape[-1], base), axis)
+    angles = _angles(positions[..., None, None], frequencies, x.dtype)
+    signs = np.expand_dims(np.array([-1, 1], x.dtype), -3 - axis)
+    return (pairs * cos(angles) + flip(pairs, axis=axis) * signs * sin(angles)).reshape(x.shape)
+
+
+@_rope.function
+def rope(
+    input: ArrayLike, positions: ArrayLike = 0, *, base: float = 10000.0, interleaved: bool = False
+) -> Tensor:
+    """Turns the pairs of features of (..., L, D) by angles that grow with the position.
+
+    `positions` are integers that broadcast to (..., L), or one integer: that of the first of L.
+    Feature i is paired with i + D/2, as in Llama, or if `interleaved` with its neighbour.
+    """
+    x, places = together(input, positions)
+    if x.ndim < 2:
+        raise ShapeError(f"rope: the input must be (..., L, D), and is {x.shape}")
+    if places.dtype.kind not in "ui":
+        raise ArgumentError(f"rope: positions are integers, not {places.dtype}")
+    if not places.ndim:
+        places = coordinate(x.shape[-2:-1], 0, x) + places.astype(int32)
+    return _rope.apply(x, places, base=as_float(base, "rope: base"), interleaved=bool(interleaved))

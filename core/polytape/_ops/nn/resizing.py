@@ -1,0 +1,137 @@
+"""Changing the size of a tensor's last axes: interpolation, and PyTorch's form of padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from polytape import op
+from polytape._base.dtypes import DType, Shape, Spec, int32
+from polytape._base.errors import ArgumentError, ShapeError
+from polytape._ops import joining
+from polytape._ops.arguments import as_integers, check_choice, check_shape, check_type
+from polytape._ops.casts import widened
+from polytape._ops.gather import gather
+from polytape._ops.nn.windows import Sizes, per_axis
+from polytape._ops.selection import repeat
+from polytape._ops.slices import padded
+from polytape._tensor.dispatch import as_tensor
+from polytape._tensor.tensor import ArrayLike, Tensor
+
+Steps = tuple[float, ...]
+_METHODS = ("nearest", "nearest-exact", "linear", "corners")
+_LINEAR = ("linear", "bilinear", "trilinear")
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def _sources(size: int, count: int, step: float, method: str) -> np.ndarray:
+    """Where on the old axis each new element lies."""
+    places = np.arange(count)
+    if method == "corners":
+        return places * ((size - 1) / max(count - 1, 1))
+    if method == "linear":
+        return np.clip((places + 0.5) * step - 0.5, 0, size - 1)
+    # In float32, since PyTorch's rounding decides which neighbour is the nearest.
+    centres = places.astype(np.float32) + 0.5 * (method == "nearest-exact")
+    return np.minimum(np.floor(centres * np.float32(step)), size - 1)
+
+
+def _rule(x: Spec, *, shape: Shape, steps: Steps, method: str) -> Spec:
+    check_shape(shape)
+    check_choice(method, _METHODS, "the method")
+    for step in steps:
+        check_type(step, float)
+    fits = 0 < len(shape) == len(steps) <= len(x.shape) and all(0 < s < math.inf for s in steps)
+    if not fits or 0 in (*shape, *x.shape[-len(shape) :]):
+        raise ShapeError(
+            f"cannot resize the last axes of {x.shape} to {shape} by the steps {steps}"
+        )
+    dtype = op.check_kinds("buifc" if method.startswith("nearest") else "f", x)
+    return Spec((*x.shape[: -len(shape)], *shape), dtype)
+
+
+def _reference(x: np.ndarray, *, shape: Shape, steps: Steps, method: str) -> np.ndarray:
+    for axis, (count, step) in enumerate(zip(shape, steps, strict=True), x.ndim - len(shape)):
+        sources = _sources(x.shape[axis], count, step, method)
+        left, right = (np.take(x, sources.astype(int) + i, axis, mode="clip") for i in (0, 1))
+        share = (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        x = left * (1 - share) + right * share if share.any() else left
+    return x
+
+
+def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for method, shape in zip(_METHODS, ((10, 4), (3, 11), (8, 4), (3, 11)), strict=True):
+        attrs = {"shape": shape, "steps": (5 / shape[0], 7 / shape[1]), "method": method}
+        yield op.Sample(method, (op.random_array(rng, (2, 5, 7), dtype),), attrs, 4, smooth=True)
+
+
+@op.composite(rule=_rule, reference=_reference, samples=_samples)
+def _interpolate(x: Tensor, *, shape: Shape, steps: Steps, method: str) -> Tensor:
+    """`steps` are the distances, in old elements, between new ones."""
+    dtype = x.dtype
+    for axis, (count, step) in enumerate(zip(shape, steps, strict=True), x.ndim - len(shape)):
+        size = x.shape[axis]
+        sources = _sources(size, count, step, method)
+        rows, share = sources.astype(int32), (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        if share.any():
+            x = widened(x)
+            left, right = (gather.apply(x, rows + i, axis=axis) for i in (0, 1))
+            x = left * (1 - share).astype(x.dtype) + right * share.astype(x.dtype)
+        elif np.array_equal(rows, np.arange(size).repeat(count // size)):
+            x = repeat(x, count // size, axis=axis)  # A view, whose gradient is a plain sum.
+        else:
+            x = gather.apply(x, rows, axis=axis)
+    return x.astype(dtype)
+
+
+@_interpolate.function
+def interpolate(
+    input: ArrayLike,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Tensor:
+    """Resizes the axes after (N, C), to a size or by a factor."""
+    x = as_tensor(input)
+    plane, rank = x.shape[2:], x.ndim - 2
+    if not 1 <= rank <= 3:
+        raise ShapeError(f"interpolate: the input is (N, C) and one to three axes, not {x.shape}")
+    check_choice(mode, (*_METHODS[:2], _LINEAR[rank - 1]), f"interpolate: for {x.shape}, the mode")
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError("interpolate: give either size or scale_factor")
+    if align_corners is not None and mode not in _LINEAR:
+        raise ArgumentError(f"interpolate: align_corners is not for the mode {mode!r}")
+    if size is not None:
+        shape, factors = per_axis(size, rank, "interpolate: the size", 1), None
+    else:
+        given: Any = np.ravel(scale_factor)  # type: ignore[arg-type]
+        if len(given) not in (1, rank) or not ((given * plane >= 1) & np.isfinite(given)).all():
+            raise ArgumentError(f"interpolate: cannot scale {plane} by {scale_factor}")
+        shape = tuple(np.floor(given * plane).astype(int).tolist())
+        factors = None if recompute_scale_factor else np.broadcast_to(given, rank)
+    steps = np.divide(plane, shape) if factors is None else 1 / factors
+    steps = np.where(np.equal(plane, shape), 1.0, steps)
+    method = mode if mode not in _LINEAR else "corners" if align_corners else "linear"
+    return _interpolate.apply(x, shape=shape, steps=tuple(steps.tolist()), method=method)
+
+
+def pad(
+    input: ArrayLike, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """Pads by (before, after) for the last axis, then the one before it. Negative numbers crop."""
+    x, amounts = as_tensor(input), as_integers(pad, "pad: the padding")
+    check_choice(mode, tuple(_PADDINGS), "pad: the mode")
+    if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
+        raise ShapeError(f"pad: {amounts} are not pairs for the last axes of {x.shape}")
+    widths = np.reshape([*amounts, *[0] * (2 * x.ndim - len(amounts))], (-1, 2))[::-1]
+    if mode == "constant":
+        return padded(x, widths.tolist(), x._admit(False if value is None else value, ()))
+    crop, grow = np.minimum(widths, 0).tolist(), np.maximum(widths, 0)
+    if mode == "circular":  # What is cropped does not come round again.
+        return joining.pad(padded(x, crop), grow, "wrap")
+    return padded(joining.pad(x, grow, _PADDINGS[mode]), crop)

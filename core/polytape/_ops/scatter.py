@@ -1,0 +1,177 @@
+"""Writing and adding slices at a tensor of indices, with no atomics.
+
+The indices are sorted, so that each row of the result can look up what lands on it. The result
+is then the same in every run and on every device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from polytape import op
+from polytape._base.dtypes import DType, Shape, Spec, int32, kind
+from polytape._base.errors import ShapeError
+from polytape._ops.arguments import as_axis, check_axes
+from polytape._ops.arithmetic import clip
+from polytape._ops.casts import in_float32
+from polytape._ops.creation import zeros
+from polytape._ops.gather import (
+    NOWHERE,
+    checked,
+    gather,
+    row_number,
+    rows_along,
+    spread_over,
+    take_,
+)
+from polytape._ops.logic import where
+from polytape._ops.ranges import coordinate
+from polytape._ops.reductions import host_accumulator
+from polytape._ops.scans import segment_sums
+from polytape._ops.shapes import broadcast_to, resized
+from polytape._ops.sorting import argsort, searchsorted
+from polytape._tensor.dispatch import Operand, as_operand, together
+from polytape._tensor.tensor import ArrayLike, Tensor
+
+
+def _rule(kinds: str) -> Any:
+    def rule(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
+        check_axes((axis,), x.shape)
+        op.check_kinds("ui", indices)
+        if len(indices.shape) != 1 or values.shape != resized(x.shape, axis, indices.size):
+            raise ShapeError(
+                f"{values.shape} are not slices of {x.shape} for {indices.shape} indices"
+            )
+        return Spec(x.shape, op.check_kinds(kinds, x, values))
+
+    return rule
+
+
+def _reference(write: Any) -> Any:
+    def reference(x: np.ndarray, indices: np.ndarray, values: np.ndarray, *, axis: int) -> Any:
+        rows = row_number.reference(0, indices, size=x.shape[axis])
+        result = x.astype(host_accumulator(x.dtype))
+        landing = np.moveaxis(values, axis, 0)[rows != NOWHERE].astype(result.dtype)
+        write(np.moveaxis(result, axis, 0), rows[rows != NOWHERE], landing)
+        return result
+
+    return reference
+
+
+def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    cases: dict[str, tuple[Shape, int, int]] = {
+        "middle": ((3, 9, 4), 14, 1),
+        "crowded": ((5,), 60, 0),
+        "none": ((4, 3), 0, 0),
+    }
+    for name, (shape, count, axis) in cases.items():
+        indices = rng.integers(-shape[axis] - 2, shape[axis] + 2, count).astype(int32)
+        x, values = (op.random_array(rng, s, dtype) for s in (shape, resized(shape, axis, count)))
+        yield op.Sample(name, (x, indices, values), {"axis": axis}, count, smooth=True)
+    if kind(dtype) == "f":  # An infinity must stay in its own row.
+        values = np.array([np.inf, 1, np.nan, 2, 3], dtype)
+        yield op.Sample(
+            "special", (np.ones(5, dtype), np.array([0, 1, 2, 3, 1], int32), values), {"axis": 0}
+        )
+
+
+def _landings(indices: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The order of the indices; their rows in it; each row's last place there, if it has one."""
+    rows = row_number.apply(0, indices, size=size)
+    order = argsort(rows)
+    rows, every = gather.apply(rows, order, axis=0), coordinate((size,), 0)
+    last = searchsorted(rows, every, side="right") - 1
+    return order, rows, last, gather.apply(rows, last, axis=0) == every
+
+
+@op.composite(
+    rule=_rule("buifc"),
+    reference=_reference(np.ndarray.__setitem__),
+    samples=_samples,
+    kinds="buifc",
+)
+def scatter(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    """`x` with slices replaced. Of several for one row, the last stays."""
+    if not (x.size and indices.size):
+        return x
+    order, _, last, hit = _landings(indices, x.shape[axis])
+    landed = gather.apply(values, gather.apply(order, last, axis=0), axis=axis)
+    return where(spread_over(hit, x, axis), landed, x)
+
+
+@scatter.gradient
+def _(grad: Tensor, x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Any:
+    def of_values() -> Tensor:
+        places, nothing = coordinate(indices.shape, 0) + 1, zeros(x.shape[axis], dtype=int32)
+        stayed = take_.apply(scatter(nothing, indices, places, axis=0), indices, axis=0) == places
+        return where(spread_over(stayed, x, axis), take_.apply(grad, indices, axis=axis), 0)
+
+    return (
+        lambda: scatter(grad, indices, zeros(values.shape, dtype=x.dtype), axis=axis),
+        None,
+        of_values,
+    )
+
+
+@op.composite(rule=_rule("uifc"), reference=_reference(np.add.at), samples=_samples, kinds="uifc")
+@in_float32
+def _scatter_add(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    if not (x.size and indices.size):
+        return x
+    order, rows, last, hit = _landings(indices, x.shape[axis])
+    starts = rows != gather.apply(rows, coordinate(rows.shape, 0) - 1, axis=0)
+    starts = broadcast_to(spread_over(starts, x, axis), values.shape)
+    sums = segment_sums.apply(gather.apply(values, order, axis=axis), starts, axis=axis)
+    return where(spread_over(hit, x, axis), x + gather.apply(sums, last, axis=axis), x)
+
+
+def scattered(record: op.Op, x: Tensor, indices: Operand, values: ArrayLike, axis: int) -> Tensor:
+    """A scatter by indices of any shape, with values that broadcast to what `take` would give."""
+    values = broadcast_to(together(x, values)[1], resized(x.shape, axis, *indices.shape))
+    values = values.reshape(resized(x.shape, axis, indices.size))
+    return record.apply(x, indices.reshape(indices.size), values, axis=axis)
+
+
+@_scatter_add.function
+def scatter_add(x: ArrayLike, indices: ArrayLike, values: ArrayLike, /, *, axis: int = 0) -> Tensor:
+    """`x` with `values` added at the indices along an axis. Repeated indices add up.
+
+    A vector of indices names whole slices, as in `take`. Indices with as many axes as `x` name
+    elements, as in `take_along_axis`. One that is out of range in a tensor adds nothing.
+    """
+    indices = as_operand(indices)
+    x = together(x, *(given for given in (indices, values) if isinstance(given, Tensor)))[0]
+    axis = as_axis(axis, x.shape, "scatter_add")
+    indices = checked(indices, x.shape[axis], "scatter_add")
+    if indices.ndim <= 1:
+        values = x._admit(values, resized(x.shape, axis, *indices.shape))
+        return scattered(_scatter_add, x, indices, values, axis)
+    if indices.ndim != x.ndim or resized(indices.shape, axis) != resized(x.shape, axis):
+        raise ShapeError(
+            f"scatter_add: indices are a vector, or have the shape {x.shape} but for the axis "
+            f"{axis}, and got {indices.shape}"
+        )
+    rows, values = rows_along(x, indices, axis), x._admit(values, indices.shape)
+    return scattered(_scatter_add, x.reshape(x.size), rows, values, 0).reshape(x.shape)
+
+
+@_scatter_add.gradient
+def _(grad: Tensor, x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Any:
+    def of_values() -> Tensor:
+        inside = row_number.apply(0, indices, size=x.shape[axis]) != NOWHERE
+        return where(spread_over(inside, x, axis), take_.apply(grad, indices, axis=axis), 0)
+
+    return grad, None, of_values
+
+
+@take_.gradient
+def _take_gradient(grad: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Any:
+    return scattered(_scatter_add, zeros(x.shape, dtype=x.dtype), indices, grad, axis), None
+
+
+@gather.gradient
+def _(grad: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Any:
+    return _take_gradient(grad, x, clip(indices, 0, x.shape[axis] - 1), axis=axis)

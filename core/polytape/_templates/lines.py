@@ -1,0 +1,43 @@
+"""The geometry of an op that works along one axis."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from polytape._base.dtypes import Shape
+from polytape._kernel.index import Index, flatten, unflatten
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A tensor as `count` lines of `length` elements, which lie `stride` apart."""
+
+    count: int
+    length: int
+    stride: int
+
+    @staticmethod
+    def of(shape: Shape, axis: int) -> Lines:
+        stride = math.prod(shape[axis + 1 :])
+        return Lines(math.prod(shape[:axis]) * stride, shape[axis], stride)
+
+    @property
+    def size(self) -> int:
+        return self.count * self.length
+
+    def resized(self, length: int) -> Lines:
+        return Lines(self.count, length, self.stride)
+
+    def flat(self, line: Index, position: Index) -> Index:
+        before, after = divmod(line, self.stride)
+        return flatten([before, position, after], self._shape)
+
+    def split(self, flat: Index) -> tuple[Index, Index]:
+        """The inverse of `flat`."""
+        before, position, after = unflatten(flat, self._shape)
+        return before * self.stride + after, position
+
+    @property
+    def _shape(self) -> Shape:
+        return self.count // self.stride, self.length, self.stride
