@@ -21,26 +21,38 @@ def conform(
     expression: Annotated[
         str, typer.Option("-k", help="Only cases whose ids match, as in 'matmul and not float64'.")
     ] = "",
+    programs: Annotated[int, typer.Option(min=0, help="Random programs to run.")] = suite.PROGRAMS,
     jobs: Annotated[int, typer.Option(min=1, help="Processes to run cases in.")] = 1,
     as_json: JsonOption = False,
 ) -> None:
     """Check a device against the reference, for every registered op."""
+    if file is not None and not as_json:
+        raise pt.ArgumentError(f"say --device {file} for a device, or --json {file} for a report")
     with pt.Engine(device) as engine:
         info = engine.device
-    chosen = suite.cases(expression)
+    chosen = suite.cases(expression, programs)
     if not chosen:
         raise pt.ArgumentError(
             f"no case matches {expression!r}; ids look like op/add/float32/eager"
         )
-    if file is not None:
+    if file is not None and not file.exists():
         file.touch()  # A path that cannot be written should fail now, not after the run.
-    running = suite.run(chosen, info.id, jobs)
+        file.unlink()
+    if info.kind == "host":
+        typer.echo(f"{info.id} runs no kernels: check an op's on another device too", err=True)
+    running = suite.run(expression, programs, info.id, jobs)
     outcomes = list(
         track(running, f"Checking {info.id}", len(chosen), console=Console(stderr=True))
     )
     tally = Counter(outcome.status for outcome in outcomes)
     counts = {"passed": tally["passed"], "failed": tally["failed"], "skipped": tally["skipped"]}
-    report = {"device": info.id, "name": info.name, **counts, "cases": list(map(asdict, outcomes))}
+    report = {
+        "device": info.id,
+        "name": info.name,
+        "driver": info.driver,
+        **counts,
+        "cases": list(map(asdict, outcomes)),
+    }
     if file is not None:
         file.write_text(json.dumps(report, indent=2))
     if as_json and file is None:
@@ -52,14 +64,10 @@ def conform(
 
 
 def _print_text(outcomes: list[suite.Outcome], device: str) -> None:
-    reasons = Counter(
-        outcome.message.split(": ", 1)[-1].split(". ")[0]
-        for outcome in outcomes
-        if outcome.status == "skipped"
-    )
+    reasons = Counter(outcome.message for outcome in outcomes if outcome.status == "skipped")
     for reason, count in reasons.items():
         typer.echo(f"SKIPPED {count}: {reason}")
     for outcome in outcomes:
         if outcome.status == "failed":
             typer.echo(f"FAILED {outcome.id}: {outcome.message}")
-            typer.echo(f"  repeat it with: polytape conform --device {device} -k {outcome.id}")
+            typer.echo(f"  repeat it with: {suite.repeat_command(outcome.id, device)}")

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
+from polytape_conformance.guards import POISON, Guarded
 
 # Limits under which a software device runs the kernels that a small GPU would.
 AS_GPU: dict[str, Any] = {"cpu": False, "cores": 4}
+# Less than any real device has, so that small shapes reach what large ones would.
+TIGHT: dict[str, Any] = {**AS_GPU, "threads": 32, "local_bytes": 2048, "grid": 24, "bindings": 8}
 
 
 class Mismatch(Exception):
     """The device gave another answer than the reference."""
-
-
-class Skip(Exception):
-    """The case does not apply to this device."""
 
 
 class Subject:
@@ -31,29 +30,64 @@ class Subject:
         self._engines: dict[object, pt.Engine] = {}
         self._stack = ExitStack()
 
-    def engine(self, device: str | None = None, **limits: Any) -> pt.Engine:
-        """An engine with these limits overridden."""
-        key = (device, *limits.items())
+    def engine(
+        self,
+        device: str | None = None,
+        *,
+        guarded: bool = False,
+        strict: bool = True,
+        **limits: Any,
+    ) -> pt.Engine:
+        """An engine with these limits overridden.
+
+        A `guarded` one has guard regions, and reuses no memory, so every result starts as poison.
+        """
+        key = (device, guarded, strict, *limits.items())
         if key not in self._engines:
-            opened = pt.Engine(device or self.device, strict=True, tune="off", limits=limits)
+            options: dict[str, Any] = {"wrap": Guarded, "pool_bytes": 0} if guarded else {}
+            opened = pt.Engine(
+                device or self.device, strict=strict, tune="off", limits=limits, **options
+            )
             self._engines[key] = opened
             self._stack.callback(opened.close)
         return self._engines[key]
 
     def close(self) -> None:
+        self._engines.clear()
         self._stack.close()
+
+
+Check = Callable[[Subject], None]
 
 
 @dataclass(frozen=True)
 class Case:
-    """`run` raises if the device is wrong. A device may refuse an `optional` dtype by name."""
+    """`run` raises if the device is wrong. A device may refuse the `optional` dtypes by name."""
 
     id: str
-    run: Callable[[Subject], None]
-    optional: bool = False
+    run: Check
+    optional: frozenset[str] = frozenset()
+
+
+class Cases(list[Case]):
+    """As a decorator, makes a case of a function, with an id from the prefix and its name."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def __call__(self, run: Check) -> Check:
+        return self.needing()(run)
+
+    def needing(self, *dtypes: str) -> Callable[[Check], Check]:
+        def decorate(run: Check) -> Check:
+            name = run.__name__.replace("_", "-")
+            self.append(Case(f"{self._prefix}/{name}", run, frozenset(dtypes)))
+            return run
+
+        return decorate
 
 
 def soil(engine: pt.Engine, sizes: Iterable[int]) -> None:
     """Leave NaN in the pool, where an element that no kernel writes will show."""
-    for _ in [pt.asarray(np.full(size, 0xFF, np.uint8), device=engine) for size in sizes]:
+    for _ in [pt.asarray(np.full(size, POISON, np.uint8), device=engine) for size in sizes]:
         pass

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import multiprocessing
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Literal
 
 import polytape as pt
-from polytape_conformance.edges import edge_cases
-from polytape_conformance.harness import Case, Mismatch, Skip, Subject
-from polytape_conformance.ops import op_cases
+from polytape_conformance.cases import contract, limits, processes, values
+from polytape_conformance.cases.ops import op_cases
+from polytape_conformance.cases.programs import program_cases
+from polytape_conformance.guards import Trespass
+from polytape_conformance.harness import Case, Mismatch, Subject
+
+PROGRAMS = 100
+_CHUNK = 8  # Neighbouring cases share kernels, so they go to one process.
 
 
 @dataclass(frozen=True)
@@ -24,64 +31,90 @@ class Outcome:
     message: str = ""
 
 
-def cases(expression: str = "") -> list[Case]:
-    """The cases whose ids match: parts of an id, joined by `not`, `and` and `or`."""
-    alternatives = [
-        re.split(r"\s+and\s+", part) for part in re.split(r"\s+or\s+", expression.strip())
-    ]
-
-    def matches(term: str, text: str) -> bool:
+def _matcher(expression: str) -> Callable[[str], bool]:
+    def test(term: str) -> tuple[str, bool]:
         match term.split():
             case []:
-                return True
-            case [word]:
-                return word in text
+                return "", True
+            case [word] if word not in ("not", "and", "or"):
+                return word, True
             case ["not", word]:
-                return word not in text
+                return word, False
         raise pt.ArgumentError(f"{term!r} is no part of an id: join parts with not, and, or")
 
-    return [
-        case
-        for case in (*op_cases(), *edge_cases())
-        if any(all(matches(term, case.id) for term in terms) for terms in alternatives)
-    ]
+    if "(" in expression:
+        raise pt.ArgumentError("there are no brackets here: `and` binds before `or`")
+    parts = re.split(r"\s+or\s+", expression.strip())
+    alternatives = [[test(term) for term in re.split(r"\s+and\s+", part)] for part in parts]
+    return lambda id: any(all((word in id) == sign for word, sign in all_) for all_ in alternatives)
+
+
+def cases(expression: str = "", programs: int = PROGRAMS) -> list[Case]:
+    """The cases whose ids match: parts of an id, joined by `not`, `and` and `or`."""
+    wanted = _matcher(expression)
+    others = (
+        *values.CASES,
+        *limits.CASES,
+        *processes.CASES,
+        *contract.CASES,
+        *program_cases(programs),
+    )
+    return [*op_cases(wanted), *(case for case in others if wanted(case.id))]
 
 
 def run_case(case: Case, subject: Subject) -> Outcome:
+    """A skip is only ever the refusal, by its name, of a dtype that a device need not have."""
     try:
         case.run(subject)
-    except Skip as reason:
-        return Outcome(case.id, "skipped", str(reason))
-    except Mismatch as error:
+    except (Mismatch, Trespass) as error:
         return Outcome(case.id, "failed", str(error))
     except Exception as error:  # A backend under test may raise anything.
-        if case.optional and isinstance(error, pt.UnsupportedError):
-            return Outcome(case.id, "skipped", str(error))
+        if isinstance(error, pt.UnsupportedError) and case.optional & {*str(error).split()}:
+            return Outcome(case.id, "skipped", str(error).split(": ", 1)[-1].split(". ")[0])
         return Outcome(case.id, "failed", f"{type(error).__name__}: {error}")
     return Outcome(case.id, "passed")
 
 
-def run(chosen: Sequence[Case], device: str, jobs: int = 1) -> Iterator[Outcome]:
-    """Each case's outcome, in order. Other processes see only the ops that plugins register."""
-    if jobs > 1:
-        try:
-            with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-                yield from pool.map(functools.partial(_run_by_id, device), [c.id for c in chosen])
-        except BrokenProcessPool:
-            raise pt.DeviceError("a case crashed its process: find it with --jobs 1") from None
+def repeat_command(id: str, device: str) -> str:
+    kind, _, number = id.partition("/")
+    more = f" --programs {int(number) + 1}" if kind == "program" else ""
+    return f"polytape conform --device {device} -k {id}{more}"
+
+
+def run(expression: str, programs: int, device: str, jobs: int = 0) -> Iterator[Outcome]:
+    """Each case's outcome, in order: from this process, or from `jobs` others.
+
+    Those see only the ops that plugins register. A case that crashes its process fails.
+    """
+    chosen = cases(expression, programs)
+    if not jobs:
+        with contextlib.closing(Subject(device)) as subject:
+            yield from (run_case(case, subject) for case in chosen)
         return
-    subject = Subject(device)
-    try:
-        yield from (run_case(case, subject) for case in chosen)
-    finally:
-        subject.close()
+    work = functools.partial(_run_by_id, (expression, programs, device))
+    left, searching = collections.deque(case.id for case in chosen), False
+    while left:
+        # After a crash, cases go one at a time until the one that causes it is known.
+        workers = 1 if searching else jobs
+        chunk = 1 if workers == 1 else min(_CHUNK, len(left) // (8 * jobs) + 1)
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+        try:
+            for outcome in pool.map(work, list(left), chunksize=chunk):
+                left.popleft()
+                yield outcome
+        except BrokenProcessPool:
+            if workers == 1:
+                yield Outcome(left.popleft(), "failed", "it crashed its process")
+            searching = workers > 1
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 @functools.cache
-def _worker(device: str) -> tuple[dict[str, Case], Subject]:
-    return {case.id: case for case in cases()}, Subject(device)
+def _worker(expression: str, programs: int, device: str) -> tuple[dict[str, Case], Subject]:
+    return {case.id: case for case in cases(expression, programs)}, Subject(device)
 
 
-def _run_by_id(device: str, id: str) -> Outcome:
-    by_id, subject = _worker(device)
+def _run_by_id(job: tuple[str, int, str], id: str) -> Outcome:
+    by_id, subject = _worker(*job)
     return run_case(by_id[id], subject)

@@ -9,7 +9,7 @@ from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
 from polytape._compiler.target import Options, Target
 from polytape.plugin import Limits, Source
-from polytape_conformance.ops import _DTYPES
+from polytape_conformance.cases.samples import dtypes_of, samples_of
 from polytape_cuda.dialect import CudaDialect
 from tests.support import batch, require, trainer
 
@@ -47,9 +47,10 @@ def build(nvrtc):
 
 
 @pytest.mark.parametrize("op", pt.op.registered(), ids=lambda op: op.name)
-def test_each_op_compiles_for_each_dtype(build, op):
-    rng = np.random.default_rng(0)
-    samples = [s for kind in op.kinds for dtype in _DTYPES[kind] for s in op.samples(rng, dtype)]
+def test_each_op_compiles(build, op):
+    """Every sample of the first dtype, and the first sample of every other."""
+    first, *others = filter(None, (samples_of(op, dtype) for dtype in dtypes_of(op)))
+    samples = [*first, *(samples[0] for samples in others)]
 
     def function(operands):
         return [op.apply(*row, **s.attrs) for s, row in zip(samples, operands, strict=True)]

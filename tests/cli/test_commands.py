@@ -53,7 +53,7 @@ def test_conform_writes_its_counts(polytape, tmp_path):
     )
     report = json.loads((tmp_path / "out.json").read_text())
     assert done.returncode == 0 and (report["passed"], report["failed"], report["skipped"]) == (
-        3,
+        5,
         0,
         0,
     )

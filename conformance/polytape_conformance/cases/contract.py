@@ -1,0 +1,173 @@
+"""What an engine promises of any device: state, transfers, memory and errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape.nn import functional as F
+from polytape.plugin import KernelDevice, Window
+from polytape_conformance.cases.checks import floats, normal
+from polytape_conformance.compare import compare, expect
+from polytape_conformance.harness import AS_GPU, Cases, Mismatch, Subject
+
+CASES = Cases("engine")
+
+
+@CASES
+def random_state_in_a_replay(subject: Subject) -> None:
+    def draws(engine: pt.Engine) -> np.ndarray:
+        with engine.activate():
+            pt.manual_seed(7)
+            draw = pt.jit(
+                lambda: pt.concat(
+                    [
+                        F.dropout(pt.ones(50)),
+                        pt.random.uniform(50, -0.3, 0.9),
+                        pt.random.integers(50, -3, 1000),
+                        pt.random.normal(50, 0.7, 0.3),
+                    ]
+                )
+            )
+            return np.array([draw().numpy() for _ in range(4)])
+
+    found = draws(subject.engine())
+    expect(len({row[:50].tobytes() for row in found}) == 4, "replays repeat their random numbers")
+    expect(np.array_equal(found, draws(subject.engine())), "a seed does not restart them")
+    expect(np.array_equal(found, draws(subject.engine("reference"))), "not the reference's bits")
+
+
+@CASES
+def replay_keeps_earlier_results(subject: Subject) -> None:
+    with subject.engine().activate():
+        function = pt.jit(lambda x: x + 1)
+        inputs = [pt.asarray([float(i)]) for i in range(12)]
+        results = [function(x) for x in inputs]
+        compare("results", np.array([y.numpy()[0] for y in results]), np.arange(1, 13))
+
+
+@CASES
+def one_buffer_read_and_written(subject: Subject) -> None:
+    with subject.engine().activate():
+        x, y, z = (pt.asarray(normal(40, 40) * scale) for scale in (1, 2, 4))
+
+        def step() -> None:
+            x.assign(x + x)
+            old = y.detach()
+            y.assign(z.T)
+            z.assign(old + old.T)
+
+        pt.jit(step)()
+        compare("x += x", x.numpy(), normal(40, 40) * 2)
+        compare("a swap", y.numpy(), normal(40, 40).T * 4)
+        compare("a transpose", z.numpy(), (normal(40, 40) + normal(40, 40).T) * 2)
+
+
+@CASES
+def tuning_has_no_side_effects(subject: Subject) -> None:
+    with subject.engine(**AS_GPU).activate():
+        x, total = normal(6, 64), pt.zeros(6)
+        pt.jit(lambda x: total.assign(total + x.sum(1) + 1), tune="full")(x)
+        compare("one call", total.numpy(), x.sum(1, np.float64) + 1, terms=64)
+
+
+@CASES
+def transfers(subject: Subject) -> None:
+    engine, rng = subject.engine(), np.random.default_rng(0)
+    for size in (0, 1, 3, 17, 4099, (40 << 20) + 5):
+        data = rng.integers(256, size=size, dtype=np.uint8)
+        pinned = engine.pinned(size, pt.uint8)
+        pinned[:] = data
+        tensor = pt.asarray(pinned, device=engine)
+        pinned[:] = 0
+        expect(np.array_equal(tensor.numpy(), data), f"{size} bytes changed on the way")
+
+
+@CASES
+def nothing_leaks(subject: Subject) -> None:
+    with subject.engine().activate() as engine:
+        x = pt.asarray(normal(16, 16))
+        function = pt.jit(lambda x: F.softmax(x @ x))
+        for repeat in range(20):
+            function(x + 1)
+            if repeat == 2:
+                before = engine.memory()
+        after = engine.memory()
+    expect(after.allocations == before.allocations, "replays allocate")
+    expect(after.live_bytes <= before.live_bytes, "live memory grows")
+
+
+@CASES
+def transfers_keep_to_their_windows(subject: Subject) -> None:
+    def check(device: KernelDevice) -> KernelDevice:
+        step = device.limits.alignment
+        a, b = (Window(device.allocate(4 * step), 0, 4 * step) for _ in range(2))
+        expected = np.random.default_rng(0).integers(256, size=(2, 4 * step), dtype=np.uint8)
+        device.write(a, expected[0].copy())
+        device.write(b, expected[1].copy())
+        device.write(Window(a.buffer, step, 16), np.arange(16, dtype=np.uint8))
+        device.copy([(Window(a.buffer, step, 32), Window(b.buffer, 2 * step, 32))])
+        expected[0, step : step + 16] = np.arange(16)
+        expected[1, 2 * step : 2 * step + 32] = expected[0, step : step + 32]
+        compare("after a write", device.read(a, a.size), expected[0])
+        compare("after a copy", device.read(b, b.size), expected[1])
+        compare("a read", device.read(Window(b.buffer, step, 16), 5), expected[1, step : step + 5])
+        device.free(a.buffer)
+        device.free(b.buffer)
+        return device
+
+    pt.Engine(subject.device, wrap=check).close()
+
+
+@CASES
+def closing_frees_every_buffer(subject: Subject) -> None:
+    class Counted:
+        live = 0
+
+        def __init__(self, device: KernelDevice) -> None:
+            self._device = device
+
+        def __getattr__(self, name: str) -> Any:
+            Counted.live += {"allocate": 1, "free": -1}.get(name, 0)
+            return getattr(self._device, name)
+
+    wrap: Any = Counted
+    with pt.Engine(subject.device, strict=True, wrap=wrap) as engine:
+        kept = pt.jit(lambda x: F.softmax(x @ x))(normal(16, 16))
+        pt.sort(kept)
+        del kept
+        engine.clear_caches()
+    expect(Counted.live == 0, f"{Counted.live} buffers were never freed")
+
+
+def _refuses(call: Callable[[], object], error: type[Exception], words: str) -> None:
+    try:
+        call()
+    except error as found:
+        return expect(words in str(found), f"the message {str(found)!r} lacks {words!r}")
+    raise Mismatch(f"there was no {error.__name__} about {words!r}")
+
+
+@CASES
+def errors_leave_it_working(subject: Subject) -> None:
+    with subject.engine(buffer_bytes=1 << 20).activate() as engine:
+        x, other = pt.asarray(floats(1, 2)), pt.ones(2, device=subject.engine())
+        program = engine.compile(pt.jit(lambda y: x.assign(x + y)).tape(x.numpy()))
+        _refuses(lambda: pt.asarray(np.zeros(1 << 20)), pt.OutOfMemoryError, "bytes")
+        _refuses(lambda: x + pt.ones(3), pt.ShapeError, "broadcast")
+        _refuses(lambda: x[2], pt.IndexingError, "out of range")
+        _refuses(lambda: x + other, pt.DeviceError, "another engine")
+        _refuses(lambda: program(floats(1, 2, 3)), pt.ShapeError, "recorded as")
+        _refuses(lambda: pt.jit(pt.nonzero)(x), pt.RecordingError, "depends on the data")
+        compare("afterwards", program(x).numpy(), [2, 4])
+
+
+@CASES
+def a_closed_engine_says_so(subject: Subject) -> None:
+    with pt.Engine(subject.device) as engine:
+        x = pt.ones(2) + 1
+    engine.close()
+    _refuses(x.numpy, pt.DeviceError, "closed")

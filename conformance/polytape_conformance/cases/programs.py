@@ -1,0 +1,160 @@
+"""Seeded random programs, compiled against interpreted.
+
+Every step is continuous in its operands, so that a rounding cannot change the answer by much.
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape.nn import functional as F
+from polytape_conformance.compare import compare
+from polytape_conformance.harness import AS_GPU, TIGHT, Case, Subject
+
+_SHAPES = [(6, 8), (8, 8), (8,), (2, 3, 8), (6, 1), (5, 7), ()]
+_STATE = [(6, 8), (8, 8), (8, 8), (8,), (2, 3, 8)]
+_ENGINES: list[dict[str, Any]] = [
+    {},
+    {"guarded": True, **AS_GPU},
+    {"cpu": False, "cores": 132},
+    TIGHT,
+]
+_LARGE = 200  # Elements. Nothing grows from a tensor of so many.
+
+
+def program_cases(count: int) -> Iterator[Case]:
+    return (Case(f"program/{seed:05}", functools.partial(_check, seed)) for seed in range(count))
+
+
+class _Program:
+    """Takes 5 to 40 steps. Each draws its operands from `pool`, and adds its result there."""
+
+    def __init__(self, seed: int, inputs: Sequence[pt.Tensor], state: list[pt.Tensor]) -> None:
+        self.rng, self.state, self.indices = random.Random(seed), state, inputs[-1]
+        self.pool = [*inputs[:-1], *state]
+        steps: dict[Callable[[pt.Tensor], pt.Tensor], int] = {
+            self.view: 6,
+            self.combine: 10,
+            self.reduce: 5,
+            self.product: 4,
+            self.map: 3,
+            self.along_an_axis: 4,
+            self.update: 4,
+        }
+        for step in self.rng.choices(list(steps), list(steps.values()), k=self.rng.randint(5, 40)):
+            self.pool.append(step(self.rng.choice(self.pool[-4 * (self.rng.random() < 0.7) :])))
+        self.results = [self.pool[-1], *self.rng.sample(self.pool, 2)]
+
+    def one_of(self, *options: Callable[[], pt.Tensor]) -> pt.Tensor:
+        return self.rng.choice(options)()
+
+    def view(self, x: pt.Tensor) -> pt.Tensor:
+        axes = self.rng.sample(range(x.ndim), x.ndim)
+        parts = (slice(None), slice(None, None, -1), slice(0, None, 2))
+        return self.one_of(
+            lambda: pt.permute_dims(x, axes),
+            lambda: x.reshape(x.shape[::-1]),
+            lambda: x.reshape(-1),
+            lambda: pt.broadcast_to(x, (2, *x.shape)) if x.size < _LARGE else x,
+            lambda: x[tuple(self.rng.choice(parts) for _ in axes)],
+            lambda: pt.roll(x, 3, axis=axes[:1]),
+        )
+
+    def combine(self, x: pt.Tensor) -> pt.Tensor:
+        def fits(y: pt.Tensor) -> bool:
+            pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
+            small = (
+                x.size * y.size <= 2500 * min(x.size, y.size) and max(x.size, y.size) < 4 * _LARGE
+            )
+            return x.shape == y.shape or (small and all(a == b or 1 in (a, b) for a, b in pairs))
+
+        y = self.rng.choice([y for y in self.pool if fits(y)])
+        return self.one_of(
+            lambda: x + y, lambda: x - y, lambda: x * pt.tanh(y), lambda: pt.maximum(x, y)
+        )
+
+    def reduce(self, x: pt.Tensor) -> pt.Tensor:
+        axes = self.rng.sample(range(x.ndim), self.rng.randint(min(x.ndim, 1), x.ndim))
+        return self.rng.choice([pt.mean, pt.max, pt.min])(x, axes, keepdims=self.rng.random() < 0.7)
+
+    def product(self, x: pt.Tensor) -> pt.Tensor:
+        if x.ndim < 2 or x.size >= _LARGE:
+            return -x
+        others = [y for y in self.pool if y.ndim == 2 and y.shape[0] == x.shape[-1]]
+        return pt.tanh(x @ self.rng.choice([*others, x.mT]) / x.shape[-1])
+
+    def map(self, x: pt.Tensor) -> pt.Tensor:
+        return self.one_of(
+            lambda: pt.tanh(x), lambda: abs(x), lambda: x * 0.5 + 1, lambda: F.silu(x)
+        )
+
+    def along_an_axis(self, x: pt.Tensor) -> pt.Tensor:
+        if not 0 < x.ndim < 6 or x.size >= _LARGE:
+            return F.relu(x)
+        axis = self.rng.randrange(x.ndim)
+        size = x.shape[axis]
+        rows, twins = self.indices % size, [y for y in self.pool if y.shape == x.shape]
+        return self.one_of(
+            lambda: pt.concat(self.rng.choices(twins, k=self.rng.choice([2, 2, 5])), axis=axis),
+            lambda: pt.take(x, rows, axis=axis),
+            lambda: pt.scatter_add(
+                x, rows, pt.take(self.rng.choice(twins), rows[::-1], axis=axis), axis=axis
+            ),
+            lambda: pt.cumulative_sum(x, axis=axis) / size,
+            lambda: pt.sort(x, axis=axis),
+            lambda: pt.pad(
+                x, [(a == axis, 2 * (a == axis)) for a in range(x.ndim)], constant_values=1
+            ),
+            lambda: F.softmax(x, axis),
+        )
+
+    def update(self, x: pt.Tensor) -> pt.Tensor:
+        target = self.rng.choice(self.state)
+        old, new = (
+            target.detach(),
+            self.rng.choice([y for y in self.pool if y.shape == target.shape][-3:]),
+        )
+        if self.rng.random() < 0.7:
+            target.assign(new)
+        else:
+            key = self.rng.choice([slice(1, None), self.indices % len(target)])
+            target[key] = new[::-1][key]
+        return old
+
+
+def _run(
+    seed: int, dtype: Any, wrap: Callable[..., Any]
+) -> tuple[list[np.ndarray], list[pt.Tensor]]:
+    """The results of two calls and the state after them, and all that the calls computed."""
+    rng, seen = np.random.default_rng(seed), list[pt.Tensor]()
+
+    def normal(shapes: Sequence[tuple[int, ...]]) -> list[pt.Tensor]:
+        return [pt.asarray(rng.standard_normal(shape, np.float32), dtype=dtype) for shape in shapes]
+
+    def function(*inputs: pt.Tensor) -> list[pt.Tensor]:
+        program = _Program(seed, inputs, state)
+        seen.extend(x.detach() for x in program.pool)
+        return [x.detach() for x in program.results]
+
+    state, call = normal(_STATE), wrap(function)
+    calls = [
+        call(*normal(_SHAPES), pt.asarray(rng.integers(100, size=5, dtype=np.int32)))
+        for _ in range(2)
+    ]
+    return [x.numpy() for x in (*calls[0], *calls[1], *state)], seen
+
+
+def _check(seed: int, subject: Subject) -> None:
+    with subject.engine("reference").activate():
+        expected, seen = _run(seed, pt.float64, lambda function: function)
+        scale = max(np.abs(x.numpy()).max() for x in seen)
+    with subject.engine(**_ENGINES[seed % len(_ENGINES)]).activate():
+        found, _ = _run(seed, pt.float32, pt.jit)
+    for i, pair in enumerate(zip(found, expected, strict=True)):
+        compare(f"result {i}", *pair, terms=len(seen), scale=scale)

@@ -1,0 +1,46 @@
+"""An op's samples, and what the op and its reference make of one."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape.op import Op, Sample, Spec
+
+# The first dtype of an op's first kind is its main one.
+DTYPES = {
+    "f": ("float32", "float64", "float16", "bfloat16"),
+    "i": ("int32", "int64", "int16", "int8"),
+    "u": ("uint32", "uint64", "uint16", "uint8"),
+    "c": ("complex64", "complex128"),
+    "b": ("bool",),
+}
+
+
+def dtypes_of(op: Op) -> list[np.dtype]:
+    return [getattr(pt, name) for kind in DTYPES if kind in op.kinds for name in DTYPES[kind]]
+
+
+def samples_of(op: Op, dtype: np.dtype) -> list[Sample]:
+    rng = np.random.default_rng(zlib.crc32(op.name.encode()))
+    with np.errstate(all="ignore"):
+        return list(op.samples(rng, dtype)) if op.samples else []
+
+
+def specs_of(op: Op, sample: Sample) -> list[Spec]:
+    return op.infer([Spec(x.shape, x.dtype) for x in sample.operands], sample.attrs)
+
+
+def applied(op: Op, sample: Sample, operands: Sequence[Any]) -> list[pt.Tensor]:
+    found = op.apply(*operands, **sample.attrs)
+    return [found] if isinstance(found, pt.Tensor) else list(found)
+
+
+def reference_of(op: Op, sample: Sample, operands: Sequence[np.ndarray]) -> list[Any]:
+    with np.errstate(all="ignore"):
+        found = op.reference(*operands, **sample.attrs)
+    return [found] if len(specs_of(op, sample)) == 1 else list(found)
