@@ -1,10 +1,11 @@
 import os
+import shutil
 import tempfile
 
 import pytest
 
 import polytape as pt
-from tests.support import BACKENDS, KERNEL_BACKENDS, open_engine
+from tests.support import BACKENDS, KERNEL_BACKENDS, ROOT, open_engine, python, require
 
 
 def pytest_configure(config):
@@ -52,3 +53,16 @@ def gpu(backend):
 def reference():
     with pt.Engine("reference") as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    """A folder into which pip has installed the example plugins."""
+    if shutil.which(os.environ.get("CC", "cc")) is None:
+        require("cc", "there is no C compiler")
+    target = tmp_path_factory.mktemp("examples")
+    options = ("--no-index", "--no-build-isolation", "--no-deps", "--target", target)
+    folders = (path.parent for path in ROOT.glob("plugins/examples/*/pyproject.toml"))
+    done = python("-m", "pip", "install", *options, *folders)
+    assert done.returncode == 0, done.stderr
+    return target

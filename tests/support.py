@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
 
+ROOT = Path(__file__).parent.parent
 KERNEL_BACKENDS = ("webgpu", "opencl", "cuda")
 BACKENDS = ("reference", *KERNEL_BACKENDS)
 
@@ -38,12 +42,28 @@ def close(found, expected, tolerance=1e-5):
     np.testing.assert_allclose(np.asarray(found), np.asarray(expected), tolerance, tolerance)
 
 
-def python(*arguments, **options):
+def python(*arguments, path=None, **options):
     environment = {**os.environ, **options.pop("env", {})}
+    if path is not None:
+        environment["PYTHONPATH"] = os.pathsep.join(
+            [str(path), *filter(None, [os.getenv("PYTHONPATH")])]
+        )
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, env=environment, timeout=600, **options
     )
+
+
+def install(folder, name, code):
+    """A plugin as an outsider installs it: a module and a dist-info folder on the path."""
+    (folder / f"plugin_{name}.py").write_text(textwrap.dedent(code))
+    (info := folder / f"plugin_{name}-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin_{name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[polytape]\n{name} = plugin_{name}\n")
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def trainer(*sizes, optimizer=optim.AdamW, **options):

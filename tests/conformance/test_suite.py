@@ -1,65 +1,163 @@
-import os
+"""The suite itself: it must fail what is wrong, and say what."""
+
+import json
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import polytape as pt
 from polytape._base.registry import registry
-from polytape_conformance import ops, suite
+from polytape_conformance import matrix, suite
 from polytape_conformance.compare import compare
-from polytape_conformance.harness import Case, Mismatch, Subject
-from tests.support import BACKENDS, normal, open_engine
-
-# `tox -e exhaustive` runs every case. These cover each op in float32, and each other dtype in
-# the ops that treat it in a way of their own.
-QUICK = os.environ.get(
-    "POLYTAPE_TEST_CASES",
-    "edge/ or float32/fused or float32/gradient or matmul/float32 or /sum/float32 "
-    "or layer_norm/float32/candidates or /astype/ and replayed or /max/ and replayed "
-    "or /multiply/ and eager or /where/bool or /bitwise_invert/ and fused or /spread/int32/fused",
-)
+from polytape_conformance.harness import Mismatch
+from tests.support import install, python
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
-def subject(request):
-    open_engine(request.param).close()
-    subject = Subject(request.param)
-    yield subject
-    subject.close()
+@pytest.fixture
+def conform(examples, tmp_path):
+    install(tmp_path, "faulty", Path(__file__).with_name("faulty.py").read_text())
+
+    def run(*arguments):
+        return python("-m", "polytape", *arguments, cwd=tmp_path, path=examples)
+
+    return run
 
 
-@pytest.mark.parametrize("case", suite.cases(QUICK), ids=lambda case: case.id)
-def test_the_backend_conforms(subject, case):
-    outcome = suite.run_case(case, subject)
-    if outcome.status == "skipped":
-        pytest.skip(outcome.message)
-    assert outcome.status == "passed", outcome.message
+FAULTS = {
+    "overrun": ("op/add/float32/eager", "wrote to a guard region"),
+    "unwritten_tail": ("op/negative/float32/eager", "at (6, 42), is nan"),
+    "wrong_tie": ("op/round/float32/fused", "the sample special"),
+    "unstable_merge": ("op/argsort/float32/candidates", "by merge-from-"),
+    "lost_precision": ("op/multiply/float32/replayed", "elements are wrong"),
+    "narrowed_doubles": ("op/exp/float64/replayed", "elements are wrong"),
+    "truncated_halves": ("op/astype/float32/replayed", "to-float16"),
+    "dropped_nan": ("op/max/float32/fused", "should be nan"),
+    "no_barrier": ("op/sum/float32/limited", "elements are wrong"),
+    "refuses_float32": ("op/exp/float32/eager", "no exp for float32"),
+    "sloppy_copy": ("engine/transfers-keep-to-their-windows", "after a copy"),
+    "leak": ("edge/freed-host-memory-is-given-back", "each freed before the next"),
+    "crash": ("op/sqrt/float32/replayed", "it crashed its process"),
+    "changed_input": ("op/isnan/float32/eager", "changed its operand"),
+}
 
 
-def test_every_op_has_cases():
-    covered = {case.id.split("/")[1] for case in suite.cases("op/")}
-    assert covered >= {op.name for op in pt.op.registered()}
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_and_the_printed_command_repeats_it(conform, fault):
+    case, words = FAULTS[fault]
+    done = conform("conform", "--device", f"faulty:{fault}", "-k", case)
+    assert done.returncode == 1 and f"FAILED {case}: " in done.stdout, done.stdout + done.stderr
+    assert words in done.stdout
+    command = done.stdout.split("repeat it with: polytape ")[1].splitlines()[0]
+    assert f"FAILED {case}: " in conform(*shlex.split(command)).stdout
+
+
+def test_those_cases_pass_without_the_faults(conform):
+    cases = " or ".join(case for case, _ in FAULTS.values())
+    done = conform("conform", "--device", "faulty:sound", "-k", cases)
+    assert f"{len(FAULTS)} passed, 0 failed, 0 skipped" in done.stdout
+
+
+def test_the_cases_around_a_crash_still_run(conform):
+    cases = "op/sqrt/float32/fused or op/negative/ and fused or op/subtract/float32/fused"
+    done = conform("conform", "--device", "faulty:crash", "-k", cases, "--jobs", "2")
+    assert "FAILED op/sqrt/float32/fused: it crashed" in done.stdout
+    assert "15 passed, 1 failed" in done.stdout
+
+
+def test_a_refused_dtype_is_a_skip_and_shows_in_the_matrix(conform, tmp_path):
+    cases = "op/exp/ and replayed or op/abs/ and replayed"
+    conform("conform", "--device", "faulty:lacks", "-k", cases, "--jobs", "2", "--json", "r.json")
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["passed"], report["failed"], report["skipped"]) == (18, 0, 2)
+    assert "| `exp` | floats, complex | not float64, complex128 |" in matrix.render([report])
+    assert "| `abs` | floats, signed, unsigned, complex | yes |" in matrix.render([report])
+
+
+def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
+    ids = {case.id for case in suite.cases("op/")}
+    names = {op.name for op in pt.op.registered()}
+    assert {id.split("/")[1] for id in ids if id.endswith("/eager")} == names
+    floating = {
+        name for name in names for d in ("float32", "complex64") if f"op/{name}/{d}/eager" in ids
+    }
+    without = floating - {id.split("/")[1] for id in ids if id.endswith("/gradient")}
+    assert without == {
+        *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "signbit"),
+        *("isnan", "isinf", "isfinite", "argmax", "argmin", "argsort", "searchsorted"),
+        *("positions", "uniform", "uniform_at", "normal"),
+        "segment_sums",  # Only scatter_add uses it, and that has a rule of its own.
+    }
 
 
 @pytest.mark.parametrize(
-    ("found", "expected"),
-    [([1.00001], [1]), ([np.nan], [1]), ([1], [np.nan]), ([np.inf], [-np.inf]), ([1e-20], [0])],
+    ("found", "expected", "dtype"),
+    [
+        (1.00001, 1, "float32"),
+        (np.nan, 1, "float32"),
+        (1, np.nan, "float32"),
+        (np.inf, -np.inf, "float32"),
+        (1e-20, 0, "float32"),
+        (1.002, 1, "float16"),
+        (0, 1e-6, "float16"),
+        (1.016, 1, "bfloat16"),
+        (1 + 1e-5j, 1, "complex64"),
+        (1, np.nan, "complex64"),
+    ],
 )
-def test_the_comparison_notices(found, expected):
+def test_the_comparison_notices(found, expected, dtype):
     with pytest.raises(Mismatch, match=r"at \(0,\)"):
-        compare("case", np.array(found, np.float32), np.array(expected, np.float64))
+        compare("case", np.array([found], getattr(pt, dtype)), np.array([expected], np.float64))
 
 
-def test_a_wrong_kernel_and_a_wrong_gradient_fail(gpu, monkeypatch):
-    @pt.op.elementwise(reference=lambda x: x * 3)
-    def triple(x):
-        return x * 3.0001
+def failures(monkeypatch, op):
+    monkeypatch.setitem(registry._ops, op.name, op)
+    outcomes = suite.run(f"op/{op.name}/ and not 16/ and not float64", 0, "reference")
+    return {o.id.split("/", 2)[2]: o.message for o in outcomes if o.status != "passed"}
 
-    monkeypatch.setitem(registry._ops, "triple", triple)
-    triple.gradient(lambda grad, x: grad * 2)
-    samples, subject = [pt.op.Sample("plain", (normal(5),), smooth=True)], Subject(gpu.device.id)
-    for mode in (ops.eager, ops.fused, ops.replayed, ops.gradient):
-        case = Case("case", lambda subject, mode=mode: mode(triple, samples, subject))
-        outcome = suite.run_case(case, subject)
-        assert outcome.status == "failed" and "plain" in outcome.message
-    subject.close()
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda grad, x: grad * 1.001 / (1 + pt.exp(-x)), "gives a slope of"),
+        (lambda grad, x: pt.where(x < 6, grad / (1 + pt.exp(-x)), 0), "is 0.0 at"),
+        (lambda grad, x: grad * pt.exp(x) / (1 + pt.exp(x)), "is nan at"),
+    ],
+    ids=["slightly", "far-out", "by-overflow"],
+)
+def test_a_wrong_gradient_fails(monkeypatch, rule, message):
+    @pt.op.elementwise(reference=lambda x: np.logaddexp(0, x))
+    def soft(x):
+        return pt.kernel.maximum(x, 0) + pt.kernel.log1p(pt.kernel.exp(-abs(x)))
+
+    soft.gradient(rule)
+    assert message in failures(monkeypatch, soft).pop("float32/gradient")
+
+
+@pytest.mark.parametrize(
+    ("samples", "case", "message"),
+    [
+        (None, "samples", "no samples"),
+        (lambda rng, dtype: [pt.op.Sample("a", np.ones(3, dtype))], "float32/samples", "a tuple"),
+        (pt.op.elementwise_samples(2), "float32/samples", "positional argument"),
+        (lambda rng, d: [pt.op.Sample("a", (np.ones(3, d),))], "float32/gradient", "smooth=True"),
+    ],
+)
+def test_an_op_that_its_samples_do_not_check_fails(monkeypatch, samples, case, message):
+    @pt.op.composite(rule=lambda x: x, reference=lambda x: x, samples=samples)
+    def same(x):
+        return x
+
+    same.gradient(lambda grad, x: grad)
+    found = failures(monkeypatch, same)
+    assert found.keys() == {case} and message in found[case]
+
+
+@pytest.mark.parametrize("scale", [None, lambda x: 30 * x])
+def test_a_formula_that_magnifies_a_rounding_needs_its_scale(monkeypatch, scale):
+    @pt.op.elementwise(reference=lambda x: np.sin(30 * x), scale=scale)
+    def ripple(x):
+        return pt.kernel.sin(30 * x)
+
+    assert bool(failures(monkeypatch, ripple)) == (scale is None)

@@ -1,11 +1,9 @@
-"""Plugins as an outsider installs them: a module and a dist-info folder on the path."""
-
 import json
 import textwrap
 
 import pytest
 
-from tests.support import python
+from tests.support import install, python
 
 GOOD = """
 import dataclasses
@@ -52,11 +50,23 @@ PLUGINS = {
     "good": GOOD,
     "raises": "raise RuntimeError('no luck')",
     "old": "POLYTAPE_API = 0",
+    "hookless": "POLYTAPE_API = 1",
     "misspelt": """
         from polytape.plugin import hookimpl
         POLYTAPE_API = 1
         @hookimpl
         def polytape_opps(): ...
+    """,
+    "twin": """
+        import polytape as pt
+        from polytape.plugin import hookimpl
+        POLYTAPE_API = 1
+        @pt.op.elementwise(reference=abs)
+        def softplus(x):
+            return abs(x)
+        @hookimpl
+        def polytape_ops():
+            return [softplus]
     """,
     "thief": """
         import numpy as np, polytape as pt
@@ -75,12 +85,7 @@ PLUGINS = {
 @pytest.fixture
 def installed(tmp_path):
     for name, code in PLUGINS.items():
-        (tmp_path / f"plugin_{name}.py").write_text(textwrap.dedent(code))
-        (info := tmp_path / f"plugin_{name}-1.0.dist-info").mkdir()
-        (info / "METADATA").write_text(
-            f"Metadata-Version: 2.1\nName: plugin_{name}\nVersion: 1.0\n"
-        )
-        (info / "entry_points.txt").write_text(f"[polytape]\n{name} = plugin_{name}\n")
+        install(tmp_path, name, code)
     return lambda *arguments: python(*arguments, cwd=tmp_path)
 
 
@@ -89,17 +94,19 @@ def test_each_broken_plugin_costs_one_warning_and_shows_in_the_report(installed)
     errors = {
         p["name"]: " ".join(p["errors"]) for p in json.loads(done.stdout)["plugins"] if p["errors"]
     }
-    assert errors.keys() == {"raises", "old", "misspelt", "thief"}
+    assert errors.keys() == {"raises", "old", "misspelt", "thief", "twin", "hookless"}
     assert "no luck" in errors["raises"] and "POLYTAPE_API = 0" in errors["old"]
     assert "polytape_opps" in errors["misspelt"] and "both 'ops' and 'thief'" in errors["thief"]
-    assert len(done.stderr.splitlines()) == 4
+    assert "both 'good' and 'twin'" in errors["twin"]
+    assert len(done.stderr.splitlines()) == 6
+    assert "plugin_raises.py, line 1" in errors["raises"] and "hookimpl" in errors["hookless"]
 
 
 def test_a_plugins_op_conforms_and_its_command_runs(installed, engine):
     done = installed(
         "-m", "polytape", "conform", "--device", engine.device.id, "-k", "softplus/float32"
     )
-    assert "4 passed, 0 failed" in done.stdout, done.stdout
+    assert "6 passed, 0 failed" in done.stdout, done.stdout
     assert installed("-m", "polytape", "hello").stdout == "hello from a plugin\n"
 
 

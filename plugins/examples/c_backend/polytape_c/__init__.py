@@ -1,0 +1,28 @@
+"""A Polytape backend that prints kernels as plain C, and builds them with the system's compiler."""
+
+from __future__ import annotations
+
+import platform
+
+from polytape.plugin import DeviceInfo, KernelDevice, hookimpl
+from polytape_c.compiler import Compiler
+from polytape_c.device import CDevice
+
+POLYTAPE_API = 1
+
+
+class CBackend:
+    name = "c"
+
+    def devices(self) -> list[DeviceInfo]:
+        # A software device is taken only when it is asked for by name.
+        name = f"{platform.machine()} processor"
+        return [DeviceInfo(self.name, 0, name, "software", Compiler().version)]
+
+    def open(self, info: DeviceInfo) -> KernelDevice:
+        return CDevice(Compiler())
+
+
+@hookimpl
+def polytape_backends() -> list[CBackend]:
+    return [CBackend()]

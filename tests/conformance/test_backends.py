@@ -1,0 +1,56 @@
+"""A sample of the suite on each backend. `tox -e exhaustive` runs every case."""
+
+import os
+
+import pytest
+
+from polytape_conformance import suite
+from polytape_conformance.harness import Subject
+from tests.support import KERNEL_BACKENDS, open_engine
+
+# Each op in its main dtype, and each other dtype in ops that treat it in a way of their own.
+QUICK = [
+    "edge/",
+    "engine/",
+    "program/",
+    "float32/fused",
+    "float32/gradient",
+    "/int32/fused",
+    "/bool/fused and not _",
+    "complex64/fused and not log",
+    "/astype/ and replayed",
+    "/floor_divide/ and replayed",
+    "/argsort/ and 64/fused",
+    "/gather/ and fused and not 64",
+    "/nextafter/ and replayed",
+    "/matmul/float16 and not eager",
+    "/matmul/float32",
+    "/sum/float32",
+    "/attention/float32",
+    "/stockham/complex64",
+    "/cumulative_sum/float32",
+    "/any/",
+]
+CASES = os.environ.get("POLYTAPE_TEST_CASES", " or ".join(QUICK))
+PROGRAMS = int(os.environ.get("POLYTAPE_TEST_PROGRAMS", "12"))
+
+
+@pytest.fixture(scope="module", params=KERNEL_BACKENDS)
+def subject(request):
+    open_engine(request.param).close()
+    subject = Subject(request.param)
+    yield subject
+    subject.close()
+
+
+@pytest.mark.parametrize("case", suite.cases(CASES, PROGRAMS), ids=lambda case: case.id)
+def test_the_backend_conforms(subject, case):
+    outcome = suite.run_case(case, subject)
+    if outcome.status == "skipped":
+        pytest.skip(outcome.message)
+    assert outcome.status == "passed", outcome.message
+
+
+def test_the_reference_passes_every_case():
+    outcomes = list(suite.run("", PROGRAMS, "reference"))
+    assert [outcome for outcome in outcomes if outcome.status != "passed"] == []
