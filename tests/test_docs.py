@@ -1,17 +1,11 @@
 import re
-from pathlib import Path
 
 import pytest
 
 import polytape as pt
-from tests.support import python
+from tests.support import ROOT, code_of, python
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
@@ -29,11 +23,13 @@ def test_the_example_program_learns():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in (*PAGES, *ROOT.glob("plugins/examples/*/README.md")):
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 def test_each_public_function_and_class_is_in_the_docs():
     text = " ".join(page.read_text() for page in PAGES)
-    assert not [name for name in pt.__all__ if callable(getattr(pt, name)) and name not in text]
+    for module in (pt, pt.fft, pt.random, pt.nn.functional):
+        names = [name for name in module.__all__ if callable(getattr(module, name))]
+        assert not [name for name in names if not re.search(rf"\b{name}\b", text)]
