@@ -63,6 +63,8 @@ class WgslDialect(Dialect):
         "maximum:f": "select(select(max({0}, {1}), {1}, isnan_{S}({1})), {0}, isnan_{S}({0}))",
         "minimum:f": "select(select(min({0}, {1}), {1}, isnan_{S}({1})), {0}, isnan_{S}({0}))",
         "bitcast": "bitcast<{T}>({0})",
+        "keep:float32": "keep({0})",
+        "keep:float64": "keep64({0})",
         "to_half": "to_half({0})",
         "from_half": "from_half({0})",
         "rint": "round({0})",

@@ -25,14 +25,12 @@ def manual_seed(seed: int) -> None:
 
 
 def _scaled(drawn: Tensor, scale: Any, shift: Any) -> Tensor:
-    if (
-        isinstance(scale, Tensor)
-        or isinstance(shift, Tensor)
-        or not 1e-30 * abs(shift) < abs(scale)
-    ):
+    plain = all(isinstance(x, int | float | np.integer | np.floating) for x in (scale, shift))
+    if not (plain and abs(scale) > 1e-30 * abs(shift)):
         return drawn * scale + shift
-    # A sum and then a product, since devices differ in whether they round `a * b + c` twice.
-    return drawn if (scale, shift) == (1, 0) else (drawn + shift / scale) * scale
+    if (scale, shift) == (1, 0):
+        return drawn
+    return ops.rescale(drawn, offset=float(shift) / float(scale), scale=float(scale))
 
 
 def uniform(shape: int | Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> Tensor:

@@ -86,7 +86,7 @@ def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
     assert without == {
         *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "signbit"),
         *("isnan", "isinf", "isfinite", "argmax", "argmin", "argsort", "searchsorted"),
-        *("positions", "uniform", "uniform_at", "normal"),
+        *("positions", "uniform", "uniform_at", "normal", "rescale"),
         "segment_sums",  # Only scatter_add uses it, and that has a rule of its own.
     }
 

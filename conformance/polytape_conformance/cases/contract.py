@@ -26,7 +26,7 @@ def random_state_in_a_replay(subject: Subject) -> None:
                 lambda: pt.concat(
                     [
                         F.dropout(pt.ones(50)),
-                        pt.random.uniform(50, -0.3, 0.9),
+                        pt.random.uniform(50, -0.3, 0.8),
                         pt.random.integers(50, -3, 1000),
                         pt.random.normal(50, 0.7, 0.3),
                     ]

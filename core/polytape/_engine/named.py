@@ -56,7 +56,8 @@ class NamedTensors(Executor):
         if kind(tensor.dtype) != "f":
             raise DTypeError(f"init_random fills floats, and {name!r} is {tensor.spec}")
         words = [self._tensor(name, word) for word in (*seed_words(seed), np.zeros((), np.uint32))]
-        tensor.assign((call("uniform", *words, shape=tensor.shape) * 2 - 1) * scale)
+        drawn = call("uniform", *words, shape=tensor.shape)
+        tensor.assign(call("rescale", drawn, offset=-0.5, scale=2 * float(scale)))
 
     def _tensor(self, name: str, data: np.ndarray) -> Tensor:
         tensor = Tensor(Spec(data.shape, data.dtype), self._upload(data))

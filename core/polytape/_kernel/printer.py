@@ -68,6 +68,7 @@ class Dialect(ABC):
     GLOBAL: ClassVar[str] = ""  # What marks a pointer to a slot.
     OPS: ClassVar[Mapping[str, str | None]] = {
         "copy": "{0}",
+        "keep": "{0}",  # A float around which arithmetic must not be regrouped.
         "cast": "({T}){0}",
         "select": "{0} ? {1} : {2}",
         "index_add": "{0} + {1}",

@@ -21,6 +21,7 @@ from polytape._base.errors import DTypeError
 from polytape._base.op import Decomposition, Elementwise
 from polytape._engine.engine import Engine, current_engine, open_engines
 from polytape._engine.named import seed_words
+from polytape._kernel.scalar import compute
 from polytape._ops.arguments import check_shape, check_type
 from polytape._ops.gather import gather
 from polytape._ops.ranges import positions
@@ -206,3 +207,27 @@ def _below(key0: Any, key1: Any, counter: Any, position: Any, *, span: int) -> A
 
 _SPANS = {str(span): {"span": span} for span in (1, 10, 3_000_000_019, 2**32, 2**62 + 12345)}
 _integers_at, integers = _generator("integers", _below, _below, _span_dtype, _SPANS)
+
+
+def _rescale_rule(x: Spec, *, offset: float, scale: float) -> Spec:
+    check_type(offset, float)
+    check_type(scale, float)
+    if x.dtype != float32:
+        raise DTypeError(f"takes float32, not {x.dtype}")
+    return x
+
+
+def _rescale_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    if dtype == float32:
+        attrs = {"offset": 2.3, "scale": 0.3}
+        yield op.Sample("plain", (op.random_array(rng, (301,), dtype),), attrs, exact=True)
+
+
+@op.elementwise(
+    reference=lambda x, *, offset, scale: (x.astype(float32) + offset) * scale,
+    rule=_rescale_rule,
+    samples=_rescale_samples,
+)
+def rescale(x: Scalar, *, offset: float, scale: float) -> Scalar:
+    """A sum and then a product, which every device rounds alike, as it does not `a * b + c`."""
+    return compute("keep", "f", x + offset) * scale
