@@ -23,7 +23,7 @@ QUICK = [
     "/argsort/ and 64/fused",
     "/gather/ and fused and not 64",
     "/nextafter/ and replayed",
-    "/matmul/float16 and not eager",
+    "/matmul/float16 and not eager and not candidates",  # llvmpipe takes minutes over the tiles.
     "/matmul/float32",
     "/sum/float32",
     "/attention/float32",
