@@ -15,7 +15,7 @@ from polytape._ops import fourier
 from polytape._ops.arguments import as_axes, as_integer, as_integers, check_choice
 from polytape._ops.creation import asarray
 from polytape._ops.joining import concat, flip, roll
-from polytape._ops.slices import narrowed, padded
+from polytape._ops.slices import narrowed, padded_along
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 
@@ -46,7 +46,7 @@ def _lengths(x: Tensor, s: Sizes, axes: Axes, name: str, *, halved: bool = False
 
 
 def _fitted(x: Tensor, axis: int, n: int) -> Tensor:
-    return padded(x, [(0, n - x.shape[axis]), *[(0, 0)] * (x.ndim - 1 - axis)])
+    return padded_along(x, axis, 0, n - x.shape[axis])
 
 
 def _transform(x: Tensor, lengths: dict[int, int], norm: str, *, inverse: bool) -> Tensor:

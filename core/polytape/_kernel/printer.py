@@ -16,7 +16,7 @@ from polytape._kernel import ir
 
 LANES = "xyzw"
 _ENTRY = "__entry__"
-_FUNCTIONS: tuple[str, ...] = (
+_FUNCTIONS = (
     "exp",
     "log",
     "log1p",
@@ -27,8 +27,9 @@ _FUNCTIONS: tuple[str, ...] = (
     "cos",
     "tanh",
     "erf",
+    "floor",
+    "rint",
 )
-_FUNCTIONS += ("floor", "rint")
 
 
 @dataclass(frozen=True)

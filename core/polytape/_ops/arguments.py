@@ -13,6 +13,8 @@ from polytape._base.errors import ArgumentError, AxisError, DTypeError, ShapeErr
 from polytape._tensor.context import recording
 from polytape._tensor.tensor import Axes, Tensor
 
+Integers = tuple[int, ...]
+
 
 def as_integers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""

@@ -12,7 +12,7 @@ from polytape._base.errors import ShapeError
 from polytape._device import Limits
 from polytape._ops.arguments import check_axes
 from polytape._ops.joining import flip, roll
-from polytape._ops.slices import narrowed, padded
+from polytape._ops.slices import narrowed, padded_along
 from polytape._tape.graph import Graph
 from polytape._templates.fourier import fourier_candidates, radices
 from polytape._tensor.tensor import Tensor
@@ -75,7 +75,7 @@ def fft(x: Tensor, *, axis: int) -> Tensor:
     chirp, response = (
         a.astype(x.dtype).reshape(-1, *[1] * after) for a in (chirp, np.fft.fft(kernel) / size)
     )
-    spectrum = _stockham.apply(padded(x * chirp, [(0, size - n), *[(0, 0)] * after]), axis=axis)
+    spectrum = _stockham.apply(padded_along(x * chirp, axis, 0, size - n), axis=axis)
     convolved = _stockham.apply(mirrored(spectrum * response, axis), axis=axis)
     return narrowed(convolved, axis, slice(n)) * chirp
 

@@ -14,7 +14,6 @@ from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import DTypeError, IndexingError, ShapeError
 from polytape._base.op import Gather
 from polytape._device import Limits
-from polytape._kernel.index import flatten, unflatten
 from polytape._ops.arguments import as_axis, check_axes, check_shape
 from polytape._ops.creation import full
 from polytape._ops.logic import where
@@ -22,6 +21,7 @@ from polytape._ops.ranges import coordinate
 from polytape._ops.shapes import resized
 from polytape._ops.slices import narrowed
 from polytape._tape.graph import Graph
+from polytape._templates.fused import gathered
 from polytape._templates.map import each_element
 from polytape._tensor.dispatch import Operand, as_operand, as_tensor, together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -121,14 +121,10 @@ def _gather_reference(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.nd
 def _lookup(body: Graph, limits: Limits) -> list[k.Candidate]:
     """`gather` in a kernel of its own."""
     command = body.commands[-1]
-    (table, indices), axis = command.operands, command.attrs["axis"]
-    shape = body.values[table].shape
-    before, rows, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
     def element(fused: k.Fused, flat: k.Index) -> k.Scalar:
-        i, which, j = unflatten(flat, (before, body.values[indices].size, after))
-        row = k.index(fused.at(indices, which), rows)
-        return fused.at(table, flatten([i, row, j], (before, rows, after)))
+        _, taken = gathered(body, command, flat, lambda i, rows: k.index(fused.at(*i), rows))
+        return fused.at(*taken)
 
     def visit(fused: k.Fused, flats: list[k.Index]) -> None:
         fused.store(command.result, flats, [element(fused, flat) for flat in flats])

@@ -16,7 +16,7 @@ from polytape._ops.logic import where
 from polytape._ops.scans import cumulative_sum
 from polytape._ops.scatter import scatter, scattered
 from polytape._ops.selection import true_positions
-from polytape._ops.shapes import broadcast_to, moveaxis, resized
+from polytape._ops.shapes import along, broadcast_to, moveaxis, resized
 from polytape._ops.slices import overlaid, overlay, slice_, sliced
 from polytape._tensor.context import recording
 from polytape._tensor.dispatch import Operand, as_operand, together
@@ -169,4 +169,4 @@ def _set_masked(x: Tensor, mask: Tensor, axis: int, fitted: Any, given: Shape) -
     values = fitted(resized(x.shape, axis, count))
     if count != 1:
         values = take_.apply(values, cumulative_sum(mask) - 1, axis=values.ndim - 1 - after)
-    return where(mask.reshape(mask.size, *[1] * after), values, x)
+    return where(along(mask, axis, x.ndim), values, x)

@@ -26,15 +26,13 @@ from polytape._base.dtypes import (
 )
 from polytape._base.errors import ShapeError
 from polytape._base.op import Reduction
-from polytape._ops.arguments import as_axes, check_axes
+from polytape._ops.arguments import Integers, as_axes, check_axes
 from polytape._ops.arithmetic import extremes
 from polytape._ops.casts import widened
 from polytape._ops.logic import where
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
-
-Integers = tuple[int, ...]
 
 _CASES: dict[str, tuple[Shape, Integers]] = {
     "rows": ((5, 67), (1,)),

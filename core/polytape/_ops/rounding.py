@@ -72,6 +72,7 @@ def _nextafter_rule(x1: Spec, x2: Spec, *, dtype: DType) -> Spec:
 
 
 def _nextafter_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    # The suite takes finite differences of a sample named "wide", and these steps would spoil them.
     for sample in op.elementwise_samples(2, dtype=dtype)(rng, dtype):
         yield op.Sample(
             sample.name.replace("wide", "far"), sample.operands, sample.attrs, exact=True

@@ -19,7 +19,7 @@ from polytape._ops.joining import concat, flip
 from polytape._ops.logic import where
 from polytape._ops.reductions import accumulable, factors, host_accumulator
 from polytape._ops.shapes import broadcast_to, resized
-from polytape._ops.slices import narrowed, padded
+from polytape._ops.slices import narrowed, padded_along
 from polytape._tape.graph import Graph
 from polytape._templates.scan import scan_candidates
 from polytape._tensor.dispatch import promoted, together
@@ -66,9 +66,7 @@ def _accumulate(
     x = accumulable(x, dtype)
     axis = as_axis(axis, x.shape, record.name)
     totals = record.apply(x, axis=axis)
-    if initial is None:
-        return totals
-    return padded(totals, [(1, 0), *[(0, 0)] * (x.ndim - 1 - axis)], initial)
+    return totals if initial is None else padded_along(totals, axis, 1, 0, initial)
 
 
 @_cumulative_sum.function

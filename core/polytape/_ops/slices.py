@@ -16,13 +16,11 @@ from polytape._base.dtypes import DType, Shape, Spec, as_array, bool_
 from polytape._base.errors import ShapeError
 from polytape._base.op import Position
 from polytape._kernel.index import unflatten
-from polytape._ops.arguments import check_integers, check_shape
+from polytape._ops.arguments import Integers, check_integers, check_shape
 from polytape._ops.logic import where
 from polytape._ops.shapes import broadcast_to, view_samples
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Index
-
-Integers = tuple[int, ...]
 
 
 def _check_window(whole: Shape, part: Shape, starts: Integers, steps: Integers) -> None:
@@ -89,6 +87,11 @@ def padded(x: Tensor, widths: Sequence[Sequence[int]], value: ArrayLike = 0) -> 
     kept = [range(max(-a, 0), n - max(-b, 0)) for (a, b), n in zip(widths, x.shape, strict=True)]
     places = [range(r.start + a, r.stop + a) for r, (a, _) in zip(kept, widths, strict=True)]
     return overlaid(value, sliced(x, kept), places, shape)
+
+
+def padded_along(x: Tensor, axis: int, before: int, after: int, value: ArrayLike = 0) -> Tensor:
+    """`padded` on one axis."""
+    return padded(x, [(before, after), *[(0, 0)] * (x.ndim - 1 - axis)], value)
 
 
 def _window(ranges: Sequence[range]) -> dict[str, Integers]:

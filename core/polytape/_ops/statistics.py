@@ -11,13 +11,12 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, int32, kind
 from polytape._base.errors import ShapeError
-from polytape._ops.arguments import as_float, check_type
+from polytape._ops.arguments import Integers, as_float, check_type
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import sqrt
 from polytape._ops.logic import isnan, where
 from polytape._ops.ranges import coordinate
 from polytape._ops.reductions import (
-    Integers,
     max,
     min,
     reduced,

@@ -38,17 +38,26 @@ def sources(graph: Graph, command: Command, flat: Index) -> list[Element]:
     """The elements that one element of a pointwise command is made from."""
     lowering = command.op.lowering
     if isinstance(lowering, Gather):
-        (table, indices), axis = command.operands, command.attrs["axis"]
-        shape = graph.values[table].shape
-        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        i, which, j = unflatten(flat, (before, graph.values[indices].size, after))
-        row = Index.symbol(_row_key(graph, command, (indices, which)), shape[axis])
-        return [(indices, which), (table, flatten([i, row, j], (before, shape[axis], after)))]
+        return gathered(
+            graph, command, flat, lambda i, rows: Index.symbol(_row_key(graph, command, i), rows)
+        )
     if isinstance(lowering, IndexMap) and lowering.source is not None:
         shape = graph.values[command.operands[0]].shape
         index = unflatten(flat, graph.values[command.result].shape)
         flat = flatten(lowering.source(index, shape, **command.attrs), shape)
     return [(operand, flat) for operand in command.operands]
+
+
+def gathered(
+    graph: Graph, gather: Command, flat: Index, row: Callable[[Element, int], Index]
+) -> list[Element]:
+    """The index and the table's element behind one result. `row` gives the slice that it picks."""
+    (table, indices), axis = gather.operands, gather.attrs["axis"]
+    shape = graph.values[table].shape
+    before, rows, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    i, which, j = unflatten(flat, (before, graph.values[indices].size, after))
+    place = flatten([i, row((indices, which), rows), j], (before, rows, after))
+    return [(indices, which), (table, place)]
 
 
 def _row_key(graph: Graph, gather: Command, index: Element) -> tuple[Element, int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from polytape._base.dtypes import DType, int32, kind, named, uint32
+from polytape._base.dtypes import DType, int32, kind, uint32, uint64
 from polytape._device import Limits
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
@@ -49,7 +49,7 @@ def _key(x: Scalar, descending: bool) -> Scalar:
 
 
 def _key_dtype(dtype: DType) -> DType:
-    return named("u8") if dtype.itemsize == 8 else uint32
+    return uint64 if dtype.itemsize == 8 else uint32
 
 
 def _candidate(body: Graph, lines: Lines, run: int, limits: Limits) -> Candidate:

@@ -10,7 +10,7 @@ import numpy as np
 
 from polytape import kernel as k
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, bool_, uint32
+from polytape._base.dtypes import DType, Shape, Spec, bool_, kind, uint32
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._device import Limits
 from polytape._kernel.index import flatten, unflatten
@@ -190,7 +190,7 @@ def scaled_dot_product_attention(
     if keys.ndim > 1 and not keys.shape[-2]:
         return q @ _spread(keys, q).mT @ _spread(v, q)
     masks = [] if attn_mask is None else [together(q, attn_mask)[1]]
-    masks = [mask.astype(q.dtype) if mask.dtype.kind in "fV" else mask for mask in masks]
+    masks = [mask.astype(q.dtype) if kind(mask.dtype) == "f" else mask for mask in masks]
     scale = max((*q.shape[-1:], 1)) ** -0.5 if scale is None else as_float(scale, "scale")
     words = next_draw(q) if dropout else []
     return _attention.apply(

@@ -11,14 +11,13 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32
 from polytape._base.errors import ArgumentError, ShapeError
-from polytape._ops.arguments import check_integers, check_shape, check_type
+from polytape._ops.arguments import Integers, check_integers, check_shape, check_type
 from polytape._ops.arithmetic import extremes
 from polytape._ops.casts import in_float32
 from polytape._ops.gather import NOWHERE, gather, take_along_axis
 from polytape._ops.logic import isnan, where
 from polytape._ops.nn.windows import (
     Grid,
-    Integers,
     Sizes,
     overlap_add,
     per_axis,
@@ -26,6 +25,7 @@ from polytape._ops.nn.windows import (
     with_batch,
 )
 from polytape._ops.ranges import coordinate
+from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -156,7 +156,7 @@ def _grid(
     # One more window if elements are left over, unless it would begin in the padding at the end.
     after = []
     for n, pad, extent, step in zip(plane, grid.before, grid.extents, grid.strides, strict=True):
-        last = -(-(n + 2 * pad - extent) // step) * step
+        last = ceil_div(n + 2 * pad - extent, step) * step
         after.append(last + extent - n - pad if 0 <= last < n + pad else pad)
     return grid._replace(after=tuple(after))
 
@@ -243,7 +243,7 @@ def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
     plane, rank = x.shape[-len(shape) :], len(shape)
     if not any(np.mod(plane, shape)):
         sizes = tuple(np.floor_divide(plane, shape).tolist())
-        grid = Grid(sizes, sizes, (1,) * rank, (0,) * rank, (0,) * rank)
+        grid = Grid.unpadded(sizes, sizes, (1,) * rank)
         if largest:
             return max_pool(x, **grid.attrs)
         bins = x.reshape(

@@ -12,7 +12,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import Shape, Spec, int32
 from polytape._base.errors import ArgumentError, ShapeError
-from polytape._ops.arguments import as_integers, check_integers, check_shape
+from polytape._ops.arguments import Integers, as_integers, check_integers, check_shape
 from polytape._ops.casts import in_float32
 from polytape._ops.gather import gather
 from polytape._ops.logic import where
@@ -23,7 +23,6 @@ from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Index
 
-Integers = tuple[int, ...]
 Sizes = int | Sequence[int]
 
 
@@ -47,6 +46,10 @@ class Grid(NamedTuple):
         )
         pads = per_axis(padding, rank, f"{name}: the padding", 0)
         return Grid(sizes, strides, dilations, pads, pads)
+
+    @staticmethod
+    def unpadded(sizes: Integers, strides: Integers, dilations: Integers) -> Grid:
+        return Grid(sizes, strides, dilations, (0,) * len(sizes), (0,) * len(sizes))
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -123,17 +126,13 @@ def with_batch(x: Tensor, rank: int, name: str) -> Tensor:
 
 
 def _slide_rule(x: Spec, *, sizes: Integers, strides: Integers, dilations: Integers) -> Spec:
-    counts = _unpadded(sizes, strides, dilations).counts(x.shape)
+    counts = Grid.unpadded(sizes, strides, dilations).counts(x.shape)
     return Spec((*x.shape[: -len(sizes)], *sizes, *counts), x.dtype)
-
-
-def _unpadded(sizes: Integers, strides: Integers, dilations: Integers) -> Grid:
-    return Grid(sizes, strides, dilations, (0,) * len(sizes), (0,) * len(sizes))
 
 
 @op.index_map(
     rule=_slide_rule,
-    reference=lambda x, **grid: _unpadded(**grid).host_windows(x),
+    reference=lambda x, **grid: Grid.unpadded(**grid).host_windows(x),
     samples=view_samples(
         ((2, 7, 9), {"sizes": (2, 3), "strides": (2, 1), "dilations": (1, 3)}),
         ((12,), {"sizes": (4,), "strides": (4,), "dilations": (1,)}),
@@ -155,7 +154,7 @@ def windows(x: Tensor, grid: Grid, fill: Any = 0) -> Tensor:
 
 @_slide.gradient
 def _(grad: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    return overlap_add(grad, shape=x.shape[-len(attrs["sizes"]) :], **_unpadded(**attrs).attrs)
+    return overlap_add(grad, shape=x.shape[-len(attrs["sizes"]) :], **Grid.unpadded(**attrs).attrs)
 
 
 def _overlap_rule(x: Spec, *, shape: Shape, **attrs: Any) -> Spec:
