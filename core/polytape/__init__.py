@@ -2,10 +2,11 @@
 
 # The lists of names are wrapped by hand.
 # fmt: off
+import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
-from polytape import fft, kernel, nn, op, optim, random
+from polytape import fft, kernel, op, random
 from polytape._base.dtypes import bool_ as bool
 from polytape._base.dtypes import (
     complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16,
@@ -13,9 +14,9 @@ from polytape._base.dtypes import (
 )
 from polytape._base.dtypes import named as _named
 from polytape._base.errors import (
-    ArgumentError, AxisError, CompileError, DeviceError, DTypeError, GradientError, IndexingError,
-    OutOfMemoryError, PluginError, PolytapeError, RecordingError, ShapeError, TapeError,
-    UnknownNameError, UnsupportedError,
+    ArgumentError, AxisError, CheckpointError, CompileError, DeviceError, DTypeError,
+    GradientError, IndexingError, OutOfMemoryError, PluginError, PolytapeError, RecordingError,
+    ShapeError, TapeError, UnknownNameError, UnsupportedError,
 )
 from polytape._engine.devices import devices
 from polytape._engine.engine import Engine, current_engine, use
@@ -64,7 +65,10 @@ from polytape._ops.shapes import (
 )
 from polytape._ops.sorting import argsort, isin, searchsorted, sort, topk
 from polytape._ops.statistics import argmax, argmin, mean, std, var
+from polytape._stored.checkpoint import load_checkpoint, save_checkpoint
+from polytape._stored.tensors import load_safetensors, save_safetensors
 from polytape._tape.tape import Tape
+from polytape._tensor.autocast import autocast
 from polytape._tensor.context import no_grad
 from polytape._tensor.grad import grad
 from polytape._tensor.methods import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
@@ -77,39 +81,45 @@ __array_api_version__ = _ARRAY_API_VERSIONS[-1]
 newaxis = None
 
 __all__ = [
-    "ArgumentError", "AxisError", "CompileError", "DTypeError", "DeviceError", "Engine",
-    "GradientError", "IndexingError", "OutOfMemoryError", "PluginError", "PolytapeError", "Program",
-    "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
+    "ArgumentError", "AxisError", "CheckpointError", "CompileError", "DTypeError", "DeviceError",
+    "Engine", "GradientError", "IndexingError", "OutOfMemoryError", "PluginError", "PolytapeError",
+    "Program", "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
     "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
-    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bfloat16",
-    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
-    "ceil", "clip", "complex128", "complex64", "concat", "conj", "copysign", "cos", "cosh",
-    "count_nonzero", "cumulative_prod", "cumulative_sum", "current_engine", "devices", "diff",
-    "divide", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1",
-    "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor", "floor_divide",
-    "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal", "hypot", "iinfo",
-    "imag", "inf", "int16", "int32", "int64", "int8", "isdtype", "isfinite", "isin", "isinf",
-    "isnan", "jit", "kernel", "less", "less_equal", "linspace", "load", "log", "log10", "log1p",
-    "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "manual_seed",
-    "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum",
-    "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero",
-    "not_equal", "ones", "ones_like", "op", "optim", "pad", "permute_dims", "pi", "positive", "pow",
-    "prod", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll",
-    "round", "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "sqrt",
-    "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan",
-    "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "uint16", "uint32", "uint64",
-    "uint8", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "use",
-    "var", "vecdot", "where", "zeros", "zeros_like",
+    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",
+    "bfloat16", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "can_cast", "ceil", "clip", "complex128", "complex64", "concat", "conj",
+    "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum",
+    "current_engine", "devices", "diff", "divide", "e", "einsum", "empty", "empty_like", "equal",
+    "erf", "exp", "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32",
+    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater",
+    "greater_equal", "hypot", "iinfo", "imag", "inf", "int16", "int32", "int64", "int8", "isdtype",
+    "isfinite", "isin", "isinf", "isnan", "jit", "kernel", "less", "less_equal", "linspace", "load",
+    "load_checkpoint", "load_safetensors", "log", "log10", "log1p", "log2", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "manual_seed", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
+    "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "not_equal",
+    "ones", "ones_like", "op", "optim", "pad", "permute_dims", "pi", "positive", "pow", "prod",
+    "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll",
+    "round", "save_checkpoint", "save_safetensors", "scatter_add", "searchsorted", "sign",
+    "signbit", "sin", "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract",
+    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu",
+    "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values", "unstack", "use", "var", "vecdot", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 
 
 if _typing.TYPE_CHECKING:
+    from polytape import nn, optim
+
     bfloat16 = _named("bfloat16")
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "bfloat16":  # Its package is imported only when it is needed.
+        """These are imported only when they are needed."""
+        if name in ("nn", "optim"):
+            return _importlib.import_module(f"polytape.{name}")
+        if name == "bfloat16":
             return _named(name)
         raise AttributeError(f"module 'polytape' has no attribute {name!r}")

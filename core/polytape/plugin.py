@@ -13,6 +13,7 @@ from polytape._device import (
     Window,
 )
 from polytape._engine.hooks import API_VERSION, hookimpl
+from polytape._engine.procedure import Procedure
 from polytape._kernel.ir import Kernel, Let, Local, Name, Slot
 from polytape._kernel.printer import Dialect, Source
 from polytape._tape.graph import Command, Graph, GraphBuilder
@@ -39,6 +40,7 @@ __all__ = [
     "Limits",
     "Local",
     "Name",
+    "Procedure",
     "Replay",
     "Slot",
     "Source",

@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import as_dtype, int32, kind, named, widened
+from polytape._base.dtypes import Spec, as_array, as_dtype, int32, kind, named, uint32, widened
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError
+from polytape._engine.engine import Engine, current_engine
+from polytape._engine.named import seed_words
 from polytape._ops import random as ops
 from polytape._ops.arguments import as_integer, as_integers
 from polytape._tensor import context
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.tensor import ArrayLike, Tensor
 
-__all__ = ["integers", "manual_seed", "normal", "uniform"]
+__all__ = ["get_rng_state", "integers", "manual_seed", "normal", "set_rng_state", "uniform"]
+
+Seed = int | Tensor | None  # With one, the numbers depend on it alone, and no state moves on.
 
 
 def manual_seed(seed: int) -> None:
@@ -22,6 +26,32 @@ def manual_seed(seed: int) -> None:
     if context.recording.get() is not None:
         raise RecordingError("manual_seed would not be replayed: call it outside the jit function")
     ops.restart(seed)
+
+
+def get_rng_state(device: Engine | None = None) -> np.ndarray:
+    """The three uint32 words that decide the next numbers of an engine, by default the current."""
+    return np.array([word.numpy() for word in ops.state_of(device or current_engine())])
+
+
+def set_rng_state(new_state: ArrayLike, device: Engine | None = None) -> None:
+    """Go on from where `get_rng_state` was called, on that or any other engine."""
+    words = as_array(new_state)
+    if (words.shape, words.dtype) != ((3,), uint32):
+        raise DTypeError(f"a random state is uint32[3], not {Spec(words.shape, words.dtype)}")
+    for tensor, word in zip(ops.state_of(device or current_engine()), words, strict=True):
+        tensor.assign(word)
+
+
+def _draw(seed: Seed) -> Sequence[ArrayLike]:
+    """The engine's next draw, or the first that follows `manual_seed(seed)`."""
+    if seed is None:
+        return ops.next_draw()
+    if not isinstance(seed, Tensor):
+        return *seed_words(seed), np.uint32(0)
+    if seed.ndim or kind(seed.dtype) not in "ui":
+        raise DTypeError(f"a seed is one integer, not {seed.spec}")
+    wide = seed.astype(widened(seed.dtype))
+    return wide.astype(uint32), (wide >> 16 >> 16).astype(uint32), np.uint32(0)
 
 
 def _scaled(drawn: Tensor, scale: Any, shift: Any) -> Tensor:
@@ -33,21 +63,27 @@ def _scaled(drawn: Tensor, scale: Any, shift: Any) -> Tensor:
     return ops.rescale(drawn, offset=float(shift) / float(scale), scale=float(scale))
 
 
-def uniform(shape: int | Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> Tensor:
+def uniform(
+    shape: int | Sequence[int] = (), low: float = 0.0, high: float = 1.0, *, seed: Seed = None
+) -> Tensor:
     """float32 numbers spread evenly from `low` up to `high`."""
     sizes = as_integers(shape, "uniform: the shape")
-    return _scaled(ops.uniform(*ops.next_draw(), shape=sizes), high - low, low)
+    return _scaled(ops.uniform(*_draw(seed), shape=sizes), high - low, low)
 
 
-def normal(shape: int | Sequence[int] = (), mean: float = 0.0, std: float = 1.0) -> Tensor:
+def normal(
+    shape: int | Sequence[int] = (), mean: float = 0.0, std: float = 1.0, *, seed: Seed = None
+) -> Tensor:
     """float32 numbers from a normal distribution."""
     sizes = as_integers(shape, "normal: the shape")
     if not isinstance(std, Tensor) and not std >= 0:
         raise ArgumentError(f"normal: std cannot be negative, and is {std}")
-    return _scaled(ops.normal(*ops.next_draw(), shape=sizes), std, mean)
+    return _scaled(ops.normal(*_draw(seed), shape=sizes), std, mean)
 
 
-def integers(shape: int | Sequence[int], low: int, high: int, *, dtype: Any = int32) -> Tensor:
+def integers(
+    shape: int | Sequence[int], low: int, high: int, *, dtype: Any = int32, seed: Seed = None
+) -> Tensor:
     """Integers spread evenly from `low` up to, and without, `high`."""
     sizes, dtype = as_integers(shape, "integers: the shape"), as_dtype(dtype)
     low, high = as_integer(low, "integers: low"), as_integer(high, "integers: high")
@@ -58,5 +94,5 @@ def integers(shape: int | Sequence[int], low: int, high: int, *, dtype: Any = in
             f"integers: from {low} up to {high} is not a range of 1 to 2**63 - 1 numbers of {dtype}"
         )
     unsigned = named(f"u{widened(dtype).itemsize}")
-    offsets = ops.integers(*ops.next_draw(), shape=sizes, span=high - low).astype(unsigned)
+    offsets = ops.integers(*_draw(seed), shape=sizes, span=high - low).astype(unsigned)
     return (offsets + low % 2 ** (8 * unsigned.itemsize)).astype(dtype)

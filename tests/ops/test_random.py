@@ -88,3 +88,13 @@ def test_rope_turns_pairs_by_their_position(interleaved):
     found = F.rope(x, 7, base=100, interleaved=interleaved).numpy()
     close(found[..., pairs[0]], a * np.cos(angles) - b * np.sin(angles))
     close(found[..., pairs[1]], b * np.cos(angles) + a * np.sin(angles))
+
+
+@pytest.mark.parametrize("seed", [np.int8(-3), np.int32(-3), np.uint32(2**31), np.int64(2**40 + 1)])
+def test_a_seed_alone_decides_a_draw_and_moves_no_state(seed):
+    pt.manual_seed(seed)
+    state = pt.random.get_rng_state()
+    draws = [pt.random.normal(5, seed=given).tolist() for given in (int(seed), pt.asarray(seed))]
+    assert draws[0] == draws[1] == pt.random.normal(5).tolist() != pt.random.normal(5).tolist()
+    pt.random.set_rng_state(state)
+    assert pt.random.normal(5).tolist() == draws[0]

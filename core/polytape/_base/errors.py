@@ -35,6 +35,10 @@ class TapeError(PolytapeError, ValueError):
     """A tape is damaged, inconsistent, or uses an op that is not registered."""
 
 
+class CheckpointError(PolytapeError, ValueError):
+    """A checkpoint or a safetensors file is damaged, or does not fit what it is loaded into."""
+
+
 class RecordingError(PolytapeError, RuntimeError):
     """Something was done that a recording cannot replay."""
 

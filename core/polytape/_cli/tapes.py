@@ -8,22 +8,32 @@ from typing import Annotated, Any
 
 import typer
 
+from polytape._base.errors import ArgumentError, TapeError
 from polytape._engine.engine import Engine
 from polytape._engine.extensions import load
+from polytape._engine.plugins import installed
 from polytape._engine.program import Program
 from polytape._tape.tape import Tape
 from polytape.console import DeviceOption, JsonOption, print_json, print_table
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A tape.")],
+    file: Annotated[Path, typer.Argument(help="A tape, or a file of commands.")],
     device: DeviceOption = None,
     source: Annotated[bool, typer.Option("--source", help="Show each kernel's source.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Decode a tape. With --device, --source or --profile, compile it and list its kernels too."""
-    tape = load(file)
+    try:
+        tape = load(file)
+    except TapeError:
+        found = next(filter(None, (show(file) for show in installed().found["inspectors"])), None)
+        if found is None:
+            raise
+        if device or source or profile:
+            raise ArgumentError(f"{file} can be listed, but only a tape has kernels") from None
+        return print_json(found[1]) if as_json else typer.echo(found[0])
     report = _describe(tape)
     if device or source or profile:
         with Engine(device) as engine:

@@ -56,7 +56,7 @@ def decompose(graph: Graph, limits: Limits) -> Graph:
     builder = expander.builder
     new = {value: builder.value(graph.values[value]) for value in graph.inputs}
     new |= {value: builder.constant(array) for value, array in graph.constants.items()}
-    with context.setting(context.recording, expander), context.no_grad():
+    with context.setting(context.recording, expander), context.as_written():
         for command in graph.commands:
             operands = [expander.tensor(new[value]) for value in command.operands]
             specs = [graph.values[value] for value in command.results]

@@ -7,9 +7,9 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -40,6 +40,7 @@ from polytape._tensor.tensor import ArrayLike, Tensor
 
 log = logging.getLogger("polytape")
 
+T = TypeVar("T")
 _open: weakref.WeakSet[Engine] = weakref.WeakSet()
 _opening = threading.RLock()
 _RESHAPE = IndexMap(None)
@@ -79,6 +80,7 @@ class Engine(NamedTensors):
         self.limits = _overridden(self._memory.limits, limits or {})
         self._pool = Pool(self._memory, self.limits, pool_bytes)
         self._eager: Lru[object, Runner] = Lru(cache_size)
+        self._kept: Lru[object, Any] = Lru(cache_size)
         self._interpret = opened.run if isinstance(opened, TapeDevice) else interpret
         self._target = None
         if not isinstance(opened, TapeDevice):
@@ -141,10 +143,17 @@ class Engine(NamedTensors):
         with self._guard():
             self._memory.synchronize()
 
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For plugins: what `make` gave for this key, kept within `cache_size` like a kernel."""
+        with self._guard():
+            found = self._kept.get(key)
+            return self._kept.put(key, make()) if found is None else found
+
     def clear_caches(self) -> None:
         """Drop the kept kernels and eager ops, and give pooled memory back to the driver."""
         with self._guard():
             self._eager.clear()
+            self._kept.clear()
             if self._target is not None:
                 self._target.kernels.clear()
             self._pool.release_cached()

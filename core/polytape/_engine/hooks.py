@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -47,6 +48,12 @@ def polytape_passes() -> Iterable[Callable[[Graph], Graph]]:
 @hookspec
 def polytape_importers() -> Iterable[tuple[str, Callable[..., Any]]]:
     """Pairs of a file suffix, such as `.onnx`, and a function from a path to a tape."""
+    return ()
+
+
+@hookspec
+def polytape_inspectors() -> Iterable[Callable[[Path], tuple[str, dict[str, Any]] | None]]:
+    """For `polytape inspect` of a file that is no tape: its text and its JSON, or None."""
     return ()
 
 

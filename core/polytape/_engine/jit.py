@@ -111,7 +111,8 @@ class Jit:
                 kinds.append((x.spec, engine, same, x._requires_grad, x._origin is None))
             else:
                 kinds.append((x.shape, x.dtype))
-        key = (tree, tuple(kinds), context.grad_enabled.get(), engine or current.chosen())
+        modes = context.grad_enabled.get(), context.half_dtype.get()
+        key = (tree, tuple(kinds), modes, engine or current.chosen())
         try:
             entries = self._entries.get(key) or []
         except TypeError as error:

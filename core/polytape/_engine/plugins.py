@@ -29,6 +29,7 @@ _KINDS: dict[str, tuple[Callable[[Any], str], bool]] = {
     "candidates": (lambda function: function.__name__, True),
     "passes": (lambda function: function.__name__, True),
     "importers": (lambda pair: pair[0], False),
+    "inspectors": (lambda function: function.__name__, True),
     "commands": (lambda function: function.__name__, False),
 }
 

@@ -44,6 +44,7 @@ class Recording:
             assert isinstance(engine, Engine)
             self.engine = engine
             self._watches, self._touched = list(recorder.watches.values()), recorder.touched
+            self._effects = list(recorder.effects.values())
         finally:
             recorder.close()
         self._conditions = self._situation(arguments)
@@ -147,6 +148,8 @@ class Recording:
         results = list(map(Tensor, self._outputs, runner.run(arguments, state)))
         for position in self._grads_dropped:
             tied[position]._grad = None
+        for owner, name, value in self._effects:
+            vars(owner)[name] = value
         old = [(tied[position], tied[position]._origin) for position in self._cut]
         if tie:
             tie([*results, *(tied[position] for position in self._retied)])

@@ -106,7 +106,7 @@ class Runner:
     def addresses(self, ports: Sequence[Storage]) -> Callable[[int], Address]:
         """Where each place is, with these storages. Call it before reading their blocks."""
         if self._slab:
-            gather([ports[port] for port in self._slab], self.engine.limits.alignment)
+            gather([ports[port] for port in self._slab], self.engine.limits)
         plan = self.schedule.memory
         blocks = {place: storage.block for place, storage in zip(self._ports, ports, strict=False)}
         blocks |= {place: storage.block for place, storage in self._constants.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._compiler.lower import padded
-from polytape._device import Window
+from polytape._device import Limits, Window
 from polytape._engine.pool import Block
 from polytape._tensor.context import Data
 from polytape._tensor.tensor import Tensor
@@ -28,8 +29,9 @@ class Storage(Data):
     program, whose prepared replays last for as long as its address does.
     """
 
-    __slots__ = ("block", "nbytes", "resident", "slab", "version")
+    __slots__ = ("__weakref__", "block", "members", "nbytes", "resident", "slab", "version")
     executor: Engine
+    members: weakref.WeakSet[Storage]  # Of a slab: all that have been in it.
 
     def __init__(self, engine: Engine, nbytes: int) -> None:
         self.executor, self.holders = engine, 0
@@ -77,17 +79,29 @@ def prepare_to_write(tensors: Iterable[Tensor]) -> None:
             storage.executor._memory.copy([(old.window, storage.window)])
             old.block, storage.block = storage.block, old.block
             old.slab, storage.slab, old.resident = None, old.slab, False
+            if storage.slab is not None:
+                storage.slab.members.add(storage)
             tensor._hold(storage)
         storage.version, storage.resident = next(_versions), True
 
 
-def gather(storages: Sequence[Storage], alignment: int) -> None:
-    """Move the storages into one new slab, unless they are in one already."""
-    if all(storage.slab is not None and storage.slab is storages[0].slab for storage in storages):
+def gather(storages: Sequence[Storage], limits: Limits) -> None:
+    """Move the storages into one new slab, unless they are in one already.
+
+    Their neighbours come along if there is room. Else two programs that share a part of their
+    state would take it from each other at every run.
+    """
+    slabs = {storage.slab for storage in storages}
+    if len(slabs) == 1 and None not in slabs:
         return
-    storages, engine = list(dict.fromkeys(storages)), storages[0].executor
-    sizes = [padded(storage.nbytes, alignment) for storage in storages]
+    others = [s for slab in slabs if slab is not None for s in slab.members if s.slab is slab]
+    for group in ([*storages, *others], storages):
+        storages, engine = list(dict.fromkeys(group)), group[0].executor
+        sizes = [padded(storage.nbytes, limits.alignment) for storage in storages]
+        if sum(sizes) <= min(limits.binding_bytes, limits.buffer_bytes):
+            break
     slab = Storage(engine, sum(sizes))
+    slab.members = weakref.WeakSet(storages)
     blocks = [
         Block(slab.block.buffer, offset, slab.nbytes)
         for offset in itertools.accumulate(sizes[:-1], initial=0)

@@ -12,6 +12,7 @@ from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_axes, as_axis, as_integer
 from polytape._ops.casts import widened
 from polytape._ops.shapes import broadcast_to, moveaxis, permute_dims
+from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -75,6 +76,7 @@ def _diagonals(term: _Term) -> _Term:
     return term
 
 
+@casts_to_half
 def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     """The sum of products that the subscripts describe, as in `"bij,jk->bik"`.
 
@@ -118,6 +120,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     return terms[0].only({*wanted}).grouped(*([label] for label in wanted)).astype(tensors[0].dtype)
 
 
+@casts_to_half
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: Any = 2) -> Tensor:
     """The sum of products over the last `axes` of `x1` and the first of `x2`, or over two lists."""
     a, b = together(*promoted(x1, x2))
@@ -137,6 +140,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: Any = 2) -> Tensor:
     return _contract(left, right, {*left.labels} ^ {*right.labels}).x
 
 
+@casts_to_half
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The dot products along an axis, with `x1` conjugated. The other axes broadcast."""
     a, b = (moveaxis(x, as_axis(axis, x.shape, "vecdot"), -1) for x in together(*promoted(x1, x2)))

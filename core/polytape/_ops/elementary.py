@@ -14,6 +14,7 @@ from polytape import op
 from polytape._base.dtypes import DType, kind
 from polytape._ops.arithmetic import hypot
 from polytape._ops.logic import where
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import apply_promoted, as_tensor, promoted
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Scalar
@@ -71,6 +72,8 @@ erf = _function(
     lambda g, x, y: g * exp(-x * x) * (2 / math.sqrt(math.pi)),
     kinds="f",
 )
+for _steep in (exp, expm1, log, log1p, log2, log10, sinh, cosh, tan, asin, acos):
+    _steep.function(casts_to_float32(_steep._function or _steep.apply))
 atan2 = op.elementwise(reference=np.arctan2)(k.atan2)
 
 
@@ -121,6 +124,7 @@ def _pow(x1: Scalar, x2: Scalar) -> Scalar:
 
 
 @_pow.function
+@casts_to_float32
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative power is truncated, and so is mostly 0."""
     if isinstance(x2, int | float) and x2 in (2, 3):

@@ -21,13 +21,14 @@ from polytape._ops.arguments import (
     check_choice,
     check_integers,
 )
-from polytape._ops.creation import zeros
+from polytape._ops.creation import zeros, zeros_like
 from polytape._ops.gather import gather
 from polytape._ops.shapes import broadcast_to, expand_dims, resized, view_samples
 from polytape._ops.slices import narrowed, overlaid, padded, sliced
 from polytape._tape.graph import Graph
 from polytape._templates.join import join_candidates
-from polytape._tensor.dispatch import as_operand, as_tensor, promoted, together
+from polytape._tensor.context import grad_enabled
+from polytape._tensor.dispatch import as_operand, as_tensor, promoted, together, track
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 from polytape.kernel import Candidate, Index
 
@@ -117,7 +118,17 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis."""
     x = as_tensor(x)
     axis = as_axis(axis, x.shape, "unstack")
-    return tuple(narrowed(x, axis, slice(i, i + 1)).squeeze(axis) for i in range(x.shape[axis]))
+    whole = x.detach()
+    slices = [narrowed(whole, axis, slice(i, i + 1)).squeeze(axis) for i in range(x.shape[axis])]
+
+    # One stack of all the gradients, where each slice's own would be as large as the whole.
+    def pull(incoming: list[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
+        nothing = zeros_like(next(grad for grad in incoming if grad is not None))
+        return [stack([nothing if grad is None else grad for grad in incoming], axis=axis)]
+
+    if grad_enabled.get() and x.requires_grad:
+        track(slices, [x._live()], pull).lasting = True  # Each slice may have its own backward().
+    return tuple(slices)
 
 
 def flip(x: ArrayLike, /, *, axis: Axes = None) -> Tensor:

@@ -12,6 +12,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, is_half, kind
 from polytape._base.errors import ShapeError
 from polytape._base.op import Contraction
+from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -57,6 +58,7 @@ _matmul = op.Op("matmul", _matmul_rule, _matmul_reference, Contraction(), _matmu
 
 
 @_matmul.function
+@casts_to_half
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
     a, b = together(*promoted(x1, x2))
@@ -112,6 +114,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @_linear.function
+@casts_to_half
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     return _linear.apply(*promoted(input, weight, *([] if bias is None else [bias])))

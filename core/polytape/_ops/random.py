@@ -42,14 +42,18 @@ def restart(seed: int) -> None:
             tensor.assign(word)
 
 
+def state_of(engine: Engine) -> list[Tensor]:
+    """The key's two words and the counter of the engine's next draw."""
+    if not engine._random:
+        engine._random = [engine._tensor(*pair) for pair in zip(_NAMES, _start, strict=True)]
+    return engine._random
+
+
 def next_draw(beside: Tensor | None = None) -> list[Tensor]:
     """The words of a fresh draw, on a tensor's engine or else the current one."""
     recorder = context.recording.get()
     engine: Any = recorder.engine if recorder else None if beside is None else beside.device
-    engine = engine if isinstance(engine, Engine) else current_engine()
-    if not engine._random:
-        engine._random = [engine._tensor(*pair) for pair in zip(_NAMES, _start, strict=True)]
-    *key, counter = engine._random
+    *key, counter = state_of(engine if isinstance(engine, Engine) else current_engine())
     words = [*key, counter.detach()]
     counter += 1
     return words

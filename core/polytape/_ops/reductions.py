@@ -31,6 +31,7 @@ from polytape._ops.arithmetic import extremes
 from polytape._ops.casts import widened
 from polytape._ops.logic import where
 from polytape._ops.shapes import broadcast_to
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 
@@ -121,6 +122,7 @@ _sum = op.Op(
 
 
 @_sum.function
+@casts_to_float32
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools and narrow integers are counted in 32 bits."""
     return reduced(_sum, accumulable(x, dtype), axis, keepdims)
@@ -190,6 +192,7 @@ _prod = op.Op(
 
 
 @_prod.function
+@casts_to_float32
 def prod(
     x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False
 ) -> Tensor:

@@ -22,6 +22,7 @@ from polytape._ops.shapes import broadcast_to, resized
 from polytape._ops.slices import narrowed, padded_along
 from polytape._tape.graph import Graph
 from polytape._templates.scan import scan_candidates
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Candidate
@@ -70,6 +71,7 @@ def _accumulate(
 
 
 @_cumulative_sum.function
+@casts_to_float32
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -105,6 +107,7 @@ def _cumulative_prod(body: Graph, limits: Limits) -> list[Candidate]:
 
 
 @_cumulative_prod.function
+@casts_to_float32
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:

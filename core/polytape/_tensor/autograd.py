@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from polytape._base.errors import GradientError
-from polytape._tensor.context import no_grad
+from polytape._tensor.context import as_written
 
 if TYPE_CHECKING:
     from polytape._tensor.tensor import Tensor
@@ -82,7 +82,7 @@ def gradients(
         earlier = sums.get(key(edge))
         sums[key(edge)] = gradient if earlier is None else earlier + gradient
 
-    with no_grad():
+    with as_written():
         for edge, seed in seeds:
             add(edge, seed)
         for node in reversed(nodes):

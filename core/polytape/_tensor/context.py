@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from polytape._base.dtypes import Spec
+from polytape._base.dtypes import DType, Spec
 from polytape._base.op import Attrs, Op
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ recording: ContextVar[Recorder | None] = ContextVar("recording", default=None)
 # The executor of the operands whose gradient rule is running, which need not be the current one.
 nearby: ContextVar[Executor | None] = ContextVar("nearby", default=None)
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
+half_dtype: ContextVar[DType | None] = ContextVar("half_dtype", default=None)  # Of `autocast`.
 
 
 def executor() -> Executor:
@@ -77,7 +78,21 @@ def no_grad() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def as_written() -> Iterator[None]:
+    """For the code behind ops and gradients, which neither tracks gradients nor is autocast."""
+    with setting(grad_enabled, False), setting(half_dtype, None):
+        yield
+
+
 def watch(owner: object, name: str) -> None:
     """Make a recording in progress hold only for as long as this attribute stays as it is."""
-    if (recorder := recording.get()) is not None:
+    if (recorder := recording.get()) is not None and (id(owner), name) not in recorder.effects:
         recorder.watches.setdefault((id(owner), name), (owner, name, getattr(owner, name)))
+
+
+def set_in_replays(owner: object, name: str, value: object) -> None:
+    """Set an attribute, now and after each replay of a recording in progress."""
+    if (recorder := recording.get()) is not None:
+        recorder.effects[id(owner), name] = (owner, name, value)
+    setattr(owner, name, value)

@@ -58,6 +58,8 @@ class Recorder:
         self.engine: Executor | None = None
         self.builder = GraphBuilder()
         self.watches: dict[tuple[int, str], tuple[object, str, object]] = {}
+        # Attributes that the function sets, such as `training`, and that each replay sets again.
+        self.effects: dict[tuple[int, str], tuple[object, str, object]] = {}
         self.captured: list[Link] = []
         self.touched: dict[int, Tensor] = {}
         self.open = True
@@ -122,7 +124,8 @@ class Recorder:
     def close(self) -> None:
         """Stand-ins that escaped stay tied to this recorder, which must not pin real tensors."""
         self.open = False
-        self.captured, self.touched, self.watches, self._links = [], {}, {}, {}
+        self.captured, self.touched, self._links = [], {}, {}
+        self.watches, self.effects = {}, {}
 
     def _check_owner(self, tensor: Tensor) -> None:
         owner = tensor._data.executor

@@ -150,6 +150,8 @@ class Tensor(Methods):
         )
 
     def _fit(self, value: ArrayLike) -> Tensor | np.ndarray:
+        if type(value) is np.ndarray and (value.shape, value.dtype) == self.spec:
+            return value
         source = self._admit(value, self.shape)
         if isinstance(source, Tensor):
             return call("broadcast_to", source, self.shape)

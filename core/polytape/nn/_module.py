@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
-from polytape._base.dtypes import as_array
-from polytape._base.errors import ArgumentError, RecordingError, ShapeError
+from polytape._base.dtypes import as_dtype, kind
+from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
+from polytape._engine.engine import Engine
 from polytape._tensor import context
-from polytape._tensor.dispatch import Operand, as_tensor
+from polytape._tensor.dispatch import as_tensor
+from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -30,11 +32,19 @@ class Parameter(Tensor):
         return Parameter(self, self._requires_grad)
 
 
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 class Module:
     """Subclass it and write `forward`. Attributes that are parameters or modules belong to it."""
 
     _training = True
     _buffers: frozenset[str] = frozenset()
+    _unsaved: frozenset[str] = frozenset()
     _revision = 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,21 +52,36 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.recording.get() is not None:
-            context.watch(self, "_revision")
+            for module in self.modules():  # Some, such as lists, are used and never called.
+                context.watch(module, "_revision")
             self._tensors()  # Names them, for the tape.
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Recordings hold this module's tensors by reference, and must notice a new one.
         old = vars(self).get(name)
+        if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
+            raise DTypeError(
+                f"{type(self).__name__}.{name} is a parameter: give an nn.Parameter, or assign()"
+            )
+        if name in self._buffers and value is not None:
+            value = as_tensor(value)
         if value is not old and any(isinstance(part, Tensor | Module) for part in (value, old)):
             if context.recording.get() is None:
-                vars(self)["_revision"] = self._revision + 1
+                self._revise()
             elif isinstance(old, Parameter) or name in self._buffers:
                 raise RecordingError(
                     f"a replay cannot replace {type(self).__name__}.{name}: use assign()"
                 )
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._buffers -= {name}
+        self._revise()
+
+    def _revise(self) -> None:
+        """Recordings hold this module's tensors by reference, and must notice a new one."""
+        vars(self)["_revision"] = self._revision + 1
 
     @property
     def training(self) -> bool:
@@ -66,88 +91,169 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = bool(mode)
+        context.set_in_replays(self, "_training", bool(mode))
 
     def train(self, mode: bool = True) -> Self:
-        for module in self.modules():
-            module.training = mode
+        """Set `training` here and, through their own `train`, in the modules inside."""
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
         return self
 
     def eval(self) -> Self:
         return self.train(False)
 
-    def register_buffer(self, name: str, tensor: ArrayLike) -> None:
-        """Add a tensor that is in the state dict but is not trained."""
-        setattr(self, name, as_tensor(tensor))
+    def _add(self, name: str, value: Any, wanted: type) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ArgumentError(
+                f"{name!r} cannot name a part of {type(self).__name__}: it needs a string that "
+                "has no dot and is no method's name"
+            )
+        if not (value is None or isinstance(value, wanted)):
+            raise DTypeError(f"{name} must be a {wanted.__name__}, and is {type(value).__name__}")
+        setattr(self, name, value)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._add(name, module, Module)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._add(name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: ArrayLike | None, persistent: bool = True) -> None:
+        """Add a tensor that is not trained. If `persistent`, it is in the state dict."""
+        self._add(name, None if tensor is None else as_tensor(tensor), Tensor)
         self._buffers |= {name}
+        self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
+
+    def _members(self, wanted: type) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, wanted)}
+
+    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """A module that is shared comes under each of its names."""
+        yield prefix, self
+        for name, child in self._members(Module).items():
+            yield from child._walk(_joined(prefix, name))
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, child) for name, child in vars(self).items() if isinstance(child, Module))
+        return _first_names(self._members(Module))
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
-    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        yield prefix, self
-        for name, child in self.named_children():
-            yield from child.named_modules(f"{prefix}.{name}" if prefix else name)
+    def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        return _first_names(dict(self._walk(prefix)))
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
 
-    def _tensors(self) -> dict[str, Tensor]:
-        found = {}
-        for prefix, module in self.named_modules():
-            for name, value in vars(module).items():
-                if isinstance(value, Parameter) or name in module._buffers:
-                    key = f"{prefix}.{name}" if prefix else name
-                    found[key] = value
-                    value.name = value.name or key
+    def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
+        if (found := dict(self._walk()).get(target)) is None:
+            raise UnknownNameError(f"{type(self).__name__} has no module called {target!r}")
         return found
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, even if it is shared."""
-        first: dict[int, tuple[str, Parameter]] = {}
-        for name, tensor in self._tensors().items():
-            if isinstance(tensor, Parameter):
-                first.setdefault(id(tensor), (name, tensor))
-        return iter(first.values())
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call a function on each module inside, and then on this one."""
+        for child in list(self.children()):
+            child.apply(fn)
+        fn(self)
+        return self
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def _own_tensors(self) -> dict[str, Tensor]:
+        found = self._members(Tensor)
+        return {n: x for n, x in found.items() if isinstance(x, Parameter) or n in self._buffers}
+
+    def _tensors(self, *, recurse: bool = True, saved: bool = False) -> dict[str, Tensor]:
+        found = {}
+        for prefix, module in self._walk() if recurse else [("", self)]:
+            for name, tensor in module._own_tensors().items():
+                key = _joined(prefix, name)
+                tensor.name = tensor.name or (key if recurse else None)
+                if not (saved and name in module._unsaved):
+                    found[key] = tensor
+        return found
+
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, even if it is shared."""
+        found = _first_names(self._tensors(recurse=recurse))
+        return ((name, x) for name, x in found if isinstance(x, Parameter))
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        found = _first_names(self._tensors(recurse=recurse))
+        return ((name, x) for name, x in found if not isinstance(x, Parameter))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():
             parameter.grad = None
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze the parameters, or let them train again."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def to(self, target: Any) -> Self:
+        """Move to an engine, or give the floats a dtype. Make the optimizer afterwards."""
+        if isinstance(target, str) and not target.startswith(("float", "bfloat")):
+            raise DTypeError(f"to takes a dtype or an engine, such as Engine({target!r})")
+        if not isinstance(target, Engine) and kind(target := as_dtype(target)) != "f":
+            raise DTypeError(f"to converts to floating-point dtypes, not to {target}")
+
+        def moved(x: Tensor) -> Tensor:
+            if isinstance(target, Engine):
+                new = x.to(target)
+            else:
+                new = x.astype(target, copy=False) if kind(x.dtype) == "f" else x
+            return (
+                Parameter(new, x.requires_grad)
+                if isinstance(x, Parameter) and new is not x
+                else new
+            )
+
+        with context.no_grad():
+            new = {id(x): moved(x) for _, x in _first_names(self._tensors())}
+        for module in self.modules():
+            for name, tensor in module._own_tensors().items():
+                setattr(module, name, new[id(tensor)])
+        return self
+
     def state_dict(self) -> dict[str, Tensor]:
         """The parameters and buffers as they are now; later training does not change these."""
-        return {name: tensor.detach() for name, tensor in self._tensors().items()}
+        return {name: tensor.detach() for name, tensor in self._tensors(saved=True).items()}
 
-    def load_state_dict(self, state_dict: Mapping[str, ArrayLike], strict: bool = True) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, ArrayLike], strict: bool = True
+    ) -> IncompatibleKeys:
         """Take the values of tensors or arrays. If a key or a shape is wrong, nothing changes."""
-        own = self._tensors()
-        missing, unknown = sorted(own.keys() - state_dict), sorted(state_dict.keys() - own)
-        if strict and (missing or unknown):
-            raise ArgumentError(f"the state dict lacks {missing} and has unexpected {unknown}")
-        values = {name: _fitted(state_dict[name], own[name]) for name in own if name in state_dict}
-        for name, value in values.items():
-            if value.shape != own[name].shape:
-                raise ShapeError(f"{name!r} has the shape {own[name].shape}, and got {value.shape}")
-        for name, value in values.items():
-            own[name].assign(value)
+        own = self._tensors(saved=True)
+        check_keys(state_dict, own if strict else (), None if strict else state_dict)
+        assign_all({name: (x, state_dict[name]) for name, x in own.items() if name in state_dict})
+        return IncompatibleKeys(
+            [name for name in own if name not in state_dict],
+            [name for name in state_dict if name not in own],
+        )
 
     def extra_repr(self) -> str:
         return ""
 
     def __repr__(self) -> str:
-        lines = [f"\n({name}): {child!r}" for name, child in self.named_children()]
+        lines = [f"\n({name}): {child!r}" for name, child in self._members(Module).items()]
         inside = "".join(lines).replace("\n", "\n  ") + "\n" * bool(lines)
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
 
 
-def _fitted(value: ArrayLike, target: Tensor) -> Operand:
-    """In the target's dtype, and through the host unless it is on the target's engine."""
-    if isinstance(value, Tensor) and value.device is target.device:
-        return value.detach().astype(target.dtype)
-    return as_array(value, target.dtype)
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _first_names(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, value in named.items():
+        first.setdefault(id(value), (name, value))
+    return iter(first.values())

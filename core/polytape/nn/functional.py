@@ -11,6 +11,7 @@ from polytape._ops.nn.activations import (
     leaky_relu,
     logsigmoid,
     mish,
+    prelu,
     relu,
     relu6,
     sigmoid,
@@ -19,8 +20,8 @@ from polytape._ops.nn.activations import (
 )
 from polytape._ops.nn.attention import scaled_dot_product_attention
 from polytape._ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from polytape._ops.nn.cross_entropy import cross_entropy
-from polytape._ops.nn.dropout import dropout
+from polytape._ops.nn.cross_entropy import cross_entropy, nll_loss
+from polytape._ops.nn.dropout import dropout, dropout1d, dropout2d
 from polytape._ops.nn.embeddings import embedding, rope
 from polytape._ops.nn.losses import (
     binary_cross_entropy,
@@ -59,6 +60,8 @@ __all__ = [
     "conv_transpose2d",
     "cross_entropy",
     "dropout",
+    "dropout1d",
+    "dropout2d",
     "elu",
     "embedding",
     "fold",
@@ -78,7 +81,9 @@ __all__ = [
     "max_pool2d",
     "mish",
     "mse_loss",
+    "nll_loss",
     "pad",
+    "prelu",
     "relu",
     "relu6",
     "rms_norm",

@@ -2,73 +2,94 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from abc import ABC, abstractmethod
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from polytape._base.dtypes import common, float32, int32, kind, real_dtype
+from polytape._base.dtypes import widened as wide_dtype
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError
+from polytape._ops.casts import widened
 from polytape._ops.creation import asarray
 from polytape._tensor import context
+from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import Tensor
+from polytape.optim._dial import Dial
 
 log = logging.getLogger("polytape")
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+Options = Mapping[str, Any]
+State = dict[str, Any]
+_NUMBER = int | float | np.integer | np.floating
 
 
 class Group(UserDict[str, Any]):
-    """Parameters and their options. Setting `lr` writes `rate`; any other option records anew."""
+    """Parameters and their options. Setting `lr` is one write; any other option records anew."""
 
-    def __init__(
-        self, optimizer: Optimizer, params: list[Tensor], options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, params: list[Tensor], options: Options) -> None:
         self.data = {**options, "params": params}
         self._optimizer = optimizer
-        self.rate = asarray(float(options["lr"]), dtype=params[0].dtype, device=params[0].device)
-        self.rate.name = "lr"
-        self._set_on_device = False  # From then on, only the device knows the rate.
+        dtype = real_dtype(common([float32, *(p.dtype for p in params)], ()))
+        self._rate = Dial("lr", float(options["lr"]), dtype, params[0].device)
 
     def __getitem__(self, name: str) -> Any:
-        if name == "lr" and context.recording.get() is not None:
-            return self.rate.detach()
-        return self.rate.item() if name == "lr" and self._set_on_device else self.data[name]
+        return self._rate.get() if name == "lr" else self.data[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        recording = context.recording.get() is not None
-        if name != "lr" and recording:
-            raise RecordingError(f"only lr can be set inside a jit function, not {name!r}")
-        if name != "lr" or not isinstance(value, Tensor):
-            self._optimizer._check({**self.data, name: value})
-            self.data[name] = value
         if name == "lr":
-            self.rate.assign(value.detach() if isinstance(value, Tensor) else float(value))
-            self._set_on_device |= recording or isinstance(value, Tensor)
-        else:
+            if not isinstance(value, Tensor):
+                check_numbers({name: value}, name)
+            return self._rate.set(value if isinstance(value, Tensor) else float(value))
+        if context.recording.get() is not None:
+            raise RecordingError(f"only lr can be set inside a jit function, not {name!r}")
+        self._optimizer._check({**self.data, name: value})
+        if name not in self.data or name == "params" or repr(self.data[name]) != repr(value):
+            self.data[name] = value
             self._optimizer._revise()
 
+    def copy(self) -> Any:
+        return dict(self)
 
-class Optimizer(ABC):
-    """All state is made with the optimizer, so that the first step can be recorded like any."""
+    def __repr__(self) -> str:
+        return repr({**self, "params": [p.name or str(p.spec) for p in self["params"]]})
 
-    def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
+
+def check_numbers(options: Options, *names: str) -> None:
+    for name in names:
+        if not isinstance(value := options[name], _NUMBER):
+            raise DTypeError(f"{name} must be a number, not {value!r}")
+        if not value >= 0:
+            raise ArgumentError(f"{name} cannot be negative, and got {value}")
+
+
+class Optimizer:
+    """All state is made with the optimizer, so that the first step can be recorded like any.
+
+    A subclass passes its options, `lr` among them, fills `state[parameter]`, and overrides `step`.
+    """
+
+    _takes_complex = True
+
+    def __init__(self, params: Params, defaults: Options) -> None:
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise DTypeError(
                 "an optimizer takes an iterable of tensors, such as model.parameters()"
             )
         self.defaults = dict(defaults)
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self.state: dict[Tensor, State] = {}
         self._revision = 0
         self._warned = False
         given: list[Any] = list(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
 
-    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+    def add_param_group(self, param_group: Options) -> None:
         """Add the tensors under the key "params", with options that override the defaults."""
         if context.recording.get() is not None:
             raise RecordingError(
@@ -80,6 +101,8 @@ class Optimizer(ABC):
             raise ArgumentError("the optimizer got no parameters")
         if not all(isinstance(p, Tensor) and p._origin is None for p in params):
             raise DTypeError("an optimizer takes leaf tensors, such as those of model.parameters()")
+        if not self._takes_complex and any(kind(p.dtype) == "c" for p in params):
+            raise DTypeError(f"{type(self).__name__} takes no complex parameters: train the parts")
         if len(set(params) - self.state.keys()) < len(params):
             raise ArgumentError("a parameter was given to the optimizer twice")
         options = {**self.defaults, **param_group}
@@ -89,50 +112,126 @@ class Optimizer(ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients or, with `set_to_none=False`, fill those that exist with zeros."""
+        context.watch(self, "_revision")
         for parameter in self.state:
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad = parameter.grad.detach().assign(0)
 
-    def step(self) -> None:
-        """Update each parameter that has a gradient."""
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. A closure is called first, for the loss."""
         context.watch(self, "_revision")
+        loss = None if closure is None else closure()
         found = [(p, p.grad, group) for group in self.param_groups for p in group["params"]]
         if all(grad is None for _, grad, _ in found) and not self._warned:
             self._warned = True
             log.warning("step() found no gradients: call backward() first")
-        with context.no_grad():
+        with context.as_written():
             for parameter, grad, group in found:
                 if grad is not None:
-                    grad = -grad if group.get("maximize") else grad
-                    self._update(parameter, grad, self.state[parameter], group)
+                    grad = widened(-grad if group.get("maximize") else grad)
+                    state, rate = self.state[parameter], group._rate.tensor
+                    parameter.assign(self._updated(widened(parameter), grad, rate, state, group))
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The options and the state as they are now, with each parameter as its number."""
+        numbers = {parameter: i for i, parameter in enumerate(self.state)}
+        return {
+            "state": {
+                numbers[p]: {n: x.detach() if isinstance(x, Tensor) else x for n, x in own.items()}
+                for p, own in self.state.items()
+                if own
+            },
+            "param_groups": [
+                {**group, "params": [numbers[p] for p in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Options) -> None:
+        """Take options and state. If a key or a shape is wrong, nothing changes."""
+        check_keys(state_dict, ("state", "param_groups"))
+        saved = self._checked_groups(state_dict["param_groups"])
+        numbers = itertools.chain.from_iterable(options["params"] for options in saved)
+        check_keys(state_dict["state"], (), set(numbers), "the optimizer's state")
+        states, pairs = {}, {}
+        for group, options in zip(self.param_groups, saved, strict=True):
+            for parameter, number in zip(group["params"], options["params"], strict=True):
+                states[parameter] = own = self._completed(parameter, options)
+                given = self._checked_state(state_dict["state"].get(number), own, options, number)
+                for name, value in given.items():
+                    if isinstance(own.get(name), Tensor):
+                        pairs[f"state.{number}.{name}"] = own[name], value
+                    else:
+                        array = hasattr(value, "__array__")
+                        own[name] = asarray(value, device=parameter.device) if array else value
+        assign_all(pairs)
+        for group, options in zip(self.param_groups, saved, strict=True):
+            group["lr"] = options["lr"]
+            changes = {name: x for name, x in options.items() if name not in ("params", "lr")}
+            self._revision += any(repr(group.get(name)) != repr(x) for name, x in changes.items())
+            group.data.update(changes)
+        for parameter, own in states.items():
+            self.state[parameter].update(own)
+
+    def _checked_groups(self, saved: Any) -> list[dict[str, Any]]:
+        if not isinstance(saved, list | tuple) or len(saved) != len(self.param_groups):
+            raise ArgumentError(f"param_groups must be a list of {len(self.param_groups)} groups")
+        needed = ["params", *(n for n, x in self.defaults.items() if not isinstance(x, bool))]
+        found = []
+        for i, (group, options) in enumerate(zip(self.param_groups, saved, strict=True)):
+            check_keys(options, needed, options, f"the parameter group {i}")
+            if (count := len(options["params"])) != len(group["params"]):
+                raise ArgumentError(
+                    f"the group {i} has {len(group['params'])} parameters, and got {count}"
+                )
+            self._check(merged := {**group.data, **options})
+            found.append(merged)
+        return found
+
+    def _checked_state(self, saved: Any, own: State, options: Options, number: int) -> Options:
+        """PyTorch has no state for a parameter that has had no gradient: that starts afresh."""
+        initial = self._initial(options)
+        if not saved:
+            tensors = {name: x for name, x in own.items() if isinstance(x, Tensor)}
+            return {name: np.full(x.shape, initial.get(name, 0)) for name, x in tensors.items()}
+        check_keys(saved, initial or own, saved, f"the state of the parameter {number}")
+        return saved
+
+    def _completed(self, parameter: Tensor, options: Options) -> State:
+        """The parameter's state, with what these options need beyond it. Halves get float32."""
+        state = dict(self.state.get(parameter, {}))
+        for name, value in self._initial(options).items():
+            if name not in state:
+                shape, dtype = ((), int32) if name == "step" else parameter.spec
+                array = np.full(shape, value, wide_dtype(dtype))
+                state[name] = asarray(array, device=parameter.device)
+                state[name].name = f"{parameter.name or 'state'}.{name}"
+        return state
 
     def _revise(self) -> None:
         self._revision += 1
         for group in self.param_groups:
             for parameter in group["params"]:
-                state = self.state.setdefault(parameter, {})
-                for name in self._state_names(group):
-                    if name not in state:
-                        spec = ((), np.int32) if name == "step" else parameter.spec
-                        state[name] = asarray(np.zeros(*spec), device=parameter.device)
-                        state[name].name = f"{parameter.name or 'state'}.{name}"
+                self.state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
 
-    def _check(self, options: Mapping[str, Any]) -> None:
-        for name in ("lr", "eps", "momentum", "weight_decay"):
-            value = options.get(name, 0)
-            if not isinstance(value, int | float | np.integer | np.floating):
-                raise DTypeError(f"{name} must be a number, not {value!r}")
-            if not value >= 0:
-                raise ArgumentError(f"{name} cannot be negative, and got {value}")
+    def _check(self, options: Options) -> None:
+        check_keys(options, ["lr"], options, "a parameter group")
+        check_numbers(options, *options.keys() & {"lr", "eps", "momentum", "weight_decay"})
 
-    @abstractmethod
-    def _state_names(self, group: Group) -> tuple[str, ...]:
+    def _initial(self, options: Options) -> dict[str, float]:
         """What is kept for each parameter: `step` is a count, and the rest have its shape."""
+        return {}
 
-    @abstractmethod
-    def _update(
-        self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group
-    ) -> None:
-        """One step for one parameter."""
+    def _updated(
+        self, value: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options
+    ) -> Tensor:
+        """A parameter's value after one step, which also updates its state."""
+        raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+
+def decayed(grad: Tensor, value: Tensor, options: Options) -> Tensor:
+    """The gradient, with that of the weight decay."""
+    return grad + value * options["weight_decay"] if options["weight_decay"] else grad

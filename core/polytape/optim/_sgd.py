@@ -8,7 +8,7 @@ from typing import Any
 from polytape._base.errors import ArgumentError
 from polytape._ops.logic import where
 from polytape._tensor.tensor import Tensor
-from polytape.optim._optimizer import Group, Optimizer, Params
+from polytape.optim._optimizer import Optimizer, Options, Params, State, decayed
 
 
 class SGD(Optimizer):
@@ -30,26 +30,29 @@ class SGD(Optimizer):
             params, {"lr": lr, "weight_decay": weight_decay, "maximize": maximize, **options}
         )
 
-    def _check(self, options: Mapping[str, Any]) -> None:
+    def _check(self, options: Options) -> None:
         super()._check(options)
         if options["nesterov"] and (not options["momentum"] or options["dampening"]):
             raise ArgumentError("Nesterov momentum needs a momentum and no dampening")
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        if not group["momentum"]:
-            return ()
-        return ("momentum_buffer", "step") if group["dampening"] else ("momentum_buffer",)
+    def _initial(self, options: Options) -> dict[str, float]:
+        names = ("momentum_buffer", "step") if options["dampening"] else ("momentum_buffer",)
+        return dict.fromkeys(names if options["momentum"] else (), 0)
 
-    def _update(
-        self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group
-    ) -> None:
-        if group["weight_decay"]:
-            grad = grad + parameter * group["weight_decay"]
-        if momentum := group["momentum"]:
+    def _checked_state(self, saved: Any, own: State, options: Options, number: int) -> Options:
+        if isinstance(saved, Mapping) and saved and "step" in own:
+            saved = {"step": 1, **saved}  # PyTorch counts none, and has no buffer before the first.
+        return super()._checked_state(saved, own, options, number)
+
+    def _updated(
+        self, value: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options
+    ) -> Tensor:
+        grad = decayed(grad, value, options)
+        if momentum := options["momentum"]:
             push = grad
-            if group["dampening"]:  # The first step is not dampened.
-                push = where(state["step"] == 0, grad, grad * (1 - group["dampening"]))
+            if options["dampening"]:  # The first step is not dampened.
+                push = where(state["step"] == 0, grad, grad * (1 - options["dampening"]))
                 state["step"] += 1
             velocity = state["momentum_buffer"].assign(state["momentum_buffer"] * momentum + push)
-            grad = grad + velocity * momentum if group["nesterov"] else velocity
-        parameter -= group.rate * grad
+            grad = grad + velocity * momentum if options["nesterov"] else velocity
+        return value - rate * grad

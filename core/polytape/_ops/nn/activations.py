@@ -11,13 +11,15 @@ import numpy as np
 from polytape import kernel as k
 from polytape import op
 from polytape._base.dtypes import DType, Spec
-from polytape._base.errors import ArgumentError
+from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_float, check_type
 from polytape._ops.arithmetic import clip
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import erf, exp, logaddexp, tanh
 from polytape._ops.logic import where
-from polytape._tensor.dispatch import as_tensor, promoted
+from polytape._ops.shapes import along
+from polytape._tensor.autocast import casts_to_float32
+from polytape._tensor.dispatch import as_tensor, promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Scalar
 
@@ -153,6 +155,16 @@ def _(grad: Tensor, x: Tensor, *, slope: float) -> Tensor:
     return where(x > 0, grad, grad * slope)
 
 
+def prelu(input: ArrayLike, weight: ArrayLike) -> Tensor:
+    """`leaky_relu` with a slope that is trained: one, or one for each channel of (N, C, ...)."""
+    x, slopes = together(input, weight)
+    if slopes.size != 1 and slopes.shape != x.shape[1:2]:
+        raise ShapeError(f"prelu: {slopes.shape} are not one slope, or one a channel of {x.shape}")
+    return where(
+        x > 0, x, x * (slopes.reshape(()) if slopes.size == 1 else along(slopes, 1, x.ndim))
+    )
+
+
 @op.elementwise(
     reference=lambda x, *, slope: np.where(x > 0, x, np.expm1(x.astype(np.float64)) * slope),
     rule=_slope_rule,
@@ -173,6 +185,7 @@ def _(grad: Tensor, x: Tensor, *, slope: float) -> Tensor:
     return where(x > 0, grad, grad * exp(x) * slope)
 
 
+@casts_to_float32
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above the threshold."""
     x = _floats(input)

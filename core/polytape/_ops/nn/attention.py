@@ -25,6 +25,7 @@ from polytape._ops.selection import repeat
 from polytape._ops.shapes import broadcast_to, resized
 from polytape._tape.graph import Graph
 from polytape._templates.attention import Attention, attention_candidates
+from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -165,6 +166,7 @@ def _attention(body: Graph, limits: Limits) -> list[k.Candidate]:
 
 
 @_attention.function
+@casts_to_half
 def scaled_dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

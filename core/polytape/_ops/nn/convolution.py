@@ -23,6 +23,7 @@ from polytape._ops.nn.windows import (
     with_batch,
 )
 from polytape._ops.shapes import along, permute_dims
+from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -173,8 +174,7 @@ def _convolve(
     if padding == "same":
         if max(grid.strides) > 1:
             raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
-        before, after = (tuple((e - odd) // 2 for e in grid.extents) for odd in (1, 0))
-        grid = grid._replace(before=before, after=after)
+        grid = grid.same()
     if output_padding is None:
         y = convolution(batch, weight, groups=groups, **grid.attrs)
     else:
@@ -202,6 +202,7 @@ def _transposed_shape(
     return tuple(shape.tolist()), grid._replace(after=tuple((reach - grid.before - shape).tolist()))
 
 
+@casts_to_half
 def conv1d(
     input: ArrayLike,
     weight: ArrayLike,
@@ -215,6 +216,7 @@ def conv1d(
     return _convolve(1, (input, weight, bias), stride, padding, dilation, groups)
 
 
+@casts_to_half
 def conv2d(
     input: ArrayLike,
     weight: ArrayLike,
@@ -228,6 +230,7 @@ def conv2d(
     return _convolve(2, (input, weight, bias), stride, padding, dilation, groups)
 
 
+@casts_to_half
 def conv_transpose1d(
     input: ArrayLike,
     weight: ArrayLike,
@@ -242,6 +245,7 @@ def conv_transpose1d(
     return _convolve(1, (input, weight, bias), stride, padding, dilation, groups, output_padding)
 
 
+@casts_to_half
 def conv_transpose2d(
     input: ArrayLike,
     weight: ArrayLike,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Spec, int32, int64, kind
+from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from polytape._ops.arguments import check_type
 from polytape._ops.casts import in_float32, widened
@@ -18,6 +19,7 @@ from polytape._ops.nn.losses import reduced_loss
 from polytape._ops.nn.softmax import below_maximum, log_softmax
 from polytape._ops.ranges import positions
 from polytape._ops.shapes import broadcast_to, permute_dims
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import as_operand, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -75,7 +77,58 @@ def _cross_entropy(scores: Tensor, labels: Tensor, *, ignore_index: int) -> Tens
     return where(labels == ignore_index, 0, losses)
 
 
+class _Problem(NamedTuple):
+    """A classification with a row of scores for each loss, which have this `shape` and `dtype`."""
+
+    scores: Tensor
+    target: Tensor
+    weight: Tensor | None
+    shape: Shape
+    dtype: DType
+
+    def weighted(self, losses: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+        """Each row's loss times its label's weight, and what their sum is divided by for a mean."""
+        if self.weight is None:
+            return losses, (self.target != ignore_index).astype(losses.dtype).sum()
+        table = broadcast_to(self.weight.astype(losses.dtype), self.scores.shape)
+        shares = _pick(table, self.target, ignore_index=ignore_index)
+        return losses * shares, shares.sum()
+
+
+def _problem(
+    name: str, input: ArrayLike, target: ArrayLike, weight: ArrayLike | None, ignore_index: int
+) -> _Problem:
+    host = as_operand(target)
+    scores, target, *weights = together(input, host, *([] if weight is None else [weight]))
+    if not scores.ndim or kind(scores.dtype) != "f":
+        raise DTypeError(f"{name}: the scores must be floats with an axis, not {scores.spec}")
+    axis = min(scores.ndim - 1, 1)
+    classes, shape = scores.shape[axis], (*scores.shape[:axis], *scores.shape[axis + 1 :])
+    soft = kind(target.dtype) == "f"
+    if target.shape != (scores.shape if soft else shape):
+        raise ShapeError(
+            f"{name}: scores of {scores.shape} need integer labels of {shape} or "
+            f"probabilities of {scores.shape}, and got {target.spec}"
+        )
+    if weights and weights[0].shape != (classes,):
+        raise ShapeError(f"{name}: the weight must be ({classes},), not {weights[0].shape}")
+    if not soft and isinstance(host, np.ndarray):
+        wrong = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
+        if wrong.size:
+            raise IndexingError(f"{name}: the label {wrong[0]} is not one of {classes} classes")
+
+    def rows(x: Tensor) -> Tensor:
+        if x.ndim > 2:
+            x = permute_dims(x, (0, *range(2, x.ndim), 1))
+        return x.reshape(math.prod(shape), classes)
+
+    target = rows(target) if soft else target.reshape(target.size)
+    target = target if soft or target.dtype in (int32, int64) else target.astype(int64)
+    return _Problem(rows(widened(scores)), target, next(iter(weights), None), shape, scores.dtype)
+
+
 @_cross_entropy.function
+@casts_to_float32
 def cross_entropy(
     input: ArrayLike,
     target: ArrayLike,
@@ -91,59 +144,36 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"cross_entropy: label_smoothing is from 0 to 1, not {label_smoothing}")
-    host = as_operand(target)
-    scores, target, *weights = together(input, host, *([] if weight is None else [weight]))
-    if not scores.ndim or kind(scores.dtype) != "f":
-        raise DTypeError(
-            f"cross_entropy: the scores must be floats with an axis, not {scores.spec}"
-        )
-    dtype, scores = scores.dtype, widened(scores)
-    axis = min(scores.ndim - 1, 1)
-    classes, shape = scores.shape[axis], (*scores.shape[:axis], *scores.shape[axis + 1 :])
-    soft = kind(target.dtype) == "f"
-    if target.shape != (scores.shape if soft else shape):
-        raise ShapeError(
-            f"cross_entropy: scores of {scores.shape} need integer labels of {shape} or "
-            f"probabilities of {scores.shape}, and got {target.spec}"
-        )
-    if weights and weights[0].shape != (classes,):
-        raise ShapeError(f"cross_entropy: the weight must be ({classes},), not {weights[0].shape}")
-    if not soft and isinstance(host, np.ndarray):
-        wrong = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
-        if wrong.size:
-            raise IndexingError(
-                f"cross_entropy: the label {wrong[0]} is not one of {classes} classes"
-            )
-
-    def rows(x: Tensor) -> Tensor:
-        if x.ndim > 2:
-            x = permute_dims(x, (0, *range(2, x.ndim), 1))
-        return x.reshape(math.prod(shape), classes)
-
-    total: Tensor | int = math.prod(shape)
-    if soft:
-        mixed = rows(target) * (1 - label_smoothing) + label_smoothing / classes
-        losses = -(log_softmax(rows(scores)) * (mixed * weights[0] if weights else mixed)).sum(1)
-    else:
-        labels = target.reshape(target.size)
-        labels = labels if labels.dtype in (int32, int64) else labels.astype(int64)
-        losses, total = _with_labels(
-            rows(scores), labels, weights, int(ignore_index), label_smoothing
-        )
+    ignore_index = int(ignore_index)
+    problem = _problem("cross_entropy", input, target, weight, ignore_index)
+    scores, target, weight, shape, dtype = problem
+    if kind(target.dtype) == "f":
+        mixed = target * (1 - label_smoothing) + label_smoothing / scores.shape[1]
+        losses = -(log_softmax(scores) * (mixed if weight is None else mixed * weight)).sum(1)
+        return reduced_loss(losses.reshape(shape), reduction, dtype, "cross_entropy")
+    losses = _cross_entropy.apply(scores, target, ignore_index=ignore_index)
+    losses, total = problem.weighted(losses, ignore_index)
+    if label_smoothing:
+        spread = -(log_softmax(scores) * (1 if weight is None else weight)).mean(1)
+        spread = where(target == ignore_index, 0, spread)
+        losses = losses * (1 - label_smoothing) + spread * label_smoothing
     return reduced_loss(losses.reshape(shape), reduction, dtype, "cross_entropy", total)
 
 
-def _with_labels(
-    scores: Tensor, labels: Tensor, weights: list[Tensor], ignore_index: int, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and what their sum is divided by for the mean."""
-    losses = _cross_entropy.apply(scores, labels, ignore_index=ignore_index)
-    shares = (labels != ignore_index).astype(scores.dtype)
-    if weights:
-        table = broadcast_to(weights[0].astype(scores.dtype), scores.shape)
-        shares = _pick(table, labels, ignore_index=ignore_index)
-        losses = losses * shares
-    if smoothing:
-        spread = -(log_softmax(scores) * (weights[0] if weights else 1)).mean(1)
-        losses = losses * (1 - smoothing) + where(labels == ignore_index, 0, spread) * smoothing
-    return losses, shares.sum()
+@casts_to_float32
+def nll_loss(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`cross_entropy` with class labels, for scores that are log-probabilities already."""
+    if kind((labels := as_operand(target)).dtype) == "f":
+        raise DTypeError(f"nll_loss: the labels must be integers, not {labels.dtype}")
+    ignore_index = int(ignore_index)
+    problem = _problem("nll_loss", input, labels, weight, ignore_index)
+    losses = _pick(-problem.scores, problem.target, ignore_index=ignore_index)
+    losses, total = problem.weighted(losses, ignore_index)
+    return reduced_loss(losses.reshape(problem.shape), reduction, problem.dtype, "nll_loss", total)

@@ -12,8 +12,10 @@ from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_float
 from polytape._ops.casts import in_float32
+from polytape._ops.creation import engine_of, ones
 from polytape._ops.logic import where
 from polytape._ops.nn.activations import finished
+from polytape._ops.nn.windows import with_batch
 from polytape._ops.random import check_draw, next_draw, sample_draw, uniform
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -68,3 +70,24 @@ def dropout(
 @dropout_.gradient
 def _(grad: Tensor, x: Tensor, *words: Tensor, p: float) -> Any:
     return dropout_.apply(grad, *words, p=p), None, None, None
+
+
+def _drop_channels(rank: int, input: ArrayLike, p: float, training: bool, inplace: bool) -> Tensor:
+    x = as_tensor(input)
+    with_batch(x, rank, f"dropout{rank}d")
+    channels = ones(x.shape[:-rank] + (1,) * rank, dtype=x.dtype, device=engine_of(x))
+    return finished(input, x * dropout(channels, p, training), inplace)
+
+
+def dropout1d(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels of (N, C, L)."""
+    return _drop_channels(1, input, p, training, inplace)
+
+
+def dropout2d(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels of (N, C, H, W)."""
+    return _drop_channels(2, input, p, training, inplace)

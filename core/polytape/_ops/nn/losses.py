@@ -16,6 +16,7 @@ from polytape._ops.arguments import check_choice
 from polytape._ops.arithmetic import maximum
 from polytape._ops.casts import widened
 from polytape._ops.elementary import log, log1p, logaddexp
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -40,12 +41,14 @@ def _pair(input: ArrayLike, target: ArrayLike, name: str) -> tuple[Tensor, Tenso
     return widened(x), widened(y), x.dtype
 
 
+@casts_to_float32
 def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Tensor:
     """The squared differences."""
     x, y, dtype = _pair(input, target, "mse_loss")
     return reduced_loss((x - y) ** 2, reduction, dtype, "mse_loss")
 
 
+@casts_to_float32
 def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Tensor:
     """The absolute differences."""
     x, y, dtype = _pair(input, target, "l1_loss")
@@ -72,6 +75,7 @@ def _binary_cross_entropy(p: k.Scalar, y: k.Scalar) -> k.Scalar:
 
 
 @_binary_cross_entropy.function
+@casts_to_float32
 def binary_cross_entropy(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -94,6 +98,7 @@ def _(grad: Tensor, p: Tensor, y: Tensor) -> Any:
     )
 
 
+@casts_to_float32
 def binary_cross_entropy_with_logits(
     input: ArrayLike,
     target: ArrayLike,

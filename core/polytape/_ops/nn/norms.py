@@ -15,6 +15,7 @@ from polytape._ops.arguments import as_float, as_integer, as_integers, check_axe
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import sqrt
 from polytape._ops.shapes import along
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
 from polytape._tensor.dispatch import together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -83,6 +84,7 @@ def _input(input: ArrayLike, *others: ArrayLike | None) -> Tensor:
 
 
 @_layer_norm.function
+@casts_to_float32
 def layer_norm(
     input: ArrayLike,
     normalized_shape: int | Sequence[int],
@@ -110,6 +112,7 @@ def _rms_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
 
 
 @_rms_norm.function
+@casts_to_float32
 def rms_norm(
     input: ArrayLike,
     normalized_shape: int | Sequence[int],
@@ -132,6 +135,7 @@ def _channels(x: Tensor, name: str) -> Shape:
     return x.shape[1:2]
 
 
+@casts_to_float32
 def group_norm(
     input: ArrayLike,
     num_groups: int,

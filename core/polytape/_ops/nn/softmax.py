@@ -13,6 +13,7 @@ from polytape._ops.arguments import as_axis, check_axes
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.creation import asarray
 from polytape._ops.elementary import exp, log
+from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -51,6 +52,7 @@ def _softmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 @_softmax.function
+@casts_to_float32
 def softmax(input: ArrayLike, dim: int = -1, *, dtype: Any = None) -> Tensor:
     """Exponentials that sum to 1 along an axis."""
     x = asarray(input, dtype=dtype)
@@ -71,6 +73,7 @@ def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 @_log_softmax.function
+@casts_to_float32
 def log_softmax(input: ArrayLike, dim: int = -1, *, dtype: Any = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     x = asarray(input, dtype=dtype)

@@ -67,6 +67,11 @@ class Grid(NamedTuple):
     def widths(self) -> list[tuple[int, int]]:
         return list(zip(self.before, self.after, strict=True))
 
+    def same(self) -> Grid:
+        """With the padding that makes as many windows of stride 1 as there are elements."""
+        before, after = (tuple((e - odd) // 2 for e in self.extents) for odd in (1, 0))
+        return self._replace(before=before, after=after)
+
     def counts(self, shape: Shape) -> Integers:
         """How many windows there are along each of a shape's last axes. It checks the grid too."""
         check_integers(*self)

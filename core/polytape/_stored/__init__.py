@@ -1,0 +1,1 @@
+"""Tensors and checkpoints in safetensors files."""

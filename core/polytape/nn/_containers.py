@@ -1,0 +1,149 @@
+"""Modules that hold others, or parameters, by position or by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Generic, Self, TypeVar
+
+from polytape._base.errors import DTypeError, IndexingError, UnknownNameError
+from polytape._tensor import context
+from polytape._tensor.tensor import ArrayLike
+from polytape.nn._module import Module, Parameter
+
+T = TypeVar("T", Module, Parameter)
+
+
+class _Container(Module, Generic[T]):
+    _kind: type = Module
+
+    def _items(self) -> dict[str, T]:
+        context.watch(self, "_revision")
+        return self._members(self._kind)
+
+    def _put(self, name: str, item: T | ArrayLike) -> None:
+        if self._kind is Parameter and not isinstance(item, Parameter | Module | None):
+            item = Parameter(item)
+        if item is None:
+            raise DTypeError(f"{type(self).__name__} cannot hold None")
+        self._add(name, item, self._kind)
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+
+class _List(_Container[T]):
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items().values())
+
+    def _name(self, position: int) -> str:
+        try:
+            return list(self._items())[position]
+        except (IndexError, TypeError):
+            raise IndexingError(f"{position!r} is not a position among {len(self)} items") from None
+
+    def _fill(self, items: list[T]) -> None:
+        """Hold just these, numbered afresh."""
+        for name in self._items():
+            delattr(self, name)
+        self.extend(items)
+
+    def __getitem__(self, position: int | slice) -> Any:
+        if not isinstance(position, slice):
+            return getattr(self, self._name(position))
+        return type(self)(list(self)[position])  # type: ignore[call-arg]
+
+    def __setitem__(self, position: int, item: T) -> None:
+        self._put(self._name(position), item)
+
+    def __delitem__(self, position: int | slice) -> None:
+        gone = (
+            list(self._items())[position] if isinstance(position, slice) else [self._name(position)]
+        )
+        self._fill([item for name, item in self._items().items() if name not in gone])
+
+    def append(self, item: T) -> Self:
+        return self.extend([item])
+
+    def extend(self, items: Iterable[T]) -> Self:
+        number = len(self)
+        for item in list(items):
+            while str(number) in vars(self):
+                number += 1
+            self._put(str(number), item)
+        return self
+
+    def insert(self, position: int, item: T) -> None:
+        items: list[Any] = list(self.append(item))
+        last = items.pop()
+        items.insert(position, last)
+        self._fill(items)
+
+
+class Sequential(_List[Module]):
+    """Modules that are called one after another, given in a row or as a dict by name."""
+
+    def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
+        named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None
+        for name, module in named.items() if named is not None else enumerate(modules):
+            self._put(str(name), module)  # type: ignore[arg-type]
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            input = module(input)
+        return input
+
+    def __getitem__(self, position: int | slice) -> Any:
+        if isinstance(position, slice):
+            return Sequential(dict(list(self._items().items())[position]))
+        return super().__getitem__(position)
+
+
+class ModuleList(_List[Module]):
+    """A list of modules, whose parameters belong to the module that holds it."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(modules or ())
+
+
+class ParameterList(_List[Parameter]):
+    """A list of parameters. A tensor that is put in becomes one."""
+
+    _kind = Parameter
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+
+class _Dict(_Container[T], MutableMapping[str, T]):
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __getitem__(self, key: str) -> T:
+        if key not in (items := self._items()):
+            raise UnknownNameError(f"{type(self).__name__} has no {key!r}, but {list(items)}")
+        return items[key]
+
+    def __setitem__(self, key: str, item: T) -> None:
+        self._put(key, item)
+
+    def __delitem__(self, key: str) -> None:
+        self[key]
+        delattr(self, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+
+class ModuleDict(_Dict[Module]):
+    """Modules by name."""
+
+    def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
+        self.update(modules or {})
+
+
+class ParameterDict(_Dict[Parameter]):
+    """Parameters by name. A tensor that is put in becomes one."""
+
+    _kind = Parameter
+
+    def __init__(self, parameters: Mapping[str, Any] | None = None) -> None:
+        self.update(parameters or {})

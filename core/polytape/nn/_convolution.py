@@ -1,0 +1,132 @@
+"""Convolutions as layers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from polytape._base.errors import ArgumentError
+from polytape._engine.engine import Engine
+from polytape._ops.arguments import check_choice
+from polytape._ops.nn.windows import Grid, Sizes, per_axis
+from polytape._tensor.tensor import ArrayLike, Tensor
+from polytape.nn import functional as F
+from polytape.nn._layer import Factory, Layer
+
+
+class _Sliding(Layer):
+    _rank: int
+    groups: int
+
+    def _set_window(
+        self, channels: tuple[int, int], groups: int, size: Sizes, stride: Sizes, dilation: Sizes
+    ) -> None:
+        name = type(self).__name__
+        self._sizes(in_channels=channels[0], out_channels=channels[1])
+        self.kernel_size, self.stride, self.dilation, *_ = Grid.of(
+            name, self._rank, size, stride, 0, dilation
+        )
+        self._sizes(1, groups=groups)
+        if any(count % groups for count in channels):
+            raise ArgumentError(f"{name}: the channels {channels} do not make {groups} groups")
+
+    def _per_axis(self, given: Sizes, what: str) -> tuple[int, ...]:
+        return per_axis(given, self._rank, f"{type(self).__name__}: {what}", 0)
+
+    def _set_weights(self, make: Factory, rows: int, columns: int, biases: int | None) -> None:
+        shape = (rows, columns // self.groups, *self.kernel_size)
+        self.weight = make.uniform(shape, fan := math.prod(shape[1:]))
+        self.bias = None if biases is None else make.uniform(biases, fan)
+
+
+class _Convolution(_Sliding):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Engine | None = None,
+        dtype: Any = None,
+    ) -> None:
+        name = type(self).__name__
+        self._set_window((in_channels, out_channels), groups, kernel_size, stride, dilation)
+        modes = ("zeros", "reflect", "replicate", "circular")
+        check_choice(padding_mode, modes, f"{name}: padding_mode")
+        if isinstance(padding, str):
+            check_choice(padding, ("same", "valid"), f"{name}: a padding by name")
+            if padding == "same" and max(self.stride) > 1:
+                raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
+        self.padding = padding if isinstance(padding, str) else self._per_axis(padding, "padding")
+        self.padding_mode = padding_mode
+        make = Factory(device, dtype)
+        self._set_weights(make, out_channels, in_channels, out_channels if bias else None)
+
+    def forward(self, input: ArrayLike) -> Tensor:
+        padding: Any = self.padding
+        if self.padding_mode != "zeros" and padding != "valid":
+            grid = Grid.of(type(self).__name__, self._rank, self.kernel_size, 1, 0, self.dilation)
+            widths = grid.same().widths if padding == "same" else [(n, n) for n in padding]
+            input = F.pad(input, [n for pair in widths[::-1] for n in pair], self.padding_mode)
+            padding = 0
+        convolve = (F.conv1d, F.conv2d)[self._rank - 1]
+        return convolve(
+            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
+
+
+class Conv1d(_Convolution):
+    """Slides a weight of (out, in / groups, k) over (N, in, L)."""
+
+    _rank = 1
+
+
+class Conv2d(_Convolution):
+    """Slides a weight of (out, in / groups, kh, kw) over (N, in, H, W)."""
+
+    _rank = 2
+
+
+class _Transposed(_Sliding):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        *,
+        device: Engine | None = None,
+        dtype: Any = None,
+    ) -> None:
+        self._set_window((in_channels, out_channels), groups, kernel_size, stride, dilation)
+        self.padding = self._per_axis(padding, "padding")
+        self.output_padding = self._per_axis(output_padding, "output_padding")
+        make = Factory(device, dtype)
+        self._set_weights(make, in_channels, out_channels, out_channels if bias else None)
+
+    def forward(self, input: ArrayLike) -> Tensor:
+        convolve = (F.conv_transpose1d, F.conv_transpose2d)[self._rank - 1]
+        window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return convolve(input, self.weight, self.bias, *window)
+
+
+class ConvTranspose1d(_Transposed):
+    """The transpose of `Conv1d`, with a weight of (in, out / groups, k)."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_Transposed):
+    """The transpose of `Conv2d`, with a weight of (in, out / groups, kh, kw)."""
+
+    _rank = 2

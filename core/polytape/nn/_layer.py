@@ -1,0 +1,71 @@
+"""What the built-in layers share: options, and the making of parameters."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
+
+import numpy as np
+
+from polytape import random
+from polytape._base.dtypes import Shape, as_dtype, float32
+from polytape._engine.engine import Engine, current_engine
+from polytape._ops.arguments import as_integer
+from polytape._ops.creation import asarray
+from polytape._tensor.tensor import Tensor
+from polytape.nn._module import Module, Parameter
+
+T = TypeVar("T")
+_OPTION = int | float | str | tuple | list
+
+
+class Layer(Module):
+    """Its plain attributes are options: they are printed, and a recording follows their changes."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name, value)
+        if name[0] != "_" and isinstance(value, _OPTION | None) and repr(old) != repr(value):
+            self._revise()
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        shown = {name: x for name, x in vars(self).items() if isinstance(x, _OPTION)}
+        if isinstance(bias := vars(self).get("bias", False), Parameter | None):
+            shown["bias"] = bias is not None
+        return ", ".join(f"{name}={x!r}" for name, x in shown.items() if name[0] != "_")
+
+    def _sizes(self, least: int = 0, **sizes: int) -> None:
+        """Keep these as options, if each is an integer of at least so much."""
+        for name, size in sizes.items():
+            setattr(self, name, as_integer(size, f"{type(self).__name__}: {name}", least))
+
+
+@dataclass_transform(eq_default=False)
+def options(cls: type[T]) -> type[T]:
+    """Makes the annotated attributes of a layer with no parameters its arguments."""
+    return dataclass(eq=False, repr=False)(cls)
+
+
+class Factory:
+    """Makes a layer's tensors, for its arguments `device` and `dtype`."""
+
+    def __init__(self, device: Engine | None, dtype: Any) -> None:
+        self._engine = asarray(0, device=device).device if device else current_engine()
+        self._dtype = float32 if dtype is None else as_dtype(dtype)
+
+    def full(self, shape: int | Shape, value: float, dtype: Any = None) -> Tensor:
+        return asarray(np.full(shape, value, dtype or self._dtype), device=self._engine)
+
+    def constant(self, shape: int | Shape, value: float) -> Parameter:
+        return Parameter(self.full(shape, value))
+
+    def uniform(self, shape: int | Shape, fan: float) -> Parameter:
+        """Within 1 / sqrt(fan)."""
+        bound = 1 / math.sqrt(fan) if fan else 0.0
+        with self._engine.activate():
+            return Parameter(random.uniform(shape, -bound, bound).astype(self._dtype))
+
+    def normal(self, shape: int | Shape, std: float = 1.0) -> Parameter:
+        with self._engine.activate():
+            return Parameter(random.normal(shape, 0.0, std).astype(self._dtype))

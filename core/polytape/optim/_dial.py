@@ -1,0 +1,33 @@
+"""A number that the host sets and kernels read, so that changing it compiles nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polytape._base.dtypes import DType
+from polytape._engine.engine import Engine
+from polytape._ops.creation import asarray
+from polytape._tensor import context
+from polytape._tensor.tensor import Tensor
+
+
+class Dial:
+    """Once a tensor or a `jit` function has set it, only the device knows its value."""
+
+    def __init__(self, name: str, value: float, dtype: DType, device: Engine) -> None:
+        self.tensor = asarray(value, dtype=dtype, device=device)
+        self.tensor.name = name
+        self._value, self._set_on_device = value, False
+
+    def get(self) -> Any:
+        """A Python number or, inside a `jit` function, a tensor."""
+        if context.recording.get() is not None:
+            return self.tensor.detach()
+        return self.tensor.item() if self._set_on_device else self._value
+
+    def set(self, value: float | Tensor) -> None:
+        self.tensor.assign(value.detach() if isinstance(value, Tensor) else value)
+        if isinstance(value, Tensor) or context.recording.get() is not None:
+            self._set_on_device = True
+        else:
+            self._value = value

@@ -1,0 +1,119 @@
+"""Loss scaling, which keeps float16 gradients from underflowing. The host never waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from polytape._base.errors import ArgumentError, GradientError, RecordingError
+from polytape._engine.engine import Engine
+from polytape._ops.arguments import as_integer
+from polytape._ops.creation import asarray
+from polytape._ops.logic import isfinite, where
+from polytape._tensor import context
+from polytape._tensor.restore import assign_all, check_keys
+from polytape._tensor.tensor import Tensor
+from polytape.optim._optimizer import Optimizer
+
+_OPTIONS = ("growth_factor", "backoff_factor", "growth_interval")
+
+
+class GradScaler:
+    """Scales the loss up and the gradients back. A step that overflows is skipped."""
+
+    def __init__(
+        self,
+        device: Engine | None = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if context.recording.get() is not None:
+            raise RecordingError("a scaler must outlive a call: make it outside the jit function")
+        if not init_scale > 0:
+            raise ArgumentError(f"init_scale must be positive, and is {init_scale}")
+        self._options = _checked(growth_factor, backoff_factor, growth_interval)
+        self._enabled = enabled
+        self._scale, self._good_steps, self._overflows = (
+            asarray(value, device=device) for value in (float(init_scale), 0, 0)
+        )
+        self._scale.name, self._good_steps.name = "scaler.scale", "scaler.good_steps"
+        self._overflows.name = "scaler.overflows"
+        self._unscaled: frozenset[Optimizer] = frozenset()
+
+    def scale(self, outputs: Tensor) -> Tensor:
+        """The loss to call `backward` on."""
+        return outputs * self._scale if self._enabled else outputs
+
+    def get_scale(self) -> float:
+        return self._scale.item() if self._enabled else 1.0
+
+    @context.no_grad()
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Bring the gradients back to their true size, as is needed before clipping them."""
+        if not self._enabled:
+            return
+        context.watch(self, "_unscaled")
+        if optimizer in self._unscaled:
+            raise GradientError("these gradients have been unscaled already: call step() next")
+        context.set_in_replays(self, "_unscaled", self._unscaled | {optimizer})
+        for parameter in optimizer.state:
+            if (grad := parameter.grad) is not None:
+                parameter.grad = grad = (grad * (1 / self._scale)).astype(grad.dtype)
+                self._overflows += ~isfinite(grad).all()
+
+    @context.no_grad()
+    def step(self, optimizer: Optimizer) -> None:
+        """`optimizer.step()`, unless a gradient since the last `update` was not finite."""
+        if not self._enabled:
+            return optimizer.step()
+        context.watch(self, "_unscaled")
+        if optimizer not in self._unscaled:
+            self.unscale_(optimizer)
+        context.set_in_replays(self, "_unscaled", self._unscaled - {optimizer})
+        before = [
+            (x, x.detach())
+            for parameter, state in optimizer.state.items()
+            if parameter.grad is not None
+            for x in (parameter, *state.values())
+            if isinstance(x, Tensor)
+        ]
+        optimizer.step()
+        overflowed = self._overflows > 0
+        for tensor, old in before:
+            tensor.assign(where(overflowed, old, tensor))
+
+    def update(self) -> None:
+        """Lower the scale after an overflow, and raise it after enough steps without one."""
+        if not self._enabled:
+            return
+        context.watch(self, "_options")
+        context.set_in_replays(self, "_unscaled", frozenset())
+        growth, backoff, interval = self._options
+        overflowed, good = self._overflows > 0, self._good_steps + 1
+        grown = self._scale * growth
+        grown = where((good >= interval) & isfinite(grown), grown, self._scale)
+        self._scale.assign(where(overflowed, self._scale * backoff, grown))
+        self._good_steps.assign(where(overflowed | (good >= interval), 0, good))
+        self._overflows.assign(0)
+
+    def state_dict(self) -> dict[str, Any]:
+        options = dict(zip(_OPTIONS, self._options, strict=True))
+        return {"scale": self._scale.item(), **options, "_growth_tracker": self._good_steps.item()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        check_keys(state_dict, ("scale", *_OPTIONS, "_growth_tracker"))
+        options = _checked(*(state_dict[name] for name in _OPTIONS))
+        tensors = {"scale": self._scale, "_growth_tracker": self._good_steps}
+        assign_all({name: (tensor, state_dict[name]) for name, tensor in tensors.items()})
+        self._options = options
+
+
+def _checked(growth: float, backoff: float, interval: int) -> tuple[float, float, int]:
+    if not 0 < backoff < 1 < growth:
+        raise ArgumentError(
+            f"backoff_factor is between 0 and 1, and growth_factor above: got {backoff}, {growth}"
+        )
+    return float(growth), float(backoff), as_integer(interval, "growth_interval", 1)

@@ -1,0 +1,20 @@
+"""Work on host arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import polytape as pt
+
+
+def add_into(dest: np.ndarray, src: ArrayLike) -> None:
+    """`dest += src` on the host. As in ADD_INTO, the two need only have as many elements."""
+    if not isinstance(dest, np.ndarray) or not dest.flags.writeable:
+        raise pt.DTypeError("add_into: dest must be a NumPy array that can be written")
+    source = np.asarray(src)
+    if source.size != dest.size:
+        raise pt.ShapeError(f"add_into: dest {dest.shape} and src {source.shape} differ in size")
+    if not np.can_cast(source.dtype, dest.dtype, "same_kind"):
+        raise pt.DTypeError(f"add_into: cannot add {source.dtype} into {dest.dtype}")
+    dest += source.reshape(dest.shape)

@@ -1,0 +1,187 @@
+"""Markov chains. A table has a row for each history, whose oldest state is its highest digit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape import Tensor, op
+from polytape.op import Sample, Spec
+
+_MOST_CELLS = 2**31 - 2
+
+
+def table_shape(order: int, num_states: int) -> tuple[int, int]:
+    if type(order) is not int or type(num_states) is not int:
+        raise pt.DTypeError(f"the order {order!r} and num_states {num_states!r} must be integers")
+    if not (0 <= order <= 30 and num_states > 0 and num_states ** (order + 1) <= _MOST_CELLS):
+        raise pt.ShapeError(
+            f"the order {order} over {num_states} states is no table of 1 to {_MOST_CELLS} cells"
+        )
+    return num_states**order, num_states
+
+
+def _number(digits: list[Tensor], states: int, shape: tuple[int, ...]) -> Tensor:
+    """The digits as one number, which is out of range if one of them is no state."""
+    number, known = pt.zeros(shape, dtype=pt.int32), pt.ones(shape, dtype=pt.bool)
+    for digit in digits:
+        wide = digit.astype(pt.float64 if digit.dtype == pt.float64 else pt.float32)
+        known = known & (wide > -1) & (wide < states)
+        number = number * states + pt.where(known, digit.astype(pt.int32), 0)
+    return pt.where(known, number, states ** len(digits))
+
+
+def _states(x: np.ndarray, count: int) -> tuple[Any, tuple[np.ndarray, ...]]:
+    """For the references: which rows hold only states, and those rows as an index."""
+    found = x.astype(float)
+    known = ((found > -1) & (found < count)).all(-1)
+    return known, tuple(found[known].astype(int).T)
+
+
+def _sample_states(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return rng.uniform(0 if dtype.kind == "u" else -1.3, 3.3, shape).astype(dtype)
+
+
+def _count_rule(sequence: Spec, *, order: int, num_states: int) -> Spec:
+    op.check_kinds("uif", sequence)
+    if len(sequence.shape) != 1:
+        raise pt.ShapeError(f"the sequence must be a vector, and is {sequence.shape}")
+    return Spec(table_shape(order, num_states), pt.float32)
+
+
+def _count_reference(sequence: np.ndarray, *, order: int, num_states: int) -> np.ndarray:
+    counts = np.zeros((num_states,) * (order + 1))
+    if len(sequence) > order:
+        windows = np.lib.stride_tricks.sliding_window_view(sequence, order + 1)
+        np.add.at(counts, _states(windows, num_states)[1], 1)
+    return counts.reshape(-1, num_states)
+
+
+def _count_samples(rng: np.random.Generator, dtype: Any) -> Iterator[Sample]:
+    for name, length, order in (("pairs", 90, 2), ("short", 1, 1)):
+        sequence = _sample_states(rng, (length,), dtype)
+        yield Sample(name, (sequence,), {"order": order, "num_states": 3}, exact=True)
+    halves = (rng.integers(3, size=12) + 0.5).astype(dtype)
+    yield Sample("halves", (halves,), {"order": 1, "num_states": 3}, smooth=True, exact=True)
+    yield Sample("special", (op.special_values(dtype),), {"order": 0, "num_states": 3}, exact=True)
+
+
+@op.composite(rule=_count_rule, reference=_count_reference, samples=_count_samples, kinds="uif")
+def _markov_count(sequence: Tensor, *, order: int, num_states: int) -> Tensor:
+    windows, cells = max(len(sequence) - order, 0), num_states ** (order + 1)
+    digits = [sequence[start : start + windows] for start in range(order + 1)]
+    places = _number(digits, num_states, (windows,))
+    counts = pt.scatter_add(pt.zeros(cells, dtype=pt.int32), places, 1)
+    return counts.astype(pt.float32).reshape(-1, num_states)
+
+
+def _checked(states: Any, count: int, name: str) -> Any:
+    """States that are known on the host must be in range."""
+    if not isinstance(states, Tensor) and np.asarray(states).dtype.kind in "uif":
+        given = np.asarray(states)
+        if (wrong := given[~((given > -1) & (given < count))]).size:
+            raise pt.IndexingError(f"{name}: {wrong[0]} is not one of {count} states")
+    return states
+
+
+@_markov_count.function
+def markov_count(sequence: Any, order: int, num_states: int) -> Tensor:
+    """How often each history of `order` states is followed by each state, as a float32 table.
+
+    A state out of range is an error in host data. In a tensor, its windows are not counted.
+    """
+    order, num_states = (int(n) if isinstance(n, np.integer) else n for n in (order, num_states))
+    table_shape(order, num_states)
+    sequence = _checked(sequence, num_states, "markov_count")
+    return _markov_count.apply(sequence, order=order, num_states=num_states)
+
+
+@_markov_count.gradient
+def _(grad: Tensor, sequence: Tensor, **attrs: int) -> Tensor:
+    return pt.zeros_like(sequence)
+
+
+def _normalize_rule(counts: Spec) -> Spec:
+    if len(counts.shape) != 2 or not counts.shape[1]:
+        raise pt.ShapeError(f"the counts must be (histories, states), and are {counts.shape}")
+    return Spec(counts.shape, op.check_kinds("f", counts))
+
+
+def _normalize_reference(counts: np.ndarray) -> np.ndarray:
+    totals = counts.astype(float).sum(1, keepdims=True)
+    return np.where(totals == 0, 1 / counts.shape[1], counts.astype(float) / totals)
+
+
+def _normalize_samples(rng: np.random.Generator, dtype: Any) -> Iterator[Sample]:
+    counts = rng.integers(1, 9, (7, 5)).astype(dtype)
+    yield Sample("seen", (counts,), terms=5, smooth=True)
+    yield Sample("special", (np.array([[0, 0, 0], [0, 3, 0], [1, np.nan, 0]], dtype),), terms=3)
+
+
+@op.composite(rule=_normalize_rule, reference=_normalize_reference, samples=_normalize_samples)
+def _markov_normalize(counts: Tensor) -> Tensor:
+    wide = counts.astype(pt.result_type(counts.dtype, pt.float32))
+    totals = wide.sum(1, keepdims=True)
+    shares = wide / pt.where(totals == 0, 1, totals)
+    return pt.where(totals == 0, 1 / counts.shape[1], shares).astype(counts.dtype)
+
+
+@_markov_normalize.function
+def markov_normalize(counts: Any) -> Tensor:
+    """Each row of counts as probabilities. A history that was never seen gets even ones."""
+    counts = pt.asarray(counts)
+    whole = pt.isdtype(counts.dtype, "integral")
+    return _markov_normalize.apply(counts.astype(pt.float32) if whole else counts)
+
+
+def _predict_rule(histories: Spec, probabilities: Spec) -> Spec:
+    op.check_kinds("uif", histories)
+    if not histories.shape or len(probabilities.shape) != 2:
+        raise pt.ShapeError(
+            f"takes histories of (..., order) and a matrix, not {histories} and {probabilities}"
+        )
+    *batch, order = histories.shape
+    if probabilities.shape != (shape := table_shape(order, probabilities.shape[1])):
+        raise pt.ShapeError(
+            f"the order {order} needs a table of {shape}, not {probabilities.shape}"
+        )
+    return Spec((*batch, shape[1]), op.check_kinds("f", probabilities))
+
+
+def _predict_reference(histories: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    (*batch, order), states = histories.shape, probabilities.shape[1]
+    table, found = probabilities.reshape((states,) * (order + 1)), np.full((*batch, states), np.nan)
+    known, index = _states(histories, states)
+    found[known] = table[index]
+    return found
+
+
+def _predict_samples(rng: np.random.Generator, dtype: Any) -> Iterator[Sample]:
+    table = rng.random((9, 3)).astype(dtype)
+    yield Sample("known", (rng.integers(3, size=(2, 5, 2), dtype=np.int32), table), smooth=True)
+    yield Sample("special", (_sample_states(rng, (40, 2), dtype), table), exact=True)
+
+
+@op.composite(rule=_predict_rule, reference=_predict_reference, samples=_predict_samples)
+def _markov_predict(histories: Tensor, probabilities: Tensor) -> Tensor:
+    digits = list(pt.unstack(histories.detach(), axis=-1))
+    rows = _number(digits, probabilities.shape[1], histories.shape[:-1])
+    return pt.take(probabilities, rows, axis=0)
+
+
+@_markov_predict.function
+def markov_predict(histories: Any, probabilities: Any) -> Tensor:
+    """The row of the table for each history of (..., order).
+
+    A state out of range is an error in host data, and in a tensor gives NaN.
+    """
+    shape = probabilities.shape if isinstance(probabilities, Tensor) else np.shape(probabilities)
+    if len(shape) == 2:
+        _checked(histories, shape[1], "markov_predict")
+    return _markov_predict.apply(histories, probabilities)
+
+
+OPS = [_markov_count, _markov_normalize, _markov_predict]

@@ -1,0 +1,69 @@
+"""Splits commands into their structure, which selects a program, and their run-time scalars."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from polytape_commands._parse import SCALARS, Command, CommandError, error_at, parse
+
+
+class Placed(NamedTuple):
+    """A command, the number of its buffer, and where each of its run-time scalars is among all."""
+
+    command: Command
+    buffer: int | None
+    scalars: dict[str, int]
+
+    def error(self, reason: object) -> CommandError:
+        return error_at(self.command, reason, self.buffer)
+
+
+class Structure:
+    """Of buffers that run one after another. It matches any with the same bytes but for scalars.
+
+    The scalars are read as numbers that float32 holds, so an int32 is its low and its high half.
+    """
+
+    def __init__(self, buffers: Sequence[bytes]) -> None:
+        self.commands: list[Placed] = []
+        fixed, live, end, count = ["<"], ["<"], 0, 0
+        for start, buffer, command in _commands(buffers):
+            self.commands.append(Placed(command, buffer, {}))
+            for name, field in command.opcode.fields.items():
+                if field.live and not _is_baked(command.operands[name], field.baked):
+                    offset = start + command.places[name]
+                    fixed.append(f"{offset - end}s4x")
+                    live.append(f"{offset - end}x{'Hh' if field.wire == 'int' else 'f'}")
+                    self.commands[-1].scalars[name] = count
+                    end, count = offset + 4, count + 1 + (field.wire == "int")
+        rest = sum(map(len, buffers)) - end
+        self._fixed = struct.Struct("".join(fixed) + f"{rest}s")
+        self.scalars = struct.Struct("".join(live) + f"{rest}x").unpack
+        self._expected = self._fixed.unpack(b"".join(buffers))
+        # One string of bytes, whose hash Python keeps.
+        self.key = b"".join([self._fixed.format.encode(), b"|", *self._expected])
+
+    def with_values(self, buffers: Sequence[bytes]) -> Structure:
+        """This structure, whose commands show the scalars of buffers that match it."""
+        twin, pairs = copy.copy(self), zip(self.commands, _commands(buffers), strict=True)
+        twin.commands = [old._replace(command=new, buffer=n) for old, (_, n, new) in pairs]
+        return twin
+
+    def matches(self, data: bytes) -> bool:
+        return self._fixed.unpack(data) == self._expected
+
+
+def _commands(buffers: Sequence[bytes]) -> Iterator[tuple[int, int | None, Command]]:
+    starts = itertools.accumulate(map(len, buffers), initial=0)
+    for number, (start, data) in enumerate(zip(starts, buffers, strict=False)):
+        buffer = number if len(buffers) > 1 else None
+        yield from ((start, buffer, command) for command in parse(data, buffer))
+
+
+def _is_baked(value: float, baked: tuple[float, ...]) -> bool:
+    """By its bits, since -0.0 == 0.0."""
+    return any(SCALARS["float"].pack(value) == SCALARS["float"].pack(each) for each in baked)

@@ -1,0 +1,47 @@
+import math
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape.nn.utils import clip_grad_norm_, clip_grad_value_
+from tests.support import close
+
+
+def with_gradients(*grads):
+    params = [pt.asarray(np.zeros_like(grad, np.float32), requires_grad=True) for grad in grads]
+    for parameter, grad in zip(params, grads, strict=True):
+        parameter.grad = pt.asarray(grad)
+    return [*params, pt.asarray(0.0, requires_grad=True)]
+
+
+@pytest.mark.parametrize(
+    ("order", "norm"), [(2, 13), (1, 19), (math.inf, 12), (3, 1819 ** (1 / 3))]
+)
+def test_the_norm_of_all_is_brought_down_and_returned(reference, order, norm):
+    a, b, unused = params = with_gradients([3.0, -4.0], [[12.0]])
+    close(clip_grad_norm_(params, 2, order), norm)
+    close(pt.concat([a.grad, b.grad], axis=None), np.array([3, -4, 12]) * 2 / norm)
+    before = a.grad.tolist()
+    close(clip_grad_norm_(params, 5, order), 2)
+    assert a.grad.tolist() == before and unused.grad is None
+
+
+def test_clipping_is_replayed_with_a_limit_that_changes(engine):
+    a, _ = params = with_gradients([3.0, -4.0])
+    by_norm = pt.jit(lambda limit: clip_grad_norm_(params, limit))
+    close([by_norm(limit).item() for limit in (10.0, 2.5, 10.0)], [5, 5, 2.5])
+    pt.jit(lambda: clip_grad_value_(params, 1.75))()
+    close(a.grad, [1.5, -1.75])
+
+
+def test_what_cannot_be_clipped_is_named(reference):
+    params = with_gradients([math.inf])
+    for make, message in [
+        (lambda: clip_grad_norm_(params, 1, error_if_nonfinite=True), "norm is inf"),
+        (lambda: clip_grad_norm_(iter(()), 1), "no parameters"),
+        (lambda: clip_grad_value_(params, -1), "negative"),
+    ]:
+        with pytest.raises(pt.PolytapeError, match=message):
+            make()
+    assert params[0].grad.item() == math.inf

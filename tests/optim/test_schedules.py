@@ -1,0 +1,127 @@
+"""The schedules against PyTorch's, from the host and inside `jit`."""
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape import optim
+from polytape.optim import lr_scheduler
+from tests.pytorch import rounded, store, stored
+
+STEPS = 16
+
+
+def warm_up(s, optimizer):
+    parts = [s.LinearLR(optimizer, 0.1, 1, 4), s.CosineAnnealingLR(optimizer, 7, 0.01)]
+    return [s.SequentialLR(optimizer, [*parts, s.LambdaLR(optimizer, lambda t: 0.5**t)], [4, 11])]
+
+
+SCHEDULES = {
+    "step": lambda s, o: [s.StepLR(o, 3)],
+    "multi_step": lambda s, o: [s.MultiStepLR(o, [0, 5, 5, 9], 0.5)],
+    "exponential": lambda s, o: [s.ExponentialLR(o, 0.9)],
+    "constant": lambda s, o: [s.ConstantLR(o)],
+    "linear": lambda s, o: [s.LinearLR(o)],
+    "linear_to_zero": lambda s, o: [s.LinearLR(o, 1.0, 0.0, 8)],
+    "cosine": lambda s, o: [s.CosineAnnealingLR(o, 6, 0.02)],
+    "lambda": lambda s, o: [s.LambdaLR(o, [lambda t: 1 / (1 + t), lambda t: 0.9**t])],
+    "warm_up": warm_up,
+    "two_at_once": lambda s, o: [s.LinearLR(o, 0.2), s.StepLR(o, 4, 0.5)],
+}
+
+
+def prepared(library, name):
+    groups = [{"params": [library.ones(1)]}, {"params": [library.ones(1)], "lr": 0.3}]
+    optimizer = library.optim.SGD(groups, lr=0.1)
+    return optimizer, SCHEDULES[name](library.optim.lr_scheduler, optimizer)
+
+
+def rates(optimizer, schedules, steps=STEPS, wrap=lambda step: step):
+    step, found = wrap(lambda: [schedule.step() for schedule in schedules]), []
+    for _ in range(steps):
+        found += [group["lr"] for group in optimizer.param_groups]
+        step()
+    return found
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_rates_are_pytorchs(reference, name):
+    np.testing.assert_allclose(rates(*prepared(pt, name)), stored(__file__)[name], 1e-8, 1e-15)
+
+
+def test_so_they_are_inside_jit(engine):
+    runs = {name: prepared(pt, name) for name in SCHEDULES}
+
+    @pt.jit
+    def step():
+        before = pt.stack([rate for _, each in runs.values() for rate in each[0].get_last_lr()])
+        for _, schedules in runs.values():
+            for schedule in schedules:
+                schedule.step()
+        return before.reshape(-1, 2)
+
+    found = np.stack([step().numpy() for _ in range(STEPS)], 1).reshape(len(runs), -1)
+    np.testing.assert_allclose(found, [stored(__file__)[name] for name in runs], 1e-5, 1e-12)
+    assert runs["step"][1][0].last_epoch == STEPS
+
+
+def test_a_long_schedule_does_not_drift_in_float32(reference):
+    optimizer = optim.SGD([pt.ones(1)], lr=1.0)
+    step = pt.jit(lr_scheduler.CosineAnnealingLR(optimizer, 3000).step)
+    for _ in range(2000):
+        step()
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.25, rel=2e-5)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("wrap", [lambda step: step, pt.jit], ids=["plain", "jit"])
+def test_a_state_dict_resumes_a_schedule(reference, name, wrap):
+    first, second = prepared(pt, name), prepared(pt, name)
+    rates(*first, 6, wrap)
+    for old, new in zip((first[0], *first[1]), (second[0], *second[1]), strict=True):
+        new.load_state_dict(old.state_dict())
+    assert rates(*second, 10, wrap) == rates(*first, 10, wrap)
+
+
+def test_a_schedule_never_records_a_step_again(reference):
+    w, recordings = pt.asarray([0.0], requires_grad=True), []
+    optimizer = optim.SGD([w], lr=1.0)
+    schedule = lr_scheduler.StepLR(optimizer, 1, 0.5)
+    step = pt.jit(
+        lambda: recordings.append((optimizer.zero_grad(), w.backward(), optimizer.step()))
+    )
+    for _ in range(3):
+        step()
+        schedule.step()
+    assert w.item() == -1.75 and len(recordings) == 1
+
+
+def test_a_subclass_gives_its_own_rates(reference):
+    class Inverse(lr_scheduler.LRScheduler):
+        def get_lr(self):
+            return [base / (1 + self.last_epoch) for base in self.base_lrs]
+
+    optimizer = optim.SGD([pt.ones(1)], lr=6)
+    assert rates(optimizer, [Inverse(optimizer)], 3) == [6, 3, 2]
+
+
+def test_bad_arguments_and_state_dicts_are_named(reference):
+    optimizer, s = optim.SGD([pt.ones(1)]), lr_scheduler
+    step = s.StepLR(optimizer, 2)
+    for make, message in [
+        (lambda: s.StepLR(optimizer, 0), "step_size"),
+        (lambda: s.StepLR(None, 2), "takes an optimizer"),
+        (lambda: s.LinearLR(optimizer, 2.0), "start_factor"),
+        (lambda: s.LambdaLR(optimizer, [abs, abs]), "each of 1 groups"),
+        (lambda: s.SequentialLR(optimizer, [step], [3]), "one milestone fewer"),
+        (lambda: s.CosineAnnealingLR(optimizer, 5).load_state_dict(step.state_dict()), "T_max"),
+        (lambda: pt.jit(lambda: s.StepLR(optimizer, 2))(), "outside the jit function"),
+    ]:
+        with pytest.raises(pt.PolytapeError, match=message):
+            make()
+
+
+if __name__ == "__main__":
+    import torch
+
+    store(__file__, {name: rounded(rates(*prepared(torch, name))) for name in SCHEDULES})
