@@ -142,3 +142,15 @@ in_child(compute)
 def test_a_fork_works_before_a_device_is_opened_and_is_refused_after(gpu):
     first, *later = python("-c", FORK, gpu.device.id).stdout.splitlines()
     assert first == "2.0" and len(later) == 2 and all("spawn" in line for line in later)
+
+
+def test_a_process_waits_for_its_queued_work_before_it_exits(backend, engines):
+    engines(backend)
+    code = f"""
+import polytape as pt
+engine = pt.use("{backend}")
+wait, engine.synchronize = engine.synchronize, lambda: print(wait())
+pt.sort(pt.random.normal(100))
+"""
+    done = python("-c", code, env={"MESA_SHADER_CACHE_DISABLE": "true"})
+    assert (done.returncode, done.stdout) == (0, "None\n"), done.stderr

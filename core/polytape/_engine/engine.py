@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -278,6 +279,14 @@ def _overridden(limits: Limits, changes: Mapping[str, Any]) -> Limits:
 
 def open_engines() -> list[Engine]:
     return [engine for engine in _open if engine._unusable is None]
+
+
+@atexit.register
+def _finish_work() -> None:
+    """llvmpipe crashes the process if it is torn down with work in flight."""
+    for engine in open_engines():
+        with suppress(DeviceError):
+            engine.synchronize()
 
 
 def _after_fork() -> None:
