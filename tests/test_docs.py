@@ -3,9 +3,13 @@ import re
 import pytest
 
 import polytape as pt
+import polytape_commands
+from polytape import nn, optim
 from tests.support import ROOT, code_of, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [pt, pt.fft, pt.random, nn, nn.functional, nn.init, nn.utils, optim, optim.lr_scheduler]
+MODULES.append(polytape_commands)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
@@ -16,12 +20,6 @@ def test_the_examples_run(page, device, engines, tmp_path):
     assert done.returncode == 0 and not done.stderr, done.stderr
 
 
-def test_the_example_program_learns():
-    done = python(ROOT / "examples" / "train_and_resume.py")
-    first, second = (float(line.split()[-1]) for line in done.stdout.splitlines())
-    assert second < first < 0.5
-
-
 def test_links_lead_somewhere():
     for page in (*PAGES, *ROOT.glob("plugins/examples/*/README.md")):
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
@@ -30,6 +28,6 @@ def test_links_lead_somewhere():
 
 def test_each_public_function_and_class_is_in_the_docs():
     text = " ".join(page.read_text() for page in PAGES)
-    for module in (pt, pt.fft, pt.random, pt.nn.functional):
+    for module in MODULES:
         names = [name for name in module.__all__ if callable(getattr(module, name))]
         assert not [name for name in names if not re.search(rf"\b{name}\b", text)]

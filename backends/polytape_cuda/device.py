@@ -100,10 +100,12 @@ class CudaDevice(KernelDevice):
             runtime.free(buffer)
 
     def write(self, window: Window, data: np.ndarray) -> None:
+        # Ordinary memory is staged before the call returns, but pinned memory is read later.
+        # To copy a few bytes to the first is quicker than to ask which they are in.
+        data = data.copy() if (small := len(data) <= 4096) else data
         with self._current:
-            self._move(window.buffer + window.offset, data.ctypes.data, len(data))
-            # Ordinary memory is staged before the call returns, but pinned memory is read later.
-            if runtime.pointerGetAttributes(data.ctypes.data).type:
+            self._move(window.buffer + window.offset, address := data.ctypes.data, len(data))
+            if not small and runtime.pointerGetAttributes(address).type:
                 self._stream.synchronize()
 
     def read(self, window: Window, size: int) -> np.ndarray:

@@ -58,11 +58,11 @@ def error_at(at: Command | int, reason: object, buffer: int | None = None) -> Co
 
 
 def as_bytes(data: Bytes) -> bytes:
-    if isinstance(data, np.ndarray) and data.dtype == np.uint8:
-        return data.tobytes()
-    if not (hasattr(data, "__bytes__") or isinstance(data, bytearray | memoryview)):
-        raise pt.DTypeError(f"commands are a CommandBuffer or bytes, not {type(data).__name__}")
-    return bytes(data)
+    if hasattr(data, "__bytes__"):
+        return data.__bytes__()
+    if isinstance(data, bytearray | memoryview) or getattr(data, "dtype", None) == np.uint8:
+        return bytes(data)
+    raise pt.DTypeError(f"commands are a CommandBuffer or bytes, not {type(data).__name__}")
 
 
 class _Reader:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -42,12 +41,12 @@ def _check(bounds: Sequence[Bound], values: Sequence[float], buffers: Sequence[b
 
 
 class _Plan:
-    """A compiled structure, and the scalars that the device has now."""
+    """A compiled structure, and the bytes whose scalars the device has now."""
 
     def __init__(self, engine: pt.Engine, structure: Structure, buffers: Sequence[bytes]) -> None:
-        with _lowered(engine, structure, buffers) as (lowering, self._scalars):
-            self.bind = Procedure(pt.jit(lowering).program()).bind
-        self._bounds, self._read = lowering.bounds, structure.scalars
+        with _lowered(engine, structure, buffers) as (lowering, scalars):
+            self.procedure = Procedure(pt.jit(lowering).program())
+        self._bounds, self._read, self._scalars = lowering.bounds, structure.scalars, scalars
         self._written: bytes | None = None
         self._lock = threading.Lock()
 
@@ -64,17 +63,20 @@ class _Plan:
 def _buffers(engine: pt.Engine, given: Sequence[Bytes]) -> list[bytes]:
     if not isinstance(engine, pt.Engine):
         raise pt.DTypeError(f"the first argument is an Engine, not {type(engine).__name__}")
-    return [as_bytes(data) for data in given]
+    return list(map(as_bytes, given))
 
 
-def _structure(engine: pt.Engine, data: bytes, buffers: Sequence[bytes]) -> Structure:
-    key = (Structure, *map(len, buffers))
-    known = engine.cached(key, lambda: deque[Structure](maxlen=_STRUCTURES))
-    for structure in tuple(known):
-        if structure.matches(data):
-            return structure
-    known.appendleft(structure := Structure(buffers))
-    return structure
+def _find(
+    engine: pt.Engine, data: bytes, buffers: Sequence[bytes]
+) -> tuple[Structure, list[_Plan]]:
+    known: list[tuple[Structure, list[_Plan]]] = engine.cached((_Plan, *map(len, buffers)), list)
+    for entry in known:
+        if entry[0].matches(data):
+            return entry
+    structure = Structure(buffers)
+    entry = structure, engine.cached((_Plan, structure.key), list)
+    known[:] = [entry, *known][:_STRUCTURES]
+    return entry
 
 
 def run(engine: pt.Engine, data: Bytes, *more: Bytes) -> None:
@@ -83,14 +85,13 @@ def run(engine: pt.Engine, data: Bytes, *more: Bytes) -> None:
     Several buffers are fused into one program, which is faster than a call for each.
     """
     buffers = _buffers(engine, (data, *more))
-    structure = _structure(engine, joined := b"".join(buffers), buffers)
-    plans = engine.cached(structure.key, lambda: deque[_Plan](maxlen=_SHAPES))
-    for plan in tuple(plans):
-        if (replay := plan.bind()) is not None:
+    structure, plans = _find(engine, joined := b"".join(buffers), buffers)
+    for plan in plans:
+        if (replay := plan.procedure.bind()) is not None:
             return plan.run(replay, joined, buffers)
-    # For its errors to show the scalars as they are now.
-    plans.appendleft(plan := _Plan(engine, structure.with_values(buffers), buffers))
-    replay = plan.bind()
+    plan = _Plan(engine, structure.with_values(buffers), buffers)
+    plans[:] = [plan, *plans][:_SHAPES]
+    replay = plan.procedure.bind()
     assert replay is not None
     plan.run(replay, joined, buffers)
 

@@ -44,8 +44,7 @@ class Structure:
         self._fixed = struct.Struct("".join(fixed) + f"{rest}s")
         self.scalars = struct.Struct("".join(live) + f"{rest}x").unpack
         self._expected = self._fixed.unpack(b"".join(buffers))
-        # One string of bytes, whose hash Python keeps.
-        self.key = b"".join([self._fixed.format.encode(), b"|", *self._expected])
+        self.key = self._fixed.format, self._expected
 
     def with_values(self, buffers: Sequence[bytes]) -> Structure:
         """This structure, whose commands show the scalars of buffers that match it."""

@@ -156,7 +156,7 @@ def test_a_patched_index_is_checked_at_each_run(reference):
 
 
 def test_no_cut_shape_or_integer_gets_past_as_another_error(reference):
-    """A case of each opcode, cut at its last bytes, and with each tensor and each int32 made wrong."""
+    """A case of each opcode: cut short, and with each tensor and each int32 made wrong."""
     refused = set()
 
     def attempt(data):

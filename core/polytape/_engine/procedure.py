@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 
 from polytape._base.errors import ArgumentError, RecordingError
@@ -22,7 +23,7 @@ class Procedure:
         self._runner = program._runner
         named, state = self._runner.engine._named, dict(program.state)
         own = {name: tensor for name, tensor in state.items() if named.get(name) is not tensor}
-        self._places = [(own if name in own else named, name) for name in state]
+        self._tables, self._names = [own if name in own else named for name in state], list(state)
         self._specs = [tensor.spec for tensor in state.values()]
 
     def bind(self) -> Callable[[], object] | None:
@@ -30,7 +31,7 @@ class Procedure:
         if recording.get() is not None:
             raise RecordingError("work on named tensors cannot be recorded: run it outside jit")
         try:
-            state = [table[name] for table, name in self._places]
+            state = list(map(operator.getitem, self._tables, self._names))
         except KeyError:
             return None
         if [tensor.spec for tensor in state] != self._specs:

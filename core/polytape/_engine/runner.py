@@ -126,6 +126,9 @@ class Runner:
 
     def _separate(self, arguments: Sequence[Operand], state: Sequence[Tensor]) -> list[Operand]:
         """Give what is written storage of its own. An argument that is read keeps its value."""
+        if not arguments:
+            prepare_to_write(map(state.__getitem__, self._written))
+            return []
         kept = [
             Tensor(x.spec, x._data) if isinstance(x, Tensor) and port not in self._written else x
             for port, x in enumerate(arguments)
