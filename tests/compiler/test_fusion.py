@@ -110,3 +110,17 @@ def test_a_long_chain_needs_no_recursion(gpu):
         return x
 
     assert len(checked(chain, np.zeros(4, np.float32)).kernels) < 10
+
+
+def test_the_steps_of_a_recurrent_layer_share_their_kernels(gpu):
+    layer, x, g = pt.nn.GRU(3, 4), normal(30, 2, 3), normal(30, 2, 4)
+
+    def gradient(x):
+        return pt.grad(layer(x)[0], layer.weight_ih_l0, gradient=g)
+
+    step = pt.jit(gradient)
+    kernels, found = step.program(x).kernels, step(x).numpy()
+    assert len(kernels) > 90 and len({kernel.source for kernel in kernels}) < 30
+    with pt.Engine("reference") as reference:
+        layer.to(reference)
+        close(found, gradient(x), 1e-4)

@@ -74,6 +74,12 @@ def test_a_fast_candidate_that_is_wrong_loses(gpu, clock, caplog):
     assert "wrong gave other results" in caplog.text
 
 
+def test_a_candidate_may_round_to_another_half_on_the_way_to_a_float32(gpu, clock, caplog):
+    function = pt.jit(lambda x: x.sum(1).astype(pt.float16).astype(pt.float32), tune="full")
+    function.program(normal(16384, 64))
+    assert len(clock) > 1 and "other results" not in caplog.text
+
+
 def test_two_bodies_under_one_name_get_their_own_kernels(backend):
     for factor in (2, 3):
 

@@ -43,6 +43,8 @@ class Contest:
         inputs = range(len(body.inputs))
         self._group = Group(body, tuple(inputs), tuple(range(len(inputs), len(self._specs))))
         self._default = entrants[0]
+        # A sum in another order may round to the next half, even on the way to a float32.
+        self._tolerance = 2**-6 if any(is_half(spec.dtype) for spec in body.values) else 1e-4
         self._dispatches: dict[Lowered, list[Dispatch]] = {}
         slabs = Slabs(self._specs, lambda place: None, target.limits)
         for entrant in entrants:
@@ -69,7 +71,7 @@ class Contest:
                     return None
                 best = default
                 for trial in filter(None, trials):
-                    if not all(map(_agree, trial.samples, default.samples)):
+                    if not all(map(self._agree, trial.samples, default.samples)):
                         log.warning("%s gave other results than the default", trial.entrant.name)
                     elif beats(trial.watch, best.watch):
                         best = trial
@@ -119,11 +121,9 @@ class Contest:
             if size := min(spec.nbytes - start, _SAMPLE_BYTES + alignment):
                 yield Window(address.buffer, start, padded(size)), size, spec
 
-
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    if kind(expected.dtype) not in "fc":
-        return np.array_equal(found, expected)
-    tolerance = 2**-6 if is_half(expected.dtype) else 1e-4
-    found, expected = (x.astype(widened(x.dtype)) for x in (found, expected))
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+    def _agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
+        if kind(expected.dtype) not in "fc":
+            return np.array_equal(found, expected)
+        found, expected = (x.astype(widened(x.dtype)) for x in (found, expected))
+        scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        return np.allclose(found, expected, rtol=0, atol=self._tolerance * scale, equal_nan=True)

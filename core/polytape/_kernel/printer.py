@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,12 @@ _FUNCTIONS = (
     "floor",
     "rint",
 )
+
+
+@functools.cache
+def _name(dtype: DType) -> str:
+    """NumPy works a name out anew each time, which would be half of the time of printing."""
+    return dtype.name
 
 
 @dataclass(frozen=True)
@@ -172,9 +179,8 @@ class Dialect(ABC):
         return not self.kernel.locals
 
     def type(self, dtype: DType, width: int = 1) -> str:
-        if dtype.name not in self.TYPES:
+        if (name := self.TYPES.get(_name(dtype))) is None:
             raise UnsupportedError(f"kernels have no {dtype} on this device")
-        name = self.TYPES[dtype.name]
         return name if width == 1 else self.VECTOR_TYPE.format(name)
 
     def local_name(self, local: ir.Local) -> str:
@@ -199,7 +205,7 @@ class Dialect(ABC):
         self.type(dtype)
         if kind(dtype) == "b":
             return "true" if value else "false"
-        suffix = self.SUFFIXES[dtype.name]
+        suffix = self.SUFFIXES[_name(dtype)]
         if kind(dtype) == "f" and not np.isfinite(value):
             return self.from_bits(int.from_bytes(value.tobytes(), "little"), dtype)
         if kind(dtype) == "i" and value.item() == -(1 << (8 * dtype.itemsize - 1)):
@@ -216,7 +222,7 @@ class Dialect(ABC):
 
     def expression(self, let: ir.Let) -> str:
         dtype, result = let.arguments[-1].dtype, let.target.dtype
-        keys = (f"{let.op}:{dtype.name}", f"{let.op}:{kind(dtype)}", let.op)
+        keys = (f"{let.op}:{_name(dtype)}", f"{let.op}:{kind(dtype)}", let.op)
         form = next((self.OPS[key] for key in keys if key in self.OPS), None)
         if form is None:
             raise UnsupportedError(f"kernels have no {let.op} for {dtype} on this device")

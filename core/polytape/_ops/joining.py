@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,20 +20,21 @@ from polytape._ops.arguments import (
     check_axes,
     check_choice,
     check_integers,
+    check_shape,
 )
-from polytape._ops.creation import zeros, zeros_like
+from polytape._ops.creation import zeros
 from polytape._ops.gather import gather
 from polytape._ops.shapes import broadcast_to, expand_dims, resized, view_samples
 from polytape._ops.slices import narrowed, overlaid, padded, sliced
 from polytape._tape.graph import Graph
-from polytape._templates.join import join_candidates
-from polytape._tensor.context import grad_enabled
-from polytape._tensor.dispatch import as_operand, as_tensor, promoted, together, track
+from polytape._templates.join import join_candidates, split_candidates
+from polytape._tensor.dispatch import as_operand, as_tensor, promoted, together
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 from polytape.kernel import Candidate, Index
 
 # A thread reads every one of so few parts and chooses, which lets the work around them fuse.
 _FEW = 4
+_MANY = 8
 
 
 def _concat_rule(*parts: Spec, axis: int) -> Spec:
@@ -66,8 +67,8 @@ def _join(body: Graph, limits: Limits) -> list[Candidate]:
     return join_candidates(body, limits)
 
 
-def _spans(parts: Sequence[Tensor], axis: int) -> Iterator[tuple[int, int]]:
-    return itertools.pairwise(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
+def _spans(sizes: Iterable[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 
 
 @op.composite(**_CONCAT, kinds="buifc")
@@ -78,7 +79,7 @@ def _concat(*parts: Tensor, axis: int) -> Tensor:
         _concat_rule(*(x.spec for x in parts), axis=axis).shape,
         zeros((), dtype=parts[0].dtype),
     )
-    for x, span in zip(parts, _spans(parts, axis), strict=True):
+    for x, span in zip(parts, _spans(x.shape[axis] for x in parts), strict=True):
         ranges = [range(*span) if a == axis else range(size) for a, size in enumerate(shape)]
         joined = overlaid(joined, x, ranges, shape)
     return joined
@@ -102,7 +103,52 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Tensor:
 
 @_concat.gradient
 def _(grad: Tensor, *parts: Tensor, axis: int) -> Any:
-    return [functools.partial(narrowed, grad, axis, slice(*span)) for span in _spans(parts, axis)]
+    return _cut(grad, axis, tuple(part.shape[axis] for part in parts))
+
+
+def _split_rule(x: Spec, *, axis: int, sizes: tuple[int, ...]) -> list[Spec]:
+    check_axes((axis,), x.shape)
+    check_shape(sizes)
+    if len(sizes) < 2 or sum(sizes) != x.shape[axis]:
+        raise ShapeError(f"{sizes} are not parts of the axis {axis} of {x.shape}")
+    return [Spec(resized(x.shape, axis, size), x.dtype) for size in sizes]
+
+
+def _split_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for sample in _concat_samples(rng, dtype):
+        axis = sample.attrs["axis"]
+        attrs = {"axis": axis, "sizes": tuple(part.shape[axis] for part in sample.operands)}
+        yield replace(sample, operands=(np.concatenate(sample.operands, axis),), attrs=attrs)
+
+
+@op.template(
+    rule=_split_rule,
+    reference=lambda x, *, axis, sizes: np.split(x, np.cumsum(sizes[:-1]), axis),
+    samples=_split_samples,
+    kinds="buifc",
+)
+def _split(body: Graph, limits: Limits) -> list[Candidate]:
+    return split_candidates(body, limits)
+
+
+@_split.gradient
+def _(grads: list[Tensor | None], x: Tensor, *, axis: int, sizes: tuple[int, ...]) -> Tensor:
+    parts = [
+        zeros(resized(x.shape, axis, size), dtype=x.dtype) if grad is None else grad
+        for grad, size in zip(grads, sizes, strict=True)
+    ]
+    return concat(parts, axis=axis)
+
+
+def _cut(x: Tensor, axis: int, sizes: tuple[int, ...]) -> Sequence[Tensor]:
+    """Consecutive slices. A few are views, and many are copied out.
+
+    A view's offset is baked into the kernel that reads it, so a loop over views would need a
+    kernel for each turn. And the gradient of each view is as large as the whole.
+    """
+    if len(sizes) > _MANY:
+        return _split.apply(x, axis=axis, sizes=sizes)
+    return [narrowed(x, axis, slice(*span)) for span in _spans(sizes)]
 
 
 def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Tensor:
@@ -118,17 +164,7 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis."""
     x = as_tensor(x)
     axis = as_axis(axis, x.shape, "unstack")
-    whole = x.detach()
-    slices = [narrowed(whole, axis, slice(i, i + 1)).squeeze(axis) for i in range(x.shape[axis])]
-
-    # One stack of all the gradients, where each slice's own would be as large as the whole.
-    def pull(incoming: list[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
-        nothing = zeros_like(next(grad for grad in incoming if grad is not None))
-        return [stack([nothing if grad is None else grad for grad in incoming], axis=axis)]
-
-    if grad_enabled.get() and x.requires_grad:
-        track(slices, [x._live()], pull).lasting = True  # Each slice may have its own backward().
-    return tuple(slices)
+    return tuple(part.squeeze(axis) for part in _cut(x, axis, (1,) * x.shape[axis]))
 
 
 def flip(x: ArrayLike, /, *, axis: Axes = None) -> Tensor:

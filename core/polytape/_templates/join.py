@@ -1,9 +1,9 @@
-"""Concatenation of many tensors: each has its own workgroups, which copy it to its place."""
+"""Joining many tensors, and splitting one into many. Each piece is copied by its own workgroups."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from polytape._device import Limits
@@ -18,6 +18,9 @@ from polytape._templates.map import workgroup_size
 
 _PER_KERNEL = 32
 
+# Copies one element, given the piece, and the element's position in that and in the whole.
+_Move = Callable[[Sequence[Memory], int, Index, Index], None]
+
 
 class _Piece(NamedTuple):
     value: int
@@ -27,11 +30,33 @@ class _Piece(NamedTuple):
 
 def join_candidates(body: Graph, limits: Limits) -> list[Candidate]:
     """For a command of `(*tensors, axis)`."""
-    command, threads = body.commands[-1], workgroup_size(limits)
-    whole = Lines.of(body.values[command.result].shape, command.attrs["axis"])
+    command = body.commands[-1]
+
+    def move(memory: Sequence[Memory], piece: int, own: Index, in_whole: Index) -> None:
+        memory[command.result].store(in_whole, Fused(body, memory).at(piece, own))
+
+    return [Candidate("join", _parts(body, command.result, command.operands, move, limits))]
+
+
+def split_candidates(body: Graph, limits: Limits) -> list[Candidate]:
+    """For a command of `(tensor, axis)` whose results are its pieces."""
+    command = body.commands[-1]
+    (whole,) = command.operands
+
+    def move(memory: Sequence[Memory], piece: int, own: Index, in_whole: Index) -> None:
+        memory[piece].store(own, memory[whole].load(in_whole))
+
+    return [Candidate("split", _parts(body, whole, command.results, move, limits))]
+
+
+def _parts(
+    body: Graph, joined: int, values: Sequence[int], move: _Move, limits: Limits
+) -> tuple[Part, ...]:
+    axis, threads = body.commands[-1].attrs["axis"], workgroup_size(limits)
+    whole = Lines.of(body.values[joined].shape, axis)
     pieces, start = [], 0
-    for value in command.operands:
-        lines = Lines.of(body.values[value].shape, command.attrs["axis"])
+    for value in values:
+        lines = Lines.of(body.values[value].shape, axis)
         pieces += [_Piece(value, lines, start)] * (lines.length > 0)
         start += lines.length
 
@@ -44,17 +69,15 @@ def join_candidates(body: Graph, limits: Limits) -> list[Candidate]:
                     k.below(own * threads + k.thread(), lines.size) as flat,
                 ):
                     line, position = lines.split(flat)
-                    element = Fused(body, memory).at(value, flat)
-                    memory[command.result].store(whole.flat(line, position + start), element)
+                    move(memory, value, flat, whole.flat(line, position + start))
             workgroup -= count
 
     step = min(limits.bindings - 1, _PER_KERNEL)
-    parts = [
+    return tuple(
         Part(
             threads,
             sum(ceil_div(piece.lines.size, threads) for piece in batch),
             functools.partial(emit, batch),
         )
         for batch in (pieces[i : i + step] for i in range(0, len(pieces), step))
-    ]
-    return [Candidate("join", tuple(parts))]
+    )
