@@ -78,7 +78,7 @@ def main(options: argparse.Namespace) -> None:
         return loss
 
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule, "rng": rng}
-    training_run.train(options, lambda: learn(windows(rest)), **parts)
+    training_run.train(options, tokens, lambda: learn(windows(rest)), **parts)
 
     @pt.jit
     def written_on(window: pt.Tensor) -> pt.Tensor:

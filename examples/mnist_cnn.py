@@ -42,7 +42,9 @@ def main(options: argparse.Namespace) -> None:
         chosen = rng.choice(rest, options.batch)
         return learn(images[chosen], labels[chosen])
 
-    training_run.train(options, step, model=model, optimizer=optimizer, schedule=schedule, rng=rng)
+    training_run.train(
+        options, labels, step, model=model, optimizer=optimizer, schedule=schedule, rng=rng
+    )
 
     model.eval()
     predict = pt.jit(pt.no_grad()(lambda x: model(x).argmax(1)))

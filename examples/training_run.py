@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -42,22 +43,34 @@ def parser_for(
     return parser
 
 
-def train(options: argparse.Namespace, step: Callable[[], pt.Tensor], **parts: Any) -> None:
+def train(
+    options: argparse.Namespace, data: np.ndarray, step: Callable[[], pt.Tensor], **parts: Any
+) -> None:
     """Take the steps that the checkpoint has not, and plot the losses of all."""
-    elsewhere = ("device", "plot", "checkpoint", "save_every")
+    elsewhere = ("device", "plot", "checkpoint", "save_every", "idx", "text")
     settings = {name: str(x) for name, x in vars(options).items() if name not in elsewhere}
+    settings["data's checksum"] = str(zlib.crc32(data.tobytes()))
     losses: list[float] = []
     if options.checkpoint and options.checkpoint.exists():
         rest = pt.load_checkpoint(options.checkpoint, **parts)
-        if rest.get("settings") != settings:
-            sys.exit(f"{options.checkpoint} is of a run with {rest.get('settings')}")
+        for name, value in settings.items():
+            if (saved := rest.get("settings", {}).get(name)) != value:
+                sys.exit(
+                    f"{options.checkpoint} is of a run whose {name} was {saved}, and not {value}: "
+                    "keep that as it was, or name another checkpoint"
+                )
         losses = rest["losses"].tolist()
         print(f"Resumed from {options.checkpoint} after {len(losses)} steps")
 
     columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.4f}")
     with Progress(*columns, console=Console(stderr=True)) as progress:
         device = pt.current_engine().device.id
-        task = progress.add_task(f"Training on {device}", total=options.steps, loss=np.nan)
+        task = progress.add_task(
+            f"Training on {device}",
+            total=options.steps,
+            completed=len(losses),
+            loss=(np.nan, *losses)[-1],
+        )
         for count in _spans(len(losses), options.steps, options.save_every):
             # Reading a loss waits for the device, so several steps are queued first.
             losses += pt.stack([step() for _ in range(count)]).tolist()
@@ -83,6 +96,10 @@ def _spans(done: int, steps: int, save_every: int) -> Iterator[int]:
 def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
     """Run an example on its device. A failure is one line."""
     options = parser.parse_args()
+    if options.seed < 0:
+        parser.error("--seed cannot be negative")
+    if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        parser.error("--plot must end in .png, .svg or .pdf")
     try:
         for path in filter(None, (options.plot, options.checkpoint)):
             if not path.parent.is_dir():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape import nn
+from polytape import nn, optim
 from polytape.nn import functional as F
 from tests.support import batch, close, normal, trainer
 
@@ -248,6 +248,25 @@ def test_gradients_that_a_step_zeroes_and_never_reads_stay(engine):
     for expected in (-1, -3):
         micro_batch(True, False), micro_batch(False, True)
         assert w.item() == expected
+
+
+def test_gradients_that_a_step_only_looks_at_or_clips_stay(engine):
+    a, b = (pt.asarray([0.0], requires_grad=True) for _ in range(2))
+    optimizer = optim.SGD([a, b], 1.0)
+
+    @pt.jit
+    def part(first):
+        if first:
+            optimizer.zero_grad()
+            a.assign(a.detach() * 1)
+        (a + b).sum().backward()
+        nn.utils.clip_grad_value_(b, 1.5)
+        return a.grad.max()
+
+    for _ in range(2):
+        assert [part(first).item() for first in (True, False)] == [1, 2]
+        optimizer.step()
+    assert (a.item(), b.item()) == (-4, -3)
 
 
 def test_a_result_without_a_gradient_sends_none_back(engine):

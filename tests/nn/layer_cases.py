@@ -76,6 +76,10 @@ LAYERS = {
     "conv_replicate": plain("Conv1d", 4, 2, 3, 2, 1, padding_mode="replicate", shape=LINE),
     "ConvTranspose1d": plain("ConvTranspose1d", 4, 6, 3, 2, 1, 1, 2, shape=LINE),
     "ConvTranspose2d": plain("ConvTranspose2d", 4, 3, (2, 3), 2, dilation=2, shape=IMAGE),
+    "transposed_to_size": (
+        lambda nn: nn.ConvTranspose2d(4, 2, 3, 2, 1),
+        lambda layer, t, x: layer(x(*IMAGE), output_size=(2, 2, 14, 11)),
+    ),
     "MaxPool1d": plain("MaxPool1d", 3, 2, 1, 2, True, shape=LINE),
     "MaxPool2d": plain("MaxPool2d", 2, ceil_mode=True, shape=IMAGE),
     "AvgPool1d": plain("AvgPool1d", 3, 2, 1, False, False, shape=LINE),
@@ -91,6 +95,7 @@ LAYERS = {
     "LayerNorm": plain("LayerNorm", (4, 9), shape=LINE),
     "layer_norm_no_bias": plain("LayerNorm", 5, bias=False),
     "GroupNorm": plain("GroupNorm", 2, 4, shape=IMAGE),
+    "group_norm_no_bias": plain("GroupNorm", 4, 4, bias=False, shape=LINE),
     "RMSNorm": plain("RMSNorm", 5, 0.1),
     **{
         name: (lambda nn, name=name: getattr(nn, name)().eval(), on(*shape))

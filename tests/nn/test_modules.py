@@ -114,7 +114,35 @@ def test_a_mode_that_is_set_inside_jit_holds_after_each_call():
     for _ in range(3):
         assert train(1.0).item() == 0 and model.training
         assert test(1.0).item() == 1 and not model.training
-    assert len(recordings) == 2
+    train.clear_cache(), train.tape(1.0)
+    assert len(recordings) == 3 and not model.training
+
+
+@pytest.mark.parametrize("start", [None, 0.0])
+def test_state_in_a_plain_attribute_is_an_error_before_it_is_wrong(start):
+    class Carrying(nn.Module):
+        def forward(self, x):
+            self.h = (x if self.h is None else self.h[0] + x,)
+            return self.h[0]
+
+    model = Carrying()
+    model.h = None if start is None else (pt.asarray(start),)
+    call = pt.jit(model)
+    assert call(1.0).item() == 1
+    with pytest.raises(pt.RecordingError, match="assign"):
+        call(1.0)
+
+
+def test_an_attribute_may_pass_a_tensor_on_within_a_call():
+    model, recordings = nn.Module(), []
+
+    @pt.jit
+    def call(x):
+        model.kept = x * 2
+        recordings.append(1)
+        return model.kept
+
+    assert [call(x).item() for x in (1.0, 2.0, 3.0, 4.0)] == [2, 4, 6, 8] and len(recordings) == 2
 
 
 def test_dropout_layers_drop_elements_or_channels_in_training():
@@ -161,6 +189,7 @@ def test_bad_layers_and_inputs_are_named():
         (lambda: setattr(nn.Linear(1, 1), "bias", pt.zeros(1)), "is a parameter"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "do not make 2 groups"),
         (lambda: nn.Conv1d(1, 1, 3, 2, "same"), "stride of 1"),
+        (lambda: nn.ConvTranspose1d(2, 1, 3, 2)(x, [11]), r"cannot make \[11\]"),
         (lambda: nn.Dropout(1.5), "probability"),
         (lambda: nn.Embedding(3, 2, 3), "padding_idx 3"),
         (lambda: nn.BatchNorm2d(2)(x), r"\(N, 2, ...\) with 4 axes"),
@@ -171,7 +200,7 @@ def test_bad_layers_and_inputs_are_named():
         (lambda: nn.MultiheadAttention(5, 2), "2 heads"),
         (lambda: nn.MultiheadAttention(4, 2)(x, x[:, :1], x[:, :1]), r"\(S, N, 4\)"),
         (lambda: nn.MultiheadAttention(4, 2)(x, x, x, np.ones((5, 2), bool)), r"be \(2, 5\)"),
-        (lambda: nn.Sequential(abs), "must be a Module"),
+        (lambda: nn.Sequential(abs), "Sequential takes a Module"),
         (lambda: nn.ModuleDict({"keys": nn.ReLU()}), "'keys' cannot name"),
         (lambda: nn.ModuleList()[0], "not a position"),
     ]:

@@ -24,7 +24,7 @@ SCHEDULES = {
     "linear": lambda s, o: [s.LinearLR(o)],
     "linear_to_zero": lambda s, o: [s.LinearLR(o, 1.0, 0.0, 8)],
     "cosine": lambda s, o: [s.CosineAnnealingLR(o, 6, 0.02)],
-    "lambda": lambda s, o: [s.LambdaLR(o, [lambda t: 1 / (1 + t), lambda t: 0.9**t])],
+    "lambda": lambda s, o: [s.LambdaLR(o, [lambda t: 1 / (1 + t), lambda t: 2 ** -(t // 2)])],
     "warm_up": warm_up,
     "two_at_once": lambda s, o: [s.LinearLR(o, 0.2), s.StepLR(o, 4, 0.5)],
 }
@@ -96,6 +96,22 @@ def test_a_schedule_never_records_a_step_again(reference):
     assert w.item() == -1.75 and len(recordings) == 1
 
 
+def test_a_recording_follows_an_option(reference):
+    optimizer = optim.SGD([pt.ones(1)], lr=1)
+    schedule = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = pt.jit(schedule.step)
+    step()
+    schedule.gamma = 0.25
+    step()
+    assert schedule.get_last_lr() == [0.125]
+
+
+def test_each_part_of_a_sequence_is_saved_with_the_count_that_pytorch_has(reference):
+    optimizer, (schedule,) = prepared(pt, "warm_up")
+    rates(optimizer, [schedule], 6)
+    assert [part["last_epoch"] for part in schedule.state_dict()["_schedulers"]] == [3, 2, -1]
+
+
 def test_a_subclass_gives_its_own_rates(reference):
     class Inverse(lr_scheduler.LRScheduler):
         def get_lr(self):
@@ -115,6 +131,7 @@ def test_bad_arguments_and_state_dicts_are_named(reference):
         (lambda: s.LambdaLR(optimizer, [abs, abs]), "each of 1 groups"),
         (lambda: s.SequentialLR(optimizer, [step], [3]), "one milestone fewer"),
         (lambda: s.CosineAnnealingLR(optimizer, 5).load_state_dict(step.state_dict()), "T_max"),
+        (pt.jit(s.LambdaLR(optimizer, lambda t: min(t, 1)).step), "lr_lambda gets the step"),
         (lambda: pt.jit(lambda: s.StepLR(optimizer, 2))(), "outside the jit function"),
     ]:
         with pytest.raises(pt.PolytapeError, match=message):

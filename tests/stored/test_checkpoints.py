@@ -131,6 +131,8 @@ def test_what_cannot_be_saved_or_restored_is_named(reference, tmp_path):
     path = tmp_path / "run.safetensors"
     for make, message in [
         (lambda: pt.save_checkpoint(path, notes={"f": abs}), "notes.f is a builtin"),
+        (lambda: pt.save_checkpoint(path, v={(1, 2): 0}), r"key \(1, 2\)"),
+        (lambda: pt.save_checkpoint(path, random=np.random.default_rng()), "name that part"),
         (lambda: pt.save_checkpoint(path, x=np.array(["a"])), "'x'"),
         (lambda: pt.save_safetensors(path, {"z": np.array(1j)}), "no complex128"),
         (lambda: pt.save_safetensors(path, nn.Linear(1, 1)), "as a dict"),

@@ -44,7 +44,9 @@ class Recording:
             assert isinstance(engine, Engine)
             self.engine = engine
             self._watches, self._touched = list(recorder.watches.values()), recorder.touched
-            self._effects = list(recorder.effects.values())
+            self._effects = [
+                (x, name, getattr(x, name)) for x, name, _ in recorder.effects.values()
+            ]
         finally:
             recorder.close()
         self._conditions = self._situation(arguments)
@@ -91,7 +93,8 @@ class Recording:
         self._grads_kept: list[int] = []
         self._grads_dropped: list[int] = []
         for position, link in enumerate(links):
-            temporary = link.grad_use == "reset" and link.grad_consumed
+            consumed = link.read_at not in (None, value_of(link.stand_in))
+            temporary = link.grad_use == "reset" and consumed
             final = link.stand_in._grad if link.grad_use and not temporary else None
             if link.grad_use and final is None:
                 self._grads_dropped.append(position)

@@ -48,7 +48,11 @@ def _random(states: Iterable[Any]) -> _Holder:
     return _Holder(lambda: get_rng_state(engine), lambda state: set_rng_state(state, engine))
 
 
-def _refuse_recording() -> None:
+def _check_call(random: bool) -> None:
+    if not isinstance(random, bool):
+        raise DTypeError(
+            "random= says whether to include the random state: name that part otherwise"
+        )
     if context.recording.get() is not None:
         raise RecordingError("a checkpoint is saved and loaded outside a jit function")
 
@@ -58,7 +62,7 @@ def save_checkpoint(path: File, /, *, random: bool = True, **parts: Any) -> None
 
     A part is anything with a `state_dict`, a NumPy generator, a tensor, or plain data.
     """
-    _refuse_recording()
+    _check_call(random)
     states = {n: h.get() if (h := _holder(n, part)) else part for n, part in parts.items()}
     if random:
         states["random"] = _random(states.values()).get()
@@ -73,7 +77,7 @@ def load_checkpoint(path: File, /, *, random: bool = True, **parts: Any) -> dict
 
     Returns what else the file holds, by name.
     """
-    _refuse_recording()
+    _check_call(random)
     holders = {}
     for name, part in parts.items():
         if (holder := _holder(name, part)) is None:

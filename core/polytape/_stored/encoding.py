@@ -30,11 +30,13 @@ def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, list | tuple):
         items = [encode(item, f"{path}.{i}", arrays) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, Mapping) and all(isinstance(key, int | str) for key in value):
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, int | str)]:
+            raise DTypeError(f"{path} has the key {odd[0]!r}, which is no string or integer")
         return {"dict": [[key, encode(x, f"{path}.{key}", arrays)] for key, x in value.items()]}
     raise DTypeError(
         f"{path} is a {type(value).__name__}, and a checkpoint holds only tensors, numbers, "
-        "strings, None, and lists, tuples and dicts (by string or integer) of these"
+        "strings, None, and lists, tuples and dicts of these"
     )
 
 

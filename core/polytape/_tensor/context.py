@@ -92,7 +92,7 @@ def watch(owner: object, name: str) -> None:
 
 
 def set_in_replays(owner: object, name: str, value: object) -> None:
-    """Set an attribute, now and after each replay of a recording in progress."""
+    """Set an attribute: now or, while recording, until the end of that and in each replay."""
     if (recorder := recording.get()) is not None:
-        recorder.effects[id(owner), name] = (owner, name, value)
+        recorder.effects.setdefault((id(owner), name), (owner, name, getattr(owner, name)))
     setattr(owner, name, value)

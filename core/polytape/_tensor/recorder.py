@@ -34,7 +34,8 @@ class Link:
 
     Gradients for the real tensor end at `leaf`: the stand-in, unless the tensor has a history.
     The first use of `.grad` either resets it or reads it, which makes the gradient that was there,
-    if any, the link `grad`. One that is reset, made anew and then consumed is a temporary.
+    if any, the link `grad`. One that is reset, made anew and then consumed is a temporary:
+    it was read when the tensor had the value `read_at`, and the tensor was then written.
     """
 
     source: Tensor | None
@@ -42,7 +43,7 @@ class Link:
     leaf: Tensor
     value: int
     grad_use: str | None = None
-    grad_consumed: bool = False
+    read_at: int | None = None
     grad: Link | None = None
 
 
@@ -59,7 +60,7 @@ class Recorder:
         self.builder = GraphBuilder()
         self.watches: dict[tuple[int, str], tuple[object, str, object]] = {}
         # Attributes that the function sets, such as `training`, and that each replay sets again.
-        self.effects: dict[tuple[int, str], tuple[object, str, object]] = {}
+        self.effects: dict[tuple[int, str], tuple[object, str, object]] = {}  # With old values.
         self.captured: list[Link] = []
         self.touched: dict[int, Tensor] = {}
         self.open = True
@@ -103,7 +104,10 @@ class Recorder:
                 "backward() inside a jit function reached a tensor that was computed outside "
                 "it: compute that tensor inside, detach() it, or call backward() outside"
             )
-        link.grad_consumed = use == "read" or (link.grad_consumed and use == "set")
+        if use in ("reset", "add"):
+            link.read_at = None
+        elif use == "read" and link.read_at is None:
+            link.read_at = value_of(holder)
         if link.grad_use is None:
             link.grad_use = "reset" if use == "reset" else "read"
             if use != "reset" and link.source._grad is not None:
@@ -124,6 +128,8 @@ class Recorder:
     def close(self) -> None:
         """Stand-ins that escaped stay tied to this recorder, which must not pin real tensors."""
         self.open = False
+        for owner, name, before in self.effects.values():
+            vars(owner)[name] = before
         self.captured, self.touched, self._links = [], {}, {}
         self.watches, self.effects = {}, {}
 

@@ -43,6 +43,10 @@ def assign_all(pairs: Mapping[str, tuple[Tensor, ArrayLike]]) -> None:
 
 def _fitted(name: str, target: Tensor, value: ArrayLike) -> Operand:
     """Through the host, unless it is on the target's engine."""
+    if hasattr(value, "cpu"):  # PyTorch gives NumPy no bfloat16, and nothing with a history.
+        other: Any = value
+        other = other.detach().cpu()
+        value = other.float() if str(other.dtype).endswith("bfloat16") else other
     try:
         if isinstance(value, Tensor) and value.device is target.device:
             found: Operand = value.detach().astype(target.dtype)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from polytape._base.errors import ArgumentError
+import numpy as np
+
+from polytape._base.errors import ArgumentError, ShapeError
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import check_choice
 from polytape._ops.nn.windows import Grid, Sizes, per_axis
+from polytape._tensor.dispatch import as_operand
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
 from polytape.nn._layer import Factory, Layer
@@ -104,19 +108,28 @@ class _Transposed(_Sliding):
         groups: int = 1,
         bias: bool = True,
         dilation: Sizes = 1,
-        *,
+        padding_mode: str = "zeros",
         device: Engine | None = None,
         dtype: Any = None,
     ) -> None:
         self._set_window((in_channels, out_channels), groups, kernel_size, stride, dilation)
+        check_choice(padding_mode, ("zeros",), f"{type(self).__name__}: padding_mode")
         self.padding = self._per_axis(padding, "padding")
         self.output_padding = self._per_axis(output_padding, "output_padding")
         make = Factory(device, dtype)
         self._set_weights(make, in_channels, out_channels, out_channels if bias else None)
 
-    def forward(self, input: ArrayLike) -> Tensor:
-        convolve = (F.conv_transpose1d, F.conv_transpose2d)[self._rank - 1]
-        window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+    def forward(self, input: ArrayLike, output_size: Sequence[int] | None = None) -> Tensor:
+        """The last sizes of `output_size` override `output_padding`."""
+        extra, rank = self.output_padding, self._rank
+        if output_size is not None:
+            extents = Grid.unpadded(self.kernel_size, self.stride, self.dilation).extents
+            least = np.subtract(as_operand(input).shape[-rank:], 1) * self.stride + extents
+            extra = tuple((output_size[-rank:] - least + np.multiply(self.padding, 2)).tolist())
+            if not all(0 <= n < step for n, step in zip(extra, self.stride, strict=True)):
+                raise ShapeError(f"{type(self).__name__} cannot make {output_size} of this input")
+        convolve = (F.conv_transpose1d, F.conv_transpose2d)[rank - 1]
+        window = self.stride, self.padding, extra, self.groups, self.dilation
         return convolve(input, self.weight, self.bias, *window)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from polytape._base.dtypes import as_dtype, kind
+from polytape._base.dtypes import NAMES, as_dtype, kind
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
+from polytape._base.tree import flatten
 from polytape._engine.engine import Engine
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor
+from polytape._tensor.recorder import Recorded
 from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -72,6 +74,10 @@ class Module:
                 raise RecordingError(
                     f"a replay cannot replace {type(self).__name__}.{name}: use assign()"
                 )
+        if context.recording.get() is not None and _is_recorded(value) and not _is_recorded(old):
+            # The next call records again, and so fails if it takes this for state.
+            context.watch(self, "_revision")
+            self._revise()
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -110,7 +116,10 @@ class Module:
                 "has no dot and is no method's name"
             )
         if not (value is None or isinstance(value, wanted)):
-            raise DTypeError(f"{name} must be a {wanted.__name__}, and is {type(value).__name__}")
+            raise DTypeError(
+                f"{type(self).__name__} takes a {wanted.__name__} as {name!r}, "
+                f"and got a {type(value).__name__}"
+            )
         setattr(self, name, value)
 
     def add_module(self, name: str, module: Module | None) -> None:
@@ -198,23 +207,21 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def to(self, target: Any) -> Self:
-        """Move to an engine, or give the floats a dtype. Make the optimizer afterwards."""
-        if isinstance(target, str) and not target.startswith(("float", "bfloat")):
-            raise DTypeError(f"to takes a dtype or an engine, such as Engine({target!r})")
-        if not isinstance(target, Engine) and kind(target := as_dtype(target)) != "f":
-            raise DTypeError(f"to converts to floating-point dtypes, not to {target}")
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move to an engine, give the floats a dtype, or both. Make the optimizer afterwards."""
+        if isinstance(device, str) and device not in NAMES:
+            raise DTypeError(f"to takes a dtype or an engine, such as Engine({device!r})")
+        if dtype is None and not isinstance(device, Engine):
+            device, dtype = None, device
+        if dtype is not None and kind(dtype := as_dtype(dtype)) != "f":
+            raise DTypeError(f"to converts to floating-point dtypes, not to {dtype}")
 
         def moved(x: Tensor) -> Tensor:
-            if isinstance(target, Engine):
-                new = x.to(target)
-            else:
-                new = x.astype(target, copy=False) if kind(x.dtype) == "f" else x
-            return (
-                Parameter(new, x.requires_grad)
-                if isinstance(x, Parameter) and new is not x
-                else new
-            )
+            new = x if dtype is None or kind(x.dtype) != "f" else x.astype(dtype, copy=False)
+            new = new if device is None else new.to(device)
+            if isinstance(x, Parameter) and new is not x:
+                return Parameter(new, x.requires_grad)
+            return new
 
         with context.no_grad():
             new = {id(x): moved(x) for _, x in _first_names(self._tensors())}
@@ -246,6 +253,12 @@ class Module:
         lines = [f"\n({name}): {child!r}" for name, child in self._members(Module).items()]
         inside = "".join(lines).replace("\n", "\n  ") + "\n" * bool(lines)
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
+
+
+def _is_recorded(nested: Any) -> bool:
+    tensors: list[Tensor] = []
+    flatten(nested, lambda x: isinstance(x, Tensor), tensors)
+    return any(isinstance(tensor._data, Recorded) for tensor in tensors)
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -37,11 +37,13 @@ class _BatchNorm(_Affine):
         track_running_stats: bool = True,
         device: Engine | None = None,
         dtype: Any = None,
+        *,
+        bias: bool = True,
     ) -> None:
         self._sizes(num_features=num_features)
         self.eps, self.momentum, self.affine = eps, momentum, affine
         self.track_running_stats = tracked = track_running_stats
-        self._set_weights(make := Factory(device, dtype), num_features, affine, affine)
+        self._set_weights(make := Factory(device, dtype), num_features, affine, bias)
         self.register_buffer("running_mean", make.full(num_features, 0) if tracked else None)
         self.register_buffer("running_var", make.full(num_features, 1) if tracked else None)
         self.register_buffer("num_batches_tracked", make.full((), 0, int32) if tracked else None)
@@ -90,6 +92,8 @@ class GroupNorm(_Affine):
         affine: bool = True,
         device: Engine | None = None,
         dtype: Any = None,
+        *,
+        bias: bool = True,
     ) -> None:
         self._sizes(1, num_groups=num_groups, num_channels=num_channels)
         if num_channels % num_groups:
@@ -97,7 +101,7 @@ class GroupNorm(_Affine):
                 f"GroupNorm: {num_channels} channels do not make {num_groups} groups"
             )
         self.eps, self.affine = eps, affine
-        self._set_weights(Factory(device, dtype), num_channels, affine, affine)
+        self._set_weights(Factory(device, dtype), num_channels, affine, bias)
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

@@ -166,6 +166,9 @@ class _Stack(_Recurrent):
                 self._add_weights(make, suffix, width)
             width = self._widths[0] * (1 + bool(bidirectional))
 
+    def flatten_parameters(self) -> None:
+        """Does nothing. PyTorch code calls it to lay weights out for cuDNN."""
+
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + bool(self.bidirectional)]
 

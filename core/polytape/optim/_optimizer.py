@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -82,12 +83,17 @@ class Optimizer:
             )
         self.defaults = dict(defaults)
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, State] = {}
+        self._state: dict[Tensor, State] = {}
         self._revision = 0
         self._warned = False
         given: list[Any] = list(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
+
+    @property
+    def state(self) -> Mapping[Tensor, State]:
+        """A dict for each parameter. Recordings hold its tensors: write to them by `assign`."""
+        return MappingProxyType(self._state)
 
     def add_param_group(self, param_group: Options) -> None:
         """Add the tensors under the key "params", with options that override the defaults."""
@@ -126,7 +132,10 @@ class Optimizer:
         found = [(p, p.grad, group) for group in self.param_groups for p in group["params"]]
         if all(grad is None for _, grad, _ in found) and not self._warned:
             self._warned = True
-            log.warning("step() found no gradients: call backward() first")
+            log.warning(
+                "step() found no gradients: call backward() first, and make the optimizer after "
+                "anything that replaces parameters, such as Module.to"
+            )
         with context.as_written():
             for parameter, grad, group in found:
                 if grad is not None:
@@ -215,7 +224,7 @@ class Optimizer:
         self._revision += 1
         for group in self.param_groups:
             for parameter in group["params"]:
-                self.state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
+                self._state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
 
     def _check(self, options: Options) -> None:
         check_keys(options, ["lr"], options, "a parameter group")

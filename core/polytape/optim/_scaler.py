@@ -41,7 +41,7 @@ class GradScaler:
         )
         self._scale.name, self._good_steps.name = "scaler.scale", "scaler.good_steps"
         self._overflows.name = "scaler.overflows"
-        self._unscaled: frozenset[Optimizer] = frozenset()
+        self._stages: dict[Optimizer, str] = {}  # How far each has got since `update`.
 
     def scale(self, outputs: Tensor) -> Tensor:
         """The loss to call `backward` on."""
@@ -55,10 +55,7 @@ class GradScaler:
         """Bring the gradients back to their true size, as is needed before clipping them."""
         if not self._enabled:
             return
-        context.watch(self, "_unscaled")
-        if optimizer in self._unscaled:
-            raise GradientError("these gradients have been unscaled already: call step() next")
-        context.set_in_replays(self, "_unscaled", self._unscaled | {optimizer})
+        self._advance(optimizer, None, "unscale_")
         for parameter in optimizer.state:
             if (grad := parameter.grad) is not None:
                 parameter.grad = grad = (grad * (1 / self._scale)).astype(grad.dtype)
@@ -69,10 +66,9 @@ class GradScaler:
         """`optimizer.step()`, unless a gradient since the last `update` was not finite."""
         if not self._enabled:
             return optimizer.step()
-        context.watch(self, "_unscaled")
-        if optimizer not in self._unscaled:
+        if optimizer not in self._stages:
             self.unscale_(optimizer)
-        context.set_in_replays(self, "_unscaled", self._unscaled - {optimizer})
+        self._advance(optimizer, "unscale_", "step")
         before = [
             (x, x.detach())
             for parameter, state in optimizer.state.items()
@@ -85,12 +81,18 @@ class GradScaler:
         for tensor, old in before:
             tensor.assign(where(overflowed, old, tensor))
 
+    def _advance(self, optimizer: Optimizer, before: str | None, stage: str) -> None:
+        context.watch(self, "_stages")
+        if (found := self._stages.get(optimizer)) != before:
+            raise GradientError(f"{found}() has been called for this optimizer since update()")
+        context.set_in_replays(self, "_stages", {**self._stages, optimizer: stage})
+
     def update(self) -> None:
         """Lower the scale after an overflow, and raise it after enough steps without one."""
         if not self._enabled:
             return
         context.watch(self, "_options")
-        context.set_in_replays(self, "_unscaled", frozenset())
+        context.set_in_replays(self, "_stages", {})
         growth, backoff, interval = self._options
         overflowed, good = self._overflows > 0, self._good_steps + 1
         grown = self._scale * growth

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from polytape._base.dtypes import int32
+from polytape._base.dtypes import float32, int32
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError
 from polytape._ops.arguments import as_integer
 from polytape._ops.elementary import sin
@@ -33,6 +33,8 @@ def _at_most(x: Number, limit: int) -> Number:
 class LRScheduler:
     """Sets the rate of each group at each `step`. A subclass overrides `get_lr`."""
 
+    _revision = 0
+
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
@@ -41,8 +43,13 @@ class LRScheduler:
         self.optimizer, groups = optimizer, optimizer.param_groups
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
         self._epoch = Dial("last_epoch", 0, int32, groups[0]["params"][0].device)
-        self._revision = 0
         self._apply()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A recording has the options baked in, and must notice a change."""
+        if name in vars(self) and name in self._options() and repr(vars(self)[name]) != repr(value):
+            vars(self)["_revision"] = self._revision + 1
+        super().__setattr__(name, value)
 
     @property
     def last_epoch(self) -> Number:
@@ -91,9 +98,8 @@ class LRScheduler:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """If a key is missing, nothing changes."""
         self._check_state(state_dict)
-        options = {name: copy.deepcopy(state_dict[name]) for name in self._options()}
-        self._revision += options != self._options()
-        vars(self).update(options)
+        for name in self._options():
+            setattr(self, name, copy.deepcopy(state_dict[name]))
         self._epoch.set(int(state_dict["last_epoch"]))
 
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
@@ -135,7 +141,18 @@ class LambdaLR(LRScheduler):
         super().__init__(optimizer)
 
     def _rate(self, epoch: Number, rate: Number, group: int) -> Number:
-        return self.base_lrs[group] * self.lr_lambdas[group](epoch)
+        # As a float, since integer tensors wrap, and have no negative powers.
+        epoch = epoch.astype(float32) if isinstance(epoch, Tensor) else epoch
+        try:
+            return self.base_lrs[group] * self.lr_lambdas[group](epoch)
+        except RecordingError:
+            raise RecordingError(
+                "inside a jit function, lr_lambda gets the step as a tensor: write it with "
+                "polytape.where and polytape.minimum, or call the schedule's step() outside"
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "lr_lambdas": [None] * len(self.lr_lambdas)}
 
 
 class StepLR(LRScheduler):
@@ -249,8 +266,7 @@ class SequentialLR(LRScheduler):
 
     def _rate(self, epoch: Number, rate: Number, group: int) -> Number:
         found = rate
-        spans = itertools.pairwise([0, *self._milestones, 2**31 - 1])
-        for each, (start, end) in zip(self._schedulers, spans, strict=True):
+        for each, (start, end) in self._spans():
             context.watch(each, "_revision")
             if (active := (epoch >= start) & (epoch < end)) is not False:
                 own = _where(active, epoch - start, 0)
@@ -258,11 +274,20 @@ class SequentialLR(LRScheduler):
                 found = _where(active, each._rate(own, before, group), found)
         return found
 
+    def _spans(self) -> Iterable[tuple[LRScheduler, tuple[int, int]]]:
+        spans = itertools.pairwise([0, *self._milestones, 2**31 - 1])
+        return zip(self._schedulers, spans, strict=True)
+
     def _options(self) -> dict[str, Any]:
         return {"_milestones": self._milestones}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "_schedulers": [s.state_dict() for s in self._schedulers]}
+        state = super().state_dict()
+        state["_schedulers"] = [
+            {**each.state_dict(), "last_epoch": max(min(state["last_epoch"], end - 1) - start, -1)}
+            for each, (start, end) in self._spans()
+        ]
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
