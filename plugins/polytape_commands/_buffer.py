@@ -32,7 +32,7 @@ def _packed(wire: str, value: Any, what: str) -> bytes:
     ):
         raise pt.DTypeError(f"{what} must be of the type {wire}, and is {value!r}")
     try:
-        return SCALARS[wire].pack(value)
+        return SCALARS[wire].pack(_PLAIN[wire](value))
     except (OverflowError, struct.error):
         raise pt.ArgumentError(f"{what} does not fit in 32 bits: {value}") from None
 
@@ -43,7 +43,7 @@ def _packed_name(name: Any, what: str) -> bytes:
     try:
         return struct.pack("<H", len(text := name.encode())) + text
     except (UnicodeEncodeError, struct.error):
-        raise pt.ArgumentError(f"{what} must be at most 65,535 bytes of UTF-8") from None
+        raise pt.ArgumentError(f"{what} must be valid UTF-8, of at most 65,535 bytes") from None
 
 
 class CommandBuffer:
@@ -53,8 +53,9 @@ class CommandBuffer:
     """
 
     def __init__(self, data: Bytes = b"") -> None:
-        self._data = bytearray(as_bytes(data))
+        self._data = bytearray()
         self._slots: dict[str, dict[str, list[int]]] = {}  # Offsets, by name and by type.
+        self.extend(data)
 
     def __bytes__(self) -> bytes:
         return bytes(self._data)
@@ -65,10 +66,10 @@ class CommandBuffer:
     def __repr__(self) -> str:
         return f"<CommandBuffer: {len(self)} bytes>"
 
-    def __add__(self, other: CommandBuffer) -> CommandBuffer:
-        return CommandBuffer().extend(self).extend(other)
+    def __add__(self, other: Bytes) -> CommandBuffer:
+        return CommandBuffer(self).extend(other)
 
-    def extend(self, other: CommandBuffer | Bytes) -> Self:
+    def extend(self, other: Bytes) -> Self:
         """Add another buffer's commands, with its slots."""
         start, data = len(self), as_bytes(other)
         slots = other._slots if isinstance(other, CommandBuffer) else {}

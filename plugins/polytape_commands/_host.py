@@ -12,7 +12,10 @@ def add_into(dest: np.ndarray, src: ArrayLike) -> None:
     """`dest += src` on the host. As in ADD_INTO, the two need only have as many elements."""
     if not isinstance(dest, np.ndarray) or not dest.flags.writeable:
         raise pt.DTypeError("add_into: dest must be a NumPy array that can be written")
-    source = np.asarray(src)
+    try:
+        source = np.asarray(src)
+    except ValueError as error:
+        raise pt.ShapeError(f"add_into: src is no array: {error}") from None
     if source.size != dest.size:
         raise pt.ShapeError(f"add_into: dest {dest.shape} and src {source.shape} differ in size")
     if not np.can_cast(source.dtype, dest.dtype, "same_kind"):

@@ -34,11 +34,22 @@ def flat(x: Tensor, shape: Shape) -> Tensor:
 
 
 def ranked(x: Tensor, rank: int, *, fewer: bool = False) -> Tensor:
-    """The tensor with so many axes. With `fewer`, the first may be missing."""
-    if x.ndim not in (rank, rank - fewer):
+    """The tensor with so many axes. With `fewer`, the first may be missing.
+
+    Spare axes of size 1 are dropped, unless it would matter which.
+    """
+    shape = _shortened(x.shape, rank)
+    if len(shape) not in (rank, rank - fewer) or shape != _shortened(x.shape[::-1], rank)[::-1]:
         wanted = f"{rank - 1} or {rank}" if fewer else rank
         raise pt.ShapeError(f"{x.name} must have {wanted} axes, and has the shape {x.shape}")
-    return shaped(x, (1, *x.shape)[-rank:])
+    return shaped(x, (1, *shape)[-rank:])
+
+
+def _shortened(shape: Shape, rank: int) -> list[int]:
+    sizes = list(shape)
+    while len(sizes) > rank and 1 in sizes:
+        sizes.remove(1)
+    return sizes
 
 
 def _renamed(new: Tensor, old: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ Size = Annotated[int, Field("int")]
 Flag = Annotated[bool, Field("bool")]
 Float = Annotated[Tensor, Field("float", live=True)]
 Factor = Annotated[Tensor | float, Field("float", live=True, baked=(0.0, 1.0))]
-Chance = Annotated[Bounded, Field("float", live=True, bounded=True)]
+Share = Annotated[Bounded, Field("float", live=True, bounded=True)]
 Seed = Annotated[Tensor, Field("int", live=True)]
 Count = Annotated[Bounded, Field("int", live=True, bounded=True)]
 

@@ -23,7 +23,7 @@ def test_an_add_and_a_multiply_are_62_bytes():
 
 
 def test_the_listing_shows_every_kind_of_operand():
-    buffer = CommandBuffer().rms_norm_forward("é", None, "y", "r", 1e-5, True)
+    buffer = CommandBuffer().rms_norm_forward("é", None, "y", "r", 1e-5, np.True_)
     assert pc.decode(bytes(buffer.stack_rows(["a", "b"], "c", -1))).splitlines() == [
         " 0  RMS_NORM_FORWARD(x='é', w=None, y='y', rstd='r', eps=1e-05, plus_one=True)",
         "21  STACK_ROWS(inputs=['a', 'b'], out='c', axis=-1)",
@@ -36,7 +36,7 @@ def test_a_patch_reaches_each_slot_of_its_name_in_joined_buffers_too():
         first.put_string("x").put_string("y").put_int(row)
         return first + CommandBuffer().fill("y", rate)
 
-    buffer = written(Slot("lr", 0.5), Slot("row", 0))
+    buffer = CommandBuffer(written(Slot("lr", 0.5), Slot("row", 0)))
     assert bytes(buffer) == bytes(written(0.5, 0))
     buffer.patch(lr=np.float32(2), row=np.int64(70000))
     assert bytes(buffer) == bytes(written(2, 70000))

@@ -130,6 +130,7 @@ def test_it_is_free_of_autocast_and_refused_inside_jit(reference):
         (CommandBuffer().concatenate("a", "a", "a", 2), "CONCATENATE", "0 or 1"),
         (CommandBuffer().dropout_forward("a", "a", "a", 1.5, 0), "DROPOUT_FORWARD", "from 0 to 1"),
         (CommandBuffer().adam_update(*"aaaa", 1, 0, 0, 1, 0, 0), "ADAM_UPDATE", "at least 1"),
+        (CommandBuffer().adam_update(*"aaaa", 1, 0, 1, 1, 1, 0), "ADAM_UPDATE", "beta2 must be"),
         (CommandBuffer().markov_count("row", "a", 2**30, 3), "MARKOV_COUNT", "no table"),
     ],
 )
@@ -179,3 +180,25 @@ def test_no_cut_shape_or_integer_gets_past_as_another_error(reference):
             for value in (-1, 0, 2**31 - 1):
                 attempt(pack(command._replace(operands={**command.operands, name: value})))
     assert CODES.keys() - refused == {"fill", "zero_grad", "clip_grad_value"}
+
+
+def test_spare_axes_of_size_one_change_no_result(reference):
+    """But for the opcodes that take rows along the first axis."""
+    for case in CASES:
+        if any(word in c.opcode for c in case.commands for word in ("sample", "slice_row")):
+            continue
+        results, planes = [], {n: x for n, x in case.tensors.items() if np.ndim(x) > 1}
+        for spare in ({}, {name: [x] for name, x in planes.items() if 1 not in np.shape(x)}):
+            load(reference, **case.tensors | spare)
+            pc.run(reference, b"".join(map(pack, case.commands)))
+            results.append([reference.retrieve(name).ravel() for name in case.tensors])
+        np.testing.assert_equal(*results, err_msg=case.label)
+    load(reference, x=np.ones((1, 3, 1)))
+    with pytest.raises(pc.CommandError, match="1 or 2 axes"):
+        pc.run(reference, CommandBuffer().softmax_forward("x", "x"))
+
+
+def test_a_target_out_of_range_sends_no_gradient_back(gpu):
+    load(gpu, g=np.ones(4), x=np.zeros((4, 2)), t=[-1, 2, np.nan, -0.5], dx=np.ones((4, 2)))
+    pc.run(gpu, CommandBuffer().cross_entropy_backward("g", "x", "t", "dx"))
+    assert gpu.retrieve("dx").tolist() == [[1, 1]] * 3 + [[0.5, 1.5]]

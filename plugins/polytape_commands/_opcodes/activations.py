@@ -5,7 +5,7 @@ import math
 import polytape as pt
 from polytape.nn import functional as F
 from polytape_commands._operands import ranked, shaped
-from polytape_commands._table import Chance, In, Out, Seed, elementwise, opcode
+from polytape_commands._table import In, Out, Seed, Share, elementwise, opcode
 
 
 @elementwise(300)
@@ -72,7 +72,7 @@ def softmax_backward(g: In, y: In, dx: Out) -> None:
 
 
 @elementwise(826)
-def dropout_forward(x: In, y: Out, mask: Out, rate: Chance, seed: Seed) -> None:
+def dropout_forward(x: In, y: Out, mask: Out, rate: Share, seed: Seed) -> None:
     """mask = 0 with the chance `rate`, and else 1 / (1 - rate); y = x * mask"""
     p = rate.within(0, 1)
     factors = pt.where(pt.random.uniform(x.shape, seed=seed) >= p, 1 / (1 - p), 0)

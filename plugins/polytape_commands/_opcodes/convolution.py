@@ -82,7 +82,10 @@ def conv2d_multi_forward(
     stride_h: Size,
     stride_w: Size,
 ) -> None:
-    """y [c_out,oH,oW] = bias + w [c_out,c_in,k_h,k_w], flat, slid over x [c_in,H,W] or [H,W]"""
+    """y [c_out,oH,oW] = bias + w [c_out,c_in,k_h,k_w], flat, slid over x [c_in,H,W] or [H,W]
+
+    The shape of y decides how many windows there are, and so the padding at the far ends.
+    """
     geometry = _Geometry(c_in, c_out, k_h, k_w, pad_top, pad_left, stride_h, stride_w)
     y.set(geometry.convolve(x, w, y.old) + shaped(bias, (c_out, 1, 1)))
 

@@ -52,7 +52,8 @@ def cross_entropy_backward(g: In, logits: In, targets: In, d_logits: Out) -> Non
     """d_logits += its gradient, for g [B]"""
     logits, labels = _classes(logits, targets)
     hot = (pt.arange(logits.shape[1]) == labels[:, None]).astype(pt.float32)
-    d_logits.add(shaped(g, (len(logits), 1)) * (F.softmax(logits) - hot))
+    pull = shaped(g, (len(logits), 1)) * (F.softmax(logits) - hot)
+    d_logits.add(pt.where(labels[:, None] < logits.shape[1], pull, 0))
 
 
 @opcode(2008)

@@ -61,6 +61,7 @@ def broadcast_add(a: In, b: In, c: Out) -> None:
     b is the first of these that fits: one number; a row [N] or [1,N]; a column [M,1], [M] or [1,M].
     """
     rows, columns = (a := ranked(a, 2, fewer=True)).shape
+    b = ranked(b, 2) if b.ndim > 2 else b
     if b.size == 1 or b.shape in ((columns,), (1, columns)):
         c.set(a + b.reshape(1, b.size))
     elif b.shape in ((rows, 1), (rows,), (1, rows)):

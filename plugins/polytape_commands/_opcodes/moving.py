@@ -128,7 +128,8 @@ def concatenate_backward(g: In, da: Out, db: Out, axis: Size, split: Size) -> No
     """
     if axis:
         g = shaped(g, _side_by_side(da.old, db.old, axis).shape)
-        fitting, parts = da.shape[1:], [g[:, : da.shape[1]], g[:, da.shape[1] :]]
+        fitting = ranked(da.old, 2).shape[1:]
+        parts = [g[:, : fitting[0]], g[:, fitting[0] :]]
     else:  # flutter_ml itself gives the length of the first axis for tensors of three.
         fitting, parts = (da.old.size, *da.shape[:1]), _cut(g, [da, db])
     if split not in fitting:
@@ -151,10 +152,10 @@ def _margins(inner: Tensor, outer: Tensor, top: int, left: int) -> tuple[int, in
 @opcode(708)
 def pad2d(x: In, out: Out, top: Size, bottom: Size, left: Size, right: Size) -> None:
     """out = the matrix x among zeros. The shapes decide, and `bottom` and `right` are ignored"""
-    out.set(F.pad(x, _margins(x, out.old, top, left)))
+    out.set(F.pad(ranked(x, 2), _margins(x, out.old, top, left)))
 
 
 @opcode(709)
 def pad2d_backward(g: In, dx: Out, top: Size, bottom: Size, left: Size, right: Size) -> None:
     """dx += the inside of g"""
-    dx.add(F.pad(g, [-margin for margin in _margins(dx.old, g, top, left)]))
+    dx.add(F.pad(ranked(g, 2), [-margin for margin in _margins(dx.old, g, top, left)]))

@@ -60,9 +60,8 @@ def _batch_norm_back(
     results[2].add(g.sum(axes))
 
 
-def _batch_axes(x: Tensor) -> Axes:
-    ranked(x, 2, fewer=True)
-    return (0,) * (x.ndim - 1)
+def _samples(x: Tensor) -> tuple[Tensor, Axes]:
+    return (x, ()) if x.ndim == 1 else (ranked(x, 2), (0,))
 
 
 @opcode(820)
@@ -84,9 +83,7 @@ def batch_norm_1d_forward(
     One sample [F] is normalized by the running figures, which training first moves towards x and 0.
     """
     results = y, saved_mean, saved_inv_std
-    _batch_norm(
-        x, _batch_axes(x), (gamma, beta), (run_mean, run_var), results, momentum, eps, training
-    )
+    _batch_norm(*_samples(x), (gamma, beta), (run_mean, run_var), results, momentum, eps, training)
 
 
 @opcode(821)
@@ -94,7 +91,7 @@ def batch_norm_1d_backward(
     g: In, x: In, gamma: In, saved_mean: In, saved_inv_std: In, dx: Out, dgamma: Out, dbeta: Out
 ) -> None:
     """dx, dgamma and dbeta += its gradients: as in training for [N,F], and in evaluation for [F]"""
-    _batch_norm_back(g, x, _batch_axes(x), (gamma, saved_mean, saved_inv_std), (dx, dgamma, dbeta))
+    _batch_norm_back(g, *_samples(x), (gamma, saved_mean, saved_inv_std), (dx, dgamma, dbeta))
 
 
 @opcode(822)

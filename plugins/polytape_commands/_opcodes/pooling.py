@@ -77,4 +77,4 @@ def global_avg_pool_forward(x: In, y: Out) -> None:
 def global_avg_pool_backward(g: In, dx: Out) -> None:
     """Each row of dx [S,D] += g / S"""
     rows, width = ranked(dx.old, 2).shape
-    dx.add(pt.broadcast_to(shaped(g, (width,)) / rows, dx.shape))
+    dx.add(pt.broadcast_to(shaped(g, (width,)) / rows, (rows, width)))

@@ -20,7 +20,7 @@ def embedding_backward(g: In, indices: In, dw: Out) -> None:
     """dw[indices] += the rows of g"""
     count, width = ranked(dw.old, 2).shape
     rows = as_indices(indices, count).reshape(indices.size)
-    dw.set(pt.scatter_add(dw.old, rows, flat(g, (indices.size, width))))
+    dw.set(pt.scatter_add(ranked(dw.old, 2), rows, flat(g, (indices.size, width))))
 
 
 def _masked(x: Tensor, batch: int, heads: int, seq: int, fill: float) -> Tensor:
@@ -46,8 +46,9 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor, way: int, **sizes: int) -> Tens
     batch, seq, heads, dim = sizes.values()
     if dim % 2:
         raise pt.ArgumentError(f"dim must be even, and is {dim}")
+    cos, sin = ranked(cos, 2), ranked(sin, 2)
     for table in (cos, sin):
-        if table.ndim != 2 or table.shape[0] < seq or table.shape[1] < dim // 2:
+        if table.shape[0] < seq or table.shape[1] < dim // 2:
             raise pt.ShapeError(
                 f"{table.name} must be at least ({seq}, {dim // 2}), and is {table.shape}"
             )

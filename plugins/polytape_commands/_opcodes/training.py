@@ -4,7 +4,9 @@ import math
 
 import polytape as pt
 from polytape import Tensor
-from polytape_commands._table import Count, Float, In, Out, elementwise, opcode
+from polytape_commands._table import Count, Float, In, Out, Share, elementwise, opcode
+
+_UNDER_ONE = 0.99999995  # Between 1 and the float32 before it.
 
 
 @opcode(10)
@@ -30,18 +32,19 @@ def adam_update(
     m: Out,
     v: Out,
     lr: Float,
-    beta1: Float,
-    beta2: Float,
+    beta1: Share,
+    beta2: Share,
     eps: Float,
     step: Count,
     wd: Float,
 ) -> None:
     """Adam's step on w, m and v, counted from 1; and then w -= lr * wd * w"""
     steps = step.within(1, math.inf).astype(pt.float32)
-    mean = beta1 * m.old + (1 - beta1) * grad
-    square = beta2 * v.old + (1 - beta2) * grad * grad
-    spread = pt.sqrt(square / _one_minus_power(beta2, steps)) + eps
-    moved = w.old - lr / _one_minus_power(beta1, steps) * mean / spread
+    first, second = (beta.within(0, _UNDER_ONE) for beta in (beta1, beta2))
+    mean = first * m.old + (1 - first) * grad
+    square = second * v.old + (1 - second) * grad * grad
+    spread = pt.sqrt(square / _one_minus_power(second, steps)) + eps
+    moved = w.old - lr / _one_minus_power(first, steps) * mean / spread
     w.set(moved - lr * wd * moved)
     m.set(mean)
     v.set(square)

@@ -48,9 +48,10 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         scores = op.random_array(rng, (rows, classes), dtype) * 3
         yield op.Sample(f"{rows}x{classes}", (scores, labels), attrs, classes, smooth=True)
     scores = np.array(
-        [[1000, 0, -1000], [-np.inf, 0, 1], [0, 1, 2], [0, 1, 2], [np.nan] * 3], dtype
+        [[1000, 0, -1000], [-np.inf, 0, 1], [0, 1, 2], [0, 1, 2], [np.nan] * 3, [np.inf, 0, 1]],
+        dtype,
     )
-    yield op.Sample("special", (scores, np.array([1, 1, 3, -1, -100], int32)), attrs, 3, scale=3)
+    yield op.Sample("special", (scores, np.array([1, 1, 3, -1, -100, 1], int32)), attrs, 3, scale=3)
 
 
 @op.composite(rule=_pick_rule, reference=_pick_reference, samples=_samples)
@@ -65,8 +66,9 @@ def _pick(scores: Tensor, labels: Tensor, *, ignore_index: int) -> Tensor:
 def _cross_entropy_reference(
     scores: np.ndarray, labels: np.ndarray, *, ignore_index: int
 ) -> np.ndarray:
-    totals = np.logaddexp.reduce(scores.astype(np.float64), axis=1, keepdims=True)
-    return _pick_reference(totals - scores, labels, ignore_index=ignore_index)
+    shifted = scores.astype(np.float64) - scores.max(1, keepdims=True)
+    totals = np.logaddexp.reduce(shifted, axis=1, keepdims=True)
+    return _pick_reference(totals - shifted, labels, ignore_index=ignore_index)
 
 
 @op.composite(rule=_pick_rule, reference=_cross_entropy_reference, samples=_samples)
