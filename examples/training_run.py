@@ -81,7 +81,7 @@ def train(
                 pt.save_checkpoint(options.checkpoint, **parts, settings=settings, losses=so_far)
 
     figure = Figure(layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="training loss", yscale="log")
+    axes = figure.add_subplot(xlabel="step", ylabel="training loss")
     axes.plot(range(1, len(losses) + 1), losses, linewidth=0.8)
     figure.savefig(options.plot)
     print(f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f}: see {options.plot}")
@@ -104,7 +104,8 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
         for path in filter(None, (options.plot, options.checkpoint)):
             if not path.parent.is_dir():
                 sys.exit(f"There is no folder {path.parent} to write {path.name} in")
-        with pt.Engine(options.device):
+        # Tuning may pick other kernels in another run, and those round differently.
+        with pt.Engine(options.device, tune="off"):
             pt.manual_seed(options.seed)
             main(options)
     except (OSError, ValueError, pt.PolytapeError) as error:

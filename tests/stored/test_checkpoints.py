@@ -52,6 +52,14 @@ def test_a_resumed_run_is_an_unbroken_one_on_this_engine_and_another(engine, eng
     close(losses(4), expected, 1e-3)
 
 
+def test_loading_records_nothing_again(reference, monkeypatch):
+    parts, losses = run(1)
+    losses(1)
+    pt.load_checkpoint(VERSION_1, **parts)
+    monkeypatch.setattr(parts["model"], "forward", None)
+    assert np.isfinite(losses(1))
+
+
 def test_a_checkpoint_of_version_1_goes_on_as_it_did(reference):
     parts, losses = run(1)
     rest = pt.load_checkpoint(VERSION_1, **parts)

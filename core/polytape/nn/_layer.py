@@ -12,7 +12,7 @@ from polytape import random
 from polytape._base.dtypes import Shape, as_dtype, float32
 from polytape._engine.engine import Engine, current_engine
 from polytape._ops.arguments import as_integer
-from polytape._ops.creation import asarray
+from polytape._ops.creation import asarray, on
 from polytape._tensor.tensor import Tensor
 from polytape.nn._module import Module, Parameter
 
@@ -51,7 +51,8 @@ class Factory:
     """Makes a layer's tensors, for its arguments `device` and `dtype`."""
 
     def __init__(self, device: Engine | None, dtype: Any) -> None:
-        self._engine = asarray(0, device=device).device if device else current_engine()
+        with on(device):  # It checks that this is an engine.
+            self._engine = device or current_engine()
         self._dtype = float32 if dtype is None else as_dtype(dtype)
 
     def full(self, shape: int | Shape, value: float, dtype: Any = None) -> Tensor:
