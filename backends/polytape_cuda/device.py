@@ -79,6 +79,8 @@ class CudaDevice(KernelDevice):
             self._stream = cupy.cuda.Stream(non_blocking=True)
         self._architecture = f"sm_{properties['major']}{properties['minor']}"
         self._blas: Any = None
+        small = np.empty(4096, np.uint8)
+        self._small, self._small_address = small.data, small.ctypes.data
         self.limits = Limits(
             threads=properties["maxThreadsPerBlock"],
             local_bytes=properties["sharedMemPerBlock"],
@@ -100,12 +102,17 @@ class CudaDevice(KernelDevice):
             runtime.free(buffer)
 
     def write(self, window: Window, data: np.ndarray) -> None:
-        # Ordinary memory is staged before the call returns, but pinned memory is read later.
-        # To copy a few bytes to the first is quicker than to ask which they are in.
-        data = data.copy() if (small := len(data) <= 4096) else data
+        target, size = window.buffer + window.offset, len(data)
         with self._current:
-            self._move(window.buffer + window.offset, address := data.ctypes.data, len(data))
-            if not small and runtime.pointerGetAttributes(address).type:
+            # Ordinary memory is staged before the call returns, but pinned memory is read later.
+            # To copy a few bytes to the first is quicker than to ask where and in which they are.
+            if size <= len(self._small):
+                self._small[:size] = data.data
+                direction = runtime.memcpyHostToDevice
+                runtime.memcpyAsync(target, self._small_address, size, direction, self._stream.ptr)
+                return
+            self._move(target, data.ctypes.data, size)
+            if runtime.pointerGetAttributes(data.ctypes.data).type:
                 self._stream.synchronize()
 
     def read(self, window: Window, size: int) -> np.ndarray:

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import polytape as pt
 from polytape import Tensor
+from polytape_commands._bounds import Bound
 from polytape_commands._operands import Bounded, Target, shaped
 from polytape_commands._structure import Placed, Structure
 from polytape_commands._table import Field
-
-
-class Bound(NamedTuple):
-    """What a run-time scalar must be within, for the shapes that a command was lowered for."""
-
-    command: int
-    operand: str
-    position: int
-    whole: bool
-    low: float
-    high: float
 
 
 class Lowering:
@@ -47,13 +37,14 @@ class Lowering:
             return None if given is None else self._tensor(name, given, field)
         if name not in placed.scalars:
             return given
-        position, whole = placed.scalars[name], field.wire == "int"
+        position = placed.scalars[name]
         value = self._scalars[position]
-        if whole:
+        if field.wire == "int":
             value = self._scalars[position + 1].astype(pt.int32) * 65536 + value.astype(pt.int32)
 
         def require(low: float, high: float) -> None:
-            self.bounds.append(Bound(number, name, position, whole, low, high))
+            offset = placed.start + placed.command.places[name]
+            self.bounds.append(Bound(offset, field.wire, low, high, number, name))
 
         return Bounded(value, require) if field.bounded else value
 

@@ -6,11 +6,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 import polytape as pt
 from polytape.plugin import Procedure
-from polytape_commands._lowering import Bound, Lowering
+from polytape_commands._bounds import Bounds
+from polytape_commands._lowering import Lowering
 from polytape_commands._parse import Bytes, as_bytes
 from polytape_commands._structure import Structure
 
@@ -22,22 +21,13 @@ _SHAPES = 16
 def _lowered(
     engine: pt.Engine, structure: Structure, buffers: Sequence[bytes]
 ) -> Iterator[tuple[Lowering, pt.Tensor]]:
-    values = np.array(structure.scalars(b"".join(buffers)), np.float32)
     with engine.activate(), pt.no_grad(), pt.autocast(enabled=False):
-        scalars = pt.asarray(values)
+        scalars = pt.asarray(structure.scalars(b"".join(buffers)))
         scalars.name = "scalars"
         try:
             yield Lowering(engine, structure, scalars), scalars
         except pt.RecordingError:
             raise pt.RecordingError("commands cannot be recorded: run them outside jit") from None
-
-
-def _check(bounds: Sequence[Bound], values: Sequence[float], buffers: Sequence[bytes]) -> None:
-    for command, operand, position, whole, low, high in bounds:
-        value = values[position] + 65536 * values[position + 1] if whole else values[position]
-        if not low <= value <= high:
-            span = f"at least {low}" if high == np.inf else f"from {low} to {high}"
-            raise Structure(buffers).commands[command].error(f"{operand} must be {span}")
 
 
 class _Plan:
@@ -46,16 +36,16 @@ class _Plan:
     def __init__(self, engine: pt.Engine, structure: Structure, buffers: Sequence[bytes]) -> None:
         with _lowered(engine, structure, buffers) as (lowering, scalars):
             self.procedure = Procedure(pt.jit(lowering).program())
-        self._bounds, self._read, self._scalars = lowering.bounds, structure.scalars, scalars
+        self._bounds, self._structure, self._scalars = Bounds(lowering.bounds), structure, scalars
         self._written: bytes | None = None
         self._lock = threading.Lock()
 
     def run(self, replay: Callable[[], object], data: bytes, buffers: Sequence[bytes]) -> None:
         with self._lock:
             if data != self._written:
-                _check(self._bounds, values := self._read(data), buffers)
+                self._bounds.check(data, buffers)
                 self._written = None
-                self._scalars.assign(np.array(values, np.float32))
+                self._scalars.assign(self._structure.scalars(data))
                 self._written = data
             replay()
 
@@ -101,5 +91,5 @@ def lower(engine: pt.Engine, data: Bytes, *more: Bytes) -> pt.Tape:
     structure = Structure(buffers := _buffers(engine, (data, *more)))
     with _lowered(engine, structure, buffers) as (lowering, _):
         tape = pt.jit(lowering).tape()
-    _check(lowering.bounds, structure.scalars(b"".join(buffers)), buffers)
+    Bounds(lowering.bounds).check(b"".join(buffers), buffers)
     return tape

@@ -8,14 +8,17 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from polytape_commands._parse import SCALARS, Command, CommandError, error_at, parse
 
 
 class Placed(NamedTuple):
-    """A command, the number of its buffer, and where each of its run-time scalars is among all."""
+    """A command, its buffer's number and start, and where its run-time scalars are among all."""
 
     command: Command
     buffer: int | None
+    start: int
     scalars: dict[str, int]
 
     def error(self, reason: object) -> CommandError:
@@ -32,7 +35,7 @@ class Structure:
         self.commands: list[Placed] = []
         fixed, live, end, count = ["<"], ["<"], 0, 0
         for start, buffer, command in _commands(buffers):
-            self.commands.append(Placed(command, buffer, {}))
+            self.commands.append(Placed(command, buffer, start, {}))
             for name, field in command.opcode.fields.items():
                 if field.live and not _is_baked(command.operands[name], field.baked):
                     offset = start + command.places[name]
@@ -42,7 +45,8 @@ class Structure:
                     end, count = offset + 4, count + 1 + (field.wire == "int")
         rest = sum(map(len, buffers)) - end
         self._fixed = struct.Struct("".join(fixed) + f"{rest}s")
-        self.scalars = struct.Struct("".join(live) + f"{rest}x").unpack
+        self._read = struct.Struct("".join(live)).unpack_from
+        self._pack = struct.Struct(f"={count}f").pack
         self._expected = self._fixed.unpack(b"".join(buffers))
         self.key = self._fixed.format, self._expected
 
@@ -51,6 +55,9 @@ class Structure:
         twin, pairs = copy.copy(self), zip(self.commands, _commands(buffers), strict=True)
         twin.commands = [old._replace(command=new, buffer=n) for old, (_, n, new) in pairs]
         return twin
+
+    def scalars(self, data: bytes) -> np.ndarray:
+        return np.frombuffer(self._pack(*self._read(data)), np.float32)
 
     def matches(self, data: bytes) -> bool:
         return self._fixed.unpack(data) == self._expected
