@@ -80,6 +80,19 @@ def test_a_candidate_may_round_to_another_half_on_the_way_to_a_float32(gpu, cloc
     assert len(clock) > 1 and "other results" not in caplog.text
 
 
+def test_half_inputs_do_not_excuse_a_float32_sum_that_is_off(gpu, clock, caplog):
+    def offer(body):
+        def nearly(fused, flats):
+            sums = [sum(fused.at(body.inputs[0], i * 8 + j) for j in range(8)) for i in flats]
+            fused.store(body.outputs[0], flats, [total * 1.005 for total in sums])
+
+        return [Candidate("nearly", (each_element(body, 4, gpu.limits, nearly),))]
+
+    object.__setattr__(gpu._target, "extra_candidates", offer)
+    pt.jit(lambda x: x.astype(pt.float32).sum(1), tune="full").program(normal(4, 8).astype("f2"))
+    assert "nearly gave other results" in caplog.text
+
+
 def test_two_bodies_under_one_name_get_their_own_kernels(backend):
     for factor in (2, 3):
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from polytape._compiler.timing import Stopwatch, beats, fill, stopwatch
 from polytape._device import Window
 from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
+from polytape._templates.fused import is_pointwise
 
 log = logging.getLogger("polytape")
 
@@ -44,7 +46,9 @@ class Contest:
         self._group = Group(body, tuple(inputs), tuple(range(len(inputs), len(self._specs))))
         self._default = entrants[0]
         # A sum in another order may round to the next half, even on the way to a float32.
-        self._tolerance = 2**-6 if any(is_half(spec.dtype) for spec in body.values) else 1e-4
+        after = (v for command in dropwhile(is_pointwise, body.commands) for v in command.results)
+        rounded = any(is_half(body.values[value].dtype) for value in (*after, *body.outputs))
+        self._tolerance = 2**-6 if rounded else 1e-4
         self._dispatches: dict[Lowered, list[Dispatch]] = {}
         slabs = Slabs(self._specs, lambda place: None, target.limits)
         for entrant in entrants:
