@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from polytape_commands._structure import Structure
+from polytape_commands._structure import error_in
 
 
 class Bound(NamedTuple):
@@ -41,4 +41,4 @@ class Bounds:
         pairs = zip(self._bounds, values, strict=True)
         *_, low, high, command, operand = next(b for b, x in pairs if not b.low <= x <= b.high)
         span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise Structure(buffers).commands[command].error(f"{operand} must be {span}")
+        raise error_in(buffers, command, f"{operand} must be {span}")

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import polytape as pt
 from polytape import Tensor
 from polytape_commands._bounds import Bound
 from polytape_commands._operands import Bounded, Target, shaped
-from polytape_commands._structure import Placed, Structure
+from polytape_commands._structure import Placed, Structure, error_in
 from polytape_commands._table import Field
 
 
 class Lowering:
     """Call it to do the commands' work. That also finds the `bounds`."""
 
-    def __init__(self, engine: pt.Engine, structure: Structure, scalars: Tensor) -> None:
+    def __init__(
+        self, engine: pt.Engine, structure: Structure, buffers: Sequence[bytes], scalars: Tensor
+    ) -> None:
+        self._buffers = buffers
         self._engine, self._structure, self._scalars = engine, structure, scalars
         self.bounds: list[Bound] = []
 
@@ -27,7 +31,7 @@ class Lowering:
                 operands = [self._operand(number, placed, *item) for item in opcode.fields.items()]
                 opcode.function(*(_alike(operands) if opcode.elementwise else operands))
             except pt.PolytapeError as error:
-                raise placed.error(error) from None
+                raise error_in(self._buffers, number, error) from None
 
     def _operand(self, number: int, placed: Placed, name: str, field: Field) -> Any:
         given = placed.command.operands[name]

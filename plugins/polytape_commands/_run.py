@@ -25,7 +25,7 @@ def _lowered(
         scalars = pt.asarray(structure.scalars(b"".join(buffers)))
         scalars.name = "scalars"
         try:
-            yield Lowering(engine, structure, scalars), scalars
+            yield Lowering(engine, structure, buffers, scalars), scalars
         except pt.RecordingError:
             raise pt.RecordingError("commands cannot be recorded: run them outside jit") from None
 
@@ -79,7 +79,7 @@ def run(engine: pt.Engine, data: Bytes, *more: Bytes) -> None:
     for plan in plans:
         if (replay := plan.procedure.bind()) is not None:
             return plan.run(replay, joined, buffers)
-    plan = _Plan(engine, structure.with_values(buffers), buffers)
+    plan = _Plan(engine, structure, buffers)
     plans[:] = [plan, *plans][:_SHAPES]
     replay = plan.procedure.bind()
     assert replay is not None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -14,15 +13,11 @@ from polytape_commands._parse import SCALARS, Command, CommandError, error_at, p
 
 
 class Placed(NamedTuple):
-    """A command, its buffer's number and start, and where its run-time scalars are among all."""
+    """A command, its buffer's start, and where its run-time scalars are among all."""
 
     command: Command
-    buffer: int | None
     start: int
     scalars: dict[str, int]
-
-    def error(self, reason: object) -> CommandError:
-        return error_at(self.command, reason, self.buffer)
 
 
 class Structure:
@@ -34,8 +29,8 @@ class Structure:
     def __init__(self, buffers: Sequence[bytes]) -> None:
         self.commands: list[Placed] = []
         fixed, live, end, count = ["<"], ["<"], 0, 0
-        for start, buffer, command in _commands(buffers):
-            self.commands.append(Placed(command, buffer, start, {}))
+        for start, _, command in _commands(buffers):
+            self.commands.append(Placed(command, start, {}))
             for name, field in command.opcode.fields.items():
                 if field.live and not _is_baked(command.operands[name], field.baked):
                     offset = start + command.places[name]
@@ -50,17 +45,17 @@ class Structure:
         self._expected = self._fixed.unpack(b"".join(buffers))
         self.key = self._fixed.format, self._expected
 
-    def with_values(self, buffers: Sequence[bytes]) -> Structure:
-        """This structure, whose commands show the scalars of buffers that match it."""
-        twin, pairs = copy.copy(self), zip(self.commands, _commands(buffers), strict=True)
-        twin.commands = [old._replace(command=new, buffer=n) for old, (_, n, new) in pairs]
-        return twin
-
     def scalars(self, data: bytes) -> np.ndarray:
         return np.frombuffer(self._pack(*self._read(data)), np.float32)
 
     def matches(self, data: bytes) -> bool:
         return self._fixed.unpack(data) == self._expected
+
+
+def error_in(buffers: Sequence[bytes], number: int, reason: object) -> CommandError:
+    """The command is read again, since a structure shows the scalars of its first buffers."""
+    _, buffer, command = next(itertools.islice(_commands(buffers), number, None))
+    return error_at(command, reason, buffer)
 
 
 def _commands(buffers: Sequence[bytes]) -> Iterator[tuple[int, int | None, Command]]:

@@ -154,6 +154,9 @@ def test_a_patched_index_is_checked_at_each_run(reference):
         with pytest.raises(pc.CommandError, match="index=5"):
             pc.run(reference, buffer)
     assert reference.retrieve("row").tolist() == [0, 1]
+    load(reference, row=[0, 0, 0])
+    with pytest.raises(pc.CommandError, match=r"index=5.*2 elements"):
+        pc.run(reference, buffer)
 
 
 def test_no_cut_shape_or_integer_gets_past_as_another_error(reference):

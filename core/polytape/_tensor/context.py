@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import numpy as np
 
 from polytape._base.dtypes import DType, Spec
+from polytape._base.errors import RecordingError
 from polytape._base.op import Attrs, Op
 
 if TYPE_CHECKING:
@@ -83,6 +84,12 @@ def as_written() -> Iterator[None]:
     """For the code behind ops and gradients, which neither tracks gradients nor is autocast."""
     with setting(grad_enabled, False), setting(half_dtype, None):
         yield
+
+
+def refuse_recording(made: str) -> None:
+    """For what owns state, and so cannot be made anew by each replay."""
+    if recording.get() is not None:
+        raise RecordingError(f"{made} must outlive a call: make it outside the jit function")
 
 
 def watch(owner: object, name: str) -> None:

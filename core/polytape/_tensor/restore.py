@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from polytape._base.dtypes import as_array
+from polytape._base.dtypes import as_array, is_plain
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -51,8 +51,8 @@ def _fitted(name: str, target: Tensor, value: ArrayLike) -> Operand:
         if isinstance(value, Tensor) and value.device is target.device:
             found: Operand = value.detach().astype(target.dtype)
         else:
-            as_array(value)  # With a dtype given, NumPy would take None or text for a number.
-            found = as_array(value, target.dtype)
+            array = as_array(value)  # Given a dtype, NumPy would take None or text for a number.
+            found = as_array(value if is_plain(value) else array, target.dtype)
     except DTypeError as error:
         raise DTypeError(f"{name!r}: {error}") from None
     if found.shape != target.shape:

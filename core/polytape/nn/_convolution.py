@@ -11,6 +11,7 @@ import numpy as np
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import check_choice
+from polytape._ops.nn.convolution import check_padding_name
 from polytape._ops.nn.windows import Grid, Sizes, per_axis
 from polytape._tensor.dispatch import as_operand
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -63,9 +64,7 @@ class _Convolution(_Sliding):
         modes = ("zeros", "reflect", "replicate", "circular")
         check_choice(padding_mode, modes, f"{name}: padding_mode")
         if isinstance(padding, str):
-            check_choice(padding, ("same", "valid"), f"{name}: a padding by name")
-            if padding == "same" and max(self.stride) > 1:
-                raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
+            check_padding_name(padding, self.stride, name)
         self.padding = padding if isinstance(padding, str) else self._per_axis(padding, "padding")
         self.padding_mode = padding_mode
         make = Factory(device, dtype)

@@ -22,10 +22,7 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True) -> None:
-        if context.recording.get() is not None:
-            raise RecordingError(
-                "a parameter must outlive a call: make it outside the jit function"
-            )
+        context.refuse_recording("a parameter")
         tensor = as_tensor(data)
         super().__init__(tensor.spec, tensor._data)
         self.requires_grad = requires_grad

@@ -97,10 +97,7 @@ class Optimizer:
 
     def add_param_group(self, param_group: Options) -> None:
         """Add the tensors under the key "params", with options that override the defaults."""
-        if context.recording.get() is not None:
-            raise RecordingError(
-                "an optimizer must outlive a call: make it outside the jit function"
-            )
+        context.refuse_recording("an optimizer")
         given = param_group.get("params", ())
         params = [given] if isinstance(given, Tensor) else list(given)
         if not params:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from polytape._base.errors import ArgumentError, GradientError, RecordingError
+from polytape._base.errors import ArgumentError, GradientError
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import as_integer
 from polytape._ops.creation import asarray
@@ -30,8 +30,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        if context.recording.get() is not None:
-            raise RecordingError("a scaler must outlive a call: make it outside the jit function")
+        context.refuse_recording("a scaler")
         if not init_scale > 0:
             raise ArgumentError(f"init_scale must be positive, and is {init_scale}")
         self._options = _checked(growth_factor, backoff_factor, growth_interval)

@@ -38,8 +38,7 @@ class LRScheduler:
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
-        if context.recording.get() is not None:
-            raise RecordingError("a schedule must outlive a call: make it outside the jit function")
+        context.refuse_recording("a schedule")
         self.optimizer, groups = optimizer, optimizer.param_groups
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
         self._epoch = Dial("last_epoch", 0, int32, groups[0]["params"][0].device)

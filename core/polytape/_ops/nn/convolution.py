@@ -153,6 +153,12 @@ def _(grad: Tensor, x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **a
     )
 
 
+def check_padding_name(padding: object, strides: Shape, name: str) -> None:
+    check_choice(padding, ("same", "valid"), f"{name}: a padding by name")
+    if padding == "same" and max(strides) > 1:
+        raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
+
+
 def _convolve(
     rank: int,
     operands: tuple[ArrayLike, ArrayLike, ArrayLike | None],
@@ -170,10 +176,8 @@ def _convolve(
     by_name = isinstance(padding, str) and output_padding is None
     grid = Grid.of(name, rank, weight.shape[2:], stride, 0 if by_name else padding, dilation)  # type: ignore[arg-type]
     if by_name:
-        check_choice(padding, ("same", "valid"), f"{name}: a padding by name")
+        check_padding_name(padding, grid.strides, name)
     if padding == "same":
-        if max(grid.strides) > 1:
-            raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
         grid = grid.same()
     if output_padding is None:
         y = convolution(batch, weight, groups=groups, **grid.attrs)
