@@ -1,16 +1,1 @@
-"""Models built on Polytape, and `polytape demo`."""
-
-from __future__ import annotations
-
-from collections.abc import Callable
-
-from polytape.plugin import hookimpl
-
-POLYTAPE_API = 1
-
-
-@hookimpl
-def polytape_commands() -> list[Callable[..., None]]:
-    from polytape_models.demo import demo  # Typer and Rich are slow to import.
-
-    return [demo]
+"""Models built on Polytape."""

@@ -1,0 +1,16 @@
+"""The hooks. Every program loads these, so they import little."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from polytape.plugin import hookimpl
+
+POLYTAPE_API = 1
+
+
+@hookimpl
+def polytape_commands() -> list[Callable[..., None]]:
+    from polytape_models.demo import demo  # Typer and Rich are slow to import.
+
+    return [demo]
