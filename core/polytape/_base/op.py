@@ -17,9 +17,13 @@ MAX_RANK = 32
 
 @dataclass(frozen=True)
 class Elementwise:
-    """`expression(*scalars, **attrs)` gives one element; the operands broadcast."""
+    """`expression(*scalars, **attrs)` gives one element; the operands broadcast.
+
+    An `inline` op unpacks something: each reader computes it anew, rather than have it stored.
+    """
 
     expression: Callable[..., Any]
+    inline: bool = False
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,10 @@ class Op:
     @property
     def is_elementwise(self) -> bool:
         return isinstance(self.lowering, Elementwise)
+
+    @property
+    def is_inline(self) -> bool:
+        return isinstance(self.lowering, Elementwise) and self.lowering.inline
 
     @property
     def has_kernels(self) -> bool:

@@ -115,6 +115,6 @@ class _Simplifier:
         self, op: Op, operands: tuple[int, ...], attrs: Attrs, specs: Sequence[Spec]
     ) -> Sequence[int]:
         key = (op, operands, repr(attrs))  # By its text, since 0.0 == -0.0 == False.
-        if key not in self._seen:
+        if key not in self._seen or op.is_inline:
             self._seen[key] = self.builder.command(op, operands, attrs, specs)
         return self._seen[key]

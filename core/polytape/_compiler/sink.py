@@ -79,6 +79,8 @@ def _evaluations(usage: Usage, value: int, user: Command) -> int:
 
 def _cost(graph: Graph, command: Command) -> int:
     """Roughly how many instructions an element takes."""
+    if command.op.is_inline:
+        return 0
     if isinstance(command.op.lowering, Gather):
         return _DEAR
     builder = Builder(ir.Routine(1, 1))

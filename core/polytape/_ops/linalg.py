@@ -12,6 +12,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, is_half, kind
 from polytape._base.errors import ShapeError
 from polytape._base.op import Contraction
+from polytape._ops import quantized
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -113,11 +114,39 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
+def _quantized_rule(x: Spec, *parts: Spec, **attrs: Any) -> Spec:
+    return _linear_rule(x, quantized.dequantize_rule(*parts, **attrs, dtype=x.dtype))
+
+
+def _quantized_reference(x: np.ndarray, *parts: np.ndarray, **attrs: Any) -> np.ndarray:
+    weight = quantized.dequantize_reference(*parts, **attrs, dtype=x.dtype)
+    return _matmul_reference(x, weight.astype(x.dtype, copy=False).T)
+
+
+def _quantized_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for rows, outputs, columns in ((1, 24, 128), (9, 20, 43)):
+        for parts, attrs in quantized.weight_samples(rng, outputs, columns):
+            x = op.random_array(rng, (rows, columns), dtype)
+            name = f"{attrs['format']}-{rows}"
+            yield op.Sample(name, (x, *parts), attrs, terms=columns, smooth=rows > 1)
+
+
+@op.composite(rule=_quantized_rule, reference=_quantized_reference, samples=_quantized_samples)
+def quantized_linear(x: Tensor, *parts: Tensor, **attrs: Any) -> Tensor:
+    """One command, so that even an eager call never stores the unpacked weight."""
+    return x @ quantized.dequantize.apply(*parts, **attrs, dtype=x.dtype).T
+
+
 @_linear.function
 @casts_to_half
-def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
+def linear(input: ArrayLike, weight: quantized.Weight, bias: ArrayLike | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    return _linear.apply(*promoted(input, weight, *([] if bias is None else [bias])))
+    biases = [] if bias is None else [bias]
+    if not isinstance(weight, quantized.Quantized):
+        return _linear.apply(*promoted(input, weight, *biases))
+    x, *added = quantized.beside(weight, input, *biases)
+    _linear.infer([x.spec, Spec(weight.shape, x.dtype), *(b.spec for b in added)], {})
+    return sum(added, quantized_linear.apply(x, *weight._parts(), **weight._attrs()))
 
 
 @_linear.gradient

@@ -47,10 +47,11 @@ def library_matmul(
 ) -> list[Candidate]:
     """The candidate that calls `handle(gemm)`, with maps around it for the fused work.
 
-    There is none if the body is no matmul, or if `handle` gives None.
+    There is none if the body is no matmul, if it would have to store unpacked weights, or if
+    `handle` gives None.
     """
     product = Product.of(body)
-    if product is None:
+    if product is None or any(command.op.is_inline for command in body.commands):
         return []
     steps: list[Part | Call] = []
     reads, strides = [], []

@@ -54,6 +54,7 @@ from polytape.nn._pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from polytape.nn._quantized import QuantizedWeight, quantize
 from polytape.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from polytape.nn._transformer import TransformerEncoder, TransformerEncoderLayer
 
@@ -109,6 +110,7 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterList",
+    "QuantizedWeight",
     "RMSNorm",
     "RNNCell",
     "ReLU",
@@ -125,5 +127,6 @@ __all__ = [
     "Upsample",
     "functional",
     "init",
+    "quantize",
     "utils",
 ]

@@ -14,6 +14,7 @@ from polytape._ops.creation import zeros_like
 from polytape._ops.joining import concat, unstack
 from polytape._ops.logic import where
 from polytape._ops.nn.dropout import as_probability
+from polytape._ops.quantized import Quantized
 from polytape._ops.ranges import coordinate
 from polytape._ops.shapes import broadcast_to, moveaxis
 from polytape._ops.slices import padded
@@ -84,7 +85,7 @@ class MultiheadAttention(Layer):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The result, and the weights if needed. A bool mask holds where a key is hidden."""
-        inputs = together(query, key, value, self.out_proj.weight)[:3]
+        inputs = self.out_proj._here(query, key, value)
         batched, time = inputs[0].ndim == 3, int(self.batch_first)
         self._check(inputs, time if batched else 0)
         projected = self._project(inputs, query is key and key is value)
@@ -132,6 +133,7 @@ class MultiheadAttention(Layer):
             joined = F.linear(inputs[0], weight, bias)
             return list(unstack(joined.reshape(*joined.shape[:-1], 3, self.embed_dim), axis=-2))
         apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weight = weight.dequantize() if isinstance(weight, Quantized) else weight
         weights = apart if weight is None else unstack(weight.reshape(3, self.embed_dim, -1))
         biases = [None] * 3 if bias is None else unstack(bias.reshape(3, -1))
         return list(map(F.linear, inputs, weights, biases))

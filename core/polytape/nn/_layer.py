@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
 
 from polytape import random
-from polytape._base.dtypes import Shape, as_dtype, float32
+from polytape._base.dtypes import Shape, Spec, as_dtype, float32
 from polytape._engine.engine import Engine, current_engine
-from polytape._ops.arguments import as_integer
+from polytape._engine.storage import Storage
+from polytape._ops.arguments import as_integer, as_integers
 from polytape._ops.creation import asarray, on
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.context import setting
+from polytape._tensor.dispatch import together
+from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn._module import Module, Parameter
 
 T = TypeVar("T")
+_skipping = ContextVar("skipping", default=False)
 _OPTION = int | float | str | tuple | list
 
 
@@ -34,6 +40,10 @@ class Layer(Module):
         if isinstance(bias := vars(self).get("bias", False), Parameter | None):
             shown["bias"] = bias is not None
         return ", ".join(f"{name}={x!r}" for name, x in shown.items() if name[0] != "_")
+
+    def _here(self, *inputs: ArrayLike) -> list[Tensor]:
+        """Tensors all, with host data put on this layer's engine."""
+        return together(*inputs, next(iter(self._tensors().values())))[:-1]
 
     def _sizes(self, least: int = 0, **sizes: int) -> None:
         """Keep these as options, if each is an integer of at least so much."""
@@ -64,9 +74,21 @@ class Factory:
     def uniform(self, shape: int | Shape, fan: float) -> Parameter:
         """Within 1 / sqrt(fan)."""
         bound = 1 / math.sqrt(fan) if fan else 0.0
-        with self._engine.activate():
-            return Parameter(random.uniform(shape, -bound, bound).astype(self._dtype))
+        return self._drawn(random.uniform, shape, -bound, bound)
 
     def normal(self, shape: int | Shape, std: float = 1.0) -> Parameter:
+        return self._drawn(random.normal, shape, 0.0, std)
+
+    def _drawn(self, draw: Callable[..., Tensor], shape: int | Shape, *how: float) -> Parameter:
+        if _skipping.get():
+            spec = Spec(as_integers(shape, "a parameter's shape"), self._dtype)
+            with self._engine._guard():
+                return Parameter(Tensor(spec, Storage(self._engine, spec.nbytes)))
         with self._engine.activate():
-            return Parameter(random.normal(shape, 0.0, std).astype(self._dtype))
+            return Parameter(draw(shape, *how).astype(self._dtype))
+
+
+def skip_init(module_cls: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Make a module whose layers draw no weights, and so hold anything until they are loaded."""
+    with setting(_skipping, True):
+        return module_cls(*args, **kwargs)

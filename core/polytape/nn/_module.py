@@ -9,6 +9,7 @@ from polytape._base.dtypes import NAMES, as_dtype, kind
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
 from polytape._base.tree import flatten
 from polytape._engine.engine import Engine
+from polytape._ops.quantized import Quantized
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.recorder import Recorded
@@ -58,7 +59,7 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
+        if isinstance(old, Parameter) and not isinstance(value, Parameter | Quantized | None):
             raise DTypeError(
                 f"{type(self).__name__}.{name} is a parameter: give an nn.Parameter, or assign()"
             )
@@ -213,8 +214,12 @@ class Module:
         if dtype is not None and kind(dtype := as_dtype(dtype)) != "f":
             raise DTypeError(f"to converts to floating-point dtypes, not to {dtype}")
 
+        quantized = [module for module in self.modules() if isinstance(module, Quantized)]
+        packed = {id(part) for weight in quantized for part in weight._parts()}
+
         def moved(x: Tensor) -> Tensor:
-            new = x if dtype is None or kind(x.dtype) != "f" else x.astype(dtype, copy=False)
+            stays = dtype is None or kind(x.dtype) != "f" or id(x) in packed
+            new = x if stays else x.astype(dtype, copy=False)
             new = new if device is None else new.to(device)
             if isinstance(x, Parameter) and new is not x:
                 return Parameter(new, x.requires_grad)
@@ -225,6 +230,9 @@ class Module:
         for module in self.modules():
             for name, tensor in module._own_tensors().items():
                 setattr(module, name, new[id(tensor)])
+        for weight in quantized if dtype is not None else ():
+            weight.dtype = dtype
+            weight._revise()
         return self
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -69,7 +69,7 @@ class _Recurrent(Layer):
         return [h if weights.weight_hr is None else F.linear(h, weights.weight_hr), *rest]
 
     def _input(self, input: ArrayLike, rank: int) -> Tensor:
-        x = together(input, next(self.parameters()))[0]
+        x = self._here(input)[0]
         if x.ndim not in (rank - 1, rank) or x.shape[-1] != self.input_size:
             raise ShapeError(
                 f"{type(self).__name__}: the input must have {rank - 1} or {rank} axes and "

@@ -8,7 +8,6 @@ from typing import Any
 
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import check_choice
-from polytape._tensor.dispatch import together
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
 from polytape.nn._attention import MultiheadAttention
@@ -68,7 +67,7 @@ class TransformerEncoderLayer(Layer):
         def feed(x: Tensor) -> Tensor:
             return self.dropout2(self.linear2(self.dropout(activation(self.linear1(x)))))
 
-        x = together(src, self.linear1.weight)[0]
+        x = self.linear1._here(src)[0]
         for block, norm in ((attend, self.norm1), (feed, self.norm2)):
             x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
         return x

@@ -1,5 +1,6 @@
-"""Gradient clipping, where PyTorch has it."""
+"""Gradient clipping and `skip_init`, where PyTorch has them."""
 
 from polytape.nn._clipping import clip_grad_norm_, clip_grad_value_
+from polytape.nn._layer import skip_init
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "skip_init"]

@@ -22,6 +22,7 @@ from polytape._ops.nn.windows import (
     windows,
     with_batch,
 )
+from polytape._ops.quantized import Quantized, Weight, beside
 from polytape._ops.shapes import along, permute_dims
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
@@ -159,9 +160,17 @@ def check_padding_name(padding: object, strides: Shape, name: str) -> None:
         raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
 
 
+def _tensors(input: ArrayLike, weight: Weight, bias: ArrayLike | None) -> list[Tensor]:
+    biases = [] if bias is None else [bias]
+    if not isinstance(weight, Quantized):
+        return together(*promoted(input, weight, *biases))
+    x, *added = beside(weight, input, *biases)
+    return [x, weight._unpacked(x.dtype), *added]
+
+
 def _convolve(
     rank: int,
-    operands: tuple[ArrayLike, ArrayLike, ArrayLike | None],
+    operands: tuple[ArrayLike, Weight, ArrayLike | None],
     stride: Sizes,
     padding: Sizes | str,
     dilation: Sizes,
@@ -169,7 +178,7 @@ def _convolve(
     output_padding: Sizes | None = None,
 ) -> Tensor:
     name = f"conv{'' if output_padding is None else '_transpose'}{rank}d"
-    x, weight, *bias = together(*promoted(*(given for given in operands if given is not None)))
+    x, weight, *bias = _tensors(*operands)
     batch, groups = with_batch(x, rank, name), as_integer(groups, f"{name}: groups", 1)
     if weight.ndim != rank + 2:
         raise ShapeError(f"{name}: the weight must have {rank + 2} axes, and is {weight.shape}")
@@ -209,7 +218,7 @@ def _transposed_shape(
 @casts_to_half
 def conv1d(
     input: ArrayLike,
-    weight: ArrayLike,
+    weight: Weight,
     bias: ArrayLike | None = None,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
@@ -223,7 +232,7 @@ def conv1d(
 @casts_to_half
 def conv2d(
     input: ArrayLike,
-    weight: ArrayLike,
+    weight: Weight,
     bias: ArrayLike | None = None,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
@@ -237,7 +246,7 @@ def conv2d(
 @casts_to_half
 def conv_transpose1d(
     input: ArrayLike,
-    weight: ArrayLike,
+    weight: Weight,
     bias: ArrayLike | None = None,
     stride: Sizes = 1,
     padding: Sizes = 0,
@@ -252,7 +261,7 @@ def conv_transpose1d(
 @casts_to_half
 def conv_transpose2d(
     input: ArrayLike,
-    weight: ArrayLike,
+    weight: Weight,
     bias: ArrayLike | None = None,
     stride: Sizes = 1,
     padding: Sizes = 0,

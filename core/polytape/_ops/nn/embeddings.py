@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,54 +16,66 @@ from polytape._ops.elementary import cos, sin
 from polytape._ops.gather import NOWHERE, checked, take_
 from polytape._ops.joining import flip
 from polytape._ops.logic import where
+from polytape._ops.quantized import Quantized, Weight, dequantize
 from polytape._ops.ranges import coordinate
 from polytape._tensor.dispatch import as_operand, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
+Base = float | tuple[float, ...]  # Of the frequencies, or the frequencies themselves.
 
-def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Tensor:
+
+def embedding(input: ArrayLike, weight: Weight, padding_idx: int | None = None) -> Tensor:
     """The weight's row for each token. The row `padding_idx` gets no gradient.
 
     A token out of range, which a negative one is, is an error on the host and else gives NaN.
     """
     given = as_operand(input)
-    table = together(weight, given)[0]
-    if table.ndim != 2:
+    table = weight if isinstance(weight, Quantized) else together(weight, given)[0]
+    if len(table.shape) != 2:
         raise ShapeError(f"embedding: the weight must be a matrix, and is {table.shape}")
-    tokens = checked(given, len(table), "embedding")
+    count = table.shape[0]
+    tokens = checked(given, count, "embedding")
     if isinstance(tokens, np.ndarray) and (tokens < 0).any():
         raise IndexingError(f"embedding: the token {tokens.min()} is negative")
     if isinstance(tokens, Tensor) and tokens.dtype.kind == "i":
         tokens = tokens if tokens.dtype.itemsize > 2 else tokens.astype(int32)
         tokens = where(tokens < 0, NOWHERE, tokens)
-    rows = take_.apply(table, tokens, axis=0)
+    if isinstance(table, Quantized):  # A missing row has NaN for its scales.
+        parts = (take_.apply(part, tokens, axis=0) for part in table._parts())
+        rows = dequantize.apply(*parts, **table._attrs(), dtype=table.dtype)
+    else:
+        rows = take_.apply(table, tokens, axis=0)
     if padding_idx is None:
         return rows
-    padding = int(
-        checked(as_integer(padding_idx, "embedding: padding_idx"), len(table), "embedding")
-    )
-    return where((tokens == padding % len(table))[..., None], rows.detach(), rows)
+    padding = int(checked(as_integer(padding_idx, "embedding: padding_idx"), count, "embedding"))
+    return where((tokens == padding % count)[..., None], rows.detach(), rows)
 
 
-def _rope_rule(x: Spec, positions: Spec, *, base: float, interleaved: bool) -> Spec:
-    check_type(base, float)
+def _rope_rule(x: Spec, positions: Spec, *, base: Base, interleaved: bool) -> Spec:
+    check_type(base, float, tuple)
     check_type(interleaved, bool)
     op.check_kinds("ui", positions)
-    if not x.shape or x.shape[-1] % 2 or not base > 0:
+    if not x.shape or x.shape[-1] % 2 or not (isinstance(base, tuple) or base > 0):
         raise ShapeError(
             f"needs an even last axis and a positive base, and got {x.shape} and {base}"
         )
+    if isinstance(base, tuple):
+        finite = all(type(number) is float and math.isfinite(number) for number in base)
+        if not finite or 2 * len(base) != x.shape[-1]:
+            raise ShapeError(f"{x.shape} needs {x.shape[-1] // 2} finite frequencies, not {base}")
     if op.broadcast_shapes(x.shape[:-1], positions.shape) != x.shape[:-1]:
         raise ShapeError(f"the positions {positions.shape} do not broadcast to {x.shape[:-1]}")
     return Spec(x.shape, op.check_kinds("f", x))
 
 
-def _frequencies(depth: int, base: float) -> np.ndarray:
+def _frequencies(depth: int, base: Base) -> np.ndarray:
+    if isinstance(base, tuple):
+        return np.array(base)
     return base ** (-np.arange(0, depth, 2) / max(depth, 1))
 
 
 def _rope_reference(
-    x: np.ndarray, positions: np.ndarray, *, base: float, interleaved: bool
+    x: np.ndarray, positions: np.ndarray, *, base: Base, interleaved: bool
 ) -> np.ndarray:
     half, turned = x.shape[-1] // 2, np.empty(x.shape)
     first, second = (
@@ -85,6 +97,8 @@ def _rope_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]
             {"base": 1e4, "interleaved": name != "halves"},
         )
         yield op.Sample(name, (x, positions.astype(int32)), attrs, terms=2, smooth=True)
+    given = {"base": (7.0, 1.0, -0.5, 1e-3, 1e-7, 0.0), "interleaved": False}
+    yield op.Sample("frequencies", (x, positions.astype(int32)), given, terms=2)
 
 
 def _angles(positions: Tensor, frequencies: np.ndarray, dtype: DType) -> Tensor:
@@ -99,7 +113,7 @@ def _angles(positions: Tensor, frequencies: np.ndarray, dtype: DType) -> Tensor:
 
 @op.composite(rule=_rope_rule, reference=_rope_reference, samples=_rope_samples)
 @in_float32
-def _rope(x: Tensor, positions: Tensor, *, base: float, interleaved: bool) -> Tensor:
+def _rope(x: Tensor, positions: Tensor, *, base: Base, interleaved: bool) -> Tensor:
     half, axis = x.shape[-1] // 2, -1 if interleaved else -2
     pairs = x.reshape(*x.shape[:-1], *((half, 2) if interleaved else (2, half)))
     frequencies = np.expand_dims(_frequencies(x.shape[-1], base), axis)
@@ -110,12 +124,18 @@ def _rope(x: Tensor, positions: Tensor, *, base: float, interleaved: bool) -> Te
 
 @_rope.function
 def rope(
-    input: ArrayLike, positions: ArrayLike = 0, *, base: float = 10000.0, interleaved: bool = False
+    input: ArrayLike,
+    positions: ArrayLike = 0,
+    *,
+    base: float = 10000.0,
+    interleaved: bool = False,
+    frequencies: Sequence[float] | np.ndarray | None = None,
 ) -> Tensor:
     """Turns the pairs of features of (..., L, D) by angles that grow with the position.
 
     `positions` are integers that broadcast to (..., L), or one integer: that of the first of L.
     Feature i is paired with i + D/2, as in Llama, or if `interleaved` with its neighbour.
+    `frequencies`, the radians a position for each pair, take the place of the powers of `base`.
     """
     x, places = together(input, positions)
     if x.ndim < 2:
@@ -124,4 +144,7 @@ def rope(
         raise ArgumentError(f"rope: positions are integers, not {places.dtype}")
     if not places.ndim:
         places = coordinate(x.shape[-2:-1], 0, x) + places.astype(int32)
-    return _rope.apply(x, places, base=as_float(base, "rope: base"), interleaved=bool(interleaved))
+    turns: Base = as_float(base, "rope: base")
+    if frequencies is not None:
+        turns = tuple(as_float(number, "rope: a frequency") for number in frequencies)
+    return _rope.apply(x, places, base=turns, interleaved=bool(interleaved))
