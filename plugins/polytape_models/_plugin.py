@@ -11,6 +11,8 @@ POLYTAPE_API = 1
 
 @hookimpl
 def polytape_commands() -> list[Callable[..., None]]:
-    from polytape_models.demo import demo  # Typer and Rich are slow to import.
+    # Typer and Rich are slow to import.
+    from polytape_models._commands import classify, generate
+    from polytape_models.demo import demo
 
-    return [demo]
+    return [demo, generate, classify]

@@ -1,0 +1,44 @@
+"""Naming what a picture shows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import polytape as pt
+from polytape.nn import functional as F
+from polytape_models._folder import ModelError
+from polytape_models._language import count_of
+from polytape_models._resnet import ResNet
+
+
+class Prediction(NamedTuple):
+    """A class, by its number and its name."""
+
+    number: int
+    label: str
+    probability: float
+
+
+class Classifier:
+    """Prepares a picture as the model's settings say, and replays the model on it."""
+
+    def __init__(self, model: ResNet, *, tune: Any = None) -> None:
+        if not isinstance(model, ResNet):
+            raise pt.DTypeError(f"a {type(model).__name__} does not classify pictures")
+        self._model = model
+        self._run = pt.jit(lambda x: F.softmax(model(x)[0].astype(pt.float32)), tune=tune)
+
+    def __call__(self, image: Any, top: int = 5) -> list[Prediction]:
+        """The likeliest classes of a file, a Pillow image, or uint8 (height, width, 3)."""
+        config, top = self._model.config, count_of(top, "top")
+        if self._model.training:
+            raise pt.ArgumentError("the model is in training mode: call its eval() first")
+        with self._model.fc.weight.device.activate(), pt.no_grad():
+            shares = self._run(config.preprocessing(image)[None]).tolist()
+        if not all(map(math.isfinite, shares)):
+            raise ModelError("the model's logits are not finite: it is damaged, or it overflows")
+        best = sorted(range(len(shares)), key=lambda number: -shares[number])[:top]
+        return [
+            Prediction(n, config.labels[n] if config.labels else str(n), shares[n]) for n in best
+        ]

@@ -1,0 +1,96 @@
+"""`polytape generate` and `polytape classify`."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import polytape as pt
+import polytape_models as models  # Its names are imported when they are first used.
+from polytape.console import DeviceOption, JsonOption, print_json, print_table
+
+_MODEL = "A name on Hugging Face, or a folder."
+_Dtype = Annotated[str, typer.Option(help="To compute in: float32, float16 or bfloat16.")]
+_Format = Annotated[
+    str | None, typer.Option(help="To pack the weights in: float16, int8, int4, fp8 or fp4.")
+]
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help=_MODEL)],
+    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
+    device: DeviceOption = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Draw from so many tokens.")] = None,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="Draw from the fewest that are so likely.")
+    ] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
+    dtype: _Dtype = "float32",
+    quantize: _Format = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Continue a prompt with GPT-2 or a model of the Llama family."""
+    times: list[float] = []
+    made: list[int] = []
+
+    def timed(tokens: Iterator[int]) -> Iterator[int]:
+        for token in tokens:
+            times.append(time.perf_counter())
+            made.append(token)
+            yield token
+
+    start = time.perf_counter()
+    with pt.Engine(device) as engine:
+        network = models.load(model, dtype=dtype, quantize=quantize)
+        generator, tokenizer = models.Generator(network), models.Tokenizer(model)
+        given = tokenizer.chat(prompt) if chat else tokenizer.encode(prompt)
+        seed = secrets.randbits(32) if seed is None else seed
+        tokens = generator.generate(
+            given, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        )
+        pieces = []
+        for piece in tokenizer.stream(timed(tokens), after=given):
+            pieces.append(piece)
+            if not as_json:
+                typer.echo(piece, nl=False, color=True)
+    full = len(given) + len(made) > network.context
+    ended = "max-tokens" if len(made) == max_tokens else "context" if full else "stop-token"
+    rate = (len(made) - 1) / (times[-1] - times[0]) if len(made) > 1 else None
+    if as_json:
+        counts = {"prompt_tokens": len(given), "tokens_per_second": rate, "ended": ended}
+        print_json({"device": engine.device.id, "text": "".join(pieces), "tokens": made, **counts})
+        return
+    typer.echo()
+    report = f"{len(made)} token{'s' * (len(made) != 1)} on {engine.device.id}"
+    report += f", {rate:.1f} tokens/s" if rate else ""
+    report += f"; the first after {times[0] - start:.1f} s" if times else ""
+    report += f"; the context of {network.context} is full" if ended == "context" else ""
+    typer.echo(report, err=True)
+
+
+def classify(
+    image: Annotated[Path, typer.Argument(help="A picture in any format that Pillow reads.")],
+    model: Annotated[str, typer.Option(help=_MODEL)] = "timm/resnet18.a1_in1k",
+    device: DeviceOption = None,
+    top: Annotated[int, typer.Option(min=1, help="How many classes to list.")] = 5,
+    dtype: _Dtype = "float32",
+    quantize: _Format = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the likeliest classes of a picture, by a ResNet."""
+    image.open("rb").close()  # A missing picture is reported before a model is downloaded.
+    with pt.Engine(device) as engine:
+        network = models.load(model, dtype=dtype, quantize=quantize)
+        # One picture does not repay the tuning.
+        found = models.Classifier(network, tune="off")(image, top)
+    if as_json:
+        print_json({"device": engine.device.id, "classes": [x._asdict() for x in found]})
+    else:
+        rows = ((f"{x.probability:.1%}", x.number, x.label) for x in found)
+        print_table(("probability", "class", "label"), rows)

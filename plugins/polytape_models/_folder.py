@@ -1,0 +1,142 @@
+"""A model's files, in a folder of the user's or in Hugging Face's cache, and its settings."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import math
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import polytape as pt
+
+Source = str | os.PathLike[str]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SETTINGS = ("config", "generation_config", "preprocessor_config")
+_REQUIRED: Any = object()
+
+
+class ModelError(pt.PolytapeError, ValueError):
+    """A model's files are missing or damaged, do not fit together, or are of an unknown kind."""
+
+
+def library(name: str) -> Any:
+    """A module of the extra."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ModelError(
+            f"{name} cannot be imported ({error}). Install the models extra: "
+            "pip install '.[models]' in Polytape's source folder"
+        ) from None
+
+
+class Folder:
+    """Of a model on the hub, only the settings are there at first. `fetch` brings more."""
+
+    def __init__(self, source: Source) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise pt.DTypeError(f"a model is given by its name or its folder, not by {source!r}")
+        self.name, self.path = os.fspath(source), Path(source).expanduser()
+        if self.path.is_file():
+            raise ModelError(f"{self} is a file: give the folder with the model's config.json")
+        self._on_hub = not (self.name and self.path.is_dir())
+        if self._on_hub and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+            raise ModelError(f"there is no folder {self.name!r}")
+        self.fetch(*(f"{name}.json" for name in _SETTINGS))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def fetch(self, *files: str) -> None:
+        """Download those of the files that the hub has, and the cache lacks."""
+        if not self._on_hub:
+            return
+        hub = library("huggingface_hub")
+        # A snapshot's folder is named after its commit, and all files must be of one commit.
+        revision = self.path.name if self.path.parent.name == "snapshots" else None
+        # What the cache has comes at once, and needs no progress bar.
+        late = functools.partialmethod(hub.utils.tqdm.__init__, delay=1)
+        bars = type("Bar", (hub.utils.tqdm,), {"__init__": late})
+        try:
+            found = hub.snapshot_download(
+                self.name, revision=revision, allow_patterns=list(files), tqdm_class=bars
+            )
+        except Exception as error:  # The hub's client passes on those of its HTTP library too.
+            reason = " ".join(str(error).split())
+            raise ModelError(
+                f"{self} is no folder, and cannot be fetched from Hugging Face: {reason}"
+            ) from None
+        self.path = Path(found)
+
+    def has(self, file: str) -> bool:
+        return (self.path / file).is_file()
+
+    def settings(self, file: str, *, optional: bool = False) -> Settings:
+        where = f"{self}/{file}"
+        if not self.has(file):
+            if optional:
+                return Settings({}, where)
+            raise ModelError(f"{self} has no {file}")
+        try:
+            return Settings(json.loads((self.path / file).read_bytes()), where)
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ModelError(f"{where} is truncated or damaged: {error}") from None
+
+
+class Settings:
+    """A JSON object whose values are checked as they are read. Null counts as left out."""
+
+    def __init__(self, values: Any, where: str) -> None:
+        if not isinstance(values, dict):
+            raise ModelError(f"{where} must hold a JSON object, not {values!r:.40}")
+        self.values: Mapping[str, Any] = values
+        self.where = where
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        """A value of this type. An int is positive, and a float finite."""
+        if key not in self:
+            if default is _REQUIRED:
+                raise ModelError(f"{self.where} lacks {key!r}")
+            return default
+        return self._checked(key, self.values[key], kind)
+
+    def several(
+        self, key: str, kind: type, count: int | None = None, default: Any = _REQUIRED
+    ) -> Any:
+        items = self.get(key, list, default)
+        if count not in (None, len(items)):
+            raise ModelError(f"{self.where}: {key!r} must be {count} values, and is {items}")
+        return tuple(self._checked(key, item, kind) for item in items)
+
+    def section(self, key: str) -> Settings:
+        return Settings(self.get(key, dict, {}), f"{self.where}: {key}")
+
+    def choice(self, key: str, choices: Collection[Any]) -> Any:
+        """One of those that are implemented, of which the first is the default."""
+        value = self.values[key] if key in self else next(iter(choices))
+        if value not in list(choices):
+            known = ", ".join(json.dumps(choice) for choice in choices)
+            raise ModelError(
+                f"{self.where}: {key!r} is {json.dumps(value):.80}, and Polytape has only {known}"
+            )
+        return value
+
+    def _checked(self, key: str, value: Any, kind: type) -> Any:
+        if kind is float and type(value) in (int, float) and math.isfinite(value):
+            return float(value)
+        if (
+            kind is float
+            or type(value) is not kind
+            or (isinstance(value, int) and kind is int and value < 1)
+        ):
+            wanted = {int: "a positive integer", float: "a number"}.get(kind, f"a {kind.__name__}")
+            raise ModelError(f"{self.where}: {key!r} must be {wanted}, and is {value!r:.40}")
+        return value

@@ -1,0 +1,124 @@
+"""GPT-2."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import polytape as pt
+from polytape import nn
+from polytape.nn import functional as F
+from polytape_models._folder import Settings
+from polytape_models._language import LanguageModel, Step, split_heads
+from polytape_models._weights import Place
+
+_TANH_GELUS = "gelu_new", "gelu_pytorch_tanh", "gelu_fast"
+_ACTIVATIONS: dict[str, Any] = {
+    **dict.fromkeys(_TANH_GELUS, functools.partial(F.gelu, approximate="tanh")),
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPT2Config:
+    """The names are those of config.json, and the defaults those of the smallest GPT-2."""
+
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        if self.n_embd % self.n_head:
+            raise pt.ArgumentError(f"{self.n_embd} features do not make {self.n_head} heads")
+        if self.activation_function not in _ACTIVATIONS:
+            raise pt.ArgumentError(
+                f"the activation {self.activation_function!r} is none of {', '.join(_ACTIVATIONS)}"
+            )
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: GPT2Config, layer: int) -> None:
+        self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd)
+        self.c_proj = nn.Linear(config.n_embd, config.n_embd)
+        self.layer, self.heads, self.depth = layer, config.n_head, config.n_embd // config.n_head
+        self.scale = self.depth**-0.5 if config.scale_attn_weights else 1.0
+        self.scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
+
+    def forward(self, x: pt.Tensor, step: Step) -> pt.Tensor:
+        heads = split_heads(self.c_attn(x), self.depth)
+        q, k, v = (heads[:, i * self.heads : (i + 1) * self.heads] for i in range(3))
+        return self.c_proj(step.attend(self.layer, q, k, v, self.scale))
+
+
+class _MLP(nn.Module):
+    def __init__(self, config: GPT2Config) -> None:
+        inner = config.n_inner or 4 * config.n_embd
+        self.c_fc, self.c_proj = nn.Linear(config.n_embd, inner), nn.Linear(inner, config.n_embd)
+        self.activation = _ACTIVATIONS[config.activation_function]
+
+    def forward(self, x: pt.Tensor) -> pt.Tensor:
+        return self.c_proj(self.activation(self.c_fc(x)))
+
+
+class _Block(nn.Module):
+    def __init__(self, config: GPT2Config, layer: int) -> None:
+        self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.attn = _Attention(config, layer)
+        self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.mlp = _MLP(config)
+
+    def forward(self, x: pt.Tensor, step: Step) -> pt.Tensor:
+        x = x + self.attn(self.ln_1(x), step)
+        return x + self.mlp(self.ln_2(x))
+
+
+class GPT2(LanguageModel):
+    """Learned positions, layer norms and GELU. It has no dropout."""
+
+    def __init__(self, config: GPT2Config) -> None:
+        self.config, self.vocabulary, self.context = config, config.vocab_size, config.n_positions
+        self._cache_shape = config.n_layer, config.n_head, config.n_embd // config.n_head
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        self.wpe = nn.Embedding(config.n_positions, config.n_embd)
+        self.h = nn.ModuleList(_Block(config, layer) for layer in range(config.n_layer))
+        self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        tied = config.tie_word_embeddings
+        self.lm_head = None if tied else nn.Linear(config.n_embd, config.vocab_size, bias=False)
+
+    @property
+    def _embedding(self) -> nn.Embedding:
+        return self.wte
+
+    def _decode(self, tokens: pt.Tensor, step: Step) -> pt.Tensor:
+        x = self.wte(tokens) + self.wpe(step.positions)
+        for block in self.h:
+            x = block(x, step)
+        return self.ln_f(x)
+
+
+def build(settings: Settings) -> GPT2:
+    settings.choice("add_cross_attention", [False])
+    given = {
+        name: settings.get(name, int if default is None else type(default), default)
+        for name, default in vars(GPT2Config()).items()
+    }
+    return GPT2(GPT2Config(**given))
+
+
+def place(name: str) -> Place | None:
+    """Files hold the blocks' matrices as (in, out), and older ones hold the causal mask too."""
+    key = name.removeprefix("transformer.")
+    if re.fullmatch(r"h\.\d+\.attn\.(masked_)?bias", key):
+        return None
+    return Place(key, transposed=bool(re.search(r"\.c_\w+\.weight$", key)))

@@ -1,0 +1,133 @@
+"""Builds the module that a model's settings describe, and gives it the stored weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape import nn
+from polytape_models import _gpt2, _llama, _resnet_files
+from polytape_models._folder import Folder, ModelError, Settings, Source
+from polytape_models._language import LanguageModel
+from polytape_models._weights import Place, Weights
+
+_LANGUAGES: dict[str, Any] = {"gpt2": _gpt2, "llama": _llama, "mistral": _llama, "qwen2": _llama}
+_DTYPES = "float32", "float16", "bfloat16", "float64"
+
+
+def load(
+    model: Source,
+    *,
+    dtype: Any = "float32",
+    quantize: str | None = None,
+    group: int | None = 32,
+    device: pt.Engine | None = None,
+) -> Any:
+    """The model in a folder, or with a name on Hugging Face, frozen and in evaluation mode.
+
+    It computes in `dtype`, whatever the files hold. `quantize` and `group` are as for
+    `nn.quantize`, which is done on the way: the device never holds the unpacked weights.
+    """
+    name = dtype if isinstance(dtype, str) else pt.result_type(dtype).name
+    if name not in _DTYPES:
+        raise pt.DTypeError(f"a model computes in one of {', '.join(_DTYPES)}, not in {name!r}")
+    if not isinstance(device, pt.Engine | None):
+        raise pt.DTypeError(f"device is an engine, such as Engine({device!r})")
+    engine = device or pt.current_engine()
+    # What is allocated on the host and never written takes no memory.
+    with pt.Engine("reference", pool_bytes=0):
+        if quantize is not None:  # Bad options are refused before anything is downloaded.
+            nn.quantize(nn.Linear(1, 1), quantize, group=group)
+        folder = Folder(model)
+        module, place = _build(folder)
+        weights = Weights(folder, place)
+        if isinstance(module, LanguageModel):
+            module.stop_tokens = _stop_tokens(folder)
+            if module.lm_head is None:
+                table = next(key for key, x in module.named_modules() if x is module._embedding)
+                weights.drop_copy("lm_head.weight", f"{table}.weight")
+        weights.check({key: x.shape for key, x in module.state_dict().items() if x.ndim})
+        for prefix, layer in module.named_modules():
+            if not any(True for _ in layer.children()):
+                _fill(layer, prefix, weights, getattr(pt, name), quantize, group)
+                layer.to(engine)
+    return module.eval()
+
+
+def _build(folder: Folder) -> tuple[nn.Module, Callable[[str], Place | None]]:
+    settings = folder.settings("config.json")
+    if "quantization_config" in settings:
+        raise ModelError(
+            f"{folder} is stored in another library's quantized format: load the plain model, "
+            "and quantize that"
+        )
+    kind = settings.get("model_type", str, None) or settings.get("architecture", str, None)
+    build: Callable[[Settings], nn.Module]
+    place = _resnet_files.place
+    if kind in _LANGUAGES:
+        build, place = _LANGUAGES[kind].build, _LANGUAGES[kind].place
+    elif kind in _resnet_files.TIMM:
+        build = _resnet_files.of_timm
+    elif kind == "resnet":
+        pictures = folder.settings("preprocessor_config.json", optional=True)
+        build = functools.partial(_resnet_files.of_transformers, preprocessing=pictures)
+    else:
+        known = ", ".join([*_LANGUAGES, "resnet", *_resnet_files.TIMM])
+        found = (
+            "names no architecture" if kind is None else f"has the unknown architecture {kind!r}"
+        )
+        raise ModelError(
+            f"{folder} {found}. Polytape has {known}; polytape_onnx runs an export of another"
+        )
+    try:
+        return nn.utils.skip_init(build, settings), place
+    except pt.ArgumentError as error:
+        raise ModelError(f"{settings.where}: {error}") from None
+
+
+def _stop_tokens(folder: Folder) -> tuple[int, ...]:
+    for file in ("generation_config.json", "config.json"):
+        if "eos_token_id" in (settings := folder.settings(file, optional=True)):
+            given = settings.values["eos_token_id"]
+            tokens = tuple(given) if isinstance(given, list) else (given,)
+            if any(type(token) is not int for token in tokens):
+                raise ModelError(f"{settings.where}: 'eos_token_id' holds integers, not {given!r}")
+            return tokens
+    return ()
+
+
+def _fill(
+    layer: nn.Module,
+    prefix: str,
+    weights: Weights,
+    dtype: np.dtype,
+    format: str | None,
+    group: int | None,
+) -> None:
+    """On the host. Weights are quantized from what is stored, and not from a rounded copy."""
+    packs = format is not None and isinstance(layer, nn.Linear | nn.Embedding | nn.Conv2d)
+    for name, old in [*layer.named_parameters(), *layer.named_buffers()]:
+        if not old.ndim:  # A count of batches.
+            continue
+        array = weights.read(key := f"{prefix}.{name}")
+        if not (packs and name == "weight"):
+            array = _converted(array, dtype, key)
+        is_parameter = isinstance(old, nn.Parameter)
+        setattr(layer, name, nn.Parameter(array, False) if is_parameter else array)
+    if format is not None and packs:
+        try:
+            nn.quantize(layer, format, group=group).to(dtype)
+        except pt.ArgumentError as error:
+            raise ModelError(f"{prefix}: {error}") from None
+
+
+def _converted(array: np.ndarray, dtype: np.dtype, key: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if dtype == pt.float16 and not np.isfinite(converted).all():
+        raise ModelError(f"{key} has a weight that float16 cannot hold: use bfloat16 or float32")
+    return converted

@@ -1,0 +1,89 @@
+"""The settings and the keys of a ResNet, as timm and as transformers store them."""
+
+from __future__ import annotations
+
+import re
+from importlib import resources
+
+from polytape_models import _images
+from polytape_models._folder import Settings
+from polytape_models._resnet import ResNet, ResNetConfig
+from polytape_models._weights import Place
+
+# The depths, a bottleneck's share of the channels, and its groups.
+TIMM: dict[str, tuple[tuple[int, ...], float | None, int]] = {
+    "resnet18": ((2, 2, 2, 2), None, 1),
+    "resnet34": ((3, 4, 6, 3), None, 1),
+    "resnet26": ((2, 2, 2, 2), 1 / 4, 1),
+    "resnet50": ((3, 4, 6, 3), 1 / 4, 1),
+    "resnet101": ((3, 4, 23, 3), 1 / 4, 1),
+    "resnet152": ((3, 8, 36, 3), 1 / 4, 1),
+    "wide_resnet50_2": ((3, 4, 6, 3), 1 / 2, 1),
+    "wide_resnet101_2": ((3, 4, 23, 3), 1 / 2, 1),
+    "resnext50_32x4d": ((3, 4, 6, 3), 1 / 2, 32),
+    "resnext101_32x8d": ((3, 4, 23, 3), 1, 32),
+}
+_BLOCK = re.compile(
+    r"encoder\.stages\.(\d+)\.layers\.(\d+)\.(?:layer\.(\d+)|shortcut)\.(\w+)\.(\w+)"
+)
+_ENDS = {
+    "embedder.embedder.convolution": "conv1",
+    "embedder.embedder.normalization": "bn1",
+    "classifier.1": "fc",
+}
+
+
+def of_timm(settings: Settings) -> ResNet:
+    depths, bottleneck, groups = TIMM[settings.get("architecture", str)]
+    settings.choice("global_pool", ["avg"])
+    settings.choice("model_args", [{}])
+    trained = settings.section("pretrained_cfg")
+    classes = settings.get("num_classes", int, 1000)
+    labels = settings.several("label_names", str, default=())
+    if not labels and classes == 1000:
+        text = (resources.files(__package__) / "data" / "imagenet.txt").read_text()
+        labels = tuple(text.splitlines())
+    config = ResNetConfig(
+        depths=depths,
+        widths=tuple(width * (4 if bottleneck else 1) for width in ResNetConfig.widths),
+        bottleneck=bottleneck,
+        groups=groups,
+        num_classes=classes,
+        labels=labels,
+        preprocessing=_images.of_timm(trained),
+    )
+    return ResNet(config)
+
+
+def of_transformers(settings: Settings, preprocessing: Settings) -> ResNet:
+    settings.choice("hidden_act", ["relu"])
+    settings.choice("num_channels", [3])
+    settings.choice("downsample_in_first_stage", [False])
+    settings.choice("downsample_in_bottleneck", [False])
+    names = settings.section("id2label")
+    layers = settings.choice("layer_type", ["bottleneck", "basic"])
+    config = ResNetConfig(
+        depths=settings.several("depths", int),
+        widths=settings.several("hidden_sizes", int),
+        stem=settings.get("embedding_size", int, 64),
+        bottleneck=None if layers == "basic" else 1 / 4,
+        num_classes=len(names.values) or settings.get("num_labels", int, 2),
+        labels=tuple(names.get(str(number), str) for number in range(len(names.values))),
+        preprocessing=_images.of_transformers(preprocessing),
+    )
+    return ResNet(config)
+
+
+def place(name: str) -> Place | None:
+    if name.endswith("num_batches_tracked"):
+        return None
+    key = name.removeprefix("resnet.")
+    if match := _BLOCK.fullmatch(key):
+        stage, block, layer, part, tensor = match.groups()
+        is_norm = part == "normalization"
+        inner = f"downsample.{int(is_norm)}"
+        if layer is not None:
+            inner = f"{'bn' if is_norm else 'conv'}{int(layer) + 1}"
+        return Place(f"layer{int(stage) + 1}.{block}.{inner}.{tensor}")
+    module, _, tensor = key.rpartition(".")
+    return Place(f"{_ENDS[module]}.{tensor}" if module in _ENDS else key)

@@ -1,0 +1,124 @@
+"""A model's safetensors files, whose tensors are read one at a time. Nothing else is opened."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+
+import polytape as pt
+from polytape_models._folder import Folder, ModelError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = {"F32", "F16", "BF16", "F64"}
+_SHOWN = 4
+
+
+class Place(NamedTuple):
+    """Where in a module a stored tensor belongs, and whether its axes are swapped in the file."""
+
+    key: str
+    transposed: bool = False
+
+
+class _Entry(NamedTuple):
+    file: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    transposed: bool
+
+
+class Weights:
+    """The stored tensors by the module's keys. `place` gives None for one that is not needed."""
+
+    def __init__(self, folder: Folder, place: Callable[[str], Place | None]) -> None:
+        self._folder = folder
+        self._entries: dict[str, _Entry] = {}
+        for file in _files(folder):
+            with self._open(file) as stored:
+                for name in stored.offset_keys():
+                    if (found := place(name)) is None:
+                        continue
+                    if found.key in self._entries:
+                        raise ModelError(f"{folder} holds {found.key} twice, once in {file}")
+                    part = stored.get_slice(name)
+                    self._entries[found.key] = _Entry(
+                        file, name, part.get_dtype(), tuple(part.get_shape()), found.transposed
+                    )
+
+    @contextmanager
+    def _open(self, file: str) -> Iterator[Any]:
+        with (self._folder.path / file).open("rb") as raw:
+            if raw.read(64).startswith(b"version https://git-lfs"):
+                raise ModelError(f"{self._folder}/{file} is a Git LFS pointer: run git lfs pull")
+        try:
+            with safetensors.safe_open(self._folder.path / file, framework="np") as stored:
+                yield stored
+        except safetensors.SafetensorError as error:
+            raise ModelError(
+                f"{self._folder}/{file} is truncated, damaged or no safetensors file: {error}"
+            ) from None
+
+    def drop_copy(self, key: str, original: str) -> None:
+        """Of two weights that the settings tie, keep one, under the original's key."""
+        if key not in self._entries:
+            return
+        if original in self._entries and not np.array_equal(self.read(key), self.read(original)):
+            raise ModelError(
+                f"{self._folder}: config.json ties {key} to {original}, and the stored ones "
+                "differ: set tie_word_embeddings to false"
+            )
+        self._entries.setdefault(original, self._entries.pop(key))
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """That these are just the tensors there are, all floats and of these shapes."""
+        own, wrong = self._entries, []
+        for key, entry in own.items():
+            shape = shapes.get(key, ())[:: -1 if entry.transposed else 1]
+            if key in shapes and (entry.shape != shape or entry.dtype not in _FLOATS):
+                wrong.append(f"{entry.name} is {entry.dtype} {entry.shape}, not floats of {shape}")
+        faults = {
+            "missing": [key for key in shapes if key not in own],
+            "not expected": [entry.name for key, entry in own.items() if key not in shapes],
+            "mismatched": wrong,
+        }
+        if words := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
+            raise ModelError(
+                f"the weights of {self._folder} do not fit its config.json; {'; '.join(words)}"
+            )
+
+    def read(self, key: str) -> np.ndarray:
+        entry = self._entries[key]
+        if entry.dtype == "BF16":
+            np.dtype(pt.bfloat16)  # From then on, NumPy knows it by its name.
+        with self._open(entry.file) as stored:
+            array = stored.get_tensor(entry.name)
+        return array.T if entry.transposed else array
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+
+
+def _files(folder: Folder) -> list[str]:
+    folder.fetch(_SINGLE, _INDEX)
+    if folder.has(_SINGLE):
+        return [_SINGLE]
+    if not folder.has(_INDEX):
+        raise ModelError(
+            f"{folder} has no {_SINGLE}, and no {_INDEX}. A pickle, such as pytorch_model.bin, "
+            "can run code and is never loaded: convert it to safetensors"
+        )
+    index = folder.settings(_INDEX).section("weight_map")
+    shards = sorted({index.get(name, str) for name in index.values})
+    for shard in shards:
+        if set(shard) & set("/\\*?[") or not shard.endswith(".safetensors"):
+            raise ModelError(f"{index.where} names {shard!r}, which is no safetensors file by it")
+    folder.fetch(*shards)
+    if missing := [shard for shard in shards if not folder.has(shard)]:
+        raise ModelError(f"{folder} lacks {_some(missing)}, of the files that its index names")
+    return shards
