@@ -1,1 +1,36 @@
-"""Imports ONNX models into tapes."""
+"""Imports ONNX models into tapes. `docs/onnx.md` is the guide."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from polytape import PluginError
+from polytape_onnx._errors import ModelError
+
+if TYPE_CHECKING:
+    from polytape_onnx._model import Model, load
+
+__all__ = ["Model", "ModelError", "load"]
+
+
+def _needing_onnx(module: str) -> Any:
+    """Every program loads this package for its plugin, and onnx only if it reads a model."""
+    try:
+        importlib.import_module("onnx")
+    except ImportError as error:
+        raise PluginError(
+            f"onnx cannot be imported ({error}). Install the onnx extra: "
+            "pip install '.[onnx]' in Polytape's source folder"
+        ) from None
+    return importlib.import_module(f"{__name__}.{module}")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return _needing_onnx("backend")
+    if name in __all__:
+        return getattr(_needing_onnx("_model"), name)
+    raise AttributeError(f"module 'polytape_onnx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "backend"]

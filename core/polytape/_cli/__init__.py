@@ -9,10 +9,17 @@ from collections.abc import Callable
 import typer
 
 from polytape._base.errors import PolytapeError
-from polytape._cli import reports, tapes
+from polytape._cli import reports, running, tapes
 from polytape._engine.plugins import installed
 
-_OWN: list[Callable[..., None]] = [reports.devices, reports.plugins, reports.cache, tapes.inspect]
+_OWN: list[Callable[..., None]] = [
+    reports.devices,
+    reports.plugins,
+    reports.cache,
+    tapes.inspect,
+    running.run,
+    running.convert,
+]
 
 
 def application() -> typer.Typer:

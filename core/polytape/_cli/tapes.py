@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from polytape._base.errors import ArgumentError, TapeError
+from polytape._cli.arrays import InputOption, ShapeOption, examples
 from polytape._engine.engine import Engine
-from polytape._engine.extensions import load
+from polytape._engine.extensions import load, takes_inputs
 from polytape._engine.plugins import installed
 from polytape._engine.program import Program
 from polytape._tape.tape import Tape
@@ -18,7 +19,9 @@ from polytape.console import DeviceOption, JsonOption, print_json, print_table
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A tape, or a file of commands.")],
+    file: Annotated[Path, typer.Argument(help="A tape, an ONNX model or a file of commands.")],
+    inputs: InputOption = None,
+    shapes: ShapeOption = None,
     device: DeviceOption = None,
     source: Annotated[bool, typer.Option("--source", help="Show each kernel's source.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel.")] = False,
@@ -26,15 +29,17 @@ def inspect(
 ) -> None:
     """Decode a tape. With --device, --source or --profile, compile it and list its kernels too."""
     try:
-        tape = load(file)
+        tape = load(file, examples(inputs, shapes))
     except TapeError:
+        if takes_inputs(file) and (inputs or shapes or device or source or profile):
+            raise
         found = next(filter(None, (show(file) for show in installed().found["inspectors"])), None)
         if found is None:
             raise
         if device or source or profile:
             raise ArgumentError(f"{file} can be listed, but only a tape has kernels") from None
         return print_json(found[1]) if as_json else typer.echo(found[0])
-    report = _describe(tape)
+    report = describe(tape)
     if device or source or profile:
         with Engine(device) as engine:
             report |= {
@@ -67,7 +72,7 @@ def inspect(
         typer.echo(f"\n// launch {i}: {kernel['name']}\n{kernel['source']}")
 
 
-def _describe(tape: Tape) -> dict[str, Any]:
+def describe(tape: Tape) -> dict[str, Any]:
     graph = tape.graph
 
     def typed(value: int, **more: str) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-from polytape._base.errors import PluginError, TapeError
+from polytape._base.errors import ArgumentError, PluginError, TapeError
 from polytape._device import KernelDevice, Limits
 from polytape._engine.plugins import installed
 from polytape._tape import tape
@@ -18,10 +20,26 @@ from polytape._templates.candidate import Candidate
 log = logging.getLogger("polytape")
 
 
-def load(path: str | os.PathLike[str]) -> tape.Tape:
-    """Read and verify a tape file, or a file that a plugin imports by its suffix."""
-    importers = dict(installed().found["importers"])
-    return importers.get(Path(path).suffix.lower(), tape.load)(path)
+def load(path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> tape.Tape:
+    """Read and verify a tape file, or a file that a plugin imports by its suffix.
+
+    For a model that leaves shapes open, `inputs` gives by name an array, or a tuple for its shape.
+    """
+    importer = _importer(path)
+    if takes_inputs(path):
+        return importer(Path(path), inputs=dict(inputs or {}))
+    if inputs:
+        raise ArgumentError(f"{os.fspath(path)} has fixed shapes, and is loaded without inputs")
+    return importer(Path(path))
+
+
+def takes_inputs(path: str | os.PathLike[str]) -> bool:
+    """Whether the file's tape depends on the inputs, which its importer then checks."""
+    return "inputs" in inspect.signature(_importer(path)).parameters
+
+
+def _importer(path: str | os.PathLike[str]) -> Callable[..., tape.Tape]:
+    return dict(installed().found["importers"]).get(Path(path).suffix.lower(), tape.load)
 
 
 def rewrite(graph: Graph) -> Graph:

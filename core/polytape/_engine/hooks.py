@@ -47,7 +47,10 @@ def polytape_passes() -> Iterable[Callable[[Graph], Graph]]:
 
 @hookspec
 def polytape_importers() -> Iterable[tuple[str, Callable[..., Any]]]:
-    """Pairs of a file suffix, such as `.onnx`, and a function from a path to a tape."""
+    """Pairs of a file suffix, such as `.onnx`, and a function from a path to a tape.
+
+    A function with a parameter `inputs` gets a dict of examples: arrays, or tuples for shapes.
+    """
     return ()
 
 

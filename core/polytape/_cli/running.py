@@ -1,0 +1,97 @@
+"""The commands that run a tape or a model, and turn a model into a tape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from polytape._base.dtypes import Spec
+from polytape._base.errors import ArgumentError
+from polytape._cli.arrays import InputOption, ShapeOption, examples, read_inputs, write_npz
+from polytape._cli.tapes import describe
+from polytape._engine.engine import Engine
+from polytape._engine.extensions import load, takes_inputs
+from polytape._tape.tape import Tape
+from polytape._tensor.tensor import Tensor
+from polytape.console import DeviceOption, JsonOption, print_json
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="A tape or an ONNX model.")],
+    inputs: InputOption = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.npz", help="Where to write the outputs."),
+    ] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a tape or a model once, and list its outputs or write them to a file."""
+    given, imported = read_inputs(inputs), takes_inputs(file)
+    tape = load(file, given if imported else None)
+    # An importer has checked the names, and may have folded some inputs into the tape.
+    if not imported and (extra := [name for name in given if name not in tape.arguments]):
+        raise ArgumentError(f"{file} has no input {extra[0]!r}; it takes ({_arguments(tape)})")
+    if missing := [name for name in tape.arguments if name not in given]:
+        raise ArgumentError(
+            f"{file} takes ({_arguments(tape)}): pass --input {missing[0]}=FILE.npy"
+        )
+    with Engine(device) as engine:
+        found = list(_arrays(engine.run(tape, *(given[name] for name in tape.arguments)), ""))
+    arrays = dict(found)
+    if len(arrays) != len(found):
+        raise ArgumentError(f"two outputs have one name: {', '.join(name for name, _ in found)}")
+    if output is not None:
+        write_npz(output, arrays)
+    if as_json:
+        listed = [{"name": name, "shape": x.shape, "dtype": x.dtype.name} for name, x in found]
+        written = output and str(output)
+        return print_json({"device": engine.device.id, "outputs": listed, "file": written})
+    for name, x in found:
+        typer.echo(f"{name}: {Spec(x.shape, x.dtype)}")
+    typer.echo(f"Ran on {engine.device.id}" + (f", and wrote {output}" if output else ""))
+
+
+def convert(
+    file: Annotated[Path, typer.Argument(help="An ONNX model.")],
+    inputs: InputOption = None,
+    shapes: ShapeOption = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.tape", help="By default, NAME.tape here."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a model's tape, for inputs like the given ones where the model leaves shapes open."""
+    given = examples(inputs, shapes)
+    tape, output = load(file, given), output or Path(f"{file.stem}.tape")
+    tape.save(output)
+    fixed = [name for name in given if name not in tape.arguments]
+    if as_json:
+        report = describe(tape)
+        ports = {key: report[key] for key in ("arguments", "outputs")}
+        return print_json({"file": str(output), **ports, "fixed": fixed})
+    typer.echo(f"Wrote {output}, which takes ({_arguments(tape)})")
+    if fixed:
+        typer.echo(f"It holds only for the given {', '.join(fixed)}")
+
+
+def _arguments(tape: Tape) -> str:
+    pairs = zip(tape.arguments, tape.graph.inputs, strict=False)
+    return ", ".join(f"{name}: {tape.graph.values[value]}" for name, value in pairs)
+
+
+def _arrays(result: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor of a result, named by the keys and positions that lead to it."""
+    if isinstance(result, Tensor):
+        yield name or "output", result.numpy()
+    elif isinstance(result, dict):
+        for key, item in result.items():
+            yield from _arrays(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(result, tuple | list):
+        for position, item in enumerate(result):
+            yield from _arrays(item, f"{name or 'output'}.{position}")

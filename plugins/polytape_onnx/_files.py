@@ -1,0 +1,115 @@
+"""Reads a model and its tensors, which may be in files beside it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+from polytape.op import Spec
+from polytape_onnx._errors import ModelError, within
+from polytape_onnx._ports import dtype_of
+
+log = logging.getLogger("polytape")
+
+_ALIGNMENT = 1 << 16  # Exporters pad external tensors to at most this.
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model without its external data."""
+    return decode_model(path.read_bytes())
+
+
+def decode_model(data: bytes) -> onnx.ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError("it is a Git LFS pointer, and not the model: run `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise ModelError(f"it is truncated, damaged or not an ONNX model ({error})") from None
+
+
+class TensorReader:
+    """Turns tensors into arrays. `path` is the model's file, if it came from one."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._ends: dict[Path, int] = {}
+        self._digests: dict[Path, str] = {}
+
+    def read(self, name: str, tensor: onnx.TensorProto) -> np.ndarray:
+        spec = Spec(tuple(tensor.dims), dtype_of(tensor.data_type))
+        with within(f"the tensor {name!r}, {spec}"):
+            if min(spec.shape, default=0) < 0:
+                raise ModelError("a size is negative")
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(spec, {e.key: e.value for e in tensor.external_data})
+            try:
+                return onnx.numpy_helper.to_array(tensor)
+            except (TypeError, ValueError) as error:
+                raise ModelError(f"its data does not fit its type ({error})") from None
+
+    def warn_of_surplus(self) -> None:
+        """Models can share a file, so one that is too long is suspect but not surely wrong."""
+        for file, end in self._ends.items():
+            if (size := file.stat().st_size) > end and size != math.ceil(
+                end / _ALIGNMENT
+            ) * _ALIGNMENT:
+                log.warning(
+                    "%s has %d bytes, and %s reads only up to byte %d: is it another model's data?",
+                    *(file, size, self._path, end),
+                )
+
+    def _external(self, spec: Spec, entries: dict[str, str]) -> np.ndarray:
+        file = self._locate(entries.get("location", ""))
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", spec.nbytes))
+        except ValueError as error:
+            raise ModelError(f"its place in {file} is not a number ({error})") from None
+        if length != spec.nbytes or offset < 0:
+            raise ModelError(
+                f"it takes {spec.nbytes} bytes, and the model gives it {length} "
+                f"at byte {offset} of {file}"
+            )
+        if not file.is_file():
+            raise ModelError(f"its external data file {file} is missing")
+        if (size := file.stat().st_size) < offset + length:
+            raise ModelError(
+                f"its external data file {file} is truncated or another model's: "
+                f"it has {size} bytes, and the tensor ends at byte {offset + length}"
+            )
+        if "checksum" in entries and entries["checksum"].lower() != self._digest(file):
+            raise ModelError(
+                f"its external data file {file} is damaged or another model's: "
+                "its SHA-1 checksum is not the one in the model"
+            )
+        self._ends[file] = max(self._ends.get(file, 0), offset + length)
+        return (
+            np.fromfile(file, np.uint8, length, offset=offset).view(spec.dtype).reshape(spec.shape)
+        )
+
+    def _locate(self, location: str) -> Path:
+        if self._path is None:
+            raise ModelError(f"its data is in the file {location!r}: load the model by its path")
+        if not location or "\0" in location:
+            raise ModelError(f"its external data has no valid location: {location!r}")
+        folder = self._path.parent
+        # In Hugging Face's cache, the model and its data are both links into one other folder.
+        homes = (folder.resolve(), self._path.resolve().parent)
+        target = Path(os.path.realpath(folder / location))
+        climbs = Path(location).anchor or ".." in Path(os.path.normpath(location)).parts
+        if climbs or not any(target.is_relative_to(home) for home in homes):
+            raise ModelError(f"its external data, {location!r}, is outside the model's folder")
+        return folder / location
+
+    def _digest(self, file: Path) -> str:
+        if file not in self._digests:
+            with file.open("rb") as stream:
+                self._digests[file] = hashlib.file_digest(stream, "sha1").hexdigest()
+        return self._digests[file]

@@ -1,0 +1,64 @@
+"""Tensors that follow from shapes and positions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import polytape as pt
+from polytape import Tensor
+from polytape.op import Spec
+from polytape_onnx._ops.conventions import along, axis_of, is_integer
+from polytape_onnx._table import Ints, converts
+
+
+@converts("Shape")
+def shape(x: Spec, *, start: int = 0, end: int | None = None) -> np.ndarray:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@converts("Size")
+def size(x: Spec) -> np.ndarray:
+    return np.array(x.size, np.int64)
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(shape: Ints, *, value: np.ndarray | None = None) -> Tensor:
+    return pt.zeros(shape) if value is None else pt.broadcast_to(value.reshape(()), shape)
+
+
+@converts("Range")
+def range_(
+    start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: np.dtype | None = None
+) -> Tensor:
+    ends = (start.item(), limit.item(), delta.item())
+    if start.dtype.itemsize > 2 or is_integer(start):
+        return pt.arange(*ends, dtype=start.dtype)
+    return pt.arange(*ends, dtype=stash_type or pt.float32).astype(start.dtype)
+
+
+@converts("EyeLike")
+def eye_like(x: Spec, *, dtype: np.dtype | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    return pt.eye(rows, columns, k=min(max(k, -rows), columns), dtype=dtype or x.dtype)
+
+
+@converts("Trilu")
+def trilu(x: Tensor, k: int | None = None, *, upper: int = 1) -> Tensor:
+    rows, columns = x.shape[-2:]
+    return (pt.triu if upper else pt.tril)(x, k=min(max(k or 0, -rows), columns))
+
+
+@converts("OneHot")
+def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis = axis_of(axis, indices.ndim + 1)
+    if indices.dtype not in (pt.int32, pt.int64, pt.uint32, pt.uint64):
+        indices = indices.astype(pt.int32)
+    hot = pt.expand_dims(pt.where(indices < 0, indices + depth, indices), axis=axis)
+    off, on = pt.unstack(values)
+    return pt.where(hot == along(pt.arange(depth, dtype=hot.dtype), axis, hot.ndim), on, off)
+
+
+@converts("NonZero", constants_only=True)
+def non_zero(x: np.ndarray) -> np.ndarray:
+    """Old exporters count with this: they take the positions in a tensor of ones."""
+    return np.argwhere(x).T.astype(np.int64)

@@ -1,0 +1,117 @@
+"""Normalization. `stash_type` is the least precision of the statistics."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+import polytape as pt
+from polytape import Tensor
+from polytape.nn import functional as F
+from polytape_onnx._ops.conventions import axis_of, onto, part, widened
+from polytape_onnx._table import converts
+
+
+def _stashed(x: Tensor, stash_type: np.dtype | None) -> Tensor:
+    return x.astype(pt.float64) if stash_type == "float64" else widened(x)
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype | None = None,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    axis, wide = axis_of(axis, x.ndim), _stashed(x, stash_type)
+    y = F.layer_norm(wide, x.shape[axis:], eps=epsilon).astype(x.dtype)
+    y = y * onto(scale, x.shape, "the scale")
+    y = y if bias is None else y + onto(bias, x.shape, "the bias")
+    if outputs == 1:
+        return (y,)
+    axes = range(axis, x.ndim)
+    figures = wide.mean(axes, keepdims=True), 1 / pt.sqrt(wide.var(axes, keepdims=True) + epsilon)
+    return y, *(figure.astype(stash_type or pt.float32) for figure in figures)
+
+
+@converts("RMSNormalization")
+def rms_norm(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype | None = None,
+) -> Tensor:
+    y = F.rms_norm(_stashed(x, stash_type), x.shape[axis_of(axis, x.ndim) :], eps=epsilon)
+    return (y.astype(x.dtype) * onto(scale, x.shape, "the scale")).astype(scale.dtype)
+
+
+@converts("GroupNormalization", since=21)
+def group_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    num_groups: int,
+    stash_type: np.dtype | None = None,
+) -> Tensor:
+    return F.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon).astype(x.dtype)
+
+
+@converts("GroupNormalization")
+def group_norm_scaled_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, num_groups: int
+) -> Tensor:
+    scale, bias = (pt.repeat(y, x.shape[1] // num_groups) for y in (scale, bias))
+    return group_norm(x, scale, bias, epsilon=epsilon, num_groups=num_groups)
+
+
+@converts("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return group_norm(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
+
+
+@converts("BatchNormalization", most_outputs=1)  # Before opset 14, more outputs mean training.
+@converts("BatchNormalization", since=14)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    wide, axes = widened(x[:, None] if x.ndim == 1 else x), (0, *range(2, x.ndim))
+    used = (wide.mean(axes), wide.var(axes)) if training_mode else (mean, variance)
+    y = F.batch_norm(wide, *used, scale, bias, eps=epsilon).reshape(x.shape).astype(x.dtype)
+    if not training_mode:
+        return (y,)
+    pairs = zip((mean, variance), used, strict=True)
+    return y, *((widened(a) * momentum + b * (1 - momentum)).astype(a.dtype) for a, b in pairs)
+
+
+@converts("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    wide = widened(x)
+    total = (abs(wide) if p == 1 else wide * wide).sum(axis, keepdims=True)
+    return pt.where(total == 0, 0, wide / (total if p == 1 else pt.sqrt(total))).astype(x.dtype)
+
+
+@converts("LRN")
+def lrn(
+    x: Tensor, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
+) -> Tensor:
+    widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
+    squares = pt.pad(pt.square(widened(x)), widths)
+    total = sum(part(squares, 1, slice(i, i + x.shape[1])) for i in range(size))
+    return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)

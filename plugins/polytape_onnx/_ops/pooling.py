@@ -1,0 +1,119 @@
+"""Pooling, over one to three axes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal
+
+import numpy as np
+
+import polytape as pt
+from polytape import Tensor
+from polytape.nn import functional as F
+from polytape_onnx._ops.conventions import tape_op, widened
+from polytape_onnx._ops.windows import AutoPad, Grid
+from polytape_onnx._table import Ints, converts
+
+
+@converts("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints | None = None,
+    outputs: int,
+) -> Tensor | tuple[Tensor, Tensor]:
+    grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
+    grid = grid.rounded_up(x.shape) if ceil_mode else grid
+    y = tape_op("max_pool")(x, **grid.attrs)
+    return y if outputs == 1 else (y, _winners(x, y, grid, storage_order).astype(pt.int64))
+
+
+def _winners(x: Tensor, y: Tensor, grid: Grid, storage_order: int) -> Tensor:
+    """Where in the flattened input the first largest element of each window is."""
+    rank, widths = len(grid.sizes), list(zip(grid.before, grid.after, strict=True))
+
+    def windows(of: Tensor, fill: int) -> Tensor:
+        padded = F.pad(of, [n for pair in widths[::-1] for n in pair], value=fill)
+        return tape_op("slide")(
+            padded, sizes=grid.sizes, strides=grid.strides, dilations=grid.dilations
+        )
+
+    seen, places = windows(x, 0), windows(pt.arange(x.size).reshape(x.shape), x.size)
+    largest = y.reshape(*y.shape[:2], *[1] * rank, *y.shape[2:])
+    first = pt.where((seen == largest) | pt.isnan(seen), places, x.size).min(range(2, 2 + rank))
+    if not storage_order:
+        return first
+    by_columns = pt.arange(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
+    return pt.permute_dims(by_columns, (0, 1, *range(x.ndim - 1, 1, -1))).reshape(x.size)[first]
+
+
+def _window_sums(x: Tensor, grid: Grid) -> Tensor:
+    return tape_op("average_pool")(x, counted=(0,) * len(grid.sizes), divisor=1, **grid.attrs)
+
+
+@converts("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints | None = None,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
+    sums = _window_sums(widened(x), grid.rounded_up(x.shape) if ceil_mode else grid)
+    counts = []
+    for size, windows, taps, step, gap, before, after in zip(
+        x.shape[2:], sums.shape[2:], *grid, strict=True
+    ):
+        places = np.arange(windows)[:, None] * step + np.arange(taps) * gap - before
+        low, high = (-before, size + after) if count_include_pad else (0, size)
+        if count_include_pad and gap > 1 and (places >= high).any():
+            raise pt.UnsupportedError(
+                "count_include_pad is not supported where ceil_mode lets a dilated window pass "
+                "the pads, since ONNX's tests and onnxruntime count that part differently"
+            )
+        counts.append(((places >= low) & (places < high)).sum(1))
+    divisors = functools.reduce(np.multiply.outer, counts).astype(sums.dtype)
+    return (sums / (divisors if np.ptp(divisors) else divisors.flat[0])).astype(x.dtype)
+
+
+@converts("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    kernel_shape: Ints,
+    p: int = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
+    sums = _window_sums(abs(widened(x)) ** p, grid.rounded_up(x.shape) if ceil_mode else grid)
+    return (sums ** (1 / p)).astype(x.dtype)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(range(2, x.ndim), keepdims=True)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.max(range(2, x.ndim), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return ((abs(widened(x)) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)

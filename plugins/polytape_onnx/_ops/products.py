@@ -1,0 +1,46 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import polytape as pt
+from polytape import Tensor
+from polytape_onnx._ops.conventions import is_integer, onto, widened
+from polytape_onnx._table import converts
+
+
+@converts("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@converts("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if b.ndim != 2:
+        raise pt.ShapeError(f"B must be a matrix, and is {b.shape}")
+    left, right = widened(a), widened(b)
+    y = _scaled(
+        (left.mT if transA and a.ndim > 1 else left) @ (right.T if transB else right), alpha
+    )
+    if c is not None and beta:
+        y = y + _scaled(widened(onto(c, y.shape, "C")), beta)
+    return y.astype(a.dtype)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if is_integer(x) and not factor.is_integer():
+        raise pt.UnsupportedError(f"a factor of {factor} is not supported for {x.dtype}")
+    return x if factor == 1 else x * (int(factor) if is_integer(x) else factor)
+
+
+@converts("Einsum")
+def einsum(*xs: Tensor, equation: str) -> Tensor:
+    return pt.einsum(equation.replace(" ", ""), *xs).astype(xs[0].dtype)

@@ -1,0 +1,147 @@
+"""Ops that move elements to places which are known while recording."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Literal
+
+import polytape as pt
+from polytape import Tensor
+from polytape.nn import functional as F
+from polytape_onnx._ops.conventions import axes_of, axis_of, part
+from polytape_onnx._table import Ints, converts
+from polytape_onnx._values import Item
+
+_Order = Literal["DCR", "CRD"]
+
+
+@converts("Identity")
+def identity(x: Item) -> Item:
+    return x
+
+
+@converts("Reshape")
+def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+    return x.reshape([x.shape[a] if n == 0 and not allowzero else n for a, n in enumerate(shape)])
+
+
+@converts("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@converts("Squeeze")
+def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    if axes is None:
+        return x.reshape([size for size in x.shape if size != 1])
+    return pt.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in axes}))
+
+
+@converts("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    rank, sizes = x.ndim + len(axes), iter(x.shape)
+    new = axes_of(axes, rank)
+    return x.reshape([1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+@converts("Transpose")
+def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+    return pt.permute_dims(x, tuple(range(x.ndim))[::-1] if perm is None else perm)
+
+
+@converts("Expand")
+def expand(x: Tensor, shape: Ints) -> Tensor:
+    return pt.broadcast_to(x, pt.broadcast_shapes(x.shape, shape))
+
+
+@converts("Tile")
+def tile(x: Tensor, repeats: Ints) -> Tensor:
+    if len(repeats) != x.ndim:
+        raise pt.ShapeError(f"the repeats {repeats} are not one for each axis of {x.shape}")
+    return pt.tile(x, repeats)
+
+
+@converts("Concat")
+def concat(*xs: Tensor, axis: int) -> Tensor:
+    return pt.concat(xs, axis=axis)
+
+
+def pieces(x: Tensor, axis: int, sizes: Ints) -> list[Tensor]:
+    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+        raise pt.ShapeError(f"the axis {axis} of {x.shape} does not split into {sizes}")
+    ends = itertools.accumulate(sizes, initial=0)
+    return [part(x, axis, slice(*span)) for span in itertools.pairwise(ends)]
+
+
+@converts("Split")
+def split(
+    x: Tensor,
+    split: Ints | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    axis = axis_of(axis, x.ndim)
+    if not split:
+        each = x.shape[axis] // outputs if num_outputs is None else -(-x.shape[axis] // outputs)
+        last = each if num_outputs is None else x.shape[axis] - each * (outputs - 1)
+        split = (*[each] * (outputs - 1), last)
+    if len(split) != outputs or num_outputs not in (None, outputs):
+        raise pt.ShapeError(f"it has {outputs} outputs for {num_outputs or len(split)} parts")
+    return tuple(pieces(x, axis, split))
+
+
+@converts("Slice")
+def slice_(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    index = [slice(None)] * x.ndim
+    axes = axes_of(axes or range(len(starts)), x.ndim)
+    for axis, start, end, step in zip(axes, starts, ends, steps or (1,) * len(axes), strict=True):
+        # Going backwards from before the first element, ONNX takes that one and Python none.
+        size = x.shape[axis]
+        index[axis] = slice(max(start, -size), end, min(max(step, -size - 1), size + 1))
+    return x[tuple(index)]
+
+
+@converts("Pad")
+def pad(
+    x: Tensor,
+    pads: Ints,
+    value: Tensor | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Tensor:
+    axes, widths = axes_of(range(x.ndim) if axes is None else axes, x.ndim), [(0, 0)] * x.ndim
+    if len(pads) != 2 * len(axes):
+        raise pt.ShapeError(f"the pads {pads} are not two for each of {len(axes)} axes")
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        widths[axis] = (before, after)
+    if mode == "constant":
+        fill = False if value is None or not value.size else value.reshape(())
+        return F.pad(x, [n for pair in widths[::-1] for n in pair], value=fill)  # type: ignore[arg-type]
+    cropped = F.pad(x, [min(n, 0) for pair in widths[::-1] for n in pair])
+    return pt.pad(cropped, [(max(a, 0), max(b, 0)) for a, b in widths], mode) if widths else x
+
+
+@converts("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: _Order = "DCR") -> Tensor:
+    (batch, channels, height, width), n = x.shape, blocksize
+    depth = channels // (n * n)
+    if mode == "DCR":
+        blocks = pt.permute_dims(x.reshape(batch, n, n, depth, height, width), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = pt.permute_dims(x.reshape(batch, depth, n, n, height, width), (0, 1, 4, 2, 5, 3))
+    return blocks.reshape(batch, depth, height * n, width * n)
+
+
+@converts("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: _Order = "DCR") -> Tensor:
+    (batch, channels, height, width), n = x.shape, blocksize
+    blocks = x.reshape(batch, channels, height // n, n, width // n, n)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return pt.permute_dims(blocks, order).reshape(batch, channels * n * n, height // n, width // n)

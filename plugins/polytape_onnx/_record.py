@@ -1,0 +1,143 @@
+"""Walks a graph: records the work on data, and folds the work on shapes and small constants."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape_onnx._errors import ModelError, within
+from polytape_onnx._functions import expand
+from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
+from polytape_onnx._table import KNOWN_ROLES, Role
+from polytape_onnx._values import FOLDED_ELEMENTS, Item, Value, on_host
+
+_Scope = Mapping[str, Item | None]
+
+_RECORDED: dict[Role, Callable[[Value], Any]] = {
+    Role.TENSOR: Value.recorded,
+    Role.OPERAND: Value.operand,
+    Role.SPEC: lambda value: value.spec,
+    Role.INTS: lambda value: tuple(map(int, value.known().ravel())),
+    Role.INT: lambda value: int(value.known().item()),
+    Role.ARRAY: Value.known,
+}
+_FOLDED = _RECORDED | {
+    Role.TENSOR: lambda value: pt.asarray(value.known()),
+    Role.OPERAND: Value.known,
+}
+
+
+def record(
+    graph: Graph, inputs: _Scope, stored: Sequence[Value], outer: _Scope | None = None
+) -> list[Item | None]:
+    """The graph's outputs. A branch also sees the names of the `outer` graph."""
+    own: dict[str, Item | None] = {name: stored[i] for name, i in graph.stored.items()}
+    scope: _Scope = ChainMap(own, outer or {})  # type: ignore[arg-type]
+    own.update(inputs)
+    for node in graph.nodes:
+        with within(node):
+            results = _node(node, [scope.get(name) for name in node.inputs], stored, scope)
+            if any(node.outputs[len(results) :]):
+                raise ModelError(f"it has {len(node.outputs)} outputs, and gives {len(results)}")
+        own.update({name: x for name, x in zip(node.outputs, results, strict=False) if name})
+    return [scope.get(name) for name in graph.outputs]
+
+
+def _node(
+    node: Node, given: list[Item | None], stored: Sequence[Value], scope: _Scope
+) -> Sequence[Item | None]:
+    match node.work:
+        case Convert():
+            return _convert(node.work, given)
+        case Branch(then, otherwise):
+            condition = _single(given[0]).known()
+            if condition.size != 1:
+                raise ModelError(f"its condition has the shape {condition.shape}")
+            return record(then if condition.item() else otherwise, {}, stored, scope)
+        case Expand():
+            body, stored = expand(node.work, [x and _single(x).spec for x in given])  # type: ignore[misc]
+        case Call(body):
+            pass
+    return record(body, dict(zip(body.inputs, given, strict=False)), stored)
+
+
+def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
+    for positions in work.alike:
+        dtypes = {x.spec.dtype.name for i in positions if isinstance(x := _at(given, i), Value)}
+        if len(dtypes) > 1:
+            raise pt.DTypeError(
+                f"its inputs must be of one dtype, not {' and '.join(sorted(dtypes))}"
+            )
+    roles = [work.converter.role(position) for position in range(len(given))]
+    # A node is recorded even if it is then folded: that tells the size of its results.
+    results = _apply(work, roles, given, _RECORDED)
+    data = [
+        x
+        for x, role in zip(given, roles, strict=True)
+        if x is not None and role not in (Role.SPEC, *KNOWN_ROLES)
+    ]
+    if Role.ITEM in roles or not all(_single(x).constant for x in data):
+        return [_wrapped(result) for result in results]
+    small = all(_single(x).array is not None for x in data)
+
+    @functools.cache
+    def folded() -> list[Any]:
+        return on_host(lambda: [_read(x) for x in _apply(work, roles, given, _FOLDED)])
+
+    def constant(result: Any, recipe: Callable[[], Any]) -> Item:
+        if isinstance(result, list):
+            return [constant(x, lambda i=i: recipe()[i]) for i, x in enumerate(result)]  # type: ignore[misc]
+        if not isinstance(result, pt.Tensor):
+            return _wrapped(result)
+        if small and result.size <= FOLDED_ELEMENTS:
+            return Value(array=recipe())
+        return Value(result, recipe=recipe)
+
+    return [constant(x, lambda i=i: folded()[i]) for i, x in enumerate(results)]  # type: ignore[misc]
+
+
+def _apply(
+    work: Convert,
+    roles: list[Role],
+    given: list[Item | None],
+    forms: Mapping[Role, Callable[[Value], Any]],
+) -> tuple[Any, ...]:
+    try:
+        arguments = [
+            x if x is None or role is Role.ITEM else forms[role](_single(x))
+            for x, role in zip(given, roles, strict=True)
+        ]
+        found = work.converter.function(*arguments, **work.attributes)
+    except pt.PolytapeError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        specs = ", ".join(str(x.spec) if isinstance(x, Value) else "-" for x in given)
+        raise ModelError(f"its inputs ({specs}) and attributes do not fit: {error}") from error
+    return found if isinstance(found, tuple) else (found,)
+
+
+def _at(given: list[Item | None], position: int) -> Item | None:
+    return given[position] if position < len(given) else None
+
+
+def _single(item: Item | None) -> Value:
+    if not isinstance(item, Value):
+        raise ModelError("it needs a tensor, and is given a sequence or nothing")
+    return item
+
+
+def _read(result: Any) -> Any:
+    return [np.asarray(x) for x in result] if isinstance(result, list) else np.asarray(result)
+
+
+def _wrapped(result: Any) -> Any:
+    if isinstance(result, list):
+        return [_wrapped(x) for x in result]
+    if isinstance(result, pt.Tensor):
+        return Value(result)
+    return result if isinstance(result, Value) else Value(array=np.asarray(result))
