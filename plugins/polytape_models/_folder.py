@@ -56,15 +56,14 @@ class Folder:
         """Download those of the files that the hub has, and the cache lacks."""
         if not self._on_hub:
             return
-        hub = library("huggingface_hub")
+        hub, bar = library("huggingface_hub"), library("huggingface_hub.utils").tqdm
         # A snapshot's folder is named after its commit, and all files must be of one commit.
         revision = self.path.name if self.path.parent.name == "snapshots" else None
         # What the cache has comes at once, and needs no progress bar.
-        late = functools.partialmethod(hub.utils.tqdm.__init__, delay=1)
-        bars = type("Bar", (hub.utils.tqdm,), {"__init__": late})
+        late = type("Bar", (bar,), {"__init__": functools.partialmethod(bar.__init__, delay=1)})
         try:
             found = hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=list(files), tqdm_class=bars
+                self.name, revision=revision, allow_patterns=list(files), tqdm_class=late
             )
         except Exception as error:  # The hub's client passes on those of its HTTP library too.
             reason = " ".join(str(error).split())

@@ -73,7 +73,7 @@ class QuantizedWeight(Layer, Quantized):
         return sum(part.spec.nbytes for part in self._parts())
 
     def dequantize(self) -> Tensor:
-        """The weight as a tensor. Under `jit`, a product that reads it unpacks it itself."""
+        """The weight as a tensor. Under `jit`, it is not stored if just one kernel reads it."""
         return self._unpacked(self.dtype)
 
     @property
@@ -103,14 +103,15 @@ def _within_range(matrix: np.ndarray, format: str) -> np.ndarray:
 def quantize(module: M, format: str, *, group: int | None = 32, embeddings: str | None = None) -> M:
     """Give the module's layers quantized weights, in place. After an error, nothing has changed.
 
-    Embeddings, and layers that share their weight, get the format `embeddings`. By default that
-    is `format`, or int8 in place of one of 4 bits. Weights that are quantized already stay.
+    Embeddings, and layers that share their weight, get the format `embeddings`. A coarser one
+    than int8 can ruin a tied output layer, so that is the default for all but float16. Weights
+    that are quantized already stay.
     """
     if not isinstance(module, Module):
         raise DTypeError(f"quantize takes a module, not {type(module).__name__}")
     _check(format, group)
     if embeddings is None:
-        embeddings = "int8" if format != HALF and FORMATS[format].bits < 8 else format
+        embeddings = HALF if format == HALF else "int8"
     _check(embeddings, group)
     places = [
         (f"{prefix}.{name}".lstrip("."), layer, name, weight)

@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+
+import polytape as pt
+import polytape_models as models
+from polytape_models._sampling import choose
+from tests.models.folders import TOKENS, weights_of, write_tokenizer
+from tests.support import close
+
+PROMPT = TOKENS[0, :5].tolist()
+
+
+def greedy(model, prompt, count):
+    """With no cache."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(model(tokens)[-1].argmax().item())
+    return tokens[len(prompt) :]
+
+
+@pytest.mark.parametrize(("name", "format"), [("gpt2", None), ("llama3", "int4")])
+def test_greedy_tokens_and_their_logits(name, format, folder, engine):
+    generator = models.Generator(models.load(folder(name), quantize=format))
+    found = list(generator.generate(PROMPT, 6, temperature=0, stop=()))
+    logits = generator.logits.numpy()
+    with pt.Engine("reference"):
+        model = models.load(folder(name), quantize=format)
+        assert found == greedy(model, PROMPT, 6)
+        close(logits, model(PROMPT + found[:-1])[-1], 1e-4)
+
+
+def test_prompts_of_any_length_need_few_recordings(folder, reference):
+    model, lengths = models.load(folder("gpt2")), []
+
+    class Counting(models.GPT2):
+        def forward(self, tokens, cache=None, **options):
+            if cache is not None:
+                lengths.append((len(tokens), cache.capacity))
+            return super().forward(tokens, cache, **options)
+
+    model.__class__, generator = Counting, models.Generator(model)
+    for length in (1, 16, 17, 200, 3, 64, 65, 250, 257, 300, 595, 513):
+        prompt = np.resize(TOKENS, length).tolist()
+        assert list(generator.generate(prompt, 3, temperature=0)) == greedy(model, prompt, 3)
+    small = [(16, 256), (1, 256), (64, 256), (256, 256)]
+    assert lengths == [*small, (256, 512), (1, 512), (256, 600), (1, 600)]
+
+
+def test_a_text_ends_at_a_stop_token_or_with_the_context(folder, reference):
+    model = models.load(folder("llama3"))
+    generator, expected = models.Generator(model), greedy(model, PROMPT, 60)
+    assert list(generator.generate(PROMPT, 1000, temperature=0, stop=())) == expected
+    model.stop_tokens = (expected[3],)
+    assert (
+        list(generator.generate(PROMPT, temperature=0)) == expected[: expected.index(expected[3])]
+    )
+    assert list(generator.generate(PROMPT, 0)) == []
+    with pytest.raises(pt.ShapeError, match="prompt of 65 tokens is beyond .* context of 64"):
+        generator.generate([1] * 65)
+
+
+def test_a_seed_decides_the_draws(folder, reference):
+    generator = models.Generator(models.load(folder("gpt2")))
+
+    def drawn(**options):
+        return list(generator.generate(PROMPT, 12, stop=(), **options))
+
+    assert drawn(seed=1) == drawn(seed=1) != drawn(seed=2)
+    pt.manual_seed(3)
+    first = drawn()
+    assert first != drawn()
+    pt.manual_seed(3)
+    assert first == drawn()
+    assert drawn(top_k=1) == drawn(top_p=1e-9) == drawn(temperature=1e-60) == drawn(temperature=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ((1.0,), [0.1, 0.4, 0.05, 0.3, 0.15, 0]),
+        ((0.5,), [0.01, 0.16, 0.0025, 0.09, 0.0225, 0]),
+        ((1.0, np.int32(3), 1.0), [0, 0.4, 0, 0.3, 0.15, 0]),
+        ((1.0, np.int32(6), 0.75), [0, 0.4, 0, 0.3, 0.15, 0]),
+        ((1.0, np.int32(3), 0.75), [0, 0.4, 0, 0.3, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_they_should_be(options, weights, reference):
+    logits = pt.log(pt.asarray([0.1, 0.4, 0.05, 0.3, 0.15, 0])) + 7
+    seed = pt.asarray(np.uint32(0))
+    draw = pt.jit(lambda *options: choose(logits, seed, *options))
+    counts = np.bincount([draw(*options).item() for _ in range(1000)], minlength=6)
+    expected = 1000 * np.array(weights) / sum(weights)
+    assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()
+
+
+def test_a_device_draws_what_the_reference_does(engines, backend):
+    found = []
+    for name in ("reference", backend):
+        with engines(name).activate():
+            logits, seed = (
+                pt.asarray(TOKENS.ravel() / np.float32(60), dtype=pt.float32),
+                pt.asarray(np.uint32(5)),
+            )
+            draw = pt.jit(choose)
+            found.append([draw(logits, seed, 0.7, np.int32(9), 0.9).item() for _ in range(30)])
+    assert found[0] == found[1] and len(set(found[0])) > 3
+
+
+def test_a_generator_follows_a_change_of_its_model(folder, reference):
+    generator = models.Generator(model := models.load(folder("llama3")))
+    for change in (lambda: None, lambda: pt.nn.quantize(model, "fp4"), lambda: model.to("float64")):
+        change()
+        assert list(generator.generate(PROMPT, 4, temperature=0)) == greedy(model, PROMPT, 4)
+
+
+def test_an_earlier_text_cannot_go_on_from_a_later_ones_cache(folder, reference):
+    generator = models.Generator(models.load(folder("gpt2")))
+    first = generator.generate(PROMPT)
+    generator.generate([1, 2])
+    with pytest.raises(pt.ArgumentError, match="has begun another text"):
+        next(first)
+
+
+def test_logits_that_are_not_finite_give_no_token(folder, reference):
+    weights = weights_of("gpt2")
+    weights["transformer.wte.weight"][250] = np.nan
+    with pytest.raises(models.ModelError, match="not finite"):
+        next(models.Generator(models.load(folder("gpt2", weights))).generate([1], temperature=0))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": np.nan},
+        {"top_k": 0},
+        {"top_p": 0},
+        {"seed": -1},
+        {"max_tokens": 1.5},
+    ],
+)
+def test_a_bad_option_is_named(options, folder, reference):
+    with pytest.raises(pt.PolytapeError, match=next(iter(options))):
+        models.Generator(models.load(folder("gpt2"))).generate(PROMPT, **options)
+
+
+def test_a_stream_never_splits_a_character(folder):
+    tokenizer, text = models.Tokenizer(write_tokenizer(folder("gpt2"))), "a 日本 é🙂"
+    assert tokenizer.encode(text) == [*text.encode()] and tokenizer.encode("") == [299]
+    assert list(tokenizer.stream([*text.encode(), 299], after=[*"é🙂!".encode()])) == list(text)
+    assert list(tokenizer.stream([97, 0xE6])) == ["a", "\N{REPLACEMENT CHARACTER}"]
+
+
+def test_a_chat_template_is_applied(folder):
+    template = (
+        "{% for m in messages %}\n{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}>{% endif %}"
+    )
+    path = write_tokenizer(folder("gpt2"), chat_template=template, eos_token={"content": "<end>"})
+    assert models.Tokenizer(path).chat("hi") == [*b"user:hi", 299, *b">"]
+    (path / "chat_template.jinja").write_text("{{ messages[-1] | tojson }}")
+    message = {"role": "system", "content": "<é"}
+    assert models.Tokenizer(path).chat([message]) == [
+        *'{"role": "system", "content": "<é"}'.encode()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_is_named(template, message, folder):
+    with pytest.raises(models.ModelError, match=message):
+        models.Tokenizer(write_tokenizer(folder("gpt2"), chat_template=template)).chat("hi")

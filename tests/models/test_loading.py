@@ -1,0 +1,167 @@
+import json
+import pickle
+import sys
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import polytape as pt
+import polytape_models as models
+from tests.models.folders import TOKENS, weights_of
+from tests.support import close, normal, python
+
+pytestmark = pytest.mark.usefixtures("reference")
+NORM = "transformer.ln_f.weight"
+
+
+def refused(path, message, **options):
+    with pytest.raises(models.ModelError, match=message):
+        models.load(path, **options)
+
+
+def shard(path):
+    weights = pt.load_safetensors(path / "model.safetensors")
+    (path / "model.safetensors").unlink()
+    places = {key: f"part-{number % 2}.safetensors" for number, key in enumerate(weights)}
+    for file in set(places.values()):
+        pt.save_safetensors(path / file, {k: x for k, x in weights.items() if places[k] == file})
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return path
+
+
+def test_shards_load_and_a_missing_one_is_named(folder):
+    expected = models.load(folder("gpt2"))(TOKENS)
+    close(models.load(path := shard(folder("gpt2")))(TOKENS), expected, 0)
+    (path / "part-1.safetensors").unlink()
+    refused(path, "lacks part-1.safetensors")
+
+
+@pytest.mark.parametrize("file", ["../model.safetensors", "pytorch_model.bin"])
+def test_an_index_names_only_safetensors_files_beside_it(file, folder):
+    path = shard(folder("gpt2"))
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: file}}))
+    refused(path, "which is no safetensors file")
+
+
+def test_the_first_files_of_gpt2_load(folder):
+    """They have no prefix, and hold the mask and a copy of the tied weight."""
+    expected = models.load(folder("gpt2"))(TOKENS)
+    old = {key.removeprefix("transformer."): x for key, x in weights_of("gpt2").items()}
+    old |= {"h.0.attn.bias": np.tri(4, dtype=bool), "lm_head.weight": old["wte.weight"]}
+    close(models.load(folder("gpt2", old))(TOKENS), expected, 0)
+    refused(folder("gpt2", old | {"lm_head.weight": normal(300, 16)}), "the stored ones differ")
+
+
+def test_bfloat16_loads_in_a_process_that_has_not_met_it(folder):
+    weights = {key: x.astype(pt.bfloat16) for key, x in weights_of("llama").items()}
+    code = f"import polytape_models as m; print(m.load({str(folder('llama', weights))!r}).dtype)"
+    assert python("-c", code).stdout == "float32\n"
+
+
+class Bomb:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("pytorch_model.bin", "has no model.safetensors.* never loaded"),
+        ("model.safetensors", "no safetensors file"),
+    ],
+)
+def test_no_pickle_is_loaded(file, message, folder, tmp_path):
+    path = folder("gpt2")
+    (path / "model.safetensors").unlink()
+    (path / file).write_bytes(pickle.dumps(Bomb(tmp_path / "ran")))
+    refused(path, message)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(file, kept, folder):
+    path = folder("gpt2") / file
+    path.write_bytes(path.read_bytes()[:kept])
+    refused(path.parent, f"{file} is truncated")
+
+
+def test_a_git_lfs_pointer_is_named(folder):
+    path = folder("gpt2")
+    (path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    refused(path, "run git lfs pull")
+
+
+def test_weights_that_do_not_fit_are_named(folder):
+    weights = weights_of("gpt2")
+    refused(folder("gpt2", n_layer=3), "missing: h.2.ln_1.weight, .* and 8 more")
+    refused(folder("gpt2", n_layer=1), "not expected: transformer.h.1")
+    refused(folder("gpt2", n_inner=32), r"c_fc.weight is F32 \(16, 64\), not floats of \(16, 32\)")
+    refused(folder("gpt2", weights | {NORM: np.ones(16, np.int8)}), "ln_f.weight is I8")
+    refused(folder("gpt2", weights | {"ln_f.weight": weights[NORM]}), "ln_f.weight twice")
+    huge = weights | {NORM: weights[NORM] * 1e6}
+    refused(folder("gpt2", huge), "ln_f.weight has a weight that float16", dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"model_type": "bert"}, "unknown architecture 'bert'. Polytape has gpt2, llama"),
+        ("gpt2", {"model_type": None}, "names no architecture"),
+        ("gpt2", {"model_type": None, "architecture": "resnet50d"}, "architecture 'resnet50d'"),
+        ("gpt2", {"n_head": 5}, "config.json: 16 features do not make 5 heads"),
+        ("gpt2", {"n_layer": "2"}, "'n_layer' must be a positive integer"),
+        ("gpt2", {"activation_function": "swish"}, "activation 'swish'"),
+        ("gpt2", {"quantization_config": {}}, "another library's quantized format"),
+        ("llama", {"hidden_size": None}, "lacks 'hidden_size'"),
+        ("llama", {"hidden_act": "gelu"}, "'hidden_act' is \"gelu\""),
+        ("llama", {"rope_scaling": {"type": "yarn"}}, "'type' is \"yarn\""),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("basic", {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
+    ],
+)
+def test_settings_that_are_not_implemented_are_refused(name, changes, message, folder):
+    refused(folder(name, **changes), message)
+
+
+def test_what_is_no_models_folder_is_named(folder, tmp_path):
+    refused(tmp_path / "nothing", "there is no folder")
+    refused("./nothing", "there is no folder")
+    refused(tmp_path, "has no config.json")
+    refused(folder("gpt2") / "model.safetensors", "is a file: give the folder")
+
+
+def test_a_name_fetches_no_weights_of_an_unknown_architecture(folder, monkeypatch):
+    asked, path = [], folder("gpt2")
+
+    def download(name, *, allow_patterns, **options):
+        if name != "someone/small":
+            raise OSError("404 Not Found")
+        asked.extend(allow_patterns)
+        return path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert models.load("someone/small").stop_tokens == (299,)
+    assert all(file.endswith((".json", ".safetensors")) for file in asked)
+    asked.clear()
+    folder("gpt2", model_type="bert")
+    refused("someone/small", "unknown architecture")
+    assert "model.safetensors" not in asked
+    refused("someone/else", "cannot be fetched from Hugging Face: 404")
+
+
+def test_a_missing_extra_is_answered_with_its_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    refused("someone/small", r"pip install '\.\[models\]'")
+
+
+def test_the_device_never_holds_unpacked_weights(folder):
+    weights = weights_of("gpt2") | {"transformer.wte.weight": normal(20000, 16)}
+    with pt.Engine("reference") as engine:
+        model = models.load(folder("gpt2", weights, vocab_size=20000), quantize="int8")
+        assert model.device is engine and engine.memory().peak_bytes < 0.35 * 20000 * 16 * 4
