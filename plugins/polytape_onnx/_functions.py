@@ -24,10 +24,10 @@ def expand(work: Expand, specs: Sequence[Spec | None]) -> tuple[Graph, list[Valu
         raise ModelError("ONNX does not define it for these inputs and attributes")
     del body.output[len(work.node.output) :]  # It does not make those that the node leaves out.
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
-    parser = Parser()
+    parser = Parser(reader := TensorReader())
     graph = parser.function(body, [*defaults, *work.node.attribute], Context(work.opset))
     parser.finish()
-    return graph, [Value(array=TensorReader().read(*tensor)) for tensor in parser.tensors]
+    return graph, [Value(array=reader.read(*tensor)) for tensor in parser.tensors]
 
 
 def _body(schema: onnx.defs.OpSchema, work: Expand, specs: Sequence[Spec | None]) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 import polytape as pt
 from polytape_onnx._errors import within
-from polytape_onnx._files import read_model
+from polytape_onnx._files import TensorReader, read_model
 from polytape_onnx._model import load
 from polytape_onnx._outline import outline
 from polytape_onnx._ports import Port
@@ -35,7 +35,7 @@ def summary(path: Path) -> tuple[str, dict[str, Any]]:
     """What can be said of a model before its shapes are known, as text and as JSON."""
     with within(path):
         proto = read_model(path)
-        found = outline(proto)
+        found = outline(proto, TensorReader(path))
     ops = dict(Counter(node.op_type for node in proto.graph.node).most_common())
     lines = [
         *(

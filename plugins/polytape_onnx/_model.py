@@ -58,7 +58,8 @@ class Model:
     ) -> None:
         if cache_size < 0:
             raise pt.ArgumentError("cache_size cannot be negative")
-        found, reader = outline(proto), TensorReader(path)
+        reader = TensorReader(path)
+        found = outline(proto, reader)
         self.engine = _engine(device)
         values = [stored(name, reader.read(name, x), self.engine) for name, x in found.tensors]
         reader.warn_of_surplus()

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import onnx
 
 from polytape_onnx._errors import ModelError
+from polytape_onnx._files import TensorReader
 from polytape_onnx._graph import Branch, Call, Convert, Graph, Node
 from polytape_onnx._parse import Context, Parser, opset_of
 from polytape_onnx._ports import Port, port
-from polytape_onnx._table import KNOWN_ROLES, Role
+from polytape_onnx._table import DATA_ROLES, KNOWN_ROLES
 
 _Sources = frozenset[str]
 
@@ -33,12 +34,12 @@ class Outline:
         return {name: port for name, port in self.inputs.items() if name not in self.graph.stored}
 
 
-def outline(model: onnx.ModelProto) -> Outline:
+def outline(model: onnx.ModelProto, reader: TensorReader) -> Outline:
     """Raises one UnsupportedError for everything in the model that is refused."""
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "graph with outputs"
         raise ModelError(f"it is truncated or not an ONNX model: it has no {missing}")
-    parser = Parser(model.functions)
+    parser = Parser(reader, model.functions)
     graph = parser.graph(model.graph, Context(opset_of(model.opset_import)))
 
     def ports(infos: Iterable[onnx.ValueInfoProto], *, typed: bool) -> dict[str, Port]:
@@ -91,7 +92,7 @@ class _Tracer:
         for position, origin in enumerate(given):
             if entry.role(position) in KNOWN_ROLES:
                 self._fix(origin, node)
-            elif entry.role(position) is not Role.SPEC:
+            elif entry.role(position) in DATA_ROLES:
                 passed |= origin
         return [frozenset(passed)] * len(node.outputs)
 

@@ -53,7 +53,8 @@ def schema_of(op: str, opset: int) -> OpSchema | None:
 class Parser:
     """A node that is refused is left out of its graph, which is then only good for finding more."""
 
-    def __init__(self, functions: Iterable[FunctionProto] = ()) -> None:
+    def __init__(self, reader: TensorReader, functions: Iterable[FunctionProto] = ()) -> None:
+        self._reader = reader
         self.tensors: list[tuple[str, TensorProto]] = []
         self.refused: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
@@ -163,11 +164,11 @@ class Parser:
         )
         for attribute in proto.attribute:
             with self.noting(f"{op} with "):
-                found[attribute.name] = _attribute(attribute, converter)
+                found[attribute.name] = _attribute(attribute, converter, self._reader)
         return found
 
 
-def _attribute(attribute: AttributeProto, converter: Converter) -> Any:
+def _attribute(attribute: AttributeProto, converter: Converter, reader: TensorReader) -> Any:
     name, value = attribute.name, _plain(onnx.helper.get_attribute_value(attribute))
     if name not in converter.hints:
         raise pt.UnsupportedError(f"the attribute {name}")
@@ -175,7 +176,7 @@ def _attribute(attribute: AttributeProto, converter: Converter) -> Any:
         raise pt.UnsupportedError(f"{name}={value!r}")
     if np.dtype in converter.hints[name]:
         return dtype_of(value) if value or name == "to" else None
-    return TensorReader().read(name, value) if isinstance(value, TensorProto) else value
+    return reader.read(name, value) if isinstance(value, TensorProto) else value
 
 
 def _plain(value: Any) -> Any:
@@ -205,8 +206,7 @@ def _bound(proto: NodeProto, context: Context) -> NodeProto:
 
 def _schema(op: str, opset: int) -> OpSchema:
     """An older opset does for an op that did not change between it and the oldest."""
-    if opset > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
-        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
         remedy = "" if opset > NEWEST_OPSET else f" that onnx {onnx.__version__} knows"
         raise pt.UnsupportedError(f"opset {opset} (the newest{remedy} is {newest})")
     schema = schema_of(op, opset)
@@ -234,7 +234,7 @@ def _check(proto: NodeProto, schema: OpSchema) -> None:
     formals = schema.attributes
     given = {a.name: AttributeProto.AttributeType.Name(a.type) for a in proto.attribute}
     for name, kind in given.items():
-        if name not in formals or formals[name].type.name != kind:
+        if name not in formals or getattr(OpSchema.AttrType, kind, None) != formals[name].type:
             raise ModelError(f"its opset has no attribute {name} of the type that it is given")
     if missing := [name for name, a in formals.items() if a.required and name not in given]:
         raise ModelError(f"it lacks the attribute {missing[0]}")

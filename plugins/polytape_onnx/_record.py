@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import polytape as pt
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._functions import expand
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
-from polytape_onnx._table import KNOWN_ROLES, Role
+from polytape_onnx._table import DATA_ROLES, Role
 from polytape_onnx._values import FOLDED_ELEMENTS, Item, Value, on_host
 
 _Scope = Mapping[str, Item | None]
@@ -25,6 +26,7 @@ _RECORDED: dict[Role, Callable[[Value], Any]] = {
     Role.INTS: lambda value: tuple(map(int, value.known().ravel())),
     Role.INT: lambda value: int(value.known().item()),
     Role.ARRAY: Value.known,
+    Role.ITEM: lambda value: value,
 }
 _FOLDED = _RECORDED | {
     Role.TENSOR: lambda value: pt.asarray(value.known()),
@@ -60,7 +62,8 @@ def _node(
                 raise ModelError(f"its condition has the shape {condition.shape}")
             return record(then if condition.item() else otherwise, {}, stored, scope)
         case Expand():
-            body, stored = expand(node.work, [x and _single(x).spec for x in given])  # type: ignore[misc]
+            specs = [None if x is None else _single(x).spec for x in given]
+            body, stored = expand(node.work, specs)
         case Call(body):
             pass
     return record(body, dict(zip(body.inputs, given, strict=False)), stored)
@@ -68,61 +71,58 @@ def _node(
 
 def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
     for positions in work.alike:
-        dtypes = {x.spec.dtype.name for i in positions if isinstance(x := _at(given, i), Value)}
+        dtypes = sorted({x.spec.dtype.name for i in positions for x in _values(given[i])})
         if len(dtypes) > 1:
-            raise pt.DTypeError(
-                f"its inputs must be of one dtype, not {' and '.join(sorted(dtypes))}"
-            )
-    roles = [work.converter.role(position) for position in range(len(given))]
+            raise pt.DTypeError(f"its inputs must be of one dtype, not {' and '.join(dtypes)}")
     # A node is recorded even if it is then folded: that tells the size of its results.
-    results = _apply(work, roles, given, _RECORDED)
+    results = _apply(work, given, _RECORDED)
     data = [
         x
-        for x, role in zip(given, roles, strict=True)
-        if x is not None and role not in (Role.SPEC, *KNOWN_ROLES)
+        for i, item in enumerate(given)
+        if work.converter.role(i) in DATA_ROLES
+        for x in _values(item)
     ]
-    if Role.ITEM in roles or not all(_single(x).constant for x in data):
-        return [_wrapped(result) for result in results]
-    small = all(_single(x).array is not None for x in data)
+    constant, small = all(x.constant for x in data), all(x.array is not None for x in data)
 
     @functools.cache
     def folded() -> list[Any]:
-        return on_host(lambda: [_read(x) for x in _apply(work, roles, given, _FOLDED)])
+        return on_host(lambda: [_read(x) for x in _apply(work, given, _FOLDED)])
 
-    def constant(result: Any, recipe: Callable[[], Any]) -> Item:
+    def array_at(*path: int) -> np.ndarray:
+        found = folded()[path[0]]
+        return found[path[1]] if path[1:] else found
+
+    def item(result: Any, *path: int) -> Any:
         if isinstance(result, list):
-            return [constant(x, lambda i=i: recipe()[i]) for i, x in enumerate(result)]  # type: ignore[misc]
+            return [item(x, *path, i) for i, x in enumerate(result)]
         if not isinstance(result, pt.Tensor):
-            return _wrapped(result)
+            return result if isinstance(result, Value) else Value(array=result)
         if small and result.size <= FOLDED_ELEMENTS:
-            return Value(array=recipe())
-        return Value(result, recipe=recipe)
+            return Value(array=array_at(*path))
+        return Value(result, recipe=functools.partial(array_at, *path) if constant else None)
 
-    return [constant(x, lambda i=i: folded()[i]) for i, x in enumerate(results)]  # type: ignore[misc]
+    return item(list(results))
 
 
 def _apply(
-    work: Convert,
-    roles: list[Role],
-    given: list[Item | None],
-    forms: Mapping[Role, Callable[[Value], Any]],
+    work: Convert, given: list[Item | None], forms: Mapping[Role, Callable[[Value], Any]]
 ) -> tuple[Any, ...]:
+    def argument(position: int, x: Item | None) -> Any:
+        form = forms[work.converter.role(position)]
+        return x if x is None else list(map(form, x)) if isinstance(x, list) else form(x)
+
     try:
-        arguments = [
-            x if x is None or role is Role.ITEM else forms[role](_single(x))
-            for x, role in zip(given, roles, strict=True)
-        ]
-        found = work.converter.function(*arguments, **work.attributes)
+        found = work.converter.function(*starmap(argument, enumerate(given)), **work.attributes)
     except pt.PolytapeError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        specs = ", ".join(str(x.spec) if isinstance(x, Value) else "-" for x in given)
+        specs = ", ".join(str(x.spec) for item in given for x in _values(item))
         raise ModelError(f"its inputs ({specs}) and attributes do not fit: {error}") from error
     return found if isinstance(found, tuple) else (found,)
 
 
-def _at(given: list[Item | None], position: int) -> Item | None:
-    return given[position] if position < len(given) else None
+def _values(item: Item | None) -> list[Value]:
+    return [item] if isinstance(item, Value) else item or []
 
 
 def _single(item: Item | None) -> Value:
@@ -133,11 +133,3 @@ def _single(item: Item | None) -> Value:
 
 def _read(result: Any) -> Any:
     return [np.asarray(x) for x in result] if isinstance(result, list) else np.asarray(result)
-
-
-def _wrapped(result: Any) -> Any:
-    if isinstance(result, list):
-        return [_wrapped(x) for x in result]
-    if isinstance(result, pt.Tensor):
-        return Value(result)
-    return result if isinstance(result, Value) else Value(array=np.asarray(result))

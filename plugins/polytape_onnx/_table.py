@@ -2,9 +2,9 @@
 
 Its positional parameters are the node's inputs, and their annotations say what they are given:
 
-    Tensor                  the tensor
+    Tensor, list[Tensor]    the tensor, or those of a sequence
     Operand                 an array if it is a small constant, or else the tensor
-    Spec                    only its shape and dtype
+    Spec, list[Spec]        only its shape and dtype, or theirs
     Ints, int, np.ndarray   its value, which must be known while recording
     Value, list[Value]      the value or the sequence as it is, to pass on
 
@@ -51,6 +51,7 @@ class Role(enum.Enum):
 
 
 KNOWN_ROLES = (Role.INTS, Role.INT, Role.ARRAY)
+DATA_ROLES = (Role.TENSOR, Role.OPERAND, Role.ITEM)  # Their elements reach the results.
 
 
 def _choices(hint: Any) -> frozenset[Any]:
@@ -64,6 +65,7 @@ _ROLES = {
     for hint, role in (
         *((Tensor, Role.TENSOR), (Operand, Role.OPERAND), (Spec, Role.SPEC)),
         *((Ints, Role.INTS), (int, Role.INT), (np.ndarray, Role.ARRAY)),
+        *((list[Tensor], Role.TENSOR), (list[Spec], Role.SPEC)),
         *((Value, Role.ITEM), (list[Value], Role.ITEM), (Item, Role.ITEM)),
     )
 }

@@ -15,6 +15,7 @@ from onnx.backend import base
 
 import polytape as pt
 from polytape_onnx._errors import ModelError
+from polytape_onnx._files import TensorReader
 from polytape_onnx._model import Model, load
 from polytape_onnx._outline import outline
 from polytape_onnx._table import NEWEST_OPSET
@@ -49,7 +50,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: Any = None, **kwargs: Any) -> bool:
         """Whether the device is there and the model would load."""
         try:
-            outline(model)
+            outline(model, TensorReader())
         except (pt.UnsupportedError, ModelError):
             return False
         return cls.supports_device(device)

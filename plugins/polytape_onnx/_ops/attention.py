@@ -63,7 +63,8 @@ def attention(
         )
     shape, scale = (*q.shape[:3], k.shape[2]), q.shape[3] ** -0.5 if scale is None else scale
 
-    fused = outputs < 4 and softcap <= 0 and softmax_precision in (None, "float32", q.dtype.name)
+    usual = softmax_precision is None or softmax_precision in (q.dtype, widened(q).dtype)
+    fused = usual and outputs < 4 and softcap <= 0
     triangular = fused and bool(is_causal) and isinstance(offset, int) and offset == 0
     keys = pt.arange(shape[3])
     ahead = keys - (pt.arange(shape[2])[:, None] + offset)

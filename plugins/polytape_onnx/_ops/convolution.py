@@ -7,7 +7,7 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape_onnx._ops.conventions import along, tape_op
-from polytape_onnx._ops.windows import AutoPad, Grid
+from polytape_onnx._ops.windows import AutoPad, Grid, refused_gap
 from polytape_onnx._table import Ints, converts
 
 
@@ -61,6 +61,8 @@ def conv_transpose(
     full = reach + (output_padding or 0)
     if output_shape or auto_pad.startswith("SAME"):
         shape = np.array(output_shape[-rank:]) if output_shape else plane * grid.strides
+        if not output_shape and (full < shape).any():
+            raise refused_gap(auto_pad)
         grid = grid.padded_by((full - shape).tolist(), auto_pad)
     else:
         grid = grid.over(x.shape, auto_pad)

@@ -10,7 +10,7 @@ import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
 from polytape_onnx._ops.conventions import axis_of, onto, part, widened
-from polytape_onnx._table import converts
+from polytape_onnx._table import Ints, converts
 
 
 def _stashed(x: Tensor, stash_type: np.dtype | None) -> Tensor:
@@ -98,6 +98,13 @@ def batch_norm(
         return (y,)
     pairs = zip((mean, variance), used, strict=True)
     return y, *((widened(a) * momentum + b * (1 - momentum)).astype(a.dtype) for a, b in pairs)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    wide, over = widened(x), axes or None
+    spread = pt.sqrt(wide.var(over, keepdims=True)) + epsilon
+    return ((wide - wide.mean(over, keepdims=True)) / spread).astype(x.dtype)
 
 
 @converts("LpNormalization")

@@ -47,7 +47,8 @@ def _unrolled(
                 states = [pt.where(running, a, b) for a, b in zip(new, states, strict=True)]
                 hidden.append(pt.where(running, new[0], 0))
         outputs.append(pt.stack(hidden[::step]))
-        finals.append(states)
+        empty = None if lengths is None else (lengths == 0)[:, None]
+        finals.append(states if empty is None else [pt.where(empty, 0, s) for s in states])
     y = pt.stack(outputs, axis=1)
     last = (pt.stack(states, axis=layout) for states in zip(*finals, strict=True))
     return tuple(z.astype(x.dtype) for z in (pt.moveaxis(y, 2, 0) if layout else y, *last))

@@ -22,9 +22,10 @@ _Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
+_TIE = 1e-6  # So near to halfway is a tie.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -93,7 +94,7 @@ def resize(
     for axis, plan in zip(axes, plans, strict=True):
         if plan == (plan.size, plan.size, 1, 0, 1):
             continue
-        # Other runtimes find the nearest element in float32, whose rounding decides a tie.
+        # onnxruntime finds the nearest element in float32, whose rounding can decide which.
         precision = np.float32 if mode == "nearest" else np.float64
         sources = plan.sources(coordinate_transformation_mode, precision)
         if crops:

@@ -6,6 +6,7 @@ import numpy as np
 
 import polytape as pt
 from polytape import Tensor
+from polytape.op import Spec
 from polytape_onnx._ops.conventions import axis_of
 from polytape_onnx._ops.shapes import pieces
 from polytape_onnx._table import converts
@@ -40,7 +41,7 @@ def sequence_at(sequence: list[Value], position: int) -> Value:
 
 
 @converts("SequenceLength")
-def sequence_length(sequence: list[Value]) -> np.ndarray:
+def sequence_length(sequence: list[Spec]) -> np.ndarray:
     return np.array(len(sequence), np.int64)
 
 
@@ -58,8 +59,8 @@ def split_to_sequence(
 
 
 @converts("ConcatFromSequence")
-def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Tensor:
-    return (pt.stack if new_axis else pt.concat)([x.recorded() for x in sequence], axis=axis)
+def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
+    return (pt.stack if new_axis else pt.concat)(sequence, axis=axis)
 
 
 def _place(sequence: list[Value], position: int) -> int:

@@ -36,6 +36,11 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
         return x.reshape([size for size in x.shape if size != 1])
+    if not axes and 1 in x.shape:
+        raise pt.UnsupportedError(
+            "an empty list of axes is not supported, since it means none by ONNX's text "
+            "and all in onnxruntime"
+        )
     return pt.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in axes}))
 
 
@@ -101,6 +106,11 @@ def slice_(
     index = [slice(None)] * x.ndim
     axes = axes_of(axes or range(len(starts)), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or (1,) * len(axes), strict=True):
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            raise pt.UnsupportedError(
+                "a negative step up to INT_MAX is not supported, since it gives nothing by "
+                "ONNX's text and the rest of the axis in onnxruntime"
+            )
         # Going backwards from before the first element, ONNX takes that one and Python none.
         size = x.shape[axis]
         index[axis] = slice(max(start, -size), end, min(max(step, -size - 1), size + 1))

@@ -46,7 +46,11 @@ class Grid(NamedTuple):
             return self
         axes = zip(shape[2:], self.strides, self.extents, strict=True)
         totals = [(-(-n // step) - 1) * step + extent - n for n, step, extent in axes]
-        return self.padded_by([0 if auto_pad == "VALID" else n for n in totals], auto_pad)
+        if auto_pad == "VALID":
+            return self.padded_by([0] * len(totals), auto_pad)
+        if min(totals) < -1:
+            raise refused_gap(auto_pad)
+        return self.padded_by(totals, auto_pad)
 
     def padded_by(self, totals: list[int], auto_pad: AutoPad) -> Grid:
         """With this much padding on each axis, and an odd element at the end if SAME_UPPER."""
@@ -64,3 +68,10 @@ class Grid(NamedTuple):
             start -= step * (start >= size + first)
             after.append(max(start, 0) + extent - size - first if start >= 0 else last)
         return self._replace(after=tuple(after))
+
+
+def refused_gap(auto_pad: AutoPad) -> pt.UnsupportedError:
+    return pt.UnsupportedError(
+        f"auto_pad={auto_pad!r} is not supported where a stride longer than the kernel makes "
+        "the pads negative, since runtimes differ in what they do then"
+    )

@@ -1,0 +1,138 @@
+import hashlib
+
+import onnx
+import pytest
+
+import polytape as pt
+import polytape_onnx
+from polytape_onnx import ModelError
+from tests.onnx.support import parse
+from tests.support import close, normal, python
+
+TEXT = "g (float[1, 8] x) => (float[1, 8] y) { h = MatMul(x, a)\ny = MatMul(h, b) }"
+A, B, X = normal(8, 8), normal(8, 8, seed=1), normal(1, 8)
+
+
+@pytest.fixture
+def path(tmp_path, reference):
+    (folder := tmp_path / "model").mkdir()
+    options = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+    onnx.save(parse(TEXT, a=A, b=B), folder / "m.onnx", **options)
+    return folder / "m.onnx"
+
+
+def edit(path, **entries):
+    """Change where the model says that its last tensor is."""
+    model = onnx.load(path, load_external_data=False)
+    tensor = model.graph.initializer[-1]
+    entries = {entry.key: entry.value for entry in tensor.external_data} | entries
+    del tensor.external_data[:]
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
+
+
+def test_external_data_is_read_once_from_beside_the_model(path, caplog):
+    model = polytape_onnx.load(path)
+    (path.parent / "weights").unlink()
+    close(model(x=X)["y"], X @ A @ B)
+    assert not caplog.records
+
+
+def test_a_tensor_in_an_attribute_can_be_external(tmp_path, reference):
+    model = parse("g (int64[1] n) => (float[k] y) { y = ConstantOfShape(n) }")
+    model.graph.node[0].attribute.append(
+        onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(X[0, :1], "value"))
+    )
+    options = {"save_as_external_data": True, "convert_attribute": True, "size_threshold": 0}
+    onnx.save(model, tmp_path / "m.onnx", **options)
+    close(polytape_onnx.load(tmp_path / "m.onnx")(n=[2])["y"], X[0, [0, 0]])
+
+
+def test_a_cache_of_links_into_one_folder_works(path, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in ("m.onnx", "weights"):
+        (snapshot / name).symlink_to(path.parent / name)
+    close(polytape_onnx.load(snapshot / "m.onnx")(x=X)["y"], X @ A @ B)
+
+
+def test_missing_and_truncated_data_is_named(path):
+    data = path.parent / "weights"
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(ModelError, match=r"m.onnx: the tensor 'b'.*weights is truncated.* 511 b"):
+        polytape_onnx.load(path)
+    data.unlink()
+    with pytest.raises(ModelError, match=r"the tensor 'a'.*weights is missing"):
+        polytape_onnx.load(path)
+    with pytest.raises(ModelError, match="load the model by its path"):
+        polytape_onnx.load(path.read_bytes())
+
+
+def test_data_that_is_too_long_gets_a_warning(path, caplog):
+    (path.parent / "weights").write_bytes(bytes(5000))
+    polytape_onnx.load(path)
+    assert "another model's data" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"length": "128"}, "takes 256 bytes, and the model gives it 128"),
+        ({"offset": "-4"}, "at byte -4"),
+        ({"offset": "many"}, "not a number"),
+        ({"checksum": "0" * 40}, "checksum"),
+        ({"location": ""}, "no valid location"),
+        ({"location": "../other"}, "outside the model's folder"),
+        ({"location": "{other}"}, "outside the model's folder"),
+        ({"location": "link"}, "outside the model's folder"),
+    ],
+)
+def test_data_that_does_not_match_or_is_elsewhere_is_refused(path, tmp_path, entries, message):
+    (other := tmp_path / "other").write_bytes(bytes(512))
+    (path.parent / "link").symlink_to(other)
+    edit(path, **{key: value.format(other=other) for key, value in entries.items()})
+    with pytest.raises(ModelError, match=message):
+        polytape_onnx.load(path)
+
+
+def test_a_right_checksum_passes(path):
+    edit(path, checksum=hashlib.sha1((path.parent / "weights").read_bytes()).hexdigest())
+    close(polytape_onnx.load(path)(x=X)["y"], X @ A @ B)
+
+
+def test_a_model_that_is_cut_anywhere_is_named_as_such(reference):
+    model = parse(TEXT, a=A, b=B)
+    del model.opset_import[1:]
+    data = model.SerializeToString()
+    for size in range(len(data)):
+        with pytest.raises(ModelError, match="truncated"):
+            polytape_onnx.load(data[:size])
+
+
+def test_other_files_and_short_tensors_are_named(path):
+    with pytest.raises(FileNotFoundError):
+        polytape_onnx.load(path.with_name("absent.onnx"))
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match="Git LFS pointer"):
+        pt.load(path)
+    model = parse(TEXT, a=A, b=B)
+    model.graph.initializer[0].raw_data = bytes(16)
+    with pytest.raises(ModelError, match=r"'a', float32\[8, 8\]: its data does not fit"):
+        polytape_onnx.load(model)
+
+
+def test_onnx_is_imported_only_to_read_a_model(path):
+    pt.load(path).save(path.with_name("m.tape"))
+    code = """if True:
+        import sys
+        import polytape as pt
+        pt.ones(1)
+        assert "polytape_onnx" in sys.modules and "onnx" not in sys.modules
+        sys.modules["onnx"] = None
+        print(list(pt.current_engine().run(pt.load("m.tape"), pt.ones((1, 8)))))
+        pt.load("m.onnx")
+    """
+    done = python("-c", code, cwd=path.parent)
+    assert (
+        done.stdout == "['y']\n" and "Install the onnx extra: pip install '.[onnx]'" in done.stderr
+    )

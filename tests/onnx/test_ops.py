@@ -1,0 +1,117 @@
+"""ONNX's node tests, and the cases of older opsets and of arithmetic that they leave out."""
+
+import re
+
+import numpy as np
+import pytest
+
+import polytape as pt
+import polytape_onnx
+from polytape_onnx import _ops  # noqa: F401  It fills the table.
+from polytape_onnx._table import TABLE
+from tests.onnx.support import node_tests, one_node, refusal_of
+from tests.support import ROOT, close, normal
+
+SAME = {"auto_pad": "SAME_UPPER"}
+# One for each way in which a converter uses the device.
+ON_DEVICES = (
+    "attention_4d_causal_fp16_expanded",
+    "averagepool_2d_ceil",
+    "conv_with_strides_and_asymmetric_padding",
+    "gathernd_example_int32_batch_dim1",
+    "logsoftmax_large_number",
+    "mod_mixed_sign_int32",
+    "resize_downsample_scales_cubic",
+    "scatter_elements_with_reduction_max",
+)
+
+
+def run(op, opset, *inputs, **attributes):
+    model, feeds = one_node(op, opset, inputs, **attributes)
+    return polytape_onnx.load(model)(feeds)["y0"].numpy()
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def test_no_node_test_is_wrong_on_the_reference(reference):
+    passed = 0
+    for name, case in node_tests().items():
+        try:
+            reason = refusal_of(case, reference)
+        except Exception as error:
+            error.add_note(name)
+            raise
+        passed += reason is None
+        assert reason is None or "not supported" in reason, name
+    assert passed >= 1200
+
+
+@pytest.mark.parametrize("name", ON_DEVICES)
+def test_a_sample_of_the_node_tests_passes_on_each_device(name, engine):
+    assert refusal_of(node_tests()[f"test_{name}"], engine) is None
+
+
+def test_the_page_lists_the_ops():
+    section = (ROOT / "docs/onnx.md").read_text().split("## Ops")[1].split("\n## ")[0]
+    listed = re.findall(r"\w+", " ".join(re.findall(r"^\| [^|]+ \| (.*) \|$", section, re.M)[1:]))
+    assert sorted(listed) == sorted([*TABLE, "Constant", "If"])
+
+
+def test_softmax_covered_all_the_last_axes_before_opset_13(reference):
+    x = normal(2, 3, 4)
+    close(run("Softmax", 12, x).sum((1, 2)), [1, 1])
+    close(run("Softmax", 13, x, axis=1).sum(1), np.ones((2, 4)))
+
+
+def test_axes_were_attributes(reference):
+    x = normal(2, 1, 3)
+    close(run("ReduceSum", 11, x, axes=[-1], keepdims=0), x.sum(-1))
+    close(run("Squeeze", 11, x, axes=[-2]), x[:, 0])
+    assert run("Unsqueeze", 11, x, axes=[-1, 0]).shape == (1, 2, 1, 3, 1)
+    close(run("Split", 11, x, axis=-1, split=[2, 1], outputs=2), x[..., :2])
+
+
+def test_integers_are_divided_as_in_c(engine):
+    a, b = np.array([-7, 7, -7, 6], np.int32), np.array([2, -2, -2, -3], np.int32)
+    assert run("Div", 14, a, b).tolist() == [-3, -3, 3, -2]
+    assert run("Mod", 13, a, b, fmod=1).tolist() == [-1, 1, -1, 0]
+    assert run("ReduceMean", 13, a[:3]).tolist() == [-2]
+
+
+def test_a_backward_slice_from_before_the_start_takes_the_first(reference):
+    assert run("Slice", 13, ints(4, 5), ints(-9), ints(-(2**63)), ints(0), ints(-1)).tolist() == [4]
+
+
+def test_negative_pads_crop_before_the_rest_is_padded(reference):
+    assert run("Pad", 13, ints(1, 2, 3), ints(-1, 2), mode="edge").tolist() == [2, 3, 3, 3]
+
+
+def test_ceil_mode_does_not_count_what_passes_the_pads(reference):
+    options = {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    close(
+        run("AveragePool", 11, np.ones((1, 1, 4), np.float32), pads=[1, 0], **options),
+        [[[0.5, 1, 1]]],
+    )
+
+
+def test_an_index_out_of_range_does_not_reach_another_row(reference):
+    x, updates = np.zeros((2, 2), np.float32), np.ones(2, np.float32)
+    for reduction in ("none", "add", "max"):
+        found = run("ScatterND", 18, x, ints([0, 2], [1, -1]), updates, reduction=reduction)
+        assert found.tolist() == [[0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("MaxPool", [normal(1, 1, 8)], {"kernel_shape": [1], "strides": [4], **SAME}),
+        ("ConvTranspose", [normal(1, 1, 3), normal(1, 1, 1)], {"strides": [2], **SAME}),
+        ("Squeeze", [normal(1, 2), ints()], {}),
+        ("Slice", [normal(3), ints(1), ints(2**63 - 1), ints(0), ints(-1)], {}),
+    ],
+)
+def test_a_case_on_which_runtimes_differ_is_refused(reference, op, inputs, attributes):
+    with pytest.raises(pt.UnsupportedError, match=f"{op} 'y0': .* not supported"):
+        run(op, 18, *inputs, **attributes)
