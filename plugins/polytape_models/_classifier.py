@@ -39,6 +39,6 @@ class Classifier:
         if not all(map(math.isfinite, shares)):
             raise ModelError("the model's logits are not finite: it is damaged, or it overflows")
         best = sorted(range(len(shares)), key=lambda number: -shares[number])[:top]
-        return [
-            Prediction(n, config.labels[n] if config.labels else str(n), shares[n]) for n in best
-        ]
+        # A new last layer has other classes than the settings name.
+        labels = config.labels if len(config.labels) == len(shares) else range(len(shares))
+        return [Prediction(number, str(labels[number]), shares[number]) for number in best]

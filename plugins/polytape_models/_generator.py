@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ class Generator:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: Collection[int] | None = None,
+        stop: Iterable[int] | int | None = None,
     ) -> Iterator[int]:
         """Compiles and reads the prompt at once. Each new token is computed as it is asked for.
 
@@ -65,7 +65,8 @@ class Generator:
         # The last token is never fed back, and so needs no place in the context.
         count = min(count_of(max_tokens, "max_tokens", 0), model.context - len(tokens) + 1)
         options = _options(temperature, top_k, top_p, model.vocabulary)
-        ends = frozenset(model.stop_tokens if stop is None else model._on_host([*stop]).tolist())
+        listed = [*stop] if isinstance(stop, Iterable) else [stop]
+        ends = frozenset(model.stop_tokens if stop is None else model._on_host(listed).tolist())
         start = None if seed is None else np.random.SeedSequence(count_of(seed, "seed", 0))
         self._text = text = object()
         with model.device.activate(), pt.no_grad():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +18,14 @@ _FILTERS = "nearest", "lanczos", "bilinear", "bicubic"  # In the order of Pillow
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Scales the shorter side to `size / crop`, cuts out the middle square, and normalizes."""
+    """Scales the shorter side to `size / crop`, cuts out the middle square, and normalizes.
+
+    A middle between two pixels goes to the even one as in torchvision or, with `floor`, the first.
+    """
 
     size: int = 224
     crop: float = 0.875
+    floor: bool = False
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -37,7 +43,7 @@ class Preprocessing:
         short, box = int(self.size / self.crop), []
         for side in picture.size:
             scaled = short * side // min(picture.size)
-            start = round((scaled - self.size) / 2)
+            start = (math.floor if self.floor else round)((scaled - self.size) / 2)
             box.append((start * side / scaled, (start + self.size) * side / scaled))
         corners = [*zip(*box, strict=True)]
         square = picture.resize(
@@ -51,11 +57,15 @@ def _rgb(image: Any) -> Any:
     images = library("PIL.Image")
     if isinstance(image, str | os.PathLike):
         with open(image, "rb") as file:
-            try:
-                return _rgb(library("PIL.ImageOps").exif_transpose(images.open(file)))
-            except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
-                known = "" if isinstance(error, images.UnidentifiedImageError) else f": {error}"
-                raise pt.ArgumentError(f"{image} is damaged, or is no picture{known}") from None
+            return _rgb(file)
+    if isinstance(image, io.IOBase):
+        try:
+            (opened := images.open(image)).load()
+        except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
+            known = "" if isinstance(error, images.UnidentifiedImageError) else f": {error}"
+            name = getattr(image, "name", "the file")
+            raise pt.ArgumentError(f"{name} is damaged, or is no picture{known}") from None
+        return _rgb(opened)
     if not isinstance(image, images.Image):
         array = np.asarray(image)
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
@@ -66,7 +76,9 @@ def _rgb(image: Any) -> Any:
         image = images.fromarray(array)
     if 0 in image.size:
         raise pt.ShapeError("the picture is empty")
-    if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+    deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    image = library("PIL.ImageOps").exif_transpose(image)
+    if deep:  # Pillow would clip 16 bits, not scale them.
         image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise pt.DTypeError("a picture of 32 bits a pixel has no known range: convert it to uint8")
@@ -88,6 +100,9 @@ def of_timm(settings: Settings) -> Preprocessing:
 
 
 def of_transformers(settings: Settings) -> Preprocessing:
+    for key in ("image_processor_type", "feature_extractor_type"):
+        if not (kind := settings.get(key, str, "ConvNext")).startswith("ConvNext"):
+            raise ModelError(f"{settings.where}: Polytape has only ConvNext's, and not {kind}")
     for step in ("do_resize", "do_rescale", "do_normalize"):
         settings.choice(step, [True])
     settings.choice("rescale_factor", [1 / 255])
@@ -100,7 +115,14 @@ def of_transformers(settings: Settings) -> Preprocessing:
     return Preprocessing(
         size=size,
         crop=settings.get("crop_pct", float, 0.875),
+        floor=True,
         interpolation=_FILTERS[settings.choice("resample", [3, 2, 1, 0])],
-        mean=settings.several("image_mean", float, 3, Preprocessing.mean),
-        std=settings.several("image_std", float, 3, Preprocessing.std),
+        mean=_per_channel(settings, "image_mean", Preprocessing.mean),
+        std=_per_channel(settings, "image_std", Preprocessing.std),
     )
+
+
+def _per_channel(settings: Settings, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+    if isinstance(settings.values.get(key), int | float):
+        return (settings.get(key, float),) * 3
+    return settings.several(key, float, 3, default)

@@ -120,7 +120,10 @@ class LanguageModel(nn.Module):
         if array.size and array.dtype.kind not in "ui":
             raise pt.DTypeError(f"tokens are integers from a Tokenizer, not {tokens!r:.40}")
         if array.size and (wrong := array[(array < 0) | (array >= self.vocabulary)]).size:
-            raise pt.IndexingError(f"the token {wrong[0]} is not among {self.vocabulary}")
+            raise pt.IndexingError(
+                f"the token {wrong[0]} is not among this model's {self.vocabulary}: "
+                "is the tokenizer its own?"
+            )
         return array.astype(np.int32)
 
     def _check_length(self, length: int, what: str) -> None:

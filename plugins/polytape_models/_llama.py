@@ -140,12 +140,16 @@ def build(settings: Settings) -> Llama:
     window = 4096 if kind == "mistral" else None
     if window and "sliding_window" in settings.values:  # Only an explicit null turns it off.
         window = settings.get("sliding_window", int, None)
+    layers = set(settings.several("layer_types", str, default=()))
+    if layers - {"sliding_attention" if window else "full_attention"}:
+        raise ModelError(f"{settings.where}: Polytape has no 'layer_types' that differ in window")
+    context = {"mistral": 131072, "qwen2": 32768}.get(kind, 2048)
     config = LlamaConfig(
         **{name: settings.get(name, int) for name in (*sizes, "num_attention_heads")},
         **{name: settings.get(name, bool, False) for name in flags},
         num_key_value_heads=settings.get("num_key_value_heads", int, None),
         head_dim=settings.get("head_dim", int, None),
-        max_position_embeddings=settings.get("max_position_embeddings", int, 2048),
+        max_position_embeddings=settings.get("max_position_embeddings", int, context),
         rms_norm_eps=settings.get("rms_norm_eps", float, 1e-6),
         rope_theta=rope.get("rope_theta", float, settings.get("rope_theta", float, 10000.0)),
         sliding_window=window,

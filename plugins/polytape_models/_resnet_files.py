@@ -6,7 +6,7 @@ import re
 from importlib import resources
 
 from polytape_models import _images
-from polytape_models._folder import Settings
+from polytape_models._folder import ModelError, Settings
 from polytape_models._resnet import ResNet, ResNetConfig
 from polytape_models._weights import Place
 
@@ -26,6 +26,7 @@ TIMM: dict[str, tuple[tuple[int, ...], float | None, int]] = {
 _BLOCK = re.compile(
     r"encoder\.stages\.(\d+)\.layers\.(\d+)\.(?:layer\.(\d+)|shortcut)\.(\w+)\.(\w+)"
 )
+_ARGUMENTS = {"in_chans", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
 _ENDS = {
     "embedder.embedder.convolution": "conv1",
     "embedder.embedder.normalization": "bn1",
@@ -35,11 +36,18 @@ _ENDS = {
 
 def of_timm(settings: Settings) -> ResNet:
     depths, bottleneck, groups = TIMM[settings.get("architecture", str)]
-    settings.choice("global_pool", ["avg"])
-    settings.choice("model_args", [{}])
+    arguments = settings.section("model_args")
+    if others := arguments.values.keys() - _ARGUMENTS:
+        raise ModelError(f"{arguments.where}: Polytape does not have {', '.join(sorted(others))}")
+    for section in (settings, arguments):
+        section.choice("global_pool", ["avg"])
+    arguments.choice("in_chans", [3])
     trained = settings.section("pretrained_cfg")
     classes = settings.get("num_classes", int, 1000)
-    labels = settings.several("label_names", str, default=())
+    if isinstance(settings.values.get("label_names"), dict):
+        labels = _by_number(settings.section("label_names"))
+    else:
+        labels = settings.several("label_names", str, default=())
     if not labels and classes == 1000:
         text = (resources.files(__package__) / "data" / "imagenet.txt").read_text()
         labels = tuple(text.splitlines())
@@ -68,10 +76,14 @@ def of_transformers(settings: Settings, preprocessing: Settings) -> ResNet:
         stem=settings.get("embedding_size", int, 64),
         bottleneck=None if layers == "basic" else 1 / 4,
         num_classes=len(names.values) or settings.get("num_labels", int, 2),
-        labels=tuple(names.get(str(number), str) for number in range(len(names.values))),
+        labels=_by_number(names),
         preprocessing=_images.of_transformers(preprocessing),
     )
     return ResNet(config)
+
+
+def _by_number(names: Settings) -> tuple[str, ...]:
+    return tuple(names.get(str(number), str) for number in range(len(names.values)))
 
 
 def place(name: str) -> Place | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -12,7 +13,8 @@ from polytape_models._folder import Folder, ModelError, Source, library
 from polytape_models._language import count_of
 
 _TEMPLATE = "chat_template.jinja"
-_CONTEXT = 4  # Tokens before a piece of text, which decide whether it begins with a space.
+# Transformers' own tag, which only marks what is trained on.
+_MARK = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 class Tokenizer:
@@ -24,14 +26,19 @@ class Tokenizer:
             "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE
         )
         tokenizers, stored = library("tokenizers"), folder.settings("tokenizer.json")
+        self._settings = folder.settings("tokenizer_config.json", optional=True)
+        self._settings.choice("split_special_tokens", [False])
+        # A prompt must never be cut or padded in silence.
+        plain = {**stored.values, "padding": None, "truncation": None}
+        first = stored.section("pre_tokenizer").values
+        if first.get("type") == "ByteLevel" and "add_prefix_space" in self._settings:
+            spaced = self._settings.get("add_prefix_space", bool)
+            plain["pre_tokenizer"] = {**first, "add_prefix_space": spaced}
         try:
-            # A prompt must never be cut or padded in silence.
-            plain = json.dumps({**stored.values, "padding": None, "truncation": None})
-            tokenizer = tokenizers.Tokenizer.from_str(plain)
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(plain))
             self._own = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # Before its version 1, the library raises just this class.
             raise ModelError(f"{stored.where} is damaged: {error}") from None
-        self._settings = folder.settings("tokenizer_config.json", optional=True)
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the model expects. No text at all gives its first token."""
@@ -52,15 +59,14 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, without special tokens."""
-        numbers = [count_of(token, "a token", 0) for token in tokens]
-        return self._own.decode(numbers, skip_special_tokens=True)
+        return self._own.decode(_numbers(tokens), skip_special_tokens=True)
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text in pieces as the tokens come, never a part of a character.
 
         `after` is the prompt, which some tokenizers need to place the first space.
         """
-        window = [*after[-_CONTEXT:]]
+        window = _numbers(after)  # All of it, since a part may begin within a character.
         done, shown = len(window), self.decode(window)
         for token in tokens:
             window.append(token)
@@ -72,20 +78,24 @@ class Tokenizer:
         if rest := self.decode(window)[len(shown) :]:
             yield rest
 
-    def chat(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
-        """A conversation, up to where the model answers. A string is the user's one message."""
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """A conversation, up to where the model answers. A string is the user's one message.
+
+        The template also gets the `variables`, such as `tools` or `add_generation_prompt=False`.
+        """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
             raise pt.ArgumentError("messages are a list of dicts with a 'role' and a 'content'")
-        template = self._template()
+        template = _MARK.sub(lambda m: m[1] + ("endif" if m[2] else "if true"), self._template())
         # A template is a stranger's code.
         sandbox = library("jinja2.sandbox").ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
-        given = {"messages": messages, "add_generation_prompt": True, "tools": None}
+        given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
+        given["messages"] = messages
         try:
             text = sandbox.from_string(template).render(self._special_tokens() | helpers | given)
         except Exception as error:
@@ -110,6 +120,12 @@ class Tokenizer:
             for name, token in (*older.values.items(), *self._settings.values.items())
             if name.endswith("_token") and isinstance(token, str | dict)
         }
+
+
+def _numbers(tokens: Iterable[int]) -> list[int]:
+    if not isinstance(tokens, Iterable):
+        raise pt.DTypeError(f"tokens are a list of integers, not {tokens!r}")
+    return [count_of(token, "a token", 0) for token in tokens]
 
 
 def _is_message(message: Any) -> bool:

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -43,7 +44,7 @@ def test_classify_lists_the_likeliest_classes(folder, reference, tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     done = polytape("classify", tmp_path / "a.png", "--model", path, "--top", 3, "--json")
     found = json.loads(done.stdout)["classes"]
-    prepare = models.Preprocessing(size=32, interpolation="bicubic")
+    prepare = models.Preprocessing(size=32, floor=True, interpolation="bicubic")
     shares = pt.nn.functional.softmax(models.load(path)(prepare(PIXELS)[None])[0]).numpy()
     assert [x["label"] for x in found] == [f"class {n}" for n in np.argsort(-shares)[:3]]
     close([x["probability"] for x in found], np.sort(shares)[:-4:-1])
@@ -55,15 +56,19 @@ def test_a_timm_model_gets_imagenets_labels(reference, tmp_path):
     zeros["fc.bias"][1] = 9
     pt.save_safetensors(tmp_path / "model.safetensors", zeros)
     settings = {"architecture": "resnet18", "pretrained_cfg": {"input_size": [3, 32, 32]}}
+    settings["model_args"] = {"in_chans": 3, "num_classes": 1000, "global_pool": "avg"}
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    (best,) = models.Classifier(models.load(tmp_path))(PIXELS, top=1)
-    assert best[:2] == (1, "goldfish, Carassius auratus")
+    classify = models.Classifier(model := models.load(tmp_path))
+    assert classify(PIXELS, top=1)[0][:2] == (1, "goldfish, Carassius auratus")
+    model.fc = pt.nn.Linear(512, 2)
+    assert {x.label for x in classify(PIXELS)} == {"0", "1"}
 
 
-def test_a_picture_is_scaled_and_cut_to_its_middle():
-    prepare = models.Preprocessing(size=20, crop=0.8, mean=(0, 0.5, 1), std=(1, 2, 4))
+@pytest.mark.parametrize(("floor", "left"), [(False, 10), (True, 9)])
+def test_a_picture_is_scaled_and_cut_to_its_middle(floor, left):
+    prepare = models.Preprocessing(size=19, crop=0.75, floor=floor, mean=(0, 0.5, 1), std=(1, 2, 4))
     scaled = np.asarray(Image.fromarray(PIXELS).resize((38, 25), Image.Resampling.BILINEAR))
-    expected = (scaled[2:22, 9:29] / 255 - prepare.mean) / prepare.std
+    expected = (scaled[3:22, left : left + 19] / 255 - prepare.mean) / prepare.std
     close(prepare(PIXELS), expected.transpose(2, 0, 1), 1.01 / 255)
 
 
@@ -72,6 +77,8 @@ def test_orientation_and_depth_are_heeded(tmp_path):
     exif[0x0112] = 3
     Image.fromarray(gray[::-1, ::-1].astype(np.uint16) * 257).save(tmp_path / "a.png", exif=exif)
     close(prepare(tmp_path / "a.png"), prepare(gray), 0)
+    deep = b"P5 70 45 65535 " + (gray.astype(np.uint16) * 257).astype(">u2").tobytes()
+    close(prepare(io.BytesIO(deep)), prepare(gray), 0)
 
 
 @pytest.mark.parametrize("kept", [0, 200])

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -55,7 +57,8 @@ def test_a_text_ends_at_a_stop_token_or_with_the_context(folder, reference):
         list(generator.generate(PROMPT, temperature=0)) == expected[: expected.index(expected[3])]
     )
     assert list(generator.generate(PROMPT, 0)) == []
-    with pytest.raises(pt.ShapeError, match="prompt of 65 tokens is beyond .* context of 64"):
+    assert list(generator.generate(PROMPT, temperature=0, stop=expected[0])) == []
+    with pytest.raises(pt.ShapeError, match=r"prompt of 65 tokens is beyond .* context of 64"):
         generator.generate([1] * 65)
 
 
@@ -151,13 +154,30 @@ def test_a_stream_never_splits_a_character(folder):
     assert list(tokenizer.stream([97, 0xE6])) == ["a", "\N{REPLACEMENT CHARACTER}"]
 
 
+def test_a_stream_goes_on_from_a_prompt_in_fallback_bytes(folder):
+    """Llama 2's decoder spoils a whole run of bytes if one of them is out of place."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    stored = {"version": "1.0", "model": model, "decoder": {"type": "ByteFallback"}}
+    (folder("gpt2") / "tokenizer.json").write_text(json.dumps(stored))
+    pieces = models.Tokenizer(folder("gpt2")).stream("語です".encode(), after="日本".encode())
+    assert list(pieces) == list("語です")
+
+
+def test_the_tokenizers_settings_can_add_a_first_space(folder):
+    path = write_tokenizer(folder("gpt2"), add_prefix_space=True)
+    assert models.Tokenizer(path).encode("hi") == [*b" hi"]
+
+
 def test_a_chat_template_is_applied(folder):
     template = (
-        "{% for m in messages %}\n{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% for m in messages %}\n{{ m.role }}:{%- generation %}{{ m.content }}"
+        "{% endgeneration %}{{ eos_token }}{% endfor %}"
         "{% if add_generation_prompt %}>{% endif %}"
     )
     path = write_tokenizer(folder("gpt2"), chat_template=template, eos_token={"content": "<end>"})
     assert models.Tokenizer(path).chat("hi") == [*b"user:hi", 299, *b">"]
+    assert models.Tokenizer(path).chat("hi", add_generation_prompt=False)[-1] == 299
     (path / "chat_template.jinja").write_text("{{ messages[-1] | tojson }}")
     message = {"role": "system", "content": "<é"}
     assert models.Tokenizer(path).chat([message]) == [

@@ -121,6 +121,12 @@ def test_weights_that_do_not_fit_are_named(folder):
         ("llama", {"hidden_act": "gelu"}, "'hidden_act' is \"gelu\""),
         ("llama", {"rope_scaling": {"type": "yarn"}}, "'type' is \"yarn\""),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (
+            "gpt2",
+            {"model_type": None, "architecture": "resnet18", "model_args": {"aa_layer": "blur"}},
+            "does not have aa_layer",
+        ),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("basic", {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
     ],

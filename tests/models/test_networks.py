@@ -85,7 +85,7 @@ def test_a_loaded_model_is_frozen_until_it_is_let_train(folder, reference):
     [
         (lambda model: model([0] * 65), "input of 65 tokens is beyond this model's context of 64"),
         (lambda model: models.Cache(model, 65), "cache of 65 tokens is beyond"),
-        (lambda model: model([1, 300]), "token 300 is not among 300"),
+        (lambda model: model([1, 300]), "token 300 is not among this model's 300"),
         (lambda model: model("text"), "integers from a Tokenizer"),
         (lambda model: model([]), r"not \(0,\)"),
         (lambda model: model([[1], [1, 2]]), "of one length"),

@@ -186,6 +186,12 @@ def test_a_state_dict_fits_only_its_own_format(reference, tmp_path):
         nn.quantize(tied(), "fp8").load_state_dict(model.state_dict())
 
 
+def test_a_state_dict_fits_no_other_shape_that_packs_alike(reference):
+    narrow, wide = (nn.quantize(nn.Linear(width, 4), "int8") for width in (40, 64))
+    with pytest.raises(pt.ShapeError, match=r"\(0, 4, 40\), and got \(0, 4, 64\)"):
+        narrow.load_state_dict(wide.state_dict())
+
+
 @pytest.mark.parametrize("format", ["float16", "int8"])
 def test_a_dtype_is_that_of_the_results_and_leaves_the_packing(format, reference):
     model = nn.quantize(tied(), format)
@@ -217,6 +223,7 @@ def test_a_weight_out_of_range_is_named_and_nothing_changes(format, bad, referen
         (lambda: nn.quantize(nn.quantize(tied(), "int8"), "int4"), "not quantized yet"),
         (lambda: nn.quantize(normal(2, 2), "int8"), "takes a module"),
         (lambda: nn.QuantizedWeight(normal(8), "int8"), "rows and columns"),
+        (lambda: nn.QuantizedWeight(np.float16([[65504]]), "fp4"), "cannot hold a weight of 655"),
         (lambda: nn.QuantizedWeight([[1, 2]], "int8"), "only floats"),
         (lambda: nn.quantize(nn.Linear(4, 2), "int8")(normal(3, 5)), r"\(3, 5\) and .* \(2, 4\)"),
         (lambda: nn.quantize(tied(), "int8")([12]), "12 is out of range"),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from polytape._base.dtypes import float16, float32, kind
+from polytape._base.dtypes import finfo, float16, float32, kind
 from polytape._base.errors import ArgumentError, DTypeError, PolytapeError, ShapeError
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import as_integer, check_choice
@@ -58,14 +58,20 @@ class QuantizedWeight(Layer, Quantized):
         parts = [matrix] if self.group is None else pack(matrix, FORMATS[format], self.group)
         for name, part in zip((format, "scales"), parts, strict=False):
             self.register_buffer(name, asarray(part, device=device))
+        # It has no elements. Loading checks its shape, as padded rows cannot tell the weight's.
+        self.register_buffer("extent", asarray(np.zeros((0, *self.shape), bool), device=device))
 
     def _parts(self) -> list[Tensor]:
         context.watch(self, "_revision")
-        return list(self._own_tensors().values())
+        return [x for name, x in self._own_tensors().items() if name != "extent"]
 
     @property
     def device(self) -> Engine:
         return self._parts()[0].device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +81,10 @@ class QuantizedWeight(Layer, Quantized):
     def dequantize(self) -> Tensor:
         """The weight as a tensor. Under `jit`, it is not stored if just one kernel reads it."""
         return self._unpacked(self.dtype)
+
+    def numpy(self) -> np.ndarray:
+        """The unpacked weight, on the host."""
+        return self.dequantize().numpy()
 
     @property
     def T(self) -> Tensor:
@@ -94,8 +104,9 @@ def _check(format: str, group: int | None) -> None:
 def _within_range(matrix: np.ndarray, format: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrow = matrix.astype(float16 if format == HALF else float32, copy=False)
-    # The margin is for a scale that is rounded up.
-    if not np.abs(narrow).max() < (math.inf if format == HALF else 2.0**127):
+    # With a scale, a weight may be rounded up by a tenth, and must still fit its dtype.
+    largest = 0.9 * min(float(finfo(matrix.dtype).max), float(finfo(float32).max))
+    if not float(np.abs(narrow).max()) < (math.inf if format == HALF else largest):
         raise ArgumentError(f"{format} cannot hold a weight of {np.abs(matrix).max()}")
     return narrow
 
