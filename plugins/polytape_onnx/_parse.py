@@ -107,6 +107,8 @@ class Parser:
             with within(f"{proto.op_type} {name!r}"):
                 if missing := [x for x in proto.input if x not in defined]:
                     raise ModelError(f"nothing before it makes its input {missing[0]!r}")
+                if again := [x for x in proto.output if x and x in defined]:
+                    raise ModelError(f"something before it also makes {again[0]!r}")
                 subgraphs = {
                     attribute.name: self.graph(attribute.g, context, defined)
                     for attribute in proto.attribute

@@ -313,6 +313,7 @@ def test_a_shape_that_depends_on_much_data_is_refused(reference):
     [
         ("y = Relu(absent)", "nothing before it makes its input 'absent'"),
         ("z = Relu(x)", "nothing makes the output 'y'"),
+        ("y = Relu(x)\ny = Neg(x)", "also makes 'y'"),
         ("y = Relu(x, x)", "cannot have 2 inputs"),
         ("y = Relu<alpha = 1.0>(x)", "no attribute alpha"),
         ("y = Softmax<axis = 1.0>(x)", "no attribute axis of the type"),

@@ -12,6 +12,7 @@ import polytape as pt
 import polytape_onnx
 
 TOLERANCE = 1e-3
+pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters' own.
 
 
 def images(batch):
@@ -110,9 +111,16 @@ def largest_error(path, calls, engine):
     return np.max(errors)
 
 
-@pytest.mark.filterwarnings("ignore")  # The exporters' own.
-@pytest.mark.parametrize("how", EXPORTS)
+@pytest.mark.parametrize("how", ["opset23", "torchscript"])
 @pytest.mark.parametrize("name", MODELS)
+def test_another_form_of_export_matches_on_the_reference(name, how, reference, exported):
+    assert largest_error(exported(name, how), MODELS[name][1], reference) <= TOLERANCE
+
+
+# Opset 23 has an op for attention, which has kernels of its own.
+@pytest.mark.parametrize(
+    ("name", "how"), [*((name, "default") for name in MODELS), ("bert", "opset23")]
+)
 def test_an_export_matches_onnxruntime(name, how, engine, exported, record_property):
     error = largest_error(exported(name, how), MODELS[name][1], engine)
     record_property("error", error)
