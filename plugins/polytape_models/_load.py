@@ -25,7 +25,7 @@ def load(
     dtype: Any = "float32",
     quantize: str | None = None,
     group: int | None = 32,
-    device: pt.Engine | None = None,
+    device: pt.Engine | str | None = None,
 ) -> Any:
     """The model in a folder, or with a name on Hugging Face, frozen and in evaluation mode.
 
@@ -35,9 +35,8 @@ def load(
     name = dtype if isinstance(dtype, str) else pt.result_type(dtype).name
     if name not in _DTYPES:
         raise pt.DTypeError(f"a model computes in one of {', '.join(_DTYPES)}, not in {name!r}")
-    if not isinstance(device, pt.Engine | None):
-        raise pt.DTypeError(f"device is an engine, such as Engine({device!r})")
     engine = device or pt.current_engine()
+    engine = engine if isinstance(engine, pt.Engine) else pt.Engine(engine)
     # What is allocated on the host and never written takes no memory.
     with pt.Engine("reference", pool_bytes=0):
         if quantize is not None:  # Bad options are refused before anything is downloaded.

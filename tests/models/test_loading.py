@@ -166,6 +166,11 @@ def test_a_missing_extra_is_answered_with_its_line(monkeypatch):
     refused("someone/small", r"pip install '\.\[models\]'")
 
 
+def test_a_device_can_be_given_by_its_name(folder, reference):
+    with models.load(folder("gpt2"), device="cpu").device as engine:
+        assert engine is not reference and engine.device == reference.device
+
+
 def test_the_device_never_holds_unpacked_weights(folder):
     weights = weights_of("gpt2") | {"transformer.wte.weight": normal(20000, 16)}
     with pt.Engine("reference") as engine:
