@@ -35,15 +35,19 @@ def summary(path: Path) -> tuple[str, dict[str, Any]]:
     """What can be said of a model before its shapes are known, as text and as JSON."""
     with within(path):
         proto = read_model(path)
-        found = outline(proto, TensorReader(path))
-    ops = dict(Counter(node.op_type for node in proto.graph.node).most_common())
+        ops = dict(Counter(node.op_type for node in proto.graph.node).most_common())
+        nodes = f"nodes: {', '.join(f'{count} {name}' for name, count in ops.items())}"
+        try:
+            found = outline(proto, TensorReader(path))
+        except pt.UnsupportedError as error:
+            return f"{nodes}\n{error}", {"nodes": ops, "refused": str(error)}
     lines = [
         *(
             f"input {name!r}: {port}" + ", fixed by its value" * (name in found.fixed)
             for name, port in found.required.items()
         ),
         *(f"output {name!r}: {port}" for name, port in found.outputs.items()),
-        f"nodes: {', '.join(f'{count} {name}' for name, count in ops.items())}",
+        nodes,
         "To see its tape, pass --input NAME=FILE.npy or --shape NAME=1,2,3 for each open input.",
     ]
 

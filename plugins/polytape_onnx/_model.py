@@ -127,7 +127,13 @@ class Model:
                 f"{self._needed_by[name]} has a shape or a condition that depends on the data: on "
                 f"the {x.size} elements of the input {name!r}, where {_FIXED_ELEMENTS} is the most"
             )
-        return _Fixed(name, x.shape, x.dtype, np.asarray(x).tobytes())
+        try:
+            return _Fixed(name, x.shape, x.dtype, np.asarray(x).tobytes())
+        except pt.RecordingError:
+            raise pt.RecordingError(
+                f"{self._needed_by[name]} needs the value of the input {name!r}, which a jit "
+                "function does not have of its tensors: close over an array, or pass a tuple"
+            ) from None
 
 
 def load(

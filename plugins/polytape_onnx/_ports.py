@@ -56,7 +56,10 @@ class Port:
 
     def example(self, shape: tuple[Any, ...]) -> np.ndarray:
         """Zeros that stand for this input in a recording."""
-        return np.zeros(shape, self.dtype)
+        try:
+            return np.zeros(shape, self.dtype)
+        except (MemoryError, ValueError) as error:
+            raise pt.ShapeError(f"the input {self.name!r} cannot be {shape}: {error}") from None
 
     def _array(self, given: Any) -> np.ndarray:
         try:

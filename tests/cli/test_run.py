@@ -76,10 +76,20 @@ def test_inspect_summarizes_a_model_or_lists_its_tape(polytape):
     assert "state 'weight'" in polytape(f"inspect m.onnx {INPUTS}")
 
 
+def test_inspect_lists_the_ops_of_a_refused_model(polytape):
+    onnx.save(parse("g (float[2, 2] x) => (float y) { z = Relu(x) y = Det(z) }"), "d.onnx")
+    report = json.loads(polytape("inspect d.onnx --json"))
+    assert report["nodes"] == {"Relu": 1, "Det": 1} and "Det" in report["refused"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run m.onnx -i x=x.npy", "needs the value of 'shape'"),
+        ("run m.onnx -i x=x.npy", "needs the value of 'shape': pass --input"),
+        (f"run m.onnx {INPUTS} -o x.npy", "x.npy is not named as one"),
+        (f"convert m.onnx {INPUTS} -o m.onnx", "--output is a .tape file"),
+        ("convert t.tape", "would replace t.tape itself"),
+        (f"convert m.onnx --shape x={10**20},4", "the input 'x' cannot be"),
         (f"run m.onnx {INPUTS} -i z=x.npy", "no input 'z'"),
         ("run m.onnx -i x=shape.npy -i shape=shape.npy", "'x' is float32[batch, 4], and got int64"),
         ("run t.tape", "pass --input x=FILE.npy"),
@@ -108,7 +118,7 @@ def test_a_failure_is_one_line_and_writes_nothing(polytape, tmp_path, line, mess
     np.save("words.npy", np.array(["a"]))
     for whole, short in (("x.npy", "short.npy"), ("m.onnx", "short.onnx")):
         (tmp_path / short).write_bytes((tmp_path / whole).read_bytes()[:-20])
-    before = set(tmp_path.iterdir())
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     said = polytape(line)
     assert message in said and "Error: " in said and "\n" not in said
-    assert set(tmp_path.iterdir()) == before
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -190,6 +190,14 @@ def test_a_model_can_be_part_of_a_jit_function_and_ignores_autocast(engine):
         close(model(x=x)["y"], expected)
 
 
+def test_under_jit_a_fixed_input_is_host_data(reference):
+    model = polytape_onnx.load(parse(RESHAPE))
+    run = pt.jit(lambda x, shape: model(x=x, shape=shape))
+    assert [y.shape for y in run(normal(6), (2, 3)).values()] == [(2, 3)]
+    with pytest.raises(pt.RecordingError, match="needs the value of the input 'shape'"):
+        run(normal(6), np.array([2, 3]))
+
+
 def test_a_model_keeps_its_device(reference):
     model = heads(device="reference")
     assert model.engine is not reference and model(x=normal(1, 1, 8))["y"].device is model.engine

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from polytape._base.dtypes import Spec
-from polytape._base.errors import ArgumentError
+from polytape._base.errors import ArgumentError, TapeError
 from polytape._cli.arrays import InputOption, ShapeOption, examples, read_inputs, write_npz
 from polytape._cli.tapes import describe
 from polytape._engine.engine import Engine
@@ -31,8 +31,12 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a tape or a model once, and list its outputs or write them to a file."""
+    _check_output(output, ".npz", file)
     given, imported = read_inputs(inputs), takes_inputs(file)
-    tape = load(file, given if imported else None)
+    try:
+        tape = load(file, given if imported else None)
+    except TapeError as error:
+        raise TapeError(f"{error}: pass --input NAME=FILE.npy" if imported else error) from None
     # An importer has checked the names, and may have folded some inputs into the tape.
     if not imported and (extra := [name for name in given if name not in tape.arguments]):
         raise ArgumentError(f"{file} has no input {extra[0]!r}; it takes ({_arguments(tape)})")
@@ -69,6 +73,7 @@ def convert(
     """Write a model's tape, for inputs like the given ones where the model leaves shapes open."""
     given = examples(inputs, shapes)
     tape, output = load(file, given), output or Path(f"{file.stem}.tape")
+    _check_output(output, ".tape", file)
     tape.save(output)
     fixed = [name for name in given if name not in tape.arguments]
     if as_json:
@@ -78,6 +83,14 @@ def convert(
     typer.echo(f"Wrote {output}, which takes ({_arguments(tape)})")
     if fixed:
         typer.echo(f"It holds only for the given {', '.join(fixed)}")
+
+
+def _check_output(output: Path | None, suffix: str, source: Path) -> None:
+    """The suffix keeps a slip from replacing a model, its external data or an input."""
+    if output is not None and output.suffix.lower() != suffix:
+        raise ArgumentError(f"--output is a {suffix} file, and {output} is not named as one")
+    if output is not None and output.exists() and output.samefile(source):
+        raise ArgumentError(f"the output would replace {source} itself: pass another --output")
 
 
 def _arguments(tape: Tape) -> str:

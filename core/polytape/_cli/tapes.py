@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from polytape._base.errors import ArgumentError, TapeError
+from polytape._base.errors import ArgumentError, TapeError, UnsupportedError
 from polytape._cli.arrays import InputOption, ShapeOption, examples
 from polytape._engine.engine import Engine
 from polytape._engine.extensions import load, takes_inputs
@@ -30,7 +30,7 @@ def inspect(
     """Decode a tape. With --device, --source or --profile, compile it and list its kernels too."""
     try:
         tape = load(file, examples(inputs, shapes))
-    except TapeError:
+    except (TapeError, UnsupportedError):
         if takes_inputs(file) and (inputs or shapes or device or source or profile):
             raise
         found = next(filter(None, (show(file) for show in installed().found["inspectors"])), None)
