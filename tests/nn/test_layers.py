@@ -36,7 +36,7 @@ def layout(layer):
 def test_each_layer_has_a_case():
     containers = {"Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
     classes = {name for name in nn.__all__ if name[0].isupper()}
-    assert classes - LAYERS.keys() == {"Module", "Parameter", *containers}
+    assert classes - LAYERS.keys() == {"Module", "Parameter", "QuantizedWeight", *containers}
 
 
 @pytest.mark.parametrize("name", LAYERS)

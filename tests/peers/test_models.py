@@ -92,6 +92,23 @@ def test_random_weights_give_the_tokens_of_transformers(random_model, device):
     check_continuation(*random_model, device)
 
 
+@pytest.mark.parametrize(("format", "dtype"), [("fp8", "float32"), ("int4", "float16")])
+def test_random_quantized_weights_give_the_references_logits(
+    format, dtype, random_model, backend, caplog
+):
+    (folder, prompt, _), logits = random_model, []
+    with open_engine(backend, tune=None):
+        generator = models.Generator(models.load(folder, dtype=dtype, quantize=format))
+        for token in generator.generate(prompt, 3, top_k=40, seed=0, stop=()):
+            prompt = [*prompt, token]
+            logits.append(generator.logits.numpy())
+    with pt.Engine("reference"):
+        expected = models.load(folder, quantize=format)(prompt[:-1], only=slice(-3, None)).numpy()
+    allowed = 2e-3 if dtype == "float32" else 8 * np.finfo(dtype).eps * np.abs(expected).max()
+    assert np.abs(logits - expected).max() <= allowed
+    assert not [record for record in caplog.records if record.name == "polytape"]
+
+
 def resnet18(arrays, pictures):
     """In PyTorch's functions, by the keys that torchvision and timm share."""
     weights, f = {key: torch.tensor(x) for key, x in arrays.items()}, torch.nn.functional

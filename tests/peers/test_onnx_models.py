@@ -108,7 +108,7 @@ def largest_error(path, calls, engine):
         for ours, theirs in zip(found.values(), session.run(None, feeds), strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and theirs.std() > 0.1
             errors.append(abs(ours.numpy() - theirs).max())
-    return np.max(errors)
+    return float(np.max(errors))
 
 
 @pytest.mark.parametrize("how", ["opset23", "torchscript"])
