@@ -4,13 +4,14 @@ import pytest
 
 import polytape as pt
 import polytape_commands
+import polytape_models
 import polytape_onnx
 from polytape import nn, optim
 from tests.support import ROOT, code_of, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [pt, pt.fft, pt.random, nn, nn.functional, nn.init, nn.utils, optim, optim.lr_scheduler]
-MODULES += [polytape_commands, polytape_onnx, polytape_onnx.backend]
+MODULES += [polytape_commands, polytape_models, polytape_onnx, polytape_onnx.backend]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
