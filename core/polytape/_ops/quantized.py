@@ -203,7 +203,7 @@ def weight_samples(
 
 def _dequantize_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     for parts, attrs in weight_samples(rng, 5, 43):
-        yield op.Sample(attrs["format"], parts, attrs | {"dtype": dtype}, exact=True)
+        yield op.Sample(attrs["format"], parts, attrs | {"dtype": dtype}, exact=True, smooth=True)
 
 
 @op.composite(rule=dequantize_rule, reference=dequantize_reference, samples=_dequantize_samples)
