@@ -43,9 +43,7 @@ def op_cases(wanted: Callable[[str], bool]) -> Iterator[Case]:
                 yield from _cases_of(op, dtype, ids, wanted)
 
 
-def _cases_of(
-    op: Op, dtype: np.dtype, ids: dict[str, str], wanted: Callable[[str], bool]
-) -> list[Case]:
+def _cases_of(op: Op, dtype: str, ids: dict[str, str], wanted: Callable[[str], bool]) -> list[Case]:
     try:
         if not (samples := samples_of(op, dtype)):
             return []
@@ -70,14 +68,14 @@ class Trial:
     samples: list[Sample]
     main: bool = True
 
-    def modes(self, dtype: np.dtype) -> Iterator[str]:
+    def modes(self, dtype: str) -> Iterator[str]:
         yield from ("eager", "fused", "replayed")
         if self.main:
             yield "limited"
-        if self.main or (self.op.has_kernels and dtype.name in _LAYOUTS):
+        if self.main or (self.op.has_kernels and dtype in _LAYOUTS):
             yield "candidates"
         checkable = self.op.gradient_rule or (self.op.differentiable and self._smooth())
-        if dtype.name in ("float32", "complex64") and checkable:
+        if dtype in ("float32", "complex64") and checkable:
             yield "gradient"
 
     @property

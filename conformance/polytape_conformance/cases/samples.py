@@ -21,14 +21,15 @@ DTYPES = {
 }
 
 
-def dtypes_of(op: Op) -> list[np.dtype]:
-    return [getattr(pt, name) for kind in DTYPES if kind in op.kinds for name in DTYPES[kind]]
+def dtypes_of(op: Op) -> list[str]:
+    """By name, because bfloat16 takes a second to import and most selections have none."""
+    return [name for kind in DTYPES if kind in op.kinds for name in DTYPES[kind]]
 
 
-def samples_of(op: Op, dtype: np.dtype) -> list[Sample]:
+def samples_of(op: Op, dtype: str) -> list[Sample]:
     rng = np.random.default_rng(zlib.crc32(op.name.encode()))
     with np.errstate(all="ignore"):
-        return list(op.samples(rng, dtype)) if op.samples else []
+        return list(op.samples(rng, getattr(pt, dtype))) if op.samples else []
 
 
 def specs_of(op: Op, sample: Sample) -> list[Spec]:
