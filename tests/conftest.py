@@ -13,6 +13,8 @@ def pytest_configure(config):
     directory = tempfile.TemporaryDirectory()
     config.add_cleanup(directory.cleanup)
     os.environ.update(POLYTAPE_CACHE_DIR=directory.name, POLYTAPE_DEVICE="reference")
+    # There is a worker for each core, and BLAS's idle threads would spin on the others' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,10 @@ import os
 
 import pytest
 
+import polytape as pt
 from polytape_conformance import suite
+from polytape_conformance.cases.ops import Trial
+from polytape_conformance.cases.samples import samples_of
 from polytape_conformance.harness import Subject
 from tests.support import KERNEL_BACKENDS, open_engine
 
@@ -24,7 +27,7 @@ QUICK = [
     "/gather/ and fused and not 64",
     "/nextafter/ and replayed",
     "/matmul/float16 and not eager and not candidates",  # llvmpipe takes minutes over the tiles.
-    "/matmul/float32",
+    "/matmul/float32 and not candidates",  # These have a test of their own.
     "/sum/float32",
     "/attention/float32",
     "/stockham/complex64",
@@ -49,6 +52,15 @@ def test_the_backend_conforms(subject, case):
     if outcome.status == "skipped":
         pytest.skip(outcome.message)
     assert outcome.status == "passed", outcome.message
+
+
+def test_every_matmul_candidate_conforms(subject):
+    """WebGPU gets one sample at a time: llvmpipe takes minutes to build them side by side."""
+    (matmul,) = (op for op in pt.op.registered() if op.name == "matmul")
+    samples = samples_of(matmul, "float32")
+    apart = subject.engine().device.id.startswith("webgpu")
+    for together in [[sample] for sample in samples] if apart else [samples]:
+        Trial(matmul, together).candidates(subject)
 
 
 def test_the_reference_passes_every_case():
