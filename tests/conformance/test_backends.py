@@ -58,7 +58,7 @@ def test_every_matmul_candidate_conforms(subject):
     """WebGPU gets one sample at a time: llvmpipe takes minutes to build them side by side."""
     (matmul,) = (op for op in pt.op.registered() if op.name == "matmul")
     samples = samples_of(matmul, "float32")
-    apart = subject.engine().device.id.startswith("webgpu")
+    apart = subject.device == "webgpu"
     for together in [[sample] for sample in samples] if apart else [samples]:
         Trial(matmul, together).candidates(subject)
 
