@@ -3,66 +3,83 @@
 from __future__ import annotations
 
 import argparse
-import json
-import multiprocessing
+import importlib.util
+import os
+import platform
+import signal
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
 from pathlib import Path
 
-from benchmarks.contender import Results, run
+from benchmarks import tables
+from benchmarks.contender import CPU_PEER, PEERS, is_peer
+from benchmarks.pool import Job, Pool, Result
+from benchmarks.probes import PROBES, default_device
+from benchmarks.results import Run
+from benchmarks.stages import Stages
 from benchmarks.workloads import WORKLOADS
 
-PEERS = ("torch:eager", "torch:compiled", "jax", "tinygrad")
-WAYS = ("together", "apart")  # Three command buffers in one call, or in a call each.
+_NAMES = *WORKLOADS, *PROBES
+_HEADINGS = {
+    "times": "Microseconds a step",
+    "ratios": "Speed as a multiple of the best peer's, and its target",
+    "others": "Other targets",
+    "commands": "Command buffers",
+}
 
 
-def _run_alone(contender: str, names: list[str], shrink: int) -> Results:
-    """In a process of its own, so that none inherits another's memory or threads."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(run, contender, names, shrink).result()
-        except Exception as error:
-            return {name: {"error": f"{type(error).__name__}: {error}"} for name in names}
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(_NAMES)}; all by default")
+    add("--device", action="append", help="for Polytape; can be repeated")
+    add("--peers", help=f"'' or some of {','.join((*PEERS, CPU_PEER))}")
+    add("--commands", action="store_true", help="mlp-train as command buffers too")
+    add("--jobs", type=int, default=1, help="prepare so many at once; each is still timed alone")
+    add("--timeout", type=float, default=300, help="seconds for one contender on one workload")
+    add("--shrink", type=int, default=1, help="divide sizes, to try it on a CPU")
+    add("--json", type=Path, metavar="FILE")
+    options = parser.parse_intermixed_args()
+    options.names = list(dict.fromkeys(options.names or _NAMES))
+    if options.peers is None:
+        options.peers = ",".join(p for p in PEERS if importlib.util.find_spec(p.split(":")[0]))
+    options.peers = list(dict.fromkeys(filter(None, options.peers.split(","))))
+    for given, known in ((options.names, _NAMES), (options.peers, (*PEERS, CPU_PEER))):
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"unknown: {', '.join(unknown)}; there are {', '.join(known)}")
+    if not 1 <= options.shrink <= 128:
+        parser.error("--shrink is from 1 to 128")
+    if options.jobs < 1 or options.timeout <= 0:
+        parser.error("--jobs and --timeout are positive")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"there is no folder {options.json.parent}")
+    return options
 
 
-def _report(name: str, results: Results) -> None:
-    times = {who: found["microseconds"] for who, found in results.items() if "error" not in found}
-    best = min((time for who, time in times.items() if who in PEERS), default=None)
-    print(f"\n{name:<28}{'µs a step':>12}{'x best peer':>13}{'first call, s':>15}")
-    for who, found in results.items():
-        if who not in times:
-            print(f"  {who:<26}{found['error']}")
-            continue
-        found["speed_over_best_peer"] = best and best / times[who]
-        ratio = f"{best / times[who]:.2f}" if best else "-"
-        print(f"  {who:<26}{times[who]:>12.1f}{ratio:>13}{found['first_call_seconds']:>15.2f}")
+def _default_device(timeout: float) -> str:
+    """Asked in another process, so that this one never opens a driver."""
+    found: Result = {}
+    Pool(1, timeout).run([Job(default_device, (), found.update)])
+    return found.get("device") or sys.exit(found["error"])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--device", action="append", help="for Polytape; can be repeated")
-    parser.add_argument("--peers", default=",".join(PEERS), help="a comma-separated list, or ''")
-    parser.add_argument("--commands", action="store_true", help="mlp-train as command buffers too")
-    parser.add_argument("--shrink", type=int, default=1, help="divide sizes, to try it on a CPU")
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    options = parser.parse_intermixed_args()
-    names, peers = options.names or list(WORKLOADS), [p for p in options.peers.split(",") if p]
-    if unknown := {*names} - WORKLOADS.keys() | {*peers} - {*PEERS}:
-        parser.error(f"unknown: {', '.join(unknown)}; there are {', '.join((*WORKLOADS, *PEERS))}")
-    if not 1 <= options.shrink <= 128:
-        parser.error("--shrink is from 1 to 128")
-    ours = [f"polytape:{device}" for device in options.device or [""]]
-    found = {who: _run_alone(who, names, options.shrink) for who in (*ours, *peers)}
-    if options.commands and "mlp-train" in names:
-        ways = [f"commands:{way}:{device}" for device in options.device or [""] for way in WAYS]
-        found |= {who: _run_alone(who, ["mlp-train"], options.shrink) for who in ways}
-    results = {name: {who: x[name] for who, x in found.items() if name in x} for name in names}
-    for name in names:
-        _report(name, results[name])
-    if options.json:
-        options.json.write_text(json.dumps({"shrink": options.shrink, **results}, indent=2) + "\n")
-    sys.exit(any("error" in x for who in found.keys() - PEERS for x in found[who].values()))
+    options = _options()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    devices = list(dict.fromkeys(options.device or [_default_device(options.timeout)]))
+    host = f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}"
+    run = Run(devices, options.peers, options.shrink, options.jobs, host)
+    contenders = [*(f"polytape:{device}" for device in devices), *options.peers]
+    if options.commands:
+        contenders += [f"commands:{way}:{device}" for device in devices for way in tables.WAYS]
+    print(f"Polytape on {', '.join(devices)}; peers: {', '.join(run.peers) or 'none'}", flush=True)
+    with tempfile.TemporaryDirectory(prefix="polytape-benchmarks-") as folder:
+        Stages(run, Path(folder), options.timeout, options.json).measure(options.names, contenders)
+    for block, heading in _HEADINGS.items():
+        if table := tables.BLOCKS[block]([run]):
+            print(f"\n{heading}:\n\n{table}")
+    ours = [x for found in run.workloads.values() for who, x in found.items() if not is_peer(who)]
+    sys.exit(any("error" in x for x in (*ours, *run.probes.values())))
 
 
 if __name__ == "__main__":

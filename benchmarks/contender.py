@@ -1,89 +1,74 @@
-"""What a contender offers, and how it is checked and timed."""
+"""What a contender offers, and which workloads each has.
+
+A contender is named `family:variant`, such as `polytape:cuda` or `torch:eager`.
+"""
 
 from __future__ import annotations
 
 import importlib
-import statistics
-import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import CHECKED_ROWS, CHECKED_STEPS, WORKLOADS
+from benchmarks.turn import Turn
+from benchmarks.workloads import WORKLOADS, Workload
 
 Step = Callable[[], Any]
-Results = dict[str, dict[str, Any]]
 
-_WARM_UP_SECONDS = 2.0  # Under Vulkan, an idle GPU takes about a second to reach its full speed.
-_BATCHES = 9
-_BATCH_SECONDS = 0.05
-_TOLERANCE = 5e-5  # TF32 is near 3e-4, so it cannot pass as float32.
+PEERS = "torch:eager", "torch:compiled", "jax", "tinygrad"
+CPU_PEER = "torch:cpu"
+_IN_EVERY_PEER = "mlp-train", "matmul-f32", "fused-norm"
+# Where a peer's best setting depends on the card, both are run, and the faster one counts.
+_OTHER_SETTINGS = {
+    ("torch:eager", "cnn_train"): "channels-last",
+    ("torch:compiled", "cnn_train"): "channels-last",
+    ("torch:compiled", "decode"): "library-attention",
+}
 
 
-class Contender(Protocol):
-    """A workload's method takes its host arrays and gives one step, on inputs on the device."""
+class Contender:
+    """The method that a workload names takes its `Inputs`, and gives one step."""
 
     description: str
+    on_cpu: bool
+    warm_up_seconds = 0.25
 
-    def mlp_train(self, x: np.ndarray, labels: np.ndarray, *params: np.ndarray) -> Step: ...
+    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
+        self.workload = workload
 
-    def matmul_f32(self, a: np.ndarray, b: np.ndarray) -> Step: ...
+    def fetch(self, result: Any) -> np.ndarray:
+        raise NotImplementedError
 
-    def fused_norm(self, *arrays: np.ndarray) -> Step: ...
+    def wait(self, result: Any) -> None:
+        raise NotImplementedError
 
-    def fetch(self, result: Any) -> np.ndarray: ...
+    def weight(self, key: str) -> np.ndarray:
+        """The present value of one of the model's weights."""
+        raise NotImplementedError
 
-    def wait(self, result: Any) -> None: ...
-
-
-def measure(contender: Contender, name: str, shrink: int) -> dict[str, float]:
-    """Check the result, warm up, and take the median of batches of steps by the wall clock."""
-    workload = WORKLOADS[name]
-    inputs = workload.inputs(np.random.default_rng(0), shrink)
-    start = time.perf_counter()
-    step = getattr(contender, name.replace("-", "_"))(*(array.copy() for array in inputs))
-    found = contender.fetch(step())
-    first_call = time.perf_counter() - start
-    if workload.trains:
-        found = np.array([found, *(contender.fetch(step()) for _ in range(CHECKED_STEPS - 1))])
-    else:
-        found = found[CHECKED_ROWS]
-    expected = workload.expected(*inputs)
-    error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
-    if not error <= _TOLERANCE:
-        raise ArithmeticError(f"the result has a relative error of {error:.1e}")
-
-    def seconds(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            result = step()
-        contender.wait(result)
-        return (time.perf_counter() - start) / steps
-
-    steps, warm = 5, time.perf_counter() + _WARM_UP_SECONDS
-    while time.perf_counter() < warm:
-        steps = max(int(_BATCH_SECONDS / seconds(steps)), 5)
-    times = [seconds(steps) * 1e6 for _ in range(_BATCHES)]
-    return {
-        "microseconds": statistics.median(times),
-        "fastest": min(times),
-        "slowest": max(times),
-        "first_call_seconds": first_call,
-        "relative_error": error,
-    }
+    def figures(self) -> dict[str, int]:
+        """Whatever else it knows of the steps so far, such as their memory."""
+        return {}
 
 
-def run(contender: str, names: list[str], shrink: int) -> Results:
-    """Measure the workloads for `family:variant`, such as `torch:eager` or `polytape:cuda`."""
-    family, _, variant = contender.partition(":")
-    instance = getattr(importlib.import_module(f"benchmarks.with_{family}"), family.title())(
-        variant
-    )
-    results: Results = {}
-    for name in names:
-        try:
-            results[name] = {"with": instance.description, **measure(instance, name, shrink)}
-        except Exception as error:
-            results[name] = {"error": f"{type(error).__name__}: {error}"}
-    return results
+def open_contender(name: str, workload: Workload, turn: Turn) -> Contender:
+    family, _, variant = name.partition(":")
+    module = importlib.import_module(f"benchmarks.with_{family}")
+    return getattr(module, family.title())(variant, workload, turn)
+
+
+def is_peer(contender: str) -> bool:
+    return not contender.startswith(("polytape:", "commands:"))
+
+
+def entries(contender: str, name: str) -> list[str]:
+    """The contender once for each of its settings, or not at all if it lacks the workload."""
+    workload, family = WORKLOADS[name], contender.partition(":")[0]
+    has = {
+        "polytape": workload.libraries or contender.startswith("polytape:cuda"),
+        "commands": name == "mlp-train",
+        "torch": workload.libraries and not workload.quantize,
+    }.get(family, name.removesuffix("-odd") in _IN_EVERY_PEER)
+    other = _OTHER_SETTINGS.get((contender, workload.method))
+    return [contender, *([f"{contender}:{other}"] if other else [])] if has else []

@@ -8,24 +8,28 @@ import numpy as np
 
 import polytape as pt
 from benchmarks.contender import Step
+from benchmarks.inputs import Inputs
+from benchmarks.turn import Turn
 from benchmarks.with_polytape import Polytape
+from benchmarks.workloads import Workload
 from polytape_commands import CommandBuffer, Slot, run
 
 
 class Commands(Polytape):
-    def __init__(self, variant: str) -> None:
+    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
         way, _, device = variant.partition(":")
-        super().__init__(device)
+        super().__init__(device, workload, turn)
         self._together = way == "together"
 
-    def mlp_train(self, x: np.ndarray, labels: np.ndarray, *params: np.ndarray) -> Step:
+    def mlp_train(self, given: Inputs) -> Step:
+        x, labels, *params = given.arrays
         engine, layers = self._engine, len(params) // 2
         forward, backward, adam = CommandBuffer(), CommandBuffer(), CommandBuffer()
-        given = {"h0": x, "labels": labels, "losses": labels, "loss": 0}
-        given["shares"] = np.full(len(x), 1 / len(x))
+        named = {"h0": x, "labels": labels, "losses": labels, "loss": 0}
+        named["shares"] = np.full(len(x), 1 / len(x))
         for i, (weight, bias) in enumerate(zip(params[::2], params[1::2], strict=True)):
             for name, value in ((f"w{i}", weight.T), (f"b{i}", bias)):
-                given |= {name: value} | dict.fromkeys(
+                named |= {name: value} | dict.fromkeys(
                     (f"d{name}", f"m{name}", f"v{name}"), 0 * value
                 )
                 moments = f"m{name}", f"v{name}"
@@ -33,8 +37,8 @@ class Commands(Polytape):
                     name, f"d{name}", *moments, 1e-3, 0.9, 0.999, 1e-8, Slot("step", 1), 0.01
                 )
             outputs = (f"z{i}", f"dz{i}", f"h{i + 1}", f"dh{i + 1}")
-            given |= dict.fromkeys(outputs, np.zeros((len(x), len(bias))))
-        for name, array in given.items():
+            named |= dict.fromkeys(outputs, np.zeros((len(x), len(bias))))
+        for name, array in named.items():
             engine.load(name, np.asarray(array, np.float32))
 
         last = layers - 1
@@ -54,6 +58,7 @@ class Commands(Polytape):
                 backward.matmul(f"dz{i}", f"w{i}", f"dh{i}", False, True, 1, 0, False)
                 backward.relu_backward(f"z{i - 1}", f"dh{i}", f"dz{i - 1}")
         steps, loss = itertools.count(1), engine.tensor("loss")
+        self._stepping = True
 
         def step() -> pt.Tensor:
             adam.patch(step=next(steps))

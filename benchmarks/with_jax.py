@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.contender import Step
+from benchmarks.contender import Contender, Step
+from benchmarks.inputs import Inputs
+from benchmarks.turn import Turn
+from benchmarks.workloads import Workload
 
 
 def _loss(params: list[Any], x: Any, labels: Any) -> Any:
@@ -37,12 +40,15 @@ def _norm(x: Any, bias: Any, residual: Any, scale: Any, shift: Any) -> Any:
     return jax.nn.standardize(hidden, epsilon=1e-5) * scale + shift
 
 
-class Jax:
-    def __init__(self, variant: str) -> None:
+class Jax(Contender):
+    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
+        super().__init__(variant, workload, turn)
         jax.config.update("jax_default_matmul_precision", "highest")
         self.description = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+        self.on_cpu = jax.default_backend() == "cpu"
 
-    def mlp_train(self, x: np.ndarray, labels: np.ndarray, *params: np.ndarray) -> Step:
+    def mlp_train(self, given: Inputs) -> Step:
+        x, labels, *params = given.arrays
         moments = ([jnp.zeros_like(p) for p in params] for _ in range(2))
         state = ([jnp.array(p) for p in params], *moments, jnp.zeros((), jnp.float32))
         train, batch = jax.jit(_train, donate_argnums=0), (jnp.array(x), jnp.array(labels))
@@ -54,11 +60,11 @@ class Jax:
 
         return step
 
-    def matmul_f32(self, a: np.ndarray, b: np.ndarray) -> Step:
-        return functools.partial(jax.jit(jnp.matmul), jnp.array(a), jnp.array(b))
+    def matmul(self, given: Inputs) -> Step:
+        return functools.partial(jax.jit(jnp.matmul), *map(jnp.array, given.arrays))
 
-    def fused_norm(self, *arrays: np.ndarray) -> Step:
-        return functools.partial(jax.jit(_norm), *map(jnp.array, arrays))
+    def fused_norm(self, given: Inputs) -> Step:
+        return functools.partial(jax.jit(_norm), *map(jnp.array, given.arrays))
 
     def fetch(self, result: Any) -> np.ndarray:
         return np.asarray(result)

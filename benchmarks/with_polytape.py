@@ -3,57 +3,172 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import polytape as pt
-from benchmarks.contender import Step
-from benchmarks.workloads import LAYERS
+from benchmarks.contender import Contender, Step
+from benchmarks.inputs import CHROMA, DEVIATION, LUMA, MEAN, Inputs, cnn_model
+from benchmarks.turn import Turn
+from benchmarks.workloads import Workload
 from polytape import nn, optim
 from polytape.nn import functional as F
+from polytape_models import GPT2, Cache, GPT2Config, Llama, ResNet
+
+Loss = Callable[[pt.Tensor, pt.Tensor], pt.Tensor]
 
 
-class Polytape:
-    def __init__(self, device: str) -> None:
-        self._engine = pt.use(pt.Engine(device, strict=True))
+class Polytape(Contender):
+    def __init__(self, device: str, workload: Workload, turn: Turn) -> None:
+        super().__init__(device, workload, turn)
+        self._turn, self._stepping, self._figures = turn, False, dict[str, int]()
+        self._program: Callable[[], pt.Program] | None = None
+        self._engine = pt.use(pt.Engine(device, strict=True, wrap=self._adapted))
         info = self._engine.device
         self.description = f"Polytape {pt.__version__} on {info.name}, {info.driver}"
+        self.on_cpu = info.kind in ("software", "host")
+        if info.backend == "webgpu":  # Under Vulkan, an idle GPU takes a second to speed up.
+            self.warm_up_seconds = 1.25
 
-    def mlp_train(self, x: np.ndarray, labels: np.ndarray, *params: np.ndarray) -> Step:
-        layers = [m for sizes in itertools.pairwise(LAYERS) for m in (nn.Linear(*sizes), nn.ReLU())]
+    def mlp_train(self, given: Inputs) -> Step:
+        x, labels, *params = given.arrays
+        layers = [m for w in params[::2] for m in (nn.Linear(*w.shape[::-1]), nn.ReLU())]
         model = nn.Sequential(*layers[:-1])
         model.load_state_dict(dict(zip(model.state_dict(), params, strict=True)))
-        optimizer = optim.AdamW(model.parameters())
+        return self._bound(training(model, lambda x, y: F.cross_entropy(model(x), y)), x, labels)
 
-        def step(x: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
-            optimizer.zero_grad()
-            loss = F.cross_entropy(model(x), labels)
-            loss.backward()
-            optimizer.step()
-            return loss
+    def cnn_train(self, given: Inputs) -> Step:
+        model = self._loaded(cnn_model, given)
+        return self._bound(
+            training(model, lambda x, y: F.cross_entropy(model(x), y)), *given.arrays
+        )
 
-        return _bound(step, x, labels)
+    def gpt2_train(self, given: Inputs) -> Step:
+        model, half = self._loaded(GPT2, given), self.workload.autocast
 
-    def matmul_f32(self, a: np.ndarray, b: np.ndarray) -> Step:
-        return _bound(pt.matmul, a, b)
+        def loss(tokens: pt.Tensor, following: pt.Tensor) -> pt.Tensor:
+            with pt.autocast(half, enabled=half is not None):
+                return F.cross_entropy(model(tokens).reshape(-1, model.vocabulary), following)
 
-    def fused_norm(self, *arrays: np.ndarray) -> Step:
+        return self._bound(training(model, loss, lr=1e-4), *given.arrays)
+
+    def decode(self, given: Inputs) -> Step:
+        token, position, keys, values = given.arrays
+        model = self._loaded(GPT2 if isinstance(given.config, GPT2Config) else Llama, given)
+        cache = Cache(model, capacity=keys.shape[-2])
+        state = {f"keys_{i}": x for i, x in enumerate(keys)}
+        state |= {f"values_{i}": x for i, x in enumerate(values)}
+        cache.load_state_dict({**state, "position": position})
+
+        def step(token: pt.Tensor) -> tuple[pt.Tensor, pt.Tensor]:
+            logits = model(token, cache)
+            cache.position.assign(int(position))
+            return pt.argmax(logits, axis=-1), logits
+
+        return self._bound(step, token)
+
+    def resnet(self, given: Inputs) -> Step:
+        return self._bound(self._loaded(ResNet, given), *given.arrays)
+
+    def matmul(self, given: Inputs) -> Step:
+        return self._bound(pt.matmul, *given.arrays)
+
+    def fused_norm(self, given: Inputs) -> Step:
         def step(
             x: pt.Tensor, bias: pt.Tensor, residual: pt.Tensor, *affine: pt.Tensor
         ) -> pt.Tensor:
             hidden = F.gelu(x + bias, approximate="tanh") + residual
             return F.layer_norm(hidden, x.shape[-1:], affine[0], affine[1])
 
-        return _bound(step, *arrays)
+        return self._bound(step, *given.arrays)
+
+    def attention(self, given: Inputs) -> Step:
+        causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+        return self._bound(causal, *given.arrays)
+
+    def frames(self, given: Inputs) -> Step:
+        pinned = self._engine.pinned(given.arrays[0].shape, pt.uint8)
+        pinned[:] = given.arrays[0]
+        height, width = len(pinned) * 2 // 3, pinned.shape[1]
+        mean, deviation = (pt.asarray(x).reshape(3, 1, 1) for x in (MEAN, DEVIATION))
+
+        def step(nv12: pt.Tensor) -> pt.Tensor:
+            y = nv12[:height].astype(pt.float32).reshape(height // 2, 2, width // 2, 2)
+            uv = nv12[height:].astype(pt.float32).reshape(height // 2, 1, width // 2, 2) - 128
+            luma, u, v = LUMA * (y - 16), uv[..., :1], uv[..., 1:]
+            rgb = pt.stack([luma + of_u * u + of_v * v for of_u, of_v in CHROMA])
+            rgb = pt.clip(rgb, 0, 255).reshape(1, 3, height, width)
+            return (F.interpolate(rgb, given.config, mode="bilinear") - mean) / deviation
+
+        return self._jitted(step, pinned)
 
     def fetch(self, result: pt.Tensor) -> np.ndarray:
         return result.numpy()
 
-    def wait(self, result: pt.Tensor) -> None:
+    def wait(self, result: Any) -> None:
         self._engine.synchronize()
 
+    def weight(self, key: str) -> np.ndarray:
+        return dict(self._model.named_parameters())[key].numpy()
 
-def _bound(function: Callable[..., pt.Tensor], *arrays: np.ndarray) -> Step:
-    return functools.partial(pt.jit(function), *map(pt.asarray, arrays))
+    def figures(self) -> dict[str, int]:
+        figures = {**self._figures, "peak_bytes": self._engine.memory().peak_bytes}
+        if self._program is None:
+            return figures
+        kernels = self._program().kernels
+        if not (self.workload.libraries or all(kernel.source for kernel in kernels)):
+            raise RuntimeError("a library was called, where only Polytape's own kernels may be")
+        return {**figures, "launches": len(kernels)}
+
+    def _loaded(self, kind: Callable[[Any], nn.Module], given: Inputs) -> Any:
+        """Made on the host, so that the device holds nothing but the final weights."""
+        with pt.Engine("reference", pool_bytes=0):
+            model = nn.utils.skip_init(kind, given.config)
+            model.load_state_dict(given.weights, strict=False)
+            if self.workload.quantize:
+                nn.quantize(model, self.workload.quantize)
+            model.to(next(iter(given.weights.values())).dtype)
+            self._model = model.train(self.workload.trains).to(self._engine)
+        self._figures["weight_bytes"] = self._engine.memory().live_bytes
+        return model.requires_grad_(self.workload.trains)
+
+    def _bound(self, function: Callable[..., Any], *arrays: np.ndarray) -> Step:
+        return self._jitted(function, *map(pt.asarray, arrays))
+
+    def _jitted(self, function: Callable[..., Any], *arguments: Any) -> Step:
+        jitted, self._stepping = pt.jit(function), True
+        self._program = functools.partial(jitted.program, *arguments)
+        return functools.partial(jitted, *arguments)
+
+    def _adapted(self, device: Any) -> Any:
+        """Changed in place, since a proxy would add to the host's time in each step."""
+        if not self.workload.libraries:
+            device.plan_gemm = None
+        compile = device.compile
+
+        def compile_and_take_turn(*arguments: Any) -> Any:
+            self._turn.give()
+            kernels = compile(*arguments)
+            # The tuner is next, and times its candidates by the wall clock.
+            if self._stepping:
+                self._turn.take()
+            return kernels
+
+        if self._turn.shared:
+            device.compile = compile_and_take_turn
+        return device
+
+
+def training(model: nn.Module, loss_of: Loss, lr: float = 1e-3) -> Loss:
+    optimizer = optim.AdamW(model.parameters(), lr=lr)
+
+    def step(x: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(x, labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step

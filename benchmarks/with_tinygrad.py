@@ -11,14 +11,20 @@ import numpy as np
 from tinygrad import Context, Device, Tensor, TinyJit
 from tinygrad.nn.optim import AdamW
 
-from benchmarks.contender import Step
+from benchmarks.contender import Contender, Step
+from benchmarks.inputs import Inputs
+from benchmarks.turn import Turn
+from benchmarks.workloads import Workload
 
 
-class Tinygrad:
-    def __init__(self, variant: str) -> None:
+class Tinygrad(Contender):
+    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
+        super().__init__(variant, workload, turn)
         self.description = f"tinygrad {version('tinygrad')} on {Device.DEFAULT}"
+        self.on_cpu = Device.DEFAULT == "CPU"
 
-    def mlp_train(self, x: np.ndarray, labels: np.ndarray, *params: np.ndarray) -> Step:
+    def mlp_train(self, given: Inputs) -> Step:
+        x, labels, *params = given.arrays
         tensors = [Tensor(p).realize() for p in params]
         optimizer = AdamW(tensors, lr=1e-3, weight_decay=0.01)
 
@@ -33,14 +39,14 @@ class Tinygrad:
 
         return _bound(step, x, labels)
 
-    def matmul_f32(self, a: np.ndarray, b: np.ndarray) -> Step:
-        return _bound(lambda a, b: (a @ b).realize(), a, b)
+    def matmul(self, given: Inputs) -> Step:
+        return _bound(lambda a, b: (a @ b).realize(), *given.arrays)
 
-    def fused_norm(self, *arrays: np.ndarray) -> Step:
+    def fused_norm(self, given: Inputs) -> Step:
         def step(x: Any, bias: Any, residual: Any, scale: Any, shift: Any) -> Any:
             return (((x + bias).gelu() + residual).layernorm() * scale + shift).realize()
 
-        return _bound(step, *arrays)
+        return _bound(step, *given.arrays)
 
     def fetch(self, result: Any) -> np.ndarray:
         return result.numpy()

@@ -1,36 +1,197 @@
-"""The workloads in PyTorch: eager, or compiled whole and replayed as a CUDA graph."""
+"""The workloads in PyTorch.
+
+The modes are `eager`, `compiled` (whole, and replayed as a CUDA graph), `cpu` (eager, even if
+there is a GPU) and `plain` (the oracle, with nothing done for speed).
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.contender import Step
-from benchmarks.workloads import LAYERS
+from benchmarks import torch_models
+from benchmarks.contender import Contender, Step
+from benchmarks.inputs import CHROMA, DEVIATION, LUMA, MEAN, Inputs
+from benchmarks.turn import Turn
+from benchmarks.workloads import Workload
+from polytape_models import GPT2Config
 
 
-class Torch:
-    def __init__(self, mode: str) -> None:
-        self._compiled, self._gpu = mode == "compiled", torch.cuda.is_available()
-        self._device = "cuda" if self._gpu else "cpu"
-        torch.set_float32_matmul_precision("highest")
-        name = torch.cuda.get_device_name() if self._gpu else "the CPU"
+class Torch(Contender):
+    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
+        super().__init__(variant, workload, turn)
+        mode, _, self._setting = variant.partition(":")
+        self._compiled, self._plain = mode == "compiled", mode == "plain"
+        self.on_cpu = mode == "cpu" or not torch.cuda.is_available()
+        self._device = "cpu" if self.on_cpu else "cuda"
+        self._graphs = self._compiled and not self.on_cpu
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = not self._plain
+        torch.set_grad_enabled(workload.trains)
+        threads = f"the CPU, {torch.get_num_threads()} threads"
+        name = threads if self.on_cpu else torch.cuda.get_device_name()
         self.description = f"PyTorch {torch.__version__} on {name}"
+        torch.zeros(1, device=self._device)  # Opens the device, which no first call includes.
 
-    def mlp_train(self, x: np.ndarray, labels: np.ndarray, *params: np.ndarray) -> Step:
-        pairs = itertools.pairwise(LAYERS)
-        layers = [m for sizes in pairs for m in (torch.nn.Linear(*sizes), torch.nn.ReLU())]
-        model = torch.nn.Sequential(*layers[:-1]).to(self._device)
-        model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, params), strict=True)))
-        capturable = self._gpu and self._compiled
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=capturable)
-        forward = self._bound(lambda x, labels: F.cross_entropy(model(x), labels), x, labels)
+    def mlp_train(self, given: Inputs) -> Step:
+        x, labels, *params = map(self._tensor, given.arrays)
+
+        def loss(x: Any, labels: Any) -> Any:
+            for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
+                x = F.relu(F.linear(x, weight, bias))
+            return F.cross_entropy(F.linear(x, *params[-2:]), labels)
+
+        return self._training(self._bound(loss, x, labels), params)
+
+    def cnn_train(self, given: Inputs) -> Step:
+        last, stages = self._setting == "channels-last", len(given.config)
+        w = self._loaded(given, last)
+        x, labels = (self._tensor(array, last) for array in given.arrays)
+
+        def loss(x: Any, labels: Any) -> Any:
+            return F.cross_entropy(torch_models.cnn(w, x, stages), labels)
+
+        forward = self._bound(loss, x, labels, layout_optimization=last)
+        return self._training(forward, [p for key, p in w.items() if "running" not in key])
+
+    def gpt2_train(self, given: Inputs) -> Step:
+        w, layers, heads = self._loaded(given), given.config.n_layer, given.config.n_head
+        device, mixed = self._device, self.workload.autocast is not None
+        half = getattr(torch, self.workload.autocast or "bfloat16")
+        positions = self._tensor(np.arange(given.arrays[0].shape[1]))
+
+        def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        def loss(tokens: Any, following: Any) -> Any:
+            with torch.autocast(device, half, enabled=mixed, cache_enabled=False):
+                logits = torch_models.gpt2(w, tokens, positions, attend, layers, heads)
+                return F.cross_entropy(logits.flatten(0, 1), following)
+
+        return self._training(self._bound(loss, *map(self._tensor, given.arrays)), w.values(), 1e-4)
+
+    def decode(self, given: Inputs) -> Step:
+        token, position, *cached = given.arrays
+        keys, values = ([self._tensor(layer) for layer in x] for x in cached)
+        w, config, slots = self._loaded(given), given.config, cached[0].shape[-2]
+        numbers = self._tensor(np.arange(slots).reshape(1, 1, 1, slots))
+        if not (is_gpt2 := isinstance(config, GPT2Config)):
+            w |= torch_models.rotations(config, slots, keys[0])
+
+        def step(token: Any, positions: Any) -> tuple[Any, Any]:
+            mask = numbers <= positions
+
+            def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
+                keys[layer][:, :, positions] = k
+                values[layer][:, :, positions] = v
+                return F.scaled_dot_product_attention(
+                    q, keys[layer], values[layer], mask, enable_gqa=not is_gpt2
+                )
+
+            if is_gpt2:
+                logits = torch_models.gpt2(
+                    w, token, positions, attend, config.n_layer, config.n_head
+                )
+            else:
+                logits = torch_models.llama(w, token, positions, attend, config)
+            return logits.argmax(-1), logits
+
+        arguments = self._tensor(token), self._tensor(position.reshape(1))
+        bound = self._bound(step, *arguments, coordinate_descent_tuning=True)
+        if self._compiled and self._setting != "library-attention":
+            # Written out, attention over one query is fused and tuned with the rest.
+            bound = sdpa_kernel(SDPBackend.MATH)(bound)
+        return self._graphed(bound)
+
+    def resnet(self, given: Inputs) -> Step:
+        w, depths, last = self._loaded(given), given.config.depths, not self._plain
+        if not self._plain:
+            w = {key: _laid_out(x, last) for key, x in torch_models.fold_batch_norms(w).items()}
+        picture = self._tensor(given.arrays[0], last)
+        return self._graphed(self._bound(lambda x: torch_models.resnet(w, x, depths), picture))
+
+    def matmul(self, given: Inputs) -> Step:
+        return self._inference(lambda a, b: a @ b, given)
+
+    def fused_norm(self, given: Inputs) -> Step:
+        def step(x: Any, bias: Any, residual: Any, *affine: Any) -> Any:
+            hidden = F.gelu(x + bias, approximate="tanh") + residual
+            return F.layer_norm(hidden, x.shape[-1:], *affine)
+
+        return self._inference(step, given)
+
+    def attention(self, given: Inputs) -> Step:
+        return self._inference(
+            lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), given
+        )
+
+    def frames(self, given: Inputs) -> Step:
+        host, size = torch.from_numpy(given.arrays[0]), given.config
+        host = host if self.on_cpu else host.pin_memory()
+        uploaded = torch.empty(host.shape, dtype=host.dtype, device=self._device)
+        height, width = len(host) * 2 // 3, host.shape[1]
+        mean, deviation = (
+            torch.tensor(x, device=self._device).reshape(3, 1, 1) for x in (MEAN, DEVIATION)
+        )
+
+        def convert(nv12: Any) -> Any:
+            y = nv12[:height].float().reshape(height // 2, 2, width // 2, 2)
+            uv = nv12[height:].float().reshape(height // 2, 1, width // 2, 2) - 128
+            luma, u, v = LUMA * (y - 16), uv[..., :1], uv[..., 1:]
+            rgb = torch.stack([luma + (of_u * u + of_v * v) for of_u, of_v in CHROMA])
+            rgb = rgb.clamp(0, 255).reshape(1, 3, height, width)
+            return (F.interpolate(rgb, size, mode="bilinear") - mean) / deviation
+
+        converted = self._bound(convert, uploaded)
+
+        def step() -> Any:
+            uploaded.copy_(host, non_blocking=True)
+            return converted()
+
+        return self._graphed(step)
+
+    def fetch(self, result: Any) -> np.ndarray:
+        return result.detach().cpu().numpy()
+
+    def wait(self, result: Any) -> None:
+        if not self.on_cpu:
+            torch.cuda.synchronize()
+
+    def weight(self, key: str) -> np.ndarray:
+        return self.fetch(self._weights[key])
+
+    def figures(self) -> dict[str, int]:
+        return {} if self.on_cpu else {"peak_bytes": torch.cuda.max_memory_allocated()}
+
+    def _tensor(self, array: np.ndarray, channels_last: bool = False) -> Any:
+        return _laid_out(torch.from_numpy(array).to(self._device, copy=True), channels_last)
+
+    def _loaded(self, given: Inputs, channels_last: bool = False) -> torch_models.Weights:
+        self._weights = {key: self._tensor(x, channels_last) for key, x in given.weights.items()}
+        return self._weights
+
+    def _bound(self, function: Callable[..., Any], *tensors: Any, **options: bool) -> Step:
+        if self._compiled:
+            from torch._inductor import config
+
+            # Some are read while tracing, before those that are given to `compile` take effect.
+            for name, value in options.items():
+                setattr(config, name, value)
+            function = torch.compile(function, fullgraph=True, dynamic=False)
+        return functools.partial(function, *tensors)
+
+    def _inference(self, function: Callable[..., Any], given: Inputs) -> Step:
+        return self._graphed(self._bound(function, *map(self._tensor, given.arrays)))
+
+    def _training(self, forward: Step, weights: Iterable[Any], lr: float = 1e-3) -> Step:
+        params = [weight.requires_grad_() for weight in weights]
+        optimizer = torch.optim.AdamW(params, lr, fused=not self._plain, capturable=self._graphs)
 
         def step() -> Any:
             optimizer.zero_grad()
@@ -41,31 +202,9 @@ class Torch:
 
         return self._graphed(step)
 
-    def matmul_f32(self, a: np.ndarray, b: np.ndarray) -> Step:
-        return self._graphed(self._bound(lambda a, b: a @ b, a, b))
-
-    def fused_norm(self, *arrays: np.ndarray) -> Step:
-        def step(x: Any, bias: Any, residual: Any, *affine: Any) -> Any:
-            hidden = F.gelu(x + bias, approximate="tanh") + residual
-            return F.layer_norm(hidden, x.shape[-1:], *affine)
-
-        return self._graphed(self._bound(step, *arrays))
-
-    def fetch(self, result: Any) -> np.ndarray:
-        return result.cpu().numpy()
-
-    def wait(self, result: Any) -> None:
-        if self._gpu:
-            torch.cuda.synchronize()
-
-    def _bound(self, function: Callable[..., Any], *arrays: np.ndarray) -> Step:
-        if self._compiled:
-            function = torch.compile(function, fullgraph=True, dynamic=False)
-        return functools.partial(function, *(torch.from_numpy(a).to(self._device) for a in arrays))
-
     def _graphed(self, step: Step) -> Step:
         """The first three steps run on a side stream, as a capture needs; the rest are replays."""
-        if not (self._compiled and self._gpu):
+        if not self._graphs:
             return step
         side, graph, calls, result = torch.cuda.Stream(), torch.cuda.CUDAGraph(), 0, None
 
@@ -79,9 +218,14 @@ class Torch:
                 torch.cuda.synchronize()
                 return result
             if calls == 4:
+                torch.cuda.reset_peak_memory_stats()  # Its tuners' scratch is not the step's.
                 with torch.cuda.graph(graph):
                     result = step()
             graph.replay()
             return result
 
         return replay
+
+
+def _laid_out(x: Any, channels_last: bool) -> Any:
+    return x.contiguous(memory_format=torch.channels_last) if channels_last and x.ndim == 4 else x

@@ -1,92 +1,83 @@
-"""The workloads' inputs and right answers, which all contenders share."""
+"""The table of workloads, which all contenders share."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-Arrays = list[np.ndarray]
-LAYERS = (784, 256, 128, 10)
-CHECKED_STEPS = 5
-CHECKED_ROWS = slice(None, None, 61)
+from benchmarks import answers, inputs
+from benchmarks.inputs import Inputs
+
+_SINGLE = 5e-5  # TF32 is near 3e-4, so it cannot pass as float32.
+_HALF = 1e-3  # Rounding the result costs 2e-4, and summing in float16 several times this.
+_HALF_MODEL = 6e-3
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`expected` gives, in float64, the first steps' losses or a sample of the result's rows."""
+    """A tolerance bounds the norm of the error over that of the right answer."""
 
-    inputs: Callable[[np.random.Generator, int], Arrays]
-    expected: Callable[..., np.ndarray]
-    trains: bool = False
+    method: str  # Of a contender, which makes the step.
+    inputs: Callable[[np.random.Generator, int], Inputs]
+    tolerance: float
+    answer: Callable[[Inputs], np.ndarray] | None = None  # Without one, an oracle is run.
+    autocast: str | None = None
+    quantize: str | None = None
+    libraries: bool = True  # Whether Polytape may call a vendor's matmul.
+    same_as: str | None = None  # The workload whose inputs, answer and peers it shares.
+    watched: str | None = None  # A weight whose change is checked, as well as the losses.
+    slow: bool = False  # To compile.
+    large: bool = False  # So much device memory that few can be prepared at once.
 
-
-def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return rng.standard_normal(shape, np.float32)
-
-
-def _mlp_inputs(rng: np.random.Generator, shrink: int) -> Arrays:
-    """A batch and its labels, then a weight and a bias for each layer."""
-    arrays = [_normal(rng, 128 // shrink, LAYERS[0]), rng.integers(LAYERS[-1], size=128 // shrink)]
-    for before, after in itertools.pairwise(LAYERS):
-        arrays += [
-            _normal(rng, *shape) / math.sqrt(before) for shape in ((after, before), (after,))
-        ]
-    return arrays
+    @property
+    def trains(self) -> bool:
+        return self.method.endswith("_train")
 
 
-def _mlp_losses(x: np.ndarray, labels: np.ndarray, *initial: np.ndarray) -> np.ndarray:
-    params = [p.astype(np.float64) for p in initial]
-    means, squares = ([np.zeros_like(p) for p in params] for _ in range(2))
-    hot, losses = np.eye(LAYERS[-1])[labels], []
-    for step in range(1, CHECKED_STEPS + 1):
-        seen = [x]
-        for weight, bias in zip(params[::2], params[1::2], strict=True):
-            scores = seen[-1] @ weight.T + bias
-            seen.append(np.maximum(scores, 0))
-        chances = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
-        losses.append(-np.log((chances * hot).sum(1)).mean())
-        back, grads = (chances - hot) / len(x), list[np.ndarray]()
-        for weight, given in zip(params[-2::-2], seen[-2::-1], strict=True):
-            grads[:0] = back.T @ given, back.sum(0)
-            back = back @ weight * (given > 0)
-        for p, g, mean, square in zip(params, grads, means, squares, strict=True):
-            mean += 0.1 * (g - mean)
-            square += 0.001 * (g * g - square)
-            spread = np.sqrt(square / (1 - 0.999**step)) + 1e-8
-            p -= 1e-3 * (0.01 * p + mean / (1 - 0.9**step) / spread)
-    return np.array(losses)
+def _mlp(*layers: int, batch: int) -> Workload:
+    return Workload("mlp_train", partial(inputs.mlp, layers, batch), _SINGLE, answers.mlp_losses)
 
 
-def _matmul_inputs(rng: np.random.Generator, shrink: int) -> Arrays:
-    return [_normal(rng, 4096 // shrink, 4096 // shrink) for _ in range(2)]
+def _matmul(m: int, k: int, n: int, dtype: str = "float32") -> Workload:
+    tolerance = _SINGLE if dtype == "float32" else _HALF
+    return Workload("matmul", partial(inputs.matmul, (m, k, n), dtype), tolerance, answers.matmul)
 
 
-def _norm_inputs(rng: np.random.Generator, shrink: int) -> Arrays:
-    """x, its bias, the residual, and the norm's own weight and bias."""
-    rows, width = 16384 // shrink, 4096 // shrink
-    return [
-        _normal(rng, *shape)
-        for shape in ((rows, width), (width,), (rows, width), (width,), (width,))
-    ]
+def _norm(rows: int, width: int) -> Workload:
+    return Workload("fused_norm", partial(inputs.norm, rows, width), _SINGLE, answers.norm)
 
 
-def _norm_rows(
-    x: np.ndarray, bias: np.ndarray, residual: np.ndarray, scale: np.ndarray, shift: np.ndarray
-) -> np.ndarray:
-    t = x[CHECKED_ROWS].astype(np.float64) + bias
-    h = (
-        t * (1 + np.tanh(math.sqrt(2 / math.pi) * (t + 0.044715 * t**3))) / 2
-        + residual[CHECKED_ROWS]
-    )
-    return (h - h.mean(1, keepdims=True)) / np.sqrt(h.var(1, keepdims=True) + 1e-5) * scale + shift
-
+_DECODE = Workload("decode", inputs.gpt2_token, _HALF_MODEL, slow=True)
 
 WORKLOADS = {
-    "mlp-train": Workload(_mlp_inputs, _mlp_losses, trains=True),
-    "matmul-f32": Workload(_matmul_inputs, lambda a, b: a[CHECKED_ROWS].astype(np.float64) @ b),
-    "fused-norm": Workload(_norm_inputs, _norm_rows),
+    "mlp-train": _mlp(784, 256, 128, 10, batch=128),
+    # Adam turns the rounding of a gradient near zero into a whole step.
+    "cnn-train": Workload("cnn_train", inputs.cnn, 2e-4),
+    # The loss hardly shows a wrong gradient, but that of the first block has passed all others.
+    "gpt2-train": Workload(
+        "gpt2_train",
+        inputs.gpt2_batch,
+        5e-3,
+        autocast="bfloat16",
+        watched="h.0.attn.c_attn.weight",
+        slow=True,
+        large=True,
+    ),
+    "gpt2-decode": _DECODE,
+    "resnet18": Workload("resnet", inputs.resnet18, _HALF_MODEL, slow=True),
+    "matmul-f32": _matmul(4096, 4096, 4096),
+    "matmul-f32-own": replace(_matmul(4096, 4096, 4096), libraries=False, same_as="matmul-f32"),
+    "matmul-f16": _matmul(4096, 4096, 4096, "float16"),
+    "fused-norm": _norm(16384, 4096),
+    "attention": Workload("attention", inputs.attention, 2 * _HALF, answers.attention),
+    "frames": Workload("frames", inputs.frame, _SINGLE, answers.frame),
+    "mlp-train-odd": _mlp(300, 500, 70, 7, batch=100),
+    "matmul-f32-odd": _matmul(3000, 1000, 5000),
+    "fused-norm-odd": _norm(10000, 1000),
+    "smollm2-decode": replace(_DECODE, inputs=inputs.smollm2_token),
+    "gpt2-decode-int8": replace(_DECODE, quantize="int8"),
+    "gpt2-decode-int4": replace(_DECODE, quantize="int4"),
 }

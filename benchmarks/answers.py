@@ -1,0 +1,77 @@
+"""The right answers that are cheap to compute with NumPy, in float64."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from benchmarks.inputs import CHROMA, DEVIATION, LUMA, MEAN, Inputs
+
+CHECKED_STEPS = 5  # Enough to get past a peer's warm-up and into its CUDA graph.
+
+
+def checked_rows(x: np.ndarray) -> np.ndarray:
+    """All of the rows or, of many, a sample that has the last and favours no place in a tile."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows[:: -61 if len(rows) > 2048 else 1].astype(np.float64)
+
+
+def mlp_losses(given: Inputs) -> np.ndarray:
+    x, labels, *initial = given.arrays
+    params = [p.astype(np.float64) for p in initial]
+    means, squares = ([np.zeros_like(p) for p in params] for _ in range(2))
+    hot, losses = np.eye(len(params[-1]))[labels], []
+    for step in range(1, CHECKED_STEPS + 1):
+        seen = [x]
+        for weight, bias in zip(params[::2], params[1::2], strict=True):
+            scores = seen[-1] @ weight.T + bias
+            seen.append(np.maximum(scores, 0))
+        chances = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+        losses.append(-np.log((chances * hot).sum(1)).mean())
+        back, grads = (chances - hot) / len(x), list[np.ndarray]()
+        for weight, fed in zip(params[-2::-2], seen[-2::-1], strict=True):
+            grads[:0] = back.T @ fed, back.sum(0)
+            back = back @ weight * (fed > 0)
+        for p, g, mean, square in zip(params, grads, means, squares, strict=True):
+            mean += 0.1 * (g - mean)
+            square += 0.001 * (g * g - square)
+            spread = np.sqrt(square / (1 - 0.999**step)) + 1e-8
+            p -= 1e-3 * (0.01 * p + mean / (1 - 0.9**step) / spread)
+    return np.array(losses)
+
+
+def matmul(given: Inputs) -> np.ndarray:
+    a, b = given.arrays
+    return checked_rows(a) @ b.astype(np.float64)
+
+
+def norm(given: Inputs) -> np.ndarray:
+    x, bias, residual, scale, shift = given.arrays
+    t = checked_rows(x) + bias
+    h = t * (1 + np.tanh(math.sqrt(2 / math.pi) * (t + 0.044715 * t**3))) / 2
+    h += checked_rows(residual)
+    return (h - h.mean(1, keepdims=True)) / np.sqrt(h.var(1, keepdims=True) + 1e-5) * scale + shift
+
+
+def attention(given: Inputs) -> np.ndarray:
+    q, k, v = (x.astype(np.float64).reshape(-1, *x.shape[2:]) for x in given.arrays)
+    heads, length, depth = q.shape
+    rows = []
+    for number in checked_rows(np.arange(heads * length)[:, None]).ravel():
+        head, last = divmod(int(number), length)
+        shares = np.exp(k[head, : last + 1] @ q[head, last] / math.sqrt(depth))
+        rows.append(shares @ v[head, : last + 1] / shares.sum())
+    return np.array(rows)
+
+
+def frame(given: Inputs) -> np.ndarray:
+    nv12 = given.arrays[0].astype(np.float64)
+    height = len(nv12) * 2 // 3
+    chroma = nv12[height:].reshape(height // 2, -1, 2).repeat(2, 0).repeat(2, 1) - 128
+    rgb = np.clip(LUMA * (nv12[:height, :, None] - 16) + chroma @ np.transpose(CHROMA), 0, 255)
+    for size in given.config:
+        centres = (np.arange(size) + 0.5) * len(rgb) / size - 0.5
+        below, share = centres.astype(int), centres[:, None, None] % 1
+        rgb = (rgb[below] * (1 - share) + rgb[below + 1] * share).swapaxes(0, 1)
+    return checked_rows(np.moveaxis((rgb - MEAN) / DEVIATION, 2, 0))

@@ -1,0 +1,60 @@
+"""What is observed of a contender's first steps, and how it is held against the right answer."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.answers import CHECKED_STEPS, checked_rows
+from benchmarks.contender import Contender, Step
+from benchmarks.inputs import Inputs
+
+# Adam's steps are near the sign of the gradient, so rounding moves them far more than the loss.
+_CHANGE_TOLERANCE = 0.15
+
+
+class Observed(NamedTuple):
+    """The losses or a sample of the last result, and the change of the watched weight."""
+
+    values: np.ndarray
+    change: np.ndarray | None = None
+
+
+def observe(contender: Contender, given: Inputs, step: Step, first: object) -> Observed:
+    """`first` is the result of the one step that has been run."""
+    workload = contender.workload
+    if workload.trains:
+        losses = [float(contender.fetch(first))]
+        losses += [float(contender.fetch(step())) for _ in range(CHECKED_STEPS - 1)]
+        key = workload.watched
+        change = contender.weight(key) - given.weights[key] if key else None
+        return Observed(np.array(losses), change)
+    for _ in range(CHECKED_STEPS - 1):
+        result = step()
+    token, result = result if isinstance(result, tuple) else (None, result)
+    values = contender.fetch(result)
+    if not np.isfinite(values).all():
+        raise ArithmeticError("the result is not finite")
+    if token is not None and values.flat[contender.fetch(token).item()] != values.max():
+        raise ArithmeticError("the token is not that of the largest logit")
+    return Observed(checked_rows(values))
+
+
+def check(found: Observed, expected: Observed, tolerance: float) -> dict[str, float]:
+    errors = {"relative_error": _error("the result", found.values, expected.values, tolerance)}
+    if found.change is not None and expected.change is not None:
+        errors["change_error"] = _error(
+            "the weight's change", found.change, expected.change, _CHANGE_TOLERANCE
+        )
+    return errors
+
+
+def _error(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> float:
+    if found.shape != expected.shape:
+        raise ArithmeticError(f"{what} has the shape {found.shape}, and not {expected.shape}")
+    # BLAS's threads would go on spinning into the timing.
+    error = float(np.sqrt(np.square(found - expected).sum() / np.square(expected).sum()))
+    if not error <= tolerance:
+        raise ArithmeticError(f"{what} has a relative error of {error:.1e}, above {tolerance:.1e}")
+    return error

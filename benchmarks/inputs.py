@@ -1,0 +1,158 @@
+"""The workloads' seeded inputs. `shrink` divides the sizes, for a trial on a CPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+import polytape as pt
+from polytape import nn
+from polytape_models import GPT2, GPT2Config, Llama, LlamaConfig, ResNet, ResNetConfig
+
+# BT.709 in the limited range, and ImageNet's statistics on a scale of 0 to 255.
+LUMA = 1.164384
+CHROMA = (0.0, 1.792741), (-0.213249, -0.532909), (2.112402, 0.0)
+MEAN, DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`weights` has the keys of a state dict, and `config` is whatever else describes the step."""
+
+    arrays: list[np.ndarray]
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    config: Any = None
+
+
+def mlp(layers: tuple[int, ...], batch: int, rng: Generator, shrink: int) -> Inputs:
+    """A batch and its labels, then a weight and a bias for each layer."""
+    batch = max(batch // shrink, 2)
+    arrays = [_normal(rng, batch, layers[0]), rng.integers(layers[-1], size=batch)]
+    for before, after in itertools.pairwise(layers):
+        arrays += [_normal(rng, *s) / math.sqrt(before) for s in ((after, before), (after,))]
+    return Inputs(arrays)
+
+
+def matmul(sizes: tuple[int, int, int], dtype: str, rng: Generator, shrink: int) -> Inputs:
+    m, k, n = (size // shrink for size in sizes)
+    return Inputs([_normal(rng, *shape).astype(dtype) for shape in ((m, k), (k, n))])
+
+
+def norm(rows: int, width: int, rng: Generator, shrink: int) -> Inputs:
+    """x, its bias, the residual, and the norm's own weight and bias."""
+    whole, row = (rows // shrink, width // shrink), (width // shrink,)
+    return Inputs([_normal(rng, *shape) for shape in (whole, row, whole, row, row)])
+
+
+def attention(rng: Generator, shrink: int) -> Inputs:
+    shape = max(8 // shrink, 2), max(12 // shrink, 2), 1024 // shrink, 64
+    return Inputs([_normal(rng, *shape).astype(np.float16) for _ in range(3)])
+
+
+def frame(rng: Generator, shrink: int) -> Inputs:
+    """NV12: the rows of luma, then half as many of interleaved U and V. `config` is the size."""
+    height, width = 180 // shrink * 2, 320 // shrink * 2
+    nv12 = rng.integers(256, size=(height * 9 // 2, width * 3), dtype=np.uint8)
+    return Inputs([nv12], config=(height, width))
+
+
+def cnn_model(channels: tuple[int, ...]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise((3, *channels)):
+        convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], 10)
+    return nn.Sequential(*layers, *head)
+
+
+def cnn(rng: Generator, shrink: int) -> Inputs:
+    batch, channels = max(128 // shrink, 4), tuple(max(c // shrink, 4) for c in (32, 64, 128))
+    arrays = [_normal(rng, batch, 3, 32, 32), rng.integers(10, size=batch)]
+    return Inputs(arrays, _weights(rng, cnn_model, channels, np.float32), channels)
+
+
+def resnet18(rng: Generator, shrink: int) -> Inputs:
+    widths, side = tuple(max(w // shrink, 8) for w in (64, 128, 256, 512)), max(224 // shrink, 32)
+    config = ResNetConfig(widths=widths, stem=widths[0])
+    picture = _normal(rng, 1, 3, side, side).astype(np.float16)
+    return Inputs([picture], _weights(rng, ResNet, config, np.float16), config)
+
+
+def gpt2_batch(rng: Generator, shrink: int) -> Inputs:
+    """Tokens, and the token that follows each."""
+    config = _gpt2_config(shrink)
+    text = rng.integers(config.vocab_size, size=(max(8 // shrink, 2), config.n_positions + 1))
+    arrays = [text[:, :-1].copy(), text[:, 1:].flatten()]
+    return Inputs(arrays, _weights(rng, GPT2, config, np.float32), config)
+
+
+def gpt2_token(rng: Generator, shrink: int) -> Inputs:
+    config = _gpt2_config(shrink)
+    arrays = _decoding(rng, shrink, config.vocab_size, config.n_layer, config.n_head)
+    return Inputs(arrays, _weights(rng, GPT2, config, np.float16), config)
+
+
+def smollm2_token(rng: Generator, shrink: int) -> Inputs:
+    layers, shared_heads = max(30 // shrink, 2), max(3 // shrink, 1)
+    config = LlamaConfig(
+        vocab_size=49152 // shrink,
+        hidden_size=192 * shared_heads,
+        intermediate_size=512 * shared_heads,
+        num_hidden_layers=layers,
+        num_attention_heads=3 * shared_heads,
+        num_key_value_heads=shared_heads,
+        max_position_embeddings=8192,
+        rms_norm_eps=1e-5,
+        rope_theta=100000.0,
+        tie_word_embeddings=True,
+    )
+    arrays = _decoding(rng, shrink, config.vocab_size, layers, shared_heads)
+    return Inputs(arrays, _weights(rng, Llama, config, np.float16), config)
+
+
+def _gpt2_config(shrink: int) -> GPT2Config:
+    count = max(12 // shrink, 2)
+    return GPT2Config(
+        vocab_size=50304 // shrink,
+        n_positions=1024 // shrink,
+        n_embd=64 * count,
+        n_layer=count,
+        n_head=count,
+    )
+
+
+def _decoding(
+    rng: Generator, shrink: int, vocabulary: int, layers: int, heads: int
+) -> list[np.ndarray]:
+    """A token, its position, and each layer's keys and values.
+
+    The slots beyond the position are filled too, so that reading one shows in the logits.
+    """
+    slots = 1024 // shrink
+    cached = [_normal(rng, layers, 1, heads, slots, 64).astype(np.float16) for _ in range(2)]
+    return [rng.integers(vocabulary, size=(1, 1)), np.array(slots // 4), *cached]
+
+
+def _weights(
+    rng: Generator, model: Callable[[Any], nn.Module], config: Any, dtype: Any
+) -> dict[str, np.ndarray]:
+    """Scaled so that activations stay near 1. No bias is 0 and no gain 1, so each is checked."""
+    with pt.Engine("reference", pool_bytes=0):
+        shapes = {k: x.shape for k, x in nn.utils.skip_init(model, config).state_dict().items()}
+
+    def draw(key: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) > 1:
+            return _normal(rng, *shape) / math.sqrt(math.prod(shape[1:]))
+        return 0.1 * _normal(rng, *shape) + key.endswith(("weight", "running_var"))
+
+    return {key: draw(key, s).astype(dtype, copy=False) for key, s in shapes.items() if s}
+
+
+def _normal(rng: Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)

@@ -1,0 +1,64 @@
+"""One contender on one workload: the first call, the check, and then the timing."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks import problems
+from benchmarks.checks import check, observe
+from benchmarks.contender import Contender, Step, open_contender
+from benchmarks.pool import Result
+from benchmarks.turn import Turn
+from benchmarks.workloads import WORKLOADS
+
+BATCHES = 7
+_BATCH_SECONDS = 0.05
+_LONGEST_BATCH_SECONDS = 0.2
+_FEWEST_STEPS = 5  # In a batch, so that its one wait counts for little.
+
+
+def measure(who: str, name: str, folder: Path, turn: Turn) -> Result:
+    contender = open_contender(who, WORKLOADS[name], turn)
+    step, result = checked_step(contender, problems.read(name, folder))
+    turn.be_alone()
+    return _timed(contender, step) | result | contender.figures()
+
+
+def checked_step(contender: Contender, problem: problems.Problem) -> tuple[Step, Result]:
+    """The first call counts from making the model to the end of its first step."""
+    start = time.perf_counter()
+    step = getattr(contender, contender.workload.method)(problem.given)
+    contender.wait(first := step())
+    seconds = time.perf_counter() - start
+    found = observe(contender, problem.given, step, first)
+    return step, {
+        "with": contender.description,
+        "on_cpu": contender.on_cpu,
+        "first_call_seconds": seconds,
+        **check(found, problem.expected, contender.workload.tolerance),
+    }
+
+
+def _timed(contender: Contender, step: Step) -> Result:
+    def seconds(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            result = step()
+        contender.wait(result)
+        return (time.perf_counter() - start) / steps
+
+    seconds(1)  # It waits out whatever the stopped processes had queued.
+    steps, warm = 1, time.perf_counter() + contender.warm_up_seconds
+    while time.perf_counter() < warm:
+        each = seconds(steps)
+        fewest = min(_FEWEST_STEPS, _LONGEST_BATCH_SECONDS / each)
+        steps = int(max(_BATCH_SECONDS / each, fewest, 1))
+    times = [seconds(steps) * 1e6 for _ in range(BATCHES)]
+    return {
+        "microseconds": statistics.median(times),
+        "fastest": min(times),
+        "slowest": max(times),
+        "steps_a_batch": steps,
+    }

@@ -1,0 +1,130 @@
+"""Polytape's costs on the host: starting, importing, dispatching and compiling."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import polytape as pt
+from benchmarks import problems
+from benchmarks.measure import BATCHES, checked_step
+from benchmarks.pool import Result
+from benchmarks.turn import Turn
+from benchmarks.with_polytape import Polytape, training
+from benchmarks.workloads import WORKLOADS
+from polytape import nn
+from polytape.nn import functional as F
+
+FIRST_CALLED = "mlp-train"
+_EAGER_CALLS = 500  # Few enough that the driver's queue does not fill and hold the host back.
+_SHORT_LAYERS = 10
+_TIMED_IMPORT = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+
+
+def first_call(device: str, folder: Path, turn: Turn) -> Result:
+    contender = Polytape(device, WORKLOADS[FIRST_CALLED], turn)
+    _, result = checked_step(contender, problems.read(FIRST_CALLED, folder))
+    return {"seconds": result["first_call_seconds"]}
+
+
+def imports(device: str, folder: Path, turn: Turn) -> Result:
+    """In turns. The first round only writes the bytecode, to a folder that can be written."""
+    environment = os.environ | {
+        "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+
+    def seconds(module: str) -> float:
+        command = [sys.executable, "-c", _TIMED_IMPORT.format(module)]
+        return float(subprocess.check_output(command, env=environment))
+
+    rounds = [(seconds("polytape"), seconds("numpy")) for _ in range(1 + BATCHES)]
+    ours, numpy = np.median(rounds[1:], axis=0).tolist()
+    return {"seconds": ours, "numpy_seconds": numpy}
+
+
+def eager_op(device: str, folder: Path, turn: Turn) -> Result:
+    """The time to queue a sum of two small tensors, without the wait for the device."""
+    with pt.Engine(device, strict=True) as engine:
+        a, b, times = pt.ones(1024), pt.ones(1024), []
+        for _ in range(1 + BATCHES):
+            start = time.perf_counter()
+            for _ in range(_EAGER_CALLS):
+                total = a + b
+            times.append((time.perf_counter() - start) / _EAGER_CALLS)
+            engine.synchronize()
+        if not (total.numpy() == 2).all():
+            raise ArithmeticError("the sum is wrong")
+    return {"microseconds": statistics.median(times[1:]) * 1e6}
+
+
+def long_tape(device: str, folder: Path, turn: Turn) -> Result:
+    """Recording and compiling the training step of an MLP, and of one ten times as deep.
+
+    It leaves out the tuner and the driver's compiler, whose time goes by the distinct kernels.
+    """
+    in_driver = 0.0
+
+    def clocked(opened: Any) -> Any:
+        compile = opened.compile
+
+        def timed(*arguments: Any) -> Any:
+            nonlocal in_driver
+            start = time.perf_counter()
+            kernels = compile(*arguments)
+            in_driver += time.perf_counter() - start
+            return kernels
+
+        opened.compile = timed
+        return opened
+
+    def seconds(layers: int) -> float:
+        block = nn.Linear, nn.LayerNorm, nn.GELU
+        sizes = (64, 64), (64,), ()
+        parts = [m(*size) for _ in range(layers) for m, size in zip(block, sizes, strict=True)]
+        model = nn.Sequential(*parts)
+        step = pt.jit(training(model, lambda x, labels: F.cross_entropy(model(x), labels)))
+        start = time.perf_counter() - in_driver
+        step.program(np.zeros((32, 64), np.float32), np.zeros(32, np.int32))
+        return time.perf_counter() - in_driver - start
+
+    with pt.Engine(device, strict=True, tune="off", wrap=clocked):
+        seconds(_SHORT_LAYERS)
+        rounds = [(seconds(_SHORT_LAYERS), seconds(10 * _SHORT_LAYERS)) for _ in range(3)]
+    short, long = np.median(rounds, axis=0).tolist()
+    return {"short_seconds": short, "long_seconds": long}
+
+
+def default_device(turn: Turn) -> Result:
+    return {"device": pt.current_engine().device.id}
+
+
+class Probe(NamedTuple):
+    """One process. In `environment`, `{}` stands for a folder that starts empty."""
+
+    key: str
+    function: Callable[[str, Path, Turn], Result]
+    environment: dict[str, str]
+
+
+_CACHES = {"POLYTAPE_CACHE_DIR": "{}/polytape", "CUPY_CACHE_DIR": "{}/cupy"}
+_CACHES |= {"POCL_CACHE_DIR": "{}/pocl", "MESA_SHADER_CACHE_DIR": "{}/mesa"}
+_NO_DRIVER_CACHE = {"CUDA_CACHE_DISABLE": "1", "__GL_SHADER_DISK_CACHE": "0"}
+
+PROBES = {
+    "first-call": [
+        Probe("first-call-cold", first_call, _CACHES | _NO_DRIVER_CACHE),
+        Probe("first-call-warm", first_call, _CACHES),
+    ],
+    "import": [Probe("import", imports, {})],
+    "eager-op": [Probe("eager-op", eager_op, {})],
+    "long-tape": [Probe("long-tape", long_tape, {})],
+}

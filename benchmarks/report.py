@@ -1,0 +1,57 @@
+"""`python -m benchmarks.report FILE...`: the docs' tables and chart, from the JSON of runs.
+
+It rewrites what lies between `<!-- benchmarks:NAME -->` and `<!-- /benchmarks -->`. The first
+file gives the main tables and the chart. Others, such as a run on a CPU, add to the rest.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.chart import draw
+from benchmarks.results import Run
+from benchmarks.tables import BLOCKS
+
+_PAGES = "README.md", "docs/performance.md"
+_CHART = "docs/speed.svg"
+_MARKED = re.compile(r"(<!-- benchmarks:(\S+) -->)(?:(?!<!--).)*(<!-- /benchmarks -->)", re.DOTALL)
+
+
+def filled(page: str, runs: Sequence[Run]) -> str:
+    def block(match: re.Match[str]) -> str:
+        if match[2] not in BLOCKS:
+            raise ValueError(f"no table is called {match[2]!r}; there are {', '.join(BLOCKS)}")
+        return f"{match[1]}\n\n{BLOCKS[match[2]](runs) or 'Not measured.'}\n\n{match[3]}"
+
+    text, count = _MARKED.subn(block, page)
+    if count != page.count("<!-- benchmarks:"):
+        raise ValueError("a table's marker lacks its <!-- /benchmarks -->")
+    return text
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    parser.add_argument("--root", type=Path, default=Path(__file__).parents[1], help="of the pages")
+    options = parser.parse_args(arguments)
+    try:
+        runs = [Run.read(path) for path in options.files]
+        paths = [options.root / page for page in _PAGES]
+        pages = {path: filled(path.read_text(encoding="utf-8"), runs) for path in paths}
+    except TypeError as error:
+        parser.error(f"a file is not from this version of `python -m benchmarks`: {error}")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    for path, text in pages.items():
+        path.write_text(text, encoding="utf-8")
+        print(f"{path}: {text.count('<!-- benchmarks:')} tables")
+    if runs[0].compared():
+        draw(runs[0], options.root / _CHART)
+        print(options.root / _CHART)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""A run's figures, as its JSON holds them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from benchmarks.contender import is_peer
+from benchmarks.pool import Result
+from benchmarks.targets import BACKENDS, Target, speed_target
+from benchmarks.workloads import WORKLOADS
+
+_PEER_LABELS = {
+    "torch:eager": "PyTorch eager",
+    "torch:compiled": "PyTorch compiled",
+    "torch:cpu": "PyTorch eager on the CPU",
+    "jax": "JAX",
+}
+
+
+@dataclass
+class Run:
+    """`workloads` is by name and then by contender. The probes ran on the first device."""
+
+    devices: list[str]
+    peers: list[str]
+    shrink: int = 1
+    jobs: int = 1
+    host: str = ""
+    finished: bool = False
+    workloads: dict[str, dict[str, Result]] = field(default_factory=dict)
+    probes: dict[str, Result] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> Run:
+        return cls(**json.loads(path.read_text(encoding="utf-8")))
+
+    def write(self, path: Path) -> None:
+        """Whole or not at all, as the run may be killed at any time."""
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+
+    def ours(self, name: str, device: str) -> Result:
+        """Empty if it was not run."""
+        return self.workloads.get(name, {}).get(f"polytape:{device}", {})
+
+    def peer(self, name: str, peer: str) -> Result:
+        """With the fastest of its settings."""
+        found = self.workloads.get(WORKLOADS[name].same_as or name, {})
+        tried = [x for who, x in found.items() if is_peer(who) and f"{who}:".startswith(f"{peer}:")]
+        return min(tried, key=lambda x: x.get("microseconds", float("inf")), default={})
+
+    def best_peer(self, name: str, on_cpu: bool) -> str | None:
+        times = {
+            peer: found["microseconds"]
+            for peer in self.peers
+            if "microseconds" in (found := self.peer(name, peer)) and found["on_cpu"] == on_cpu
+        }
+        return min(times, key=times.__getitem__, default=None)
+
+    def speed(self, name: str, device: str) -> float | None:
+        """As a multiple of the best peer's on the same kind of processor."""
+        ours = self.ours(name, device)
+        best = self.best_peer(name, ours["on_cpu"]) if "microseconds" in ours else None
+        return self.peer(name, best)["microseconds"] / ours["microseconds"] if best else None
+
+    def target(self, name: str, device: str) -> Target | None:
+        return (
+            None if self.ours(name, device).get("on_cpu") else speed_target(name, backend(device))
+        )
+
+    def compared(self) -> list[str]:
+        """The workloads that a peer has too."""
+        return [name for name in self.workloads if any(self.peer(name, p) for p in self.peers)]
+
+
+def backend(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def label(run: Run, device_or_peer: str) -> str:
+    """A backend's name, unless the run has two of its devices."""
+    name = backend(device_or_peer)
+    if [backend(device) for device in run.devices].count(name) == 1:
+        return BACKENDS.get(name, name)
+    return _PEER_LABELS.get(device_or_peer, device_or_peer)

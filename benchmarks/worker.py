@@ -1,0 +1,31 @@
+"""The process of one job: `python -m benchmarks.worker DESCRIPTOR`, as the pool starts it."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from benchmarks.turn import Turn
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+
+    def ask(word: str) -> None:
+        connection.send(word)
+        connection.recv()
+
+    try:
+        function, arguments, shared = connection.recv()
+        result = function(*arguments, Turn(ask if shared else None))
+    except Exception as error:
+        traceback.print_exc()
+        first_line = (str(error).strip() or "no message").splitlines()[0]
+        result = {"error": f"{type(error).__name__}: {first_line[:300]}"}
+    sys.stdout.flush()
+    connection.send(result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The benchmarks at a tiny size: their checks, their processes and their report."""
+
+import time
+
+import pytest
+
+import polytape as pt
+from benchmarks import problems, report
+from benchmarks.measure import checked_step
+from benchmarks.pool import Job, Pool
+from benchmarks.results import Run
+from benchmarks.turn import Turn
+from benchmarks.with_polytape import Polytape
+from benchmarks.workloads import WORKLOADS
+from tests.support import ROOT, python
+
+SHRINK = 64
+
+
+@pytest.fixture
+def checked():
+    before = pt.current_engine()
+
+    def run(name, spoil=lambda given: None):
+        problem = problems.make(name, SHRINK, "polytape:reference")
+        spoil(problem.given)
+        return checked_step(Polytape("reference", WORKLOADS[name], Turn()), problem)
+
+    yield run
+    pt.use(before)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_passes_its_check(checked, name):
+    checked(name)
+
+
+def test_decoding_at_the_wrong_position_fails_the_check(checked):
+    with pytest.raises(ArithmeticError, match="relative error"):
+        checked("smollm2-decode", lambda given: given.arrays[1].fill(given.arrays[1] + 1))
+
+
+def test_the_command_goes_on_after_a_device_that_is_missing(tmp_path):
+    options = "--device", "missing", "--device", "reference", "--peers", "", "--jobs", 2
+    options += "--shrink", SHRINK, "--json", tmp_path / "run.json"
+    done = python("-m", "benchmarks", "frames", *options, cwd=ROOT)
+    run = Run.read(tmp_path / "run.json")
+    assert done.returncode == 1 and run.finished, done.stderr
+    assert "error" in run.ours("frames", "missing")
+    assert "microseconds" in run.ours("frames", "reference")
+
+
+def hang(turn):
+    time.sleep(600)
+
+
+def test_a_job_that_hangs_is_ended(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    found = {}
+    Pool(1, timeout=0.1).run([Job(hang, (), found.update)])
+    assert "had not finished" in found["error"]
+
+
+def test_the_report_marks_misses_and_takes_a_peer_at_its_best(tmp_path):
+    def took(microseconds):
+        return {"microseconds": microseconds, "on_cpu": False, "first_call_seconds": 1}
+
+    results = {"polytape:cuda": took(100), "polytape:webgpu": took(100)}
+    results |= {"polytape:opencl": {"error": "lost"}, "torch:eager": took(200)}
+    results |= {"torch:eager:channels-last": took(80)}
+    run = Run(["cuda", "webgpu", "opencl"], ["torch:eager"], jobs=2)
+    run.workloads["cnn-train"] = results
+    run.write(tmp_path / "run.json")
+    (tmp_path / "docs").mkdir()
+    pages = {"ratios": tmp_path / "README.md", "first-calls": tmp_path / "docs/performance.md"}
+    for block, page in pages.items():
+        page.write_text(f"Before\n<!-- benchmarks:{block} -->\nold\n<!-- /benchmarks -->\nAfter\n")
+    report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
+    text = pages["ratios"].read_text()
+    assert "| cnn-train | 0.80 (1.1) **miss** | 0.80 (0.6) | **failed** |" in text
+    assert text.startswith("Before") and text.endswith("After\n") and "old" not in text
+    assert "Not measured" in pages["first-calls"].read_text()
+    assert "cnn-train" in (tmp_path / "docs/speed.svg").read_text()
