@@ -1,125 +1,55 @@
 """Record tensor work once, and replay it as fused kernels on any GPU."""
 
-# The lists of names are wrapped by hand.
-# fmt: off
+import functools as _functools
 import importlib as _importlib
 import typing as _typing
-from math import e, inf, nan, pi
 
-from polytape import fft, kernel, op, random
-from polytape._base.dtypes import bool_ as bool
-from polytape._base.dtypes import (
-    complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16,
-    uint32, uint64,
-)
 from polytape._base.dtypes import named as _named
-from polytape._base.errors import (
-    ArgumentError, AxisError, CheckpointError, CompileError, DeviceError, DTypeError,
-    GradientError, IndexingError, OutOfMemoryError, PluginError, PolytapeError, RecordingError,
-    ShapeError, TapeError, UnknownNameError, UnsupportedError,
-)
-from polytape._engine.devices import devices
-from polytape._engine.engine import Engine, current_engine, use
-from polytape._engine.extensions import load
-from polytape._engine.jit import jit
-from polytape._engine.program import Program
-from polytape._ops.arithmetic import (
-    abs, add, clip, divide, floor_divide, hypot, maximum, minimum, multiply, negative, positive,
-    reciprocal, remainder, sign, square, subtract,
-)
-from polytape._ops.bitwise import (
-    bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor,
-    logical_and, logical_not, logical_or, logical_xor,
-)
-from polytape._ops.casts import astype
-from polytape._ops.complexes import conj, imag, real
-from polytape._ops.contraction import einsum, tensordot, vecdot
-from polytape._ops.creation import (
-    asarray, empty, empty_like, from_dlpack, full, full_like, ones, ones_like, zeros, zeros_like,
-)
-from polytape._ops.data_types import (
-    __array_namespace_info__ as __array_namespace_info__, can_cast, finfo, iinfo, isdtype,
-    result_type,
-)
-from polytape._ops.elementary import (
-    acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, erf, exp, expm1, log, log1p, log2,
-    log10, logaddexp, pow, sin, sinh, sqrt, tan, tanh,
-)
-from polytape._ops.gather import take, take_along_axis
-from polytape._ops.joining import concat, flip, pad, roll, stack, tile, unstack
-from polytape._ops.linalg import matmul
-from polytape._ops.logic import (
-    equal, greater, greater_equal, isfinite, isinf, isnan, less, less_equal, not_equal, where,
-)
-from polytape._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
-from polytape._ops.reductions import all, any, count_nonzero, max, min, prod, sum
-from polytape._ops.rounding import ceil, copysign, floor, nextafter, round, signbit, trunc
-from polytape._ops.scans import cumulative_prod, cumulative_sum, diff
-from polytape._ops.scatter import scatter_add
-from polytape._ops.selection import (
-    nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values,
-)
-from polytape._ops.shapes import (
-    broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, matrix_transpose, moveaxis,
-    permute_dims, reshape, squeeze,
-)
-from polytape._ops.sorting import argsort, isin, searchsorted, sort, topk
-from polytape._ops.statistics import argmax, argmin, mean, std, var
-from polytape._stored.checkpoint import load_checkpoint, save_checkpoint
-from polytape._stored.tensors import load_safetensors, save_safetensors
-from polytape._tape.tape import Tape
-from polytape._tensor.autocast import autocast
-from polytape._tensor.context import no_grad
-from polytape._tensor.grad import grad
-from polytape._tensor.methods import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
-from polytape._tensor.tensor import Tensor
-from polytape.random import manual_seed
+from polytape._base.registry import registry as _registry
+from polytape._tensor import context as _context
 
 __version__ = "0.1.0"
 
-__array_api_version__ = _ARRAY_API_VERSIONS[-1]
-newaxis = None
+_MODULES = ("fft", "kernel", "nn", "op", "optim", "random")
+_SPECIAL = ("__all__", "__array_api_version__", "__array_namespace_info__")
 
-__all__ = [
-    "ArgumentError", "AxisError", "CheckpointError", "CompileError", "DTypeError", "DeviceError",
-    "Engine", "GradientError", "IndexingError", "OutOfMemoryError", "PluginError", "PolytapeError",
-    "Program", "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
-    "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
-    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",
-    "bfloat16", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes",
-    "broadcast_to", "can_cast", "ceil", "clip", "complex128", "complex64", "concat", "conj",
-    "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum",
-    "current_engine", "devices", "diff", "divide", "e", "einsum", "empty", "empty_like", "equal",
-    "erf", "exp", "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32",
-    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater",
-    "greater_equal", "hypot", "iinfo", "imag", "inf", "int16", "int32", "int64", "int8", "isdtype",
-    "isfinite", "isin", "isinf", "isnan", "jit", "kernel", "less", "less_equal", "linspace", "load",
-    "load_checkpoint", "load_safetensors", "log", "log10", "log1p", "log2", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "manual_seed", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
-    "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "not_equal",
-    "ones", "ones_like", "op", "optim", "pad", "permute_dims", "pi", "positive", "pow", "prod",
-    "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll",
-    "round", "save_checkpoint", "save_safetensors", "scatter_add", "searchsorted", "sign",
-    "signbit", "sin", "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract",
-    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu",
-    "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse",
-    "unique_values", "unstack", "use", "var", "vecdot", "where", "zeros", "zeros_like",
-]
-# fmt: on
 
+@_functools.cache
+def _load_api() -> dict[str, _typing.Any]:
+    """Import the ops, the compiler and the engine, and give this module their public names."""
+    api = _importlib.import_module("polytape._api")
+    names = {name: getattr(api, name) for name in (*api.__all__, *_SPECIAL)}
+    globals().update(names, __all__=sorted([*api.__all__, *_MODULES, "bfloat16"]))
+    return globals()
+
+
+# For a program that has only imported a submodule. Importing the engine replaces these two.
+_context.default.engine = lambda: _load_api()["current_engine"]()
+_registry.load_plugins = lambda: _importlib.import_module("polytape._engine.plugins").installed()
 
 if _typing.TYPE_CHECKING:
-    from polytape import nn, optim
+    from polytape import fft as fft
+    from polytape import kernel as kernel
+    from polytape import nn as nn
+    from polytape import op as op
+    from polytape import optim as optim
+    from polytape import random as random
+    from polytape._api import *  # noqa: F403
+    from polytape._api import __array_api_version__ as __array_api_version__
+    from polytape._ops.data_types import __array_namespace_info__ as __array_namespace_info__
 
     bfloat16 = _named("bfloat16")
 else:
 
     def __getattr__(name: str) -> object:
-        """These are imported only when they are needed."""
-        if name in ("nn", "optim"):
+        """Nearly everything is imported only when it is needed."""
+        if name in _MODULES:
             return _importlib.import_module(f"polytape.{name}")
         if name == "bfloat16":
             return _named(name)
+        if (name in _SPECIAL or not name.startswith("_")) and name in _load_api():
+            return globals()[name]
         raise AttributeError(f"module 'polytape' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*_load_api()["__all__"], *globals()})

@@ -71,3 +71,22 @@ def test_no_driver_is_touched_until_it_is_needed():
     slow = {"wgpu", "cupy", "pyopencl", "typer"}
     code = f"import sys, polytape as pt; pt.ones(2) + 1; print({slow} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"
+
+
+def test_importing_the_package_loads_no_op_and_no_compiler():
+    slow = {"polytape._ops", "polytape._compiler", "polytape._engine"}
+    code = f"import sys, polytape; print({slow} & set(sys.modules), 'matmul' in dir(polytape))"
+    assert python("-c", code).stdout == "set() True\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from polytape import *; assert add(ones(2), 1).size == 2 and nn.Linear and bfloat16",
+        "from polytape.op import registered; assert registered()",
+        "from polytape.random import uniform; assert uniform((2,)).size == 2",
+    ],
+)
+def test_any_import_is_enough_to_find_the_ops_and_an_engine(code):
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr
