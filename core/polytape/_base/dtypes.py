@@ -26,6 +26,7 @@ NAMES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 _PYTHON_DEFAULTS: dict[Any, DType] = {bool: bool_, int: int32, float: float32, complex: complex64}
+_NUMPY_OWN = {np.dtype(name): np.dtype(name) for name in NAMES if name != "bfloat16"}
 _RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
@@ -161,6 +162,8 @@ def as_array_like(given: Any, dtype: DType) -> np.ndarray:
 
 def as_array(given: Any, dtype: DType | None = None) -> np.ndarray:
     """A C-ordered host array. Python floats and ints become float32 and int32."""
+    if type(given) is np.ndarray and dtype is None and given.dtype in _NUMPY_OWN:
+        return np.asarray(given, _NUMPY_OWN[given.dtype], "C")
     try:
         if dtype is None:
             array = np.asarray(given)

@@ -30,7 +30,7 @@ class Registry:
         return self._ops.get(name)
 
     def __getitem__(self, name: str) -> Op:
-        op = self.find(name)
+        op = self._ops.get(name) or self.find(name)
         if op is None:
             raise PluginError(f"the op {name!r} is not registered: see `polytape plugins`")
         return op

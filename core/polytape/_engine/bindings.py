@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import inspect
 from collections.abc import Callable
@@ -36,6 +35,8 @@ class Bindings:
 
     def moved(self) -> list[str]:
         """The names that no longer mean the same tensor."""
+        if not (self._cells or self._globals):
+            return []
         found = [name for name, cell, tensor in self._cells if _contents(cell) is not tensor]
         return found + [name for name, x in self._globals if self._namespace.get(name) is not x]
 
@@ -49,9 +50,10 @@ class Bindings:
 
 
 def _contents(cell: Any) -> object:
-    with contextlib.suppress(ValueError):
+    try:
         return cell.cell_contents
-    return None
+    except ValueError:
+        return None
 
 
 def _global_names(code: Any) -> set[str]:

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from polytape._base import collector
 from polytape._base.dtypes import Spec, as_dtype, float32
 from polytape._base.errors import ArgumentError, DeviceError, PolytapeError, ShapeError, TapeError
 from polytape._base.lru import Lru
@@ -26,6 +27,7 @@ from polytape._engine import current, devices, extensions
 from polytape._engine.host_memory import HostMemory
 from polytape._engine.host_step import whole_graph
 from polytape._engine.named import NamedTensors
+from polytape._engine.numbers import Numbers
 from polytape._engine.pool import MemoryUse, Pool
 from polytape._engine.program import Program
 from polytape._engine.runner import Runner
@@ -80,7 +82,8 @@ class Engine(NamedTensors):
         self._memory: Memory = HostMemory() if isinstance(opened, TapeDevice) else opened
         self.limits = _overridden(self._memory.limits, limits or {})
         self._pool = Pool(self._memory, self.limits, pool_bytes)
-        self._eager: Lru[object, Runner] = Lru(cache_size)
+        self._eager: Lru[object, tuple[Runner, Sequence[Spec]]] = Lru(cache_size)
+        self._numbers = Numbers(cache_size)
         self._kept: Lru[object, Any] = Lru(cache_size)
         self._interpret = opened.run if isinstance(opened, TapeDevice) else interpret
         self._target = None
@@ -129,6 +132,7 @@ class Engine(NamedTensors):
     def memory(self) -> MemoryUse:
         """What this engine holds on the device."""
         with self._lock:
+            self._numbers.clear()  # They belong to no tensor, and should not count as live.
             return self._pool.use()
 
     def pinned(self, shape: int | Sequence[int], dtype: Any = float32) -> np.ndarray:
@@ -154,6 +158,7 @@ class Engine(NamedTensors):
         """Drop the kept kernels and eager ops, and give pooled memory back to the driver."""
         with self._guard():
             self._eager.clear()
+            self._numbers.clear()
             self._kept.clear()
             if self._target is not None:
                 self._target.kernels.clear()
@@ -215,7 +220,7 @@ class Engine(NamedTensors):
         eager: bool = False,
     ) -> Runner:
         check_tune(tune)
-        with self._guard():
+        with self._guard(), collector.paused():
             if self._target is None:
                 return Runner(self, whole_graph(graph), state, resident=False)
             options = Options(tune or self.tune, self.strict, candidate, any_size=eager)
@@ -231,16 +236,32 @@ class Engine(NamedTensors):
                 self._check_owner(x)
         if op.lowering == _RESHAPE and isinstance(operands[0], Tensor):
             return [storage_of(operands[0])]
-        types = tuple([(x.shape, x.dtype) for x in operands])
-        key = (op, types, repr(attrs))
+        types = [Spec(x.shape, x.dtype) for x in operands]
+        key = (op, repr(attrs) if attrs else "", *types)
         with self._guard():
-            runner = self._eager.get(key)
-            if runner is None:
+            known = self._eager.get(key)
+            if known is None:
                 builder = GraphBuilder()
-                inputs = [builder.value(Spec(*spec)) for spec in types]
+                inputs = [builder.value(spec) for spec in types]
                 graph = builder.finish(inputs, builder.command(op, inputs, attrs, specs), {})
-                runner = self._eager.put(key, self._runner(graph, 0, "off", eager=True))
-            return runner.run(operands)
+                known = self._eager.put(key, (self._runner(graph, 0, "off", eager=True), specs))
+            return known[0].launch(operands, ())
+
+    def _repeat(self, op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor] | None:
+        key: list[object] = [op, repr(attrs) if attrs else ""]
+        for x in operands:
+            if not isinstance(x, Tensor):
+                key.append((x.shape, x.dtype))
+            elif x._data.executor is self:
+                key.append(x.spec)
+            else:
+                return None
+        with self._lock:
+            if self._unusable or (known := self._eager.get(tuple(key))) is None:
+                return None
+            runner, specs = known
+            found = runner.launch(operands, ())
+        return [Tensor(specs[0], found[0])] if len(found) == 1 else list(map(Tensor, specs, found))
 
     def _upload(self, array: np.ndarray) -> Storage:
         with self._guard():

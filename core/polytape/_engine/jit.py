@@ -12,7 +12,7 @@ from typing import Any, overload
 from polytape._base.dtypes import as_array
 from polytape._base.errors import ArgumentError, RecordingError
 from polytape._base.lru import Lru
-from polytape._base.tree import Tree, flatten, unflatten
+from polytape._base.tree import LEAF, Tree, flatten, unflatten
 from polytape._compiler.target import Tune, check_tune
 from polytape._engine import current
 from polytape._engine.program import Program, snapshot
@@ -28,6 +28,19 @@ _VARIANTS = 8  # Recordings for one kind of call, which differ in flags such as 
 
 def _is_input(x: object) -> bool:
     return isinstance(x, float) or hasattr(type(x), "__array__")
+
+
+def _flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Tree:
+    """`flatten((args, kwargs))`, the short way for tensors and for no keywords."""
+    positional: list[Any] = ["tuple"]
+    for x in args:
+        if isinstance(x, Tensor):
+            leaves.append(x)
+            positional.append(LEAF)
+        else:
+            positional.append(flatten(x, _is_input, leaves))
+    keywords = flatten(kwargs, _is_input, leaves) if kwargs else ("dict", ())
+    return ("tuple", tuple(positional), keywords)
 
 
 @dataclass(eq=False)
@@ -51,7 +64,8 @@ class Jit:
     def __get__(self, instance: object, owner: type | None = None) -> Jit:
         if instance is None or self._bound:
             return self
-        method = copy.copy(self)
+        method = object.__new__(type(self))
+        vars(method).update(vars(self))
         method._bound = (instance,)
         return method
 
@@ -63,13 +77,15 @@ class Jit:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        tree = flatten(((*self._bound, *args), kwargs), _is_input, leaves)
+        tree = _flatten_call(self._bound + args, kwargs, leaves)
         if context.recording.get() is not None:
             args, kwargs = unflatten(tree, map(as_tensor, leaves))
             return self._function(*args, **kwargs)
-        arguments = [x if isinstance(x, Tensor) else as_array(x) for x in leaves]
-        entry = self._entry(tree, arguments)
-        return entry.recording.replay(entry.runner or self._compile(entry, arguments), arguments)
+        for position, x in enumerate(leaves):
+            if not isinstance(x, Tensor):
+                leaves[position] = as_array(x)
+        entry = self._entry(tree, leaves)
+        return entry.recording.replay(entry.runner or self._compile(entry, leaves), leaves)
 
     def tape(self, *args: Any, **kwargs: Any) -> Tape:
         """The tape for such a call, with the state as it is now. Nothing is run."""
@@ -97,18 +113,20 @@ class Jit:
             raise RecordingError("a tape cannot be taken inside a jit function")
         leaves: list[Any] = []
         args = (*self._bound, *args)
-        tree = flatten((args, kwargs), _is_input, leaves)
+        tree = _flatten_call(args, kwargs, leaves)
         # Copies, so that each argument is an input of its own even if two are one tensor.
         arguments = [copy.copy(as_operand(x)) for x in leaves]
         return self._entry(tree, arguments), arguments, _names(self._function, args, kwargs)
 
     def _entry(self, tree: Tree, arguments: list[Operand]) -> _Entry:
-        engine, first, kinds = None, dict[int, int](), list[object]()
+        engine = None
+        first: dict[int, int] = {}
+        kinds: list[object] = []
         for position, x in enumerate(arguments):
             if isinstance(x, Tensor):
                 engine = x._data.executor
                 same = first.setdefault(id(x), position)
-                kinds.append((x.spec, engine, same, x._requires_grad, x._origin is None))
+                kinds.append((x.spec, engine, same, x._is_target, x._history is None))
             else:
                 kinds.append((x.shape, x.dtype))
         modes = context.grad_enabled.get(), context.half_dtype.get()

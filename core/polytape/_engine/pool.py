@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
@@ -38,15 +39,18 @@ class Pool:
         self.capacity = capacity
         # A finalizer can run at any moment, so all that it does is append here.
         self.returned: deque[Block] = deque()
-        self._memory, self._limits = memory, limits
+        self._memory = memory
+        self._size_class = functools.lru_cache(1024)(functools.partial(_size_class, limits))
         self._live: set[Block] = set()
         self._cached: dict[Block, None] = {}
         self._by_size: dict[int, list[Block]] = defaultdict(list)
         self._live_bytes = self._cached_bytes = self._peak_bytes = self._allocations = 0
 
     def take(self, nbytes: int) -> Block:
+        size, returned = self._size_class(nbytes), self.returned
+        if len(returned) == 1 and returned[0].end == size:
+            return returned.popleft()  # It has not stopped counting as live.
         self._collect()
-        size = self._size_class(nbytes)
         if spare := self._by_size.get(size):
             block = spare.pop()
             del self._cached[block]
@@ -55,7 +59,8 @@ class Pool:
             block = Block(self._allocate(size), 0, size)
         self._live.add(block)
         self._live_bytes += size
-        self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+        if self._live_bytes > self._peak_bytes:
+            self._peak_bytes = self._live_bytes
         return block
 
     def use(self) -> MemoryUse:
@@ -71,16 +76,6 @@ class Pool:
         self.returned.extend(self._live)
         self.release_cached()
         self._memory.close()
-
-    def _size_class(self, nbytes: int) -> int:
-        """Eight classes to each power of two waste at most an eighth."""
-        step, limit = self._limits.alignment, self._limits.buffer_bytes
-        exact = max(nbytes + -nbytes % step, step)
-        if exact > limit:
-            raise OutOfMemoryError(f"{nbytes} bytes do not fit one buffer, which holds {limit}")
-        step = max(step, 1 << max(nbytes.bit_length() - 4, 0))
-        rounded = exact + -exact % step
-        return rounded if rounded <= limit else exact
 
     def _allocate(self, size: int) -> Any:
         try:
@@ -105,7 +100,8 @@ class Pool:
                 self._cached[block] = None
                 self._by_size[block.end].append(block)
                 self._cached_bytes += block.end
-        self._trim(self.capacity)
+        if self._cached_bytes > self.capacity:
+            self._trim(self.capacity)
 
     def _trim(self, capacity: int) -> None:
         while self._cached_bytes > capacity:
@@ -114,3 +110,14 @@ class Pool:
             self._by_size[oldest.end].remove(oldest)
             self._cached_bytes -= oldest.end
             self._memory.free(oldest.buffer)
+
+
+def _size_class(limits: Limits, nbytes: int) -> int:
+    """Eight classes to each power of two waste at most an eighth."""
+    step, limit = limits.alignment, limits.buffer_bytes
+    exact = max(nbytes + -nbytes % step, step)
+    if exact > limit:
+        raise OutOfMemoryError(f"{nbytes} bytes do not fit one buffer, which holds {limit}")
+    step = max(step, 1 << max(nbytes.bit_length() - 4, 0))
+    rounded = exact + -exact % step
+    return rounded if rounded <= limit else exact

@@ -36,4 +36,4 @@ class Procedure:
             return None
         if [tensor.spec for tensor in state] != self._specs:
             return None
-        return functools.partial(self._runner.run, (), state)
+        return functools.partial(self._runner.run, (), state, lasting=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from polytape._base import collector
 from polytape._base.dtypes import Spec
 from polytape._base.errors import RecordingError
 from polytape._base.registry import registry
@@ -16,6 +17,7 @@ from polytape._engine.bindings import Bindings
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.runner import Runner
 from polytape._tape.graph import prune
+from polytape._tensor import changes
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.recorder import Link, Recorder, value_of
 from polytape._tensor.tensor import Tensor
@@ -36,7 +38,7 @@ class Recording:
                 recorder.link(Spec(x.shape, x.dtype), x if isinstance(x, Tensor) else None)
                 for x in arguments
             ]
-            with recorder.resumed():
+            with recorder.resumed(), collector.paused():
                 outputs = self._call(function, tree, [link.stand_in for link in links])
                 self._finish(recorder, [*links, *recorder.captured], outputs)
             self.captured = [link.source for link in recorder.captured if link.source is not None]
@@ -49,7 +51,15 @@ class Recording:
             ]
         finally:
             recorder.close()
-        self._conditions = self._situation(arguments)
+        count = len(arguments)
+        self._read_given = [i for i in self._grads_read if i < count]
+        self._read_captured = [self.captured[i - count] for i in self._grads_read if i >= count]
+        self._conditions = self._of_arguments(arguments), self._of_captured()
+        # What a replay does to gradients and histories, it may find done already.
+        self._repeatable = not (self._grads_kept or self._backward)
+        self._given_dropped = [i for i in self._grads_dropped if i < count]
+        self._given_cut = [i for i in self._cut if i < count]
+        self._checked = self._settled = -1  # As of these `changes`, for the captured tensors.
 
     def _call(self, function: Callable[..., Any], tree: Tree, inputs: list[Tensor]) -> list[Tensor]:
         given, after, found = unflatten(tree, iter(inputs)), list[Tensor](), list[Tensor]()
@@ -110,13 +120,20 @@ class Recording:
                     terms = (value, value_of(final))
                     (updates[value],) = recorder.builder.command(registry["add"], terms, {})
 
-    def _situation(self, arguments: Sequence[Operand]) -> object:
+    def _of_arguments(self, arguments: Sequence[Any]) -> list[object]:
         """What the function could tell apart without reading a tensor's value."""
-        tied: list = [*arguments, *self.captured] if self._grads_read else []
+        found: list[object] = []
+        for position, x in enumerate(arguments):
+            if id(x) in self._touched:
+                found.append((position, id(x)))
+        for position in self._read_given:
+            found.append(arguments[position]._grad is None)
+        return found
+
+    def _of_captured(self) -> object:
         return (
-            [(i, id(x)) for i, x in enumerate(arguments) if id(x) in self._touched],
-            [tensor._requires_grad if tensor._origin is None else None for tensor in self.captured],
-            [tied[position]._grad is None for position in self._grads_read],
+            [tensor._is_target if tensor._history is None else None for tensor in self.captured],
+            [tensor._gradient is None for tensor in self._read_captured],
         )
 
     def holds(self, arguments: Sequence[Operand]) -> bool:
@@ -124,7 +141,14 @@ class Recording:
         for owner, name, expected in self._watches:
             if getattr(owner, name) != expected:
                 return False
-        return self._situation(arguments) == self._conditions and not self._bindings.moved()
+        if self._of_arguments(arguments) != self._conditions[0] or self._bindings.moved():
+            return False
+        if self._checked != changes.latest:
+            stamp = changes.tie(self.captured)
+            if self._of_captured() != self._conditions[1]:
+                return False
+            self._checked = stamp
+        return True
 
     def state(self, arguments: Sequence[Operand]) -> list[Tensor]:
         """The state for one run. A gradient is a new tensor, so an earlier one keeps its value."""
@@ -142,24 +166,40 @@ class Recording:
 
     def replay(self, runner: Runner, arguments: Sequence[Operand]) -> Any:
         """Run once, and leave gradients and histories as the plain function would."""
+        if self._settled == changes.latest:
+            results = list(map(Tensor, self._outputs, runner.run(arguments, self.captured)))
+            given: Sequence[Any] = arguments
+            for position in self._given_dropped:
+                given[position]._grad = None
+            for position in self._given_cut:
+                given[position]._origin = None
+        else:
+            stamp = changes.tie(self.captured) if self._repeatable else -1
+            results = self._run_and_tie(runner, arguments)
+            self._settled = stamp
+        for owner, name, value in self._effects:
+            vars(owner)[name] = value
+        return unflatten(self.result, iter(results))
+
+    def _run_and_tie(self, runner: Runner, arguments: Sequence[Operand]) -> list[Tensor]:
         state = self.state(arguments)
         tied: list = [*arguments, *state]
         # Set before the run, so that the old gradient tensors are gone and nothing is copied.
         for position, grad in zip(self._grads_kept, state[len(self.captured) :], strict=True):
             tied[position]._grad = grad
         tie = self._backward and self._backward.before(self.engine, tied)
-        results = list(map(Tensor, self._outputs, runner.run(arguments, state)))
+        found = runner.run(arguments, state, lasting=self._repeatable)
+        results = list(map(Tensor, self._outputs, found))
         for position in self._grads_dropped:
-            tied[position]._grad = None
-        for owner, name, value in self._effects:
-            vars(owner)[name] = value
-        old = [(tied[position], tied[position]._origin) for position in self._cut]
+            if tied[position]._gradient is not None:
+                tied[position]._grad = None
+        old = [(x, x._history) for x in map(tied.__getitem__, self._cut) if x._history]
         if tie:
             tie([*results, *(tied[position] for position in self._retied)])
         for tensor, origin in old:
             if tensor._origin is origin:
                 tensor._origin = None
-        return unflatten(self.result, iter(results))
+        return results
 
 
 def _is_tensor(x: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +18,8 @@ from polytape._compiler.schedule import Schedule, touched
 from polytape._device import Replay
 from polytape._engine.host_step import run_on_host
 from polytape._engine.pool import Block
-from polytape._engine.storage import Storage, gather, prepare_to_write
+from polytape._engine.state import KnownState
+from polytape._engine.storage import Storage, gather, prepare_to_write, storage_of
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.tensor import Tensor
 
@@ -25,93 +27,115 @@ if TYPE_CHECKING:
     from polytape._engine.engine import Engine
 
 _REPLAYS = 16
+_EAGER_REPLAYS = 64  # One eager op serves many tensors.
 _SMALL_BYTES = 1 << 20
 _ADDRESSES = 4  # A small port that has been at more than this is copied from then on.
+_QUEUED_BYTES = 1 << 16  # A larger host argument is waited for only after the launches.
+_LANDING_BYTES = 1 << 25  # A host argument of up to this size always goes to the same block.
+_block = attrgetter("block")
 
 
 class Runner:
     """A replay holds addresses, so one is kept for each recent set of them.
 
     A `resident` runner keeps its arenas, and a staging block for each small argument and output.
-    Any other borrows memory for one run.
+    Any other borrows memory for one run. The ports of a run are its arguments, its outputs and
+    the arenas that it borrows.
     """
 
     def __init__(self, engine: Engine, schedule: Schedule, state: int, *, resident: bool) -> None:
         self.engine, self.schedule = engine, schedule
         graph, specs = schedule.graph, schedule.specs
         self._arguments = len(graph.inputs) - state
-        self._ports = (*graph.inputs, *graph.outputs)
+        given, held = graph.inputs[: self._arguments], graph.inputs[self._arguments :]
+        self._places = (*graph.inputs, *graph.outputs)
         self._output_bytes = [specs[place].nbytes for place in graph.outputs]
-        self._written = [i for i, place in enumerate(graph.inputs) if place in graph.updates]
+        self._written = [i for i, place in enumerate(given) if place in graph.updates]
+        self._written_state = [i for i, place in enumerate(held) if place in graph.updates]
         self._slab = [i for i, place in enumerate(graph.inputs) if place in schedule.slab]
-        self._watched = [i for i, place in enumerate(graph.inputs) if place in schedule.watched]
+        watched = [i for i, place in enumerate(held) if place in schedule.watched]
+        self._state = KnownState(self._written_state, watched, _REPLAYS)
         self._versions: list[int] | None = None
-        self._replays: Lru[tuple[Block, ...], list[Replay]] = Lru(_REPLAYS)
+        self._replays: Lru[object, list[Replay]] = Lru(_REPLAYS if resident else _EAGER_REPLAYS)
 
         used = {place for segment in schedule.segments for p in touched(segment) for place in p}
         self._constants = {p: engine._upload(a) for p, a in graph.constants.items() if p in used}
         self._arenas = self._new_arenas() if resident else None
-        passing = (*range(self._arguments), *range(len(graph.inputs), len(self._ports)))
+        self._borrows = not resident and any(schedule.memory.arenas)
         self._staging = {
-            port: Storage(engine, nbytes)
-            for port in passing
-            if resident
-            and port not in self._written
-            and (nbytes := specs[self._ports[port]].nbytes) <= _SMALL_BYTES
+            port: Storage(engine, specs[place].nbytes)
+            for port, place in enumerate((*given, *graph.outputs))
+            if resident and port not in self._written and specs[place].nbytes <= _SMALL_BYTES
         }
+        self._landing = dict(self._staging)
         self._seen: dict[int, set[Block]] = defaultdict(set)
         self._staged: list[int] = []
 
-    def run(self, arguments: Sequence[Operand], state: Sequence[Tensor] = ()) -> list[Storage]:
-        """Queue one run. The caller has checked the arguments' types and engine."""
+    def run(
+        self, arguments: Sequence[Operand], state: Sequence[Tensor] = (), *, lasting: bool = True
+    ) -> list[Storage]:
+        """Queue one run. The caller has checked the arguments' types and engine.
+
+        A `lasting` sequence of state is kept and recognized, so it must never be changed.
+        """
         with self.engine._guard():
-            ports, outputs = self.bind(arguments, state)
-            copies_in, copies_out = [], []
-            for port in self._staged:
-                given, staging = ports[port], self._staging[port]
-                if port >= self._arguments:
-                    copies_out.append((staging.window, given.window))
-                elif given is not staging:
-                    copies_in.append((given.window, staging.window))
-                ports[port] = staging
-            replays = self._replays.get(tuple([storage.block for storage in ports]))
+            if self._written or self._written_state:
+                arguments = self._separate(arguments, state)
+            if state:
+                self._state.claim(state, lasting=lasting)
+            return self.launch(arguments, state)
+
+    def launch(self, arguments: Sequence[Operand], state: Sequence[Tensor]) -> list[Storage]:
+        """The rest of `run`, and all of it for a graph without state that writes nothing."""
+        ports: list = []
+        outputs = []
+        waits: list[Callable[[], object]] = []
+        try:
+            for x in arguments:
+                ports.append(
+                    x._data if isinstance(x, Tensor) else self._uploaded(len(ports), x, waits)
+                )
+            for nbytes in self._output_bytes:
+                outputs.append(Storage(self.engine, nbytes))
+            ports += outputs
+            if self._borrows:
+                ports += self._new_arenas()
+            bound = self._through_staging(ports) if self._staged else ports
+            replays = self._replays.get((self._state.placement, *map(_block, bound)))
             if replays is None:
-                replays = self._prepare(ports)
-            if copies_in:
-                self.engine._memory.copy(copies_in)
+                replays = self._prepare(bound, state)
+            if bound is not ports:
+                self._copy(ports, bound, range(self._arguments))
             if self.schedule.prologue:
-                replays = self._after_prologue(replays, ports)
+                replays = self._after_prologue(replays, state)
             for replay in replays:
                 replay()
-            if copies_out:
-                self.engine._memory.copy(copies_out)
-            return outputs
+            if bound is not ports:
+                self._copy(bound, ports, range(self._arguments, len(ports)))
+        finally:
+            for wait in waits:
+                wait()
+        return outputs
 
     def bind(
-        self, arguments: Sequence[Operand], state: Sequence[Tensor]
+        self, arguments: Sequence[Tensor], state: Sequence[Tensor]
     ) -> tuple[list[Storage], list[Storage]]:
-        """The storage of every input, output and arena; and the outputs' alone."""
-        if self._written:
-            arguments = self._separate(arguments, state)
-        ports: list = [
-            x._data if isinstance(x, Tensor) else self._uploaded(port, x)
-            for port, x in enumerate(arguments)
-        ]
-        ports += [tensor._data for tensor in state]
+        """The storage of every input, output and arena; and the outputs' alone. Nothing is run."""
+        inputs: list = [*self._separate(arguments, state), *state]
+        prepare_to_write(map(state.__getitem__, self._written_state))
         outputs = [Storage(self.engine, nbytes) for nbytes in self._output_bytes]
-        ports += outputs
-        ports += self._new_arenas() if self._arenas is None else self._arenas
-        return ports, outputs
+        arenas = self._new_arenas() if self._arenas is None else self._arenas
+        return [*map(storage_of, inputs), *outputs, *arenas], outputs
 
     def addresses(self, ports: Sequence[Storage]) -> Callable[[int], Address]:
         """Where each place is, with these storages. Call it before reading their blocks."""
         if self._slab:
             gather([ports[port] for port in self._slab], self.engine.limits)
         plan = self.schedule.memory
-        blocks = {place: storage.block for place, storage in zip(self._ports, ports, strict=False)}
+        blocks = {place: storage.block for place, storage in zip(self._places, ports, strict=False)}
         blocks |= {place: storage.block for place, storage in self._constants.items()}
         numbers = [number for number, size in enumerate(plan.arenas) if size]
-        arenas = {n: s.block for n, s in zip(numbers, ports[len(self._ports) :], strict=True)}
+        arenas = {n: s.block for n, s in zip(numbers, ports[len(self._places) :], strict=True)}
 
         def address(place: int) -> Address:
             if place in blocks:
@@ -124,32 +148,56 @@ class Runner:
     def _new_arenas(self) -> list[Storage]:
         return [Storage(self.engine, size) for size in self.schedule.memory.arenas if size]
 
-    def _separate(self, arguments: Sequence[Operand], state: Sequence[Tensor]) -> list[Operand]:
-        """Give what is written storage of its own. An argument that is read keeps its value."""
-        if not arguments:
-            prepare_to_write(map(state.__getitem__, self._written))
-            return []
-        kept = [
-            Tensor(x.spec, x._data) if isinstance(x, Tensor) and port not in self._written else x
-            for port, x in enumerate(arguments)
-        ]
-        inputs = [*kept, *state]
-        written: list = [inputs[port] for port in self._written]
-        if self._written[0] < self._arguments:
-            written = [x for x in written if isinstance(x, Tensor)]
-            given = [id(x) for x in inputs if isinstance(x, Tensor)]
+    def _separate(self, arguments: Sequence[Operand], state: Sequence[Tensor]) -> Sequence[Operand]:
+        """Give written arguments storage of their own. One that is only read keeps its value."""
+        if not self._written and self._state.is_apart(state, arguments):
+            return arguments
+        kept = list(arguments)
+        for port, x in enumerate(arguments):
+            if isinstance(x, Tensor) and port not in self._written:
+                # A second holder, so that a write through the same tensor leaves this one a copy.
+                kept[port] = Tensor(x.spec, x._data)
+        if self._written:
+            others = () if self._state.is_apart(state, arguments) else state
+            given = [id(x) for x in (*kept, *others) if isinstance(x, Tensor)]
             if len(set(given)) < len(given):
                 raise ArgumentError("the tape writes an argument, which cannot be given twice")
-        prepare_to_write(written)
+            written = map(kept.__getitem__, self._written)
+            prepare_to_write(x for x in written if isinstance(x, Tensor))
         return kept
 
-    def _uploaded(self, port: int, array: np.ndarray) -> Storage:
-        storage = self._staging.get(port) or Storage(self.engine, array.nbytes)
-        storage.write(array)
+    def _uploaded(self, port: int, array: np.ndarray, waits: list[Callable[[], object]]) -> Storage:
+        engine, storage = self.engine, self._landing.get(port)
+        if storage is None:
+            resident, read_only = self._arenas is not None, port not in self._written
+            if not array.ndim and not resident and read_only:
+                return engine._numbers.find(array, engine._upload)
+            storage = Storage(engine, array.nbytes)
+            if resident and read_only and array.nbytes <= _LANDING_BYTES:
+                self._landing[port] = storage
+        if array.nbytes > _QUEUED_BYTES:
+            storage.start_write(array, waits)
+        else:
+            storage.write(array)
         return storage
 
-    def _prepare(self, ports: list[Storage]) -> list[Replay]:
-        address, schedule = self.addresses(ports), self.schedule
+    def _through_staging(self, ports: list[Storage]) -> list[Storage]:
+        bound = list(ports)
+        for port in self._staged:
+            bound[port] = self._staging[port]
+        return bound
+
+    def _copy(self, sources: list[Storage], targets: list[Storage], among: range) -> None:
+        moved = [p for p in self._staged if p in among and sources[p] is not targets[p]]
+        if moved:
+            self.engine._memory.copy([(sources[p].window, targets[p].window) for p in moved])
+
+    def _prepare(self, ports: list[Storage], state: Sequence[Tensor]) -> list[Replay]:
+        given, made = ports[: self._arguments], ports[self._arguments :]
+        address = self.addresses([*given, *map(storage_of, state), *made, *(self._arenas or ())])
+        schedule = self.schedule
+        if state:
+            self._state.locate(state)
         replays: list[Replay] = []
         for segment in schedule.segments:
             if isinstance(segment, Group):
@@ -164,15 +212,15 @@ class Runner:
             self._seen[port].add(ports[port].block)
             if len(self._seen[port]) > _ADDRESSES:
                 self._staged.append(port)
-        return self._replays.put(tuple(storage.block for storage in ports), replays)
+        return self._replays.put((self._state.placement, *map(_block, ports)), replays)
 
-    def _after_prologue(self, replays: list[Replay], ports: list[Storage]) -> list[Replay]:
-        versions = [ports[port].version for port in self._watched]
-        if versions != self._versions or self._arenas is None:
+    def _after_prologue(self, replays: list[Replay], state: Sequence[Tensor]) -> list[Replay]:
+        versions = self._state.versions(state)
+        if self._arenas is None or (versions is not self._versions and versions != self._versions):
             self._versions = None
             for replay in replays[: self.schedule.prologue]:
                 replay()
-            self._versions = versions
+        self._versions = versions
         return replays[self.schedule.prologue :]
 
     def forget_prologue(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +13,7 @@ from polytape._base.dtypes import Spec
 from polytape._compiler.lower import padded
 from polytape._device import Limits, Window
 from polytape._engine.pool import Block
+from polytape._tensor import changes
 from polytape._tensor.context import Data
 from polytape._tensor.tensor import Tensor
 
@@ -20,28 +21,49 @@ if TYPE_CHECKING:
     from polytape._engine.engine import Engine
 
 _versions = itertools.count()
+last_write = next(_versions)  # Changes whenever a storage gets a new version.
 
 
 class Storage(Data):
     """A block from the pool, or a part of the storage `slab`.
 
-    No two contents have the same `version`. A `resident` storage is written in place by a
-    program, whose prepared replays last for as long as its address does.
+    A `resident` storage is written in place by a program, whose prepared replays last for as long
+    as its address does. One that is `rewritten` gets no new version at each such run.
     """
 
-    __slots__ = ("__weakref__", "block", "members", "nbytes", "resident", "slab", "version")
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "members",
+        "nbytes",
+        "resident",
+        "rewritten",
+        "slab",
+        "version",
+    )
     executor: Engine
     members: weakref.WeakSet[Storage]  # Of a slab: all that have been in it.
 
     def __init__(self, engine: Engine, nbytes: int) -> None:
         self.executor, self.holders = engine, 0
-        self.nbytes, self.version, self.resident = nbytes, next(_versions), False
+        self.nbytes, self.version = nbytes, next(_versions)
+        self.tied = self.resident = self.rewritten = False
         self.slab: Storage | None = None
         self.block = engine._pool.take(nbytes)
 
     def __del__(self) -> None:
-        if hasattr(self, "block") and self.slab is None:
-            self.executor._pool.returned.append(self.block)
+        try:
+            if self.slab is None:
+                self.executor._pool.returned.append(self.block)
+        except AttributeError:  # There was no room for it.
+            pass
+
+    def observe(self) -> int:
+        """A version that no other contents have been or will be observed with."""
+        if self.rewritten:
+            self.rewritten = False
+            changes.note()
+        return self.version
 
     @property
     def window(self) -> Window:
@@ -50,6 +72,15 @@ class Storage(Data):
     def write(self, array: np.ndarray) -> None:
         if self.nbytes:
             self.executor._memory.write(self.window, as_bytes(array))
+
+    def start_write(self, array: np.ndarray, waits: list[Callable[[], object]]) -> None:
+        """As `write`, but the array must not change until what is added to `waits` has returned."""
+        # A device need not derive from the protocol, and then has none of its defaults.
+        if (upload := getattr(self.executor._memory, "upload", None)) is None:
+            return self.write(array)
+        data = as_bytes(array)
+        wait = upload(self.window, data)
+        waits.append(lambda: (wait(), data))  # The bytes may be a copy, which has to last as long.
 
     def read(self, spec: Spec) -> np.ndarray:
         if not self.nbytes:
@@ -67,11 +98,13 @@ def storage_of(tensor: Tensor) -> Storage:
     return tensor._data
 
 
-def prepare_to_write(tensors: Iterable[Tensor]) -> None:
+def prepare_to_write(tensors: Iterable[Tensor], *, repeatedly: bool = False) -> None:
     """Make each tensor the only holder of its storage, which gets a new version.
 
-    It is the other holders that move to the copy. The writer keeps its address.
+    It is the other holders that move to the copy. The writer keeps its address. With
+    `repeatedly` the tensors are tied, and can be written again until `changes` notes something.
     """
+    global last_write
     for tensor in tensors:
         storage: Storage = tensor._data  # type: ignore[assignment]
         if storage.holders > 1:
@@ -81,8 +114,12 @@ def prepare_to_write(tensors: Iterable[Tensor]) -> None:
             old.slab, storage.slab, old.resident = None, old.slab, False
             if storage.slab is not None:
                 storage.slab.members.add(storage)
+            storage.tied = old.tied
             tensor._hold(storage)
-        storage.version, storage.resident = next(_versions), True
+        storage.version = last_write = next(_versions)
+        storage.resident = True
+        if repeatedly:
+            storage.rewritten = True
 
 
 def gather(storages: Sequence[Storage], limits: Limits) -> None:
@@ -112,3 +149,4 @@ def gather(storages: Sequence[Storage], limits: Limits) -> None:
         if storage.slab is None:
             engine._pool.returned.append(storage.block)
         storage.block, storage.slab = block, slab
+    changes.note()

@@ -21,13 +21,17 @@ T = TypeVar("T")
 
 
 class Data:
-    """What a tensor's value is to its executor. Several tensors can hold the same."""
+    """What a tensor's value is to its executor. Several tensors can hold the same.
 
-    __slots__ = ("executor", "holders")
+    It is `tied` once a replay relies on `changes` to learn what becomes of it.
+    """
+
+    __slots__ = ("executor", "holders", "tied")
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.holders = 0
+        self.tied = False
 
 
 class Executor(Protocol):
@@ -36,6 +40,11 @@ class Executor(Protocol):
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> Sequence[Data]: ...
+
+    def _repeat(
+        self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs
+    ) -> list[Tensor] | None:
+        """The results, if just such a call has been checked and applied before."""
 
     def _upload(self, array: np.ndarray) -> Data: ...
 

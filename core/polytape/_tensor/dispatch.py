@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind
+from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind, promote_scalar
 from polytape._base.errors import GradientError
 from polytape._base.op import Attrs, Decomposition, Op
 from polytape._tensor import autograd, context
@@ -30,7 +30,7 @@ class TensorOp(Op):
 
     def apply(self, *operands: ArrayLike, **attrs: Any) -> Any:
         """One command, with exactly these operands and attributes."""
-        results = apply(self, [as_operand(x) for x in operands], attrs)
+        results = apply(self, _as_operands(operands), attrs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def function(self, function: F) -> F:
@@ -54,6 +54,17 @@ def as_operand(given: ArrayLike) -> Operand:
     return given if isinstance(given, Tensor) else host_array(given)
 
 
+def _all_tensors(given: Sequence[object]) -> TypeGuard[Sequence[Tensor]]:
+    for x in given:  # noqa: SIM110  (a generator takes three times as long)
+        if not isinstance(x, Tensor):
+            return False
+    return True
+
+
+def _as_operands(given: Sequence[ArrayLike]) -> Sequence[Operand]:
+    return given if _all_tensors(given) else [as_operand(x) for x in given]
+
+
 def host_array(given: ArrayLike, dtype: DType | None = None) -> np.ndarray:
     check_list(given)
     return as_array(given, dtype)
@@ -68,12 +79,16 @@ def as_tensor(given: ArrayLike, owner: context.Executor | None = None) -> Tensor
 
 def together(*operands: ArrayLike) -> list[Tensor]:
     """Tensors all, with host data put on the engine of the others."""
+    if context.recording.get() is None and _all_tensors(operands):
+        return list(operands)
     owner = next((x._live()._data.executor for x in operands if isinstance(x, Tensor)), None)
     return [as_tensor(x, owner) for x in operands]
 
 
 def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
     """The operands in their common dtype. `at_least` is a Python number that takes part."""
+    if (plain := _in_one_dtype(operands, at_least)) is not None:
+        return plain
     found: list[Any] = [x if type(x) in PYTHON_NUMBERS else as_operand(x) for x in operands]
     dtypes = [x.dtype for x in found if type(x) not in PYTHON_NUMBERS]
     dtype = common(dtypes, [x for x in (*found, at_least) if type(x) in PYTHON_NUMBERS])
@@ -85,8 +100,45 @@ def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
     ]
 
 
+def _in_one_dtype(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand] | None:
+    """The short way for the usual case: tensors of one dtype, and numbers which that can hold."""
+    dtype, numbers = None, False
+    for x in operands:
+        if not isinstance(x, Tensor):
+            numbers = True
+        elif dtype is None:
+            dtype = x.spec.dtype
+        elif x.spec.dtype is not dtype:
+            return None
+    if dtype is None or not (at_least is None or (dtype.kind == "f" and type(at_least) is float)):
+        return None
+    found: list[Any] = list(operands)
+    if numbers:
+        for position, x in enumerate(found):
+            if type(x) is float or type(x) is int:
+                # The two zeros are equal, and only their text tells them apart.
+                if (number := _number(x, dtype, x or repr(x))) is None:
+                    return None
+                found[position] = number
+            elif not isinstance(x, Tensor):
+                return None
+    return found
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _number(x: float, dtype: DType, _key: object) -> np.ndarray | None:
+    """None if it changes the dtype, or is rounded to a half."""
+    if promote_scalar(dtype, x) != dtype:
+        return None
+    array = as_array(x, dtype)
+    array.flags.writeable = False
+    return None if is_half(dtype) and array.item() != x else array
+
+
 def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at_least: Any) -> Any:
     """An op on its promoted operands. A Python number that a half cannot hold stays float32."""
+    if (plain := _in_one_dtype(operands, at_least)) is not None:
+        return apply(op, plain, attrs)[0]
     found = promoted(*operands, at_least=at_least)
     pairs = zip(operands, found, strict=True)
     if not is_half(found[0].dtype) or all(
@@ -98,6 +150,21 @@ def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at
 
 
 def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
+    if context.recording.get() is None:
+        executor, tracked = None, False
+        for x in operands:
+            if isinstance(x, Tensor):
+                executor = x._data.executor
+                if x._is_target or x._history:
+                    tracked = True
+        if executor is not None and (results := executor._repeat(op, operands, attrs)):
+            if tracked and context.grad_enabled.get():
+                track(results, operands, _Pull(op, operands, attrs, results))
+            return results
+    return _apply_checked(op, operands, attrs)
+
+
+def _apply_checked(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
     specs = op.infer([_spec(x) for x in operands], attrs)
     operands = [x._live() if isinstance(x, Tensor) else x for x in operands]
     tensors = [x for x in operands if isinstance(x, Tensor)]

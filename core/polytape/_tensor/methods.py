@@ -28,9 +28,10 @@ def call(name: str, *args: Any, **kwargs: Any) -> Tensor:
 
 def _operator(name: str, *, swap: bool = False) -> Callable[[Any, ArrayLike], Tensor]:
     def method(self: Methods, other: ArrayLike) -> Tensor:
-        if not isinstance(other, (Methods, np.ndarray, np.generic, list, tuple, *PYTHON_NUMBERS)):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return call(name, other, self) if swap else call(name, self, other)
+        function: Any = registry[name]
+        return function(other, self) if swap else function(self, other)
 
     return method
 
@@ -126,3 +127,6 @@ class Methods:
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
         call("overlay", self, key, value)
+
+
+_OPERANDS = (Methods, *PYTHON_NUMBERS, np.ndarray, np.generic, list, tuple)

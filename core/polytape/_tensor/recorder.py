@@ -151,6 +151,9 @@ class Recorder:
         values = [self._operand(x).value for x in operands]
         return [Recorded(self, v) for v in self.builder.command(op, values, attrs, specs)]
 
+    def _repeat(self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs) -> None:
+        """Each call is checked."""
+
     def _operand(self, x: Tensor | np.ndarray) -> Recorded:
         if not self.open:
             escaped()

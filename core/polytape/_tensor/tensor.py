@@ -10,7 +10,7 @@ import numpy as np
 from polytape._base.dtypes import DType, Shape, Spec, as_array, as_array_like, kind, promote
 from polytape._base.errors import DeviceError, DTypeError, GradientError, RecordingError, ShapeError
 from polytape._base.tree import flatten, unflatten
-from polytape._tensor import autograd
+from polytape._tensor import autograd, changes
 from polytape._tensor.context import Data, Executor, grad_enabled, no_grad, recording
 from polytape._tensor.methods import Methods, call
 
@@ -37,25 +37,36 @@ class Tensor(Methods):
     A tensor is a value: writing to it never shows in a slice, a copy or a result made earlier.
     """
 
-    __slots__ = ("__weakref__", "_data", "_grad", "_origin", "_requires_grad", "name", "spec")
+    __slots__ = ("__weakref__", "_data", "_gradient", "_history", "_is_target", "name", "spec")
+
+    _origin: changes.Noted[tuple[autograd.Node, int] | None] = changes.noted("_history")
+    _requires_grad: changes.Noted[bool] = changes.noted("_is_target")
+    _grad: changes.Noted[Tensor | None] = changes.noted("_gradient")
 
     def __init__(self, spec: Spec, data: Data) -> None:
         self._data = data
         data.holders += 1
         self.spec = spec
         self.name: str | None = None  # As state on a tape.
-        self._origin: tuple[autograd.Node, int] | None = None
-        self._requires_grad = False
-        self._grad: Tensor | None = None
+        # Only read these three: a write has to go through the properties above.
+        self._history: tuple[autograd.Node, int] | None = None
+        self._is_target = False
+        self._gradient: Tensor | None = None
+        if data.tied:
+            changes.note()
 
     def __del__(self) -> None:
-        if hasattr(self, "spec"):
+        try:  # noqa: SIM105
             self._data.holders -= 1
+        except AttributeError:  # A subclass's constructor has failed.
+            pass
 
     def _hold(self, data: Data) -> None:
+        old, self._data = self._data, data
         data.holders += 1
-        self._data.holders -= 1
-        self._data = data
+        old.holders -= 1
+        if old.tied or data.tied:
+            changes.note()
 
     def _live(self) -> Tensor:
         """This tensor or, while recording, the one that stands in for it."""
@@ -63,7 +74,7 @@ class Tensor(Methods):
         return self if recorder is None else recorder.stand_in(self)
 
     def _edge(self) -> autograd.Edge | None:
-        return self._origin or (self if self._requires_grad else None)
+        return self._history or (self if self._is_target else None)
 
     def _follow(self, source: Tensor | np.ndarray) -> Tensor:
         """Send this tensor's gradient on to the source, whose value it has."""
