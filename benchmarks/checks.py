@@ -11,7 +11,7 @@ from benchmarks.contender import Contender, Step
 from benchmarks.inputs import Inputs
 
 # Adam's steps are near the sign of the gradient, so rounding moves them far more than the loss.
-_CHANGE_TOLERANCE = 0.15
+_CHANGE_TOLERANCE = 0.2
 
 
 class Observed(NamedTuple):

@@ -13,7 +13,7 @@ from benchmarks.inputs import Inputs
 
 _SINGLE = 5e-5  # TF32 is near 3e-4, so it cannot pass as float32.
 _HALF = 1e-3  # Rounding the result costs 2e-4, and summing in float16 several times this.
-_HALF_MODEL = 6e-3
+_HALF_MODEL = 6e-3  # Rounding through GPT-2 costs 1.5e-3.
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,12 @@ _DECODE = Workload("decode", inputs.gpt2_token, _HALF_MODEL, slow=True)
 
 WORKLOADS = {
     "mlp-train": _mlp(784, 256, 128, 10, batch=128),
-    # Adam turns the rounding of a gradient near zero into a whole step.
-    "cnn-train": Workload("cnn_train", inputs.cnn, 2e-4),
-    # The loss hardly shows a wrong gradient, but that of the first block has passed all others.
+    "cnn-train": Workload("cnn_train", inputs.cnn, _SINGLE),
+    # The loss hardly shows a wrong gradient, and the first block's has passed through the rest.
     "gpt2-train": Workload(
         "gpt2_train",
         inputs.gpt2_batch,
-        5e-3,
+        2e-3,
         autocast="bfloat16",
         watched="h.0.attn.c_attn.weight",
         slow=True,
@@ -77,7 +76,8 @@ WORKLOADS = {
     "mlp-train-odd": _mlp(300, 500, 70, 7, batch=100),
     "matmul-f32-odd": _matmul(3000, 1000, 5000),
     "fused-norm-odd": _norm(10000, 1000),
-    "smollm2-decode": replace(_DECODE, inputs=inputs.smollm2_token),
+    # Rounding through its thirty layers costs 7e-3, and one wrong head of values ten times that.
+    "smollm2-decode": replace(_DECODE, inputs=inputs.smollm2_token, tolerance=2e-2),
     "gpt2-decode-int8": replace(_DECODE, quantize="int8"),
     "gpt2-decode-int4": replace(_DECODE, quantize="int4"),
 }
