@@ -1,4 +1,4 @@
-"""The CUDA backend, through CuPy, with cuBLASLt as a matmul candidate."""
+"""The CUDA backend, through CuPy, with cuBLASLt and flash attention as candidates."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from polytape.plugin import (
     hookimpl,
     library_matmul,
 )
+from polytape_cuda.attention import flash
 from polytape_cuda.dialect import CudaDialect
 
 POLYTAPE_API = 1
@@ -43,8 +44,8 @@ class CudaBackend:
 
 
 def cublaslt(body: Graph, device: KernelDevice, limits: Limits) -> list[Candidate]:
-    plan = getattr(device, "plan_gemm", None) if device.dialect is CudaDialect else None
-    return library_matmul("cublaslt", body, limits, plan) if plan else []
+    plan = getattr(device, "plan_gemm", None) if issubclass(device.dialect, CudaDialect) else None
+    return library_matmul("cublaslt", body, limits, plan, bias=True) if plan else []
 
 
 @hookimpl
@@ -54,4 +55,4 @@ def polytape_backends() -> list[CudaBackend]:
 
 @hookimpl
 def polytape_candidates() -> list[Callable[..., list[Candidate]]]:
-    return [cublaslt]
+    return [cublaslt, flash]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,27 @@ from polytape import CompileError
 from polytape.plugin import Gemm, Strides
 
 _WORKSPACE_BYTES = 32 << 20
-# The plain compute types: float32 never drops to TF32.
 _TYPES = {
-    "float32": (runtime.CUDA_R_32F, cublas.ComputeType.COMPUTE_32F),
-    "float64": (runtime.CUDA_R_64F, cublas.ComputeType.COMPUTE_64F),
+    "float16": runtime.CUDA_R_16F,
+    "bfloat16": 14,  # CUDA_R_16BF, which CuPy does not name.
+    "float32": runtime.CUDA_R_32F,
+    "float64": runtime.CUDA_R_64F,
 }
+# The plain compute types: float32 never drops to TF32.
+_COMPUTE = {"float32": cublas.ComputeType.COMPUTE_32F, "float64": cublas.ComputeType.COMPUTE_64F}
 
 
 def _set(setter: Any, target: int, attribute: int, value: np.generic) -> None:
     data = np.array(value)
     setter(target, attribute, data.ctypes.data, data.nbytes)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except lt.cuBLASLtError as error:
+        raise CompileError(f"cuBLASLt refused the product: {error}") from None
 
 
 class Blas:
@@ -39,21 +50,19 @@ class Blas:
     def close(self) -> None:
         self._owned.close()
 
-    def multiply(self, gemm: Gemm, a: int, b: int, out: int, stream: int) -> None:
-        """Queue a product of the matrices at these addresses."""
-        try:
-            if gemm not in self._plans:
+    def plan(self, gemm: Gemm) -> Callable[..., None]:
+        """A function that queues the product, given the addresses of its tensors and a stream."""
+        if gemm not in self._plans:
+            with _refusals():
                 self._plans[gemm] = self._plan(gemm)
-            self._plans[gemm](a, b, out, stream)
-        except lt.cuBLASLtError as error:
-            raise CompileError(f"cuBLASLt refused the product: {error}") from None
+        return self._plans[gemm]
 
     def _own(self, resource: int, destroy: Callable[[int], object]) -> int:
         self._owned.callback(destroy, resource)
         return resource
 
     def _layout(self, gemm: Gemm, rows: int, columns: int, leading: int, batch_stride: int) -> int:
-        created = lt.matrix_layout_create(_TYPES[gemm.dtype.name][0], rows, columns, leading)
+        created = lt.matrix_layout_create(_TYPES[gemm.dtype.name], rows, columns, leading)
         layout, names = self._own(created, lt.matrix_layout_destroy), lt.MatrixLayoutAttribute
         if gemm.batch > 1:
             _set(lt.matrix_layout_set_attribute, layout, names.BATCH_COUNT, np.int32(gemm.batch))
@@ -73,9 +82,10 @@ class Blas:
 
     def _plan(self, gemm: Gemm) -> Callable[..., None]:
         # The library is column-major, so it computes the result's transpose, with B first.
-        data_type, compute_type = _TYPES[gemm.dtype.name]
+        scales = np.array([1, 0], np.float64 if gemm.dtype.itemsize == 8 else np.float32)
+        scale_type, compute_type = _TYPES[scales.dtype.name], _COMPUTE[scales.dtype.name]
         operation = self._own(
-            lt.matmul_desc_create(compute_type, data_type), lt.matmul_desc_destroy
+            lt.matmul_desc_create(compute_type, scale_type), lt.matmul_desc_destroy
         )
         first, first_summed = self._factor(gemm, gemm.b, gemm.n)
         second, second_summed = self._factor(gemm, gemm.a, gemm.m)
@@ -83,10 +93,19 @@ class Blas:
         names = lt.MatmulDescAttribute
         _set(lt.matmul_desc_set_attribute, operation, names.TRANSA, np.int32(first_summed))
         _set(lt.matmul_desc_set_attribute, operation, names.TRANSB, np.int32(not second_summed))
+        if gemm.bias:
+            _set(
+                lt.matmul_desc_set_attribute, operation, names.EPILOGUE, np.uint32(lt.Epilogue.BIAS)
+            )
 
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         limit = lt.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES
         _set(lt.matmul_preference_set_attribute, preference, limit, np.uint64(_WORKSPACE_BYTES))
+        # Partial sums of halves must be kept in float32, which the library would not always do.
+        schemes = lt.MatmulPreferenceAttribute.REDUCTION_SCHEME_MASK
+        if gemm.dtype.itemsize == 2:
+            wide = np.uint32(lt.ReductionScheme.COMPUTE_TYPE)
+            _set(lt.matmul_preference_set_attribute, preference, schemes, wide)
         found, count = lt.MatmulHeuristicResult(1), np.zeros(1, np.int32)
         layouts = (first, second, result, result)
         lt.matmul_algo_get_heuristic(
@@ -94,13 +113,21 @@ class Blas:
         )
         if not count[0]:
             raise CompileError("cuBLASLt has no kernel for the product")
-        scales = np.array([1, 0], gemm.dtype)
 
-        def call(a: int, b: int, out: int, stream: int) -> None:
+        def call(a: int, b: int, *rest: int) -> None:
+            *bias, out, stream = rest
             alpha, beta = scales.ctypes.data, scales[1:].ctypes.data
             operands = (alpha, b, first, a, second, beta, out, result, out, result)
             algorithm = found.ptr  # The algorithm is the first field of a result.
             workspace = (self._workspace, _WORKSPACE_BYTES)
-            lt.matmul(self._handle, operation, *operands, algorithm, *workspace, stream)
+            with _refusals():
+                for address in bias:
+                    _set(
+                        lt.matmul_desc_set_attribute,
+                        operation,
+                        names.BIAS_POINTER,
+                        np.uint64(address),
+                    )
+                lt.matmul(self._handle, operation, *operands, algorithm, *workspace, stream)
 
         return call

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,11 +22,15 @@ from polytape.plugin import (
     Source,
     Window,
 )
+from polytape_cuda import launches as queueing
 from polytape_cuda import nvrtc
-from polytape_cuda.dialect import CudaDialect
+from polytape_cuda.dialect import CudaDialect, OverlappingDialect
 
 _ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 _OUT_OF_MEMORY = 2  # In the runtime's and the driver's numbering alike.
+_OVERLAP_DRIVER = 12030  # From CUDA 12.3 on, a graph keeps the overlap of captured launches.
+_DYNAMIC_SHARED_BYTES = 8  # The number of a function's attribute.
+_LARGE = 1 << 30  # Multiplications.
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -70,14 +73,17 @@ class _Current:
 class CudaDevice(KernelDevice):
     """A buffer is an address. All work goes through one stream."""
 
-    dialect = CudaDialect
-
     def __init__(self, info: DeviceInfo) -> None:
         self._current = _Current(info.index)
         with self._current:
             properties = runtime.getDeviceProperties(info.index)
             self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._architecture = f"sm_{properties['major']}{properties['minor']}"
+            self._uploaded = cupy.cuda.Event(disable_timing=True)
+        version = properties["major"], properties["minor"]
+        # Hopper's own instructions, such as wgmma, need the target that no later GPU runs.
+        self.architecture = "sm_{}{}".format(*version) + "a" * (version == (9, 0))
+        overlaps = version >= (9, 0) and runtime.driverGetVersion() >= _OVERLAP_DRIVER
+        self.dialect = OverlappingDialect if overlaps else CudaDialect
         self._blas: Any = None
         small = np.empty(4096, np.uint8)
         self._small, self._small_address = small.data, small.ctypes.data
@@ -89,6 +95,7 @@ class CudaDevice(KernelDevice):
             scalars=500,
             buffer_bytes=properties["totalGlobalMem"],
             subgroup=properties["warpSize"],
+            tensor_cores=version >= (8, 0),
             cores=properties["multiProcessorCount"],
         )
 
@@ -114,6 +121,17 @@ class CudaDevice(KernelDevice):
             self._move(target, data.ctypes.data, size)
             if runtime.pointerGetAttributes(data.ctypes.data).type:
                 self._stream.synchronize()
+
+    def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
+        with self._current:
+            self._move(window.buffer + window.offset, data.ctypes.data, len(data))
+            self._uploaded.record(self._stream)
+
+        def wait() -> None:
+            with self._current:
+                self._uploaded.synchronize()
+
+        return wait
 
     def read(self, window: Window, size: int) -> np.ndarray:
         data = np.empty(size, np.uint8)
@@ -156,36 +174,51 @@ class CudaDevice(KernelDevice):
         kernels = []
         with self._current:
             for source, cubin in zip(
-                sources, nvrtc.compile_all(sources, self._architecture, cache), strict=True
+                sources, nvrtc.compile_all(sources, self.architecture, cache), strict=True
             ):
                 module = cupy.cuda.function.Module()
                 try:
                     module.load(cubin)
+                    function = module.get_function(source.name)
+                    if source.local_bytes:
+                        driver.funcSetAttribute(
+                            function.ptr, _DYNAMIC_SHARED_BYTES, source.local_bytes
+                        )
                 except driver.CUDADriverError as error:
                     raise CompileError(f"the CUDA driver refused it: {error}") from None
-                kernels.append((module.get_function(source.name), source.threads))
+                waits = OverlappingDialect.WAIT in source.text
+                kernels.append(queueing.Loaded(function, source, waits))
         return kernels
 
     def plan_gemm(self, gemm: Gemm) -> Callable[..., None] | None:
-        """A cuBLASLt call for this product. The library is slow to load, so it waits for a use."""
-        if gemm.dtype.char not in "fd" or importlib.util.find_spec("nvmath") is None:
+        """A cuBLASLt call for this product. The library is slow to load, so it waits for a use.
+
+        A large product may take the call without a trial, and so finds out now if there is one.
+        """
+        types = ("float32", "float64", *["float16", "bfloat16"] * self.limits.tensor_cores)
+        if gemm.dtype.name not in types or importlib.util.find_spec("nvmath") is None:
             return None
+        if gemm.batch * gemm.m * gemm.n * gemm.k >= _LARGE:
+            try:
+                with self._current:
+                    self._library().plan(gemm)
+            except CompileError:
+                return None
+        return lambda *addresses: self._library().plan(gemm)(*addresses)
 
-        def call(*addresses: int) -> None:
-            if self._blas is None:
-                try:
-                    from polytape_cuda.cublaslt import Blas
+    def _library(self) -> Any:
+        if self._blas is None:
+            try:
+                from polytape_cuda.cublaslt import Blas
 
-                    self._blas = Blas()
-                except Exception as error:  # nvmath has many ways to say that a library is missing.
-                    raise CompileError(f"cuBLASLt does not load: {error}") from None
-            self._blas.multiply(gemm, *addresses)
-
-        return call
+                self._blas = Blas()
+            except Exception as error:  # nvmath has many ways to say that a library is missing.
+                raise CompileError(f"cuBLASLt does not load: {error}") from None
+        return self._blas
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
-        calls, stream = [self._call(launch) for launch in launches], self._stream
-        graph, runs = None, 0
+        stream = self._stream
+        calls, graph, runs = [queueing.plain(launch, stream) for launch in launches], None, 0
 
         def replay() -> None:
             nonlocal graph, runs
@@ -193,12 +226,7 @@ class CudaDevice(KernelDevice):
                 # Capturing pays only for several launches that run again. The first run also
                 # lets libraries load their kernels, which they may not do during a capture.
                 if runs == 1 and len(calls) > 1:
-                    stream.begin_capture()
-                    try:
-                        for call in calls:
-                            call()
-                    finally:
-                        graph = stream.end_capture()
+                    graph = queueing.capture(launches, stream)
                 runs += 1
                 if graph is not None:
                     graph.launch(stream)
@@ -207,11 +235,3 @@ class CudaDevice(KernelDevice):
                         call()
 
         return replay
-
-    def _call(self, launch: Launch) -> Callable[[], None]:
-        addresses = [window.buffer + window.offset for window in launch.windows]
-        if callable(launch.kernel):
-            return functools.partial(launch.kernel, *addresses, self._stream.ptr)
-        function, threads = launch.kernel
-        arguments = (*map(np.uint64, addresses), *map(np.int32, launch.scalars))
-        return functools.partial(function, launch.grid, (threads,), arguments, 0, self._stream)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from polytape.plugin import Dialect
+from polytape.plugin import Dialect, Slot
 
 _PRELUDE = (
     "template <class T> struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) Quad { T x, y, z, w; };"
@@ -17,6 +17,13 @@ _HALVES = """__device__ inline unsigned to_half(float x) {
 }
 __device__ inline float from_half(unsigned short bits) {
   float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
+}"""
+_BFLOATS = """__device__ inline unsigned to_bfloat16(float x, unsigned spelt_out) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
+#else
+  return spelt_out;
+#endif
 }"""
 
 
@@ -37,8 +44,11 @@ class CudaDialect(Dialect):
     VECTOR_TYPE = "Quad<{}>"
     VECTOR = "{T}{{{0}}}"
     BARRIER = "__syncthreads();"
+    START: ClassVar[str] = ""
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
+        **Dialect.PTX,
+        "to_bfloat16": "to_bfloat16({0}, {1})",
         "shuffle_xor": "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         "bitcast:float32": "__float_as_uint({0})",
         "bitcast:uint32": "__uint_as_float({0})",
@@ -50,12 +60,12 @@ class CudaDialect(Dialect):
 
     def frame(self, name: str, body: list[str]) -> str:
         kernel = self.kernel
-        restrict = " __restrict__" * self.loads_may_move
         parameters = [
-            f"{self.pointer(slot)}{restrict} slot{i}" for i, slot in enumerate(kernel.slots)
+            f"{self.pointer(slot)}{' __restrict__' * self._is_apart(slot)} slot{i}"
+            for i, slot in enumerate(kernel.slots)
         ]
         parameters += [f"const int {self.scalar(i)}" for i in range(kernel.scalars)]
-        head = []
+        head = [self.START] * bool(self.START)
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
             head.append(f"__shared__ {element} {self.local_name(local)}[{length}];")
@@ -65,6 +75,7 @@ class CudaDialect(Dialect):
         lines = [
             _PRELUDE,
             *([_HALVES] if any("_half(" in line for line in body) else []),
+            *([_BFLOATS] if any("to_bfloat16(" in line for line in body) else []),
             f'extern "C" __global__ void __launch_bounds__({kernel.threads})',
             f"{name}({', '.join(parameters)}) {{",
             *(f"  {line}" for line in head),
@@ -73,7 +84,21 @@ class CudaDialect(Dialect):
         ]
         return "\n".join(lines)
 
+    def _is_apart(self, slot: Slot) -> bool:
+        return self.loads_may_move
+
     def from_bits(self, bits: int, dtype: np.dtype) -> str:
         if dtype.itemsize == 4:
             return f"__uint_as_float({bits:#x}u)"
         return f"__longlong_as_double((long long){bits:#x}ULL)"
+
+
+class OverlappingDialect(CudaDialect):
+    """From Hopper on, a kernel can start while those before it still run, and wait for them."""
+
+    START = 'asm volatile("griddepcontrol.launch_dependents;");'
+    WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+
+    def _is_apart(self, slot: Slot) -> bool:
+        """A slot that is known never to change may be read at any time, even before the wait."""
+        return self.loads_may_move and (slot.settled or bool(slot.writes))

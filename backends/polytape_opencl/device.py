@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,7 +13,8 @@ import pyopencl as cl
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Limits, Replay, Source, Window
-from polytape_opencl.dialect import OpenClDialect
+from polytape_opencl.dialect import NvidiaDialect, OpenClDialect
+from polytape_opencl.launches import enqueuer
 
 log = logging.getLogger("polytape")
 
@@ -47,19 +48,21 @@ def list_devices() -> list[DeviceInfo]:
     return infos
 
 
+def _ours(error: Exception) -> Exception:
+    if isinstance(error, cl.MemoryError):
+        return OutOfMemoryError(str(error))
+    return DeviceError(f"the OpenCL device failed, and may be lost: {error}")
+
+
 @contextmanager
 def _errors() -> Iterator[None]:
     try:
         yield
-    except cl.MemoryError as error:
-        raise OutOfMemoryError(str(error)) from None
     except cl.Error as error:
-        raise DeviceError(f"the OpenCL device failed, and may be lost: {error}") from None
+        raise _ours(error) from None
 
 
 class OpenClDevice(KernelDevice):
-    dialect = OpenClDialect
-
     def __init__(self, info: DeviceInfo) -> None:
         self._device = device = _found()[info.index]
         self._options = ["-w"]  # Some drivers print warnings to stderr.
@@ -69,6 +72,9 @@ class OpenClDevice(KernelDevice):
         with _errors():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
+        nvidia = "cl_nv_device_attribute_query" in device.extensions
+        generation = device.compute_capability_major_nv if nvidia else 0
+        self.dialect = NvidiaDialect if generation >= 7 else OpenClDialect
         lacking = set() if device.double_fp_config else {"float64", "complex128"}
         self.limits = Limits(
             threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
@@ -78,6 +84,8 @@ class OpenClDevice(KernelDevice):
             bindings=device.max_parameter_size * 3 // 64,
             scalars=device.max_parameter_size // 16,
             buffer_bytes=device.max_mem_alloc_size,
+            subgroup=32 if generation >= 7 else 1,
+            tensor_cores=generation >= 8,
             cores=device.max_compute_units,
             cpu=info.kind == "software",
             # PoCL 3.1 corrupts memory when the branches of a kernel have barriers of their own.
@@ -98,6 +106,27 @@ class OpenClDevice(KernelDevice):
     def write(self, window: Window, data: np.ndarray) -> None:
         with _errors():
             cl.enqueue_copy(self._queue, window.buffer, data, dst_offset=window.offset)
+
+    def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
+        with _errors():
+            event = cl.enqueue_copy(
+                self._queue, window.buffer, data, dst_offset=window.offset, is_blocking=False
+            )
+
+        def wait() -> None:
+            with _errors():
+                event.wait()
+
+        return wait
+
+    def pinned(self, size: int) -> np.ndarray:
+        """The mapping of a buffer in host memory, which the array keeps alive."""
+        if self.limits.cpu or not 0 < size <= self.limits.buffer_bytes:
+            return np.empty(size, np.uint8)
+        with _errors():
+            buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
+            flags = cl.map_flags.READ | cl.map_flags.WRITE
+            return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (size,), np.uint8)[0]
 
     def read(self, window: Window, size: int) -> np.ndarray:
         data = np.empty(size, np.uint8)
@@ -146,23 +175,13 @@ class OpenClDevice(KernelDevice):
         return program
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
-        queue, enqueue = self._queue, cl.enqueue_nd_range_kernel
         with _errors():
-            calls = [_call(launch) for launch in launches]
+            enqueue = enqueuer(self._queue, launches)
 
         def replay() -> None:
-            with _errors():
-                for kernel, grid, workgroup in calls:
-                    enqueue(queue, kernel, grid, workgroup)
+            try:
+                enqueue()
+            except cl.Error as error:
+                raise _ours(error) from None
 
         return replay
-
-
-def _call(launch: Launch) -> tuple[Any, tuple[int, int], tuple[int, int]]:
-    """A kernel object of the launch's own, with its global and local sizes."""
-    (program, source), windows, scalars, (across, down) = launch
-    kernel = cl.Kernel(program, source.name)
-    arguments = [x for window in windows for x in (window.buffer, np.uint64(window.offset))]
-    for position, argument in enumerate([*arguments, *map(np.int32, scalars)]):
-        kernel.set_arg(position, argument)
-    return kernel, (across * source.threads, down), (source.threads, 1)

@@ -16,6 +16,14 @@ uint to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return
 float from_half(ushort bits) { return vload_half(0, (half*)&bits); }
 #endif
 """
+_SHUFFLE = """#ifndef SHUFFLE
+#define SHUFFLE
+inline uint shuffle_xor(uint x, int mask) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(mask));
+  return x;
+}
+#endif
+"""
 
 
 class OpenClDialect(Dialect):
@@ -46,6 +54,7 @@ class OpenClDialect(Dialect):
     VECTOR = "({T})({0})"
     GLOBAL = "__global "
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+    HELPERS: ClassVar[Mapping[str, str]] = {"_half(": _HALVES}
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         # PoCL's stops one step short of 1.
@@ -77,8 +86,19 @@ class OpenClDialect(Dialect):
             "}\n",
         ]
         text = "\n".join(lines)
-        text = _HALVES * ("_half(" in text) + text
+        text = "".join(code for call, code in self.HELPERS.items() if call in text) + text
         return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
 
     def from_bits(self, bits: int, dtype: np.dtype) -> str:
         return f"as_{self.type(dtype)}({bits:#x}{'u' if dtype.itemsize == 4 else 'UL'})"
+
+
+class NvidiaDialect(OpenClDialect):
+    """NVIDIA's driver has no subgroup extension, but takes inline PTX."""
+
+    HELPERS: ClassVar[Mapping[str, str]] = {**OpenClDialect.HELPERS, "shuffle_xor(": _SHUFFLE}
+    OPS: ClassVar[Mapping[str, str | None]] = {
+        **OpenClDialect.OPS,
+        **Dialect.PTX,
+        "shuffle_xor": "as_{T}(shuffle_xor(as_uint({0}), {1}))",
+    }

@@ -59,10 +59,13 @@ def features(adapter: Any) -> list[str]:
     return sorted(found)
 
 
+def is_nvidia(adapter: Any) -> bool:
+    return bool(adapter.info["vendor_id"] == 0x10DE)
+
+
 def limits(adapter: Any, info: DeviceInfo) -> Limits:
     own, present = adapter.limits, features(adapter)
     lacking = {name for f, names in _FEATURE_DTYPES.items() if f not in present for name in names}
-    nvidia = adapter.info["vendor_id"] == 0x10DE
     # WebGPU does not tell, and the tuner makes up for a wrong guess.
     cores = {"software": os.cpu_count() or 1, "discrete": 96}.get(info.kind, 16)
     return Limits(
@@ -79,7 +82,7 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
         # llvmpipe silently ends a thread's loops after this many iterations in all.
         iterations=65000 if "llvmpipe" in info.name else Limits.iterations,
         # The width of a subgroup can differ by kernel; 4 is the least that WebGPU allows.
-        subgroup=(32 if nvidia else 4) if "subgroup" in present else 1,
+        subgroup=(32 if is_nvidia(adapter) else 4) if "subgroup" in present else 1,
         cores=cores,
         cpu=info.kind == "software",
         dtypes=Limits.dtypes - lacking,

@@ -12,7 +12,7 @@ import wgpu
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
 from polytape_webgpu import adapters, native
-from polytape_webgpu.dialect import WgslDialect
+from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
 
 _USAGE = wgpu.BufferUsage
 _PIECE_BYTES = 32 << 20  # Transfers go through staging memory, at most this much at a time.
@@ -30,11 +30,10 @@ def _errors() -> Iterator[None]:
 
 
 class WebGpuDevice(KernelDevice):
-    dialect = WgslDialect
-
     def __init__(self, info: DeviceInfo) -> None:
         adapter = adapters.adapters()[info.index]
         self.limits = adapters.limits(adapter, info)
+        self.dialect = NvidiaDialect if adapters.is_nvidia(adapter) else WgslDialect
         try:
             self._device = adapter.request_device_sync(
                 required_features=adapters.features(adapter), required_limits=adapter.limits

@@ -158,7 +158,7 @@ class WgslDialect(Dialect):
 
     def _element_type(self, slot: Slot) -> str:
         if slot.dtype.itemsize < 4:
-            return "atomic<u32>" if 1 in slot.writes else "u32"
+            return packing.element_type(slot)
         return self.type(slot.dtype, 4 if _wide(slot) else 1)
 
     def read(self, memory: int | Local, index: str, targets: Sequence[Name]) -> list[str]:
@@ -191,6 +191,15 @@ class WgslDialect(Dialect):
         if len(values) == 1 or _wide(slot):
             return [f"slot{memory}[{index}] = {value};"]
         return [f"slot{memory}[{index} * 4 + {i}] = {lane};" for i, lane in enumerate(values)]
+
+
+class NvidiaDialect(WgslDialect):
+    """NVIDIA's driver unpacks halves exactly, subnormals too, which WGSL does not promise."""
+
+    OPS: ClassVar[Mapping[str, str | None]] = {
+        **WgslDialect.OPS,
+        "from_half": "unpack2x16float({0}).x",
+    }
 
 
 def _wide(slot: Slot) -> bool:

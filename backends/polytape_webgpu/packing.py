@@ -7,6 +7,15 @@ from collections.abc import Sequence
 from polytape.plugin import Slot
 
 
+def element_type(slot: Slot) -> str:
+    return "vec2u" if _in_pairs(slot) else "atomic<u32>" if 1 in slot.writes else "u32"
+
+
+def _in_pairs(slot: Slot) -> bool:
+    """Whether it is read and written two words at a time."""
+    return slot.dtype.itemsize == 2 and slot.reads | slot.writes == {4}
+
+
 def read(array: str, slot: Slot, index: str, width: int) -> str:
     """The element, or the vector of four, widened."""
     size, bits = slot.dtype.itemsize, 8 * slot.dtype.itemsize
@@ -20,6 +29,7 @@ def read(array: str, slot: Slot, index: str, width: int) -> str:
     else:
         lanes = [divmod(lane * bits, 32) for lane in range(4)]
         words = f"vec4u({', '.join(word(f'{index} * {size} + {at}') for at, _ in lanes)})"
+        words = f"{array}[{index}].xxyy" if _in_pairs(slot) else words
         above = f"vec4u({', '.join(f'{32 - bits - shift}u' for _, shift in lanes)})"
         unsigned, signed = "vec4u", "vec4i"
     # Up to the top of the word and down again, which spreads the sign if there is one.
@@ -40,6 +50,9 @@ def write(array: str, slot: Slot, index: str, values: Sequence[str]) -> list[str
             f"atomicAnd(&{array}[{at}], ~({mask} << {shift}));",
             f"atomicOr(&{array}[{at}], {fields[0]} << {shift});",
         ]
+    if _in_pairs(slot):
+        low, high = (f"{fields[i]} | ({fields[i + 1]} << 16u)" for i in (0, 2))
+        return [f"{array}[{index}] = vec2u({low}, {high});"]
     lines, count = [], 4 // size
     for n in range(size):
         word = f"{array}[{index} * {size} + {n}]"

@@ -49,6 +49,7 @@ class Limits:
     alignment: int = 256  # of a window's offset, in bytes
     iterations: int = 2**62  # of all of a thread's loops together
     subgroup: int = 1  # neighbouring threads that can shuffle values
+    tensor_cores: bool = False  # whether a subgroup multiplies halves as NVIDIA's `mma.sync` does
     cores: int = 32  # workgroups that run at once without sharing a processor
     cpu: bool = False  # whether barriers are dear and threads few
     branch_barriers: bool = True  # whether workgroups of one kernel can take different barriers

@@ -160,12 +160,13 @@ def template(
     reference: Function,
     samples: Samples | None = None,
     kinds: str = "f",
-    reads: tuple[int, ...] = (),
+    reads: tuple[int, ...] | Callable[..., tuple[int, ...]] = (),
 ) -> Callable[[Callable[..., Iterable[Any]]], Op]:
     """Decorates `candidates(body, limits)`, which gives an op's own kernels.
 
-    `reads` says about how often they need an element of each operand. Giving it lets views and
-    cheap maps be fused in, so the kernels must then get the operands through `kernel.Fused`.
+    `reads` says about how often they need an element of each operand, or gives that for the
+    operands' specs. With it, views and cheap maps are fused in, so the kernels must get the
+    operands through `kernel.Fused`.
     """
     return lambda f: _define(f, records.Template(f, reads), rule, reference, samples, kinds)
 

@@ -20,6 +20,7 @@ from polytape._tape.graph import Command, Graph, GraphBuilder
 from polytape._tape.interpreter import interpret
 from polytape._templates.candidate import Call, Candidate
 from polytape._templates.library import Gemm, Strides, library_matmul
+from polytape._templates.library_attention import PlainAttention, library_attention
 
 __all__ = [
     "API_VERSION",
@@ -40,6 +41,7 @@ __all__ = [
     "Limits",
     "Local",
     "Name",
+    "PlainAttention",
     "Procedure",
     "Replay",
     "Slot",
@@ -50,5 +52,6 @@ __all__ = [
     "Window",
     "hookimpl",
     "interpret",
+    "library_attention",
     "library_matmul",
 ]

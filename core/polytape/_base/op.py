@@ -20,10 +20,12 @@ class Elementwise:
     """`expression(*scalars, **attrs)` gives one element; the operands broadcast.
 
     An `inline` op unpacks something: each reader computes it anew, rather than have it stored.
+    A `stored` one is there to lay its result out in memory, so no reader does.
     """
 
     expression: Callable[..., Any]
     inline: bool = False
+    stored: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,15 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Decomposition:
-    """`function(*tensors, **attrs)` computes the op with other ops."""
+    """`function(*tensors, **attrs)` computes the op with other ops.
+
+    `in_place`, if it does not give None, does so for a result that updates the first operand. An
+    op that is `offered` stays whole on a device for which a plugin has candidates for it.
+    """
 
     function: Callable[..., Any]
+    in_place: Callable[..., Any] | None = None
+    offered: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,11 +88,13 @@ class Template:
 
     With no `reads`, the operands are that tape's inputs. Otherwise views and cheap maps are fused
     in, and `reads` says about how often an element of each operand is needed; the last number
-    serves for the rest.
+    serves for the rest. It can be a function of the operands' specs. Kernels that `patch` find
+    the first operand in the result's place, and write only what differs.
     """
 
     candidates: Callable[..., Iterable[Any]]
-    reads: tuple[int, ...] = ()
+    reads: tuple[int, ...] | Callable[..., tuple[int, ...]] = ()
+    patch: bool = False
 
 
 Lowering = (
@@ -159,7 +169,8 @@ class Op:
     @property
     def has_kernels(self) -> bool:
         """Whether it brings a choice of kernels, and is not just code within another op's."""
-        return isinstance(self.lowering, Reduction | Contraction | Template)
+        offered = isinstance(self.lowering, Decomposition) and self.lowering.offered
+        return offered or isinstance(self.lowering, Reduction | Contraction | Template)
 
     def infer(self, operands: Sequence[Spec], attrs: Attrs) -> list[Spec]:
         """The specs of the results, or an error that begins with the op's name."""

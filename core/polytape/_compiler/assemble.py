@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,13 +69,17 @@ class Dispatch:
         return Launch(kernel, tuple(windows), scalars, self.grid)
 
 
-def assemble(bundle: Bundle, slabs: Slabs, target: Target) -> Dispatch:
-    """Raises a CompileError if the device's language cannot express the kernel."""
+def assemble(bundle: Bundle, slabs: Slabs, target: Target, written: Container[int]) -> Dispatch:
+    """Raises a CompileError if the device's language cannot express the kernel.
+
+    `written` has the places that the replay writes, up to and with this launch.
+    """
     first, limits = bundle.steps[0], target.limits
     if isinstance(first.work, Call):
         places = [first.places[value] for value in (*first.work.reads, *first.work.writes)]
         regions = tuple(Region(place, 0, padded(slabs.specs[place].nbytes)) for place in places)
-        return Dispatch(first.work, regions, (), (1, 1), (first,))
+        code = first.work.handle if isinstance(first.work.handle, Source) else first.work
+        return Dispatch(code, regions, (), (first.work.workgroups, 1), (first,))
 
     table = _Table(slabs, bundle.shared, target)
     sections = [table.section(step) for step in bundle.steps]
@@ -88,7 +92,7 @@ def assemble(bundle: Bundle, slabs: Slabs, target: Target) -> Dispatch:
     kernel = ir.Kernel(
         name,
         routines[0].threads,
-        table.slots(),
+        table.slots(written),
         len(table.scalars),
         merged_locals(routines),
         tuple(sections),
@@ -140,11 +144,12 @@ class _Table:
             self._accesses.append([])
         return ir.Binding(slot, offset)
 
-    def slots(self) -> tuple[ir.Slot, ...]:
-        return tuple(_slot(accesses) for accesses in self._accesses)
+    def slots(self, written: Container[int]) -> tuple[ir.Slot, ...]:
+        changing = {binding.slot for place, binding in self._bindings.items() if place in written}
+        return tuple(_slot(x, settled=i not in changing) for i, x in enumerate(self._accesses))
 
 
-def _slot(accesses: Sequence[ir.Access]) -> ir.Slot:
+def _slot(accesses: Sequence[ir.Access], *, settled: bool) -> ir.Slot:
     reads = frozenset(width for access in accesses for width in access.reads)
     writes = frozenset(width for access in accesses for width in access.writes)
-    return ir.Slot(accesses[0].dtype, reads, writes)
+    return ir.Slot(accesses[0].dtype, reads, writes, settled)

@@ -14,10 +14,13 @@ from polytape._compiler.tune import Contest
 from polytape._tape.graph import Graph
 from polytape._templates import portable_candidates
 from polytape._templates.candidate import Candidate
+from polytape._templates.product import Product
 
 _QUICK_CANDIDATES = 4
 _QUICK_SECONDS = 3.0
-_QUICK_FROM_ELEMENTS = 1 << 14
+# Less work than this takes about as long as a launch, whichever kernel does it.
+_QUICK_FROM_BYTES = 6 << 20
+_QUICK_FROM_MULTIPLICATIONS = 1 << 26
 
 
 @dataclass
@@ -34,12 +37,10 @@ def choose(bodies: Iterable[Graph], target: Target, options: Options) -> dict[ob
     contests: list[tuple[int, str, Choice, Contest]] = []
     for body in {body.signature: body for body in bodies}.values():
         portable, extra = portable_candidates(body, target.limits), target.extra_candidates(body)
-        offered = [*portable, *extra]
+        offered = sorted([*portable, *extra], key=lambda candidate: not candidate.preferred)
         names = tuple(candidate.name for candidate in offered)
         elements = max(spec.size for spec in body.values)
-        tune = options.tune == "full" or (
-            options.tune == "quick" and elements >= _QUICK_FROM_ELEMENTS
-        )
+        tune = options.tune == "full" or (options.tune == "quick" and _worth_tuning(body))
         wanted, key = options.candidate, ""
         if tune and len(offered) > 1 and wanted not in names:
             key = f"tuning {options.tune} {names} {_describe(body)} {target.identity}"
@@ -54,9 +55,11 @@ def choose(bodies: Iterable[Graph], target: Target, options: Options) -> dict[ob
         if first is not None and key and wanted not in names:
             rivals: Iterable[Lowered] = fitting
             if options.tune == "quick":
-                others = [candidate for candidate in extra if candidate.name != first.name]
-                near = _fitting(body, portable[names.index(first.name) + 1 :], target, options, [])
-                rivals = [*itertools.islice(near, _QUICK_CANDIDATES - 1)]
+                later = offered[names.index(first.name) + 1 :]
+                others = [candidate for candidate in later if candidate in extra]
+                near = _fitting(body, (c for c in later if c in portable), target, options, [])
+                count = 1 if offered[0].preferred else _QUICK_CANDIDATES - 1
+                rivals = [*itertools.islice(near, count)]
                 rivals += _fitting(body, others, target, options, [])
             contests.append((elements, key, choice, Contest(body, [first, *rivals], target)))
 
@@ -69,6 +72,13 @@ def choose(bodies: Iterable[Graph], target: Target, options: Options) -> dict[ob
             choice.lowered = winner
             target.cache.put(key, winner.name.encode())
     return choices
+
+
+def _worth_tuning(body: Graph) -> bool:
+    moved = sum(body.values[value].nbytes for value in (*body.inputs, *body.outputs))
+    product = Product.of(body)
+    multiplications = product.batch * product.m * product.n * product.k if product else 0
+    return moved >= _QUICK_FROM_BYTES or multiplications >= _QUICK_FROM_MULTIPLICATIONS
 
 
 def _fitting(

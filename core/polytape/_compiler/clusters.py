@@ -42,6 +42,7 @@ class Usage:
         self.graph = graph
         self.results = set(graph.results)
         self.commands = [command for command in graph.commands if not is_view(command)]
+        self._reads: dict[Command, frozenset[int]] = {}
         self._base: dict[int, int | None] = {}
         for command in filter(is_view, graph.commands):
             self._base[command.result] = self.base(*command.operands) if command.operands else None
@@ -61,8 +62,11 @@ class Usage:
         """The stored value that this one is a view of, if any."""
         return self._base.get(value, None if is_literal(self.graph, value) else value)
 
-    def reads(self, command: Command) -> set[int]:
-        return {base for value in command.operands if (base := self.base(value)) is not None}
+    def reads(self, command: Command) -> frozenset[int]:
+        if (found := self._reads.get(command)) is None:
+            bases = (self.base(value) for value in command.operands)
+            found = self._reads[command] = frozenset(base for base in bases if base is not None)
+        return found
 
     def size(self, value: int) -> int:
         return self.graph.values[value].size

@@ -10,8 +10,8 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._base.errors import PluginError
 from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op
-from polytape._device import Limits
-from polytape._tape.graph import Graph
+from polytape._compiler.target import Target
+from polytape._tape.graph import Graph, GraphBuilder
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.methods import call
@@ -20,9 +20,9 @@ from polytape._tensor.tensor import Tensor
 
 
 class _Expander(Recorder):
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self._binding_bytes = limits.binding_bytes
+        self._binding_bytes, self._offers = target.limits.binding_bytes, target.extra_candidates
 
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
@@ -37,7 +37,9 @@ class _Expander(Recorder):
             # A workgroup may straddle two of the blocks that the leading axes count.
             if 0 < (rows := self._binding_bytes // 4 // slice_bytes) < table.shape[axis]:
                 return [op.lowering.in_pieces(*tensors, axis, rows)._data]
-        if not isinstance(op.lowering, Decomposition):
+        if not isinstance(op.lowering, Decomposition) or (
+            op.lowering.offered and self._offers(_alone(op, tensors, attrs))
+        ):
             return super()._apply(op, tensors, attrs, specs)
         found = op.lowering.function(*(x.detach() for x in tensors), **attrs)
         results = [found] if isinstance(found, Tensor) else list(found)
@@ -51,8 +53,15 @@ class _Expander(Recorder):
         return [result._data for result in results]
 
 
-def decompose(graph: Graph, limits: Limits) -> Graph:
-    expander = _Expander(limits)
+def _alone(op: Op, tensors: Sequence[Tensor], attrs: Attrs) -> Graph:
+    builder = GraphBuilder()
+    inputs = [builder.value(x.spec) for x in tensors]
+    return builder.finish(inputs, builder.command(op, inputs, attrs), {})
+
+
+def decompose(graph: Graph, target: Target) -> Graph:
+    """An update that can be made in place is made apart from its readers, who need not wait."""
+    expander, patched = _Expander(target), dict[int, int]()
     builder = expander.builder
     new = {value: builder.value(graph.values[value]) for value in graph.inputs}
     new |= {value: builder.constant(array) for value, array in graph.constants.items()}
@@ -63,5 +72,10 @@ def decompose(graph: Graph, limits: Limits) -> Graph:
             found = expander._apply(command.op, operands, command.attrs, specs)
             for value, spec, data in zip(command.results, specs, found, strict=True):
                 new[value] = value_of(Tensor(spec, data))
-    updates = {new[target]: new[value] for target, value in graph.updates.items()}
+            in_place = getattr(command.op.lowering, "in_place", None)
+            if in_place and graph.updates.get(command.operands[0]) == command.result:
+                update = in_place(*operands, **command.attrs)
+                if update is not None and update.spec.nbytes <= target.limits.binding_bytes:
+                    patched[command.operands[0]] = value_of(update)
+    updates = {new[old]: patched.get(old, new[value]) for old, value in graph.updates.items()}
     return builder.finish((new[v] for v in graph.inputs), (new[v] for v in graph.outputs), updates)

@@ -16,6 +16,7 @@ from polytape._templates.fused import leaves, sources
 from polytape._templates.reduce import Space
 
 _MAX_WAITING = 32
+_SMALL = 1 << 14
 
 
 def fuse(usage: Usage, limits: Limits) -> list[Cluster]:
@@ -102,6 +103,8 @@ class _Fuser:
                 aligned[source] = aligned.get(source, True) and self._own(host, value, position)
         if not aligned.pop(host, True):
             return False
+        if host.kind == "product" and size <= _SMALL and any(_twins(host, x) for x in aligned):
+            return False
         guests = [
             source
             for source, is_aligned in aligned.items()
@@ -138,6 +141,11 @@ class _Fuser:
                 if source is not None:
                     source.sealed = True
                     host.level = max(host.level, source.level + 1)
+
+
+def _twins(one: Cluster, other: Cluster) -> bool:
+    """Whether two products can share a launch, unless one has to wait for the other's result."""
+    return other.kind == "product" and other.level == one.level
 
 
 def _compatible(host: Cluster, guest: Cluster) -> bool:

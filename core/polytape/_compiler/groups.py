@@ -7,9 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from polytape._compiler.clusters import Cluster, Usage
+from polytape._compiler.clusters import Cluster
 from polytape._compiler.materialize import is_view
-from polytape._tape.graph import Command, Graph, extract
+from polytape._compiler.traffic import Traffic
+from polytape._tape.graph import Graph, extract
 from polytape._templates.fused import anchors
 
 
@@ -29,30 +30,32 @@ class Group:
         return "_".join(list(dict.fromkeys(command.op.name for command in commands))[:4])
 
 
-def ordered_groups(clusters: list[Cluster], usage: Usage) -> list[Group]:
+def ordered_groups(traffic: Traffic) -> list[Group]:
     """Tape order where the data allows, with each update after the readers of the old state."""
-    position = {command: i for i, command in enumerate(usage.graph.commands)}
-    clusters = sorted(
-        clusters, key=lambda cluster: min(map(position.__getitem__, cluster.commands))
-    )
-    groups = [_group(cluster, usage, position) for cluster in clusters]
-    return [groups[i] for i in _order(groups, usage.graph)]
+
+    def start(cluster: Cluster) -> int:
+        """Work that it only repeats does not make a cluster early, and nor does a factor's."""
+        own = [c for c in cluster.commands if all(traffic.home[v] is cluster for v in c.results)]
+        return traffic.position[next((c for c in own if c.op.has_kernels), own[0])]
+
+    groups = [Group(*body_of(c, traffic)) for c in sorted(traffic.clusters, key=start)]
+    return [groups[i] for i in _order(groups, traffic.usage.graph)]
 
 
-def _group(cluster: Cluster, usage: Usage, position: dict[Command, int]) -> Group:
-    graph, commands = usage.graph, set(cluster.commands)
+def body_of(cluster: Cluster, traffic: Traffic) -> tuple[Graph, tuple[int, ...], tuple[int, ...]]:
+    """The cluster's commands and views as a graph, and the values that go in and come out."""
+    graph, commands = traffic.usage.graph, set(cluster.commands)
     stack = [value for command in commands for value in command.operands]
     while stack:
         view = graph.producers.get(stack.pop())
         if view is not None and is_view(view) and view not in commands:
             commands.add(view)
             stack += view.operands
-    ordered = sorted(commands, key=position.__getitem__)
-    reads, outputs = usage.boundary(command for command in ordered if not is_view(command))
-    if cluster.kind == "opaque":
-        outputs = list(cluster.commands[0].results)
-    inputs = tuple(dict.fromkeys(v for command in ordered for v in command.operands if v in reads))
-    return Group(extract(graph, ordered, inputs, outputs), inputs, tuple(outputs))
+    ordered = sorted(commands, key=traffic.position.__getitem__)
+    operands = (value for command in ordered for value in command.operands)
+    inputs = tuple(dict.fromkeys(value for value in operands if value in cluster.reads))
+    outputs = tuple(traffic.stores(cluster))
+    return extract(graph, ordered, inputs, outputs), inputs, outputs
 
 
 def _order(groups: list[Group], graph: Graph) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from polytape._base.dtypes import Spec
+from polytape._base.op import Template
 from polytape._base.registry import registry
 from polytape._compiler.clusters import any_position
 from polytape._compiler.groups import Group
@@ -25,6 +26,8 @@ def reuse_places(
     placed = []
     for i, group in enumerate(groups):
         free = [v for v in _read_in_step(group) if last_reader[v] == i] if pointwise(group) else []
+        if (under := _patched(group)) is not None and last_reader[under] == i:
+            free = [under] * _read_once(group)
         for value in group.outputs:
             if (target := target_of.get(value)) is not None:
                 if last_reader.get(target, -1) < i or target in free:
@@ -37,12 +40,29 @@ def reuse_places(
                     place[value] = place.get(spare[0], spare[0])
         inputs = tuple(place.get(value, value) for value in group.inputs)
         outputs = tuple(place.get(value, value) for value in group.outputs)
+        if under is not None and place.get(under, under) != outputs[0]:
+            source = (place.get(under, under),)
+            placed.append(Group(_copy(graph.values[under]), source, outputs, group.hoisted))
         placed.append(replace(group, inputs=inputs, outputs=outputs))
     return placed + [
         Group(_copy(graph.values[value]), (value,), (target,))
         for value, target in target_of.items()
         if value not in place and graph.values[value].size
     ]
+
+
+def _patched(group: Group) -> int | None:
+    """The input that the group's kernels expect to find in their result's place."""
+    command = group.body.commands[-1]
+    if isinstance(command.op.lowering, Template) and command.op.lowering.patch:
+        return group.inputs[command.operands[0]]
+    return None
+
+
+def _read_once(group: Group) -> bool:
+    """Whether nothing else in the group reads what it patches."""
+    operands = [value for command in group.body.commands for value in command.operands]
+    return operands.count(group.body.commands[-1].operands[0]) == 1
 
 
 def _read_in_step(group: Group) -> list[int]:

@@ -73,6 +73,10 @@ def lower(body: Graph, candidate: Candidate, limits: Limits, *, any_size: bool =
         if isinstance(step, Call):
             if any(specs[v].nbytes > limits.binding_bytes for v in (*step.reads, *step.writes)):
                 raise CompileError(f"{step.name} needs a tensor that is larger than a binding")
+            if step.workgroups > limits.grid:
+                raise CompileError(
+                    f"{step.name} needs more workgroups than an axis of the grid has"
+                )
             work.append(step)
         else:
             work += _pieces(step, specs, limits, any_size=any_size and pointwise)

@@ -52,6 +52,9 @@ def materialize(graph: Graph) -> Graph:
         if isinstance(command.op.lowering, Template) and not takes_fused(command):
             operands = tuple(map(stored, command.operands))
             command = Command(command.op, operands, command.attrs, command.results)
+        elif isinstance(command.op.lowering, Template) and command.op.lowering.patch:
+            operands = (stored(command.operands[0]), *command.operands[1:])
+            command = Command(command.op, operands, command.attrs, command.results)
         commands.append(command)
     updates = {target: result(value) for target, value in graph.updates.items()}
     outputs = tuple(map(result, graph.outputs))

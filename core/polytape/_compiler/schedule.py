@@ -118,10 +118,11 @@ def _segments(
             else:
                 _report_fallback(group, lowered, target, options)
                 segments.append(group)
-        dispatches = []
+        dispatches, written = [], set[int]()
         for launch in bundle(steps, slabs, target.limits, alone):
+            written.update(place for step in launch.steps for place in step.writes)
             try:
-                dispatches.append(assemble(launch, slabs, target))
+                dispatches.append(assemble(launch, slabs, target, written))
             except CompileError as error:
                 failed.append((launch, error))
         if dispatches:

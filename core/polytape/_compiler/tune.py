@@ -54,7 +54,9 @@ class Contest:
         for entrant in entrants:
             steps = entrant.steps(self._group, self._specs)
             try:
-                self._dispatches[entrant] = [assemble(Bundle([s]), slabs, target) for s in steps]
+                every = range(len(self._specs))
+                launches = [assemble(Bundle([step]), slabs, target, every) for step in steps]
+                self._dispatches[entrant] = launches
             except CompileError as error:
                 log.debug("%s cannot be printed: %s", entrant.name, error)
 

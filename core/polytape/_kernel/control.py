@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from polytape._base.dtypes import bool_, int32
+from polytape._base.dtypes import DType, bool_, int32
 from polytape._base.errors import CompileError
 from polytape._kernel import ir
 from polytape._kernel.builder import THREAD, current, literal
@@ -82,6 +82,21 @@ def barrier() -> None:
 def shuffle_xor(value: Scalar, mask: int) -> Scalar:
     """The value that thread `thread() ^ mask` holds. The mask must be below `Limits.subgroup`."""
     return Scalar(current().emit("shuffle_xor", value.dtype, value.term, literal(mask, int32)))
+
+
+def multiply_fragments(
+    dtype: DType, a: Sequence[Scalar], b: Sequence[Scalar], totals: Sequence[Scalar]
+) -> list[Scalar]:
+    """`a @ b + totals` of 16 by 16, 16 by 8 and 16 by 8, which 32 neighbouring threads share.
+
+    The thread `4 * g + t` has the terms `2 * t` and `2 * t + 1`, as halves in one word: in `a`
+    those of the rows `g` and `g + 8`, and in `b` of the column `g`. Then the same follows for
+    the terms 8 further on. Its totals are the columns `2 * t` and `2 * t + 1` of its two rows.
+    """
+    builder, terms = current(), tuple(x.term for x in (*a, *b, *totals))
+    targets = tuple(builder.name(total.dtype) for total in totals)
+    builder.add(ir.Instruction(targets, f"fragments_{dtype}", terms))
+    return [Scalar(target) for target in targets]
 
 
 class Variable:

@@ -53,6 +53,15 @@ class Let:
 
 
 @dataclass(frozen=True, slots=True)
+class Instruction:
+    """An op with several results."""
+
+    targets: tuple[Name, ...]
+    op: str
+    arguments: tuple[Term, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Assign:
     """Set a variable; the first assignment declares it."""
 
@@ -97,7 +106,12 @@ class Barrier:
     pass
 
 
-Statement = Let | Assign | Load | Store | Loop | Branch | Barrier
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Up to here, a kernel may run while the launches before it still do."""
+
+
+Statement = Let | Instruction | Assign | Load | Store | Loop | Branch | Barrier | Wait
 
 
 @dataclass
@@ -129,11 +143,15 @@ class Routine:
 
 @dataclass(frozen=True)
 class Slot:
-    """One binding of a kernel, with the widths at which it is read and written."""
+    """One binding of a kernel, with the widths at which it is read and written.
+
+    It is `settled` if neither this launch nor one before it in the replay writes to it.
+    """
 
     dtype: DType
     reads: frozenset[int]
     writes: frozenset[int]
+    settled: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from polytape._base.dtypes import DType, as_dtype, real_dtype, widened
@@ -39,14 +39,23 @@ class Memory:
         self._store(Index() + quad, values)
 
     def _load(self, index: Index, width: int) -> list[Scalar]:
-        builder, dtype, parts = current(), real_dtype(self.dtype), []
+        return list(map(self._request(index, width), range(width)))
+
+    def _request(self, index: Index, width: int) -> Callable[[int], Scalar]:
+        """Start a load. What it gives converts one of the elements, and so waits for them."""
+        builder, dtype, names = current(), real_dtype(self.dtype), list[ir.Name]()
         for piece in self._pieces(index, width):
             position = builder.index(piece)
             self._access(piece, width).reads.add(width)
             targets = tuple(builder.name(widened(narrow.stored_as(dtype))) for _ in range(width))
             builder.add(ir.Load(targets, self._place, position))
-            parts += [Scalar(narrow.unpack(target, dtype)) for target in targets]
-        return [from_parts(parts[i : i + self._parts]) for i in range(0, len(parts), self._parts)]
+            names += targets
+
+        def element(lane: int) -> Scalar:
+            parts = names[lane * self._parts : (lane + 1) * self._parts]
+            return from_parts([Scalar(narrow.unpack(name, dtype)) for name in parts])
+
+        return element
 
     def _store(self, index: Index, values: Sequence[Scalar]) -> None:
         builder, dtype, width = current(), real_dtype(self.dtype), len(values)

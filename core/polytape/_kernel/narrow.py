@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from polytape._base.dtypes import DType, bool_, float32, is_half, kind, uint16, uint32, widened
 from polytape._kernel import ir
 from polytape._kernel.builder import current, literal
@@ -43,6 +45,12 @@ def _packed(value: ir.Term, dtype: DType) -> ir.Term:
         half = 1 << (bits - 1) if kind(dtype) == "i" else 0
         low = _apply("and", _apply("add", value, half), (1 << bits) - 1)
         return _apply("subtract", low, half)
+    if isinstance(value, ir.Literal):
+        with np.errstate(over="ignore"):
+            return literal(np.frombuffer(value.bits, float32).astype(dtype).view(uint16), uint32)
+    condition, *sides = builder.recall(("choice", value)) or (None, value)
+    if condition and all(_has_bits(side, dtype) for side in sides):
+        return builder.pure("select", uint32, condition, *(pack(side, dtype) for side in sides))
     if dtype.name == "float16":
         return builder.pure("to_half", uint32, value)
     word = builder.pure("bitcast", uint32, value)
@@ -50,7 +58,12 @@ def _packed(value: ir.Term, dtype: DType) -> ir.Term:
     nearest = _apply("add", builder.pure("add", uint32, word, odd), 0x7FFF)
     is_nan = builder.pure("isnan", bool_, value)
     top = _apply("shift_right", nearest, 16)
-    return builder.pure("select", uint32, is_nan, literal(0x7FC0, uint32), top)
+    spelt_out = builder.pure("select", uint32, is_nan, literal(0x7FC0, uint32), top)
+    return builder.pure("to_bfloat16", uint32, value, spelt_out)
+
+
+def _has_bits(value: ir.Term, dtype: DType) -> bool:
+    return isinstance(value, ir.Literal) or current().recall(("packed", dtype, value)) is not None
 
 
 def _apply(op: str, term: ir.Term, number: int) -> ir.Term:

@@ -13,7 +13,8 @@ import numpy as np
 
 from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
-from polytape._kernel import ir
+from polytape._kernel import ir, ptx
+from polytape._kernel.overlap import with_wait
 
 LANES = "xyzw"
 _ENTRY = "__entry__"
@@ -41,13 +42,17 @@ def _name(dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    """A printed kernel. Its name ends in a hash of its text, so equal names mean equal code."""
+    """A printed kernel. Its name ends in a hash of its text, so equal names mean equal code.
+
+    `local_bytes` is workgroup memory that the text leaves to the launch.
+    """
 
     name: str
     text: str
     threads: int
     slots: int
     scalars: int
+    local_bytes: int = 0
 
 
 class Dialect(ABC):
@@ -59,6 +64,7 @@ class Dialect(ABC):
     for the last argument's type. C has no words for `bitcast`, between a float and the unsigned
     integer of its size, nor for `to_half` and `from_half`, between a float32 and a float16's bits
     in a uint32: each dialect adds these. `TYPES` has the integers of 8 and 16 bits for slots alone.
+    A dialect for NVIDIA's compilers can add `PTX` to its ops, for `Limits.tensor_cores`.
     """
 
     TYPES: ClassVar[Mapping[str, str]]
@@ -71,12 +77,16 @@ class Dialect(ABC):
         "float64": "",
     }
     BARRIER: ClassVar[str]
+    # For a device that overlaps launches: what waits until all earlier ones have finished.
+    WAIT: ClassVar[str] = ""
+    PTX: ClassVar[Mapping[str, str]] = ptx.OPS
     VECTOR_TYPE: ClassVar[str]  # Of four, given the element's type.
     VECTOR: ClassVar[str]  # A value of that type `{T}`, given its lanes.
     GLOBAL: ClassVar[str] = ""  # What marks a pointer to a slot.
     OPS: ClassVar[Mapping[str, str | None]] = {
         "copy": "{0}",
         "keep": "{0}",  # A float around which arithmetic must not be regrouped.
+        "to_bfloat16": "{1}",  # Of a float, and of its bits as other ops have worked them out.
         "cast": "({T}){0}",
         "select": "{0} ? {1} : {2}",
         "index_add": "{0} + {1}",
@@ -119,6 +129,7 @@ class Dialect(ABC):
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self._section = kernel.sections[0]
+        self._numbers: dict[ir.Literal, str] = {}
 
     def source(self) -> Source:
         """The kernel's text, or an UnsupportedError that names what the language lacks."""
@@ -218,7 +229,9 @@ class Dialect(ABC):
             return term.text
         if isinstance(term, ir.Argument):
             return self.scalar(self._section.first_scalar + term.position)
-        return self.number(np.frombuffer(term.bits, term.dtype)[0])
+        if (text := self._numbers.get(term)) is None:
+            text = self._numbers[term] = self.number(np.frombuffer(term.bits, term.dtype)[0])
+        return text
 
     def expression(self, let: ir.Let) -> str:
         dtype, result = let.arguments[-1].dtype, let.target.dtype
@@ -234,7 +247,8 @@ class Dialect(ABC):
         kernel, lines, first = self.kernel, list[str](), 0
         for self._section in kernel.sections:
             position = f"launch_id - {first}" if first else "launch_id"
-            body = [self.let("group_id", int32, position), *self._block(self._section.routine.body)]
+            code = with_wait(self._section, kernel) if self.WAIT else self._section.routine.body
+            body = [self.let("group_id", int32, position), *self._block(code)]
             if len(kernel.sections) == 1 and kernel.extent is None:
                 return body
             first += self._section.routine.workgroups
@@ -249,6 +263,11 @@ class Dialect(ABC):
         match statement:
             case ir.Let(target):
                 return [self.let(target.text, target.dtype, self.expression(statement))]
+            case ir.Instruction(targets, op, arguments):
+                if (form := self.OPS.get(op)) is None:
+                    raise UnsupportedError(f"kernels have no {op} on this device")
+                names = " ".join(f"{self.type(x.dtype)} {x.text};" for x in targets)
+                return [names, form.format(*map(self.term, (*targets, *arguments)))]
             case ir.Assign(target, value, declare=True):
                 return [self.variable(target.text, target.dtype, self.term(value))]
             case ir.Assign(target, value):
@@ -266,6 +285,8 @@ class Dialect(ABC):
                 return [f"if ({self.term(condition)}) {{", *indent(self._block(body)), "}"]
             case ir.Barrier():
                 return [self.BARRIER]
+            case ir.Wait():
+                return [self.WAIT]
 
     def _address(
         self, memory: int | ir.Local, index: ir.Term, width: int

@@ -240,7 +240,10 @@ def where(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
             choices = zip(pair._peer(a), pair._peer(b), strict=True)
             return Complex(*(where(condition, *choice) for choice in choices))
     terms = _terms("where", (a, b))
-    return Scalar(current().pure("select", terms[0].dtype, condition.astype(bool_).term, *terms))
+    builder, arguments = current(), (condition.astype(bool_).term, *terms)
+    chosen = builder.pure("select", terms[0].dtype, *arguments)
+    builder.keep(("choice", chosen), arguments)
+    return Scalar(chosen)
 
 
 def maximum(a: Scalar | float, b: Scalar | float) -> Scalar:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,16 @@ def copy(x: Scalar) -> Scalar:
     return x
 
 
+@op.elementwise(reference=np.copy, rule=lambda x: x)
+def laid_out(x: Scalar) -> Scalar:
+    """The same elements, which the compiler stores in this order before they are read."""
+    return x
+
+
+laid_out.lowering = replace(laid_out.lowering, stored=True)  # type: ignore[type-var]
+
+
+@laid_out.gradient
 @copy.gradient
 def _(grad: Tensor, x: Tensor) -> Tensor:
     return grad

@@ -7,13 +7,17 @@ is then the same in every run and on every device.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from polytape import kernel as k
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, kind
 from polytape._base.errors import ShapeError
+from polytape._base.op import Template
+from polytape._device import Limits
 from polytape._ops.arguments import as_axis, check_axes
 from polytape._ops.arithmetic import clip
 from polytape._ops.casts import in_float32
@@ -32,9 +36,16 @@ from polytape._ops.ranges import coordinate
 from polytape._ops.reductions import host_accumulator
 from polytape._ops.scans import segment_sums
 from polytape._ops.shapes import broadcast_to, resized
+from polytape._ops.slices import narrowed
 from polytape._ops.sorting import argsort, searchsorted
+from polytape._tape.graph import Graph
+from polytape._templates.lines import Lines
+from polytape._templates.map import each_unit
 from polytape._tensor.dispatch import Operand, as_operand, together
 from polytape._tensor.tensor import ArrayLike, Tensor
+
+_FEW = 4  # So many indices are compared with each row one by one, and not sorted.
+_PATCH_ROWS = 64
 
 
 def _rule(kinds: str) -> Any:
@@ -65,6 +76,7 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     cases: dict[str, tuple[Shape, int, int]] = {
         "middle": ((3, 9, 4), 14, 1),
         "crowded": ((5,), 60, 0),
+        "few": ((2, 3, 8), 4, 1),
         "none": ((4, 3), 0, 0),
     }
     for name, (shape, count, axis) in cases.items():
@@ -87,6 +99,52 @@ def _landings(indices: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tenso
     return order, rows, last, gather.apply(rows, last, axis=0) == every
 
 
+def _patch_candidates(body: Graph, limits: Limits) -> list[k.Candidate]:
+    """A thread for each of the values. It compares its row with those of all later ones."""
+    command = body.commands[-1]
+    (_, indices, values), axis = command.operands, command.attrs["axis"]
+    whole, part = (Lines.of(body.values[value].shape, axis) for value in (command.result, values))
+
+    def visit(fused: k.Fused, flat: k.Index) -> None:
+        def row(position: k.Index) -> k.Scalar:
+            before = k.constant(0, int32)
+            return row_number.lowering.expression(before, fused.at(indices, position), size=size)  # type: ignore[union-attr]
+
+        (line, position), size = part.split(flat), whole.length
+        own, element = row(position), fused.at(values, flat)
+        stays = k.Variable(own != NOWHERE)
+        with k.loop(part.length) as other:
+            overwritten = (k.scalar(other) > k.scalar(position)) & (row(other) == own)
+            stays.set(stays.get() & ~overwritten)
+        with k.when(stays.get()):
+            fused.store(command.result, [whole.flat(line, k.index(own, size))], [element])
+
+    return [k.Candidate("patch", (each_unit(body, part.size, limits, visit),))]
+
+
+def _patch_rule(x: Spec, indices: Spec, values: Spec, *, axis: int) -> Spec:
+    spec = _rule("buifc")(x, indices, values, axis=axis)
+    if not 0 < indices.size <= _PATCH_ROWS:
+        raise ShapeError(f"takes from 1 to {_PATCH_ROWS} indices, not {indices.size}")
+    return spec
+
+
+# `scatter` at the cost of the values alone, where the result can take the place of `x`.
+_patch = op.Op(
+    "patch",
+    _patch_rule,
+    _reference(np.ndarray.__setitem__),
+    Template(_patch_candidates, reads=(1, _PATCH_ROWS, 1), patch=True),
+    lambda rng, dtype: (sample for sample in _samples(rng, dtype) if sample.operands[1].size),
+    "buifc",
+)
+
+
+def _in_place(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor | None:
+    few = x.size and 0 < indices.size <= _FEW
+    return _patch.apply(x, indices, values, axis=axis) if few else None
+
+
 @op.composite(
     rule=_rule("buifc"),
     reference=_reference(np.ndarray.__setitem__),
@@ -97,11 +155,20 @@ def scatter(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
     """`x` with slices replaced. Of several for one row, the last stays."""
     if not (x.size and indices.size):
         return x
+    if indices.size <= _FEW:
+        rows, every = row_number.apply(0, indices, size=x.shape[axis]), coordinate(x.shape, axis)
+        for i in range(indices.size):
+            x = where(every == rows[i], narrowed(values, axis, slice(i, i + 1)), x)
+        return x
     order, _, last, hit = _landings(indices, x.shape[axis])
     landed = gather.apply(values, gather.apply(order, last, axis=0), axis=axis)
     return where(spread_over(hit, x, axis), landed, x)
 
 
+scatter.lowering = replace(scatter.lowering, in_place=_in_place)  # type: ignore[type-var]
+
+
+@_patch.gradient
 @scatter.gradient
 def _(grad: Tensor, x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Any:
     def of_values() -> Tensor:

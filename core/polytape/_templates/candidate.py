@@ -29,12 +29,16 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A library call. The device gets `handle` with the windows of `reads`, then of `writes`."""
+    """A library call. The device gets `handle` with the windows of `reads`, then of `writes`.
+
+    A handle that is a `Source` is compiled and launched like any kernel, on so many `workgroups`.
+    """
 
     name: str
     handle: Any
     reads: tuple[int, ...]
     writes: tuple[int, ...]
+    workgroups: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +46,13 @@ class Candidate:
     """One way to compute a group.
 
     Steps can pass on any value of the body, and `scratch` tensors, which are numbered after those.
+    A plugin's candidate that is `preferred` goes before the portable ones, even with no tuning.
     """
 
     name: str
     steps: tuple[Part | Call, ...]
     scratch: tuple[Spec, ...] = ()
+    preferred: bool = False
 
 
 def ceil_div(a: int, b: int) -> int:

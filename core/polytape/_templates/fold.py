@@ -14,18 +14,16 @@ from polytape._base.dtypes import Spec, widened
 from polytape._device import Limits
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
-from polytape._kernel.memory import Memory, local
+from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant, scalar
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, ceil_div
 from polytape._templates.fused import Fused
 from polytape._templates.map import workgroup_size
-
-Combine = Callable[[Scalar, Scalar], Scalar]
+from polytape._templates.sharing import Combine, pooled
 
 _REGISTER_ELEMENTS = 32  # A thread can keep this much of its row between passes.
 _UNROLLED_COMMANDS = 4096
-_RADIX = 8
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,8 @@ def layouts(problem: Problem, limits: Limits) -> list[Layout]:
 def fold_candidate(name: str, problem: Problem, layout: Layout, limits: Limits) -> Candidate:
     """One kernel or, for a split row, one that writes partial results and one that finishes."""
     if layout.splits == 1:
-        return Candidate(name, (_Sweep(problem, layout, limits).part(),))
-    first = _Sweep(problem, layout, limits)
+        return Candidate(name, (Sweep(problem, layout, limits).part(),))
+    first = Sweep(problem, layout, limits)
     finish, scratch = finish_partials(problem, first.splits, limits)
     return Candidate(f"{name}-split{layout.splits}", (first.part(), finish), scratch)
 
@@ -127,10 +125,10 @@ def finish_partials(problem: Problem, splits: int, limits: Limits) -> tuple[Part
     again = [replace(f, element=reread(i)) for i, f in enumerate(folds, len(body.values))]
     rest = Problem(body, rows, splits, [again], along=rows == 1)
     scratch = tuple(Spec((splits, rows), widened(body.values[f.value].dtype)) for f in folds)
-    return _Sweep(rest, Layout(best_layout(rest, limits).lanes), limits).part(), scratch
+    return Sweep(rest, Layout(best_layout(rest, limits).lanes), limits).part(), scratch
 
 
-class _Sweep:
+class Sweep:
     """Threads beyond the last row or column reread the last one, and are masked."""
 
     def __init__(self, problem: Problem, layout: Layout, limits: Limits) -> None:
@@ -151,22 +149,31 @@ class _Sweep:
     def part(self) -> Part:
         return Part(self.threads, self.splits * self.blocks, self._emit)
 
-    def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
-        problem, fused = self.problem, Fused(self.problem.body, memory)
+    def fold(self, fused: Fused, workgroup: Index) -> None:
+        """Make every pass, and leave its results with `fused` in every thread."""
+        problem, (_, place, _, first_unit) = self.problem, self._place(workgroup)
+        spacing = 1 if problem.along else self.block
+        for folds in problem.passes:
+            totals = self._accumulate(fused, folds, place.clamp(problem.rows), first_unit)
+            for fold, total in zip(folds, totals, strict=True):
+                total = pooled(total, fold.combine, self.lanes, spacing, self.subgroup)
+                fused.known[fold.value] = total
+
+    def _place(self, workgroup: Index) -> tuple[Index, Index, Index, Index]:
+        """This thread's split, row, lane and first unit of columns."""
         split, block = divmod(workgroup, self.blocks)
-        if problem.along:
+        if self.problem.along:
             slot, lane = divmod(k.thread(), self.lanes)
         else:
             lane, slot = divmod(k.thread(), self.block)
-        row = (block * self.block + slot).clamp(problem.rows)
-        first_unit = split * self.steps * self.lanes + lane
+        return split, block * self.block + slot, lane, split * self.steps * self.lanes + lane
 
-        for folds in problem.passes:
-            totals = self._accumulate(fused, folds, row, first_unit)
-            for fold, total in zip(folds, totals, strict=True):
-                fused.known[fold.value] = self._pool(total, fold.combine)
-
-        with k.when(k.is_below(block * self.block + slot, problem.rows)):
+    def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
+        problem, fused = self.problem, Fused(self.problem.body, memory)
+        split, place, lane, first_unit = self._place(workgroup)
+        row = place.clamp(problem.rows)
+        self.fold(fused, workgroup)
+        with k.when(k.is_below(place, problem.rows)):
             if (outputs := problem.outputs(per_row=False)) and problem.flat:
                 for columns, valid in self._columns(first_unit):
                     with k.when(valid):
@@ -203,19 +210,3 @@ class _Sweep:
                 found = k.masked(valid, functools.reduce(fold.combine, elements), identity)
                 total.set(fold.combine(total.get(), found))
         return [total.get() for total in totals]
-
-    def _pool(self, value: Scalar, combine: Combine) -> Scalar:
-        """Combine a row's lanes, so that every one of them holds the same bits."""
-        spacing, done = 1 if self.problem.along else self.block, 1
-        while done < self.lanes and done * spacing < self.subgroup and value.dtype.itemsize == 4:
-            value, done = combine(value, k.shuffle_xor(value, done * spacing)), done * 2
-        while done < self.lanes:
-            radix, shared = min(_RADIX, self.lanes // done), local(value.dtype, self.threads)
-            shared.store(k.thread(), value)
-            k.barrier()
-            # The first thread of each of the `radix` runs of `done` lanes that this one joins.
-            above, below = divmod(k.thread(), spacing * done * radix)
-            first = above * (spacing * done * radix) + below % spacing
-            peers = [shared.load(first + i * spacing * done) for i in range(radix)]
-            value, done = functools.reduce(combine, peers), done * radix
-        return value

@@ -132,10 +132,25 @@ class Fused:
 
     def load(self, value: int, flat: Index) -> Scalar:
         """Read an operand, together with its three neighbours where they are aligned."""
+        element, lane = self._request(value, flat)
+        return element(lane)
+
+    def prefetch(self, elements: Iterable[Element]) -> None:
+        """Start the loads that these elements will need, so that other work hides their wait."""
+
+        def follow(command: Command) -> bool:
+            return is_pointwise(command) and not isinstance(command.op.lowering, Gather)
+
+        for value, flat in leaves(self.body, list(elements)[::-1], follow):
+            if value not in self.body.producers:
+                self._request(value, flat)
+
+    def _request(self, value: int, flat: Index) -> tuple[Callable[[int], Scalar], int]:
         memory, (quad, lane) = self.memory[value], divmod(flat, 4)
-        if lane.terms or not quad.terms or memory.size % 4:
-            return memory.load(flat)
-        return current().remember(("quad", value, quad), lambda: memory.load4(quad))[lane.constant]
+        alone = lane.terms or not quad.terms or memory.size % 4
+        place = (flat, 1) if alone else (quad, 4)
+        element = current().remember(("load", value, place), lambda: memory._request(*place))
+        return element, 0 if alone else lane.constant
 
     def store(self, value: int, flats: Sequence[Index], scalars: Sequence[Scalar]) -> None:
         """Write elements of an operand, four at once where they are aligned."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.scalar import Scalar
 from polytape._tape.graph import Graph
 from polytape._templates.fold import Fold, Problem
-from polytape._templates.fused import Element, Fused, anchors, contiguous
+from polytape._templates.fused import Element, Fused, anchors, contiguous, leaves
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,34 @@ class Factor:
         batch, outer, inner = (Index.symbol(name, size) for name, size in sizes.items())
         return batch, outer, inner
 
-    @property
+    @functools.cached_property
     def inner_contiguous(self) -> bool:
+        """Whether the next term is mostly the next element of the largest tensor that is read."""
         batch, outer, inner = self.symbols()
-        return contiguous(self.body, [self.element(batch, outer, inner)], inner)
+        if contiguous(self.body, [self.element(batch, outer, inner)], inner):
+            return True
+        # Through windows or packed words there is no plain stride, so try some places.
+        near = [0, 0]
+        for part in (0.31, 0.47, 0.59, 0.73, 0.83):
+            i, j = int(part * (self.outer - 1)), int(part * (self.inner - 1))
+            for axis, moved in enumerate(((min(i + 1, self.outer - 1), j), (i, j + 1))):
+                here, there = (self._read(Index(a), Index(b)) for a, b in ((i, j), moved))
+                near[axis] += moved != (i, j) and 0 <= (there - here).constant <= 2
+        return self.inner > 1 and near[1] > near[0]
+
+    @functools.cached_property
+    def comes_in_fours(self) -> bool:
+        """Whether four neighbours in memory can be loaded at once."""
+        outer, inner = Index.symbol("outer", self.outer), Index.symbol("inner", self.inner)
+        if self.inner_contiguous:
+            flat = self._read(outer, Index.symbol("quad", max(self.inner // 4, 1)) * 4)
+        else:
+            flat = self._read(Index.symbol("quad", max(self.outer // 4, 1)) * 4, inner)
+        return not (flat % 4).terms
+
+    def _read(self, outer: Index, inner: Index) -> Index:
+        reads = leaves(self.body, [self.element(Index(), outer, inner)])
+        return max(reads, key=lambda x: self.body.values[x[0]].size, default=(0, Index()))[1]
 
 
 @dataclass(frozen=True)
@@ -65,10 +90,10 @@ class Product:
     k: int
 
     @staticmethod
-    def of(body: Graph) -> Product | None:
-        """The body's product, if it has one."""
-        found = anchors(body)
-        if not found or not isinstance(found[0].op.lowering, Contraction):
+    def of(body: Graph, *, beside_others: bool = False) -> Product | None:
+        """The body's product, if it has one and, unless that is allowed, no reductions."""
+        found = [c for c in body.commands if isinstance(c.op.lowering, Contraction)]
+        if not found or (len(anchors(body)) > 1 and not beside_others):
             return None
         result = found[0].result
         (*batch, m, n), dtype = body.values[result]

@@ -12,7 +12,7 @@ from polytape._kernel.index import Index, flatten, unflatten
 from polytape._tape.graph import Command, Graph
 from polytape._templates.candidate import Candidate
 from polytape._templates.fold import Fold, Problem, fold_candidate, layouts
-from polytape._templates.fused import anchors, contiguous
+from polytape._templates.fused import contiguous
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,17 @@ class Space:
 
 
 def reduce_candidates(body: Graph, limits: Limits) -> list[Candidate]:
+    problem = problem_of(body)
+    name = "rows" if problem.along else "columns"
+    return [
+        fold_candidate(f"{name}-{layout.lanes}", problem, layout, limits)
+        for layout in layouts(problem, limits)
+    ]
+
+
+def problem_of(body: Graph) -> Problem:
     """The fuser has seen to it that all of the body's reductions have the same rows."""
-    commands = anchors(body)
+    commands = [command for command in body.commands if isinstance(command.op.lowering, Reduction)]
     space = Space.of(body, commands[0])
     depth: dict[int, int] = {}
     for command in body.commands:
@@ -65,12 +74,7 @@ def reduce_candidates(body: Graph, limits: Limits) -> list[Candidate]:
     along = contiguous(body, roots, column) or (
         last in space.axes and not contiguous(body, roots, row)
     )
-    problem = Problem(body, space.rows, space.length, passes, along, space.flat)
-    name = "rows" if along else "columns"
-    return [
-        fold_candidate(f"{name}-{layout.lanes}", problem, layout, limits)
-        for layout in layouts(problem, limits)
-    ]
+    return Problem(body, space.rows, space.length, passes, along, space.flat)
 
 
 def _fold(body: Graph, command: Command, space: Space) -> Fold:

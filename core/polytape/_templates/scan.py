@@ -16,10 +16,10 @@ from polytape._kernel.index import Index
 from polytape._kernel.scalar import Scalar, constant, scalar, where
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, Scratch, ceil_div
-from polytape._templates.fold import Combine
 from polytape._templates.fused import Fused
 from polytape._templates.lines import Lines
 from polytape._templates.map import each_unit
+from polytape._templates.sharing import Combine
 
 _CHUNKS = (32, 512)
 

@@ -27,7 +27,8 @@ class Tiling:
     """A workgroup makes `m` by `n` results, `k` terms at a step; a thread makes `rows` by `cols`.
 
     `slices` sets of threads divide each step's terms, which keeps a small product's workgroups
-    full without a second launch. `splits` workgroups divide the steps, which takes one.
+    full without a second launch. `splits` workgroups divide the steps, which takes one. On tensor
+    cores, a `team` of threads makes those `rows` by `cols` together.
     """
 
     m: int
@@ -37,47 +38,40 @@ class Tiling:
     cols: int = 4
     slices: int = 1
     splits: int = 1
+    team: int = 1
 
     @property
     def threads(self) -> int:
-        return self.m // self.rows * (self.n // self.cols) * self.slices
+        return self.m // self.rows * (self.n // self.cols) * self.slices * self.team
 
     def tiles(self, product: Product) -> int:
         return product.batch * ceil_div(product.m, self.m) * ceil_div(product.n, self.n)
 
     def __str__(self) -> str:
-        name = f"tiled-{self.m}x{self.n}x{self.k}-{self.rows}x{self.cols}"
+        kind = "tiled" if self.team == 1 else "tensor"
+        name = f"{kind}-{self.m}x{self.n}x{self.k}-{self.rows}x{self.cols}"
         return f"{name}-split{self.splits}" if self.splits > 1 else name
 
 
-def tiled_candidate(product: Product, tiling: Tiling, limits: Limits) -> Candidate:
-    kernel = _Tiled(product, tiling, limits)
-    part = Part(tiling.threads, kernel.splits * tiling.tiles(product), kernel.emit)
-    if tiling.splits == 1:
-        return Candidate(str(tiling), (part,))
-    finish, scratch = finish_partials(product.as_fold(along=False), kernel.splits, limits)
-    return Candidate(str(tiling), (part, finish), scratch)
-
-
-def _quad(quad: Index, size: int) -> list[tuple[Index, Scalar | None]]:
-    """Positions `4 * quad` and on, clamped into an axis, and whether each was in it."""
-    if size % 4 == 0:
-        inside = k.is_below(quad, size // 4)
-        return [(quad.clamp(size // 4) * 4 + lane, inside) for lane in range(4)]
-    positions = [quad * 4 + lane for lane in range(4)]
+def neighbours(run: Index, width: int, size: int) -> list[tuple[Index, Scalar | None]]:
+    """Positions `width * run` and on, clamped into an axis, and whether each was in it."""
+    if size % width == 0:
+        inside = k.is_below(run, size // width)
+        return [(run.clamp(size // width) * width + lane, inside) for lane in range(width)]
+    positions = [run * width + lane for lane in range(width)]
     return [(position.clamp(size), k.is_below(position, size)) for position in positions]
 
 
-class _Line(NamedTuple):
-    """A quad on its way to a tile. Terms not `inside` the factor become zeros."""
+class Line(NamedTuple):
+    """Elements on their way to a quad of a tile. Terms not `inside` the factor become zeros."""
 
     elements: list[Element]
+    inside: list[Scalar | None]
     address: Index
-    inside: Scalar | None
     mine: Scalar | None
 
 
-class _Tile:
+class Tile:
     """One factor's tile in workgroup memory: for each term, a line of quads along the outer axis.
 
     If the factor is contiguous along the inner axis, a thread fetches a 4 by 4 block and turns
@@ -95,7 +89,7 @@ class _Tile:
     def address(self, term: Index, quad: Index) -> Index:
         return term * self.quads + term // 4 * self.shift + quad + self.start
 
-    def share(self, batch: Index, tile: Index, step: Index) -> Iterator[_Line]:
+    def share(self, batch: Index, tile: Index, step: Index) -> Iterator[Line]:
         """What this thread brings in for a step. Threads with no share repeat another's."""
         depth, factor = self.tiling.k, self.factor
         for first in range(0, self.units, self.tiling.threads):
@@ -104,81 +98,104 @@ class _Tile:
             if self.turned:
                 quad, group = divmod(unit, depth // 4)
                 terms = [group * 4 + lane for lane in range(4)]
-                inners = _quad(step * (depth // 4) + group, factor.inner)
+                inners = neighbours(step * (depth // 4) + group, 4, factor.inner)
             else:
                 term, quad = divmod(unit, self.quads)
                 terms, inner = [term], step * depth + term
                 inners = [(inner.clamp(factor.inner), k.is_below(inner, factor.inner))]
-            outers = [outer for outer, _ in _quad(tile * self.quads + quad, factor.outer)]
+            outers = [outer for outer, _ in neighbours(tile * self.quads + quad, 4, factor.outer)]
             for term, (inner, inside) in zip(terms, inners, strict=True):
                 elements = [factor.element(batch, outer, inner) for outer in outers]
-                yield _Line(elements, self.address(term, quad), inside, mine)
+                yield Line(elements, [inside] * 4, self.address(term, quad), mine)
+
+    def quad(self, fused: Fused, line: Line) -> Quad:
+        pairs = zip(line.elements, line.inside, strict=True)
+        return [k.masked(inside, fused.at(*element), 0) for element, inside in pairs]
 
 
-class _Tiled:
+class Tiled:
+    tile = Tile
+
     def __init__(self, product: Product, tiling: Tiling, limits: Limits) -> None:
         self.product, self.tiling, self.limits = product, tiling, limits
         self.steps = ceil_div(product.k, tiling.k * tiling.splits)
         self.splits = ceil_div(product.k, tiling.k * self.steps)
+        self.a = self.tile(product.a, tiling.m, tiling, 0)
+        self.b = self.tile(product.b, tiling.n, tiling, self.a.end)
 
-    def emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
+    def candidate(self) -> Candidate:
+        product, tiling = self.product, self.tiling
+        part = Part(tiling.threads, self.splits * tiling.tiles(product), self._emit)
+        if tiling.splits == 1:
+            return Candidate(str(tiling), (part,))
+        finish, scratch = finish_partials(product.as_fold(along=False), self.splits, self.limits)
+        return Candidate(str(tiling), (part, finish), scratch)
+
+    def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
         product, tiling, fused = self.product, self.tiling, Fused(self.product.body, memory)
         split, tile = divmod(workgroup, tiling.tiles(product))
         tile, tile_n = divmod(tile, ceil_div(product.n, tiling.n))
         batch, tile_m = divmod(tile, ceil_div(product.m, tiling.m))
-        slice_, quads_m, quads_n = self._place()
+        (slice_, rows, quads), size = self._place(), self.b.end
 
-        a = _Tile(product.a, tiling.m, tiling, 0)
-        b = _Tile(product.b, tiling.n, tiling, a.end)
         # With two buffers, the next step is stored while this one is read: one barrier, not two.
-        fits_twice = 2 * b.end * 4 * widened(product.dtype).itemsize <= self.limits.local_bytes
+        fits_twice = 2 * size * 4 * widened(product.dtype).itemsize <= self.limits.local_bytes
         buffers = 2 if fits_twice and self.steps > 1 else 1
         pooled = tiling.m * tiling.n * tiling.slices if tiling.slices > 1 else 0
-        shared = local(product.dtype, max(4 * b.end * buffers, pooled), width=4)
+        shared = local(product.dtype, max(4 * size * buffers, pooled), width=4)
 
-        def share(step: Index) -> list[_Line]:
+        def fetch(step: Index) -> list[tuple[Tile, Line]]:
+            sides = (self.a, tile_m), (self.b, tile_n)
             step += split * self.steps
-            return [*a.share(batch, tile_m, step), *b.share(batch, tile_n, step)]
+            lines = [(side, line) for side, i in sides for line in side.share(batch, i, step)]
+            fused.prefetch(element for _, line in lines for element in line.elements)
+            return lines
 
-        def fetch(step: Index) -> list[Quad]:
-            return [[fused.at(*element) for element in line.elements] for line in share(step)]
-
-        zero, depth = constant(0, product.dtype), tiling.k // tiling.slices
-        totals = k.Registers([[zero] * tiling.cols] * tiling.rows)
-        ahead = k.Registers(fetch(Index()))
-        with k.loop(self.steps) as step:
-            at = step % buffers * b.end
-            for line, values in zip(share(step), ahead.get(), strict=True):
+        def stage(lines: list[tuple[Tile, Line]], step: Index) -> None:
+            for side, line in lines:
+                quad = side.quad(fused, line)
                 with k.when(line.mine):
-                    shared.store4(at + line.address, [k.masked(line.inside, x, 0) for x in values])
+                    shared.store4(step % buffers * size + line.address, quad)
+
+        lines = fetch(Index())
+        totals = k.Registers([[constant(0, product.dtype)] * 4 * len(quads)] * len(rows))
+        stage(lines, Index())
+        with k.loop(self.steps) as step:
             # Before the barrier, or compilers put these loads off until nothing hides their wait.
-            ahead.set(fetch((step + 1).clamp(self.steps)))
+            lines = fetch((step + 1).clamp(self.steps)) if self.steps > 1 else []
             k.barrier()
             sums = totals.get()
-            for term in (slice_ * depth + i for i in range(depth)):
-                left = [x for q in quads_m for x in shared.load4(at + a.address(term, q))]
-                right = [x for q in quads_n for x in shared.load4(at + b.address(term, q))]
-                for x, row in zip(left, sums, strict=True):
-                    row[:] = [fma(x, y, total) for y, total in zip(right, row, strict=True)]
+            self._accumulate(shared, step % buffers * size, sums)
             totals.set(sums)
-            if buffers == 1:
+            if buffers == 1 and lines:
                 k.barrier()
-        if buffers == 2 and pooled:
+            stage(lines, step + 1)
+        if pooled:
             k.barrier()
 
-        rows = [quad * 4 + lane for quad in quads_m for lane in range(4)]
         results = [
             (row, quad, line[4 * j : 4 * j + 4])
             for row, line in zip(rows, totals.get(), strict=True)
-            for j, quad in enumerate(quads_n)
+            for j, quad in enumerate(quads)
         ]
         for y, quad, found in self._pool(results, shared, slice_):
             with k.below(tile_m * tiling.m + y, product.m) as i:
                 start = (batch * product.m + i) * product.n
                 self._store(fused, split, start, tile_n * (tiling.n // 4) + quad, found)
 
+    def _accumulate(self, shared: Memory, at: Index, sums: list[list[Scalar]]) -> None:
+        """Add the products of the step whose tiles start at `at`."""
+        (slice_, rows, quads), depth = self._place(), self.tiling.k // self.tiling.slices
+        for term in (slice_ * depth + i for i in range(depth)):
+            left = [
+                x for row in rows[::4] for x in shared.load4(at + self.a.address(term, row // 4))
+            ]
+            right = [x for quad in quads for x in shared.load4(at + self.b.address(term, quad))]
+            for x, row in zip(left, sums, strict=True):
+                row[:] = [fma(x, y, total) for y, total in zip(right, row, strict=True)]
+
     def _place(self) -> tuple[Index, list[Index], list[Index]]:
-        """This thread's slice, and its quads of rows and of columns in the tile."""
+        """This thread's slice, and its rows and its quads of columns in the tile."""
         tiling = self.tiling
         down, across = tiling.m // tiling.rows, tiling.n // tiling.cols
         slice_, position = divmod(k.thread(), down * across)
@@ -187,8 +204,8 @@ class _Tiled:
             # 32 neighbours in a 4 by 8 patch read fewer different quads than in a line.
             patch, lane = divmod(position, 32)
             y, x = patch // (across // 8) * 4 + lane // 8, patch % (across // 8) * 8 + lane % 8
-        quads_m = [y + i * down for i in range(tiling.rows // 4)]
-        return slice_, quads_m, [x + j * across for j in range(tiling.cols // 4)]
+        rows = [(y + i * down) * 4 + lane for i in range(tiling.rows // 4) for lane in range(4)]
+        return slice_, rows, [x + j * across for j in range(tiling.cols // 4)]
 
     def _pool(
         self, results: list[tuple[Index, Index, Quad]], shared: Memory, slice_: Index

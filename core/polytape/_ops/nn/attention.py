@@ -15,16 +15,15 @@ from polytape._base.errors import DTypeError, ShapeError
 from polytape._device import Limits
 from polytape._kernel.index import flatten, unflatten
 from polytape._ops.arguments import as_float, check_type
-from polytape._ops.casts import widened
-from polytape._ops.elementary import exp
-from polytape._ops.logic import where
 from polytape._ops.nn.dropout import as_probability, dropout_, kept_scale
 from polytape._ops.random import check_draw, fraction, next_draw, sample_draw
-from polytape._ops.ranges import coordinate
 from polytape._ops.selection import repeat
-from polytape._ops.shapes import broadcast_to, resized
+from polytape._ops.shapes import resized
 from polytape._tape.graph import Graph
-from polytape._templates.attention import Attention, attention_candidates
+from polytape._templates.attention import Attention
+from polytape._templates.candidate import ceil_div
+from polytape._templates.decoding import decoding_candidates
+from polytape._templates.flash import flash_candidates
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -32,19 +31,19 @@ from polytape._tensor.tensor import ArrayLike, Tensor
 T = TypeVar("T")
 
 
-def _split(extras: Sequence[T], dropout: float) -> tuple[Sequence[T], Sequence[T]]:
+def split_extras(extras: Sequence[T], dropout: float) -> tuple[Sequence[T], Sequence[T]]:
     """After the values come a mask, if there is one, and the words of a draw for dropout."""
     return (extras[:-3], extras[-3:]) if dropout else (extras, ())
 
 
-def _group(query: Shape, other: Shape) -> int:
+def group_of(query: Shape, other: Shape) -> int:
     """How many query heads share a head of the keys or values, beyond what broadcasting does."""
     shared = len(query) > 2 < len(other) and 1 < other[-3] < query[-3] and not query[-3] % other[-3]
     return query[-3] // other[-3] if shared else 1
 
 
 def _batch(query: Shape, *others: Shape) -> Shape:
-    spread = [x if _group(query, x) == 1 else resized(x, len(x) - 3, query[-3]) for x in others]
+    spread = [x if group_of(query, x) == 1 else resized(x, len(x) - 3, query[-3]) for x in others]
     return op.broadcast_shapes(*(shape[:-2] for shape in (query, *spread)))
 
 
@@ -63,7 +62,7 @@ def _rule(
     if 0 in key.shape[-2:]:
         raise ShapeError(f"the keys {key.shape} are empty")
     dtype, batch = op.check_kinds("f", q, key, v), _batch(q.shape, key.shape, v.shape)
-    scores, (masks, words) = (*batch, q.shape[-2], key.shape[-2]), _split(extras, dropout)
+    scores, (masks, words) = (*batch, q.shape[-2], key.shape[-2]), split_extras(extras, dropout)
     if dropout:
         check_draw(tuple(words), scores)
     if len(masks) > 1 or any(mask.dtype not in (bool_, dtype) for mask in masks):
@@ -76,10 +75,10 @@ def _rule(
 def _reference(*operands: np.ndarray, causal: bool, scale: float, dropout: float) -> np.ndarray:
     (q, key, v), (masks, words) = (
         (x.astype(np.float64) for x in operands[:3]),
-        _split(operands[3:], dropout),
+        split_extras(operands[3:], dropout),
     )
     batch = _batch(q.shape, key.shape, v.shape)
-    key, v = (x.repeat(n, -3) if (n := _group(q.shape, x.shape)) > 1 else x for x in (key, v))
+    key, v = (x.repeat(n, -3) if (n := group_of(q.shape, x.shape)) > 1 else x for x in (key, v))
     scores = np.broadcast_to(q @ key.mT * scale, (*batch, q.shape[-2], key.shape[-2]))
     for mask in (*masks, *[np.tri(*scores.shape[-2:], dtype=bool_)] * causal):
         bias = np.where(mask, 0, -np.inf) if mask.dtype == bool_ else mask.astype(np.float64)
@@ -116,23 +115,33 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     for cache in decoding.operands[1:3]:
         cache[:, 130:] = np.nan
     yield decoding
+    yield sample("long-causal", [(2, 150, 64), (2, 150, 64), (1, 150, 64)], causal=True)
+    yield sample("shared-keys", [(2, 4, 9, 72), (2, 2, 130, 72), (2, 2, 130, 72)])
+    hidden = sample("hidden-values", [(12, 8), (20, 8), (20, 8)], causal=True)
+    hidden.operands[1][14], hidden.operands[2][9:] = np.nan, np.nan
+    yield op.Sample(hidden.name, hidden.operands, hidden.attrs, 28)
     special = sample("special", [(3, 2), (4, 2), (4, 2)], scale=1.0)
     special.operands[0][:] = [[1000, 0], [np.nan, 0], [0, 0]]
     special.operands[1][:] = [[1, 0], [1, 1], [-1, 0], [0, 2]]
     yield op.Sample(special.name, special.operands, special.attrs, 4)
 
 
-@op.template(rule=_rule, reference=_reference, samples=_samples, reads=(16, 16, 16, 1))
-def _attention(body: Graph, limits: Limits) -> list[k.Candidate]:
+def _reads(q: Spec, key: Spec, *others: Spec) -> tuple[int, ...]:
+    again = min(group_of(q.shape, key.shape) * ceil_div(q.shape[-2], 4), 16)
+    return 16, again, again, 1
+
+
+@op.template(rule=_rule, reference=_reference, samples=_samples, reads=_reads)
+def attention_(body: Graph, limits: Limits) -> list[k.Candidate]:
     command = body.commands[-1]
     (query, key, value, *extras), attrs = command.operands, command.attrs
-    masks, words = _split(extras, attrs["dropout"])
+    masks, words = split_extras(extras, attrs["dropout"])
     *batch, queries, width = body.values[command.result].shape
     heads, (keys, depth) = math.prod(batch), body.values[key].shape[-2:]
 
     def reader(operand: int) -> Any:
         shape = body.values[operand].shape
-        group = _group(body.values[query].shape, shape) if operand in (key, value) else 1
+        group = group_of(body.values[query].shape, shape) if operand in (key, value) else 1
 
         def read(fused: k.Fused, head: k.Index, row: k.Index, column: k.Index) -> k.Scalar:
             index = [*unflatten(head, batch), row, column]
@@ -162,10 +171,10 @@ def _attention(body: Graph, limits: Limits) -> list[k.Candidate]:
 
     readers = reader(query), reader(key), reader(value), adjust, weigh if words else None
     problem = Attention(body, heads, queries, keys, depth, width, *readers, attrs["causal"])
-    return attention_candidates(problem, limits)
+    return [*decoding_candidates(problem, limits), *flash_candidates(problem, limits)]
 
 
-@_attention.function
+@attention_.function
 @casts_to_half
 def scaled_dot_product_attention(
     query: ArrayLike,
@@ -185,69 +194,21 @@ def scaled_dot_product_attention(
     name = "scaled_dot_product_attention"
     q, keys, v = together(*promoted(query, key, value))
     dropout = as_probability(dropout_p, f"{name}: dropout_p")
-    if not enable_gqa and max(_group(q.shape, x.shape) for x in (keys, v)) > 1:
+    if not enable_gqa and max(group_of(q.shape, x.shape) for x in (keys, v)) > 1:
         raise ShapeError(
             f"{name}: {q.shape} has more heads than {keys.shape}: pass enable_gqa=True"
         )
     if keys.ndim > 1 and not keys.shape[-2]:
-        return q @ _spread(keys, q).mT @ _spread(v, q)
+        return q @ spread_heads(keys, q).mT @ spread_heads(v, q)
     masks = [] if attn_mask is None else [together(q, attn_mask)[1]]
     masks = [mask.astype(q.dtype) if kind(mask.dtype) == "f" else mask for mask in masks]
     scale = max((*q.shape[-1:], 1)) ** -0.5 if scale is None else as_float(scale, "scale")
     words = next_draw(q) if dropout else []
-    return _attention.apply(
+    return attention_.apply(
         q, keys, v, *masks, *words, causal=bool(is_causal), scale=scale, dropout=dropout
     )
 
 
-def _spread(x: Tensor, q: Tensor) -> Tensor:
+def spread_heads(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values with a head for each of the query's."""
-    return repeat(x, group, axis=-3) if (group := _group(q.shape, x.shape)) > 1 else x
-
-
-def _pooled(grad: Tensor, x: Tensor, q: Tensor) -> Tensor:
-    """The gradient of `x` from that of `_spread(x, q)`."""
-    if (group := _group(q.shape, x.shape)) == 1:
-        return grad
-    return grad.reshape(resized(grad.shape, grad.ndim - 3, x.shape[-3], group)).sum(-3)
-
-
-@_attention.gradient
-def _(grad: Tensor, *operands: Tensor, causal: bool, scale: float, dropout: float) -> Any:
-    """This way stores the scores. What is masked may be NaN, and so is selected away."""
-    (query, key, value), (masks, words) = operands[:3], _split(operands[3:], dropout)
-    grad, q, keys, v = map(widened, (grad, query, _spread(key, query), _spread(value, query)))
-    scores = broadcast_to(q @ keys.mT * scale, (*grad.shape[:-1], keys.shape[-2]))
-    for mask in masks:
-        bias = mask.dtype != bool_
-        scores = where(
-            mask != -math.inf if bias else mask, scores + mask if bias else scores, -math.inf
-        )
-    if causal:
-        scores = where(
-            coordinate(scores.shape, -1) <= coordinate(scores.shape, -2), scores, -math.inf
-        )
-    seen = scores != -math.inf
-    powers = where(seen, exp(scores - scores.max(-1, keepdims=True)), 0)
-    weights = where(seen, powers / powers.sum(-1, keepdims=True), 0)
-
-    def dropped(x: Tensor) -> Tensor:
-        return dropout_.apply(x, *words, p=dropout) if dropout else x
-
-    pulls = where(seen, dropped(grad @ v.mT), 0)
-    of_scores = where(seen, weights * (pulls - (weights * pulls).sum(-1, keepdims=True)), 0)
-
-    def of_query() -> Tensor:
-        return (
-            of_scores
-            @ (where(seen.any(-2)[..., None], keys, 0) if masks or causal else keys)
-            * scale
-        )
-
-    return (
-        of_query,
-        lambda: _pooled(of_scores.mT @ q * scale, key, query),
-        lambda: _pooled(dropped(weights).mT @ grad, value, query),
-        *[of_scores for _ in masks],
-        *[None for _ in words],
-    )
+    return repeat(x, group, axis=-3) if (group := group_of(q.shape, x.shape)) > 1 else x

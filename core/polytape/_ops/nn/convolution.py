@@ -12,7 +12,8 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, is_half
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_integer, check_choice, check_shape, check_type
-from polytape._ops.casts import in_float32
+from polytape._ops.casts import in_float32, laid_out
+from polytape._ops.joining import flip
 from polytape._ops.nn.windows import (
     Grid,
     Sizes,
@@ -23,15 +24,18 @@ from polytape._ops.nn.windows import (
     with_batch,
 )
 from polytape._ops.quantized import Quantized, Weight, beside
-from polytape._ops.shapes import along, permute_dims
+from polytape._ops.shapes import along, moveaxis, permute_dims
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
+
+_CHANNEL_RUN = 8
 
 # The input's shape, the result's channels, the groups and the grid.
 _CASES: dict[str, tuple[Shape, int, int, Grid]] = {
     "padded": ((2, 3, 6, 8), 5, 1, Grid((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))),
     "grouped": ((1, 4, 9, 7), 6, 2, Grid((2, 3), (2, 1), (1, 2), (1, 0), (0, 2))),
+    "deep": ((1, 16, 5, 4), 16, 2, Grid((2, 3), (1, 1), (2, 1), (1, 0), (2, 1))),
     "depthwise": ((2, 3, 20), 3, 3, Grid((5,), (3,), (1,), (2,), (2,))),
     "no-batch": ((0, 2, 5), 3, 1, Grid((2,), (1,), (1,), (0,), (0,))),
 }
@@ -95,8 +99,15 @@ def _samples(*, transposed: bool) -> op.Samples:
 @op.composite(rule=_rule, reference=_reference, samples=_samples(transposed=False))
 def convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
     grid = Grid(**attrs)
-    found = _matrices(weight, groups) @ _grouped(windows(x, grid), groups, grid.rank)
-    return found.reshape(x.shape[0], weight.shape[0], *grid.counts(x.shape))
+    left, right = _matrices(weight, groups), _grouped(windows(x, grid), groups, grid.rank)
+    channels, taps = weight.shape[1], math.prod(grid.sizes)
+    if taps > 1 and channels % _CHANNEL_RUN == 0:
+        # With the channels innermost, a run of terms shares its place in the picture, and so its
+        # address and its test for padding. Weights that never change are laid out just once.
+        left = laid_out(left.reshape(*left.shape[:2], channels, taps).mT.reshape(left.shape))
+        apart = right.reshape(*right.shape[:2], channels, taps, right.shape[-1])
+        right = permute_dims(apart, (0, 1, 3, 2, 4)).reshape(right.shape)
+    return (left @ right).reshape(x.shape[0], weight.shape[0], *grid.counts(x.shape))
 
 
 def _weight_gradient(wide: Tensor, narrow: Tensor, groups: int, grid: Grid) -> Tensor:
@@ -143,7 +154,15 @@ def _transposed_reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **a
 )
 @in_float32
 def transposed_convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
-    return overlap_add(_columns(x, weight, groups), **attrs)
+    grid = Grid(**{name: value for name, value in attrs.items() if name != "shape"})
+    before, after = (np.subtract(grid.extents, ends) - 1 for ends in (grid.before, grid.after))
+    if max(grid.strides) > 1 or min(*before, *after, *grid.after) < 0 or not weight.size:
+        return overlap_add(_columns(x, weight, groups), **attrs)
+    # With no stride it is a convolution too, which never stores the windows.
+    apart = flip(weight, axis=tuple(range(2, weight.ndim)))
+    apart = moveaxis(apart.reshape(groups, -1, *weight.shape[1:]), 1, 2)
+    grid = grid._replace(before=tuple(before.tolist()), after=tuple(after.tolist()))
+    return convolution(x, apart.reshape(-1, *apart.shape[2:]), groups=groups, **grid.attrs)
 
 
 @transposed_convolution.gradient

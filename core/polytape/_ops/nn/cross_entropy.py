@@ -79,6 +79,15 @@ def _cross_entropy(scores: Tensor, labels: Tensor, *, ignore_index: int) -> Tens
     return where(labels == ignore_index, 0, losses)
 
 
+@_cross_entropy.gradient
+def _(grad: Tensor, scores: Tensor, labels: Tensor, *, ignore_index: int) -> tuple[Tensor, None]:
+    """The softmax less the label, which needs no sum beyond those of the loss."""
+    powers, column = exp(below_maximum(widened(scores), 1)), labels.reshape(labels.size, 1)
+    grad = where(column == ignore_index, 0, widened(grad).reshape(labels.size, 1))
+    hit = positions.apply(size=scores.shape[1], dtype=labels.dtype) == column
+    return powers * (grad / powers.sum(1)[:, None]) - where(hit, grad, 0), None
+
+
 class _Problem(NamedTuple):
     """A classification with a row of scores for each loss, which have this `shape` and `dtype`."""
 

@@ -45,9 +45,23 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
 @op.composite(rule=_rule, reference=_reference, samples=_samples)
 @in_float32
 def _layer_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
+    centred, factor = _centred(x, axes, eps)
+    return centred * factor
+
+
+def _centred(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
     # Two passes: the mean of squares less the square of the mean would cancel.
     centred = x - x.mean(axes, keepdims=True)
-    return centred * (1 / sqrt((centred * centred).mean(axes, keepdims=True) + eps))
+    return centred, 1 / sqrt((centred * centred).mean(axes, keepdims=True) + eps)
+
+
+@_layer_norm.gradient
+def _(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
+    """Neither of its sums needs the other, so they take one pass."""
+    grad, (centred, factor) = widened(grad), _centred(widened(x), axes, eps)
+    y = centred * factor
+    mean, slope = (terms.mean(axes, keepdims=True) for terms in (grad, grad * y))
+    return (grad - mean - y * slope) * factor
 
 
 def _scaled(

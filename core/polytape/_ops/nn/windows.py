@@ -17,7 +17,7 @@ from polytape._ops.casts import in_float32
 from polytape._ops.gather import gather
 from polytape._ops.logic import where
 from polytape._ops.reductions import host_accumulator
-from polytape._ops.shapes import view_samples
+from polytape._ops.shapes import permute_dims, view_samples
 from polytape._ops.slices import padded
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -185,6 +185,7 @@ def overlap_reference(x: np.ndarray, *, shape: Shape, **attrs: Any) -> np.ndarra
 def _overlap_samples(rng: np.random.Generator, dtype: Any) -> Any:
     cases = {
         "overlapping": ((7, 8), Grid((3, 2), (2, 1), (1, 3), (1, 0), (1, 2))),
+        "tiled": ((7, 8), Grid((2, 3), (2, 3), (1, 1), (0, 1), (0, 1))),
         "gaps": ((11,), Grid((2,), (3,), (1,), (0,), (0,))),
     }
     for name, (shape, grid) in cases.items():
@@ -203,6 +204,13 @@ def overlap_add(x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
     """
     grid = Grid(**attrs)
     rank, lead, counts = grid.rank, x.shape[: -2 * grid.rank], grid.counts(shape)
+    if grid.strides == grid.sizes and max(grid.dilations) == 1:  # Nothing overlaps.
+        pairs = (len(lead) + a + shift for a in range(rank) for shift in (rank, 0))
+        spans = np.multiply(counts, grid.sizes).tolist()
+        whole = permute_dims(x, (*range(len(lead)), *pairs)).reshape(*lead, *spans)
+        ends = zip(grid.before, shape, spans, strict=True)
+        if all(before < span for before, span in zip(grid.before, spans, strict=True)):
+            return padded(whole, [(-before, size + before - span) for before, size, span in ends])
     block = (*grid.sizes, *counts)
     places: Any = 0
     for axis, size in enumerate(shape):

@@ -1,0 +1,63 @@
+"""Queues kernels whose arguments are already set."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from polytape import DeviceError
+from polytape.plugin import Launch
+
+_Sizes = ctypes.c_size_t * 2
+
+
+@functools.cache
+def _direct() -> Any:
+    """The C function behind pyopencl's, which asks the driver for an event with every launch.
+
+    None on a platform that does not find symbols through the libraries that a module uses.
+    """
+    try:
+        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+    except (OSError, AttributeError):
+        return None
+
+
+def enqueuer(queue: Any, launches: Sequence[Launch]) -> Callable[[], None]:
+    """A function that queues the launches in order."""
+    calls, enqueue = [_call(launch) for launch in launches], _direct()
+
+    def through_pyopencl() -> None:
+        for call in calls:
+            cl.enqueue_nd_range_kernel(queue, *call)
+
+    if enqueue is None:
+        return through_pyopencl
+    line = ctypes.c_void_p(queue.int_ptr)
+    prepared = [
+        (kernel, (line, ctypes.c_void_p(kernel.int_ptr), 2, None, _Sizes(*grid), _Sizes(*block)))
+        for kernel, grid, block in calls
+    ]
+
+    def directly() -> None:
+        for kernel, arguments in prepared:
+            if status := enqueue(*arguments, 0, None, None):
+                reason = cl.status_code.to_string(status, "error %d")
+                raise DeviceError(f"the OpenCL device refused {kernel.function_name}: {reason}")
+
+    return directly
+
+
+def _call(launch: Launch) -> tuple[Any, tuple[int, int], tuple[int, int]]:
+    """A kernel object of the launch's own, with its global and local sizes."""
+    (program, source), windows, scalars, (across, down) = launch
+    kernel = cl.Kernel(program, source.name)
+    arguments = [x for window in windows for x in (window.buffer, np.uint64(window.offset))]
+    for position, argument in enumerate([*arguments, *map(np.int32, scalars)]):
+        kernel.set_arg(position, argument)
+    return kernel, (across * source.threads, down), (source.threads, 1)
