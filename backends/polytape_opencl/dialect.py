@@ -52,6 +52,7 @@ class OpenClDialect(Dialect):
     }
     VECTOR_TYPE = "{}4"
     VECTOR = "({T})({0})"
+    WIDE_VECTORS = True
     GLOBAL = "__global "
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
     HELPERS: ClassVar[Mapping[str, str]] = {"_half(": _HALVES}

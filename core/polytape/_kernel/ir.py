@@ -95,6 +95,10 @@ class Loop:
     body: list[Any]
 
 
+class Lanes(Loop):
+    """A loop of 2, 4, 8 or 16 rounds that do not depend on each other, and can be one vector."""
+
+
 @dataclass(frozen=True, slots=True)
 class Branch:
     condition: Term

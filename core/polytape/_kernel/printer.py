@@ -15,6 +15,7 @@ from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
 from polytape._kernel import ir, ptx
 from polytape._kernel.overlap import with_wait
+from polytape._kernel.vectors import vectorized
 
 LANES = "xyzw"
 _ENTRY = "__entry__"
@@ -82,6 +83,7 @@ class Dialect(ABC):
     PTX: ClassVar[Mapping[str, str]] = ptx.OPS
     VECTOR_TYPE: ClassVar[str]  # Of four, given the element's type.
     VECTOR: ClassVar[str]  # A value of that type `{T}`, given its lanes.
+    WIDE_VECTORS: ClassVar[bool] = False  # Whether it has OpenCL C's, of up to 16 lanes.
     GLOBAL: ClassVar[str] = ""  # What marks a pointer to a slot.
     OPS: ClassVar[Mapping[str, str | None]] = {
         "copy": "{0}",
@@ -277,6 +279,8 @@ class Dialect(ABC):
             case ir.Store(values, memory, index):
                 texts = [self.term(value) for value in values]
                 return self.write(*self._address(memory, index, len(values)), texts)
+            case ir.Lanes() if self.WIDE_VECTORS and (lines := vectorized(self, statement)):
+                return lines
             case ir.Loop(counter, count, body):
                 i = counter.text
                 head = f"for ({self.variable(i, int32, '0')} {i} < {self.term(count)}; {i}++) {{"

@@ -6,6 +6,7 @@ from polytape._base.op import Contraction, Reduction, Template
 from polytape._device import Limits
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
+from polytape._templates.cpu import cpu_candidates
 from polytape._templates.fused import anchors
 from polytape._templates.map import map_part
 from polytape._templates.matmul import matmul_candidates
@@ -15,6 +16,10 @@ from polytape._templates.reduce import reduce_candidates
 
 def portable_candidates(body: Graph, limits: Limits) -> list[Candidate]:
     """The ways to run a group on any device, the most promising first."""
+    return [*cpu_candidates(body, limits), *_for_any_device(body, limits)]
+
+
+def _for_any_device(body: Graph, limits: Limits) -> list[Candidate]:
     match [command.op.lowering for command in anchors(body)]:
         case []:
             by_size: dict[int, list[int]] = {}
