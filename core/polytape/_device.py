@@ -98,6 +98,11 @@ class Memory(Protocol):
     def write(self, window: Window, data: np.ndarray) -> None:
         """Put bytes at the start of a window. The caller may change `data` afterwards."""
 
+    def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
+        """Start a `write`, and give the function that waits until `data` may change."""
+        self.write(window, data)
+        return lambda: None
+
     def read(self, window: Window, size: int) -> np.ndarray:
         """The first `size` bytes of a window, in a new array."""
 
