@@ -74,7 +74,7 @@ def test_no_driver_is_touched_until_it_is_needed():
 
 
 def test_importing_the_package_loads_no_op_and_no_compiler():
-    slow = {"polytape._ops", "polytape._compiler", "polytape._engine"}
+    slow = {"polytape._ops", "polytape._compiler", "polytape._engine", "numpy.random"}
     code = f"import sys, polytape; print({slow} & set(sys.modules), 'matmul' in dir(polytape))"
     assert python("-c", code).stdout == "set() True\n"
 

@@ -125,7 +125,8 @@ class Sample:
             raise PluginError(f"the operands of the sample {self.name!r} must be a tuple of arrays")
 
 
-Samples = Callable[[np.random.Generator, DType], Iterable[Sample]]
+# Quoted, since NumPy imports its random module at the first mention.
+Samples = Callable[["np.random.Generator", DType], Iterable[Sample]]
 
 
 @dataclass(eq=False, repr=False)
