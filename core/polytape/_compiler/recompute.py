@@ -16,6 +16,7 @@ from polytape._tape.graph import Command
 from polytape._templates.fused import is_pointwise, leaves
 
 _SMALL = 4096  # So few elements cost a launch, and next to nothing else.
+_SHARERS = 128
 _DEPTH = 24  # Of the commands between a value and what it is computed from.
 
 
@@ -88,6 +89,8 @@ class _Trial:
         ):
             return None
         count = demand(usage, reader.commands, self.traffic.stores(reader))[value]
+        if reader.kind == "opaque":  # Its loops keep so small a value, rather than make it again.
+            count = min(count, _SHARERS * usage.size(value))
         has = reader.reads.union(v for command in reader.commands for v in command.results)
         known: dict[int, _Way | None] = {}
 
