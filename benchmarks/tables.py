@@ -25,7 +25,12 @@ def ratios(runs: Sequence[Run]) -> str:
             return f"{speed:.2f}"
         return f"{speed:.2f} ({target.bound:g}){'' if target.is_met(speed) else ' **miss**'}"
 
-    rows = [[name, *(cell(name, device) for device in run.devices)] for name in run.compared()]
+    def title(name: str) -> str:
+        """A peer that failed may have been the best, and then the ratios flatter Polytape."""
+        failed = [label(run, peer) for peer in run.peers if "error" in run.peer(name, peer)]
+        return f"{name} ({', '.join(failed)} **failed**)" if failed else name
+
+    rows = [[title(name), *(cell(name, d) for d in run.devices)] for name in run.compared()]
     return _table(run, ["", *(label(run, device) for device in run.devices)], rows)
 
 
@@ -34,7 +39,7 @@ def times(runs: Sequence[Run]) -> str:
     run = runs[0]
 
     def row(name: str) -> Row:
-        best = run.best_peer(name, on_cpu=False) or run.best_peer(name, on_cpu=True)
+        best = run.best_peer(name, run.ours(name, run.devices[0]).get("on_cpu", False))
         cells = [_figure(found, "microseconds", ".0f") for found in _results(run, name)]
         pairs = zip([*run.devices, *run.peers], cells, strict=True)
         return [name, *(f"**{cell}**" if who == best else cell for who, cell in pairs)]
@@ -180,4 +185,5 @@ def _table(run: Run, head: Row, rows: Iterable[Row]) -> str:
     if not (body := [f"| {' | '.join(row)} |" for row in rows]):
         return ""
     trial = [f"A trial, with sizes divided by {run.shrink}.", ""] if run.shrink > 1 else []
-    return "\n".join([*trial, f"| {' | '.join(head)} |", "|---" * len(head) + "|", *body])
+    cut = [] if run.finished else ["The run was cut short, so a faster peer may be missing.", ""]
+    return "\n".join([*trial, *cut, f"| {' | '.join(head)} |", "|---" * len(head) + "|", *body])
