@@ -40,10 +40,12 @@ FRAGMENTS = tuple(
     )
 )
 
-# In clock cycles, fitted to an H100.
-_LOAD_LATENCY = 700
-_LAUNCH = 4000
-_BYTES_A_CYCLE = 12  # For each core, from the last cache.
+# In clock cycles. These and the factors below are fitted to an H100, to within about 40%.
+_STEP = 280
+_START = 700
+_LAUNCH = 3000
+_BYTES_A_CYCLE = 17  # For each core, from the last cache.
+_REGISTERS = 65536
 
 
 def ranked(product: Product, tilings: Iterable[Tiling], limits: Limits) -> list[Tiling]:
@@ -61,20 +63,14 @@ def ranked(product: Product, tilings: Iterable[Tiling], limits: Limits) -> list[
 def _cycles(product: Product, t: Tiling, gathers: list[bool], limits: Limits) -> float:
     steps = ceil_div(product.k, t.k * t.splits)
     turns = ceil_div(t.tiles(product) * t.splits, limits.cores)
-    if t.team > 1:
-        multiplying = t.m * t.n * t.k * (1 / 1024 + (1 / t.rows + 1 / t.cols) / 64)
-    else:
-        multiplying = t.m * t.n * t.k * (1 + 2 / t.rows + 2 / t.cols) / 128
-    per_element = product.dtype.itemsize / 48
-    loading = sum(
-        n * t.k * (per_element + 0.06 * g) for n, g in zip((t.m, t.n), gathers, strict=True)
-    )
+    reloads = 1 / t.rows + 1 / t.cols  # From workgroup memory, for each multiplication.
+    each = 1 / 1024 + reloads / 64 if t.team > 1 else (1 + 1.3 * reloads) / 128
+    costs = (0.015 * product.dtype.itemsize + 0.1 * gathered for gathered in gathers)
+    loading = t.k * sum(n * cost for n, cost in zip((t.m, t.n), costs, strict=True))
     registers = t.threads * (50 + 1.25 * t.rows * t.cols / t.team)
-    together = min(turns, max(int(65536 // registers), 1))
-    # A core needs a few hundred threads to issue an instruction in every cycle.
-    busy = (multiplying + loading) * (1 + 64 / (together * t.threads))
-    step = max(busy * together, _LOAD_LATENCY + loading)
-    storing = t.m * t.n * (t.slices / 16 + 0.1) * together + _LOAD_LATENCY
+    together = min(turns, max(int(_REGISTERS // registers), 1))
+    step = (t.m * t.n * t.k * each + loading) * (together + 24 / t.threads) + _STEP
+    storing = t.m * t.n * (0.045 * t.slices + 0.06) * together + _START
     total = turns / together * (steps * step + storing)
     if t.splits > 1:
         partials = 8 * t.splits * product.batch * product.m * product.n
