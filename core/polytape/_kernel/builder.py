@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -29,7 +30,16 @@ def current() -> Builder:
     return builder
 
 
+@functools.lru_cache(maxsize=4096)
+def _integer(value: int, dtype: DType) -> ir.Literal:
+    return _literal(value, dtype)
+
+
 def literal(value: Any, dtype: DType) -> ir.Literal:
+    return _integer(value, dtype) if type(value) is int else _literal(value, dtype)
+
+
+def _literal(value: Any, dtype: DType) -> ir.Literal:
     with np.errstate(over="ignore"):
         return ir.Literal(np.asarray(value, dtype).tobytes(), dtype)
 

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Symbol:
+class Symbol(NamedTuple):
     """An integer that is known only at run time."""
 
     key: Hashable
@@ -21,8 +20,7 @@ class Symbol:
     high: int
 
 
-@dataclass(frozen=True)
-class Digit:
+class Digit(NamedTuple):
     """`base // divisor % modulus` of a base that is never negative. A modulus of 0 is none."""
 
     base: Index
@@ -38,8 +36,7 @@ class Digit:
         return self.modulus - 1 if self.modulus else self.base.high // self.divisor
 
 
-@dataclass(frozen=True)
-class Bounded:
+class Bounded(NamedTuple):
     """`base`, held within bounds by a clamp or, if not `clamped`, by the branch around it."""
 
     base: Index
@@ -57,13 +54,18 @@ class Index:
     __slots__ = ("_hash", "constant", "high", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
-        self.constant = self.low = self.high = constant
-        self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor}
-        for atom, factor in self.terms.items():
-            ends = factor * atom.low, factor * atom.high
-            self.low += min(ends)
-            self.high += max(ends)
-        self._hash = hash((constant, frozenset(self.terms.items())))
+        """It keeps `terms`, which nothing may change afterwards."""
+        low = high = constant
+        if terms is None:
+            terms = {}
+        elif 0 in terms.values():
+            terms = {atom: factor for atom, factor in terms.items() if factor}
+        for atom, factor in terms.items():
+            if factor > 0:
+                low, high = low + factor * atom.low, high + factor * atom.high
+            else:
+                low, high = low + factor * atom.high, high + factor * atom.low
+        self.constant, self.terms, self.low, self.high, self._hash = constant, terms, low, high, 0
 
     @staticmethod
     def symbol(key: Hashable, count: int) -> Index:
@@ -71,6 +73,8 @@ class Index:
         return Index(0, {Symbol(key, 0, count - 1): 1})
 
     def __hash__(self) -> int:
+        if not self._hash:
+            self._hash = hash((self.constant, frozenset(self.terms.items())))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -85,13 +89,21 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return Index(self.constant + other, self.terms) if other else self
+            return self._shifted(other) if other else self
+        if not (self.terms and other.terms):
+            return self + other.constant if self.terms else other + self.constant
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor
         return Index(self.constant + other.constant, terms)
 
     __radd__ = __add__
+
+    def _shifted(self, n: int) -> Index:
+        moved = Index.__new__(Index)
+        moved.constant, moved.low, moved.high = self.constant + n, self.low + n, self.high + n
+        moved.terms, moved._hash = self.terms, 0
+        return moved
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -100,7 +112,7 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, n: int) -> Index:
-        if n == 1:
+        if n == 1 or not (self.terms or self.constant):
             return self
         return Index(self.constant * n, {atom: f * n for atom, f in self.terms.items()})
 
@@ -115,6 +127,8 @@ class Index:
     def __divmod__(self, n: int) -> tuple[Index, Index]:
         if n == 1:
             return self, Index()
+        if not self.terms:
+            return Index(self.constant // n), Index(self.constant % n)
         whole, rest = self._split(n)
         if rest.high < n:
             return whole, rest
@@ -133,10 +147,16 @@ class Index:
 
     def _split(self, n: int) -> tuple[Index, Index]:
         """`whole` and `rest` with `self == whole * n + rest` and `0 <= rest.low < n`."""
-        rest = Index(self.constant, {atom: f for atom, f in self.terms.items() if f % n})
+        even: dict[Atom, int] = {}
+        uneven: dict[Atom, int] = {}
+        for atom, factor in self.terms.items():
+            if factor % n:
+                uneven[atom] = factor
+            else:
+                even[atom] = factor // n
+        rest = Index(self.constant, uneven)
         carry = rest.low // n
-        whole = Index(carry, {atom: f // n for atom, f in self.terms.items() if f % n == 0})
-        return whole, rest - carry * n
+        return Index(carry, even), rest + -carry * n
 
     def clamp(self, count: int) -> Index:
         """The nearest index in `range(count)`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -131,6 +131,7 @@ class Dialect(ABC):
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self._section = kernel.sections[0]
+        self._forms: dict[object, Callable[..., str]] = {}
         self._numbers: dict[ir.Literal, str] = {}
 
     def source(self) -> Source:
@@ -237,13 +238,17 @@ class Dialect(ABC):
 
     def expression(self, let: ir.Let) -> str:
         dtype, result = let.arguments[-1].dtype, let.target.dtype
-        keys = (f"{let.op}:{_name(dtype)}", f"{let.op}:{kind(dtype)}", let.op)
+        if (form := self._forms.get((let.op, dtype, result))) is None:
+            form = self._forms[let.op, dtype, result] = self._form(let.op, dtype, result)
+        return form(*map(self.term, let.arguments))
+
+    def _form(self, op: str, dtype: DType, result: DType) -> Callable[..., str]:
+        keys = (f"{op}:{_name(dtype)}", f"{op}:{kind(dtype)}", op)
         form = next((self.OPS[key] for key in keys if key in self.OPS), None)
         if form is None:
-            raise UnsupportedError(f"kernels have no {let.op} for {dtype} on this device")
+            raise UnsupportedError(f"kernels have no {op} for {dtype} on this device")
         unsigned = self.TYPES.get(f"uint{8 * result.itemsize}")
-        terms = map(self.term, let.arguments)
-        return form.format(*terms, T=self.type(result), U=unsigned, S=self.type(dtype))
+        return functools.partial(form.format, T=self.type(result), U=unsigned, S=self.type(dtype))
 
     def _sections(self) -> list[str]:
         kernel, lines, first = self.kernel, list[str](), 0

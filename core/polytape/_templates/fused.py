@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -66,16 +67,19 @@ def _row_key(graph: Graph, gather: Command, index: Element) -> tuple[Element, in
 
 
 def leaves(
-    graph: Graph, roots: Iterable[Element], follow: Callable[[Command], bool] = is_pointwise
+    graph: Graph,
+    roots: Iterable[Element],
+    follow: Callable[[Command], bool] = is_pointwise,
+    behind: Callable[[Command, Index], list[Element]] | None = None,
 ) -> list[Element]:
     """The elements that the roots are made from, looking through the commands to `follow`."""
-    stack = list(roots)
+    stack, behind = list(roots), behind or functools.partial(sources, graph)
     seen, found = set(stack), []
     while stack:
         value, flat = stack.pop()
         command = graph.producers.get(value)
         if command is not None and follow(command):
-            fresh = [e for e in dict.fromkeys(sources(graph, command, flat)) if e not in seen]
+            fresh = [e for e in dict.fromkeys(behind(command, flat)) if e not in seen]
             seen.update(fresh)
             stack += fresh
         elif not is_literal(graph, value):
@@ -103,6 +107,7 @@ class Fused:
         self.body = body
         self.memory = memory
         self.known: dict[int, Scalar] = {}
+        self._sources = functools.cache(functools.partial(sources, body))
 
     def at(self, value: int, flat: Index) -> Scalar:
         """The element at a position in row-major order."""
@@ -112,7 +117,7 @@ class Fused:
             command = None if element[0] in self.known else self.body.producers.get(element[0])
             result = builder.recall(element)
             if result is None:
-                needs = sources(self.body, command, element[1]) if command else []
+                needs = self._sources(command, element[1]) if command else []
                 operands = [builder.recall(need) for need in needs]
                 missing = [need for need, x in zip(needs, operands, strict=True) if x is None]
                 if missing:
@@ -141,7 +146,7 @@ class Fused:
         def follow(command: Command) -> bool:
             return is_pointwise(command) and not isinstance(command.op.lowering, Gather)
 
-        for value, flat in leaves(self.body, list(elements)[::-1], follow):
+        for value, flat in leaves(self.body, list(elements)[::-1], follow, self._sources):
             if value not in self.body.producers:
                 self._request(value, flat)
 
