@@ -89,7 +89,7 @@ class Polytape(Contender):
         return self._bound(causal, *given.arrays)
 
     def frames(self, given: Inputs) -> Step:
-        pinned = self._engine.pinned(given.arrays[0].shape, pt.uint8)
+        pinned = self._engine.pinned(given.arrays[0].shape, pt.uint8, wait=False)
         pinned[:] = given.arrays[0]
         height, width = len(pinned) * 2 // 3, pinned.shape[1]
         mean, deviation = (pt.asarray(x).reshape(3, 1, 1) for x in (MEAN, DEVIATION))

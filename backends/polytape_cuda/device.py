@@ -23,7 +23,7 @@ from polytape.plugin import (
     Window,
 )
 from polytape_cuda import launches as queueing
-from polytape_cuda import nvrtc
+from polytape_cuda import nvrtc, uploads
 from polytape_cuda.dialect import CudaDialect, OverlappingDialect
 
 _ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
@@ -78,7 +78,7 @@ class CudaDevice(KernelDevice):
         with self._current:
             properties = runtime.getDeviceProperties(info.index)
             self._stream = cupy.cuda.Stream(non_blocking=True)
-            self._uploaded = cupy.cuda.Event(disable_timing=True)
+            self._uploader = uploads.Uploader(self._stream)
         version = properties["major"], properties["minor"]
         # Hopper's own instructions, such as wgmma, need the target that no later GPU runs.
         self.architecture = "sm_{}{}".format(*version) + "a" * (version == (9, 0))
@@ -123,13 +123,17 @@ class CudaDevice(KernelDevice):
                 self._stream.synchronize()
 
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
+        target, source, size = window.buffer + window.offset, data.ctypes.data, len(data)
         with self._current:
-            self._move(window.buffer + window.offset, data.ctypes.data, len(data))
-            self._uploaded.record(self._stream)
+            if size <= uploads.LARGEST and runtime.pointerGetAttributes(source).type:
+                event = self._uploader.start(target, source, size)
+            else:
+                self._move(target, source, size)
+                event = self._stream.record(cupy.cuda.Event(disable_timing=True))
 
         def wait() -> None:
             with self._current:
-                self._uploaded.synchronize()
+                event.synchronize()
 
         return wait
 
@@ -156,8 +160,9 @@ class CudaDevice(KernelDevice):
 
     def close(self) -> None:
         self.synchronize()
-        if self._blas is not None:
-            with self._current:
+        with self._current:
+            self._uploader.close()
+            if self._blas is not None:
                 self._blas.close()
 
     def pinned(self, size: int) -> np.ndarray:

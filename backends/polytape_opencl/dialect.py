@@ -27,7 +27,10 @@ inline uint shuffle_xor(uint x, int mask) {
 
 
 class OpenClDialect(Dialect):
-    """A slot is two arguments, a buffer and a byte offset, since sub-buffers may not overlap."""
+    """A slot is a buffer and a byte offset, since sub-buffers may not overlap.
+
+    The offsets and the scalars are one last argument, as a launch costs more with each.
+    """
 
     TYPES: ClassVar[Mapping[str, str]] = {
         "bool": "uchar",
@@ -66,13 +69,18 @@ class OpenClDialect(Dialect):
     }
 
     def frame(self, name: str, body: list[str]) -> str:
-        kernel, parameters, head = self.kernel, [], []
+        kernel, head = self.kernel, []
         restrict = " restrict" * self.loads_may_move
         for i, slot in enumerate(kernel.slots):
             element = self.pointer(slot)
-            parameters.append(f"__global char* buffer{i}, const ulong offset{i}")
-            head.append(f"{element}{restrict} slot{i} = ({element})(buffer{i} + offset{i});")
-        parameters += [f"const int {self.scalar(i)}" for i in range(kernel.scalars)]
+            head.append(
+                f"{element}{restrict} slot{i} = ({element})(buffer{i} + given.offsets[{i}]);"
+            )
+        parameters = [f"__global char* buffer{i}" for i in range(len(kernel.slots))]
+        parameters.append(f"const struct {name}_given given")
+        fields = (
+            f"ulong offsets[{len(kernel.slots)}]; int scalars[{(kernel.scalars + 2) // 2 * 2}];"
+        )
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
             head.append(f"__local {element} {self.local_name(local)}[{length}];")
@@ -80,6 +88,7 @@ class OpenClDialect(Dialect):
         head.append("const int thread_id = get_local_id(0);")
         head.append(f"const int launch_id = get_group_id(0){second_axis};")
         lines = [
+            f"struct {name}_given {{ {fields} }};",
             f"__kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))",
             f"void {name}({', '.join(parameters)}) {{",
             *(f"  {line}" for line in head),
@@ -89,6 +98,9 @@ class OpenClDialect(Dialect):
         text = "\n".join(lines)
         text = "".join(code for call, code in self.HELPERS.items() if call in text) + text
         return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
+
+    def scalar(self, position: int) -> str:
+        return f"given.scalars[{position}]"
 
     def from_bits(self, bits: int, dtype: np.dtype) -> str:
         return f"as_{self.type(dtype)}({bits:#x}{'u' if dtype.itemsize == 4 else 'UL'})"

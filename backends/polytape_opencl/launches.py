@@ -57,7 +57,9 @@ def _call(launch: Launch) -> tuple[Any, tuple[int, int], tuple[int, int]]:
     """A kernel object of the launch's own, with its global and local sizes."""
     (program, source), windows, scalars, (across, down) = launch
     kernel = cl.Kernel(program, source.name)
-    arguments = [x for window in windows for x in (window.buffer, np.uint64(window.offset))]
-    for position, argument in enumerate([*arguments, *map(np.int32, scalars)]):
+    offsets = np.array([window.offset for window in windows], np.uint64)
+    numbers = np.array([*scalars, *[0] * (2 - len(scalars) % 2)], np.int32)
+    given = offsets.tobytes() + numbers.tobytes()
+    for position, argument in enumerate([*(window.buffer for window in windows), given]):
         kernel.set_arg(position, argument)
     return kernel, (across * source.threads, down), (source.threads, 1)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +12,7 @@ import wgpu
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
-from polytape_webgpu import adapters, native
+from polytape_webgpu import adapters, native, pinned
 from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
 
 _USAGE = wgpu.BufferUsage
@@ -29,19 +30,28 @@ def _errors() -> Iterator[None]:
         raise DeviceError(f"the WebGPU device failed, and may be lost: {text}") from None
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """wgpu warns against kernels that work on mappable buffers, and ours only copy from them."""
+    return "MAPPABLE_PRIMARY_BUFFERS" not in record.getMessage()
+
+
 class WebGpuDevice(KernelDevice):
     def __init__(self, info: DeviceInfo) -> None:
         adapter = adapters.adapters()[info.index]
         self.limits = adapters.limits(adapter, info)
         self.dialect = NvidiaDialect if adapters.is_nvidia(adapter) else WgslDialect
+        pins = pinned.FEATURE in adapter.features and adapter.info["backend_type"] == "Vulkan"
+        features = adapters.features(adapter) + [pinned.FEATURE] * pins
+        logging.getLogger("wgpu").addFilter(_is_news)
         try:
             self._device = adapter.request_device_sync(
-                required_features=adapters.features(adapter), required_limits=adapter.limits
+                required_features=features, required_limits=adapter.limits
             )
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"{info} does not open: {error}") from None
         self._layouts: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._staging: Any = None
+        self._pinned = pinned.Pinned(self._device) if pins else None
 
     def allocate(self, size: int) -> Any:
         with _errors():
@@ -62,6 +72,25 @@ class WebGpuDevice(KernelDevice):
                 self._device.queue.write_buffer(window.buffer, window.offset + start, piece)
                 if len(data) > _PIECE_BYTES:
                     self.synchronize()
+
+    def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
+        if not self._pinned or (source := self._pinned.window(data)) is None:
+            self.write(window, data)
+            return lambda: None
+        with _errors():
+            submission = native.submit_copies(self._device, [(source, window)])
+
+        def wait() -> None:
+            with _errors():
+                native.wait(self._device, submission)
+
+        return wait
+
+    def pinned(self, size: int) -> np.ndarray:
+        if self._pinned is None or not 0 < size < self.limits.buffer_bytes - 16:
+            return np.empty(size, np.uint8)
+        with _errors():
+            return self._pinned.new(size)
 
     def read(self, window: Window, size: int) -> np.ndarray:
         data = np.empty(size + -size % 8, np.uint8)
@@ -91,7 +120,8 @@ class WebGpuDevice(KernelDevice):
     def close(self) -> None:
         self.synchronize()
         self._staging = None
-        self._device.destroy()
+        if not self._pinned:  # Else that would take the arrays' memory. It goes when they do.
+            self._device.destroy()
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
         """wgpu gives no machine code to keep, so the disk cache is left to the driver's own."""

@@ -6,7 +6,8 @@ This is the only module that reaches below wgpu's public API. `libf` raises the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,13 @@ from polytape.plugin import Window
 NULL = ffi.NULL
 
 
-def _submit(device: Any, encoder: Any) -> None:
+def _submit(device: Any, encoder: Any) -> int:
     """A command buffer is encoded anew each time: submitting one twice aborts the process."""
     try:
         commands = libf.wgpuCommandEncoderFinish(encoder, NULL)
-        libf.wgpuQueueSubmit(device.queue._internal, 1, [commands])
+        submission = libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands])
         lib.wgpuCommandBufferRelease(commands)
+        return submission
     finally:
         lib.wgpuCommandEncoderRelease(encoder)
 
@@ -51,16 +53,18 @@ def submitter(
     return submit
 
 
-def submit_copies(device: Any, pairs: Sequence[tuple[Window, Window]]) -> None:
+def submit_copies(device: Any, pairs: Sequence[tuple[Window, Window]]) -> int:
+    """Gives the submission, for `wait`."""
     encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, NULL)
     for source, target in pairs:
         ends = (source.buffer._internal, source.offset, target.buffer._internal, target.offset)
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *ends, source.size)
-    _submit(device, encoder)
+    return _submit(device, encoder)
 
 
-def wait(device: Any) -> None:
-    libf.wgpuDevicePoll(device._internal, True, NULL)
+def wait(device: Any, submission: int | None = None) -> None:
+    until = NULL if submission is None else ffi.new("WGPUSubmissionIndex *", submission)
+    libf.wgpuDevicePoll(device._internal, True, until)
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
@@ -70,7 +74,19 @@ def _on_mapped(status: int, message: object, result: object, unused: object) -> 
 
 def read_mapped(device: Any, buffer: Any, into: np.ndarray) -> None:
     """Wait for a staging buffer, and copy its start."""
-    status, size = ffi.new("int *", 0), len(into)
+    with _mapped(device, buffer, len(into)) as pointer:
+        ffi.memmove(into, pointer, len(into))
+
+
+def mapped_address(device: Any, buffer: Any) -> int:
+    """Where the buffer was while it was mapped."""
+    with _mapped(device, buffer, buffer.size) as pointer:
+        return int(ffi.cast("uintptr_t", pointer))
+
+
+@contextmanager
+def _mapped(device: Any, buffer: Any, size: int) -> Iterator[Any]:
+    status = ffi.new("int *", 0)
     fields = {
         "mode": lib.WGPUCallbackMode_AllowProcessEvents,
         "callback": _on_mapped,
@@ -83,7 +99,7 @@ def read_mapped(device: Any, buffer: Any, into: np.ndarray) -> None:
             wait(device)
         if status[0] != lib.WGPUMapAsyncStatus_Success:
             raise DeviceError("the WebGPU device is lost: a buffer cannot be read")
-        ffi.memmove(into, lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size), size)
+        yield lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size)
     finally:
         lib.wgpuBufferUnmap(buffer._internal)
 

@@ -87,6 +87,23 @@ def transfers(subject: Subject) -> None:
 
 
 @CASES
+def pinned_arguments(subject: Subject) -> None:
+    """A call has the array as it was, however soon the caller is allowed to change it."""
+    with subject.engine().activate() as engine:
+        data, flip = np.random.default_rng(0).integers(200, size=(2, 300001)), pt.jit(pt.flip)
+        for wait in (True, False):
+            pinned, found = engine.pinned(data.shape, pt.uint8, wait=wait), []
+            for step in range(3):
+                pinned[:] = data + step
+                found += [(flip(pinned[row]), data[row] + step) for row in (0, 1) * 3]
+                if not wait:
+                    engine.synchronize()
+            pinned[:] = 0
+            for tensor, given in found:
+                expect(np.array_equal(tensor.numpy()[::-1], given), f"wrong bytes with {wait=}")
+
+
+@CASES
 def nothing_leaks(subject: Subject) -> None:
     with subject.engine().activate() as engine:
         x = pt.asarray(normal(16, 16))

@@ -75,7 +75,8 @@ class _Fuser:
             space = Space.of(self.graph, command)
             row = any_position("row", space.rows)
             # A long row is split among workgroups, which leaves no room for a second pass.
-            long = space.length > min(max(1 << 14, 256 * space.rows), 1 << 20)
+            alone = 1 << 14 if self.limits.cpu else min(64 * self.limits.threads, 1 << 16)
+            long = space.length > min(max(alone, 256 * space.rows), 1 << 20)
             full = space.flat(row, any_position("column", space.length))
             return Cluster("reduce", {space.rows: row, space.rows * space.length: full}, long=long)
         if not (is_elementwise(command) or isinstance(lowering, Contraction)):

@@ -32,6 +32,7 @@ from polytape._engine.pool import MemoryUse, Pool
 from polytape._engine.program import Program
 from polytape._engine.runner import Runner
 from polytape._engine.storage import Storage, prepare_to_write, storage_of
+from polytape._engine.uploads import Unwaited
 from polytape._tape.graph import Graph, GraphBuilder
 from polytape._tape.interpreter import interpret
 from polytape._tape.tape import Tape
@@ -94,6 +95,7 @@ class Engine(NamedTensors):
             self._target = Target(
                 opened, self.limits, f"{identity} {shown}", DiskCache(), Lru(cache_size), offers
             )
+        self._unwaited = Unwaited()
         self._random: list[Tensor] = []
         self._lock = threading.RLock()
         self._unusable: str | None = None
@@ -135,18 +137,28 @@ class Engine(NamedTensors):
             self._numbers.clear()  # They belong to no tensor, and should not count as live.
             return self._pool.use()
 
-    def pinned(self, shape: int | Sequence[int], dtype: Any = float32) -> np.ndarray:
-        """An uninitialized host array that uploads with no further copy, where the driver can."""
+    def pinned(
+        self, shape: int | Sequence[int], dtype: Any = float32, *, wait: bool = True
+    ) -> np.ndarray:
+        """An uninitialized host array that uploads with no further copy, where the driver can.
+
+        Without `wait`, a call that is given it may return while the upload still goes on. The
+        array must then stay as it is until `synchronize`, or until a result of that call is read.
+        """
         spec = Spec((shape,) if isinstance(shape, int) else tuple(shape), as_dtype(dtype))
         if min(spec.shape, default=0) < 0:
             raise ShapeError(f"sizes cannot be negative, and got {spec.shape}")
         with self._guard():
-            return self._memory.pinned(spec.nbytes).view(spec.dtype).reshape(spec.shape)
+            data = self._memory.pinned(spec.nbytes)
+            if not wait:
+                self._unwaited.add(data)
+        return data.view(spec.dtype).reshape(spec.shape)
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
         with self._guard():
             self._memory.synchronize()
+            self._unwaited.finish()
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """For plugins: what `make` gave for this key, kept within `cache_size` like a kernel."""
@@ -157,6 +169,7 @@ class Engine(NamedTensors):
     def clear_caches(self) -> None:
         """Drop the kept kernels and eager ops, and give pooled memory back to the driver."""
         with self._guard():
+            self._unwaited.finish()
             self._eager.clear()
             self._numbers.clear()
             self._kept.clear()

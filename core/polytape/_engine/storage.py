@@ -79,8 +79,9 @@ class Storage(Data):
         if (upload := getattr(self.executor._memory, "upload", None)) is None:
             return self.write(array)
         data = as_bytes(array)
-        wait = upload(self.window, data)
-        waits.append(lambda: (wait(), data))  # The bytes may be a copy, which has to last as long.
+        wait, unwaited = upload(self.window, data), self.executor._unwaited
+        keep = unwaited.started if data in unwaited else waits.append
+        keep(lambda: (wait(), data))  # The bytes may be a copy, which has to last as long.
 
     def read(self, spec: Spec) -> np.ndarray:
         if not self.nbytes:

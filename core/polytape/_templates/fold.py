@@ -89,6 +89,9 @@ def best_layout(problem: Problem, limits: Limits) -> Layout:
         if not worthwhile:
             break
         lanes *= 2
+    if lanes == threads and not problem.splittable and units > 16 * lanes:
+        # A long row that takes several passes: fewer rows at a time stay in the cache between them.
+        lanes = threads = min(4 * threads, 1 << (limits.threads.bit_length() - 1))
     steps, workgroups = ceil_div(units, lanes), ceil_div(rows * lanes, threads)
     splits = ceil_div(steps, 2048)
     if steps > 32 and not limits.cpu:
@@ -98,7 +101,8 @@ def best_layout(problem: Problem, limits: Limits) -> Layout:
 
 def layouts(problem: Problem, limits: Limits) -> list[Layout]:
     """The best guess, its neighbours, and the extremes, one of which fits a tight limit."""
-    best, threads = best_layout(problem, limits), workgroup_size(limits)
+    best = best_layout(problem, limits)
+    threads = max(workgroup_size(limits), best.lanes)
     counts = (best.lanes, best.lanes // 2, best.lanes * 2, best.lanes // 4, threads, 1)
     found = [Layout(n, best.splits) for n in counts if 0 < n <= threads and n < 2 * problem.units]
     if problem.splittable and problem.units >= 64 * best.lanes:
@@ -133,7 +137,7 @@ class Sweep:
 
     def __init__(self, problem: Problem, layout: Layout, limits: Limits) -> None:
         self.problem, self.lanes, self.partial = problem, layout.lanes, layout.splits > 1
-        self.threads, self.subgroup = workgroup_size(limits), limits.subgroup
+        self.threads, self.subgroup = max(workgroup_size(limits), layout.lanes), limits.subgroup
         self.steps = ceil_div(problem.units, layout.lanes * layout.splits)
         self.splits = ceil_div(problem.units, layout.lanes * self.steps)
         self.block = self.threads // self.lanes

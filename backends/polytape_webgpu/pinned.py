@@ -1,0 +1,48 @@
+"""Host arrays that the GPU copies from directly.
+
+WebGPU lends a buffer's memory only until it is unmapped, and will not copy from it before then.
+On Vulkan, wgpu maps a buffer once for its whole life, so the address stays good. Buffers for
+writing lie across the bus, where reading is very slow, so these are buffers for reading.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from polytape.plugin import Window
+from polytape_webgpu import native
+
+FEATURE = "mappable-primary-buffers"
+
+
+class Pinned:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __bool__(self) -> bool:
+        """Whether any of the arrays is alive."""
+        return bool(self._owners)
+
+    def new(self, size: int) -> np.ndarray:
+        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_SRC
+        buffer = self._device.create_buffer(size=size + -size % 8 + 8, usage=usage)
+        first, second = (native.mapped_address(self._device, buffer) for _ in range(2))
+        if first != second:
+            return np.empty(size, np.uint8)
+        owner: Any = (ctypes.c_uint8 * size).from_address(first)
+        owner.buffer, self._owners[first] = buffer, owner
+        return np.frombuffer(owner, np.uint8)
+
+    def window(self, data: np.ndarray) -> Window | None:
+        """Where these bytes are in one of the buffers, if they are and a copy can start there."""
+        address = data.ctypes.data
+        for start, owner in self._owners.items():
+            if 0 <= address - start < len(owner) and address % 4 == 0:
+                return Window(owner.buffer, address - start, len(data) + -len(data) % 4)
+        return None
