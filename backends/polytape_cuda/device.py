@@ -198,12 +198,12 @@ class CudaDevice(KernelDevice):
     def plan_gemm(self, gemm: Gemm) -> Callable[..., None] | None:
         """A cuBLASLt call for this product. The library is slow to load, so it waits for a use.
 
-        A large product may take the call without a trial, and so finds out now if there is one.
+        A large product of halves may take the call untried, and so finds out now if there is one.
         """
         types = ("float32", "float64", *["float16", "bfloat16"] * self.limits.tensor_cores)
         if gemm.dtype.name not in types or importlib.util.find_spec("nvmath") is None:
             return None
-        if gemm.batch * gemm.m * gemm.n * gemm.k >= _LARGE:
+        if gemm.dtype.itemsize == 2 and gemm.batch * gemm.m * gemm.n * gemm.k >= _LARGE:
             try:
                 with self._current:
                     self._library().plan(gemm)

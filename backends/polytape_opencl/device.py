@@ -82,6 +82,7 @@ class OpenClDevice(KernelDevice):
             grid=1 << 22,
             # Three quarters of the arguments' bytes are for slots, at 16 bytes each.
             bindings=device.max_parameter_size * 3 // 64,
+            dear_bindings=nvidia,
             scalars=device.max_parameter_size // 16,
             buffer_bytes=device.max_mem_alloc_size,
             subgroup=32 if generation >= 7 else 1,

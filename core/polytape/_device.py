@@ -43,6 +43,7 @@ class Limits:
     local_bytes: int = 16384  # of workgroup memory
     grid: int = 65535  # workgroups on one axis
     bindings: int = 8  # windows of a kernel
+    dear_bindings: bool = False  # whether each one makes a launch take longer on the host
     scalars: int = 64  # run-time integers of a kernel
     binding_bytes: int = 2**62  # of one window
     buffer_bytes: int = 2**62  # of one allocation

@@ -46,6 +46,8 @@ class _Program:
             self.map: 3,
             self.along_an_axis: 4,
             self.update: 4,
+            self.gradient: 2,
+            self.normed_product: 1,
         }
         for step in self.rng.choices(list(steps), list(steps.values()), k=self.rng.randint(5, 40)):
             self.pool.append(step(self.rng.choice(self.pool[-4 * (self.rng.random() < 0.7) :])))
@@ -114,6 +116,28 @@ class _Program:
             lambda: F.softmax(x, axis),
         )
 
+    def gradient(self, x: pt.Tensor) -> pt.Tensor:
+        """A backward pass, which reads many of the forward pass's values again."""
+        if not x.ndim:
+            return -x
+        axis, y = self.rng.randrange(x.ndim), pt.tanh(self.combine(x))
+
+        def loss(x: pt.Tensor) -> pt.Tensor:
+            hidden = F.layer_norm(F.gelu(x) + y, y.shape[-1:], eps=1)
+            return (F.softmax(hidden, axis) * y).sum()
+
+        return pt.grad(loss)(x)
+
+    def normed_product(self, x: pt.Tensor) -> pt.Tensor:
+        """One row that is long enough for the kernel of a matrix times a vector."""
+
+        def filled(x: pt.Tensor, size: int) -> pt.Tensor:
+            return pt.tile(x.reshape(-1), (size // x.size + 1,))[:size]
+
+        row = F.rms_norm(filled(x, 64), 64, eps=1)
+        weight = pt.tanh(filled(self.rng.choice(self.pool), 16 * 64)).reshape(16, 64)
+        return (F.linear(row, weight) / 64 + self.rng.choice([row[:16], 0])).reshape(2, 8)
+
     def update(self, x: pt.Tensor) -> pt.Tensor:
         target = self.rng.choice(self.state)
         old, new = (
@@ -123,7 +147,8 @@ class _Program:
         if self.rng.random() < 0.7:
             target.assign(new)
         else:
-            key = self.rng.choice([slice(1, None), self.indices % len(target)])
+            rows = self.indices % len(target)
+            key = self.rng.choice([slice(1, None), rows, rows[:3]])
             target[key] = new[::-1][key]
         return old
 

@@ -37,11 +37,11 @@ def compile_graph(graph: Graph, state: int, target: Target, options: Options) ->
     groups = hoist(graph, ordered_groups(traffic), resident)
     choices = choose((group.body for group in groups), target, options)
 
-    def pointwise(group: Group) -> bool:
+    def in_place(group: Group) -> bool:
         lowered = choices[group.body.signature].lowered
-        return isinstance(lowered, Lowered) and lowered.pointwise
+        return isinstance(lowered, Lowered) and lowered.in_place
 
-    groups = reuse_places(graph, groups, pointwise)
+    groups = reuse_places(graph, groups, in_place)
     copies = (group.body for group in groups if group.body.signature not in choices)
     choices |= choose(copies, target, options)
     return schedule(graph, groups, choices, resident, target, options)

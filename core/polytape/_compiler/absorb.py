@@ -13,7 +13,7 @@ from polytape._compiler.traffic import Traffic
 from polytape._tape.graph import Command
 from polytape._templates.matvec import can_absorb
 
-_REDUCTIONS = 3
+_POOLED_BYTES = 12  # The template has room for three reductions in float32.
 
 
 def absorb(traffic: Traffic) -> None:
@@ -51,8 +51,9 @@ def _behind(traffic: Traffic, home: Cluster, values: set[int]) -> list[Command]:
 
 def _takes(traffic: Traffic, reader: Cluster, commands: list[Command], length: int) -> bool:
     kernels = [command for command in reader.commands if command.op.has_kernels]
+    pooled = [traffic.usage.graph.values[c.result].dtype for c in commands if c.op.has_kernels]
     return (
-        sum(command.op.has_kernels for command in commands) <= _REDUCTIONS
+        sum(max(dtype.itemsize, 4) for dtype in pooled) <= _POOLED_BYTES
         and [type(command.op.lowering) for command in kernels] == [Contraction]
         and traffic.fits(reader, commands)
         and can_absorb(body_of(reader, traffic)[0], length, traffic.limits)

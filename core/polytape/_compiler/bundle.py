@@ -36,15 +36,12 @@ class Slabs:
         """Places with equal slots share a binding."""
         return (self._home(place), self.specs[place].dtype) if place in shared else place
 
-    def share(self, places: set[int]) -> set[int] | None:
-        """Make the places fit one kernel's bindings, and give those that share. None if none do."""
+    def share(self, places: set[int], bindings: int) -> set[int] | None:
+        """Make the places fit so many bindings, and give those that share. None if none do."""
         small = {p for p in places if self._home(p) and self.specs[p].nbytes <= _SMALL_BYTES}
         new = small - self.members.keys()
         needed = sum(padded(self.specs[p].nbytes, self._limits.alignment) for p in new)
-        if (
-            needed > self._room
-            or len({self.slot(p, small) for p in places}) > self._limits.bindings
-        ):
+        if needed > self._room or len({self.slot(p, small) for p in places}) > bindings:
             return None
         self._room -= needed
         self.members.update({place: str(self._home(place)) for place in new})
@@ -81,7 +78,20 @@ def bundle(
         for place in step.reads | step.writes:
             last_use[place] = max(last_use[place], position)
         last_write.update(dict.fromkeys(step.writes, position))
+    if limits.dear_bindings:
+        for launch in bundles:
+            launch.shared = launch.shared or _fewer_bindings(launch.steps, slabs, limits)
     return bundles
+
+
+def _fewer_bindings(steps: list[Step], slabs: Slabs, limits: Limits) -> set[int]:
+    """The places to reach through slabs, where that is not needed but saves several bindings."""
+    routines = [step.work for step in steps if isinstance(step.work, ir.Routine)]
+    places = {place for step in steps for place in step.reads | step.writes}
+    scalars = sum(len(routine.arguments) for routine in routines) + len(places)
+    if not routines or scalars >= limits.scalars:
+        return set()
+    return slabs.share(places, len(places) - 2) or set()
 
 
 def _shared_places(steps: list[Step], slabs: Slabs, limits: Limits) -> set[int] | None:
@@ -105,7 +115,7 @@ def _shared_places(steps: list[Step], slabs: Slabs, limits: Limits) -> set[int] 
         return None
     if len(places) <= limits.bindings:
         return set()
-    return slabs.share(places) if scalars + len(places) <= limits.scalars else None
+    return slabs.share(places, limits.bindings) if scalars + len(places) <= limits.scalars else None
 
 
 def merged_locals(routines: Sequence[ir.Routine]) -> dict[ir.Local, int]:

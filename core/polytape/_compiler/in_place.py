@@ -6,17 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from polytape._base.dtypes import Spec
-from polytape._base.op import Template
+from polytape._base.op import Reduction, Template
 from polytape._base.registry import registry
 from polytape._compiler.clusters import any_position
 from polytape._compiler.groups import Group
 from polytape._compiler.hoist import lasting
 from polytape._tape.graph import Graph, GraphBuilder
 from polytape._templates.fused import anchors, leaves
+from polytape._templates.reduce import Space
 
 
 def reuse_places(
-    graph: Graph, groups: list[Group], pointwise: Callable[[Group], bool]
+    graph: Graph, groups: list[Group], in_place: Callable[[Group], bool]
 ) -> list[Group]:
     """The groups over places, then a copy for each update that could not be made in place."""
     last_reader = {value: i for i, group in enumerate(groups) for value in group.inputs}
@@ -25,7 +26,7 @@ def reuse_places(
     place: dict[int, int] = {}
     placed = []
     for i, group in enumerate(groups):
-        free = [v for v in _read_in_step(group) if last_reader[v] == i] if pointwise(group) else []
+        free = [v for v in _read_in_step(group) if last_reader[v] == i] if in_place(group) else []
         if (under := _patched(group)) is not None and last_reader[under] == i:
             free = [under] * _read_once(group)
         for value in group.outputs:
@@ -33,8 +34,7 @@ def reuse_places(
                 if last_reader.get(target, -1) < i or target in free:
                     place[value] = target
             elif value not in kept:
-                dtype = graph.values[value].dtype
-                spare = [v for v in free if v not in kept and graph.values[v].dtype == dtype]
+                spare = [v for v in free if v not in kept and _alike(graph, v, value)]
                 if spare:
                     free.remove(spare[0])
                     place[value] = place.get(spare[0], spare[0])
@@ -49,6 +49,11 @@ def reuse_places(
         for value, target in target_of.items()
         if value not in place and graph.values[value].size
     ]
+
+
+def _alike(graph: Graph, one: int, other: int) -> bool:
+    first, second = graph.values[one], graph.values[other]
+    return (first.size, first.dtype) == (second.size, second.dtype)
 
 
 def _patched(group: Group) -> int | None:
@@ -66,13 +71,18 @@ def _read_once(group: Group) -> bool:
 
 
 def _read_in_step(group: Group) -> list[int]:
-    """The inputs of a map that each thread reads only where it writes."""
-    body = group.body
-    if anchors(body):
+    """The inputs of a map, or of reductions, that each thread reads only where it writes."""
+    body, folds = group.body, anchors(group.body)
+    if not all(isinstance(command.op.lowering, Reduction) for command in folds):
         return []
     size = body.values[body.outputs[0]].size
-    position = any_position("element", size)
-    read = leaves(body, [(value, position) for value in body.outputs])
+    position = row = any_position("element", size)
+    if folds:
+        space = Space.of(body, folds[0])
+        size, row = space.rows * space.length, any_position("row", space.rows)
+        position = space.flat(row, any_position("column", space.length))
+    roots = [*body.outputs, *(command.operands[0] for command in folds)]
+    read = leaves(body, [(v, position if body.values[v].size == size else row) for v in roots])
     elsewhere = {value for value, flat in read if flat != position}
     return [
         outer

@@ -40,6 +40,7 @@ class Lowered:
     work: tuple[ir.Routine | Call, ...]
     specs: tuple[Spec, ...]
     pointwise: bool
+    in_place: bool
 
     def steps(self, group: Group, specs: list[Spec]) -> list[Step]:
         """The work for one group. What its steps pass on gets new places at the end of `specs`."""
@@ -85,7 +86,8 @@ def lower(body: Graph, candidate: Candidate, limits: Limits, *, any_size: bool =
             access.writes and value in body.inputs for value, access in routine.accesses.items()
         ):
             raise CompileError(f"the kernel {candidate.name} writes to one of its operands")
-    return Lowered(candidate.name, tuple(work), specs, pointwise)
+    by_rows = [isinstance(step, Part) and step.by_rows for step in candidate.steps] == [True]
+    return Lowered(candidate.name, tuple(work), specs, pointwise, pointwise or by_rows)
 
 
 def window(access: ir.Access, spec: Spec, limits: Limits) -> tuple[int, int]:

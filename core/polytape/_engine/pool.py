@@ -113,11 +113,11 @@ class Pool:
 
 
 def _size_class(limits: Limits, nbytes: int) -> int:
-    """Eight classes to each power of two waste at most an eighth."""
+    """Eight classes to each power of two waste at most an eighth, and never over 2 MiB."""
     step, limit = limits.alignment, limits.buffer_bytes
     exact = max(nbytes + -nbytes % step, step)
     if exact > limit:
         raise OutOfMemoryError(f"{nbytes} bytes do not fit one buffer, which holds {limit}")
-    step = max(step, 1 << max(nbytes.bit_length() - 4, 0))
+    step = max(step, 1 << min(max(nbytes.bit_length() - 4, 0), 21))
     rounded = exact + -exact % step
     return rounded if rounded <= limit else exact

@@ -18,13 +18,15 @@ class Part:
 
     `emit(memory, workgroup)` writes it in the kernel language, where `memory[value]` is an operand.
     A part is `pointwise` if each thread reads all that it needs before it writes, and writes
-    its outputs at the same positions, so that an output can take an input's place.
+    its outputs at the same positions, so that an output can take an input's place. One that
+    works `by_rows` does so too for the elements of a reduction's rows.
     """
 
     threads: int
     workgroups: int
     emit: Callable[[Sequence[Memory], Index], None]
     pointwise: bool = False
+    by_rows: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -151,7 +151,7 @@ class Sweep:
         )
 
     def part(self) -> Part:
-        return Part(self.threads, self.splits * self.blocks, self._emit)
+        return Part(self.threads, self.splits * self.blocks, self._emit, by_rows=not self.partial)
 
     def fold(self, fused: Fused, workgroup: Index) -> None:
         """Make every pass, and leave its results with `fused` in every thread."""

@@ -73,7 +73,7 @@ def _size(factor: Factor) -> int:
 
 def _sums_bytes(limits: Limits) -> int:
     """The most that a workgroup needs to add up its rows, and to pool a norm's passes."""
-    return 4 * workgroup_size(limits) * (ceil_div(_ROWS, limits.subgroup) + 8)
+    return 4 * workgroup_size(limits) * (ceil_div(_ROWS, limits.subgroup) + 9)
 
 
 def _suits(product: Product, limits: Limits) -> bool:
