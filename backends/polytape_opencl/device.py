@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -151,7 +153,19 @@ class OpenClDevice(KernelDevice):
         self.synchronize()
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
-        """One program for all, since a build costs much the same however small it is."""
+        """On a CPU one program for all, since a build costs much the same however small it is."""
+        with warnings.catch_warnings(record=True) as messages:
+            warnings.simplefilter("always")
+            if self.limits.cpu:
+                programs = [self._program(sources, cache)] * len(sources)
+            else:
+                with ThreadPoolExecutor(os.cpu_count()) as pool:
+                    programs = list(pool.map(lambda one: self._program([one], cache), sources))
+        for message in messages:
+            log.debug("OpenCL: %s", message.message)
+        return list(zip(programs, sources, strict=True))
+
+    def _program(self, sources: Sequence[Source], cache: Cache) -> Any:
         text = "\n".join(source.text for source in sources)
         key, program = f"{self._identity}\n{text}", None
         if binary := cache.get(key):
@@ -162,18 +176,13 @@ class OpenClDevice(KernelDevice):
             # PoCL would compile every kernel again to make a binary, and has a cache of its own.
             if not self.limits.cpu:
                 cache.put(key, bytes(program.binaries[0]))
-        return [(program, source) for source in sources]
+        return program
 
     def _build(self, program: Any) -> Any:
-        with warnings.catch_warnings(record=True) as messages:
-            warnings.simplefilter("always")
-            try:
-                program.build(self._options, cache_dir=False)
-            except cl.Error as error:
-                raise CompileError(f"the OpenCL compiler refused it: {error}") from None
-        for message in messages:
-            log.debug("OpenCL: %s", message.message)
-        return program
+        try:
+            return program.build(self._options, cache_dir=False)
+        except cl.Error as error:
+            raise CompileError(f"the OpenCL compiler refused it: {error}") from None
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         with _errors():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -125,17 +127,20 @@ class WebGpuDevice(KernelDevice):
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
         """wgpu gives no machine code to keep, so the disk cache is left to the driver's own."""
-        kernels = []
-        for source in sources:
-            group_layout, layout = self._layout(source.slots, source.scalars > 0)
-            try:
-                module = native.shader_module(self._device, source.text)
-                stage = {"module": module, "entry_point": "main"}
-                pipeline = self._device.create_compute_pipeline(layout=layout, compute=stage)
-            except wgpu.GPUError as error:
-                raise CompileError(f"wgpu refused it: {error}") from None
-            kernels.append((pipeline, group_layout))
-        return kernels
+        layouts = [self._layout(source.slots, source.scalars > 0) for source in sources]
+        # A GPU's driver compiles on the calling thread, and a software one when it runs.
+        with ThreadPoolExecutor(1 if self.limits.cpu else os.cpu_count()) as pool:
+            return list(pool.map(self._compile, sources, layouts))
+
+    def _compile(self, source: Source, layouts: tuple[Any, Any]) -> tuple[Any, Any]:
+        try:
+            module = native.shader_module(self._device, source.text)
+            stage = {"module": module, "entry_point": "main"}
+            return self._device.create_compute_pipeline(layout=layouts[1], compute=stage), layouts[
+                0
+            ]
+        except wgpu.GPUError as error:
+            raise CompileError(f"wgpu refused it: {error}") from None
 
     def _layout(self, slots: int, scalars: bool) -> tuple[Any, Any]:
         """Every slot is writable: a launch may not bind one buffer in both ways."""

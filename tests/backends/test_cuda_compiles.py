@@ -1,5 +1,7 @@
 """Every kind of kernel that we generate goes through NVRTC, which needs no GPU."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,9 +10,11 @@ from polytape._base.lru import Lru
 from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
 from polytape._compiler.target import Options, Target
+from polytape.nn import functional as F
 from polytape.plugin import Limits, Source
 from polytape_conformance.cases.samples import dtypes_of, samples_of
-from polytape_cuda.dialect import CudaDialect
+from polytape_cuda.attention import flash
+from polytape_cuda.dialect import OverlappingDialect
 from tests.support import batch, require, trainer
 
 
@@ -28,13 +32,16 @@ def nvrtc():
 @pytest.fixture(scope="module")
 def build(nvrtc):
     class CompileOnly:
-        dialect = CudaDialect
+        dialect, architecture = OverlappingDialect, "sm_90a"
 
         def compile(self, sources, cache):
-            return nvrtc.compile_all(sources, "sm_90", cache)
+            return nvrtc.compile_all(sources, self.architecture, cache)
 
-    limits = Limits(threads=1024, local_bytes=48 << 10, bindings=256, subgroup=32, cores=132)
-    target = Target(CompileOnly(), limits, "nvrtc", DiskCache(), Lru(1000), lambda body: [])
+    limits = Limits(
+        threads=1024, local_bytes=48 << 10, bindings=256, subgroup=32, cores=132, tensor_cores=True
+    )
+    offers = lambda body: flash(body, CompileOnly(), limits)  # noqa: E731
+    target = Target(CompileOnly(), limits, "nvrtc", DiskCache(), Lru(1000), offers)
 
     def build(tape, **options):
         schedule = compile_graph(
@@ -81,3 +88,26 @@ def test_a_compile_error_carries_the_log(nvrtc):
             "sm_90",
             DiskCache(),
         )
+
+
+def test_every_attention_kernel_compiles(build):
+    def gradient(q, k):
+        attend = lambda q: F.scaled_dot_product_attention(q, k, k, is_causal=True)  # noqa: E731
+        return pt.grad(lambda q: attend(q).astype(pt.float32).sum())(q)
+
+    tape = pt.jit(gradient).tape(*[np.ones((2, 70, 72), pt.bfloat16)] * 2)
+    names = [name for name in build(tape).offered if "mma" in name and name.endswith("128")]
+    assert len(names) == 2
+    for name in names:
+        kernels = build(tape, candidate=name).kernels
+        assert sum(bool(re.match("attention_(forward|of_)", x)) for x in kernels) == 3
+
+
+def test_only_what_no_earlier_launch_writes_is_read_before_the_wait(build):
+    x, weight = np.ones(128, np.float32), np.ones((128, 128), np.float32)
+    tape = pt.jit(lambda x, a, b: b @ (a @ x)).tape(x, weight, weight)
+    first, second = (launch.code.text for launch in build(tape).segments[0])
+    for text, early_slots, late_slots in ((first, 2, 1), (second, 1, 2)):
+        sides = text.partition("thread_id")[2].split(OverlappingDialect.WAIT)
+        early, late = (set(re.findall(r"slot\d", side)) for side in sides)
+        assert (len(early), len(late), early & late) == (early_slots, late_slots, set())

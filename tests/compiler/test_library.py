@@ -21,7 +21,9 @@ def with_library(gpu):
             return np.ndarray((gemm.batch, outer, gemm.k), gemm.dtype, data, strides=steps)
 
         result = factor(windows[0], gemm.a, gemm.m) @ factor(windows[1], gemm.b, gemm.n).mT
-        device.write(windows[2], result.reshape(-1).view(np.uint8))
+        if gemm.bias:
+            result += device.read(windows[2], 4 * gemm.n).view(gemm.dtype)
+        device.write(windows[-1], result.reshape(-1).view(np.uint8))
 
     def replay(launch):
         if isinstance(launch.kernel, Gemm):
@@ -29,7 +31,7 @@ def with_library(gpu):
         return prepare([launch])()
 
     device.prepare = lambda launches: lambda: [replay(launch) for launch in launches]
-    offer = lambda body: library_matmul("numpy", body, gpu.limits, lambda gemm: gemm)  # noqa: E731
+    offer = lambda body: library_matmul("numpy", body, gpu.limits, lambda gemm: gemm, bias=True)  # noqa: E731
     object.__setattr__(gpu._target, "extra_candidates", offer)
     return gpu
 
@@ -42,6 +44,9 @@ def with_library(gpu):
         (lambda a, b: a[:, :4] @ b, [(5, 7), (4, 1)], 1),
         (lambda a, b: a @ b, [(5, 1), (1, 3)], 1),
         (lambda a, b: a @ b, [(5, 7), (2, 7, 3)], 1),
+        (lambda a, b, c: a @ b + c, [(2, 5, 7), (7, 3), (3,)], 1),
+        (lambda a, b, c: abs(a @ b + c), [(5, 7), (7, 3), (3,)], 2),
+        (lambda a, b, c: a @ b + c, [(3, 7), (7, 3), (3, 1)], 2),
         (lambda a, b: a[1:] @ b, [(5, 7), (7, 3)], 2),
         (lambda a, b: (a * 2) @ b + a[:, :1], [(5, 7), (7, 4)], 3),
     ],
