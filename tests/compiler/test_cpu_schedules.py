@@ -14,17 +14,17 @@ def cpu():
         yield engine
 
 
-def check(function, arrays, schedules):
+def check(function, arrays, schedules, part=slice(None)):
     """As one program, which is built at once."""
     tape = pt.jit(function).tape(*arrays)
     program = pt.current_engine().compile(tape)
-    used = [part.split(": ")[1] for kernel in program.kernels for part in kernel.parts]
+    used = [name.split(": ")[1] for kernel in program.kernels for name in kernel.parts]
     for schedule, count in schedules.items():
         assert sum(name.startswith(schedule) for name in used) == count, used
     with pt.Engine("reference") as reference:
         expected = [x.numpy() for x in reference.run(tape, *arrays)]
     for found, wanted in zip(program(*arrays), expected, strict=True):
-        close(found, wanted)
+        close(found.numpy()[part], wanted[part])
 
 
 def test_products_of_odd_sizes_with_fused_loads_and_epilogues(cpu):
@@ -58,6 +58,11 @@ def test_maps_with_masks_narrow_types_and_gathers(cpu):
     tape = pt.jit(maps).tape(*(arrays := (normal(*shape), normal(*shape, seed=1) > 0, small, rows)))
     assert "float16" in "".join(kernel.source for kernel in cpu.compile(tape).kernels)
     check(maps, arrays, {})
+
+
+def test_a_huge_angle_does_not_disturb_its_neighbours(cpu):
+    angles = np.tile(np.float32([1e-30, 1e30, 1e-10, np.inf]), 5000)
+    check(lambda x: [pt.sin(x) + pt.cos(x)], [angles], {"vector-map": 1}, slice(None, None, 2))
 
 
 def test_small_groups_keep_the_kernels_that_are_quick_to_build(cpu):

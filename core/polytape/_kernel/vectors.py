@@ -29,6 +29,9 @@ _OPS = {
     "subtract:i": _wrapping("-"),
     "multiply:i": _wrapping("*"),
     "shift_left": _wrapping("<<"),
+    # In PoCL 3.1, one huge angle spoils the tiny ones in its vector.
+    "sin": None,
+    "cos": None,
     "to_half": None,
     "from_half": None,
     "shuffle_xor": None,
