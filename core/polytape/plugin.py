@@ -21,6 +21,7 @@ from polytape._tape.interpreter import interpret
 from polytape._templates.candidate import Call, Candidate
 from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
+from polytape._tensor.recorder import recorded_as
 
 __all__ = [
     "API_VERSION",
@@ -54,4 +55,5 @@ __all__ = [
     "interpret",
     "library_attention",
     "library_matmul",
+    "recorded_as",
 ]

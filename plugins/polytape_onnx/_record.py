@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 import polytape as pt
+from polytape.plugin import recorded_as
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._functions import expand
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
@@ -42,7 +44,9 @@ def record(
     scope: _Scope = ChainMap(own, outer or {})  # type: ignore[arg-type]
     own.update(inputs)
     for node in graph.nodes:
-        with within(node):
+        # A branch's own nodes say more than the `If` that holds them.
+        named = nullcontext() if isinstance(node.work, Branch) else recorded_as(str(node))
+        with within(node), named:
             results = _node(node, [scope.get(name) for name in node.inputs], stored, scope)
             if any(node.outputs[len(results) :]):
                 raise ModelError(f"it has {len(node.outputs)} outputs, and gives {len(results)}")

@@ -38,7 +38,8 @@ def arrange(graph: Graph, limits: Limits) -> Graph:
             assert value is not None
             new[value] = len(values)
             values.append(values[value])
-            commands.append(Command(registry["laid_out"], (value,), {}, (new[value],)))
+            stored = Command(registry["laid_out"], (value,), {}, (new[value],), command.origin)
+            commands.append(stored)
     return replace(graph, values=tuple(values), commands=tuple(commands))
 
 

@@ -12,6 +12,7 @@ from polytape._base.errors import PluginError
 from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op
 from polytape._compiler.target import Target
 from polytape._tape.graph import Graph, GraphBuilder
+from polytape._tape.origin import Origin
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.methods import call
@@ -23,6 +24,9 @@ class _Expander(Recorder):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._binding_bytes, self._offers = target.limits.binding_bytes, target.extra_candidates
+
+    def _origin(self) -> Origin | None:
+        return self.builder.origin
 
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
@@ -67,6 +71,7 @@ def decompose(graph: Graph, target: Target) -> Graph:
     new |= {value: builder.constant(array) for value, array in graph.constants.items()}
     with context.setting(context.recording, expander), context.as_written():
         for command in graph.commands:
+            builder.origin = command.origin
             operands = [expander.tensor(new[value]) for value in command.operands]
             specs = [graph.values[value] for value in command.results]
             found = expander._apply(command.op, operands, command.attrs, specs)

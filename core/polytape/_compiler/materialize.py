@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from polytape._base.op import IndexMap, Position, Template
 from polytape._base.registry import registry
 from polytape._tape.graph import Command, Graph
@@ -31,7 +33,8 @@ def materialize(graph: Graph) -> Graph:
         if not values[value].size:
             return value
         values.append(values[value])
-        commands.append(Command(registry["copy"], (value,), {}, (len(values) - 1,)))
+        origin = producer.origin if (producer := graph.producers.get(value)) else None
+        commands.append(Command(registry["copy"], (value,), {}, (len(values) - 1,), origin))
         return len(values) - 1
 
     def stored(value: int) -> int:
@@ -51,10 +54,10 @@ def materialize(graph: Graph) -> Graph:
     for command in graph.commands:
         if isinstance(command.op.lowering, Template) and not takes_fused(command):
             operands = tuple(map(stored, command.operands))
-            command = Command(command.op, operands, command.attrs, command.results)
+            command = replace(command, operands=operands)
         elif isinstance(command.op.lowering, Template) and command.op.lowering.patch:
             operands = (stored(command.operands[0]), *command.operands[1:])
-            command = Command(command.op, operands, command.attrs, command.results)
+            command = replace(command, operands=operands)
         commands.append(command)
     updates = {target: result(value) for target, value in graph.updates.items()}
     outputs = tuple(map(result, graph.outputs))

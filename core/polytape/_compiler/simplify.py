@@ -26,7 +26,9 @@ def simplify(graph: Graph) -> Graph:
     uses = Counter([*graph.results, *(v for command in commands for v in command.operands)])
     for command in commands:
         specs = [graph.values[value] for value in command.results]
-        if product := _transposed_product(graph, command, uses):
+        product = _transposed_product(graph, command, uses)
+        out.builder.origin = (product or command).origin
+        if product:
             a, b = (out.transpose(new[value]) for value in product.operands)
             results = out.command(product.op, (b, a), product.attrs, specs)
         else:

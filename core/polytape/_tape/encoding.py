@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from polytape._base.registry import registry
 from polytape._base.tree import portable
 from polytape._tape.contents import Contents, State
 from polytape._tape.graph import Command, Graph
+from polytape._tape.origin import Origin
 from polytape._tape.wire import Reader, Writer
 
 MAGIC = b"POLYTAPE"
@@ -23,7 +25,7 @@ _CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 64
 
 
-def encode(tape: Contents) -> list[bytes | memoryview]:
+def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
     """The file in pieces, so that arrays are not copied."""
     graph, out = tape.graph, Writer()
     data: list[bytes | memoryview] = []
@@ -63,6 +65,8 @@ def encode(tape: Contents) -> list[bytes | memoryview]:
     out.count(len(graph.commands))
     for command in graph.commands:
         out.block(_encode_command(command, ops[command.op]))
+    if origins and any(command.origin for command in graph.commands):
+        _encode_origins(graph.commands, out)
 
     gap = _padding(_HEADER.size + len(out.data))
     total = _HEADER.size + len(out.data) + len(gap) + data_size + _CHECKSUM.size
@@ -99,8 +103,11 @@ def decode(file: memoryview) -> Contents:
     for _ in tables.each():
         value = tables.number("I")
         constants[value] = array(value)
-    commands = tuple(_decode_command(Reader(tables.block()), ops) for _ in tables.each())
+    blocks = [tables.block() for _ in tables.each()]
+    origins = _decode_origins(tables, len(blocks))
     tables.finish()
+    pairs = zip(blocks, origins, strict=True)
+    commands = tuple(_decode_command(Reader(block), ops, origin) for block, origin in pairs)
     updates = dict(zip(targets, sources, strict=True))
     graph = Graph(values, commands, inputs, outputs, constants, updates)
     return Contents(graph, arguments, state, result)
@@ -161,10 +168,36 @@ def _encode_command(command: Command, op: int) -> bytearray:
     return out.data
 
 
-def _decode_command(reader: Reader, ops: list[Op]) -> Command:
+def _decode_command(reader: Reader, ops: list[Op], origin: Origin | None) -> Command:
     op, operands, results = reader.number("I"), reader.numbers("I"), reader.numbers("I")
     attrs = {reader.text(): reader.tagged() for _ in reader.each()}
     reader.finish()
     if op >= len(ops):
         raise TapeError(f"a command uses op {op} of a table of {len(ops)}")
-    return Command(ops[op], operands, attrs, results)
+    return Command(ops[op], operands, attrs, results, origin)
+
+
+def _encode_origins(commands: Sequence[Command], out: Writer) -> None:
+    distinct = dict.fromkeys(command.origin for command in commands if command.origin)
+    out.count(len(distinct))
+    for origin in distinct:
+        out.text(origin.file)
+        out.number("I", origin.line)
+        out.text(origin.function)
+        out.number("?", origin.backward)
+    numbers = {origin: number for number, origin in enumerate((None, *distinct))}
+    out.numbers("I", [numbers[command.origin] for command in commands])
+
+
+def _decode_origins(tables: Reader, commands: int) -> list[Origin | None]:
+    if not tables.has_more:
+        return [None] * commands
+    known: list[Origin | None] = [None]
+    for _ in tables.each():
+        if len(known) > commands:
+            raise TapeError("the tape has more origins than commands")
+        known.append(Origin(tables.text(), tables.number("I"), tables.text(), tables.number("?")))
+    numbers = tables.numbers("I")
+    if len(numbers) != commands or max(numbers, default=0) >= len(known):
+        raise TapeError("the origins do not fit the commands")
+    return [known[number] for number in numbers]

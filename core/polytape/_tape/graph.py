@@ -10,6 +10,7 @@ import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, Op
+from polytape._tape.origin import Origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class Command:
     operands: tuple[int, ...]
     attrs: Attrs
     results: tuple[int, ...]
+    origin: Origin | None = None
 
     @property
     def result(self) -> int:
@@ -60,12 +62,13 @@ class Graph:
 
 
 class GraphBuilder:
-    """Makes a graph one command at a time."""
+    """Makes a graph one command at a time. Each gets the `origin` that is set then."""
 
     def __init__(self) -> None:
         self.values: list[Spec] = []
         self.commands: list[Command] = []
         self.constants: dict[int, np.ndarray] = {}
+        self.origin: Origin | None = None
 
     def value(self, spec: Spec) -> int:
         self.values.append(spec)
@@ -82,7 +85,7 @@ class GraphBuilder:
         if specs is None:
             specs = op.infer([self.values[value] for value in operands], attrs)
         results = tuple(map(self.value, specs))
-        self.commands.append(Command(op, tuple(operands), attrs, results))
+        self.commands.append(Command(op, tuple(operands), attrs, results, self.origin))
         return results
 
     def finish(
@@ -127,6 +130,7 @@ def extract(
     for command in commands:
         operands = [renumber(value) for value in command.operands]
         specs = [graph.values[value] for value in command.results]
+        builder.origin = command.origin
         results = builder.command(command.op, operands, command.attrs, specs)
         new.update(zip(command.results, results, strict=True))
     kept = [renumber(value) for value in outputs]

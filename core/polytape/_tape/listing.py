@@ -10,7 +10,7 @@ from polytape._tape.contents import Contents
 
 
 def listing(tape: Contents) -> str:
-    """One line for each argument, state tensor, constant, command and update."""
+    """One line for each argument, state tensor, constant, command and update, with origins."""
     graph = tape.graph
 
     def typed(values: Iterable[int]) -> str:
@@ -23,6 +23,7 @@ def listing(tape: Contents) -> str:
     for value, array in graph.constants.items():
         shown = f" {array.ravel()[0]!s}" if array.size == 1 else ""
         lines.append(f"{typed([value])} = constant{shown}")
+    origin = None
     for command in graph.commands:
         arguments = [f"%{value}" for value in command.operands]
         arguments += [
@@ -30,6 +31,9 @@ def listing(tape: Contents) -> str:
             for name, value in command.attrs.items()
         ]
         lines.append(f"{typed(command.results)} = {command.op.name}({', '.join(arguments)})")
+        if command.origin != origin:
+            origin = command.origin
+            lines[-1] += f"  # {origin or 'no origin'}"
     lines += [f"{source_of[target]} <- %{value}" for target, value in graph.updates.items()]
     lines.append(" ".join(["return", *(f"%{value}" for value in graph.outputs)]))
     return "\n".join(lines)

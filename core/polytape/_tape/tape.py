@@ -19,9 +19,9 @@ _MAP_FROM = 64 << 20
 class Tape(Contents):
     """Recorded work together with its state: plain data that any backend can run."""
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, *, origins: bool = True) -> bytes:
         """The bytes that `save` writes."""
-        return b"".join(encoding.encode(self))
+        return b"".join(encoding.encode(self, origins=origins))
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Tape:
@@ -30,9 +30,12 @@ class Tape(Contents):
             raise TapeError(f"a tape is made from bytes, not {type(data).__name__}")
         return _open(memoryview(bytes(data)))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the tape to a file. If that fails, a file that was there stays whole."""
-        write_atomically(Path(path).resolve(), encoding.encode(self), sync=True)
+    def save(self, path: str | os.PathLike[str], *, origins: bool = True) -> None:
+        """Write the tape to a file. If that fails, a file that was there stays whole.
+
+        With `origins`, it keeps the file name, line and function that recorded each command.
+        """
+        write_atomically(Path(path).resolve(), encoding.encode(self, origins=origins), sync=True)
 
     def __str__(self) -> str:
         return listing(self)

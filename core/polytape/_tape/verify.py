@@ -9,12 +9,17 @@ from polytape._base.errors import TapeError
 from polytape._base.tree import unflatten
 from polytape._tape.contents import Contents
 from polytape._tape.graph import Graph
+from polytape._tape.origin import MAX_TEXT
 
 
 def verify(tape: Contents) -> None:
     """Raise a TapeError unless the graph is sound and the names and state fit it."""
     graph = tape.graph
     verify_graph(graph)
+    if not all(origin.is_sound for origin in {c.origin for c in graph.commands} if origin):
+        raise TapeError(
+            f"an origin names a directory, or is not printable text of up to {MAX_TEXT} characters"
+        )
     if len(tape.arguments) + len(tape.state) != len(graph.inputs):
         raise TapeError("the arguments and the state do not add up to the inputs")
     if len({state.name for state in tape.state}) != len(tape.state):

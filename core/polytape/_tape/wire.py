@@ -76,8 +76,12 @@ class Reader:
         self._at += size
         return self._data[self._at - size : self._at]
 
+    @property
+    def has_more(self) -> bool:
+        return self._at < len(self._data)
+
     def finish(self) -> None:
-        if self._at != len(self._data):
+        if self.has_more:
             raise TapeError("a section has bytes left over")
 
     def number(self, code: str) -> Any:

@@ -12,8 +12,10 @@ import numpy as np
 from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind, promote_scalar
 from polytape._base.errors import GradientError
 from polytape._base.op import Attrs, Decomposition, Op
+from polytape._tape.origin import Origin
 from polytape._tensor import autograd, context
 from polytape._tensor.methods import PYTHON_NUMBERS, call
+from polytape._tensor.recorder import Recorded
 from polytape._tensor.tensor import ArrayLike, Tensor, check_list
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -203,9 +205,12 @@ class _Pull:
         self.results = [result.detach() for result in results]
 
     def __call__(self, incoming: list[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
-        owner = self.results[0]._data.executor
+        owner = (made := self.results[0]._data).executor
         operands = [as_tensor(x, owner) for x in self.operands]
         with context.setting(context.nearby, owner):
+            if type(made) is Recorded and made.origin:
+                with made.executor.coming_from(Origin(*made.origin[:3], backward=True)):
+                    return self._pull(incoming, operands, wanted)
             return self._pull(incoming, operands, wanted)
 
     def _pull(

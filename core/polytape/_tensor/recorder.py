@@ -13,19 +13,22 @@ from polytape._base.dtypes import Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
 from polytape._tape.graph import GraphBuilder
+from polytape._tape.origin import Origin, shown
 from polytape._tensor.autograd import passing_on
 from polytape._tensor.context import Data, Executor, recording, setting
+from polytape._tensor.origins import caller
 from polytape._tensor.tensor import Tensor
 
 
 class Recorded(Data):
-    """A value on the tape."""
+    """A value on the tape, and the origin of the command that has just made it."""
 
-    __slots__ = ("value",)
+    __slots__ = ("origin", "value")
+    executor: Recorder
 
-    def __init__(self, recorder: Recorder, value: int) -> None:
+    def __init__(self, recorder: Recorder, value: int, origin: Origin | None = None) -> None:
         super().__init__(recorder)
-        self.value = value
+        self.value, self.origin = value, origin
 
 
 @dataclass(eq=False)
@@ -65,6 +68,7 @@ class Recorder:
         self.touched: dict[int, Tensor] = {}
         self.open = True
         self._links: dict[int, Link] = {}
+        self._given_origin: Origin | None = None
 
     def tensor(self, value: int) -> Tensor:
         return Tensor(self.builder.values[value], Recorded(self, value))
@@ -125,6 +129,18 @@ class Recorder:
         finally:
             self.open = was_open
 
+    @contextmanager
+    def coming_from(self, origin: Origin | None) -> Iterator[None]:
+        """Give a block's commands this origin, unless an outer block has given them one."""
+        before, self._given_origin = self._given_origin, self._given_origin or origin
+        try:
+            yield
+        finally:
+            self._given_origin = before
+
+    def _origin(self) -> Origin | None:
+        return self._given_origin or caller()
+
     def close(self) -> None:
         """Stand-ins that escaped stay tied to this recorder, which must not pin real tensors."""
         self.open = False
@@ -149,7 +165,8 @@ class Recorder:
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[Data]:
         values = [self._operand(x).value for x in operands]
-        return [Recorded(self, v) for v in self.builder.command(op, values, attrs, specs)]
+        origin = self.builder.origin = self._origin()
+        return [Recorded(self, v, origin) for v in self.builder.command(op, values, attrs, specs)]
 
     def _repeat(self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs) -> None:
         """Each call is checked."""
@@ -175,6 +192,16 @@ class Recorder:
             "passed to one are tensors: return it and read it outside, choose with "
             "polytape.where, or close over the number"
         )
+
+
+@contextmanager
+def recorded_as(name: str) -> Iterator[None]:
+    """For importers: profiles show this name for a block's commands, in place of a source line."""
+    if (recorder := recording.get()) is None:
+        yield
+    else:
+        with recorder.coming_from(Origin("", 0, shown(name))):
+            yield
 
 
 def escaped() -> NoReturn:

@@ -25,7 +25,7 @@ def log_of_softmax(graph: Graph) -> Graph:
         inner = graph.producers.get(command.operands[0]) if command.op.name == "log" else None
         if inner is None or inner.op.name != "softmax":
             return command
-        return Command(log_softmax, inner.operands, inner.attrs, command.results)
+        return Command(log_softmax, inner.operands, inner.attrs, command.results, command.origin)
 
     return dataclasses.replace(graph, commands=tuple(map(rewritten, graph.commands)))
 
