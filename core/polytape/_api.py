@@ -18,6 +18,7 @@ from polytape._engine.devices import devices
 from polytape._engine.engine import Engine, current_engine, use
 from polytape._engine.extensions import load
 from polytape._engine.jit import jit
+from polytape._engine.profiling.profile import Profile
 from polytape._engine.program import Program
 from polytape._ops.arithmetic import (
     abs, add, clip, divide, floor_divide, hypot, maximum, minimum, multiply, negative, positive,
@@ -77,6 +78,7 @@ newaxis = None
 __all__ = [
     "ArgumentError", "AxisError", "CheckpointError", "CompileError", "DTypeError", "DeviceError",
     "Engine", "GradientError", "IndexingError", "OutOfMemoryError", "PluginError", "PolytapeError",
+    "Profile",
     "Program", "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
     "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
     "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",

@@ -37,7 +37,9 @@ def test_inspect_decodes_compiles_and_profiles(polytape, gpu, tmp_path):
     report = json.loads(polytape("inspect", "a b.tape", *options, "--json").stdout)
     assert report["arguments"][0] == {"name": "x", "shape": [8, 4], "dtype": "float32"}
     assert all(k["seconds"] > 0 and k["name"] in k["source"] for k in report["kernels"])
-    assert "microseconds" in polytape("inspect", "a b.tape", *options).stdout
+    text = polytape("inspect", "a b.tape", "--device", gpu.device.id, "--trace", "t.json").stdout
+    assert "of floor" in text and "from support.py:" in text
+    assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
 
 
 def test_cache_reports_and_clears(polytape, tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,9 +12,11 @@ from polytape._cli.arrays import InputOption, ShapeOption, examples
 from polytape._engine.engine import Engine
 from polytape._engine.extensions import load, takes_inputs
 from polytape._engine.plugins import installed
+from polytape._engine.profiling.profile import Profile
+from polytape._engine.profiling.text import plain_table
 from polytape._engine.program import Program
 from polytape._tape.tape import Tape
-from polytape.console import DeviceOption, JsonOption, print_json, print_table
+from polytape.console import DeviceOption, JsonOption, print_json
 
 
 def inspect(
@@ -24,52 +25,42 @@ def inspect(
     shapes: ShapeOption = None,
     device: DeviceOption = None,
     source: Annotated[bool, typer.Option("--source", help="Show each kernel's source.")] = False,
-    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel, and compare that with its floor.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option("--trace", help="Profile, and write a Chrome trace (.json).")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Decode a tape. With --device, --source or --profile, compile it and list its kernels too."""
+    """Decode a tape. With --device, --source, --profile or --trace, list its kernels too."""
+    if trace is not None and trace.suffix.lower() != ".json":
+        raise ArgumentError(f"--trace writes a file that ends in .json, not {trace}")
+    profile = profile or trace is not None
+    compiled = bool(device or source or profile)
     try:
         tape = load(file, examples(inputs, shapes))
     except (TapeError, UnsupportedError):
-        if takes_inputs(file) and (inputs or shapes or device or source or profile):
+        if takes_inputs(file) and (inputs or shapes or compiled):
             raise
         found = next(filter(None, (show(file) for show in installed().found["inspectors"])), None)
         if found is None:
             raise
-        if device or source or profile:
+        if compiled:
             raise ArgumentError(f"{file} can be listed, but only a tape has kernels") from None
         return print_json(found[1]) if as_json else typer.echo(found[0])
-    report = describe(tape)
-    if device or source or profile:
-        with Engine(device) as engine:
-            report |= {
-                "device": engine.device.id,
-                **_kernels(engine.compile(tape), source, profile),
-            }
+    if not compiled:
+        return print_json(describe(tape)) if as_json else typer.echo(tape)
+    with Engine(device) as engine:
+        program = engine.compile(tape)
+        timed = program.profile() if profile else None
+    if timed is not None and trace is not None:
+        timed.save_trace(trace)
     if as_json:
-        return print_json(report)
+        launches = _report(program, timed, source=source)
+        return print_json(describe(tape) | {"device": engine.device.id} | launches)
     typer.echo(tape)
-    if "device" not in report:
-        return
-    kernels = report["kernels"]
-    typer.echo(f"\n{report['device']}: {len(kernels)} kernels, {report['arena_bytes']} arena bytes")
-    if not kernels:
-        typer.echo("To see kernels, pass a --device that runs them: see `polytape devices`.")
-    elif report["host_steps"]:
-        typer.echo(f"On the host: {', '.join(report['host_steps'])}")
-    if kernels:
-        rows = [
-            (
-                i,
-                k["workgroups"],
-                *([f"{k['seconds'] * 1e6:.1f}"] if profile else []),
-                "; ".join(k["parts"]),
-            )
-            for i, k in enumerate(kernels)
-        ]
-        print_table(("launch", "workgroups", *(["microseconds"] if profile else []), "parts"), rows)
-    for i, kernel in enumerate(kernels if source else ()):
-        typer.echo(f"\n// launch {i}: {kernel['name']}\n{kernel['source']}")
+    _show(engine.device.id, program, timed, source=source)
 
 
 def describe(tape: Tape) -> dict[str, Any]:
@@ -88,14 +79,26 @@ def describe(tape: Tape) -> dict[str, Any]:
     }
 
 
-def _kernels(program: Program, source: bool, profile: bool) -> dict[str, Any]:
-    kernels = [asdict(kernel) for kernel in program.kernels]
-    for kernel, timed in zip(kernels, program.profile() if profile else (), strict=False):
-        kernel["seconds"] = timed.seconds
-    for kernel in () if source else kernels:
-        del kernel["source"]
-    return {
-        "kernels": kernels,
+def _report(program: Program, timed: Profile | None, *, source: bool) -> dict[str, Any]:
+    kernels = program.kernels if timed is None else [x for x in timed if x.kind != "host"]
+    report = {
+        "kernels": [x.to_dict() | ({"source": x.source} if source else {}) for x in kernels],
         "host_steps": program.host_steps,
         "arena_bytes": program.arena_bytes,
     }
+    return report if timed is None else report | {"profile": timed.to_dict()}
+
+
+def _show(device: str, program: Program, timed: Profile | None, *, source: bool) -> None:
+    kernels = program.kernels
+    typer.echo(f"\n{device}: {len(kernels)} kernels, {program.arena_bytes} arena bytes")
+    if timed:
+        typer.echo(timed)
+    elif not kernels:
+        typer.echo("To see kernels, pass a --device that runs them: see `polytape devices`.")
+    else:
+        if program.host_steps:
+            typer.echo(f"On the host: {', '.join(program.host_steps)}")
+        typer.echo(plain_table(kernels))
+    for i, kernel in enumerate(timed or kernels) if source else ():
+        typer.echo(f"\n// launch {i}: {kernel.name}\n{kernel.source}")

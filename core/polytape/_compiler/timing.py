@@ -44,10 +44,16 @@ def stopwatch(device: KernelDevice, launches: Sequence[Launch]) -> Stopwatch:
     return lambda: seconds(many, times) / repeats
 
 
-def measure(device: KernelDevice, launches: Sequence[Launch]) -> float:
-    """The best of a few timings."""
-    watch = stopwatch(device, launches)
-    return min(watch() for _ in range(3))
+def measure(
+    device: KernelDevice, launches: Sequence[Launch], reset: Callable[[], object] = lambda: None
+) -> float:
+    """The best of a few timings. `reset` comes before each, and after the last."""
+    watch, times = stopwatch(device, launches), []
+    for _ in range(3):
+        reset()
+        times.append(watch())
+    reset()
+    return min(times)
 
 
 def beats(rival: Stopwatch, holder: Stopwatch) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -11,34 +10,15 @@ from polytape._base.dtypes import Spec, as_array_like
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, ShapeError
 from polytape._base.tree import Tree, unflatten
 from polytape._compiler.assemble import Dispatch
-from polytape._compiler.timing import fill, measure
+from polytape._engine.profiling.kernels import Kernel, describe
+from polytape._engine.profiling.profile import Profile, profile
 from polytape._engine.runner import Runner
-from polytape._engine.storage import Storage
-from polytape._kernel.printer import Source
 from polytape._tape.contents import State
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
 from polytape._tensor.context import recording
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.tensor import ArrayLike, Tensor
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """One launch. `parts` names each group in it and its candidate; a library call has no code."""
-
-    name: str
-    source: str
-    parts: tuple[str, ...]
-    workgroups: int
-
-
-@dataclass(frozen=True)
-class KernelTime:
-    """What one launch adds to a replay."""
-
-    name: str
-    seconds: float
 
 
 class Program:
@@ -63,12 +43,15 @@ class Program:
     def __call__(self, *inputs: ArrayLike) -> Any:
         if recording.get() is not None:
             raise RecordingError("a Program cannot be recorded: call it outside the jit function")
+        found = self._runner.run(self._fitted(inputs), self._tensors)
+        return unflatten(self._result, map(Tensor, self._outputs, found))
+
+    def _fitted(self, inputs: Sequence[ArrayLike]) -> list[Operand]:
         if len(inputs) != len(self._arguments):
             wanted = ", ".join(f"{name}: {spec}" for name, spec in self._arguments)
             raise ArgumentError(f"the program takes ({wanted}), and got {len(inputs)} arguments")
         pairs = zip(inputs, self._arguments, strict=True)
-        found = self._runner.run([self._fit(x, *argument) for x, argument in pairs], self._tensors)
-        return unflatten(self._result, map(Tensor, self._outputs, found))
+        return [self._fit(x, *argument) for x, argument in pairs]
 
     def _fit(self, given: ArrayLike, name: str, spec: Spec) -> Operand:
         if isinstance(given, Tensor):
@@ -91,15 +74,9 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         """The launches of one run, in order. A device that takes whole tapes has none."""
-        return [
-            Kernel(
-                dispatch.code.name,
-                dispatch.code.text if isinstance(dispatch.code, Source) else "",
-                tuple(f"{step.group.name}: {step.candidate}" for step in dispatch.steps),
-                dispatch.grid[0] * dispatch.grid[1],
-            )
-            for dispatch in self._dispatches()
-        ]
+        engine = self._runner.engine
+        steps = () if engine._target is None else describe(self._runner.schedule, engine.limits)
+        return [kernel for _, kernel in steps if kernel.kind != "host"]
 
     @property
     def host_steps(self) -> list[str]:
@@ -116,23 +93,15 @@ class Program:
         """The device memory that holds a run's temporaries."""
         return sum(self._runner.schedule.memory.arenas)
 
-    def profile(self) -> list[KernelTime]:
-        """Time each kernel on made-up arguments and a copy of the state. Nothing changes."""
-        runner, engine = self._runner, self._runner.engine
-        if engine._target is None:
-            return []
-        device, kernels = engine._target.device, runner.schedule.kernels
-        with engine._guard():
-            arguments = [Tensor(spec, Storage(engine, spec.nbytes)) for _, spec in self._arguments]
-            ports, _ = runner.bind(arguments, [tensor.detach() for tensor in self._tensors])
-            for storage, (_, spec) in zip(ports, self._arguments, strict=False):
-                fill(device, storage.block.buffer, storage.block.offset, spec)
-            address = runner.addresses(ports)
-            runner.forget_prologue()
-            return [
-                KernelTime(d.code.name, measure(device, [d.link(kernels, address)]))
-                for d in self._dispatches()
-            ]
+    def profile(self, *inputs: ArrayLike) -> Profile:
+        """Time each launch, on these arguments or made-up ones and a copy of the state.
+
+        Nothing changes, and no op with effects is run.
+        """
+        if recording.get() is not None:
+            raise RecordingError("a profile cannot be taken inside a jit function")
+        arguments = self._fitted(inputs) if inputs else [spec for _, spec in self._arguments]
+        return profile(self._runner, arguments, self._tensors)
 
     def _dispatches(self) -> list[Dispatch]:
         return [d for s in self._runner.schedule.segments if isinstance(s, tuple) for d in s]

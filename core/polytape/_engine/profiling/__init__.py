@@ -1,0 +1,1 @@
+"""What a program launches, where that came from, and what it costs."""

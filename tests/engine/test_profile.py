@@ -1,0 +1,107 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape.nn import functional as F
+from polytape.plugin import recorded_as
+from tests.support import normal, open_engine
+
+
+@pytest.fixture(scope="module")
+def opened():
+    with open_engine("webgpu", limits={"cpu": False, "cores": 132}) as engine:
+        yield engine
+
+
+def kernels(function, *arguments):
+    return pt.jit(function).program(*arguments).kernels
+
+
+def squared(x):
+    return x @ x
+
+
+def gradient(x):
+    x.requires_grad = True
+    squared(x).sum().backward()
+    return x.grad
+
+
+def test_origins_name_the_forward_line_and_survive_a_file(opened):
+    tape = pt.jit(gradient).tape(normal(8, 8))
+    place = ("test_profile.py", squared.__code__.co_firstlineno + 1, "squared")
+    kept, bare = (opened.compile(tape.to_bytes(origins=x)).kernels for x in (True, False))
+    assert {kernel.origins[0] for kernel in kept if kernel.flops} == {(*place, True)}
+    assert not any(kernel.origins for kernel in bare)
+    assert [kernel.source for kernel in kept] == [kernel.source for kernel in bare]
+
+
+def test_an_importer_names_its_commands_and_the_verifier_checks_names(opened):
+    tape = pt.jit(recorded_as("node\n1")(squared)).tape(normal(2, 2))
+    (command,) = pt.Tape.from_bytes(tape.to_bytes()).graph.commands
+    assert str(command.origin) == "node?1"
+    for change in ({"file": "a/b.py"}, {"function": "\x1b"}, {"function": "f" * 201}):
+        commands = (dataclasses.replace(command, origin=command.origin._replace(**change)),)
+        broken = dataclasses.replace(tape, graph=dataclasses.replace(tape.graph, commands=commands))
+        with pytest.raises(pt.TapeError, match="origin"):
+            pt.Tape.from_bytes(broken.to_bytes())
+
+
+def test_only_what_is_touched_counts(opened):
+    table, rows = pt.zeros((1000, 16)), np.array([3, 5], np.int32)
+    assert kernels(lambda i: table[i], rows)[0].bytes == 8 + 2 * 128
+    assert (
+        kernels(lambda i, x: table.__setitem__(i, x), rows, normal(2, 16))[0].bytes == 8 + 2 * 128
+    )
+    (product,) = kernels(pt.matmul, normal(4, 8), normal(8, 2))
+    assert (product.bytes, product.flops) == (4 * (32 + 16 + 8), 2 * 4 * 8 * 2)
+    causal = kernels(
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), normal(4, 8)
+    )
+    assert sum(kernel.flops for kernel in causal) == 2 * 10 * 16
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "reason"),
+    [
+        (lambda x: x + 1, (8,), "a result"),
+        (lambda x: x @ x @ x, (16, 16), "a product reads each element many times"),
+        (lambda x: (x @ x).sum(1), (16, 16), "cannot share a kernel"),
+        (lambda x: x.sum(), (1 << 20,), "split among workgroups"),
+        (lambda x: pt.cumulative_sum(x) + 1, (8,), "kernels of its own"),
+        (lambda x: (y := x @ x).mT + y, (16, 16), "across its order"),
+    ],
+)
+def test_each_store_has_its_reason(opened, function, shape, reason):
+    assert reason in kernels(function, normal(*shape))[0].stores[0].reason
+
+
+def test_a_profile_times_repeats_once_and_has_no_effects(opened, tmp_path):
+    seen, w, total = [], pt.asarray(normal(24, 24)), pt.zeros((3, 24))
+
+    @pt.op.host(rule=lambda x: x, effects=True)
+    def note(x):
+        seen.append(x)
+        return x
+
+    def step(x):
+        folded = w @ w
+        for _ in range(4):
+            x = x @ folded
+        total.assign(total + note(x))
+
+    program = pt.jit(step).program(normal(3, 24))
+    profile = program.profile(normal(3, 24))
+    assert not seen and not total.numpy().any()
+    assert profile[0].prologue and profile[3].same_as == profile[2].same_as
+    assert [record.seconds for record in profile if record.kind == "host"] == [None]
+    assert all(record.floor_seconds for record in profile if record.kind != "host")
+    assert all(word in str(profile) for word in ("[prologue]", "[host]", "from test_profile.py"))
+    profile.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event.get("cat") in ("kernel", "host") for event in events) == len(profile)
+    with pytest.raises(pt.ShapeError):
+        program.profile(normal(2))
