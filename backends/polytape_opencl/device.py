@@ -74,6 +74,8 @@ class OpenClDevice(KernelDevice):
         with _errors():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
+            self._meeting = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 4)
+            cl.enqueue_copy(self._queue, self._meeting, np.zeros(1, np.uint32))
         nvidia = "cl_nv_device_attribute_query" in device.extensions
         generation = device.compute_capability_major_nv if nvidia else 0
         self.dialect = NvidiaDialect if generation >= 7 else OpenClDialect
@@ -90,6 +92,7 @@ class OpenClDevice(KernelDevice):
             subgroup=32 if generation >= 7 else 1,
             tensor_cores=generation >= 8,
             cores=device.max_compute_units,
+            resident=device.max_compute_units if generation >= 7 else 0,
             cpu=info.kind == "software",
             # PoCL 3.1 corrupts memory when the branches of a kernel have barriers of their own.
             branch_barriers="Portable Computing Language" not in info.driver,
@@ -186,7 +189,7 @@ class OpenClDevice(KernelDevice):
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         with _errors():
-            enqueue = enqueuer(self._queue, launches)
+            enqueue = enqueuer(self._queue, launches, self._meeting)
 
         def replay() -> None:
             try:

@@ -16,6 +16,23 @@ uint to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return
 float from_half(ushort bits) { return vload_half(0, (half*)&bits); }
 #endif
 """
+# The word through which a chain's workgroups meet. Their arrivals add up to its top bit.
+MEETING = "__global uint* meeting"
+_FULL_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+_MEET = """#ifndef MEET
+#define MEET
+inline uint arrive_at(ulong meeting) {
+  uint before, share = get_group_id(0) ? 1u : 0x80000001u - (uint)get_num_groups(0);
+  asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;"
+    : "=r"(before) : "l"(meeting), "r"(share) : "memory");
+  return before;
+}
+inline void wait_at(ulong meeting, uint before) {
+  for (uint now = before; (now ^ before) >> 31 == 0;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(meeting) : "memory");
+}
+#endif
+"""
 _SHUFFLE = """#ifndef SHUFFLE
 #define SHUFFLE
 inline uint shuffle_xor(uint x, int mask) {
@@ -77,6 +94,9 @@ class OpenClDialect(Dialect):
                 f"{element}{restrict} slot{i} = ({element})(buffer{i} + given.offsets[{i}]);"
             )
         parameters = [f"__global char* buffer{i}" for i in range(len(kernel.slots))]
+        if kernel.starts:
+            parameters.append(MEETING)
+            head.append("uint ticket = 0;")
         parameters.append(f"const struct {name}_given given")
         fields = (
             f"ulong offsets[{len(kernel.slots)}]; int scalars[{(kernel.scalars + 2) // 2 * 2}];"
@@ -109,7 +129,15 @@ class OpenClDialect(Dialect):
 class NvidiaDialect(OpenClDialect):
     """NVIDIA's driver has no subgroup extension, but takes inline PTX."""
 
-    HELPERS: ClassVar[Mapping[str, str]] = {**OpenClDialect.HELPERS, "shuffle_xor(": _SHUFFLE}
+    HELPERS: ClassVar[Mapping[str, str]] = {
+        **OpenClDialect.HELPERS,
+        "shuffle_xor(": _SHUFFLE,
+        "arrive_at(": _MEET,
+    }
+    MEET = (
+        f"{_FULL_BARRIER} if (thread_id == 0) ticket = arrive_at((ulong)meeting);",
+        f"if (thread_id == 0) wait_at((ulong)meeting, ticket); {_FULL_BARRIER}",
+    )
     OPS: ClassVar[Mapping[str, str | None]] = {
         **OpenClDialect.OPS,
         **Dialect.PTX,

@@ -1,4 +1,4 @@
-"""A WebGPU device. A replay is one submission, encoded from prepared bind groups."""
+"""A WebGPU device. A replay is one compute pass, encoded from prepared bind groups."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import wgpu
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
 from polytape_webgpu import adapters, native, pinned
+from polytape_webgpu.batching import Batcher
 from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
 
 _USAGE = wgpu.BufferUsage
@@ -53,6 +55,7 @@ class WebGpuDevice(KernelDevice):
             raise DeviceError(f"{info} does not open: {error}") from None
         self._layouts: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._staging: Any = None
+        self._batcher = Batcher(self._device)
         self._pinned = pinned.Pinned(self._device) if pins else None
 
     def allocate(self, size: int) -> Any:
@@ -62,11 +65,13 @@ class WebGpuDevice(KernelDevice):
 
     def free(self, buffer: Any) -> None:
         with _errors():
+            self._batcher.flush()
             self._device.queue.submit([])  # A write that is still pending would fail.
             buffer.destroy()
 
     def write(self, window: Window, data: np.ndarray) -> None:
         with _errors():
+            self._batcher.flush()  # A write goes before all of the next submission.
             for start in range(0, len(data), _PIECE_BYTES):
                 piece = data[start : start + _PIECE_BYTES]
                 if len(piece) % 4:
@@ -80,7 +85,7 @@ class WebGpuDevice(KernelDevice):
             self.write(window, data)
             return lambda: None
         with _errors():
-            submission = native.submit_copies(self._device, [(source, window)])
+            submission = self._batcher.flush(partial(native.encode_copies, [(source, window)]))
 
         def wait() -> None:
             with _errors():
@@ -106,16 +111,18 @@ class WebGpuDevice(KernelDevice):
             for start in range(0, len(data), _PIECE_BYTES):
                 piece = data[start : start + _PIECE_BYTES]
                 source = Window(window.buffer, window.offset + start, len(piece))
-                self.copy([(source, Window(self._staging, 0, len(piece)))])
+                target = Window(self._staging, 0, len(piece))
+                self._batcher.flush(partial(native.encode_copies, [(source, target)]))
                 native.read_mapped(self._device, self._staging, piece)
         return data[:size]
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with _errors():
-            native.submit_copies(self._device, pairs)
+            self._batcher.add(partial(native.encode_copies, pairs))
 
     def synchronize(self) -> None:
         with _errors():
+            self._batcher.flush()
             self._device.queue.submit([])
             native.wait(self._device)
 
@@ -159,14 +166,14 @@ class WebGpuDevice(KernelDevice):
         with _errors():
             groups = {id(launch): launch for launch in launches}
             bound = {key: self._bind(launch) for key, launch in groups.items()}
-        submit = native.submitter(
-            self._device,
+        encode = partial(
+            native.encode_pass,
             [(launch.kernel[0], bound[id(launch)], launch.grid) for launch in launches],
         )
 
         def replay() -> None:
             with _errors():
-                submit()
+                self._batcher.add(encode)
 
         return replay
 

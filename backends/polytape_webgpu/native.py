@@ -6,7 +6,7 @@ This is the only module that reaches below wgpu's public API. `libf` raises the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,8 +20,12 @@ from polytape.plugin import Window
 NULL = ffi.NULL
 
 
-def _submit(device: Any, encoder: Any) -> int:
-    """A command buffer is encoded anew each time: submitting one twice aborts the process."""
+def encoder(device: Any) -> Any:
+    return lib.wgpuDeviceCreateCommandEncoder(device._internal, NULL)
+
+
+def submit(device: Any, encoder: Any) -> int:
+    """Gives the submission, for `wait`. Submitting a command buffer twice aborts the process."""
     try:
         commands = libf.wgpuCommandEncoderFinish(encoder, NULL)
         submission = libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands])
@@ -31,35 +35,26 @@ def _submit(device: Any, encoder: Any) -> int:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
-def submitter(
-    device: Any, dispatches: Sequence[tuple[Any, Any, tuple[int, int]]]
-) -> Callable[[], None]:
-    """A function that submits each (pipeline, bind group, grid) in one pass."""
+def encode_pass(dispatches: Sequence[tuple[Any, Any, tuple[int, int]]], encoder: Any) -> None:
+    """Each (pipeline, bind group, grid)."""
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-
-    def submit() -> None:
-        encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, NULL)
-        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
+    try:
         for pipeline, group, (across, down) in dispatches:
             set_pipeline(compute, pipeline._internal)
             set_bind_group(compute, 0, group._internal, 0, NULL)
             dispatch(compute, across, down, 1)
+    finally:
         lib.wgpuComputePassEncoderEnd(compute)
         lib.wgpuComputePassEncoderRelease(compute)
-        _submit(device, encoder)
-
-    return submit
 
 
-def submit_copies(device: Any, pairs: Sequence[tuple[Window, Window]]) -> int:
-    """Gives the submission, for `wait`."""
-    encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, NULL)
+def encode_copies(pairs: Sequence[tuple[Window, Window]], encoder: Any) -> None:
     for source, target in pairs:
         ends = (source.buffer._internal, source.offset, target.buffer._internal, target.offset)
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *ends, source.size)
-    return _submit(device, encoder)
 
 
 def wait(device: Any, submission: int | None = None) -> None:

@@ -60,6 +60,20 @@ def test_a_few_rows_of_state_are_written_where_they_are(gpu, rows):
     assert "patch" in found and "copy" not in found
 
 
+def test_a_position_that_moves_before_the_cache_is_read_costs_no_copy_of_the_cache(gpu):
+    cache, position = pt.zeros((50, 4)), pt.asarray(0)
+
+    @pt.jit
+    def step(row):
+        cache[position] = row
+        position.assign(position + 1)
+        return pt.where(pt.arange(50)[:, None] < position, cache, 0).sum(0)
+
+    for count in (1, 2, 3):
+        close(step(normal(4)), count * normal(4))
+    assert parts(step.program(normal(4))).count("copy") <= 1
+
+
 def test_a_layer_of_a_decoder_takes_five_launches(gpu):
     def launches(layers):
         sizes = {"n_embd": 64, "n_head": 4, "n_layer": layers}
@@ -81,3 +95,20 @@ def test_small_tensors_share_bindings_where_those_are_dear(backend):
             losses.append([step(*batch).item() for _ in range(3)])
             slots.append(sum(k.source.count("var<storage") for k in step.program(*batch).kernels))
     assert losses[0] == losses[1] and slots[1] < slots[0]
+
+
+def test_a_chain_of_short_launches_is_one_kernel(backend):
+    """With a crew of one, a workgroup's own barrier is a meeting of all."""
+
+    def meeting(device):
+        device.dialect = type("Meeting", (device.dialect,), {"MEET": ("", wait)})
+        return device
+
+    wait, losses, counts = "storageBarrier(); workgroupBarrier();", [], []
+    for resident in (0, 1):
+        limits = {"cpu": False, "cores": 4, "resident": resident}
+        with open_engine(backend, limits=limits, wrap=meeting):
+            step, batch = pt.jit(trainer(6, 20, 3)[2]), (normal(9, 6), np.arange(9) % 3)
+            losses.append([step(*batch).item() for _ in range(3)])
+            counts.append(len(step.program(*batch).kernels))
+    assert losses[0] == losses[1] and counts[1] < counts[0]

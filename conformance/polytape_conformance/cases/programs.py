@@ -136,7 +136,8 @@ class _Program:
 
         row = F.rms_norm(filled(x, 64), 64, eps=1)
         weight = pt.tanh(filled(self.rng.choice(self.pool), 16 * 64)).reshape(16, 64)
-        return (F.linear(row, weight) / 64 + self.rng.choice([row[:16], 0])).reshape(2, 8)
+        added = row[:16] if self.rng.random() < 0.5 else 0
+        return (F.linear(row, weight) / 64 + added).reshape(2, 8)
 
     def update(self, x: pt.Tensor) -> pt.Tensor:
         target = self.rng.choice(self.state)

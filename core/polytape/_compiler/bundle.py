@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from polytape._base.dtypes import Spec
 from polytape._compiler.groups import Group
@@ -50,10 +50,18 @@ class Slabs:
 
 @dataclass(eq=False)
 class Bundle:
-    """The steps of one launch, and the places that they reach through a slab."""
+    """The steps of one launch, and the places that they reach through a slab.
+
+    In a chain, each step whose position is in `starts` waits for all before it.
+    """
 
     steps: list[Step]
     shared: set[int] = field(default_factory=set)
+    starts: tuple[int, ...] = ()
+
+    @property
+    def places(self) -> set[int]:
+        return {place for step in self.steps for place in step.reads | step.writes}
 
 
 def bundle(
@@ -78,20 +86,16 @@ def bundle(
         for place in step.reads | step.writes:
             last_use[place] = max(last_use[place], position)
         last_write.update(dict.fromkeys(step.writes, position))
-    if limits.dear_bindings:
-        for launch in bundles:
-            launch.shared = launch.shared or _fewer_bindings(launch.steps, slabs, limits)
     return bundles
 
 
-def _fewer_bindings(steps: list[Step], slabs: Slabs, limits: Limits) -> set[int]:
-    """The places to reach through slabs, where that is not needed but saves several bindings."""
-    routines = [step.work for step in steps if isinstance(step.work, ir.Routine)]
-    places = {place for step in steps for place in step.reads | step.writes}
-    scalars = sum(len(routine.arguments) for routine in routines) + len(places)
-    if not routines or scalars >= limits.scalars:
-        return set()
-    return slabs.share(places, len(places) - 2) or set()
+def spare_bindings(launch: Bundle, slabs: Slabs, limits: Limits) -> Bundle:
+    """The launch with small places reached through slabs, if that saves several dear bindings."""
+    routines = [step.work for step in launch.steps if isinstance(step.work, ir.Routine)]
+    scalars = sum(len(routine.arguments) for routine in routines) + len(launch.places)
+    if launch.shared or not (limits.dear_bindings and routines and scalars < limits.scalars):
+        return launch
+    return replace(launch, shared=slabs.share(launch.places, len(launch.places) - 2) or set())
 
 
 def _shared_places(steps: list[Step], slabs: Slabs, limits: Limits) -> set[int] | None:

@@ -74,18 +74,22 @@ def _order(groups: list[Group], graph: Graph) -> list[int]:
         for need in needs:
             followers[need].append(i)
 
-    # A swap of two tensors leaves nothing preferred; then any group that is possible will do.
-    preferred = [i for i, needs in enumerate(should) if not needs]
-    possible = [i for i, needs in enumerate(must) if not needs]
+    # A swap of two tensors leaves nothing preferred. The update that then goes early costs a copy,
+    # so it is the smallest that is possible.
+    updates = set(graph.updates.values())
+    copied = [sum(graph.values[v].nbytes for v in g.outputs if v in updates) for g in groups]
+    preferred = [(0, i) for i, needs in enumerate(should) if not needs]
+    possible = sorted((copied[i], i) for i, needs in enumerate(must) if not needs)
     done: dict[int, None] = {}
     while len(done) < len(groups):
-        i = heapq.heappop(preferred or possible)
+        _, i = heapq.heappop(preferred or possible)
         if i in done:
             continue
         done[i] = None
         for follower in followers[i]:
-            for needs, heap in ((should[follower], preferred), (must[follower], possible)):
+            ways = (should[follower], preferred, 0), (must[follower], possible, copied[follower])
+            for needs, heap, cost in ways:
                 needs.discard(i)
                 if not needs:
-                    heapq.heappush(heap, follower)
+                    heapq.heappush(heap, (cost, follower))
     return list(done)

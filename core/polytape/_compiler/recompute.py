@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from polytape._base.op import Contraction
-from polytape._compiler.clusters import Cluster, Usage, is_elementwise
+from polytape._compiler.clusters import MAX_COMMANDS, Cluster, Usage, is_elementwise
 from polytape._compiler.cost import BYTE, LAUNCH, Costs, demand, is_layout, must_be_stored
 from polytape._compiler.materialize import is_view, takes_fused
 from polytape._compiler.traffic import Traffic
@@ -73,6 +73,12 @@ class _Trial:
         if not self.small or self.home.kind != "map":
             return 0
         stores = self.traffic.stores(self.home)
+        # Else a long chain would pass from each full kernel to the next, a command at a time.
+        if len(stores) == 1 and any(
+            len({*reader.commands, *self.home.commands}) > MAX_COMMANDS
+            for reader in self.traffic.readers[self.command.result]
+        ):
+            return 0
         return LAUNCH // len(stores) if self.usage.results.isdisjoint(stores) else 0
 
     def _moving(self, value: int) -> int:
@@ -153,6 +159,8 @@ class _Trial:
             return False
         if home.long and size != min(home.positions):
             return False
+        if home.kind == "map":  # It has no anchor, which could be needed at another position.
+            return True
 
         def follow(command: Command) -> bool:
             return is_view(command) or (command in self.inside and is_pointwise(command))

@@ -11,7 +11,8 @@ from typing import Any
 from polytape._base.dtypes import Spec
 from polytape._base.errors import CompileError
 from polytape._compiler.assemble import Dispatch, assemble
-from polytape._compiler.bundle import Bundle, Slabs, bundle
+from polytape._compiler.bundle import Bundle, Slabs, bundle, spare_bindings
+from polytape._compiler.chain import chain
 from polytape._compiler.choose import Choice
 from polytape._compiler.groups import Group
 from polytape._compiler.hoist import lasting
@@ -119,7 +120,11 @@ def _segments(
                 _report_fallback(group, lowered, target, options)
                 segments.append(group)
         dispatches, written = [], set[int]()
-        for launch in bundle(steps, slabs, target.limits, alone):
+        limits = target.limits
+        launches = chain(bundle(steps, slabs, limits, alone), slabs, limits, alone)
+        for launch in (spare_bindings(launch, slabs, limits) for launch in launches):
+            if launch.starts:  # All launches before a chain have ended.
+                written = set()
             written.update(place for step in launch.steps for place in step.writes)
             try:
                 dispatches.append(assemble(launch, slabs, target, written))

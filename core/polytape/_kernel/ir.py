@@ -143,6 +143,7 @@ class Routine:
     locals: dict[Local, int] = field(default_factory=dict)
     arguments: list[int] = field(default_factory=list)
     iterations: int = 0
+    streams: list[int] = field(default_factory=list)  # Operands that it reads once, all at once.
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,9 @@ class Kernel:
 
     A launch passes a window for each slot, then `scalars` int32 values. If `extent` is set, the
     grid has a second axis, and that scalar holds the number of workgroups with work to do.
+
+    A chain has `starts`: each section at one of these positions waits for all before it. Its
+    `crew` of workgroups takes the work between two of them in turns.
     """
 
     name: str
@@ -190,6 +194,8 @@ class Kernel:
     locals: Mapping[Local, int]
     sections: tuple[Section, ...]
     extent: int | None = None
+    starts: tuple[int, ...] = ()
+    crew: int = 0
 
 
 def local_bytes(locals_: Mapping[Local, int]) -> int:

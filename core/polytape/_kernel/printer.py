@@ -7,6 +7,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
 from polytape._kernel import ir, ptx
-from polytape._kernel.overlap import with_wait
+from polytape._kernel.overlap import streams, with_wait
 from polytape._kernel.vectors import vectorized
 
 LANES = "xyzw"
@@ -45,7 +46,8 @@ def _name(dtype: DType) -> str:
 class Source:
     """A printed kernel. Its name ends in a hash of its text, so equal names mean equal code.
 
-    `local_bytes` is workgroup memory that the text leaves to the launch.
+    `local_bytes` is workgroup memory that the text leaves to the launch. `streams` are slots that
+    it reads whole as it starts, and that no launch before it writes.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Source:
     slots: int
     scalars: int
     local_bytes: int = 0
+    streams: tuple[int, ...] = ()
 
 
 class Dialect(ABC):
@@ -80,6 +83,8 @@ class Dialect(ABC):
     BARRIER: ClassVar[str]
     # For a device that overlaps launches: what waits until all earlier ones have finished.
     WAIT: ClassVar[str] = ""
+    # For `Limits.resident`: a workgroup's arrival, and its wait until all others have arrived.
+    MEET: ClassVar[tuple[str, str]]
     PTX: ClassVar[Mapping[str, str]] = ptx.OPS
     VECTOR_TYPE: ClassVar[str]  # Of four, given the element's type.
     VECTOR: ClassVar[str]  # A value of that type `{T}`, given its lanes.
@@ -130,17 +135,19 @@ class Dialect(ABC):
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
-        self._section = kernel.sections[0]
+        self._section, self._wait = kernel.sections[0], self.WAIT
         self._forms: dict[object, Callable[..., str]] = {}
         self._numbers: dict[ir.Literal, str] = {}
 
     def source(self) -> Source:
         """The kernel's text, or an UnsupportedError that names what the language lacks."""
         kernel = self.kernel
-        text = self.frame(_ENTRY, indent(self._sections()))
+        text = self.frame(_ENTRY, indent(self._body()))
         name = f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         text = text.replace(_ENTRY, name)
-        return Source(name, text, kernel.threads, len(kernel.slots), kernel.scalars)
+        return Source(
+            name, text, kernel.threads, len(kernel.slots), kernel.scalars, 0, streams(kernel)
+        )
 
     @abstractmethod
     def frame(self, name: str, body: list[str]) -> str:
@@ -190,7 +197,7 @@ class Dialect(ABC):
 
         NVIDIA's would then move a load that a template put before a barrier down to its use.
         """
-        return not self.kernel.locals
+        return not (self.kernel.locals or self.kernel.starts)
 
     def type(self, dtype: DType, width: int = 1) -> str:
         if (name := self.TYPES.get(_name(dtype))) is None:
@@ -250,11 +257,29 @@ class Dialect(ABC):
         unsigned = self.TYPES.get(f"uint{8 * result.itemsize}")
         return functools.partial(form.format, T=self.type(result), U=unsigned, S=self.type(dtype))
 
-    def _sections(self) -> list[str]:
+    def _body(self) -> list[str]:
+        kernel, lines = self.kernel, list[str]()
+        if not kernel.starts:
+            return self._sections(kernel.sections)
+        for first, end in pairwise((0, *kernel.starts, len(kernel.sections))):
+            # Waiting again does no harm, and keeps a turn's local memory from the next one's.
+            sections, self._wait = (
+                kernel.sections[first:end],
+                self.MEET[1] if first else self.BARRIER,
+            )
+            count = max(sum(section.routine.workgroups for section in sections), kernel.crew)
+            *branches, _ = self._sections(sections)
+            turn = [self.let("launch_id", int32, "turn"), *branches, f"}} else {{ {self._wait} }}"]
+            start = self.variable("turn", int32, "launch_id")
+            lines += [self.MEET[0]] * bool(first)
+            lines += [f"for ({start} turn < {count}; turn += {kernel.crew}) {{", *indent(turn), "}"]
+        return lines
+
+    def _sections(self, sections: Sequence[ir.Section]) -> list[str]:
         kernel, lines, first = self.kernel, list[str](), 0
-        for self._section in kernel.sections:
+        for self._section in sections:
             position = f"launch_id - {first}" if first else "launch_id"
-            code = with_wait(self._section, kernel) if self.WAIT else self._section.routine.body
+            code = with_wait(self._section, kernel) if self._wait else self._section.routine.body
             body = [self.let("group_id", int32, position), *self._block(code)]
             if len(kernel.sections) == 1 and kernel.extent is None:
                 return body
@@ -295,7 +320,7 @@ class Dialect(ABC):
             case ir.Barrier():
                 return [self.BARRIER]
             case ir.Wait():
-                return [self.WAIT]
+                return [self._wait]
 
     def _address(
         self, memory: int | ir.Local, index: ir.Term, width: int

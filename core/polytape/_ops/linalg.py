@@ -13,6 +13,7 @@ from polytape._base.dtypes import DType, Shape, Spec, float32, is_half, kind
 from polytape._base.errors import ShapeError
 from polytape._base.op import Contraction
 from polytape._ops import quantized
+from polytape._ops.casts import widened
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -134,7 +135,9 @@ def _quantized_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sa
 @op.composite(rule=_quantized_rule, reference=_quantized_reference, samples=_quantized_samples)
 def quantized_linear(x: Tensor, *parts: Tensor, **attrs: Any) -> Tensor:
     """One command, so that even an eager call never stores the unpacked weight."""
-    return x @ quantized.dequantize.apply(*parts, **attrs, dtype=x.dtype).T
+    # One row has no use for tensor cores, and rounding each weight to a half would only slow it.
+    wide = widened(x) if x.size == x.shape[-1] else x
+    return (wide @ quantized.dequantize.apply(*parts, **attrs, dtype=wide.dtype).T).astype(x.dtype)
 
 
 @_linear.function

@@ -57,6 +57,8 @@ def reduction_samples(*, sums: bool, one_axis: bool = False, **attrs: Any) -> op
             if len(axes) == 1 or not one_axis:
                 yield sample(name, op.random_array(rng, shape, dtype), axes, name != "whole")
         yield sample("tied", rng.integers(3, size=(6, 300)).astype(dtype), (1,))
+        if one_axis:
+            yield sample("long", rng.integers(3000, size=(2, 9001, 2)).astype(dtype), (1,))
         if sums:
             yield sample("nothing", np.zeros((3, 0), dtype), (1,))
         if kind(dtype) == "f":

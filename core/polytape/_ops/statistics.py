@@ -12,6 +12,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, int32, kind
 from polytape._base.errors import ShapeError
 from polytape._ops.arguments import Integers, as_float, check_type
+from polytape._ops.arithmetic import extremes
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import sqrt
 from polytape._ops.logic import isnan, where
@@ -25,8 +26,12 @@ from polytape._ops.reductions import (
     sum,
     total_of,
 )
+from polytape._ops.shapes import resized
+from polytape._ops.slices import padded_along
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
+
+_PIECE = 1024
 
 
 def floating(x: ArrayLike) -> Tensor:
@@ -118,8 +123,22 @@ def _position_op(reference: Callable[..., Any]) -> Callable[..., op.Op]:
     )
 
 
-def _first(x: Tensor, wanted: Tensor, axis: int) -> Tensor:
-    return min(where((x == wanted) | isnan(x), coordinate(x.shape, axis), x.shape[axis]), axis)
+def _first(x: Tensor, places: Tensor, extreme: Callable[..., Tensor], axis: int) -> list[Tensor]:
+    """The extreme along an axis, and the least of the places where it is, or where a NaN is."""
+    found = extreme(x, axis, keepdims=True)
+    return [found.squeeze(axis), min(where((x == found) | isnan(x), places, 2**31 - 1), axis)]
+
+
+def _extreme_at(x: Tensor, extreme: Callable[..., Tensor], axis: int) -> Tensor:
+    """A few long rows go in pieces, each of which a workgroup sweeps twice in its registers."""
+    length, places = x.shape[axis], coordinate(x.shape, axis)
+    if 8 * _PIECE < length < 2**31 - _PIECE and 0 < x.size < 64 * length:
+        # What fills the last piece loses every tie.
+        x = padded_along(x, axis, 0, -length % _PIECE, extremes(x.dtype)[extreme is min])
+        places = coordinate(x.shape, axis)
+        places = places.reshape(resized(places.shape, 0, -1, _PIECE))
+        x, places = _first(x.reshape(resized(x.shape, axis, -1, _PIECE)), places, extreme, axis + 1)
+    return _first(x, places, extreme, axis)[1]
 
 
 def _position(record: op.Op, x: ArrayLike, axis: int | None, keepdims: bool) -> Tensor:
@@ -132,7 +151,7 @@ def _position(record: op.Op, x: ArrayLike, axis: int | None, keepdims: bool) -> 
 
 @_position_op(np.argmax)
 def _argmax(x: Tensor, *, axes: Integers) -> Tensor:
-    return _first(x, max(x, axes, keepdims=True), *axes)
+    return _extreme_at(x, max, *axes)
 
 
 @_argmax.function
@@ -143,7 +162,7 @@ def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
 
 @_position_op(np.argmin)
 def _argmin(x: Tensor, *, axes: Integers) -> Tensor:
-    return _first(x, min(x, axes, keepdims=True), *axes)
+    return _extreme_at(x, min, *axes)
 
 
 @_argmin.function

@@ -41,9 +41,12 @@ def decoding_candidates(problem: Attention, limits: Limits) -> list[Candidate]:
     ):
         return []
     rows, elements = problem.heads * problem.queries, problem.keys * (problem.depth + problem.width)
-    splits = min(ceil_div(elements, _ALONE_ELEMENTS), ceil_div(2 * limits.cores, rows))
+    # Where a second step costs little, a workgroup takes what its registers hold and reads early.
+    most = 512 if limits.overlaps else 256 if limits.resident else 1024
+    own = most * 8 * 2 * _QUADS if most < 1024 else _ALONE_ELEMENTS
+    splits = min(ceil_div(elements, own), ceil_div(2 * limits.cores, rows))
     # Many small workgroups fill the device as well as few large ones, and have less to pool.
-    most = min(limits.threads, 1024 if rows * splits <= limits.cores else 256)
+    most = min(limits.threads, most if rows * splits <= limits.cores else 256)
     most = min(most, limits.local_bytes // 8 // (problem.width + 4) * limits.subgroup)
     most = max(min(most, problem.keys * lanes), limits.subgroup)
     threads = 1 << (most.bit_length() - 1)
@@ -60,7 +63,8 @@ class _Kernel:
         self.problem, self.threads, self.lanes, self.limits = problem, threads, lanes, limits
         self.teams, self.near = threads // lanes, limits.subgroup // lanes
         quads = ceil_div(max(problem.depth, problem.width), 4 * lanes)
-        self.keys = min(max(_QUADS // quads, 1), ceil_div(problem.keys, self.teams))
+        held = _QUADS * (2 if threads <= 512 else 1)  # What the registers have room for.
+        self.keys = min(held // quads, ceil_div(problem.keys, self.teams * splits))
         self.steps = ceil_div(problem.keys, self.teams * self.keys * splits)
         self.result = Splits(problem, ceil_div(problem.keys, self.teams * self.keys * self.steps))
 
@@ -106,9 +110,18 @@ class _Kernel:
                 (split * self.steps + step) * self.teams + k.thread() // self.lanes
             ) * self.keys
             keys = [first + i for i in range(self.keys)]
-            wanted = functools.reduce(operator.or_, (score(key, zero) != nothing for key in keys))
-            with k.when(shuffled(wanted.astype(int32), operator.or_, self.near, self.lanes)):
-                held = [key.clamp(problem.keys) for key in keys]
+            wanted = [score(key, zero) != nothing for key in keys]
+            held, busy = [key.clamp(problem.keys) for key in keys], None
+            if self.steps == 1:
+                # With no branch, the loads can start early. Masked keys all read the first.
+                held = [
+                    k.index(where(is_wanted, scalar(key), 0), problem.keys)
+                    for key, is_wanted in zip(held, wanted, strict=True)
+                ]
+            else:
+                some = functools.reduce(operator.or_, wanted).astype(int32)
+                busy = shuffled(some, operator.or_, self.near, self.lanes)
+            with k.when(busy):
                 dots = [dot(key) for key in held]
                 values = [
                     [problem.value(fused, head, key, d) for quad, _ in widths for d in quad]

@@ -16,6 +16,7 @@ from polytape._base.dtypes import float32, widened
 from polytape._base.op import Reduction
 from polytape._device import Limits
 from polytape._kernel import control as k
+from polytape._kernel.builder import current
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma, scalar
@@ -29,6 +30,7 @@ from polytape._templates.reduce import problem_of
 from polytape._templates.sharing import shuffled
 
 _PER_THREAD = 64  # The most terms of one row that a thread takes.
+_HELD = 96  # Weights that can wait in a thread's registers.
 _ROWS = 8
 
 
@@ -57,7 +59,7 @@ def matvec_candidates(body: Graph, limits: Limits) -> list[Candidate]:
     read = leaves(body, [matrix.element(*matrix.symbols())])
     bits = max(8 * max((body.values[v].nbytes for v, _ in read), default=1) // _size(matrix), 1)
     # Enough for each thread that its loads keep memory busy, unless threads would be too few.
-    share = min(max(_size(matrix) // (limits.cores * 512), 12), 1536 // max(bits, 8))
+    share = min(max(_size(matrix) // (limits.cores * 512), 24), 1536 // max(bits, 8))
     shapes = dict.fromkeys(_shape(product, bits, n, limits) for n in (share, share * 2, share // 2))
     return [_Kernel(product, shape, limits).candidate() for shape in shapes]
 
@@ -100,8 +102,12 @@ def _shape(product: Product, bits: int, share: int, limits: Limits) -> _Shape:
         return waste * max(own / min(share, _PER_THREAD), 1) * (1 + 6 / own) * (1 + 2 / lanes)
 
     lanes = min((1 << i for i in range(threads.bit_length())), key=cost)
-    rows = max(min(share // (ceil_div(product.k, lanes * run) * run), _ROWS), 1)
-    return _Shape(lanes, 1 << (rows.bit_length() - 1), run)
+    own, teams = ceil_div(product.k, lanes * run) * run, threads // lanes
+    # A core's workgroups would each make the vector, so one for each core is best where it fits.
+    rows = ceil_div(product.m * product.n, teams * limits.cores)
+    if rows > _ROWS or rows * own > min(3 * share, _HELD):
+        rows = 1 << (max(min(share // own, _ROWS), 1).bit_length() - 1)
+    return _Shape(lanes, rows, run)
 
 
 def _fills(run: int, terms: int, bits: int, share: int) -> bool:
@@ -157,7 +163,13 @@ class _Kernel:
         fused.prefetch((value, row) for row in finished for value in product.body.outputs)
         # Weights that are few enough to wait in registers can be unpacked ahead as well.
         read = leaves(product.body, every[:1])
-        if len(every) <= _PER_THREAD and all(v not in product.body.producers for v, _ in read):
+        large = (v for v, _ in read if 16 * product.body.values[v].size >= _size(self.matrix))
+        current().routine.streams += [v for v in large if v in current().routine.accesses]
+        if (
+            len(every) <= _HELD
+            and self.workgroups <= 4 * self.limits.cores
+            and all(v not in product.body.producers for v, _ in read)
+        ):
             for element in every:
                 fused.at(*element)
 

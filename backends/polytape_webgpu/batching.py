@@ -1,0 +1,75 @@
+"""Gathers replays that follow each other closely into one submission.
+
+A submission costs the host, and the GPU, as much as several small kernels do.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from polytape_webgpu import native
+
+_SECONDS = 1e-3  # Work is held back only this soon after a submission, and for about this long.
+_MOST = 4
+
+
+class Batcher:
+    """Whatever else uses the queue, or waits for it, must `flush` first."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._encoder: Any = None
+        self._held, self._submitted_at, self._watched = 0, 0.0, False
+        self._failure: Exception | None = None
+
+    def add(self, encode: Callable[[Any], None]) -> None:
+        with self._lock:
+            self._encode(encode)
+            if self._held >= _MOST or time.perf_counter() - self._submitted_at > _SECONDS:
+                self._submit()
+            elif not self._watched:
+                threading.Thread(target=self._watch, name="polytape-webgpu", daemon=True).start()
+                self._watched = True
+
+    def flush(self, last: Callable[[Any], None] | None = None) -> int | None:
+        """Submit what is held, and `last` after it. Gives the submission, if there was one."""
+        with self._lock:
+            failure, self._failure = self._failure, None
+            if failure is not None:
+                raise failure
+            if last is not None:
+                self._encode(last)
+            submission = self._submit() if self._held else None
+            self._submitted_at = 0.0  # The caller is about to wait, and leave the GPU idle.
+            return submission
+
+    def _encode(self, encode: Callable[[Any], None]) -> None:
+        if not self._held:
+            self._encoder = native.encoder(self._device)
+        self._held += 1
+        encode(self._encoder)
+
+    def _submit(self) -> int:
+        self._held = 0
+        try:
+            return native.submit(self._device, self._encoder)
+        finally:
+            self._submitted_at = time.perf_counter()
+
+    def _watch(self) -> None:
+        """Sends off the end of a burst, and ends with it."""
+        while True:
+            time.sleep(2 * _SECONDS)
+            if time.perf_counter() - self._submitted_at <= _SECONDS:
+                continue
+            with self._lock:
+                self._watched = False
+                try:
+                    if self._held:
+                        self._submit()
+                except Exception as error:
+                    self._failure = error
+                return
