@@ -42,7 +42,7 @@ def test_the_candidate_conforms(examples):
 @pytest.mark.parametrize(
     ("file", "options", "summary"),
     [
-        ("c_backend/test_backend.py", (), "31 passed"),
+        ("c_backend/test_backend.py", (), "32 passed"),
         ("ops/test_ops.py", ("--conform-device", "c", "--conform-device", "cpu"), "64 passed"),
         ("ops/test_ops.py", ("--conform-cases", "op/nothing/"), "no conformance case matches"),
         ("ops/test_ops.py", ("--conform-device", "abacus"), "no backend is called 'abacus'"),

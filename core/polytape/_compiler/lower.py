@@ -119,7 +119,9 @@ def _pieces(
             return _pieces(part, specs, limits, any_size=False)
         _check(routine, limits)
         sizes = [window(access, specs[v], limits)[1] for v, access in routine.accesses.items()]
-        if max(sizes, default=0) <= limits.binding_bytes:
+        # A grid of two axes has spare workgroups, which takes a branch around the whole kernel.
+        folds = count > limits.grid and bool(routine.locals) and not limits.branch_barriers
+        if max(sizes, default=0) <= limits.binding_bytes and not folds:
             pieces.append(routine)
         elif count > 1 and len(pieces) < _MAX_PIECES:
             pending += [(first + count // 2, count - count // 2), (first, count // 2)]
