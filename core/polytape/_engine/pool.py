@@ -48,7 +48,7 @@ class Pool:
 
     def take(self, nbytes: int) -> Block:
         size, returned = self._size_class(nbytes), self.returned
-        if len(returned) == 1 and returned[0].end == size:
+        if len(returned) == 1 and returned[0].end == size <= self.capacity:
             return returned.popleft()  # It has not stopped counting as live.
         self._collect()
         if spare := self._by_size.get(size):
