@@ -1,5 +1,7 @@
 """What a program stores, and how many launches it takes. One backend is enough to tell."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -112,3 +114,15 @@ def test_a_chain_of_short_launches_is_one_kernel(backend):
             losses.append([step(*batch).item() for _ in range(3)])
             counts.append(len(step.program(*batch).kernels))
     assert losses[0] == losses[1] and counts[1] < counts[0]
+
+
+def test_a_factor_with_no_plain_strides_is_stored_once_for_all_readers(backend, monkeypatch):
+    def layer(q, weight):
+        heads = F.scaled_dot_product_attention(q, q, q)
+        joined = pt.moveaxis(heads, 1, 2).reshape(10, 12)
+        return joined @ weight, joined.T @ joined, heads * 2
+
+    monkeypatch.setattr(sys.modules["polytape._compiler.arrange"], "_LARGE", 1)
+    inputs = normal(2, 3, 5, 4).astype(np.float16), normal(12, 6).astype(np.float16)
+    with open_engine(backend, limits={"tensor_cores": True}):
+        assert sum("laid_out" in x for x in parts(checked(layer, *inputs, tolerance=1e-2))) == 1

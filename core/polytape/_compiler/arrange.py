@@ -32,14 +32,27 @@ def arrange(graph: Graph, limits: Limits) -> Graph:
     if tangled <= {None}:
         return graph
     values, commands, new = list(graph.values), list[Command](), dict[int, int]()
+
+    def add(name: str, operand: int, like: int, origin: Command, **attrs: object) -> int:
+        values.append(values[like])
+        changes = {"operands": (operand,), "attrs": attrs, "results": (len(values) - 1,)}
+        commands.append(replace(origin, op=registry[name], **changes))  # type: ignore[arg-type]
+        return len(values) - 1
+
     for command in graph.commands:
         commands.append(replace(command, operands=tuple(new.get(v, v) for v in command.operands)))
-        for value in tangled.intersection(command.results):
-            assert value is not None
-            new[value] = len(values)
-            values.append(values[value])
-            stored = Command(registry["laid_out"], (value,), {}, (new[value],), command.origin)
-            commands.append(stored)
+        if command.results and (value := command.result) in tangled:
+            stored = new[value] = add("laid_out", value, value, command)
+            # Later readers of what it is a view of get a view of it, so that one copy lasts.
+            while (view := graph.producers.get(value)) and _moves_axes(view):
+                (value,) = view.operands
+                if view.op.name == "reshape":
+                    stored = add("reshape", stored, value, view, shape=values[value].shape)
+                else:
+                    back = tuple(map(view.attrs["axes"].index, range(len(view.attrs["axes"]))))
+                    stored = add("permute_dims", stored, value, view, axes=back)
+            if view is not None and view.op.has_kernels:
+                new[value] = stored
     return replace(graph, values=tuple(values), commands=tuple(commands))
 
 
