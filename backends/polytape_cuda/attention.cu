@@ -239,7 +239,7 @@ template <class Q, class K, class V> __device__ __noinline__ void redo(Q queries
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-NAME(const Half* query, const Half* key, const Half* value, Half* result MORE_PARAMETERS) {
+NAME(const Half* query, const Half* key, const Half* value, Half* result) {
   ENTER
   OPERANDS
   const int first = first_query(), team = team_row(first);
@@ -283,7 +283,7 @@ NAME(const Half* query, const Half* key, const Half* value, Half* result MORE_PA
 // It works the softmax out again, and leaves two figures for each query: the logarithm of the
 // weights' divisor, and the result's product with its gradient.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-NAME(const Half* grad, const Half* query, const Half* key, const Half* value, const Half* result, Half* of_query, float2* figures MORE_PARAMETERS) {
+NAME(const Half* grad, const Half* query, const Half* key, const Half* value, const Half* result, Half* of_query, float2* figures) {
   ENTER
   OPERANDS
   const int first = first_query(), team = team_row(first);
@@ -328,7 +328,7 @@ NAME(const Half* grad, const Half* query, const Half* key, const Half* value, co
 #elif defined(OF_KEYS)
 // Here the own rows are keys, so every block is the transpose of the other kernels'.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-NAME(const Half* grad, const Half* query, const Half* key, const Half* value, const float2* figures, Half* of_key, Half* of_value MORE_PARAMETERS) {
+NAME(const Half* grad, const Half* query, const Half* key, const Half* value, const float2* figures, Half* of_key, Half* of_value) {
   ENTER
   OPERANDS
   const Rows<GRAD_STRIDE, QUERIES> grads{grad + GRAD_START};

@@ -55,8 +55,7 @@ def flash(body: Graph, device: KernelDevice, limits: Limits) -> list[Candidate]:
         "SCALE": f"{problem.scale!r}f",
         "HALF": f'"{_HALVES[problem.dtype.name]}"',
         "BFLOAT": int(problem.dtype.name == "bfloat16"),
-        "MORE_PARAMETERS": "".join(f", {text}" for text in device.dialect.PARAMETERS),
-        "ENTER": " ".join((device.dialect.START + device.dialect.WAIT).split()),
+        "ENTER": device.dialect.START + device.dialect.WAIT,
     }
     for name, rows in problem.operands.items():
         sizes |= {f"{name.upper()}_START": rows.start, f"{name.upper()}_STRIDE": rows.stride}

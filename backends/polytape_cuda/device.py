@@ -85,7 +85,6 @@ class CudaDevice(KernelDevice):
         overlaps = version >= (9, 0) and runtime.driverGetVersion() >= _OVERLAP_DRIVER
         self.dialect = OverlappingDialect if overlaps else CudaDialect
         self._blas: Any = None
-        self._cache_bytes: int = properties["l2CacheSize"]
         small = np.empty(4096, np.uint8)
         self._small, self._small_address = small.data, small.ctypes.data
         self.limits = Limits(
@@ -233,7 +232,7 @@ class CudaDevice(KernelDevice):
                 # Capturing pays only for several launches that run again. The first run also
                 # lets libraries load their kernels, which they may not do during a capture.
                 if runs == 1 and len(calls) > 1:
-                    graph = queueing.capture(launches, stream, self._cache_bytes)
+                    graph = queueing.capture(launches, stream)
                 runs += 1
                 if graph is not None:
                     graph.launch(stream)

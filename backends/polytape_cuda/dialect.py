@@ -45,7 +45,6 @@ class CudaDialect(Dialect):
     VECTOR = "{T}{{{0}}}"
     BARRIER = "__syncthreads();"
     START: ClassVar[str] = ""
-    PARAMETERS: ClassVar[tuple[str, ...]] = ()
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         **Dialect.PTX,
@@ -66,7 +65,6 @@ class CudaDialect(Dialect):
             for i, slot in enumerate(kernel.slots)
         ]
         parameters += [f"const int {self.scalar(i)}" for i in range(kernel.scalars)]
-        parameters += self.PARAMETERS
         head = [self.START] * bool(self.START)
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
@@ -98,12 +96,7 @@ class CudaDialect(Dialect):
 class OverlappingDialect(CudaDialect):
     """From Hopper on, a kernel can start while those before it still run, and wait for them."""
 
-    # A launch can be asked to bring memory into the cache for a later one: a share a workgroup.
-    PARAMETERS = ("const char* ahead", "const int ahead_bytes", "const int share")
-    START = """asm volatile("griddepcontrol.launch_dependents;");
-  if (ahead_bytes && threadIdx.x == 0 && blockIdx.x * share < ahead_bytes)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(ahead + blockIdx.x * share),
-      "r"(min(share, ahead_bytes - (int)blockIdx.x * share)));"""
+    START = 'asm volatile("griddepcontrol.launch_dependents;");'
     WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
 
     def _is_apart(self, slot: Slot) -> bool:

@@ -95,3 +95,21 @@ def test_decoding_leaves_out_what_the_mask_hides(gpu, keys, depth):
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
     check_candidates(gpu, "decoding", attend, q, k, v, mask)
+
+
+def test_the_pieces_of_a_cache_are_joined_inside_the_product_that_reads_them():
+    q, k, v, weight = normal(4, 1, 16), normal(2, 1536, 16), normal(2, 1536, 16), normal(20, 64)
+    mask = np.arange(1536) < 700
+    k[:, ~mask] = v[:, ~mask] = np.nan
+
+    def layer(q, k, v, mask, weight):
+        heads = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        return F.linear(heads.reshape(1, 64), weight)
+
+    limits = {"cpu": False, "cores": 132, "overlaps": True, "threads": 256}
+    with open_engine("webgpu", limits=limits) as engine:
+        (program,) = check_candidates(engine, "decoding-256", layer, q, k, v, mask, weight)
+    assert [kernel.parts[0].split(":")[0] for kernel in program.kernels] == [
+        "attention_sums",
+        "matmul",
+    ]

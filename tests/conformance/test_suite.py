@@ -88,6 +88,7 @@ def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
         *("isnan", "isinf", "isfinite", "argmax", "argmin", "argsort", "searchsorted"),
         *("positions", "uniform", "uniform_at", "normal", "rescale"),
         "segment_sums",  # Only scatter_add uses it, and that has a rule of its own.
+        "attention_sums",  # Only the compiler uses it, once gradients have been recorded.
     }
 
 

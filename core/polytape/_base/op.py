@@ -89,12 +89,14 @@ class Template:
     With no `reads`, the operands are that tape's inputs. Otherwise views and cheap maps are fused
     in, and `reads` says about how often an element of each operand is needed; the last number
     serves for the rest. It can be a function of the operands' specs. Kernels that `patch` find
-    the first operand in the result's place, and write only what differs.
+    the first operand in the result's place, and write only what differs. `rewrite(limits,
+    *tensors, **attrs)` may give the result by other ops that suit the device better.
     """
 
     candidates: Callable[..., Iterable[Any]]
     reads: tuple[int, ...] | Callable[..., tuple[int, ...]] = ()
     patch: bool = False
+    rewrite: Callable[..., Any] | None = None
 
 
 Lowering = (

@@ -23,6 +23,7 @@ from polytape._tensor.tensor import Tensor
 class _Expander(Recorder):
     def __init__(self, target: Target) -> None:
         super().__init__()
+        self._limits = target.limits
         self._binding_bytes, self._offers = target.limits.binding_bytes, target.extra_candidates
 
     def _origin(self) -> Origin | None:
@@ -41,6 +42,9 @@ class _Expander(Recorder):
             # A workgroup may straddle two of the blocks that the leading axes count.
             if 0 < (rows := self._binding_bytes // 4 // slice_bytes) < table.shape[axis]:
                 return [op.lowering.in_pieces(*tensors, axis, rows)._data]
+        rewrite = getattr(op.lowering, "rewrite", None)
+        if rewrite and (better := rewrite(self._limits, *tensors, **attrs)) is not None:
+            return [better._data]
         if not isinstance(op.lowering, Decomposition) or (
             op.lowering.offered and self._offers(_alone(op, tensors, attrs))
         ):

@@ -143,7 +143,6 @@ class Routine:
     locals: dict[Local, int] = field(default_factory=dict)
     arguments: list[int] = field(default_factory=list)
     iterations: int = 0
-    streams: list[int] = field(default_factory=list)  # Operands that it reads once, all at once.
 
 
 @dataclass(frozen=True)

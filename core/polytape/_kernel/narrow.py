@@ -24,6 +24,7 @@ def unpack(loaded: ir.Term, dtype: DType) -> ir.Term:
     elif is_half(dtype):
         value = current().pure("bitcast", float32, _apply("shift_left", loaded, 16))
     current().keep(("packed", dtype, value), loaded)
+    current().keep(("exact", dtype, value), True)
     return value
 
 
@@ -36,7 +37,17 @@ def pack(value: ir.Term, dtype: DType) -> ir.Term:
 
 def rounded(value: ir.Term, dtype: DType) -> ir.Term:
     """What would come back if the value were stored."""
+    if _is_exact(value, dtype):
+        return value
+    choice = current().recall(("choice", value))
+    if choice and all(_is_exact(side, dtype) for side in choice[1:]):
+        return value  # Its bits are chosen too, but only if they are asked for.
     return unpack(pack(value, dtype), dtype)
+
+
+def _is_exact(value: ir.Term, dtype: DType) -> bool:
+    """Whether it is known to be a number of this dtype."""
+    return bool(current().recall(("exact", dtype, value)))
 
 
 def _packed(value: ir.Term, dtype: DType) -> ir.Term:

@@ -30,9 +30,3 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
         if not ready:
             waiting.update(targets)
     return [*early, ir.Wait(), *late, *body[len(early) + len(late) :]]
-
-
-def streams(kernel: ir.Kernel) -> tuple[int, ...]:
-    """The slots that are worth fetching into the cache even before the kernel is launched."""
-    found = (section.bindings[v] for section in kernel.sections for v in section.routine.streams)
-    return tuple(x.slot for x in found if x.offset is None and kernel.slots[x.slot].settled)

@@ -15,7 +15,7 @@ import numpy as np
 from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
 from polytape._kernel import ir, ptx
-from polytape._kernel.overlap import streams, with_wait
+from polytape._kernel.overlap import with_wait
 from polytape._kernel.vectors import vectorized
 
 LANES = "xyzw"
@@ -46,8 +46,7 @@ def _name(dtype: DType) -> str:
 class Source:
     """A printed kernel. Its name ends in a hash of its text, so equal names mean equal code.
 
-    `local_bytes` is workgroup memory that the text leaves to the launch. `streams` are slots that
-    it reads whole as it starts, and that no launch before it writes.
+    `local_bytes` is workgroup memory that the text leaves to the launch.
     """
 
     name: str
@@ -56,7 +55,6 @@ class Source:
     slots: int
     scalars: int
     local_bytes: int = 0
-    streams: tuple[int, ...] = ()
 
 
 class Dialect(ABC):
@@ -145,9 +143,7 @@ class Dialect(ABC):
         text = self.frame(_ENTRY, indent(self._body()))
         name = f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         text = text.replace(_ENTRY, name)
-        return Source(
-            name, text, kernel.threads, len(kernel.slots), kernel.scalars, 0, streams(kernel)
-        )
+        return Source(name, text, kernel.threads, len(kernel.slots), kernel.scalars)
 
     @abstractmethod
     def frame(self, name: str, body: list[str]) -> str:

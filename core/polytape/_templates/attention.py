@@ -18,6 +18,7 @@ from polytape._templates.fused import Fused
 from polytape._templates.map import each_unit
 
 Read = Callable[[Fused, Index, Index, Index], Scalar]
+Scales = tuple[Scalar, Scalar]  # The top score, and the sum of the weights against it.
 
 
 @dataclass(frozen=True)
@@ -69,18 +70,41 @@ class Splits:
         place: Index,
         columns: Sequence[Index],
         sums: Sequence[Scalar],
-        scales: tuple[Scalar, Scalar],
+        scales: Scales,
     ) -> None:
-        """`place` counts splits within rows. `scales` are the top score and the weights' sum."""
-        flats = [place * self.problem.width + column for column in columns]
+        """`place` counts splits within rows."""
         if self.count == 1:
-            found = [_normalized(x, scales[1]) for x in sums]
-            fused.store(self.problem.body.outputs[0], flats, found)
-            return
-        fused.store(self._sums, flats, sums)
-        if columns[0].low == 0:
+            self._deliver(fused, place, columns, sums, scales)
+        else:
+            self._put(fused, (self._sums, self._scales), place, columns, sums, scales)
+
+    def _deliver(
+        self,
+        fused: Fused,
+        row: Index,
+        columns: Sequence[Index],
+        sums: Sequence[Scalar],
+        scales: Scales,
+    ) -> None:
+        """A body with two outputs wants the sums and their scales as they are."""
+        outputs = self.problem.body.outputs
+        if len(outputs) == 1:
+            sums = [_normalized(x, scales[1]) for x in sums]
+        self._put(fused, outputs, row, columns, sums, scales)
+
+    def _put(
+        self,
+        fused: Fused,
+        targets: Sequence[int],
+        place: Index,
+        columns: Sequence[Index],
+        sums: Sequence[Scalar],
+        scales: Scales,
+    ) -> None:
+        fused.store(targets[0], [place * self.problem.width + column for column in columns], sums)
+        if targets[1:] and columns[0].low == 0:
             with k.when(scalar(columns[0]) == 0):
-                fused.store(self._scales, [place * 2, place * 2 + 1], scales)
+                fused.store(targets[1], [place * 2, place * 2 + 1], scales)
 
     def _finish(self, fused: Fused, flat: Index) -> None:
         """Bring the splits' sums to one scale, and add them."""
@@ -95,7 +119,8 @@ class Splits:
             fade = where(peak == -math.inf, 0, exp(peak - top.get()))
             parts = fused.load(self._sums, place * problem.width + column), weight
             sums.set([[fma(fade, x, y) for x, y in zip(parts, sums.get()[0], strict=True)]])
-        fused.store(problem.body.outputs[0], [flat], [_normalized(*sums.get()[0])])
+        total, weight = sums.get()[0]
+        self._deliver(fused, row, [column], [total], (top.get(), weight))
 
 
 def _normalized(total: Scalar, weights: Scalar) -> Scalar:

@@ -21,30 +21,40 @@ from polytape._kernel.scalar import Scalar, constant, fma, maximum, scalar, wher
 from polytape._templates.attention import Attention, Splits
 from polytape._templates.candidate import Candidate, Part, ceil_div
 from polytape._templates.fused import Fused
-from polytape._templates.sharing import pooled, shuffled
+from polytape._templates.sharing import by_halves, pooled, shuffled
 
 _QUADS = 4  # The most of a key, or of a value, that a lane takes.
 _ALONE_ELEMENTS = 1 << 17  # Reading so many on one core takes about as long as a second launch.
 
 
-def decoding_candidates(problem: Attention, limits: Limits) -> list[Candidate]:
-    quads = max(problem.depth, problem.width) // 4
+def piece_of(depth: int, width: int, limits: Limits) -> int:
+    """The keys that a workgroup reads at once, where a second step costs little. Else 0."""
+    lanes, threads = _lanes(depth, width, limits), min(_threads(limits), limits.threads)
+    if not lanes or not (limits.overlaps or limits.resident):
+        return 0
+    return threads // lanes * (2 * _QUADS // ceil_div(max(depth, width), 4 * lanes))
+
+
+def _threads(limits: Limits) -> int:
+    """A chain's routines all have the usual number, and 1024 threads leave few registers."""
+    return 512 if limits.overlaps else 256 if limits.resident else 1024
+
+
+def _lanes(depth: int, width: int, limits: Limits) -> int:
+    """How many share a key, or 0 if this template does not take such keys."""
+    quads = max(depth, width) // 4
     lanes = min(1 << max(ceil_div(quads, 2) - 1, 0).bit_length(), limits.subgroup)
-    if (
-        limits.cpu
-        or problem.queries >= 4
-        or problem.dtype != float32
-        or problem.weigh
-        or problem.depth % 4
-        or problem.width % 4
-        or quads > lanes * _QUADS
-    ):
+    return 0 if limits.cpu or depth % 4 or width % 4 or quads > lanes * _QUADS else lanes
+
+
+def decoding_candidates(problem: Attention, limits: Limits) -> list[Candidate]:
+    lanes = _lanes(problem.depth, problem.width, limits)
+    if not lanes or problem.queries >= 4 or problem.dtype != float32 or problem.weigh:
         return []
-    rows, elements = problem.heads * problem.queries, problem.keys * (problem.depth + problem.width)
-    # Where a second step costs little, a workgroup takes what its registers hold and reads early.
-    most = 512 if limits.overlaps else 256 if limits.resident else 1024
-    own = most * 8 * 2 * _QUADS if most < 1024 else _ALONE_ELEMENTS
-    splits = min(ceil_div(elements, own), ceil_div(2 * limits.cores, rows))
+    rows, most = problem.heads * problem.queries, _threads(limits)
+    own = piece_of(problem.depth, problem.width, limits)
+    own = own or _ALONE_ELEMENTS // (problem.depth + problem.width)
+    splits = min(ceil_div(problem.keys, own), ceil_div(2 * limits.cores, rows))
     # Many small workgroups fill the device as well as few large ones, and have less to pool.
     most = min(limits.threads, most if rows * splits <= limits.cores else 256)
     most = min(most, limits.local_bytes // 8 // (problem.width + 4) * limits.subgroup)
@@ -130,14 +140,15 @@ class _Kernel:
                 products = [shuffled(x, operator.add, self.lanes) for x in dots]
                 scores = [score(key, x) for key, x in zip(keys, products, strict=True)]
                 top = functools.reduce(maximum, scores, peak.get())
-                totals = _faded(sums.get()[0], peak.get(), top)
+                sums.set(
+                    [_faded(sums.get()[0], peak.get(), top) if self.steps > 1 else sums.get()[0]]
+                )
                 for found, row in zip(scores, values, strict=True):
-                    # A masked key is left out: its values may be NaN.
-                    weight, seen = exp(found - top), found != nothing
-                    pairs = zip([*row, constant(1, float32)], totals, strict=True)
-                    totals = [where(seen, fma(weight, x, total), total) for x, total in pairs]
+                    weight = exp(found - top)
+                    with k.when(found != nothing):  # A masked key's values may be NaN.
+                        pairs = zip([*row, constant(1, float32)], sums.get()[0], strict=True)
+                        sums.set([[fma(weight, x, total) for x, total in pairs]])
                 peak.set(top)
-                sums.set([totals])
         top = pooled(peak.get(), maximum, self.teams, self.lanes, self.limits.subgroup)
         self._store(fused, workgroup, top, _faded(sums.get()[0], peak.get(), top))
 
@@ -157,8 +168,10 @@ class _Kernel:
         k.barrier()
         for start in range(0, width, self.threads):
             with k.below(k.thread() + start, width) as column:
-                total = _sum([shared.load(column + i * width) for i in range(parts)])
-                weight = _sum([weights.load(i) for i in range(parts)])
+                total = by_halves(
+                    operator.add, [shared.load(column + i * width) for i in range(parts)]
+                )
+                weight = by_halves(operator.add, [weights.load(i) for i in range(parts)])
                 self.result.store(fused, place, [column], [total], (top, weight))
 
 
@@ -166,9 +179,3 @@ def _faded(totals: list[Scalar], peak: Scalar, top: Scalar) -> list[Scalar]:
     """Sums that were weighed against one top score, as against another."""
     fade = where(top == -math.inf, 1, exp(peak - top))
     return [total * fade for total in totals]
-
-
-def _sum(terms: list[Scalar]) -> Scalar:
-    """By halves, so that the additions do not wait for each other."""
-    half = len(terms) // 2
-    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]

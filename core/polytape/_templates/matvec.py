@@ -16,7 +16,6 @@ from polytape._base.dtypes import float32, widened
 from polytape._base.op import Reduction
 from polytape._device import Limits
 from polytape._kernel import control as k
-from polytape._kernel.builder import current
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma, scalar
@@ -163,8 +162,6 @@ class _Kernel:
         fused.prefetch((value, row) for row in finished for value in product.body.outputs)
         # Weights that are few enough to wait in registers can be unpacked ahead as well.
         read = leaves(product.body, every[:1])
-        large = (v for v, _ in read if 16 * product.body.values[v].size >= _size(self.matrix))
-        current().routine.streams += [v for v in large if v in current().routine.accesses]
         if (
             len(every) <= _HELD
             and self.workgroups <= 4 * self.limits.cores

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from polytape._kernel import control as k
 from polytape._kernel.builder import current
@@ -13,6 +12,13 @@ from polytape._kernel.scalar import Scalar
 Combine = Callable[[Scalar, Scalar], Scalar]
 
 _RADIX = 8
+
+
+def by_halves(combine: Combine, terms: Sequence[Scalar]) -> Scalar:
+    """All the terms combined, in an order in which the steps do not wait for each other."""
+    if half := len(terms) // 2:
+        return combine(by_halves(combine, terms[:half]), by_halves(combine, terms[half:]))
+    return terms[0]
 
 
 def shuffled(value: Scalar, combine: Combine, lanes: int, spacing: int = 1) -> Scalar:
@@ -34,5 +40,5 @@ def pooled(value: Scalar, combine: Combine, lanes: int, spacing: int, subgroup: 
         above, below = divmod(k.thread(), spacing * done * radix)
         first = above * (spacing * done * radix) + below % spacing
         peers = [shared.load(first + i * spacing * done) for i in range(radix)]
-        value, done = functools.reduce(combine, peers), done * radix
+        value, done = by_halves(combine, peers), done * radix
     return value

@@ -3,6 +3,7 @@
 from polytape._ops.elementary import tanh
 from polytape._ops.linalg import linear
 from polytape._ops.nn import attention_gradient as _attention_gradient  # noqa: F401
+from polytape._ops.nn import attention_pieces as _attention_pieces  # noqa: F401
 from polytape._ops.nn.activations import (
     elu,
     gelu,

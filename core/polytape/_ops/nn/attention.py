@@ -120,6 +120,10 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     hidden = sample("hidden-values", [(12, 8), (20, 8), (20, 8)], causal=True)
     hidden.operands[1][14], hidden.operands[2][9:] = np.nan, np.nan
     yield op.Sample(hidden.name, hidden.operands, hidden.attrs, 28)
+    shapes = [(1, 4, 1, 128), (1, 2, 512, 128), (1, 2, 512, 128)]
+    pieces = sample("pieces", shapes, np.arange(512) < 200)
+    pieces.operands[2][..., 200:, :] = np.nan
+    yield op.Sample(pieces.name, pieces.operands, pieces.attrs, 328)
     special = sample("special", [(3, 2), (4, 2), (4, 2)], scale=1.0)
     special.operands[0][:] = [[1000, 0], [np.nan, 0], [0, 0]]
     special.operands[1][:] = [[1, 0], [1, 1], [-1, 0], [0, 2]]
@@ -134,7 +138,8 @@ def _reads(q: Spec, key: Spec, *others: Spec) -> tuple[int, ...]:
 @op.template(rule=_rule, reference=_reference, samples=_samples, reads=_reads)
 def attention_(body: Graph, limits: Limits) -> list[k.Candidate]:
     command = body.commands[-1]
-    (query, key, value, *extras), attrs = command.operands, command.attrs
+    query, key, value, *extras = command.operands
+    attrs = {"causal": False, "dropout": 0.0, **command.attrs}
     masks, words = split_extras(extras, attrs["dropout"])
     *batch, queries, width = body.values[command.result].shape
     heads, (keys, depth) = math.prod(batch), body.values[key].shape[-2:]
