@@ -97,7 +97,11 @@ class OverlappingDialect(CudaDialect):
     """From Hopper on, a kernel can start while those before it still run, and wait for them."""
 
     START = 'asm volatile("griddepcontrol.launch_dependents;");'
-    WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+    # The loop never repeats. It is there so that the assembler keeps early work before the wait.
+    WAIT = (
+        'asm volatile("{ .reg .pred p; .reg .u32 z; AGAIN: griddepcontrol.wait; '
+        'mov.u32 z, %nctaid.z; setp.gt.u32 p, z, 1; @p bra.uni AGAIN; }" ::: "memory");'
+    )
 
     def _is_apart(self, slot: Slot) -> bool:
         """A slot that is known never to change may be read at any time, even before the wait."""

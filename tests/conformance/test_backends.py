@@ -29,7 +29,7 @@ QUICK = [
     "/matmul/float16 and not eager and not candidates",  # llvmpipe takes minutes over the tiles.
     "/matmul/float32 and not candidates",  # These have a test of their own.
     "/sum/float32",
-    "/attention/float32",
+    "/attention/float32 and not candidates and not eager",
     "/stockham/complex64",
     "/cumulative_sum/float32",
     "/any/",
@@ -54,13 +54,21 @@ def test_the_backend_conforms(subject, case):
     assert outcome.status == "passed", outcome.message
 
 
-def test_every_matmul_candidate_conforms(subject):
+@pytest.mark.parametrize(
+    ("name", "sampled"),
+    [
+        ("matmul", ["odd", "special", "batched", "row", "deep"]),
+        ("attention", ["causal-grouped", "masked-dropped", "decoding", "special"]),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_every_candidate_conforms(subject, name, sampled):
     """WebGPU gets one sample at a time: llvmpipe takes minutes to build them side by side."""
-    (matmul,) = (op for op in pt.op.registered() if op.name == "matmul")
-    samples = samples_of(matmul, "float32")
+    (op,) = (op for op in pt.op.registered() if op.name == name)
+    samples = [sample for sample in samples_of(op, "float32") if sample.name in sampled]
     apart = subject.device == "webgpu"
     for together in [[sample] for sample in samples] if apart else [samples]:
-        Trial(matmul, together).candidates(subject)
+        Trial(op, together).candidates(subject)
 
 
 def test_the_reference_passes_every_case():

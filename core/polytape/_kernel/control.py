@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -97,6 +99,12 @@ def multiply_fragments(
     targets = tuple(builder.name(total.dtype) for total in totals)
     builder.add(ir.Instruction(targets, f"fragments_{dtype}", terms))
     return [Scalar(target) for target in targets]
+
+
+def compute_now(values: Sequence[Scalar]) -> None:
+    """Have these float32s worked out here. A compiler would put that off until they are used."""
+    word = functools.reduce(operator.xor, (value.bits() for value in values))
+    current().add(ir.Instruction((), "needed", (word.term,)))
 
 
 class Variable:

@@ -20,6 +20,8 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
             case ir.Let(target, op, arguments) if op != "shuffle_xor":
                 targets: tuple[ir.Name, ...] = (target,)
                 ready = waiting.isdisjoint(arguments)
+            case ir.Instruction((), _, arguments):
+                targets, ready = (), waiting.isdisjoint(arguments)
             case ir.Load(targets, int(memory), index):
                 ready = kernel.slots[section.bindings[memory].slot].settled and index not in waiting
             case ir.Assign(target):

@@ -92,6 +92,7 @@ class Dialect(ABC):
         "copy": "{0}",
         "keep": "{0}",  # A float around which arithmetic must not be regrouped.
         "to_bfloat16": "{1}",  # Of a float, and of its bits as other ops have worked them out.
+        "needed": "",
         "cast": "({T}){0}",
         "select": "{0} ? {1} : {2}",
         "index_add": "{0} + {1}",

@@ -1,4 +1,4 @@
-"""Tensor-core ops as inline PTX, which NVIDIA's compilers take in CUDA C and in OpenCL C alike."""
+"""Ops as inline PTX, which NVIDIA's compilers take in CUDA C and in OpenCL C alike."""
 
 from __future__ import annotations
 
@@ -13,4 +13,10 @@ def _multiply(half: str) -> str:
     )
 
 
-OPS = {"fragments_float16": _multiply("f16"), "fragments_bfloat16": _multiply("bf16")}
+OPS = {
+    "fragments_float16": _multiply("f16"),
+    "fragments_bfloat16": _multiply("bf16"),
+    # A use that the assembler cannot remove, and that does nothing.
+    "needed": 'asm volatile("{{ .reg .pred p; setp.eq.u32 p, %0, 1; @p nanosleep.u32 0; }}" '
+    ':: "r"({0}));',
+}

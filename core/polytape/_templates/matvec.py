@@ -163,12 +163,12 @@ class _Kernel:
         # Weights that are few enough to wait in registers can be unpacked ahead as well.
         read = leaves(product.body, every[:1])
         if (
-            len(every) <= _HELD
+            (self.limits.overlaps or self.limits.resident)
+            and len(every) <= _HELD
             and self.workgroups <= 4 * self.limits.cores
             and all(v not in product.body.producers for v, _ in read)
         ):
-            for element in every:
-                fused.at(*element)
+            k.compute_now([fused.at(*element) for element in every])
 
         totals = [constant(0, float32) for _ in rows]
         for run, terms, of_run in zip(runs, self._vector(fused, runs), weights, strict=True):
