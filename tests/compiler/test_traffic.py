@@ -126,3 +126,8 @@ def test_a_factor_with_no_plain_strides_is_stored_once_for_all_readers(backend, 
     inputs = normal(2, 3, 5, 4).astype(np.float16), normal(12, 6).astype(np.float16)
     with open_engine(backend, limits={"tensor_cores": True}):
         assert sum("laid_out" in x for x in parts(checked(layer, *inputs, tolerance=1e-2))) == 1
+
+
+def test_work_beyond_both_axes_of_the_grid_takes_several_launches(backend):
+    with open_engine(backend, limits={"grid": 2, "threads": 4}):
+        assert len(checked(lambda x: x * 2, normal(37)).kernels) > 1

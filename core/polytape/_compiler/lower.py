@@ -107,10 +107,14 @@ def padded(size: int, multiple: int = 16) -> int:
 def _pieces(
     part: Part, specs: Sequence[Spec], limits: Limits, *, any_size: bool
 ) -> list[ir.Routine]:
-    """The part as one routine or, if a tensor is larger than a binding, as several."""
+    """The part as one routine or, if a tensor passes a binding or the work the grid, as several."""
     pieces, pending = list[ir.Routine](), [(0, part.workgroups)]
     while pending:
         first, count = pending.pop()
+        halves = [(first + count // 2, count - count // 2), (first, count // 2)]
+        if limits.grid**2 < count <= limits.grid**2 * _MAX_PIECES // 2:
+            pending += halves
+            continue
         routine = ir.Routine(part.threads, count)
         with Builder(routine, any_size=any_size).active():
             memory = [Memory(value, spec.dtype, spec.size) for value, spec in enumerate(specs)]
@@ -124,7 +128,7 @@ def _pieces(
         if max(sizes, default=0) <= limits.binding_bytes and not folds:
             pieces.append(routine)
         elif count > 1 and len(pieces) < _MAX_PIECES:
-            pending += [(first + count // 2, count - count // 2), (first, count // 2)]
+            pending += halves
         else:
             raise CompileError(
                 f"a workgroup reaches across {max(sizes)} bytes of one tensor, "

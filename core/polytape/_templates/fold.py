@@ -116,7 +116,7 @@ def fold_candidate(name: str, problem: Problem, layout: Layout, limits: Limits) 
         return Candidate(name, (Sweep(problem, layout, limits).part(),))
     first = Sweep(problem, layout, limits)
     finish, scratch = finish_partials(problem, first.splits, limits)
-    return Candidate(f"{name}-split{layout.splits}", (first.part(), finish), scratch)
+    return Candidate(f"{name}-split", (first.part(), finish), scratch)
 
 
 def finish_partials(problem: Problem, splits: int, limits: Limits) -> tuple[Part, tuple[Spec, ...]]:

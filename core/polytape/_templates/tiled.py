@@ -50,7 +50,7 @@ class Tiling:
     def __str__(self) -> str:
         kind = "tiled" if self.team == 1 else "tensor"
         name = f"{kind}-{self.m}x{self.n}x{self.k}-{self.rows}x{self.cols}"
-        return f"{name}-split{self.splits}" if self.splits > 1 else name
+        return f"{name}-split" if self.splits > 1 else name
 
 
 def neighbours(run: Index, width: int, size: int) -> list[tuple[Index, Scalar | None]]:
