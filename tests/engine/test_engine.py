@@ -154,3 +154,11 @@ pt.sort(pt.random.normal(100))
 """
     done = python("-c", code, env={"MESA_SHADER_CACHE_DISABLE": "true"})
     assert (done.returncode, done.stdout) == (0, "None\n"), done.stderr
+
+
+def test_a_pinned_array_needs_whole_sizes_that_fit(engine):
+    with pytest.raises(pt.DTypeError, match="must be integers"):
+        engine.pinned((2.5,))
+    with pytest.raises(pt.OutOfMemoryError, match="no room"):
+        engine.pinned((2**40, 2**20))
+    assert engine.pinned(np.int64(3)).shape == (3,)

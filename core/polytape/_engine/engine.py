@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import logging
+import operator
 import os
 import threading
 import weakref
@@ -16,7 +17,15 @@ import numpy as np
 
 from polytape._base import collector
 from polytape._base.dtypes import Spec, as_dtype, float32
-from polytape._base.errors import ArgumentError, DeviceError, PolytapeError, ShapeError, TapeError
+from polytape._base.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    OutOfMemoryError,
+    PolytapeError,
+    ShapeError,
+    TapeError,
+)
 from polytape._base.lru import Lru
 from polytape._base.op import Attrs, IndexMap, Op
 from polytape._compiler import compile_graph
@@ -145,11 +154,18 @@ class Engine(NamedTensors):
         Without `wait`, a call that is given it may return while the upload still goes on. The
         array must then stay as it is until `synchronize`, or until a result of that call is read.
         """
-        spec = Spec((shape,) if isinstance(shape, int) else tuple(shape), as_dtype(dtype))
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        except TypeError:
+            raise DTypeError(f"pinned: the shape must be integers, not {shape!r}") from None
+        spec = Spec(sizes, as_dtype(dtype))
         if min(spec.shape, default=0) < 0:
             raise ShapeError(f"sizes cannot be negative, and got {spec.shape}")
         with self._guard():
-            data = self._memory.pinned(spec.nbytes)
+            try:
+                data = self._memory.pinned(spec.nbytes)
+            except (MemoryError, OverflowError, ValueError) as error:
+                raise OutOfMemoryError(f"the host has no room for {spec}: {error}") from None
             if not wait:
                 self._unwaited.add(data)
         return data.view(spec.dtype).reshape(spec.shape)

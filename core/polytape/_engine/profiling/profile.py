@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -59,8 +60,8 @@ class Profile(Sequence[KernelTime]):
         """Identical launches share a row, or by "order" each has its own. `limit` bounds rows."""
         if sort not in ("time", "order"):
             raise ArgumentError(f"sort is one of time, order, not {sort!r}")
-        if limit is not None and limit < 0:
-            raise ArgumentError(f"limit cannot be negative, and got {limit}")
+        if limit is not None and not (isinstance(limit, Integral) and limit >= 0):
+            raise ArgumentError(f"limit is None or a count of rows, not {limit!r}")
         if self.ceilings is None:
             return f"{self.device} runs no kernels"
         head = text.summary(self.device, self, self.ceilings, self.replay_seconds)
