@@ -140,12 +140,11 @@ class WebGpuDevice(KernelDevice):
             return list(pool.map(self._compile, sources, layouts))
 
     def _compile(self, source: Source, layouts: tuple[Any, Any]) -> tuple[Any, Any]:
+        group_layout, layout = layouts
         try:
             module = native.shader_module(self._device, source.text)
             stage = {"module": module, "entry_point": "main"}
-            return self._device.create_compute_pipeline(layout=layouts[1], compute=stage), layouts[
-                0
-            ]
+            return self._device.create_compute_pipeline(layout=layout, compute=stage), group_layout
         except wgpu.GPUError as error:
             raise CompileError(f"wgpu refused it: {error}") from None
 

@@ -63,6 +63,11 @@ class Bundle:
     def places(self) -> set[int]:
         return {place for step in self.steps for place in step.reads | step.writes}
 
+    @property
+    def routines(self) -> list[ir.Routine]:
+        """The work of the steps that are no calls of a library."""
+        return [step.work for step in self.steps if isinstance(step.work, ir.Routine)]
+
 
 def bundle(
     steps: Sequence[Step], slabs: Slabs, limits: Limits, alone: Container[Group]
@@ -74,11 +79,11 @@ def bundle(
     for step in steps:
         waits = [*(last_write[p] for p in step.reads), *(last_use[p] for p in step.writes)]
         for position in range(max(*waits, len(bundles) - 1 - _LOOK_BACK, -1) + 1, len(bundles)):
-            together = [*bundles[position].steps, step]
-            if any(member.group in alone for member in together):
+            together = Bundle([*bundles[position].steps, step])
+            if any(member.group in alone for member in together.steps):
                 continue
             if (shared := _shared_places(together, slabs, limits)) is not None:
-                bundles[position] = Bundle(together, shared)
+                bundles[position] = Bundle(together.steps, shared)
                 break
         else:
             position = len(bundles)
@@ -91,21 +96,21 @@ def bundle(
 
 def spare_bindings(launch: Bundle, slabs: Slabs, limits: Limits) -> Bundle:
     """The launch with small places reached through slabs, if that saves several dear bindings."""
-    routines = [step.work for step in launch.steps if isinstance(step.work, ir.Routine)]
+    routines = launch.routines
     scalars = sum(len(routine.arguments) for routine in routines) + len(launch.places)
     if launch.shared or not (limits.dear_bindings and routines and scalars < limits.scalars):
         return launch
     return replace(launch, shared=slabs.share(launch.places, len(launch.places) - 2) or set())
 
 
-def _shared_places(steps: list[Step], slabs: Slabs, limits: Limits) -> set[int] | None:
+def _shared_places(launch: Bundle, slabs: Slabs, limits: Limits) -> set[int] | None:
     """None if these steps cannot be one kernel."""
-    routines = [step.work for step in steps if isinstance(step.work, ir.Routine)]
+    steps, routines = launch.steps, launch.routines
     if len(routines) != len(steps) or len(steps) > _MAX_STEPS:
         return None
     # A kernel gets the registers of its hungriest routine, which would slow a large one down.
     small = all(routine.workgroups <= 4 * limits.cores for routine in routines)
-    places = {place for step in steps for place in step.reads | step.writes}
+    places = launch.places
     scalars = sum(len(routine.arguments) for routine in routines)
     if (
         not (small or all(step.pointwise for step in steps))

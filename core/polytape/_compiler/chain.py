@@ -20,6 +20,8 @@ _TURNS = 3  # A workgroup may do the work of so many, if that has no loops.
 def chain(
     bundles: list[Bundle], slabs: Slabs, limits: Limits, alone: Container[Group]
 ) -> list[Bundle]:
+    if not crew(limits):
+        return bundles
     chained: list[Bundle] = []
     is_open = False
     for launch in bundles:
@@ -37,12 +39,8 @@ def crew(limits: Limits) -> int:
     return min(limits.resident, limits.cores, limits.grid)
 
 
-def _routines(launch: Bundle) -> list[ir.Routine]:
-    return [step.work for step in launch.steps if isinstance(step.work, ir.Routine)]
-
-
 def _is_short(launch: Bundle, slabs: Slabs, limits: Limits, alone: Container[Group]) -> bool:
-    routines = _routines(launch)
+    routines = launch.routines
     turns = 1 if any(routine.iterations for routine in routines) else _TURNS
     return (
         len(routines) == len(launch.steps)
@@ -54,7 +52,7 @@ def _is_short(launch: Bundle, slabs: Slabs, limits: Limits, alone: Container[Gro
 
 
 def _fits(first: Bundle, second: Bundle, limits: Limits) -> bool:
-    routines, places = _routines(first) + _routines(second), first.places | second.places
+    routines, places = first.routines + second.routines, first.places | second.places
     return (
         len(routines) <= _MAX_STEPS
         and len({routine.threads for routine in routines}) == 1

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from polytape._base.errors import CompileError
 from polytape._base.op import Contraction, Elementwise, Gather, Template
 from polytape._compiler.clusters import Usage, is_elementwise
+from polytape._compiler.materialize import is_patch
 from polytape._kernel import ir
 from polytape._kernel.builder import Builder
 from polytape._kernel.control import Variable
@@ -59,8 +60,7 @@ def demand(usage: Usage, commands: Sequence[Command], stored: Iterable[int]) -> 
 
 def must_be_stored(usage: Usage, value: int, user: Command) -> bool:
     """Whether the user takes the value's memory over."""
-    patch = isinstance(user.op.lowering, Template) and user.op.lowering.patch
-    return patch and usage.base(user.operands[0]) == value
+    return is_patch(user) and usage.base(user.operands[0]) == value
 
 
 def is_layout(command: Command) -> bool:

@@ -11,7 +11,7 @@ from polytape._base.dtypes import Spec
 from polytape._base.errors import PluginError
 from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op
 from polytape._compiler.target import Target
-from polytape._tape.graph import Graph, GraphBuilder
+from polytape._tape.graph import Graph, single
 from polytape._tape.origin import Origin
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor
@@ -46,7 +46,7 @@ class _Expander(Recorder):
         if rewrite and (better := rewrite(self._limits, *tensors, **attrs)) is not None:
             return [better._data]
         if not isinstance(op.lowering, Decomposition) or (
-            op.lowering.offered and self._offers(_alone(op, tensors, attrs))
+            op.lowering.offered and self._offers(single(op, [x.spec for x in tensors], attrs))
         ):
             return super()._apply(op, tensors, attrs, specs)
         found = op.lowering.function(*(x.detach() for x in tensors), **attrs)
@@ -59,12 +59,6 @@ class _Expander(Recorder):
         if self.captured:
             raise PluginError(f"{op.name}: its decomposition uses a tensor that is no operand")
         return [result._data for result in results]
-
-
-def _alone(op: Op, tensors: Sequence[Tensor], attrs: Attrs) -> Graph:
-    builder = GraphBuilder()
-    inputs = [builder.value(x.spec) for x in tensors]
-    return builder.finish(inputs, builder.command(op, inputs, attrs), {})
 
 
 def decompose(graph: Graph, target: Target) -> Graph:

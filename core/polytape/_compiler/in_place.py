@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from polytape._base.dtypes import Spec
-from polytape._base.op import Reduction, Template
+from polytape._base.op import Reduction
 from polytape._base.registry import registry
 from polytape._compiler.clusters import any_position
 from polytape._compiler.groups import Group
 from polytape._compiler.hoist import lasting
-from polytape._tape.graph import Graph, GraphBuilder
+from polytape._compiler.materialize import is_patch
+from polytape._tape.graph import Graph, single
 from polytape._templates.fused import anchors, leaves
 from polytape._templates.reduce import Space
 
@@ -59,7 +60,7 @@ def _alike(graph: Graph, one: int, other: int) -> bool:
 def _patched(group: Group) -> int | None:
     """The input that the group's kernels expect to find in their result's place."""
     command = group.body.commands[-1]
-    if isinstance(command.op.lowering, Template) and command.op.lowering.patch:
+    if is_patch(command):
         return group.inputs[command.operands[0]]
     return None
 
@@ -92,6 +93,4 @@ def _read_in_step(group: Group) -> list[int]:
 
 
 def _copy(spec: Spec) -> Graph:
-    builder = GraphBuilder()
-    source = builder.value(spec)
-    return builder.finish([source], builder.command(registry["copy"], [source], {}), {})
+    return single(registry["copy"], [spec], {})

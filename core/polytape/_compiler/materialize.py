@@ -21,6 +21,10 @@ def takes_fused(command: Command) -> bool:
     return isinstance(lowering, Template) and bool(lowering.reads) and not command.op.effects
 
 
+def is_patch(command: Command) -> bool:
+    return isinstance(command.op.lowering, Template) and command.op.lowering.patch
+
+
 def materialize(graph: Graph) -> Graph:
     """Make each result a different computed value, and store the operands of ops' own kernels.
 
@@ -55,7 +59,7 @@ def materialize(graph: Graph) -> Graph:
         if isinstance(command.op.lowering, Template) and not takes_fused(command):
             operands = tuple(map(stored, command.operands))
             command = replace(command, operands=operands)
-        elif isinstance(command.op.lowering, Template) and command.op.lowering.patch:
+        elif is_patch(command):
             operands = (stored(command.operands[0]), *command.operands[1:])
             command = replace(command, operands=operands)
         commands.append(command)

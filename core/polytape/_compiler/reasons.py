@@ -14,8 +14,9 @@ from polytape._compiler.clusters import MAX_COMMANDS
 from polytape._compiler.cost import is_layout
 from polytape._compiler.groups import Group
 from polytape._compiler.lower import Step
+from polytape._compiler.materialize import is_patch
 from polytape._compiler.schedule import Schedule
-from polytape._compiler.work import is_patch, values_of
+from polytape._compiler.work import values_of
 from polytape._device import Limits
 from polytape._tape.graph import Command, Graph
 from polytape._templates.candidate import Call

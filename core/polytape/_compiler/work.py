@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from polytape._base.dtypes import DType, Spec
-from polytape._base.op import Contraction, Gather, Template
+from polytape._base.op import Contraction, Gather
 from polytape._compiler.lower import Step
+from polytape._compiler.materialize import is_patch
 from polytape._kernel import ir
-from polytape._tape.graph import Command, Graph
+from polytape._tape.graph import Graph
 from polytape._templates.candidate import Call
 from polytape._templates.fused import is_pointwise
 
@@ -35,10 +36,6 @@ def values_of(step: Step) -> tuple[list[int], list[int]]:
         return list(dict.fromkeys(step.work.reads)), list(step.work.writes)
     accesses = step.work.accesses.items()
     return [v for v, x in accesses if x.reads], [v for v, x in accesses if x.writes]
-
-
-def is_patch(command: Command) -> bool:
-    return isinstance(command.op.lowering, Template) and command.op.lowering.patch
 
 
 def work_of(steps: Sequence[Step], specs: Sequence[Spec]) -> list[Work]:

@@ -42,7 +42,7 @@ from polytape._engine.program import Program
 from polytape._engine.runner import Runner
 from polytape._engine.storage import Storage, prepare_to_write, storage_of
 from polytape._engine.uploads import Unwaited
-from polytape._tape.graph import Graph, GraphBuilder
+from polytape._tape.graph import Graph, single
 from polytape._tape.interpreter import interpret
 from polytape._tape.tape import Tape
 from polytape._tape.verify import verify
@@ -270,9 +270,7 @@ class Engine(NamedTensors):
         with self._guard():
             known = self._eager.get(key)
             if known is None:
-                builder = GraphBuilder()
-                inputs = [builder.value(spec) for spec in types]
-                graph = builder.finish(inputs, builder.command(op, inputs, attrs, specs), {})
+                graph = single(op, types, attrs, specs)
                 known = self._eager.put(key, (self._runner(graph, 0, "off", eager=True), specs))
             return known[0].launch(operands, ())
 

@@ -101,6 +101,15 @@ class GraphBuilder:
         )
 
 
+def single(
+    op: Op, operands: Sequence[Spec], attrs: Attrs, results: Sequence[Spec] | None = None
+) -> Graph:
+    """The graph of one command, whose operands are its inputs."""
+    builder = GraphBuilder()
+    inputs = [builder.value(spec) for spec in operands]
+    return builder.finish(inputs, builder.command(op, inputs, attrs, results), {})
+
+
 def needed(graph: Graph, *, effects: bool = True) -> list[Command]:
     """The commands that the graph's results, and unless told otherwise its effects, rest on."""
     live, kept = set(graph.results), []

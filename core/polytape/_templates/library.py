@@ -117,15 +117,20 @@ def _is_view(command: Command) -> bool:
     return isinstance(command.op.lowering, IndexMap)
 
 
+def viewed_input(body: Graph, element: tuple[int, Index]) -> tuple[int, Index] | None:
+    """The element of an input that this one is a view of. None if it has to be computed."""
+    found = leaves(body, [element], _is_view)
+    return found[0] if found and found[0][0] in body.inputs else None
+
+
 def _strided(factor: Factor, *, stored: bool) -> tuple[int, Strides] | None:
     """The tensor that holds a factor and its strides there, if a library can read it so."""
-    body, symbols = factor.body, factor.symbols()
-    found = [factor.element(*symbols)]
-    if not stored:
-        found = leaves(body, found, _is_view)
-        if not found or found[0][0] not in body.inputs:
-            return None
-    value, flat = found[0]
+    symbols = factor.symbols()
+    element = factor.element(*symbols)
+    found = element if stored else viewed_input(factor.body, element)
+    if found is None:
+        return None
+    value, flat = found
     batch, outer, inner = (flat.stride(symbol) for symbol in symbols)
     if flat != symbols[0] * batch + symbols[1] * outer + symbols[2] * inner:
         return None

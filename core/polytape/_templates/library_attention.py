@@ -6,12 +6,11 @@ import math
 from dataclasses import dataclass
 
 from polytape._base.dtypes import DType
-from polytape._base.op import IndexMap
 from polytape._device import Limits
 from polytape._kernel.index import Digit, Index, Symbol, flatten, unflatten
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Part
-from polytape._templates.fused import leaves
+from polytape._templates.library import viewed_input
 from polytape._templates.map import map_part
 
 _OPERANDS = {
@@ -83,12 +82,11 @@ def _rows(body: Graph, value: int, batch: list[int], *, stored: bool) -> Rows | 
     index = [*unflatten(head, batch), row, column]
     if len(shape) > 2 and shape[-3] > 1:
         index[-3] //= batch[-1] // shape[-3]  # Several heads may share keys and values.
-    found = [(value, flatten(index[len(index) - len(shape) :], shape))]
-    if not stored:
-        found = leaves(body, found, lambda command: isinstance(command.op.lowering, IndexMap))
-        if not found or found[0][0] not in body.inputs:
-            return None
-    value, flat = found[0]
+    element = value, flatten(index[len(index) - len(shape) :], shape)
+    found = element if stored else viewed_input(body, element)
+    if found is None:
+        return None
+    value, flat = found
     stride = flat.stride(row)
     start = flat - row * stride - column
     text = _in_c(start)

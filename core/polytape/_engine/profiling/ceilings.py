@@ -14,7 +14,7 @@ from polytape._compiler.target import Options
 from polytape._compiler.timing import fill, measure
 from polytape._engine.runner import Runner
 from polytape._engine.storage import Storage
-from polytape._tape.graph import GraphBuilder
+from polytape._tape.graph import single
 from polytape._tensor.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -82,10 +82,8 @@ def _product_rate(engine: Engine, dtype: str) -> float | None:
 
 def _seconds(engine: Engine, op: str, specs: Sequence[Spec], attrs: dict[str, Any]) -> float | None:
     """The time of one op. A GPU's is tuned, whatever the engine's setting."""
-    builder, target = GraphBuilder(), engine._target
+    graph, target = single(registry[op], specs, attrs), engine._target
     assert target is not None
-    inputs = [builder.value(spec) for spec in specs]
-    graph = builder.finish(inputs, builder.command(registry[op], inputs, attrs), {})
     tuned = op == "matmul" and engine.device.kind in ("discrete", "integrated")
     try:
         schedule = compile_graph(graph, 0, target, Options("quick" if tuned else "off", True))
