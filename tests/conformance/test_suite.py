@@ -50,8 +50,7 @@ def test_a_planted_fault_fails_and_the_printed_command_repeats_it(conform, fault
     assert done.returncode == 1 and f"FAILED {case}: " in done.stdout, done.stdout + done.stderr
     assert words in done.stdout
     command = done.stdout.split("repeat it with: polytape ")[1].splitlines()[0]
-    if fault in list(FAULTS)[::4]:  # Each run builds its kernels anew.
-        assert f"FAILED {case}: " in conform(*shlex.split(command)).stdout
+    assert f"FAILED {case}: " in conform(*shlex.split(command)).stdout
 
 
 def test_those_cases_pass_without_the_faults(conform):
