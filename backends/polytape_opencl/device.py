@@ -15,6 +15,7 @@ import pyopencl as cl
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Limits, Replay, Source, Window
+from polytape_opencl import chains
 from polytape_opencl.dialect import NvidiaDialect, OpenClDialect
 from polytape_opencl.launches import enqueuer
 
@@ -74,8 +75,8 @@ class OpenClDevice(KernelDevice):
         with _errors():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
-            self._meeting = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 4)
-            cl.enqueue_copy(self._queue, self._meeting, np.zeros(1, np.uint32))
+            self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, chains.BYTES)
+            cl.enqueue_copy(self._queue, self._counters, np.zeros(chains.BYTES, np.uint8))
         nvidia = "cl_nv_device_attribute_query" in device.extensions
         generation = device.compute_capability_major_nv if nvidia else 0
         self.dialect = NvidiaDialect if generation >= 7 else OpenClDialect
@@ -92,7 +93,7 @@ class OpenClDevice(KernelDevice):
             subgroup=32 if generation >= 7 else 1,
             tensor_cores=generation >= 8,
             cores=device.max_compute_units,
-            resident=device.max_compute_units if generation >= 7 else 0,
+            chain=chains.LENGTH if generation >= 7 else 0,
             cpu=info.kind == "software",
             # PoCL 3.1 corrupts memory when the branches of a kernel have barriers of their own.
             branch_barriers="Portable Computing Language" not in info.driver,
@@ -189,7 +190,7 @@ class OpenClDevice(KernelDevice):
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         with _errors():
-            enqueue = enqueuer(self._queue, launches, self._meeting)
+            enqueue = enqueuer(self._queue, launches, self._counters)
 
         def replay() -> None:
             try:

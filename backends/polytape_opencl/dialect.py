@@ -8,29 +8,13 @@ from typing import ClassVar
 import numpy as np
 
 from polytape.plugin import Dialect
+from polytape_opencl import chains
 
 # These conversions need no extension. Many kernels are built as one text, hence the guard.
 _HALVES = """#ifndef HALVES
 #define HALVES
 uint to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
 float from_half(ushort bits) { return vload_half(0, (half*)&bits); }
-#endif
-"""
-# The word through which a chain's workgroups meet. Their arrivals add up to its top bit.
-MEETING = "__global uint* meeting"
-_FULL_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
-_MEET = """#ifndef MEET
-#define MEET
-inline uint arrive_at(ulong meeting) {
-  uint before, share = get_group_id(0) ? 1u : 0x80000001u - (uint)get_num_groups(0);
-  asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;"
-    : "=r"(before) : "l"(meeting), "r"(share) : "memory");
-  return before;
-}
-inline void wait_at(ulong meeting, uint before) {
-  for (uint now = before; (now ^ before) >> 31 == 0;)
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(meeting) : "memory");
-}
 #endif
 """
 _SHUFFLE = """#ifndef SHUFFLE
@@ -95,8 +79,7 @@ class OpenClDialect(Dialect):
             )
         parameters = [f"__global char* buffer{i}" for i in range(len(kernel.slots))]
         if kernel.starts:
-            parameters.append(MEETING)
-            head.append("uint ticket = 0;")
+            parameters.append(chains.PARAMETER)
         parameters.append(f"const struct {name}_given given")
         fields = (
             f"ulong offsets[{len(kernel.slots)}]; int scalars[{(kernel.scalars + 2) // 2 * 2}];"
@@ -106,7 +89,11 @@ class OpenClDialect(Dialect):
             head.append(f"__local {element} {self.local_name(local)}[{length}];")
         second_axis = " + get_group_id(1) * get_num_groups(0)" * (kernel.extent is not None)
         head.append("const int thread_id = get_local_id(0);")
-        head.append(f"const int launch_id = get_group_id(0){second_axis};")
+        head.append(
+            chains.START
+            if kernel.starts
+            else f"const int launch_id = get_group_id(0){second_axis};"
+        )
         lines = [
             f"struct {name}_given {{ {fields} }};",
             f"__kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))",
@@ -132,12 +119,9 @@ class NvidiaDialect(OpenClDialect):
     HELPERS: ClassVar[Mapping[str, str]] = {
         **OpenClDialect.HELPERS,
         "shuffle_xor(": _SHUFFLE,
-        "arrive_at(": _MEET,
+        "take_ticket(": chains.HELPERS,
     }
-    MEET = (
-        f"{_FULL_BARRIER} if (thread_id == 0) ticket = arrive_at((ulong)meeting);",
-        f"if (thread_id == 0) wait_at((ulong)meeting, ticket); {_FULL_BARRIER}",
-    )
+    CHAIN = chains.STATEMENTS
     OPS: ClassVar[Mapping[str, str | None]] = {
         **OpenClDialect.OPS,
         **Dialect.PTX,

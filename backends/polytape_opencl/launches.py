@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from polytape import DeviceError
 from polytape.plugin import Launch
-from polytape_opencl.dialect import MEETING
+from polytape_opencl import chains
 
 _Sizes = ctypes.c_size_t * 2
 
@@ -29,9 +29,9 @@ def _direct() -> Any:
         return None
 
 
-def enqueuer(queue: Any, launches: Sequence[Launch], meeting: Any) -> Callable[[], None]:
+def enqueuer(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
     """A function that queues the launches in order."""
-    calls, enqueue = [_call(launch, meeting) for launch in launches], _direct()
+    calls, enqueue = [_call(launch, counters) for launch in launches], _direct()
 
     def through_pyopencl() -> None:
         for call in calls:
@@ -54,14 +54,14 @@ def enqueuer(queue: Any, launches: Sequence[Launch], meeting: Any) -> Callable[[
     return directly
 
 
-def _call(launch: Launch, meeting: Any) -> tuple[Any, tuple[int, int], tuple[int, int]]:
+def _call(launch: Launch, counters: Any) -> tuple[Any, tuple[int, int], tuple[int, int]]:
     """A kernel object of the launch's own, with its global and local sizes."""
     (program, source), windows, scalars, (across, down) = launch
     kernel = cl.Kernel(program, source.name)
     offsets = np.array([window.offset for window in windows], np.uint64)
     numbers = np.array([*scalars, *[0] * (2 - len(scalars) % 2)], np.int32)
     given = offsets.tobytes() + numbers.tobytes()
-    buffers = [window.buffer for window in windows] + [meeting] * (MEETING in source.text)
+    buffers = [window.buffer for window in windows] + [counters] * (chains.PARAMETER in source.text)
     for position, argument in enumerate([*buffers, given]):
         kernel.set_arg(position, argument)
     return kernel, (across * source.threads, down), (source.threads, 1)

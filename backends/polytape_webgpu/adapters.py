@@ -12,6 +12,7 @@ import wgpu
 
 from polytape import DeviceError
 from polytape.plugin import DeviceInfo, Limits
+from polytape_webgpu import chains
 
 _KINDS: dict[str, Any] = {"DiscreteGPU": "discrete", "CPU": "software"}
 _FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64", "complex128")}
@@ -53,7 +54,9 @@ def list_devices() -> list[DeviceInfo]:
 
 def features(adapter: Any) -> list[str]:
     """The optional features that kernels use, as far as the adapter has them."""
-    found = {name for name in (*_FEATURE_DTYPES, "subgroup") if name in adapter.features}
+    found = {
+        name for name in (*_FEATURE_DTYPES, "subgroup", chains.FEATURE) if name in adapter.features
+    }
     if "shader-int64" not in found:
         found.discard("shader-f64")  # A float64 is tested for NaN by its bits.
     return sorted(found)
@@ -63,16 +66,22 @@ def is_nvidia(adapter: Any) -> bool:
     return bool(adapter.info["vendor_id"] == 0x10DE)
 
 
+def is_vulkan(adapter: Any) -> bool:
+    return bool(adapter.info["backend_type"] == "Vulkan")
+
+
 def limits(adapter: Any, info: DeviceInfo) -> Limits:
     own, present = adapter.limits, features(adapter)
     lacking = {name for f, names in _FEATURE_DTYPES.items() if f not in present for name in names}
     # WebGPU does not tell, and the tuner makes up for a wrong guess.
     cores = {"software": os.cpu_count() or 1, "discrete": 96}.get(info.kind, 16)
+    # A workgroup that has started must go on while others wait for it, which not every GPU ensures.
+    chained = is_nvidia(adapter) and is_vulkan(adapter) and chains.FEATURE in present
     return Limits(
         threads=min(
             own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]
         ),
-        local_bytes=own["max-compute-workgroup-storage-size"],
+        local_bytes=own["max-compute-workgroup-storage-size"] - chains.LOCAL_BYTES * chained,
         grid=own["max-compute-workgroups-per-dimension"],
         # Metal counts the uniform with the scalars among its buffers.
         bindings=max(min(own["max-storage-buffers-per-shader-stage"] - 1, 128), 8),
@@ -84,6 +93,7 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
         # The width of a subgroup can differ by kernel; 4 is the least that WebGPU allows.
         subgroup=(32 if is_nvidia(adapter) else 4) if "subgroup" in present else 1,
         cores=cores,
+        chain=chains.LENGTH * chained,
         cpu=info.kind == "software",
         dtypes=Limits.dtypes - lacking,
     )

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
-from polytape_webgpu import adapters, native, pinned
+from polytape_webgpu import adapters, chains, native, pinned
 from polytape_webgpu.batching import Batcher
 from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
 
@@ -39,12 +39,22 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "MAPPABLE_PRIMARY_BUFFERS" not in record.getMessage()
 
 
+def _is_chain(source: Source) -> bool:
+    return chains.VARIABLE in source.text
+
+
+class _Kernel(NamedTuple):
+    pipeline: Any
+    group_layout: Any
+    is_chain: bool
+
+
 class WebGpuDevice(KernelDevice):
     def __init__(self, info: DeviceInfo) -> None:
         adapter = adapters.adapters()[info.index]
         self.limits = adapters.limits(adapter, info)
         self.dialect = NvidiaDialect if adapters.is_nvidia(adapter) else WgslDialect
-        pins = pinned.FEATURE in adapter.features and adapter.info["backend_type"] == "Vulkan"
+        pins = pinned.FEATURE in adapter.features and adapters.is_vulkan(adapter)
         features = adapters.features(adapter) + [pinned.FEATURE] * pins
         logging.getLogger("wgpu").addFilter(_is_news)
         try:
@@ -55,6 +65,7 @@ class WebGpuDevice(KernelDevice):
             raise DeviceError(f"{info} does not open: {error}") from None
         self._layouts: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._staging: Any = None
+        self._counters = Window(self.allocate(chains.BYTES), 0, chains.BYTES)
         self._batcher = Batcher(self._device)
         self._pinned = pinned.Pinned(self._device) if pins else None
 
@@ -134,17 +145,18 @@ class WebGpuDevice(KernelDevice):
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
         """wgpu gives no machine code to keep, so the disk cache is left to the driver's own."""
-        layouts = [self._layout(source.slots, source.scalars > 0) for source in sources]
+        layouts = [self._layout(s.slots + _is_chain(s), s.scalars > 0) for s in sources]
         # A GPU's driver compiles on the calling thread, and a software one when it runs.
         with ThreadPoolExecutor(1 if self.limits.cpu else os.cpu_count()) as pool:
             return list(pool.map(self._compile, sources, layouts))
 
-    def _compile(self, source: Source, layouts: tuple[Any, Any]) -> tuple[Any, Any]:
+    def _compile(self, source: Source, layouts: tuple[Any, Any]) -> _Kernel:
         group_layout, layout = layouts
         try:
             module = native.shader_module(self._device, source.text)
             stage = {"module": module, "entry_point": "main"}
-            return self._device.create_compute_pipeline(layout=layout, compute=stage), group_layout
+            pipeline = self._device.create_compute_pipeline(layout=layout, compute=stage)
+            return _Kernel(pipeline, group_layout, _is_chain(source))
         except wgpu.GPUError as error:
             raise CompileError(f"wgpu refused it: {error}") from None
 
@@ -167,7 +179,7 @@ class WebGpuDevice(KernelDevice):
             bound = {key: self._bind(launch) for key, launch in groups.items()}
         encode = partial(
             native.encode_pass,
-            [(launch.kernel[0], bound[id(launch)], launch.grid) for launch in launches],
+            [(launch.kernel.pipeline, bound[id(launch)], launch.grid) for launch in launches],
         )
 
         def replay() -> None:
@@ -177,10 +189,10 @@ class WebGpuDevice(KernelDevice):
         return replay
 
     def _bind(self, launch: Launch) -> Any:
-        windows = list(launch.windows)
+        windows = [*launch.windows, *[self._counters] * launch.kernel.is_chain]
         if launch.scalars:
             data = np.array([*launch.scalars, *[0] * (-len(launch.scalars) % 4)], np.int32)
             buffer = self._device.create_buffer_with_data(data=data, usage=_USAGE.UNIFORM)
             windows.append(Window(buffer, 0, data.nbytes))
         entries = [{"binding": i, "resource": w._asdict()} for i, w in enumerate(windows)]
-        return self._device.create_bind_group(layout=launch.kernel[1], entries=entries)
+        return self._device.create_bind_group(layout=launch.kernel.group_layout, entries=entries)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from polytape.plugin import Dialect, Let, Local, Name, Slot
-from polytape_webgpu import packing
+from polytape_webgpu import chains, packing
 from polytape_webgpu.prelude import prelude_for
 
 _UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
@@ -43,6 +43,7 @@ class WgslDialect(Dialect):
     }
     VECTOR_TYPE = "vec4<{}>"
     BARRIER = "workgroupBarrier();"
+    CHAIN = chains.STATEMENTS
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         "cast": "{T}({0})",
@@ -54,6 +55,7 @@ class WgslDialect(Dialect):
         "shift_right": "{0} >> u32({1})",
         "shuffle_xor": "subgroupShuffleXor({0}, u32({1}))",
         "abs": "abs({0})",
+        "needed": "needed({0});",
         "divide:f": "divide_{S}({0}, {1})",
         # A driver may assume that there is no NaN, so it is told by its bits.
         "isnan": "isnan_{S}({0})",
@@ -78,22 +80,26 @@ class WgslDialect(Dialect):
     }
 
     def frame(self, name: str, body: list[str]) -> str:
-        kernel, head = self.kernel, []
+        kernel, bound = self.kernel, []
         for i, slot in enumerate(kernel.slots):
-            element = self._element_type(slot)
-            head.append(
-                f"@group(0) @binding({i}) var<storage, read_write> slot{i}: array<{element}>;"
-            )
+            variable = f"var<storage, read_write> slot{i}: array<{self._element_type(slot)}>;"
+            bound.append("@coherent " * bool(kernel.starts and slot.writes) + variable)
+        bound += [chains.VARIABLE] * bool(kernel.starts)
         if kernel.scalars:
-            scalars = f"array<vec4<i32>, {(kernel.scalars + 3) // 4}>"
-            head.append(f"@group(0) @binding({len(kernel.slots)}) var<uniform> scalars: {scalars};")
+            bound.append(f"var<uniform> scalars: array<vec4<i32>, {(kernel.scalars + 3) // 4}>;")
+        head = [f"@group(0) @binding({i}) {variable}" for i, variable in enumerate(bound)]
         for local, length in kernel.locals.items():
             # NVIDIA's driver loses bools in workgroup memory.
             element = self.type(
                 np.dtype(np.uint32) if local.dtype == bool else local.dtype, local.width
             )
             head.append(f"var<workgroup> {self.local_name(local)}: array<{element}, {length}>;")
-        second_axis = " + group.y * grid.x" * (kernel.extent is not None)
+        position = "group.x" + " + group.y * grid.x" * (kernel.extent is not None)
+        if kernel.starts:
+            head.append(chains.HELPERS)
+            position = "take_ticket(thread)"
+        elif any("needed(" in line for line in body):
+            head.append("fn needed(word: u32) {}")
         lines = [
             f"// {name}",
             *head,
@@ -105,7 +111,7 @@ class WgslDialect(Dialect):
             "@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) grid: vec3u) {",
             "  opaque = group.z;",
             "  let thread_id = i32(thread);",
-            f"  let launch_id = i32(group.x{second_axis});",
+            f"  let launch_id = i32({position});",
             *body,
             "}\n",
         ]

@@ -28,7 +28,8 @@ def read(array: str, slot: Slot, index: str, width: int) -> str:
         words, above, unsigned, signed = word(at), f"({32 - bits}u - {shift})", "u32", "i32"
     else:
         lanes = [divmod(lane * bits, 32) for lane in range(4)]
-        words = f"vec4u({', '.join(word(f'{index} * {size} + {at}') for at, _ in lanes)})"
+        pair = ", ".join(word(f"{index} * {size} + {at}") for at in range(size))
+        words = f"vec2u({pair}).xxyy" if size == 2 else f"vec4u({pair})"
         words = f"{array}[{index}].xxyy" if _in_pairs(slot) else words
         above = f"vec4u({', '.join(f'{32 - bits - shift}u' for _, shift in lanes)})"
         unsigned, signed = "vec4u", "vec4i"

@@ -52,7 +52,7 @@ class Limits:
     subgroup: int = 1  # neighbouring threads that can shuffle values
     tensor_cores: bool = False  # whether a subgroup multiplies halves as NVIDIA's `mma.sync` does
     cores: int = 32  # workgroups that run at once without sharing a processor
-    resident: int = 0  # workgroups that surely run at once, where the dialect lets them `MEET`
+    chain: int = 0  # short routines that can wait for each other inside one launch
     overlaps: bool = False  # whether a launch starts while the one before it ends
     cpu: bool = False  # whether barriers are dear and threads few
     branch_barriers: bool = True  # whether workgroups of one kernel can take different barriers

@@ -15,7 +15,7 @@ from polytape._device import (
 from polytape._engine.hooks import API_VERSION, hookimpl
 from polytape._engine.procedure import Procedure
 from polytape._kernel.ir import Kernel, Let, Local, Name, Slot
-from polytape._kernel.printer import Dialect, Source
+from polytape._kernel.printer import Chaining, Dialect, Source
 from polytape._tape.graph import Command, Graph, GraphBuilder
 from polytape._tape.interpreter import interpret
 from polytape._templates.candidate import Call, Candidate
@@ -29,6 +29,7 @@ __all__ = [
     "Cache",
     "Call",
     "Candidate",
+    "Chaining",
     "Command",
     "DeviceInfo",
     "Dialect",

@@ -99,23 +99,6 @@ def test_small_tensors_share_bindings_where_those_are_dear(backend):
     assert losses[0] == losses[1] and slots[1] < slots[0]
 
 
-def test_a_chain_of_short_launches_is_one_kernel(backend):
-    """With a crew of one, a workgroup's own barrier is a meeting of all."""
-
-    def meeting(device):
-        device.dialect = type("Meeting", (device.dialect,), {"MEET": ("", wait)})
-        return device
-
-    wait, losses, counts = "storageBarrier(); workgroupBarrier();", [], []
-    for resident in (0, 1):
-        limits = {"cpu": False, "cores": 4, "resident": resident}
-        with open_engine(backend, limits=limits, wrap=meeting):
-            step, batch = pt.jit(trainer(6, 20, 3)[2]), (normal(9, 6), np.arange(9) % 3)
-            losses.append([step(*batch).item() for _ in range(3)])
-            counts.append(len(step.program(*batch).kernels))
-    assert losses[0] == losses[1] and counts[1] < counts[0]
-
-
 def test_a_factor_with_no_plain_strides_is_stored_once_for_all_readers(backend, monkeypatch):
     def layer(q, weight):
         heads = F.scaled_dot_product_attention(q, q, q)

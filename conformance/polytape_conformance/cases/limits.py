@@ -90,6 +90,32 @@ def small_state_shares_bindings(subject: Subject) -> None:
 
 
 @CASES
+def short_launches_wait_for_each_other(subject: Subject) -> None:
+    """Each sum reads what every workgroup wrote before it, and one stale element changes all."""
+
+    def step(x: pt.Tensor) -> None:
+        y = x
+        for axis in (0, 1) * 6:
+            sums = (y.astype(pt.int32).sum(axis, keepdims=True) % 101).astype(x.dtype)
+            y = (y * 3 + sums) % 101
+        x.assign(y)
+
+    def stepped(engine: pt.Engine, start: np.ndarray) -> np.ndarray:
+        with engine.activate():
+            state = pt.asarray(start)
+            replay = pt.jit(lambda: step(state))
+            for _ in range(200):
+                replay()
+            return state.numpy()
+
+    for dtype in (np.int32, np.float16):
+        start = np.random.default_rng(0).integers(101, size=(96, 130)).astype(dtype)
+        found = stepped(subject.engine(), start)
+        expected = stepped(subject.engine("reference"), start)
+        compare(f"the {start.dtype} state", found.astype(np.int32), expected.astype(np.int32))
+
+
+@CASES
 def matmul_layouts(subject: Subject) -> None:
     """Several tiles with ragged edges, from either layout, with work on the way in and out."""
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from polytape._base.dtypes import Spec
 from polytape._compiler.bundle import Bundle, Slabs, merged_locals
-from polytape._compiler.chain import crew
 from polytape._compiler.lower import Step, padded, window
 from polytape._compiler.target import Target
 from polytape._device import Launch, Window
@@ -86,8 +85,6 @@ def assemble(bundle: Bundle, slabs: Slabs, target: Target, written: Container[in
     sections = [table.section(step) for step in bundle.steps]
     routines = [section.routine for section in sections]
     workgroups = sum(routine.workgroups for routine in routines)
-    if bundle.starts:
-        workgroups = crew(limits)
     rows, extent = ceil_div(workgroups, limits.grid), None
     if rows > 1:
         extent = table.scalar(workgroups)
@@ -101,7 +98,6 @@ def assemble(bundle: Bundle, slabs: Slabs, target: Target, written: Container[in
         tuple(sections),
         extent,
         bundle.starts,
-        workgroups,
     )
     grid = (ceil_div(workgroups, rows), rows)
     source = target.device.dialect(kernel).source()

@@ -182,8 +182,8 @@ class Kernel:
     A launch passes a window for each slot, then `scalars` int32 values. If `extent` is set, the
     grid has a second axis, and that scalar holds the number of workgroups with work to do.
 
-    A chain has `starts`: each section at one of these positions waits for all before it. Its
-    `crew` of workgroups takes the work between two of them in turns.
+    A chain has `starts`, the positions at which its sections are cut into stages. A stage waits
+    for the one before it.
     """
 
     name: str
@@ -194,7 +194,6 @@ class Kernel:
     sections: tuple[Section, ...]
     extent: int | None = None
     starts: tuple[int, ...] = ()
-    crew: int = 0
 
 
 def local_bytes(locals_: Mapping[Local, int]) -> int:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,19 @@ class Source:
     local_bytes: int = 0
 
 
+class Chaining(NamedTuple):
+    """The statements that order a chain's stages, each given a `{stage}` and its `{count}`.
+
+    The frame has to number a chain's workgroups in the order in which they start. Then each waits
+    only for some that are running or done, however few of them the device holds at once.
+    """
+
+    stages: int  # The most that there are counters for.
+    finish: str  # Makes this workgroup's writes visible to all, and counts it.
+    wait: str  # Until `count` have finished that stage.
+    reset: str  # For `finish` in the last stage, whose last workgroup zeroes the counters.
+
+
 class Dialect(ABC):
     """One printing of one kernel.
 
@@ -81,8 +94,7 @@ class Dialect(ABC):
     BARRIER: ClassVar[str]
     # For a device that overlaps launches: what waits until all earlier ones have finished.
     WAIT: ClassVar[str] = ""
-    # For `Limits.resident`: a workgroup's arrival, and its wait until all others have arrived.
-    MEET: ClassVar[tuple[str, str]]
+    CHAIN: ClassVar[Chaining | None] = None  # For `Limits.chain`.
     PTX: ClassVar[Mapping[str, str]] = ptx.OPS
     VECTOR_TYPE: ClassVar[str]  # Of four, given the element's type.
     VECTOR: ClassVar[str]  # A value of that type `{T}`, given its lanes.
@@ -255,35 +267,33 @@ class Dialect(ABC):
         return functools.partial(form.format, T=self.type(result), U=unsigned, S=self.type(dtype))
 
     def _body(self) -> list[str]:
-        kernel, lines = self.kernel, list[str]()
-        if not kernel.starts:
-            return self._sections(kernel.sections)
-        for first, end in pairwise((0, *kernel.starts, len(kernel.sections))):
-            # Waiting again does no harm, and keeps a turn's local memory from the next one's.
-            sections, self._wait = (
-                kernel.sections[first:end],
-                self.MEET[1] if first else self.BARRIER,
-            )
-            count = max(sum(section.routine.workgroups for section in sections), kernel.crew)
-            *branches, _ = self._sections(sections)
-            turn = [self.let("launch_id", int32, "turn"), *branches, f"}} else {{ {self._wait} }}"]
-            start = self.variable("turn", int32, "launch_id")
-            lines += [self.MEET[0]] * bool(first)
-            lines += [f"for ({start} turn < {count}; turn += {kernel.crew}) {{", *indent(turn), "}"]
-        return lines
-
-    def _sections(self, sections: Sequence[ir.Section]) -> list[str]:
         kernel, lines, first = self.kernel, list[str](), 0
-        for self._section in sections:
+        for section, (wait, last) in zip(kernel.sections, self._links(), strict=True):
+            self._section, self._wait = section, wait
             position = f"launch_id - {first}" if first else "launch_id"
-            code = with_wait(self._section, kernel) if self._wait else self._section.routine.body
-            body = [self.let("group_id", int32, position), *self._block(code)]
+            code = with_wait(section, kernel) if wait else section.routine.body
+            body = [self.let("group_id", int32, position), *self._block(code), *last]
             if len(kernel.sections) == 1 and kernel.extent is None:
                 return body
-            first += self._section.routine.workgroups
+            first += section.routine.workgroups
             end = first if kernel.extent is None else self.scalar(kernel.extent)
             lines += [f"{'} else ' if lines else ''}if (launch_id < {end}) {{", *indent(body)]
         return [*lines, "}"]
+
+    def _links(self) -> list[tuple[str, list[str]]]:
+        """What each section waits with, and what it ends with."""
+        sections, starts = self.kernel.sections, self.kernel.starts
+        if not starts:
+            return [(self.WAIT, [])] * len(sections)
+        if self.CHAIN is None or len(starts) >= self.CHAIN.stages:
+            raise UnsupportedError(f"kernels cannot have {len(starts) + 1} stages on this device")
+        links, wait = list[tuple[str, list[str]]](), ""
+        for stage, (first, end) in enumerate(pairwise((0, *starts, len(sections)))):
+            count = sum(section.routine.workgroups for section in sections[first:end])
+            last = self.CHAIN.finish if stage < len(starts) else self.CHAIN.reset
+            links += [(wait, [last.format(stage=stage, count=count)])] * (end - first)
+            wait = self.CHAIN.wait.format(stage=stage, count=count)
+        return links
 
     def _block(self, body: Sequence[ir.Statement]) -> list[str]:
         return [line for statement in body for line in self._statement(statement)]

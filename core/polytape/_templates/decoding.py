@@ -30,14 +30,14 @@ _ALONE_ELEMENTS = 1 << 17  # Reading so many on one core takes about as long as 
 def piece_of(depth: int, width: int, limits: Limits) -> int:
     """The keys that a workgroup reads at once, where a second step costs little. Else 0."""
     lanes, threads = _lanes(depth, width, limits), min(_threads(limits), limits.threads)
-    if not lanes or not (limits.overlaps or limits.resident):
+    if not lanes or not (limits.overlaps or limits.chain):
         return 0
     return threads // lanes * (2 * _QUADS // ceil_div(max(depth, width), 4 * lanes))
 
 
 def _threads(limits: Limits) -> int:
     """A chain's routines all have the usual number, and 1024 threads leave few registers."""
-    return 512 if limits.overlaps else 256 if limits.resident else 1024
+    return 512 if limits.overlaps else 256 if limits.chain else 1024
 
 
 def _lanes(depth: int, width: int, limits: Limits) -> int:

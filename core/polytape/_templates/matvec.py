@@ -163,7 +163,7 @@ class _Kernel:
         # Weights that are few enough to wait in registers can be unpacked ahead as well.
         read = leaves(product.body, every[:1])
         if (
-            (self.limits.overlaps or self.limits.resident)
+            (self.limits.overlaps or self.limits.chain)
             and len(every) <= _HELD
             and self.workgroups <= 4 * self.limits.cores
             and all(v not in product.body.producers for v, _ in read)
