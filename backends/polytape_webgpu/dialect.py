@@ -17,6 +17,12 @@ _BINARY = ("pow", "atan2")
 _ORDERED = "& !(isnan_{S}({0}) | isnan_{S}({1}))"
 
 
+def _always_fits(let: Let) -> bool:
+    """Whether it gives a constant the other sign's type, so that a driver may as well fold it."""
+    source = let.arguments[0].dtype
+    return let.op == "cast" and {source, let.target.dtype} == {np.dtype("i4"), np.dtype("u4")}
+
+
 class WgslDialect(Dialect):
     """A binding has one element type, so a slot is an array of vectors only if that serves all.
 
@@ -138,7 +144,7 @@ class WgslDialect(Dialect):
         return f"bitcast<f64>({bits:#x}lu | u64(opaque))"
 
     def expression(self, let: Let) -> str:
-        if not any(isinstance(term, Name) for term in let.arguments):
+        if not any(isinstance(term, Name) for term in let.arguments) and not _always_fits(let):
             let = dataclasses.replace(let, arguments=tuple(map(self._hidden, let.arguments)))
         first, dtype = let.arguments[0], let.target.dtype
         if let.op == "subtract" and dtype.kind == "f" and first is let.arguments[1]:

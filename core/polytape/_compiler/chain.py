@@ -24,21 +24,37 @@ def chain(
     if not limits.chain:
         return bundles
     chained: list[Bundle] = []
-    repeats = Counter(tuple(launch.routines) for launch in bundles)
-    is_open, refrain = False, None
-    for launch in bundles:
-        is_short, work = _is_short(launch, slabs, limits, alone), tuple(launch.routines)
-        # Cut where layers repeat, and their chains are one kernel, which is compiled once.
-        recurring = work if repeats[work] > 2 else None
-        refrain = refrain or recurring
-        is_open = is_open and not (work == refrain and len(chained[-1].steps) >= _ENOUGH)
+    is_open = has_layers = False
+    for launch, begins_layer in zip(bundles, _layer_starts(bundles, slabs, limits), strict=True):
+        is_short = _is_short(launch, slabs, limits, alone)
+        if is_open and begins_layer:
+            is_open = has_layers and len(chained[-1].steps) < _ENOUGH
         if is_open and is_short and _fits(last := chained[-1], launch, limits):
             chained[-1] = Bundle(last.steps + launch.steps, starts=(*last.starts, len(last.steps)))
         else:
             chained.append(launch)
-            refrain = recurring
+            has_layers = begins_layer
         is_open = is_short
     return chained
+
+
+def _layer_starts(bundles: list[Bundle], slabs: Slabs, limits: Limits) -> list[bool]:
+    """Chains that are cut at the same launch of each layer are one kernel, which is compiled once.
+
+    What a chain writes, it cannot load early. So of the launches that recur, the cut is before the
+    one that writes the largest tensors, which parts a cache's update from its readers.
+    """
+    repeats = Counter(tuple(launch.routines) for launch in bundles)
+    sizes = [
+        sum(slabs.specs[place].nbytes for step in launch.steps for place in step.writes)
+        if launch.routines and repeats[tuple(launch.routines)] > 2
+        else 0
+        for launch in bundles
+    ]
+    return [
+        0 < size == max(sizes[max(i - limits.chain, 0) : i + limits.chain])
+        for i, size in enumerate(sizes)
+    ]
 
 
 def _is_short(launch: Bundle, slabs: Slabs, limits: Limits, alone: Container[Group]) -> bool:
