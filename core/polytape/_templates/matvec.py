@@ -127,8 +127,9 @@ class _Kernel:
         self.norm = None
         if any(isinstance(command.op.lowering, Reduction) for command in body.commands):
             self.norm = Sweep(problem_of(body), Layout(self.threads), limits)
-        work = self._behind(self.vector)
-        self.staged = work > 1 and 4 * product.k <= limits.local_bytes - _sums_bytes(limits)
+        # In a chain the vector may come past the nearest cache, where long runs are dear to gather.
+        is_dear = self._behind(self.vector) > 1 or (limits.chain > 0 and shape.run > 4)
+        self.staged = is_dear and 4 * product.k <= limits.local_bytes - _sums_bytes(limits)
 
     def candidate(self) -> Candidate:
         name = f"matvec-{self.shape.lanes}x{self.shape.rows}x{self.shape.run}"
@@ -193,7 +194,7 @@ class _Kernel:
                 fused.write(product.body.outputs, [row], {product.result: [total]})
 
     def _vector(self, fused: Fused, runs: list[Index]) -> list[list[Scalar]]:
-        """This thread's terms. A vector that takes work is made once, in workgroup memory."""
+        """This thread's terms. A dear vector is made once, in workgroup memory."""
         quads, per_run = self.product.k // 4, self.shape.run // 4
         mine = [(k.thread() + start).clamp(quads) for start in range(0, quads, self.threads)]
         made = [[self.vector.element(Index(), Index(), q * 4 + i) for i in range(4)] for q in mine]
