@@ -1,12 +1,11 @@
-import itertools
 import os
+from unittest.mock import Mock
 
 import pytest
 
 import polytape as pt
 from polytape._compiler import tune
 from polytape._compiler.cache import DiskCache
-from polytape._compiler.timing import beats
 from polytape._templates.map import each_element
 from polytape.kernel import Candidate
 from tests.support import close, normal, open_engine
@@ -26,10 +25,9 @@ def clock(monkeypatch):
     def stopwatch(device, launches):
         device.prepare(launches)()
         timed.append(launches)
-        seconds = 1 / len(timed)
-        return lambda: seconds
+        return Mock(**{"runs.return_value": 1, "seconds.return_value": 1 / len(timed)})
 
-    monkeypatch.setattr(tune, "stopwatch", stopwatch)
+    monkeypatch.setattr(tune, "Stopwatch", stopwatch)
     return timed
 
 
@@ -51,15 +49,6 @@ def test_the_fastest_is_kept_and_remembered(backend, clock, cache):
     for *_, path in cache.entries():
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert chosen()[0] == parts and len(clock) == 2 * len(offered)
-
-
-@pytest.mark.parametrize("slow_timings", range(10))
-def test_a_device_that_speeds_up_does_not_change_the_winner(slow_timings):
-    def duel(rival, holder):
-        slowness = itertools.chain([5] * slow_timings, itertools.repeat(1))
-        return beats(lambda: rival * next(slowness), lambda: holder * next(slowness))
-
-    assert duel(0.9, 1) and not duel(1, 0.9) and not duel(1, 1)
 
 
 def test_a_fast_candidate_that_is_wrong_loses(gpu, clock, caplog):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
+from itertools import starmap
 
 import numpy as np
 
@@ -12,46 +14,53 @@ from polytape._base.dtypes import DType, Spec, kind
 from polytape._compiler.lower import padded
 from polytape._device import KernelDevice, Launch, Replay, Window
 
-Stopwatch = Callable[[], float]
-
 _PATTERN = 256 * 4099  # Elements. With a prime in it, the rows of a matrix differ.
-_BATCH_SECONDS = 1e-3
-_REPEATS = 32
+_BATCH_SECONDS, _MEASURED_SECONDS, _REMATCH_SECONDS = 1e-3, 2e-3, 8e-3
+_REPEATS = 32  # Runs in one replay.
 # One launch of a small kernel can later share with others, which its time here does not show.
 _MARGIN, _MARGIN_SECONDS = 0.99, 0.3e-6
 _WINS, _LOSSES = 4, 2
 
 
-def stopwatch(device: KernelDevice, launches: Sequence[Launch]) -> Stopwatch:
-    """Run the launches, and give a function that times what they add to a replay, in seconds."""
+class Stopwatch:
+    """Times what some launches add to a replay. Making one runs them."""
 
-    def seconds(replay: Replay, times: int = 1) -> float:
-        device.synchronize()
+    def __init__(self, device: KernelDevice, launches: Sequence[Launch]) -> None:
+        self._device, self._launches = device, launches
+        self._replays: dict[int, Replay] = {}
+        self._best, runs = math.inf, 0
+        while runs < (runs := self.runs(_BATCH_SECONDS)):
+            self.seconds(runs)
+
+    def runs(self, seconds: float) -> int:
+        """The power of two of them that lasts this long, going by the best time so far."""
+        return 1 << int(seconds / self._best).bit_length()
+
+    def seconds(self, runs: int) -> float:
+        """The time of one run, with its share of a wait that takes longer than a small kernel."""
+        repeats = min(runs, _REPEATS)
+        if repeats not in self._replays:
+            self._replays[repeats] = self._device.prepare([*self._launches] * repeats)
+            self._replays[repeats]()  # The first is slow.
+        replay = self._replays[repeats]
+        self._device.synchronize()
         start = time.perf_counter()
-        for _ in range(times):
+        for _ in range(runs // repeats):
             replay()
-        device.synchronize()
-        return (time.perf_counter() - start) / times
-
-    once = device.prepare(launches)
-    rough = min(seconds(once) for _ in range(2))
-    if rough > _BATCH_SECONDS:
-        return lambda: seconds(once)
-    # Waiting for the device takes longer than a small kernel, so many go between two waits.
-    repeats = min(_REPEATS, int(4 * _BATCH_SECONDS / rough))
-    many = device.prepare([*launches] * repeats)
-    times = int(_BATCH_SECONDS / min(seconds(many) for _ in range(2))) + 1
-    return lambda: seconds(many, times) / repeats
+        self._device.synchronize()
+        each = (time.perf_counter() - start) / runs
+        self._best = min(self._best, each)
+        return each
 
 
 def measure(
     device: KernelDevice, launches: Sequence[Launch], reset: Callable[[], object] = lambda: None
 ) -> float:
     """The best of a few timings. `reset` comes before each, and after the last."""
-    watch, times = stopwatch(device, launches), []
+    watch, times = Stopwatch(device, launches), []
     for _ in range(3):
         reset()
-        times.append(watch())
+        times.append(watch.seconds(watch.runs(_MEASURED_SECONDS)))
     reset()
     return min(times)
 
@@ -59,16 +68,36 @@ def measure(
 def beats(rival: Stopwatch, holder: Stopwatch) -> bool:
     """Whether the rival is faster in four of five rounds.
 
-    Only times that were taken side by side compare: a GPU that was idle can get five times as
-    fast within a second of work.
+    On a busy machine, chance gives that to one rival in five, and takes it from others. So if the
+    rival has the best time, but not all of the best, a second duel with longer batches decides.
     """
-    wins = losses = 0
-    while wins < _WINS and losses < _LOSSES:
-        order = (holder, rival) if (wins + losses) % 2 else (rival, holder)
-        seconds = {watch: watch() for watch in order}
-        won = seconds[rival] < seconds[holder] * _MARGIN - _MARGIN_SECONDS
-        wins, losses = wins + won, losses + (not won)
-    return wins == _WINS
+    ours, theirs = zip(*_duel(rival, holder, _BATCH_SECONDS), strict=True)
+    if not _is_faster(min(ours), min(theirs)):
+        return False
+    if _is_faster(max(ours), min(theirs)):
+        return True
+    return sum(starmap(_is_faster, _duel(rival, holder, _REMATCH_SECONDS))) == _WINS
+
+
+def _duel(rival: Stopwatch, holder: Stopwatch, seconds: float) -> list[tuple[float, float]]:
+    """The rival's time and the holder's in each round, until the duel is decided.
+
+    Only times that were taken side by side compare: a GPU that was idle can get five times as
+    fast within a second of work. Both make as many runs, or the wait would weigh more on one.
+    """
+    rounds: list[tuple[float, float]] = []
+    wins = 0
+    while wins < _WINS and len(rounds) - wins < _LOSSES:
+        order = (holder, rival) if len(rounds) % 2 else (rival, holder)
+        runs = min(watch.runs(seconds) for watch in order)
+        times = {watch: watch.seconds(runs) for watch in order}
+        rounds.append((times[rival], times[holder]))
+        wins += _is_faster(*rounds[-1])
+    return rounds
+
+
+def _is_faster(seconds: float, than: float) -> bool:
+    return seconds < than * _MARGIN - _MARGIN_SECONDS
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from polytape._compiler.bundle import Bundle, Slabs
 from polytape._compiler.groups import Group
 from polytape._compiler.lower import Lowered, padded
 from polytape._compiler.target import Target
-from polytape._compiler.timing import Stopwatch, beats, fill, stopwatch
+from polytape._compiler.timing import Stopwatch, beats, fill
 from polytape._device import Window
 from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
@@ -102,7 +102,7 @@ class Contest:
         for window, size, _ in samples:
             device.write(window, np.full(size, 0x7B, np.uint8))
         try:
-            watch = stopwatch(device, [d.link(kernels, addresses.__getitem__) for d in dispatches])
+            watch = Stopwatch(device, [d.link(kernels, addresses.__getitem__) for d in dispatches])
         except CompileError as error:
             log.debug("%s cannot run: %s", entrant.name, error)
             return None
