@@ -47,7 +47,7 @@ class Contender:
         """The present value of one of the model's weights."""
         raise NotImplementedError
 
-    def figures(self) -> dict[str, int]:
+    def figures(self) -> dict[str, Any]:
         """Whatever else it knows of the steps so far, such as their memory."""
         return {}
 

@@ -113,14 +113,15 @@ class Polytape(Contender):
     def weight(self, key: str) -> np.ndarray:
         return dict(self._model.named_parameters())[key].numpy()
 
-    def figures(self) -> dict[str, int]:
+    def figures(self) -> dict[str, Any]:
         figures = {**self._figures, "peak_bytes": self._engine.memory().peak_bytes}
         if self._program is None:
             return figures
         kernels = self._program().kernels
         if not (self.workload.libraries or all(kernel.source for kernel in kernels)):
             raise RuntimeError("a library was called, where only Polytape's own kernels may be")
-        return {**figures, "launches": len(kernels)}
+        chosen = {part.rpartition(": ")[2] for kernel in kernels for part in kernel.parts}
+        return {**figures, "launches": len(kernels), "candidates": " ".join(sorted(chosen))}
 
     def _loaded(self, kind: Callable[[Any], nn.Module], given: Inputs) -> Any:
         """Made on the host, so that the device holds nothing but the final weights."""

@@ -166,7 +166,7 @@ class Torch(Contender):
     def weight(self, key: str) -> np.ndarray:
         return self.fetch(self._weights[key])
 
-    def figures(self) -> dict[str, int]:
+    def figures(self) -> dict[str, Any]:
         return {} if self.on_cpu else {"peak_bytes": torch.cuda.max_memory_allocated()}
 
     def _tensor(self, array: np.ndarray, channels_last: bool = False) -> Any:
