@@ -37,23 +37,31 @@ def _options() -> argparse.Namespace:
     add("--commands", action="store_true", help="mlp-train as command buffers too")
     add("--jobs", type=int, default=1, help="prepare so many at once; each is still timed alone")
     add("--timeout", type=float, default=300, help="seconds for one contender on one workload")
-    add("--shrink", type=int, default=1, help="divide sizes, to try it on a CPU")
+    add("--shrink", type=int, default=1, help="divide sizes by up to 128, to try it on a CPU")
     add("--json", type=Path, metavar="FILE")
     options = parser.parse_intermixed_args()
     options.names = list(dict.fromkeys(options.names or _NAMES))
     if options.peers is None:
-        options.peers = ",".join(p for p in PEERS if importlib.util.find_spec(p.split(":")[0]))
+        options.peers = ",".join(p for p in PEERS if _is_installed(p))
     options.peers = list(dict.fromkeys(filter(None, options.peers.split(","))))
     for given, known in ((options.names, _NAMES), (options.peers, (*PEERS, CPU_PEER))):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"unknown: {', '.join(unknown)}; there are {', '.join(known)}")
+    if missing := [peer for peer in options.peers if not _is_installed(peer)]:
+        parser.error(f"not installed: {', '.join(missing)}")
     if not 1 <= options.shrink <= 128:
         parser.error("--shrink is from 1 to 128")
     if options.jobs < 1 or options.timeout <= 0:
         parser.error("--jobs and --timeout are positive")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent}")
+    if options.json and options.json.is_dir():
+        parser.error(f"--json writes a file, and {options.json} is a folder")
     return options
+
+
+def _is_installed(peer: str) -> bool:
+    return importlib.util.find_spec(peer.partition(":")[0]) is not None
 
 
 def _default_device(timeout: float) -> str:

@@ -39,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         runs = [Run.read(path) for path in options.files]
+        if any(run.shrink > 1 for run in runs):
+            raise ValueError("a run with --shrink is a trial, and its figures are not for the docs")
         paths = [options.root / page for page in _PAGES]
         pages = {path: filled(path.read_text(encoding="utf-8"), runs) for path in paths}
     except TypeError as error:

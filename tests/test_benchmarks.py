@@ -1,11 +1,13 @@
 """The benchmarks at a tiny size: their checks, their processes and their report."""
 
+import sys
 import time
 
 import pytest
 
 import polytape as pt
 from benchmarks import problems, report
+from benchmarks.__main__ import main
 from benchmarks.measure import checked_step
 from benchmarks.pool import Job, Pool
 from benchmarks.results import Run
@@ -48,6 +50,25 @@ def test_the_command_goes_on_after_a_device_that_is_missing(tmp_path):
     assert done.returncode == 1 and run.finished, done.stderr
     assert "error" in run.ours("frames", "missing")
     assert "microseconds" in run.ours("frames", "reference")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--json", "."], "is a folder"), (["--peers", "jax"], "not installed: jax")],
+)
+def test_bad_options_are_refused_before_any_work(monkeypatch, capsys, options, message):
+    monkeypatch.setattr("sys.argv", ["benchmarks", *options])
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(SystemExit):
+        main()
+    assert message in capsys.readouterr().err
+
+
+def test_a_trial_stays_out_of_the_docs(tmp_path, capsys):
+    Run(["opencl"], [], shrink=32).write(tmp_path / "run.json")
+    with pytest.raises(SystemExit):
+        report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
+    assert "is a trial" in capsys.readouterr().err
 
 
 def hang(turn):
