@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,3 +106,35 @@ def test_a_profile_times_repeats_once_and_has_no_effects(opened, tmp_path):
     assert sum(event.get("cat") in ("kernel", "host") for event in events) == len(profile)
     with pytest.raises(pt.ShapeError):
         program.profile(normal(2))
+
+
+def test_a_profile_names_the_ops_that_a_product_took_in(opened):
+    profile = pt.jit(lambda x: pt.tanh(x @ x)).program(normal(8, 8)).profile()
+    assert profile[0].ops == ("matmul", "tanh") and "fuses matmul, tanh" in str(profile)
+
+
+def test_profiling_leaves_no_mark_on_the_memory_figures():
+    with open_engine("opencl") as engine:
+        x = pt.asarray(normal(4096))
+        program = pt.jit(lambda x: x + 1).program(x)
+        program(x)
+        before = engine.memory()
+        program.profile(x)
+        assert dataclasses.replace(engine.memory(), allocations=before.allocations) == before
+
+
+def test_a_host_step_is_timed_without_its_first_call_and_on_the_same_state(monkeypatch):
+    seen = []
+
+    @pt.op.host(rule=lambda x: x)
+    def slow_at_first(x):
+        seen.append(x.tolist())
+        return x + 1
+
+    clock = SimpleNamespace(perf_counter=lambda: len(seen) + 100 * bool(seen))
+    monkeypatch.setattr("polytape._engine.profiling.rehearsal.time", clock)
+    with open_engine("webgpu", strict=False):
+        state = pt.zeros(3)
+        profile = pt.jit(lambda: state.assign(slow_at_first(state))).program().profile()
+        assert [record.seconds for record in profile if record.kind == "host"] == [1]
+        assert seen == [[0, 0, 0]] * 2 and not state.numpy().any()

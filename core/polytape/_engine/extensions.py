@@ -29,7 +29,10 @@ def load(path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) 
     if takes_inputs(path):
         return importer(Path(path), inputs=dict(inputs or {}))
     if inputs:
-        raise ArgumentError(f"{os.fspath(path)} has fixed shapes, and is loaded without inputs")
+        raise ArgumentError(
+            f"{os.fspath(path)} has fixed shapes: leave out the inputs and shapes, which are for "
+            "a model that leaves its own open"
+        )
     return importer(Path(path))
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from polytape._base.dtypes import Spec
 from polytape._compiler.assemble import Address
 from polytape._compiler.groups import Group
 from polytape._compiler.lower import padded
@@ -33,21 +34,29 @@ def whole_graph(graph: Graph) -> Schedule:
 def run_on_host(
     engine: Engine, group: Group, schedule: Schedule, address: Callable[[int], Address]
 ) -> None:
-    memory, specs = engine._memory, schedule.specs
+    results = host_results(engine, group, schedule, address)
+    for place, result in zip(group.outputs, results, strict=True):
+        if result.size:
+            engine._memory.write(_window(address(place), schedule.specs[place]), as_bytes(result))
 
-    def window(place: int) -> Window:
-        return Window(*address(place)[:2], padded(specs[place].nbytes))
 
+def host_results(
+    engine: Engine, group: Group, schedule: Schedule, address: Callable[[int], Address]
+) -> list[np.ndarray]:
+    """What the group would write."""
+    memory = engine._memory
     # Host memory is lent without a copy, unless an op with effects might keep it.
     lend = not any(command.op.effects for command in group.body.commands)
     read = memory.view if lend and isinstance(memory, HostMemory) else memory.read
     inputs = []
     for place in group.inputs:
-        shape, dtype = spec = specs[place]
-        data = read(window(place), spec.nbytes) if spec.nbytes else np.empty(0, np.uint8)
+        shape, dtype = spec = schedule.specs[place]
+        size = spec.nbytes
+        data = read(_window(address(place), spec), size) if size else np.empty(0, np.uint8)
         inputs.append(data.view(dtype).reshape(shape))
     # A result that is a view of an input must not change when that input is updated.
-    results = [r if r.flags.owndata else r.copy() for r in engine._interpret(group.body, inputs)]
-    for place, result in zip(group.outputs, results, strict=True):
-        if result.size:
-            memory.write(window(place), as_bytes(result))
+    return [r if r.flags.owndata else r.copy() for r in engine._interpret(group.body, inputs)]
+
+
+def _window(address: Address, spec: Spec) -> Window:
+    return Window(address.buffer, address.offset, padded(spec.nbytes))

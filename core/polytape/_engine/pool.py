@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +70,18 @@ class Pool:
         figures = self._live_bytes, self._cached_bytes, self._peak_bytes, self._allocations
         return MemoryUse(len(self._live), *figures, self._memory.used_bytes())
 
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """What is taken and given back within leaves neither a peak nor cached blocks."""
+        peak, known = self._peak_bytes, {*self._live, *self._cached}
+        try:
+            yield
+        finally:
+            self._collect()
+            for block in self._cached.keys() - known:
+                self._free(block)
+            self._peak_bytes = max(peak, self._live_bytes)
+
     def release_cached(self) -> None:
         self._collect()
         self._trim(0)
@@ -105,11 +119,13 @@ class Pool:
 
     def _trim(self, capacity: int) -> None:
         while self._cached_bytes > capacity:
-            oldest = next(iter(self._cached))
-            del self._cached[oldest]
-            self._by_size[oldest.end].remove(oldest)
-            self._cached_bytes -= oldest.end
-            self._memory.free(oldest.buffer)
+            self._free(next(iter(self._cached)))
+
+    def _free(self, block: Block) -> None:
+        del self._cached[block]
+        self._by_size[block.end].remove(block)
+        self._cached_bytes -= block.end
+        self._memory.free(block.buffer)
 
 
 def _size_class(limits: Limits, nbytes: int) -> int:

@@ -15,6 +15,7 @@ from polytape._compiler.schedule import Schedule
 from polytape._compiler.work import Work, values_of, work_of
 from polytape._device import Limits
 from polytape._kernel.printer import Source
+from polytape._tape.graph import Command
 from polytape._tape.origin import Origin
 from polytape._templates.fused import is_pointwise
 
@@ -30,7 +31,7 @@ class Store(NamedTuple):
 class Kernel:
     """One launch. `parts` names each group in it and its candidate; a library call has no code.
 
-    `origins` has the lines of its products and reductions first. `flops` counts only products and
+    `ops` and `origins` have its products and reductions first. `flops` counts only products and
     attention, in `dtype`. If it is `masked`, it may skip some of its `bytes` and `flops`.
     """
 
@@ -40,6 +41,7 @@ class Kernel:
     workgroups: int
     kind: Literal["kernel", "library", "host"]
     prologue: bool
+    ops: tuple[str, ...]
     origins: tuple[Origin, ...]
     stores: tuple[Store, ...]
     bytes: int
@@ -58,6 +60,7 @@ class Kernel:
         ]
         return {name: value for name, value in vars(self).items() if name != "source"} | {
             "parts": list(self.parts),
+            "ops": list(self.ops),
             "origins": [origin._asdict() for origin in self.origins],
             "stores": stores,
         }
@@ -90,6 +93,7 @@ def _launch(
     prologue: bool,
 ) -> Kernel:
     code, dtype = dispatch.code, max(works, key=lambda work: work.flops).dtype
+    groups = [step.group for step in dispatch.steps]
     return Kernel(
         name=code.name,
         source=code.text if isinstance(code, Source) else "",
@@ -97,7 +101,8 @@ def _launch(
         workgroups=dispatch.grid[0] * dispatch.grid[1],
         kind="kernel" if isinstance(code, Source) else "library",
         prologue=prologue,
-        origins=_origins(step.group for step in dispatch.steps),
+        ops=_ops(groups),
+        origins=_origins(groups),
         stores=tuple(
             Store(schedule.specs[step.places[value]], reasons.of(step.group, value))
             for step in dispatch.steps
@@ -119,6 +124,7 @@ def _host_step(group: Group, schedule: Schedule, reasons: Reasons, *, prologue: 
         workgroups=0,
         kind="host",
         prologue=prologue,
+        ops=_ops([group]),
         origins=_origins([group]),
         stores=tuple(Store(body.values[v], reasons.of(group, v)) for v in body.results),
         bytes=sum(schedule.specs[place].nbytes for place in (*group.inputs, *group.outputs)),
@@ -128,8 +134,15 @@ def _host_step(group: Group, schedule: Schedule, reasons: Reasons, *, prologue: 
     )
 
 
+def _ops(groups: Iterable[Group]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(command.op.name for command in _ranked(groups)))
+
+
 def _origins(groups: Iterable[Group]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(command.origin for command in _ranked(groups) if command.origin))
+
+
+def _ranked(groups: Iterable[Group]) -> list[Command]:
     """Maps go last to first, since the early ones may only repeat another kernel's work."""
     commands = [c for group in groups for c in group.body.commands if not is_view(c)]
-    ranked = [c for c in commands if not is_pointwise(c)] + commands[::-1]
-    return tuple(dict.fromkeys(command.origin for command in ranked if command.origin))
+    return [c for c in commands if not is_pointwise(c)] + commands[::-1]

@@ -97,17 +97,22 @@ def profile(
     with engine._guard():
         if engine._target is None:
             return Profile(str(engine.device))
-        steps = list(describe(runner.schedule, engine.limits))
-        found = ceilings(engine, sorted({kernel.dtype for _, kernel in steps if kernel.dtype}))
-        rehearsal, records = Rehearsal(runner, arguments, state), []
-        for position, (step, kernel) in enumerate(steps):
-            (seconds, first), (floor, bound) = (
-                rehearsal.take(step, position),
-                floor_of(kernel, found),
+        with engine._pool.uncounted():
+            return _rehearsed(runner, arguments, state)
+
+
+def _rehearsed(
+    runner: Runner, arguments: Sequence[Operand | Spec], state: Sequence[Tensor]
+) -> Profile:
+    engine = runner.engine
+    steps = list(describe(runner.schedule, engine.limits))
+    found = ceilings(engine, sorted({kernel.dtype for _, kernel in steps if kernel.dtype}))
+    rehearsal, records = Rehearsal(runner, arguments, state), []
+    for position, (step, kernel) in enumerate(steps):
+        (seconds, first), (floor, bound) = rehearsal.take(step, position), floor_of(kernel, found)
+        records.append(
+            KernelTime(
+                **vars(kernel), seconds=seconds, floor_seconds=floor, bound=bound, same_as=first
             )
-            records.append(
-                KernelTime(
-                    **vars(kernel), seconds=seconds, floor_seconds=floor, bound=bound, same_as=first
-                )
-            )
-        return Profile(str(engine.device), tuple(records), found, rehearsal.replay_seconds())
+        )
+    return Profile(str(engine.device), tuple(records), found, rehearsal.replay_seconds())

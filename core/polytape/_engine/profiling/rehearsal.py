@@ -16,7 +16,7 @@ from polytape._compiler.groups import Group
 from polytape._compiler.lower import padded
 from polytape._compiler.timing import fill, measure
 from polytape._device import Launch, Window
-from polytape._engine.host_step import run_on_host
+from polytape._engine.host_step import host_results, run_on_host
 from polytape._engine.runner import Runner
 from polytape._engine.storage import Storage, storage_of
 from polytape._tensor.dispatch import Operand
@@ -105,6 +105,7 @@ class Rehearsal:
             for place in group.outputs:
                 fill(self._device, *self._address(place)[:2], self._schedule.specs[place])
             return None
+        host_results(self._engine, group, self._schedule, self._address)  # The first is slow.
         start = time.perf_counter()
         run_on_host(self._engine, group, self._schedule, self._address)
         self._device.synchronize()

@@ -10,6 +10,7 @@ from polytape._engine.profiling.kernels import Kernel
 from polytape._engine.profiling.records import KernelTime
 
 _SHOWN = 3  # Of a row's parts, origins and reasons. The records have them all.
+_SHOWN_OPS = 8
 
 Row = tuple[Sequence[str], Sequence[Kernel]]
 
@@ -81,7 +82,7 @@ def parts_of(kernel: Kernel) -> str:
 
 
 def _table(columns: Sequence[str], rows: Sequence[Row]) -> str:
-    """Figures on the left; beside them the launch, and under that its origins and stores."""
+    """Figures on the left; beside them the launch, and under that its details."""
     figures = [columns, *(cells for cells, _ in rows)]
     widths = [max(map(len, column)) for column in zip(*figures, strict=True)]
 
@@ -107,12 +108,14 @@ def _details(kernels: Sequence[Kernel]) -> list[str]:
     lines = [f"stores {_few(list(specs), ', ')}: {reason}" for reason, specs in by_reason.items()]
     if len(lines) > _SHOWN + 1:
         lines[_SHOWN:] = [f"and more, for {len(lines) - _SHOWN} other reasons"]
-    return [f"from {_few(origins, '; ')}"] * bool(origins) + lines
+    ops = kernels[0].ops
+    fused = [f"fuses {_few(ops, ', ', _SHOWN_OPS)}"] * (len(ops) > 1)
+    return [f"from {_few(origins, '; ')}"] * bool(origins) + fused + lines
 
 
-def _few(items: Sequence[str], between: str) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return between.join(items[:_SHOWN]) + more
+def _few(items: Sequence[str], between: str, shown: int = _SHOWN) -> str:
+    more = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return between.join(items[:shown]) + more
 
 
 def _counted(count: int, one: str, several: str) -> str:
