@@ -65,9 +65,9 @@ class Lowered:
 def lower(body: Graph, candidate: Candidate, limits: Limits, *, any_size: bool = False) -> Lowered:
     """Raises a CompileError that names the limit which the candidate passes."""
     specs = (*body.values, *candidate.scratch)
-    for spec in specs:
-        if spec.dtype.name not in limits.dtypes:
-            raise UnsupportedError(f"kernels have no {spec.dtype} on this device")
+    for dtype in dict.fromkeys(spec.dtype for spec in specs):
+        if dtype.name not in limits.dtypes:
+            raise UnsupportedError(f"kernels have no {dtype} on this device")
     pointwise = [isinstance(step, Part) and step.pointwise for step in candidate.steps] == [True]
     work: list[ir.Routine | Call] = []
     for step in candidate.steps:

@@ -57,6 +57,7 @@ class Builder:
         self.trips = 1
         self._blocks = [routine.body]
         self._known: list[dict[Hashable, Any]] = [{}]
+        self._computed: dict[Hashable, ir.Name] = {}
         self._names = 0
 
     @contextmanager
@@ -72,9 +73,12 @@ class Builder:
         self.add(statement)
         self._blocks.append(statement.body)
         self._known.append({})
+        outside = len(self._computed)
         yield
         self._blocks.pop()
         self._known.pop()
+        while len(self._computed) > outside:
+            self._computed.popitem()
 
     def add(self, statement: ir.Statement) -> None:
         self._blocks[-1].append(statement)
@@ -100,11 +104,14 @@ class Builder:
 
     def emit(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
         target = self.name(dtype)
-        self.add(ir.Let(target, op, arguments))
+        self._blocks[-1].append(ir.Let(target, op, arguments))
         return target
 
     def pure(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
-        return self.remember((op, dtype, arguments), lambda: self.emit(op, dtype, *arguments))
+        key = op, dtype, arguments
+        if (target := self._computed.get(key)) is None:
+            target = self._computed[key] = self.emit(op, dtype, *arguments)
+        return target
 
     def size(self, value: int) -> ir.Term:
         """A number that comes from a shape."""

@@ -89,21 +89,19 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return self._shifted(other) if other else self
+            if not other:
+                return self
+            return _made(self.constant + other, self.terms, self.low + other, self.high + other)
         if not (self.terms and other.terms):
             return self + other.constant if self.terms else other + self.constant
-        terms = dict(self.terms)
+        constant, terms = self.constant + other.constant, self.terms | other.terms
+        if len(terms) == len(self.terms) + len(other.terms):
+            return _made(constant, terms, self.low + other.low, self.high + other.high)
         for atom, factor in other.terms.items():
-            terms[atom] = terms.get(atom, 0) + factor
-        return Index(self.constant + other.constant, terms)
+            terms[atom] = self.terms.get(atom, 0) + factor
+        return Index(constant, terms)
 
     __radd__ = __add__
-
-    def _shifted(self, n: int) -> Index:
-        moved = Index.__new__(Index)
-        moved.constant, moved.low, moved.high = self.constant + n, self.low + n, self.high + n
-        moved.terms, moved._hash = self.terms, 0
-        return moved
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -114,7 +112,10 @@ class Index:
     def __mul__(self, n: int) -> Index:
         if n == 1 or not (self.terms or self.constant):
             return self
-        return Index(self.constant * n, {atom: f * n for atom, f in self.terms.items()})
+        terms = {atom: factor * n for atom, factor in self.terms.items()}
+        if n > 0:
+            return _made(self.constant * n, terms, self.low * n, self.high * n)
+        return Index(self.constant * n, terms)
 
     __rmul__ = __mul__
 
@@ -175,6 +176,13 @@ class Index:
         return self.terms.get(next(iter(symbol.terms)), 0)
 
 
+def _made(constant: int, terms: dict[Atom, int], low: int, high: int) -> Index:
+    """An index whose bounds are already known, and which has no factor of 0."""
+    index = Index.__new__(Index)
+    index.constant, index.terms, index.low, index.high, index._hash = constant, terms, low, high, 0
+    return index
+
+
 def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
     """The position on each axis of the element at `flat` in row-major order."""
     index = []
@@ -191,7 +199,7 @@ def flatten(index: Sequence[Index | int], shape: Sequence[int]) -> Index:
     flat = Index()
     for position, size in zip(index, shape, strict=True):
         flat = flat * size + (position if size > 1 else 0)
-    while (joined := _join_digits(flat)) is not None:
+    while len(flat.terms) > 1 and (joined := _join_digits(flat)) is not None:
         flat = joined
     return flat
 

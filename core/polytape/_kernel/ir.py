@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from polytape._base.dtypes import DType
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Nothing changes a Name or a Let, but there are thousands, and frozen ones are slow to make.
+@dataclass(eq=False, slots=True)
 class Name:
     """A value that a statement or the launch has defined."""
 
@@ -17,8 +18,7 @@ class Name:
     dtype: DType
 
 
-@dataclass(frozen=True, slots=True)
-class Literal:
+class Literal(NamedTuple):
     """A constant, as its bits, so that NaN equals itself and the two zeros differ."""
 
     bits: bytes
@@ -45,7 +45,7 @@ class Local:
     width: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Let:
     target: Name
     op: str

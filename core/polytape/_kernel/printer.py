@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from polytape._kernel.vectors import vectorized
 
 LANES = "xyzw"
 _ENTRY = "__entry__"
+_TYPE_FIELD = re.compile(r"\{\{|\{[TUS]\}")  # A doubled brace starts no field.
 _FUNCTIONS = (
     "exp",
     "log",
@@ -214,7 +216,7 @@ class Dialect(ABC):
         return name if width == 1 else self.VECTOR_TYPE.format(name)
 
     def local_name(self, local: ir.Local) -> str:
-        return f"local_{local.dtype}x{local.width}_{local.number}"
+        return f"local_{_name(local.dtype)}x{local.width}_{local.number}"
 
     def scalar(self, position: int) -> str:
         return f"scalar{position}"
@@ -264,7 +266,8 @@ class Dialect(ABC):
         if form is None:
             raise UnsupportedError(f"kernels have no {op} for {dtype} on this device")
         unsigned = self.TYPES.get(f"uint{8 * result.itemsize}")
-        return functools.partial(form.format, T=self.type(result), U=unsigned, S=self.type(dtype))
+        types = {"{T}": self.type(result), "{U}": str(unsigned), "{S}": self.type(dtype)}
+        return _TYPE_FIELD.sub(lambda field: types.get(field[0], field[0]), form).format
 
     def _body(self) -> list[str]:
         kernel, lines, first = self.kernel, list[str](), 0
@@ -296,7 +299,14 @@ class Dialect(ABC):
         return links
 
     def _block(self, body: Sequence[ir.Statement]) -> list[str]:
-        return [line for statement in body for line in self._statement(statement)]
+        lines = []
+        for statement in body:
+            if isinstance(statement, ir.Let):  # Most are.
+                target = statement.target
+                lines.append(self.let(target.text, target.dtype, self.expression(statement)))
+            else:
+                lines += self._statement(statement)
+        return lines
 
     def _statement(self, statement: ir.Statement) -> list[str]:
         match statement:

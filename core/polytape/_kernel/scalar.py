@@ -214,14 +214,24 @@ def scalar(index: Index) -> Scalar:
 
 
 def _terms(op: str, operands: tuple[Scalar | float, ...]) -> list[ir.Term]:
-    dtypes = {x.dtype for x in operands if isinstance(x, Scalar)}
-    if len(dtypes) != 1:
-        found = " and ".join(sorted(map(str, dtypes))) or "only Python numbers"
-        raise CompileError(f"{op} needs scalars of one dtype, and got {found}")
-    (dtype,) = dtypes
-    if kind(dtype) != "f" and any(isinstance(x, float) for x in operands):
-        raise CompileError(f"{op} of {dtype} and a Python float: convert with astype first")
-    return [x.term if isinstance(x, Scalar) else literal(x, dtype) for x in operands]
+    dtype = None
+    for x in operands:
+        if isinstance(x, Scalar):
+            if dtype is None:
+                dtype = x.dtype
+            elif x.dtype != dtype:
+                found = sorted({str(x.dtype) for x in operands if isinstance(x, Scalar)})
+                raise CompileError(
+                    f"{op} needs scalars of one dtype, and got {' and '.join(found)}"
+                )
+    if dtype is None:
+        raise CompileError(f"{op} needs scalars of one dtype, and got only Python numbers")
+    terms = []
+    for x in operands:
+        if isinstance(x, float) and kind(dtype) != "f":
+            raise CompileError(f"{op} of {dtype} and a Python float: convert with astype first")
+        terms.append(x.term if isinstance(x, Scalar) else literal(x, dtype))
+    return terms
 
 
 def compute(op: str, kinds: str, *operands: Scalar | float, result: DType | None = None) -> Scalar:
@@ -258,8 +268,9 @@ def minimum(a: Scalar | float, b: Scalar | float) -> Scalar:
 
 def fma(a: Scalar | float, b: Scalar | float, c: Scalar | float) -> Scalar:
     """`a * b + c`, in one instruction where the device has it."""
-    if any(isinstance(x, Scalar) and kind(x.dtype) != "f" for x in (a, b, c)):
-        return a * b + c  # type: ignore[return-value]
+    for x in (a, b, c):
+        if isinstance(x, Scalar) and kind(x.dtype) != "f":
+            return a * b + c  # type: ignore[return-value]
     return compute("fma", "f", a, b, c)
 
 
