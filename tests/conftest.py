@@ -52,6 +52,13 @@ def gpu(backend):
 
 
 @pytest.fixture
+def unchained(backend):
+    """As `gpu`, for counting launches, which a real GPU would join into chains."""
+    with open_engine(backend, limits={"cpu": False, "cores": 132, "chain": 0}) as engine:
+        yield engine
+
+
+@pytest.fixture
 def reference():
     with pt.Engine("reference") as engine:
         yield engine

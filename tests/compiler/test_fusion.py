@@ -58,7 +58,7 @@ def test_the_benchmarks_launch_counts(backend, limits):
         assert len(launches) == pieces
 
 
-def test_a_chain_of_matmuls_reuses_its_arena_and_its_kernel(gpu):
+def test_a_chain_of_matmuls_reuses_its_arena_and_its_kernel(unchained):
     def chain(x, w):
         for _ in range(50):
             x = x @ w
@@ -66,7 +66,9 @@ def test_a_chain_of_matmuls_reuses_its_arena_and_its_kernel(gpu):
 
     rotation = np.linalg.qr(normal(64, 64))[0]
     program = checked(chain, normal(64, 64, seed=1), rotation, tolerance=1e-4)
-    assert len(program.kernels) == 50 and len({kernel.name for kernel in program.kernels}) == 1
+    # Where launches overlap, the first is a kernel apart: it can load both factors early.
+    distinct = 2 if unchained.limits.overlaps else 1
+    assert len(program.kernels) == 50 and len({k.name for k in program.kernels}) == distinct
     assert program.arena_bytes <= 2 * rotation.nbytes
 
 
@@ -112,7 +114,7 @@ def test_a_long_chain_needs_no_recursion(gpu):
     assert len(checked(chain, np.zeros(4, np.float32)).kernels) < 10
 
 
-def test_the_steps_of_a_recurrent_layer_share_their_kernels(gpu):
+def test_the_steps_of_a_recurrent_layer_share_their_kernels(unchained):
     layer, x, g = pt.nn.GRU(3, 4), normal(30, 2, 3), normal(30, 2, 4)
 
     def gradient(x):

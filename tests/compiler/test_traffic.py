@@ -21,7 +21,7 @@ def parts(program):
     return [part.partition(":")[0] for kernel in program.kernels for part in kernel.parts]
 
 
-def test_a_backward_pass_stores_an_activations_input_and_not_its_steps(gpu):
+def test_a_backward_pass_stores_an_activations_input_and_not_its_steps(unchained):
     def gradient(x, first, second):
         return pt.grad(lambda w: pt.tanh(F.gelu(x @ w, approximate="tanh") @ second).sum())(first)
 
@@ -76,7 +76,7 @@ def test_a_position_that_moves_before_the_cache_is_read_costs_no_copy_of_the_cac
     assert parts(step.program(normal(4))).count("copy") <= 1
 
 
-def test_a_layer_of_a_decoder_takes_five_launches(gpu):
+def test_a_layer_of_a_decoder_takes_five_launches(unchained):
     def launches(layers):
         sizes = {"n_embd": 64, "n_head": 4, "n_layer": layers}
         model = GPT2(GPT2Config(vocab_size=32, n_positions=600, **sizes))
@@ -107,7 +107,8 @@ def test_a_factor_with_no_plain_strides_is_stored_once_for_all_readers(backend, 
 
     monkeypatch.setattr(sys.modules["polytape._compiler.arrange"], "_LARGE", 1)
     inputs = normal(2, 3, 5, 4).astype(np.float16), normal(12, 6).astype(np.float16)
-    with open_engine(backend, limits={"tensor_cores": True}):
+    # The layout is chosen for tensor cores, and a CPU's schedules then do without them.
+    with open_engine(backend, limits={"tensor_cores": True, "cpu": True}):
         assert sum("laid_out" in x for x in parts(checked(layer, *inputs, tolerance=1e-2))) == 1
 
 

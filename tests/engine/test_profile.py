@@ -13,7 +13,8 @@ from tests.support import normal, open_engine
 
 @pytest.fixture(scope="module")
 def opened():
-    with open_engine("webgpu", limits={"cpu": False, "cores": 132}) as engine:
+    """Without chains, so that each stage is a launch on a real GPU too."""
+    with open_engine("webgpu", limits={"cpu": False, "cores": 132, "chain": 0}) as engine:
         yield engine
 
 
