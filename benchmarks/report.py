@@ -1,7 +1,8 @@
 """`python -m benchmarks.report FILE...`: the docs' tables and chart, from the JSON of runs.
 
 It rewrites what lies between `<!-- benchmarks:NAME -->` and `<!-- /benchmarks -->`. The first
-file gives the main tables and the chart. Others, such as a run on a CPU, add to the rest.
+file gives the main tables and the chart. Others, such as a run on a CPU, add to the rest, and
+a probe that one of them ran again replaces the earlier figure.
 """
 
 from __future__ import annotations

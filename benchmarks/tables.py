@@ -60,8 +60,9 @@ def first_calls(runs: Sequence[Run]) -> str:
 
 
 def others(runs: Sequence[Run]) -> str:
-    """The targets that are not a speed beside a peer's on a GPU."""
-    rows = [row for run in runs for row in (*_probe_rows(run), *_workload_rows(run))]
+    """The targets that are not a speed beside a peer's on a GPU. A probe's last run counts."""
+    probes = {row[0]: row for run in runs for row in _probe_rows(run)}
+    rows = [*probes.values(), *(row for run in runs for row in _workload_rows(run))]
     return _table(runs[0], ["", "Measured", "Target"], rows)
 
 
@@ -86,7 +87,7 @@ def commands(runs: Sequence[Run]) -> str:
 def versions(runs: Sequence[Run]) -> str:
     """What was measured, and on which host."""
     lines = []
-    for run in runs:
+    for run in (run for run in runs if run.workloads):
         found = (x for results in run.workloads.values() for x in results.values())
         lines += [f"- {run.host}:", *sorted({f"  - {x['with']}" for x in found if "with" in x})]
     return "\n".join(lines)

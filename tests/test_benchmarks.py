@@ -6,7 +6,7 @@ import time
 import pytest
 
 import polytape as pt
-from benchmarks import problems, report
+from benchmarks import problems, report, tables
 from benchmarks.__main__ import main
 from benchmarks.measure import checked_step
 from benchmarks.pool import Job, Pool
@@ -102,3 +102,11 @@ def test_the_report_marks_misses_and_takes_a_peer_at_its_best(tmp_path):
     assert text.startswith("Before") and text.endswith("After\n") and "old" not in text
     assert "Not measured" in pages["first-calls"].read_text()
     assert "cnn-train" in (tmp_path / "docs/speed.svg").read_text()
+
+
+def test_a_probe_that_ran_again_replaces_its_earlier_figure_even_if_it_is_worse():
+    cold, warm = ({"first-call-" + kind: {"seconds": 0.2}} for kind in ("cold", "warm"))
+    first = Run(["cuda"], [], finished=True, probes=cold | warm)
+    again = Run(["cuda"], [], finished=True, probes={"first-call-warm": {"seconds": 0.3}})
+    rows = tables.others([first, again]).splitlines()[2:]
+    assert [row.split(" | ")[1] for row in rows] == ["0.20 s", "0.30 s **miss**"]
