@@ -5,7 +5,16 @@ import tempfile
 import pytest
 
 import polytape as pt
-from tests.support import BACKENDS, KERNEL_BACKENDS, ROOT, open_engine, python, require
+from tests.support import (
+    BACKENDS,
+    KERNEL_BACKENDS,
+    LARGE_GPU,
+    ROOT,
+    UNCHAINED,
+    open_engine,
+    python,
+    require,
+)
 
 
 def pytest_configure(config):
@@ -47,14 +56,14 @@ def backend(request):
 @pytest.fixture
 def gpu(backend):
     """A fresh engine that compiles as for a large GPU, whatever the device."""
-    with open_engine(backend, limits={"cpu": False, "cores": 132}) as engine:
+    with open_engine(backend, limits=LARGE_GPU) as engine:
         yield engine
 
 
 @pytest.fixture
 def unchained(backend):
     """As `gpu`, for counting launches, which a real GPU would join into chains."""
-    with open_engine(backend, limits={"cpu": False, "cores": 132, "chain": 0}) as engine:
+    with open_engine(backend, limits=UNCHAINED) as engine:
         yield engine
 
 

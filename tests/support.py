@@ -18,6 +18,8 @@ from polytape.nn import functional as F
 ROOT = Path(__file__).parent.parent
 KERNEL_BACKENDS = ("webgpu", "opencl", "cuda")
 BACKENDS = ("reference", *KERNEL_BACKENDS)
+LARGE_GPU = {"cpu": False, "cores": 132}
+UNCHAINED = LARGE_GPU | {"chain": 0}
 
 
 def require(name, reason):

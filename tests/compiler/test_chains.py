@@ -5,9 +5,9 @@ import pytest
 
 import polytape as pt
 from polytape_models import GPT2, Cache, GPT2Config
-from tests.support import ROOT, close, normal, open_engine, python, require, trainer
+from tests.support import LARGE_GPU, ROOT, close, normal, open_engine, python, require, trainer
 
-CHAINED = {"cpu": False, "cores": 132, "chain": 24}
+CHAINED = LARGE_GPU | {"chain": 24}
 
 
 def decoder(layers):

@@ -3,7 +3,7 @@ import pytest
 
 import polytape as pt
 from polytape.nn import functional as F
-from tests.support import batch, close, normal, open_engine, trainer
+from tests.support import LARGE_GPU, batch, close, normal, open_engine, trainer
 
 
 def checked(function, *inputs, tolerance=1e-5):
@@ -46,7 +46,7 @@ def test_it_is_one_kernel(gpu, function, shapes):
     assert len(program.kernels) == 1 and program.arena_bytes == 0
 
 
-@pytest.mark.parametrize("limits", [{}, {"cpu": False, "cores": 132}], ids=["own", "gpu"])
+@pytest.mark.parametrize("limits", [{}, LARGE_GPU], ids=["own", "gpu"])
 def test_the_benchmarks_launch_counts(backend, limits):
     with open_engine(backend, limits=limits) as engine:
         step = pt.jit(trainer(784, 256, 128, 10)[2])

@@ -10,7 +10,7 @@ from polytape._kernel.builder import current
 from polytape._kernel.memory import local
 from polytape._kernel.scalar import Scalar
 from polytape.nn import functional as F
-from tests.support import normal, open_engine
+from tests.support import UNCHAINED, normal, open_engine
 
 
 def on_reference(function, *inputs):
@@ -106,7 +106,7 @@ def test_the_pieces_of_a_cache_are_joined_inside_the_product_that_reads_them():
         heads = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         return F.linear(heads.reshape(1, 64), weight)
 
-    limits = {"cpu": False, "cores": 132, "overlaps": True, "chain": 0, "threads": 256}
+    limits = UNCHAINED | {"overlaps": True, "threads": 256}
     with open_engine("webgpu", limits=limits) as engine:
         (program,) = check_candidates(engine, "decoding-256", layer, q, k, v, mask, weight)
     assert [kernel.parts[0].split(":")[0] for kernel in program.kernels] == [

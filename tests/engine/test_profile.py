@@ -8,13 +8,13 @@ import pytest
 import polytape as pt
 from polytape.nn import functional as F
 from polytape.plugin import recorded_as
-from tests.support import normal, open_engine
+from tests.support import UNCHAINED, normal, open_engine
 
 
 @pytest.fixture(scope="module")
 def opened():
     """Without chains, so that each stage is a launch on a real GPU too."""
-    with open_engine("webgpu", limits={"cpu": False, "cores": 132, "chain": 0}) as engine:
+    with open_engine("webgpu", limits=UNCHAINED) as engine:
         yield engine
 
 

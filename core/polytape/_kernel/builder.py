@@ -57,6 +57,7 @@ class Builder:
         self.trips = 1
         self._blocks = [routine.body]
         self._known: list[dict[Hashable, Any]] = [{}]
+        # Pure ops are never redefined in an inner block, so one look-up serves all open ones.
         self._computed: dict[Hashable, ir.Name] = {}
         self._names = 0
 
@@ -104,7 +105,7 @@ class Builder:
 
     def emit(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
         target = self.name(dtype)
-        self._blocks[-1].append(ir.Let(target, op, arguments))
+        self.add(ir.Let(target, op, arguments))
         return target
 
     def pure(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:

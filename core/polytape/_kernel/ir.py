@@ -45,7 +45,7 @@ class Local:
     width: int
 
 
-@dataclass(slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Let:
     target: Name
     op: str

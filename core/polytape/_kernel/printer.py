@@ -301,17 +301,19 @@ class Dialect(ABC):
     def _block(self, body: Sequence[ir.Statement]) -> list[str]:
         lines = []
         for statement in body:
-            if isinstance(statement, ir.Let):  # Most are.
-                target = statement.target
-                lines.append(self.let(target.text, target.dtype, self.expression(statement)))
+            if isinstance(statement, ir.Let):  # Most are, and this spares each a list.
+                lines.append(self._definition(statement))
             else:
                 lines += self._statement(statement)
         return lines
 
+    def _definition(self, let: ir.Let) -> str:
+        return self.let(let.target.text, let.target.dtype, self.expression(let))
+
     def _statement(self, statement: ir.Statement) -> list[str]:
         match statement:
-            case ir.Let(target):
-                return [self.let(target.text, target.dtype, self.expression(statement))]
+            case ir.Let():
+                return [self._definition(statement)]
             case ir.Instruction(targets, op, arguments):
                 if (form := self.OPS.get(op)) is None:
                     raise UnsupportedError(f"kernels have no {op} on this device")
