@@ -10,11 +10,12 @@ import numpy as np
 
 import polytape as pt
 from benchmarks.contender import Contender, Step
-from benchmarks.inputs import CHROMA, DEVIATION, LUMA, MEAN, Inputs, cnn_model
+from benchmarks.inputs import DEVIATION, MEAN, Inputs, cnn_model
 from benchmarks.turn import Turn
 from benchmarks.workloads import Workload
 from polytape import nn, optim
 from polytape.nn import functional as F
+from polytape_media import Frame, change_layout, normalize, resize
 from polytape_models import GPT2, Cache, GPT2Config, Llama, ResNet
 
 Loss = Callable[[pt.Tensor, pt.Tensor], pt.Tensor]
@@ -91,18 +92,13 @@ class Polytape(Contender):
     def frames(self, given: Inputs) -> Step:
         pinned = self._engine.pinned(given.arrays[0].shape, pt.uint8, wait=False)
         pinned[:] = given.arrays[0]
-        height, width = len(pinned) * 2 // 3, pinned.shape[1]
-        mean, deviation = (pt.asarray(x).reshape(3, 1, 1) for x in (MEAN, DEVIATION))
+        frame = Frame.from_array(pinned, "nv12", matrix="bt709", range="limited")
+        height, width = given.config
 
-        def step(nv12: pt.Tensor) -> pt.Tensor:
-            y = nv12[:height].astype(pt.float32).reshape(height // 2, 2, width // 2, 2)
-            uv = nv12[height:].astype(pt.float32).reshape(height // 2, 1, width // 2, 2) - 128
-            luma, u, v = LUMA * (y - 16), uv[..., :1], uv[..., 1:]
-            rgb = pt.stack([luma + of_u * u + of_v * v for of_u, of_v in CHROMA])
-            rgb = pt.clip(rgb, 0, 255).reshape(1, 3, height, width)
-            return (F.interpolate(rgb, given.config, mode="bilinear") - mean) / deviation
+        def step(frame: Frame) -> pt.Tensor:
+            return change_layout(normalize(resize(frame, width, height), MEAN, DEVIATION, scale=1))
 
-        return self._jitted(step, pinned)
+        return self._jitted(step, frame)
 
     def fetch(self, result: pt.Tensor) -> np.ndarray:
         return result.numpy()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from polytape import DeviceError
 from polytape.plugin import (
@@ -18,7 +20,18 @@ from polytape.plugin import (
 from polytape_cuda.attention import flash
 from polytape_cuda.dialect import CudaDialect
 
+if TYPE_CHECKING:
+    from polytape_cuda.shader import Buffer, Shader
+
+__all__ = ["Buffer", "Shader"]
 POLYTAPE_API = 1
+
+
+def __getattr__(name: str) -> Any:
+    """Every program loads this package for its backend, and few have a shader."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.shader"), name)
 
 
 def _driver() -> ModuleType:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
@@ -25,6 +26,10 @@ from polytape.plugin import (
 from polytape_cuda import launches as queueing
 from polytape_cuda import nvrtc, uploads
 from polytape_cuda.dialect import CudaDialect, OverlappingDialect
+from polytape_cuda.exchange import CudaExchange
+
+if TYPE_CHECKING:
+    from polytape.raw import Code, Compiled
 
 _ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 _OUT_OF_MEMORY = 2  # In the runtime's and the driver's numbering alike.
@@ -71,14 +76,23 @@ class _Current:
 
 
 class CudaDevice(KernelDevice):
-    """A buffer is an address. All work goes through one stream."""
+    """A buffer is an address. All work goes through one stream.
+
+    That keeps its order with the default stream, on which PyTorch and CuPy work. Graphs are
+    captured on another, or those libraries would fail while a capture lasts.
+    """
+
+    exchange: CudaExchange
 
     def __init__(self, info: DeviceInfo) -> None:
         self._current = _Current(info.index)
         with self._current:
-            properties = runtime.getDeviceProperties(info.index)
-            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._properties = properties = runtime.getDeviceProperties(info.index)
+            self._stream, self._capturing = cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
             self._uploader = uploads.Uploader(self._stream)
+        self.exchange = CudaExchange(
+            info.index, self._stream, functools.partial(_Current, info.index)
+        )
         version = properties["major"], properties["minor"]
         # Hopper's own instructions, such as wgmma, need the target that no later GPU runs.
         self.architecture = "sm_{}{}".format(*version) + "a" * (version == (9, 0))
@@ -94,6 +108,7 @@ class CudaDevice(KernelDevice):
             bindings=256,  # A kernel's arguments have 4096 bytes.
             scalars=500,
             buffer_bytes=properties["totalGlobalMem"],
+            grain=1,
             subgroup=properties["warpSize"],
             tensor_cores=version >= (8, 0),
             overlaps=overlaps,
@@ -139,18 +154,19 @@ class CudaDevice(KernelDevice):
         return wait
 
     def read(self, window: Window, size: int) -> np.ndarray:
-        data = np.empty(size, np.uint8)
-        with self._current:
-            self._move(data.ctypes.data, window.buffer + window.offset, size)
-            self._stream.synchronize()
+        self.read_into(window, data := np.empty(size, np.uint8))
         return data
+
+    def read_into(self, window: Window, data: np.ndarray) -> None:
+        with self._current:
+            self._move(data.ctypes.data, window.buffer + window.offset, len(data))
+            self._stream.synchronize()
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with self._current:
             for source, target in pairs:
-                self._move(
-                    target.buffer + target.offset, source.buffer + source.offset, source.size
-                )
+                size = min(source.size, target.size)
+                self._move(target.buffer + target.offset, source.buffer + source.offset, size)
 
     def _move(self, target: int, source: int, size: int) -> None:
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream.ptr)
@@ -158,6 +174,9 @@ class CudaDevice(KernelDevice):
     def synchronize(self) -> None:
         with self._current:
             self._stream.synchronize()
+
+    def fence(self) -> Callable[[], object]:
+        return functools.partial(self.exchange.mark(), True)
 
     def close(self) -> None:
         self.synchronize()
@@ -196,6 +215,12 @@ class CudaDevice(KernelDevice):
                 kernels.append(queueing.Loaded(function, source, waits))
         return kernels
 
+    def compile_shader(self, code: Code, cache: Cache) -> Compiled:
+        from polytape_cuda.compiled import CompiledShader  # Most programs have no shader.
+
+        with self._current:
+            return CompiledShader(code, self.architecture, self._properties, cache)
+
     def plan_gemm(self, gemm: Gemm) -> Callable[..., None] | None:
         """A cuBLASLt call for this product. The library is slow to load, so it waits for a use.
 
@@ -232,7 +257,7 @@ class CudaDevice(KernelDevice):
                 # Capturing pays only for several launches that run again. The first run also
                 # lets libraries load their kernels, which they may not do during a capture.
                 if runs == 1 and len(calls) > 1:
-                    graph = queueing.capture(launches, stream)
+                    graph = queueing.capture(launches, self._capturing)
                 runs += 1
                 if graph is not None:
                     graph.launch(stream)

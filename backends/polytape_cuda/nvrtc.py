@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvrtc
 
 from polytape import CompileError
 from polytape.plugin import Cache, Source
+from polytape_cuda import signatures
+from polytape_cuda.signatures import Signature
+
+if TYPE_CHECKING:
+    from polytape.raw import Code
+
+_REFUSED = "NVRTC refused it: "
 
 
 def version() -> str:
@@ -19,27 +27,67 @@ def version() -> str:
 
 def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> list[bytes]:
     """A cubin for each source: from the cache, or else compiled on all cores."""
-    options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
+    options = _options(architecture)
     keys = [f"nvrtc {version()} {options}\n{source.text}" for source in sources]
     cubins = [cache.get(key) or b"" for key in keys]
     missing = [i for i, cubin in enumerate(cubins) if not cubin]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for i, cubin in zip(
-            missing, pool.map(lambda i: _compile(sources[i], options), missing), strict=True
+            missing, pool.map(lambda i: _built(sources[i].text, options)[0], missing), strict=True
         ):
             cubins[i] = cubin
             cache.put(keys[i], cubin)
     return cubins
 
 
-def _compile(source: Source, options: list[bytes]) -> bytes:
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], []))
+def compile_shader(code: Code, architecture: str, cache: Cache) -> tuple[bytes, str, Signature]:
+    """The cubin of a user's source, and the symbol and signature of its entry point."""
+    kernels, folder = signatures.kernels(code.source), _headers()
+    options = [*_options(architecture), *[f"-I{folder}".encode()] * bool(folder)]
+    options += [f"-D{name}={value}".encode() for name, value in code.macros]
+    # Without an entry point the source may be broken, and the compiler says best how.
+    entry = code.choose(list(kernels)) if kernels else None
+    key = f"nvrtc {version()} {options} {entry}\n{code.source}"
+    # A file that is included by its path can change under the same source.
+    found = None if re.search(r'#\s*include\s*"', code.source) else cache.get(key)
+    if found is None:
+        try:
+            found = b"\0".join(_built(code.source, options, entry)[::-1])
+        except CompileError as error:
+            log = str(error).removeprefix(_REFUSED)
+            line = re.search(r"kernel\.cu\((\d+)\): (catastrophic )?error", log)
+            raise code.refusal(log, int(line[1]) if line else None) from None
+        cache.put(key, found)
+    symbol, _, cubin = found.partition(b"\0")
+    return cubin, symbol.decode(), kernels[code.choose(list(kernels))]
+
+
+def _headers() -> str | None:
+    """The folder of CUDA's own, such as cuda_fp16.h."""
     try:
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        return find_nvidia_header_directory("cudart")
+    except (ImportError, RuntimeError):
+        return None
+
+
+def _options(architecture: str) -> list[bytes]:
+    return [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
+
+
+def _built(text: str, options: list[bytes], entry: str | None = None) -> tuple[bytes, bytes]:
+    """The cubin, and the symbol of the entry point if one is named."""
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
+    try:
+        if entry:
+            _checked(nvrtc.nvrtcAddNameExpression(program, entry.encode()))
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError(f"NVRTC refused it: {log[:-1].decode(errors='replace')}")
-        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+            raise CompileError(_REFUSED + log[:-1].decode(errors="replace"))
+        symbol = _checked(nvrtc.nvrtcGetLoweredName(program, entry.encode()))[0] if entry else b""
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbol
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from polytape import DeviceError
 from polytape.plugin import DeviceInfo, KernelDevice, hookimpl
 
+if TYPE_CHECKING:
+    from polytape_opencl.shader import Buffer, Shader
+
+__all__ = ["Buffer", "Shader"]
 POLYTAPE_API = 1
+
+
+def __getattr__(name: str) -> Any:
+    """Every program loads this package for its backend, and few have a shader."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.shader"), name)
 
 
 def _driver() -> ModuleType:

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
@@ -18,6 +19,9 @@ from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Limits, Rep
 from polytape_opencl import chains
 from polytape_opencl.dialect import NvidiaDialect, OpenClDialect
 from polytape_opencl.launches import enqueuer
+
+if TYPE_CHECKING:
+    from polytape.raw import Code, Compiled
 
 log = logging.getLogger("polytape")
 
@@ -65,6 +69,11 @@ def _errors() -> Iterator[None]:
         raise _ours(error) from None
 
 
+def _wait(event: Any) -> None:
+    with _errors():
+        event.wait()
+
+
 class OpenClDevice(KernelDevice):
     def __init__(self, info: DeviceInfo) -> None:
         self._device = device = _found()[info.index]
@@ -90,6 +99,8 @@ class OpenClDevice(KernelDevice):
             dear_bindings=nvidia,
             scalars=device.max_parameter_size // 16,
             buffer_bytes=device.max_mem_alloc_size,
+            alignment=max(Limits.alignment, device.mem_base_addr_align // 8),  # For sub-buffers.
+            grain=1,
             subgroup=32 if generation >= 7 else 1,
             tensor_cores=generation >= 8,
             cores=device.max_compute_units,
@@ -120,11 +131,7 @@ class OpenClDevice(KernelDevice):
                 self._queue, window.buffer, data, dst_offset=window.offset, is_blocking=False
             )
 
-        def wait() -> None:
-            with _errors():
-                event.wait()
-
-        return wait
+        return partial(_wait, event)
 
     def pinned(self, size: int) -> np.ndarray:
         """The mapping of a buffer in host memory, which the array keeps alive."""
@@ -136,10 +143,12 @@ class OpenClDevice(KernelDevice):
             return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (size,), np.uint8)[0]
 
     def read(self, window: Window, size: int) -> np.ndarray:
-        data = np.empty(size, np.uint8)
+        self.read_into(window, data := np.empty(size, np.uint8))
+        return data
+
+    def read_into(self, window: Window, data: np.ndarray) -> None:
         with _errors():
             cl.enqueue_copy(self._queue, data, window.buffer, src_offset=window.offset)
-        return data
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with _errors():
@@ -152,6 +161,12 @@ class OpenClDevice(KernelDevice):
     def synchronize(self) -> None:
         with _errors():
             self._queue.finish()
+
+    def fence(self) -> Callable[[], object]:
+        with _errors():
+            event = cl.enqueue_marker(self._queue)
+            self._queue.flush()
+        return partial(_wait, event)
 
     def close(self) -> None:
         self.synchronize()
@@ -168,6 +183,12 @@ class OpenClDevice(KernelDevice):
         for message in messages:
             log.debug("OpenCL: %s", message.message)
         return list(zip(programs, sources, strict=True))
+
+    def compile_shader(self, code: Code, cache: Cache) -> Compiled:
+        from polytape_opencl.compiled import CompiledShader  # Most programs have no shader.
+
+        with _errors():
+            return CompiledShader(self._context, self._device, code, self._options)
 
     def _program(self, sources: Sequence[Source], cache: Cache) -> Any:
         text = "\n".join(source.text for source in sources)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,21 @@ def _direct() -> Any:
 
 def enqueuer(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
     """A function that queues the launches in order."""
+    parts: list[Callable[[], None]] = []
+    for is_shader, run in itertools.groupby(launches, lambda x: hasattr(x.kernel, "shader")):
+        if is_shader:
+            parts += [x.kernel.shader.bound(x.kernel, x.windows, queue) for x in run]
+        else:
+            parts.append(_generated(queue, list(run), counters))
+
+    def in_turn() -> None:
+        for part in parts:
+            part()
+
+    return parts[0] if len(parts) == 1 else in_turn
+
+
+def _generated(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
     calls, enqueue = [_call(launch, counters) for launch in launches], _direct()
 
     def through_pyopencl() -> None:

@@ -17,6 +17,14 @@ from polytape_webgpu import chains
 _KINDS: dict[str, Any] = {"DiscreteGPU": "discrete", "CPU": "software"}
 _FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64", "complex128")}
 
+# What a user's shaders may need, and generated kernels do not.
+FOR_SHADERS = (
+    "bgra8unorm-storage",
+    "float32-filterable",
+    "shader-f16",
+    "texture-adapter-specific-format-features",
+)
+
 
 @functools.cache
 def adapters() -> list[Any]:
@@ -88,6 +96,7 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
         scalars=1024,
         binding_bytes=own["max-storage-buffer-binding-size"] // 256 * 256,
         buffer_bytes=own["max-buffer-size"] // 256 * 256,
+        grain=4,
         # llvmpipe silently ends a thread's loops after this many iterations in all.
         iterations=65000 if "llvmpipe" in info.name else Limits.iterations,
         # The width of a subgroup can differ by kernel; 4 is the least that WebGPU allows.

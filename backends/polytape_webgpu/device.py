@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -18,6 +18,9 @@ from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Sou
 from polytape_webgpu import adapters, chains, native, pinned
 from polytape_webgpu.batching import Batcher
 from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
+
+if TYPE_CHECKING:
+    from polytape.raw import Code, Compiled
 
 _USAGE = wgpu.BufferUsage
 _PIECE_BYTES = 32 << 20  # Transfers go through staging memory, at most this much at a time.
@@ -56,6 +59,7 @@ class WebGpuDevice(KernelDevice):
         self.dialect = NvidiaDialect if adapters.is_nvidia(adapter) else WgslDialect
         pins = pinned.FEATURE in adapter.features and adapters.is_vulkan(adapter)
         features = adapters.features(adapter) + [pinned.FEATURE] * pins
+        features += [name for name in adapters.FOR_SHADERS if name in adapter.features]
         logging.getLogger("wgpu").addFilter(_is_news)
         try:
             self._device = adapter.request_device_sync(
@@ -71,7 +75,7 @@ class WebGpuDevice(KernelDevice):
 
     def allocate(self, size: int) -> Any:
         with _errors():
-            usage = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
+            usage = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
             return self._device.create_buffer(size=size, usage=usage)
 
     def free(self, buffer: Any) -> None:
@@ -97,12 +101,15 @@ class WebGpuDevice(KernelDevice):
             return lambda: None
         with _errors():
             submission = self._batcher.flush(partial(native.encode_copies, [(source, window)]))
+        return partial(self._wait, submission)
 
-        def wait() -> None:
-            with _errors():
-                native.wait(self._device, submission)
+    def fence(self) -> Callable[[], object]:
+        with _errors():
+            return partial(self._wait, self._batcher.flush(lambda encoder: None))
 
-        return wait
+    def _wait(self, submission: int | None) -> None:
+        with _errors():
+            native.wait(self._device, submission)
 
     def pinned(self, size: int) -> np.ndarray:
         if self._pinned is None or not 0 < size < self.limits.buffer_bytes - 16:
@@ -111,9 +118,12 @@ class WebGpuDevice(KernelDevice):
             return self._pinned.new(size)
 
     def read(self, window: Window, size: int) -> np.ndarray:
-        data = np.empty(size + -size % 8, np.uint8)
+        self.read_into(window, data := np.empty(size, np.uint8))
+        return data
+
+    def read_into(self, window: Window, data: np.ndarray) -> None:
         with _errors():
-            needed = min(len(data), _PIECE_BYTES)
+            needed = min(len(data) + 8, _PIECE_BYTES)
             if self._staging is None or self._staging.size < needed:
                 usage = _USAGE.MAP_READ | _USAGE.COPY_DST
                 self._staging = self._device.create_buffer(
@@ -121,11 +131,11 @@ class WebGpuDevice(KernelDevice):
                 )
             for start in range(0, len(data), _PIECE_BYTES):
                 piece = data[start : start + _PIECE_BYTES]
-                source = Window(window.buffer, window.offset + start, len(piece))
-                target = Window(self._staging, 0, len(piece))
+                size = len(piece) + -len(piece) % 4
+                source = Window(window.buffer, window.offset + start, size)
+                target = Window(self._staging, 0, size)
                 self._batcher.flush(partial(native.encode_copies, [(source, target)]))
                 native.read_mapped(self._device, self._staging, piece)
-        return data[:size]
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with _errors():
@@ -149,6 +159,18 @@ class WebGpuDevice(KernelDevice):
         # A GPU's driver compiles on the calling thread, and a software one when it runs.
         with ThreadPoolExecutor(1 if self.limits.cpu else os.cpu_count()) as pool:
             return list(pool.map(self._compile, sources, layouts))
+
+    def compile_shader(self, code: Code, cache: Cache) -> Compiled:
+        from polytape_webgpu.compiled import CompiledShader  # Most programs have no shader.
+
+        return CompiledShader(self._device, code)
+
+    @contextmanager
+    def queued(self) -> Iterator[Any]:
+        """wgpu's device, for work that goes after all that is queued."""
+        with _errors():
+            self._batcher.flush()
+            yield self._device
 
     def _compile(self, source: Source, layouts: tuple[Any, Any]) -> _Kernel:
         group_layout, layout = layouts
@@ -177,10 +199,7 @@ class WebGpuDevice(KernelDevice):
         with _errors():
             groups = {id(launch): launch for launch in launches}
             bound = {key: self._bind(launch) for key, launch in groups.items()}
-        encode = partial(
-            native.encode_pass,
-            [(launch.kernel.pipeline, bound[id(launch)], launch.grid) for launch in launches],
-        )
+        encode = partial(native.encode_pass, [bound[id(launch)] for launch in launches])
 
         def replay() -> None:
             with _errors():
@@ -188,11 +207,14 @@ class WebGpuDevice(KernelDevice):
 
         return replay
 
-    def _bind(self, launch: Launch) -> Any:
+    def _bind(self, launch: Launch) -> native.Dispatch:
+        if not isinstance(launch.kernel, _Kernel):
+            return launch.kernel.shader.bound(launch.kernel, launch.windows)
         windows = [*launch.windows, *[self._counters] * launch.kernel.is_chain]
         if launch.scalars:
             data = np.array([*launch.scalars, *[0] * (-len(launch.scalars) % 4)], np.int32)
             buffer = self._device.create_buffer_with_data(data=data, usage=_USAGE.UNIFORM)
             windows.append(Window(buffer, 0, data.nbytes))
         entries = [{"binding": i, "resource": w._asdict()} for i, w in enumerate(windows)]
-        return self._device.create_bind_group(layout=launch.kernel.group_layout, entries=entries)
+        group = self._device.create_bind_group(layout=launch.kernel.group_layout, entries=entries)
+        return launch.kernel.pipeline, ((0, group),), (*launch.grid, 1)

@@ -18,6 +18,8 @@ from polytape import DeviceError
 from polytape.plugin import Window
 
 NULL = ffi.NULL
+# A pipeline, its bind groups with their numbers, and the grid.
+Dispatch = tuple[Any, tuple[tuple[int, Any], ...], tuple[int, int, int]]
 
 
 def encoder(device: Any) -> Any:
@@ -35,17 +37,27 @@ def submit(device: Any, encoder: Any) -> int:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
-def encode_pass(dispatches: Sequence[tuple[Any, Any, tuple[int, int]]], encoder: Any) -> None:
-    """Each (pipeline, bind group, grid)."""
+def validate(device: Any, dispatches: Sequence[Dispatch]) -> None:
+    """Raise what a submission of these would, and run nothing."""
+    trial = encoder(device)
+    try:
+        encode_pass(dispatches, trial)
+        lib.wgpuCommandBufferRelease(libf.wgpuCommandEncoderFinish(trial, NULL))
+    finally:
+        lib.wgpuCommandEncoderRelease(trial)
+
+
+def encode_pass(dispatches: Sequence[Dispatch], encoder: Any) -> None:
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
     compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
     try:
-        for pipeline, group, (across, down) in dispatches:
+        for pipeline, groups, (x, y, z) in dispatches:
             set_pipeline(compute, pipeline._internal)
-            set_bind_group(compute, 0, group._internal, 0, NULL)
-            dispatch(compute, across, down, 1)
+            for number, group in groups:
+                set_bind_group(compute, number, group._internal, 0, NULL)
+            dispatch(compute, x, y, z)
     finally:
         lib.wgpuComputePassEncoderEnd(compute)
         lib.wgpuComputePassEncoderRelease(compute)
@@ -69,7 +81,7 @@ def _on_mapped(status: int, message: object, result: object, unused: object) -> 
 
 def read_mapped(device: Any, buffer: Any, into: np.ndarray) -> None:
     """Wait for a staging buffer, and copy its start."""
-    with _mapped(device, buffer, len(into)) as pointer:
+    with _mapped(device, buffer, len(into) + -len(into) % 8) as pointer:
         ffi.memmove(into, pointer, len(into))
 
 

@@ -62,6 +62,7 @@ from polytape._ops.shapes import (
 )
 from polytape._ops.sorting import argsort, isin, searchsorted, sort, topk
 from polytape._ops.statistics import argmax, argmin, mean, std, var
+from polytape._raw.buffer import Buffer
 from polytape._stored.checkpoint import load_checkpoint, save_checkpoint
 from polytape._stored.tensors import load_safetensors, save_safetensors
 from polytape._tape.tape import Tape
@@ -76,9 +77,9 @@ __array_api_version__ = ARRAY_API_VERSIONS[-1]
 newaxis = None
 
 __all__ = [
-    "ArgumentError", "AxisError", "CheckpointError", "CompileError", "DTypeError", "DeviceError",
-    "Engine", "GradientError", "IndexingError", "OutOfMemoryError", "PluginError", "PolytapeError",
-    "Profile",
+    "ArgumentError", "AxisError", "Buffer", "CheckpointError", "CompileError", "DTypeError",
+    "DeviceError", "Engine", "GradientError", "IndexingError", "OutOfMemoryError", "PluginError",
+    "PolytapeError", "Profile",
     "Program", "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
     "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
     "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from polytape._base.dlpack import Place, View
 from polytape._base.dtypes import NAMES
 from polytape._kernel.printer import Dialect, Source
 from polytape._tape.graph import Graph
@@ -48,6 +49,7 @@ class Limits:
     binding_bytes: int = 2**62  # of one window
     buffer_bytes: int = 2**62  # of one allocation
     alignment: int = 256  # of a window's offset, in bytes
+    grain: int = 0  # of the offset and size of a transfer, where that is finer than the alignment
     iterations: int = 2**62  # of all of a thread's loops together
     subgroup: int = 1  # neighbouring threads that can shuffle values
     tensor_cores: bool = False  # whether a subgroup multiplies halves as NVIDIA's `mma.sync` does
@@ -84,13 +86,66 @@ class Cache(Protocol):
     def put(self, key: str, data: bytes) -> None: ...
 
 
+class Shared(NamedTuple):
+    """Memory that other processes can open by `handle`, and that lasts while `owner` does."""
+
+    address: int
+    handle: bytes
+    owner: object
+
+
+class Exchange(Protocol):
+    """How other libraries and processes reach a device's memory, and it theirs.
+
+    `place` and `stream` are the device and its queue as DLPack names them. Memory from elsewhere
+    is used where it is if its address is a multiple of `alignment`. Its window is not padded, so
+    a `copy` must move the smaller of its two windows. A buffer that is lent can be freed after
+    `close`.
+    """
+
+    place: Place
+    stream: int | None
+    alignment: int
+
+    def address(self, window: Window) -> int: ...
+
+    def buffer(self, address: int, size: int) -> Any:
+        """A buffer over memory from elsewhere. It is never freed."""
+
+    def holds(self, address: int) -> bool:
+        """Whether kernels can reach this address."""
+
+    def gather(self, view: View, window: Window) -> None:
+        """Queue a copy of an array on the device, with any strides, into row-major order."""
+
+    def precede(self, stream: Any) -> bool:
+        """Make a stream wait for the queued work. True if the two always keep their order."""
+
+    def follow(self, stream: Any) -> None:
+        """Make later work wait for what is queued on a stream."""
+
+    def wait_for_all(self) -> None:
+        """Wait for the work of every library on the device."""
+
+    def mark(self) -> Callable[[bool], bool]:
+        """A function that tells if what is queued now has ended. Given True, it waits for that."""
+
+    def share(self, size: int) -> Shared | None:
+        """New zeros that other processes can open, or None if they cannot."""
+
+    def attach(self, handle: bytes, size: int) -> Shared:
+        """What `share` made, or an ArgumentError."""
+
+
 class Memory(Protocol):
     """A device's memory. Calls take effect in the order in which they are made.
 
-    Offsets are multiples of the alignment, and window sizes multiples of 16.
+    Offsets are multiples of the alignment, and window sizes multiples of 16. For `write`, `read`
+    and `copy`, both may be multiples of the grain.
     """
 
     limits: Limits
+    exchange: Exchange | None = None
 
     def allocate(self, size: int) -> Any:
         """A new buffer, or an OutOfMemoryError."""
@@ -109,11 +164,20 @@ class Memory(Protocol):
     def read(self, window: Window, size: int) -> np.ndarray:
         """The first `size` bytes of a window, in a new array."""
 
+    def read_into(self, window: Window, data: np.ndarray) -> None:
+        """`read`, into these bytes."""
+        data[:] = self.read(window, len(data))
+
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         """Copy each (source, target): windows of one size in different buffers."""
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
+
+    def fence(self) -> Callable[[], object]:
+        """A function that waits, on any thread, for the work that is queued now."""
+        self.synchronize()
+        return lambda: None
 
     def close(self) -> None:
         """Release the device."""
@@ -125,6 +189,11 @@ class Memory(Protocol):
     def used_bytes(self) -> int | None:
         """The device memory in use by all processes, if the driver tells."""
         return None
+
+
+def optional(memory: Memory, name: str) -> Any:
+    """A method of `Memory` that has a default, which a device need not have derived from it."""
+    return getattr(memory, name, None) or getattr(Memory, name).__get__(memory)
 
 
 class KernelDevice(Memory, Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import Sample, Samples
 from polytape._base.registry import registry
 from polytape._base.samples import elementwise_samples, random_array, special_values, with_scale
+from polytape._raw.contract import Code
+from polytape._raw.ops import code_op
 from polytape._tensor.dispatch import TensorOp as Op
 from polytape._tensor.dispatch import apply_promoted, promoted
 
@@ -33,6 +35,7 @@ __all__ = [
     "random_array",
     "register",
     "registered",
+    "shader",
     "special_values",
     "template",
 ]
@@ -98,6 +101,7 @@ def elementwise(
     result: DType | Callable[[DType], DType] | None = None,
     rule: Rule | None = None,
     scale: Function | None = None,
+    inline: bool = False,
 ) -> Callable[[Function], Op]:
     """Decorates an expression over kernel scalars; keyword arguments are attributes.
 
@@ -105,6 +109,7 @@ def elementwise(
     `result` is the result's dtype, or gives it for the operands', if the two differ. A `rule` of
     its own lifts all this. `scale` is for a formula that cancels or magnifies: from the operands,
     it gives the size of the intermediate values, whose rounding conformance then allows for.
+    An `inline` op unpacks something: its readers compute it anew, whatever that costs.
     """
 
     def decorate(expression: Function) -> Op:
@@ -117,7 +122,7 @@ def elementwise(
             given = result(dtype) if callable(result) else result
             return Spec(shape, dtype if given is None else given)
 
-        lowering = records.Elementwise(expression)
+        lowering = records.Elementwise(expression, inline)
         chosen = samples or elementwise_samples(arity)
         chosen = chosen if scale is None else with_scale(chosen, scale)
         op = _define(expression, lowering, rule or usual_rule, reference, chosen, kinds)
@@ -169,6 +174,30 @@ def template(
     operands through `kernel.Fused`.
     """
     return lambda f: _define(f, records.Template(f, reads), rule, reference, samples, kinds)
+
+
+def shader(
+    name: str,
+    sources: Mapping[str, str],
+    *,
+    entry: str | None = None,
+    threads: int | Sequence[int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Op:
+    """An op that runs a kernel in each backend's own language, given by the backend's name.
+
+    `entry`, `threads` and `constants` are as for a `Shader`. Operands go to the buffers in order,
+    and results to those named in `outputs`, or else to the last writable ones. Keywords of a call
+    are bound by name, with whatever `values` gives. That, `rule` and `grid` take the operands'
+    specs and the keywords. By default the result is like the first operand, and there is a thread
+    for each of its elements. Results start as zeros unless `zeroed` is false. `reference`,
+    `samples` and `kinds` are as for any op.
+    """
+    if not isinstance(sources, Mapping) or not sources:
+        raise DTypeError('the sources are a dict by backend, such as {"webgpu": text}')
+    codes = {key: Code.checked(text, entry, threads, constants) for key, text in sources.items()}
+    return code_op(name, codes, **options)
 
 
 def host(

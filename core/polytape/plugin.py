@@ -1,17 +1,22 @@
 """What the author of a backend or another plugin needs. `docs/extending.md` is the guide."""
 
+from polytape._base.dlpack import View
 from polytape._base.dtypes import Spec
 from polytape._device import (
     Backend,
     Cache,
     DeviceInfo,
+    Exchange,
     KernelDevice,
     Launch,
     Limits,
     Replay,
+    Shared,
     TapeDevice,
     Window,
 )
+from polytape._engine.current import chosen as chosen_engine
+from polytape._engine.handoff import attach, share
 from polytape._engine.hooks import API_VERSION, hookimpl
 from polytape._engine.procedure import Procedure
 from polytape._kernel.ir import Kernel, Let, Local, Name, Slot
@@ -21,6 +26,7 @@ from polytape._tape.interpreter import interpret
 from polytape._templates.candidate import Call, Candidate
 from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
+from polytape._tensor.context import is_recording
 from polytape._tensor.recorder import recorded_as
 
 __all__ = [
@@ -33,6 +39,7 @@ __all__ = [
     "Command",
     "DeviceInfo",
     "Dialect",
+    "Exchange",
     "Gemm",
     "Graph",
     "GraphBuilder",
@@ -46,15 +53,21 @@ __all__ = [
     "PlainAttention",
     "Procedure",
     "Replay",
+    "Shared",
     "Slot",
     "Source",
     "Spec",
     "Strides",
     "TapeDevice",
+    "View",
     "Window",
+    "attach",
+    "chosen_engine",
     "hookimpl",
     "interpret",
+    "is_recording",
     "library_attention",
     "library_matmul",
     "recorded_as",
+    "share",
 ]

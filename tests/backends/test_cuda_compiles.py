@@ -12,9 +12,12 @@ from polytape._compiler.cache import DiskCache
 from polytape._compiler.target import Options, Target
 from polytape.nn import functional as F
 from polytape.plugin import Limits, Source
+from polytape.raw import Code
 from polytape_conformance.cases.samples import dtypes_of, samples_of
 from polytape_cuda.attention import flash
 from polytape_cuda.dialect import OverlappingDialect
+from polytape_cuda.signatures import is_writable, kernels
+from tests.raw.sources import AXPY, GELU
 from tests.support import batch, require, trainer
 
 
@@ -41,7 +44,7 @@ def build(nvrtc):
         threads=1024, local_bytes=48 << 10, bindings=256, subgroup=32, cores=132, tensor_cores=True
     )
     offers = lambda body: flash(body, CompileOnly(), limits)  # noqa: E731
-    target = Target(CompileOnly(), limits, "nvrtc", DiskCache(), Lru(1000), offers)
+    target = Target(CompileOnly(), "cuda", limits, "nvrtc", DiskCache(), Lru(1000), offers)
 
     def build(tape, **options):
         schedule = compile_graph(
@@ -111,3 +114,39 @@ def test_only_what_no_earlier_launch_writes_is_read_before_the_wait(build):
         sides = text.partition("thread_id")[2].split(OverlappingDialect.WAIT)
         early, late = (set(re.findall(r"slot\d", side)) for side in sides)
         assert (len(early), len(late), early & late) == (early_slots, late_slots, set())
+
+
+@pytest.mark.parametrize(
+    ("sources", "symbol", "arguments"),
+    [
+        (GELU, "_Z4geluPKfPf", [("inp", False), ("out", True)]),
+        (AXPY, "axpy", [("x", False), ("y", True), ("gain", False), ("n", False)]),
+    ],
+)
+def test_a_users_kernel_compiles_and_is_read(nvrtc, sources, symbol, arguments):
+    code, cache = Code.checked(sources["cuda"], None, None, None), DiskCache()
+    for _ in range(2):  # The second time from the cache.
+        cubin, found, signature = nvrtc.compile_shader(code, "sm_90", cache)
+        assert cubin.startswith(b"\x7fELF") and found == symbol
+        assert [(name, is_writable(type)) for name, type in signature.arguments] == arguments
+
+
+def test_signatures_are_read_as_people_write_them():
+    found = kernels("""
+        // __global__ void commented(int a) {}
+        extern "C" __global__ void __launch_bounds__((256), 2) first(
+            float const *__restrict__ a, float* const b, unsigned long long n /* , m */,
+            Box<int, 2> box, float4 v = {}) { extern __shared__ __align__(16) char tile[]; }
+        __global__ void declared(int a);
+        static __global__ void second(void) { printf("}"); }""")
+    assert list(found) == ["first", "second"] and found["second"] == ([], None)
+    names, types = zip(*found["first"].arguments, strict=True)
+    assert names == ("a", "b", "n", "box", "v") and found["first"].shared == "tile"
+    assert list(map(is_writable, types)) == [False, True, False, False, False]
+
+
+@pytest.mark.parametrize("broken", ["oops + 0.044715f", ") 0.044715f"])
+def test_a_users_compile_error_shows_the_line(nvrtc, broken):
+    code = Code.checked(GELU["cuda"].replace("0.044715f", broken), None, None, None)
+    with pytest.raises(pt.CompileError, match=r"at line 6: out\[i\]"):
+        nvrtc.compile_shader(code, "sm_90", DiskCache())

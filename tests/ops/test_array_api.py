@@ -4,7 +4,6 @@ import inspect
 import itertools
 
 import array_api_strict as strict
-import numpy as np
 import pytest
 
 import polytape as pt
@@ -96,13 +95,3 @@ def test_device_and_copy_arguments(reference):
     assert pt.asarray(x, copy=False) is x and pt.astype(x, x.dtype, copy=False) is x
     with pytest.raises(ValueError, match="copy"):
         pt.asarray([1], copy=False)
-
-
-def test_dlpack_goes_both_ways_as_a_copy(engine):
-    source = np.arange(6, dtype=np.int16).reshape(2, 3).T
-    tensor = pt.from_dlpack(source)
-    exported = np.from_dlpack(tensor)
-    assert exported.dtype == np.int16 and exported.tolist() == source.tolist()
-    assert strict.from_dlpack(tensor).shape == (3, 2)
-    with pytest.raises(BufferError, match="copy"):
-        np.from_dlpack(tensor, copy=False)

@@ -90,13 +90,15 @@ class Template:
     in, and `reads` says about how often an element of each operand is needed; the last number
     serves for the rest. It can be a function of the operands' specs. Kernels that `patch` find
     the first operand in the result's place, and write only what differs. `rewrite(limits,
-    *tensors, **attrs)` may give the result by other ops that suit the device better.
+    *tensors, **attrs)` may give the result by other ops that suit the device better. `native(body,
+    target)` gives more candidates, in the device's own language.
     """
 
     candidates: Callable[..., Iterable[Any]]
     reads: tuple[int, ...] | Callable[..., tuple[int, ...]] = ()
     patch: bool = False
     rewrite: Callable[..., Any] | None = None
+    native: Callable[..., Iterable[Any]] | None = None
 
 
 Lowering = (

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 # A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("named", class,
-# *trees) or ("dict", keys, *trees): plain tuples, so that it hashes and a tape can store it.
+# *trees), ("object", class, what is fixed, *trees) or ("dict", keys, *trees): plain tuples, so that
+# it hashes and a tape can store it. An object has the methods of a JAX pytree.
 Tree = tuple[Any, ...]
 LEAF: Tree = ("leaf",)
 
@@ -23,6 +24,9 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> T
         return ("tuple" if isinstance(nested, tuple) else "list", *children)
     if isinstance(nested, dict):
         return ("dict", tuple(nested), *[flatten(v, is_leaf, leaves) for v in nested.values()])
+    if hasattr(type(nested), "tree_flatten"):
+        items, fixed = nested.tree_flatten()
+        return ("object", type(nested), fixed, *[flatten(item, is_leaf, leaves) for item in items])
     # True == 1, so the type's name keeps the two apart.
     return ("const", nested, type(nested).__name__)
 
@@ -40,15 +44,18 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
             return [unflatten(child, leaves) for child in children]
         case ("named", type() as cls, *children):
             return cls(*[unflatten(child, leaves) for child in children])
+        case ("object", type() as cls, fixed, *children):
+            items = [unflatten(child, leaves) for child in children]
+            return cls.tree_unflatten(fixed, items)  # type: ignore[attr-defined]
         case ("dict", tuple(keys), *children):
             return {k: unflatten(child, leaves) for k, child in zip(keys, children, strict=True)}
     raise ValueError(f"{tree!r} is not a tree")
 
 
 def portable(tree: Tree) -> Tree:
-    """The tree with plain tuples for named ones, whose classes a file cannot hold."""
+    """The tree with plain tuples for named ones and objects, whose classes a file cannot hold."""
     match tree:
-        case ("named", _, *children):
+        case ("named", _, *children) | ("object", _, _, *children):
             return ("tuple", *map(portable, children))
         case ("tuple" | "list" as tag, *children):
             return (tag, *map(portable, children))

@@ -37,6 +37,8 @@ def choose(bodies: Iterable[Graph], target: Target, options: Options) -> dict[ob
     contests: list[tuple[int, str, Choice, Contest]] = []
     for body in {body.signature: body for body in bodies}.values():
         portable, extra = portable_candidates(body, target.limits), target.extra_candidates(body)
+        if native := getattr(body.commands[-1].op.lowering, "native", None):
+            extra = [*native(body, target), *extra]
         offered = sorted([*portable, *extra], key=lambda candidate: not candidate.preferred)
         names = tuple(candidate.name for candidate in offered)
         elements = max(spec.size for spec in body.values)

@@ -36,6 +36,7 @@ class Target:
     """A kernel device. `identity` names it and its driver in the keys of the disk cache."""
 
     device: KernelDevice
+    backend: str
     limits: Limits
     identity: str
     cache: Cache

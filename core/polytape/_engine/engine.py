@@ -11,11 +11,12 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from polytape._base import collector
+from polytape._base.dlpack import HOST
 from polytape._base.dtypes import Spec, as_dtype, float32
 from polytape._base.errors import (
     ArgumentError,
@@ -32,9 +33,10 @@ from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
 from polytape._compiler.target import Options, Target, Tune, check_tune
 from polytape._device import DeviceInfo, KernelDevice, Limits, Memory, TapeDevice
-from polytape._engine import current, devices, extensions
+from polytape._engine import current, devices, extensions, handoff
 from polytape._engine.host_memory import HostMemory
 from polytape._engine.host_step import whole_graph
+from polytape._engine.loans import Loans
 from polytape._engine.named import NamedTensors
 from polytape._engine.numbers import Numbers
 from polytape._engine.pool import MemoryUse, Pool
@@ -50,6 +52,9 @@ from polytape._tensor import context
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.recorder import Recorder, escaped
 from polytape._tensor.tensor import ArrayLike, Tensor
+
+if TYPE_CHECKING:
+    from polytape._engine.resources import Resource
 
 log = logging.getLogger("polytape")
 
@@ -92,6 +97,8 @@ class Engine(NamedTensors):
         self._memory: Memory = HostMemory() if isinstance(opened, TapeDevice) else opened
         self.limits = _overridden(self._memory.limits, limits or {})
         self._pool = Pool(self._memory, self.limits, pool_bytes)
+        self._loans = Loans(getattr(self._memory, "exchange", None))
+        self._place = HOST if self._loans.exchange is None else self._loans.exchange.place
         self._eager: Lru[object, tuple[Runner, Sequence[Spec]]] = Lru(cache_size)
         self._numbers = Numbers(cache_size)
         self._kept: Lru[object, Any] = Lru(cache_size)
@@ -101,10 +108,12 @@ class Engine(NamedTensors):
             identity = f"{self.device.backend} {self.device.name} {self.device.driver}"
             shown = dataclasses.replace(self.limits, dtypes=frozenset())
             offers = extensions.candidates_for(opened, self.limits)
+            caches = DiskCache(), Lru[str, Any](cache_size)
             self._target = Target(
-                opened, self.limits, f"{identity} {shown}", DiskCache(), Lru(cache_size), offers
+                opened, self.device.backend, self.limits, f"{identity} {shown}", *caches, offers
             )
         self._unwaited = Unwaited()
+        self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._random: list[Tensor] = []
         self._lock = threading.RLock()
         self._unusable: str | None = None
@@ -143,8 +152,19 @@ class Engine(NamedTensors):
     def memory(self) -> MemoryUse:
         """What this engine holds on the device."""
         with self._lock:
+            self._loans.settle()
             self._numbers.clear()  # They belong to no tensor, and should not count as live.
-            return self._pool.use()
+            kinds = [resource.kind for resource in self._resources]
+            counts = {f"live_{kind}s": kinds.count(kind) for kind in ("shader", "texture")}
+            return dataclasses.replace(self._pool.use(), **counts)
+
+    def free_shaders(self) -> int:
+        """Free every shader of this engine, and say how many there were. Ops go on working."""
+        with self._lock:
+            shaders = [resource for resource in self._resources if resource.kind == "shader"]
+            for shader in shaders:
+                shader.free()
+            return len(shaders)
 
     def pinned(
         self, shape: int | Sequence[int], dtype: Any = float32, *, wait: bool = True
@@ -175,6 +195,7 @@ class Engine(NamedTensors):
         with self._guard():
             self._memory.synchronize()
             self._unwaited.finish()
+            self._loans.settle()
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """For plugins: what `make` gave for this key, kept within `cache_size` like a kernel."""
@@ -198,8 +219,11 @@ class Engine(NamedTensors):
         with self._lock:
             if self._unusable is None:
                 self.clear_caches()
+                for resource in list(self._resources):
+                    resource.free()
                 self._unusable = "it is closed: read results inside its `with` block"
                 self._named.clear()
+                self._loans.close(self)
                 self._release()
         current.forget(self)
 
@@ -228,6 +252,9 @@ class Engine(NamedTensors):
         """The lock to hold while using the device, if it can be used."""
         if self._unusable:
             raise DeviceError(f"{self} cannot be used: {self._unusable}")
+        if self._loans.unsettled:
+            with self._lock:
+                self._loans.settle()
         return self._lock
 
     def _check_owner(self, tensor: Tensor) -> None:
@@ -309,13 +336,19 @@ class Engine(NamedTensors):
                 if target.resident and storage_of(value).block.buffer is not target.block.buffer:
                     prepare_to_write([tensor])
                     self._memory.copy([(storage_of(value).window, storage_of(tensor).window)])
-                else:
+                elif not target.shares:
                     tensor._hold(value._data)
             elif target.resident or target.holders == 1:
                 prepare_to_write([tensor])
                 storage_of(tensor).write(value)
             else:
                 tensor._hold(self._upload(value))
+
+    def _export(self, tensor: Tensor, *request: Any) -> Any:
+        return handoff.export(self, tensor, *request)
+
+    def _cuda_interface(self, tensor: Tensor) -> dict[str, Any]:
+        return handoff.cuda_interface(self, tensor)
 
 
 def _overridden(limits: Limits, changes: Mapping[str, Any]) -> Limits:
@@ -343,6 +376,7 @@ def _after_fork() -> None:
         if engine._target is not None:
             engine._unusable = devices.FORKED
             engine._release.detach()
+            engine._loans = Loans(None)
 
 
 def use(device: str | DeviceInfo | Engine | None = None) -> Engine:

@@ -8,12 +8,14 @@ import numpy as np
 
 from polytape._base.errors import OutOfMemoryError
 from polytape._device import Limits, Memory, Window
+from polytape._engine.host_exchange import HostExchange
 
 
 class HostMemory(Memory):
     """A buffer is a list of one array, so that freeing it works whoever still refers to it."""
 
-    limits = Limits(alignment=64)
+    limits = Limits(alignment=64, grain=1)
+    exchange = HostExchange()
 
     def allocate(self, size: int) -> list[np.ndarray]:
         try:
@@ -33,9 +35,12 @@ class HostMemory(Memory):
     def read(self, window: Window, size: int) -> np.ndarray:
         return self.view(window, size).copy()
 
+    def read_into(self, window: Window, data: np.ndarray) -> None:
+        data[:] = self.view(window, len(data))
+
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         for source, target in pairs:
-            self.write(target, self.view(source, source.size))
+            self.write(target, self.view(source, min(source.size, target.size)))
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""

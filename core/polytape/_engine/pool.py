@@ -23,6 +23,8 @@ class MemoryUse:
     peak_bytes: int
     allocations: int
     device_bytes: int | None
+    live_shaders: int = 0
+    live_textures: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +83,13 @@ class Pool:
             for block in self._cached.keys() - known:
                 self._free(block)
             self._peak_bytes = max(peak, self._live_bytes)
+
+    def disown(self, block: Block) -> bool:
+        """Leave it to the caller to free a live block. False if it is not the pool's."""
+        if is_live := block in self._live:
+            self._live.remove(block)
+            self._live_bytes -= block.end
+        return is_live
 
     def release_cached(self) -> None:
         self._collect()

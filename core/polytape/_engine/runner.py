@@ -70,6 +70,7 @@ class Runner:
         self._landing = dict(self._staging)
         self._seen: dict[int, set[Block]] = defaultdict(set)
         self._staged: list[int] = []
+        self._stand_ins: dict[int, Tensor] = {}
 
     def run(
         self, arguments: Sequence[Operand], state: Sequence[Tensor] = (), *, lasting: bool = True
@@ -79,11 +80,34 @@ class Runner:
         A `lasting` sequence of state is kept and recognized, so it must never be changed.
         """
         with self.engine._guard():
+            if self._slab and not self._state.knows(state) and (shared := self._shared(state)):
+                return self._run_on_copies(arguments, state, shared)
             if self._written or self._written_state:
                 arguments = self._separate(arguments, state)
             if state:
                 self._state.claim(state, lasting=lasting)
             return self.launch(arguments, state)
+
+    def _shared(self, state: Sequence[Tensor]) -> list[int]:
+        """The positions in the state that belong in the slab, and that others can reach."""
+        positions = (port - self._arguments for port in self._slab)
+        return [i for i in positions if storage_of(state[i]).shares]
+
+    def _run_on_copies(
+        self, arguments: Sequence[Operand], state: Sequence[Tensor], shared: list[int]
+    ) -> list[Storage]:
+        """Shared memory cannot move into the slab, so a tensor that has moved stands in for it."""
+        copies = list(state)
+        for i in shared:
+            if i not in self._stand_ins:
+                self._stand_ins[i] = Tensor(state[i].spec, storage_of(state[i]).copy())
+                storage_of(self._stand_ins[i]).resident = True
+            copies[i] = self._stand_ins[i]
+            self.engine._assign(copies[i], state[i])
+        outputs = self.run(arguments, copies, lasting=False)
+        for i in set(shared).intersection(self._written_state):
+            self.engine._assign(state[i], copies[i])
+        return outputs
 
     def launch(self, arguments: Sequence[Operand], state: Sequence[Tensor]) -> list[Storage]:
         """The rest of `run`, and all of it for a graph without state that writes nothing."""
@@ -155,6 +179,8 @@ class Runner:
         kept = list(arguments)
         for port, x in enumerate(arguments):
             if isinstance(x, Tensor) and port not in self._written:
+                if storage_of(x).shares and sum(x is y for y in (*arguments, *state)) == 1:
+                    continue  # Nothing here can write it, and a second holder would be a copy.
                 # A second holder, so that a write through the same tensor leaves this one a copy.
                 kept[port] = Tensor(x.spec, x._data)
         if self._written:

@@ -30,7 +30,7 @@ class KnownState:
 
     def claim(self, state: Sequence[Tensor], *, lasting: bool) -> None:
         """Get ready for a run. A `lasting` sequence is kept, and must not be changed."""
-        if self._knows(state):
+        if self.knows(state):
             return
         self._tensors, self._storages, self._writes = None, None, -1
         stamp = changes.tie(state if lasting else ())
@@ -40,7 +40,7 @@ class KnownState:
 
     def is_apart(self, state: Sequence[Tensor], arguments: Sequence[Operand]) -> bool:
         """True only if no argument has the storage of a tensor of the state."""
-        if not self._knows(state):
+        if not self.knows(state):
             return False
         for x in arguments:
             if isinstance(x, Tensor) and x._data.tied:
@@ -50,7 +50,7 @@ class KnownState:
                     return False
         return True
 
-    def _knows(self, state: Sequence[Tensor]) -> bool:
+    def knows(self, state: Sequence[Tensor]) -> bool:
         return state is self._tensors and self._stamp == changes.latest
 
     def locate(self, state: Sequence[Tensor]) -> None:
@@ -61,6 +61,8 @@ class KnownState:
     def versions(self, state: Sequence[Tensor]) -> list[int]:
         """Those of the watched tensors, after `claim`: the same list if nothing was written."""
         if self._writes != storage.last_write:
-            self._writes = storage.last_write
-            self._versions = [storage_of(state[i]).observe() for i in self._watched]
+            watched = [storage_of(state[i]) for i in self._watched]
+            # Others write to shared memory without a word.
+            self._writes = -1 if any(x.shares for x in watched) else storage.last_write
+            self._versions = [x.observe() for x in watched]
         return self._versions

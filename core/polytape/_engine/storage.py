@@ -11,7 +11,7 @@ import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._compiler.lower import padded
-from polytape._device import Limits, Window
+from polytape._device import Limits, Window, optional
 from polytape._engine.pool import Block
 from polytape._tensor import changes
 from polytape._tensor.context import Data
@@ -29,27 +29,33 @@ class Storage(Data):
 
     A `resident` storage is written in place by a program, whose prepared replays last for as long
     as its address does. One that is `rewritten` gets no new version at each such run.
+
+    One with `shares` is memory that others can reach, and is `kept` so if they never give it back.
+    It has one holder and never moves: a tensor that would hold it too gets a copy.
     """
 
     __slots__ = (
         "__weakref__",
         "block",
+        "kept",
         "members",
         "nbytes",
         "resident",
         "rewritten",
+        "shares",
         "slab",
         "version",
     )
     executor: Engine
     members: weakref.WeakSet[Storage]  # Of a slab: all that have been in it.
+    read_only = False
 
-    def __init__(self, engine: Engine, nbytes: int) -> None:
-        self.executor, self.holders = engine, 0
+    def __init__(self, engine: Engine, nbytes: int, block: Block | None = None) -> None:
+        self.executor, self.holders, self.shares = engine, 0, 0
         self.nbytes, self.version = nbytes, next(_versions)
-        self.tied = self.resident = self.rewritten = False
+        self.tied = self.resident = self.rewritten = self.kept = False
         self.slab: Storage | None = None
-        self.block = engine._pool.take(nbytes)
+        self.block = block or engine._pool.take(nbytes)
 
     def __del__(self) -> None:
         try:
@@ -58,8 +64,22 @@ class Storage(Data):
         except AttributeError:  # There was no room for it.
             pass
 
+    def joined(self, tensor: Tensor) -> None:
+        changes.note()
+        if self.shares and self.holders > 1:
+            with self.executor._guard():
+                if self.shares:  # The guard has settled the loans that had ended.
+                    tensor._hold(self.copy())
+
+    def copy(self) -> Storage:
+        twin = Storage(self.executor, self.nbytes)
+        self.executor._memory.copy([(self.window, twin.window)])
+        return twin
+
     def observe(self) -> int:
         """A version that no other contents have been or will be observed with."""
+        if self.shares:
+            return next(_versions)
         if self.rewritten:
             self.rewritten = False
             changes.note()
@@ -75,10 +95,7 @@ class Storage(Data):
 
     def start_write(self, array: np.ndarray, waits: list[Callable[[], object]]) -> None:
         """As `write`, but the array must not change until what is added to `waits` has returned."""
-        # A device need not derive from the protocol, and then has none of its defaults.
-        if (upload := getattr(self.executor._memory, "upload", None)) is None:
-            return self.write(array)
-        data = as_bytes(array)
+        upload, data = optional(self.executor._memory, "upload"), as_bytes(array)
         wait, unwaited = upload(self.window, data), self.executor._unwaited
         keep = unwaited.started if data in unwaited else waits.append
         keep(lambda: (wait(), data))  # The bytes may be a copy, which has to last as long.
@@ -109,18 +126,34 @@ def prepare_to_write(tensors: Iterable[Tensor], *, repeatedly: bool = False) -> 
     for tensor in tensors:
         storage: Storage = tensor._data  # type: ignore[assignment]
         if storage.holders > 1:
-            old, storage = storage, Storage(storage.executor, storage.nbytes)
-            storage.executor._memory.copy([(old.window, storage.window)])
+            old, storage = storage, storage.copy()
             old.block, storage.block = storage.block, old.block
             old.slab, storage.slab, old.resident = None, old.slab, False
             if storage.slab is not None:
                 storage.slab.members.add(storage)
             storage.tied = old.tied
             tensor._hold(storage)
+        elif storage.read_only:
+            tensor._hold(storage := storage.copy())
+            storage.tied = repeatedly
         storage.version = last_write = next(_versions)
         storage.resident = True
         if repeatedly:
             storage.rewritten = True
+
+
+def prepare_to_share(tensor: Tensor) -> Storage:
+    """Give the tensor a buffer of its own, with one share more. It must stay where it is now."""
+    prepare_to_write([tensor])
+    storage = storage_of(tensor)
+    if storage.slab is not None:
+        tensor._hold(storage := storage.copy())
+        storage.resident = True
+    elif storage.tied and not storage.shares:
+        changes.note()
+    storage.shares += 1
+    storage.tied = True
+    return storage
 
 
 def gather(storages: Sequence[Storage], limits: Limits) -> None:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from polytape._base.dtypes import as_dtype
 from polytape._base.errors import ArgumentError, DTypeError
+from polytape._engine import handoff
 from polytape._engine.engine import Engine
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor import context
@@ -31,6 +30,8 @@ def asarray(
     Python floats and ints become float32 and int32; an array keeps its dtype.
     """
     dtype = None if dtype is None else as_dtype(dtype)
+    if not isinstance(obj, Tensor) and _is_on_cuda(obj):
+        obj = from_dlpack(obj, device=device, copy=copy is not False)
     with on(device):
         if isinstance(obj, Tensor):
             tensor = obj.astype(obj.dtype if dtype is None else dtype, device=device, copy=False)
@@ -97,15 +98,25 @@ def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: Engine | None = No
 
 
 def from_dlpack(x: Any, /, *, device: Engine | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor of a copy of another library's array, which comes by way of the host."""
+    """A tensor over another library's array, on the engine `device` or else the current one.
+
+    It shares the memory if that is the engine's and the array is contiguous, and is a copy
+    otherwise. `copy` insists on either. An array may have `__cuda_array_interface__` instead.
+    """
     if isinstance(x, Tensor):
         return asarray(x, device=device, copy=copy)
-    if not hasattr(x, "__dlpack__"):
+    if not (hasattr(x, "__dlpack__") or _is_on_cuda(x)):
         raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack: use asarray")
+    with on(device):
+        if isinstance(engine := context.executor(), Engine):
+            return handoff.adopt(engine, x, copy)
     if copy is False:
-        raise BufferError("an array is imported only as a copy, and copy=False forbids one")
-    options: dict[str, Any] = {} if x.__dlpack_device__()[0] == 1 else {"device": "cpu"}
-    return asarray(np.from_dlpack(x, **options), device=device)
+        raise BufferError("a recording keeps a copy: call from_dlpack outside the jit function")
+    return asarray(handoff.host_copy(x))
+
+
+def _is_on_cuda(x: object) -> bool:
+    return hasattr(x, "__cuda_array_interface__")
 
 
 def engine_of(x: Tensor) -> Engine | None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
+from polytape._base.dlpack import Place
 from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import RecordingError
 from polytape._base.op import Attrs, Op
+from polytape._tensor import changes
 
 if TYPE_CHECKING:
     from polytape._tensor.recorder import Recorder
@@ -33,9 +35,15 @@ class Data:
         self.holders = 0
         self.tied = False
 
+    def joined(self, tensor: Tensor) -> None:
+        """Called once tied data has gained this holder."""
+        changes.note()
+
 
 class Executor(Protocol):
     """An engine, which runs ops, or a recorder, which writes them down."""
+
+    _place: Place
 
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
@@ -51,6 +59,11 @@ class Executor(Protocol):
     def _read(self, tensor: Tensor) -> np.ndarray: ...
 
     def _assign(self, tensor: Tensor, value: Tensor | np.ndarray) -> None: ...
+
+    def _export(self, tensor: Tensor, *request: Any) -> Any:
+        """A DLPack capsule, for the arguments of `__dlpack__`."""
+
+    def _cuda_interface(self, tensor: Tensor) -> dict[str, Any]: ...
 
 
 class _Default:
@@ -93,6 +106,11 @@ def as_written() -> Iterator[None]:
     """For the code behind ops and gradients, which neither tracks gradients nor is autocast."""
     with setting(grad_enabled, False), setting(half_dtype, None):
         yield
+
+
+def is_recording() -> bool:
+    """Whether a `jit` function is being recorded, here in this thread."""
+    return recording.get() is not None
 
 
 def refuse_recording(made: str) -> None:

@@ -9,6 +9,7 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
+from polytape._base.dlpack import HOST
 from polytape._base.dtypes import Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
@@ -57,6 +58,8 @@ def value_of(tensor: Tensor) -> int:
 
 class Recorder:
     """Builds a graph. A real tensor that the code touches becomes state, by reference."""
+
+    _place = HOST
 
     def __init__(self) -> None:
         self.engine: Executor | None = None
@@ -184,7 +187,7 @@ class Recorder:
     def _assign(self, tensor: Tensor, value: Tensor | np.ndarray) -> None:
         tensor._hold(self._operand(value))
 
-    def _read(self, tensor: Tensor) -> NoReturn:
+    def _read(self, tensor: Tensor, *request: object) -> NoReturn:
         if not self.open:
             escaped()
         raise RecordingError(
@@ -192,6 +195,8 @@ class Recorder:
             "passed to one are tensors: return it and read it outside, choose with "
             "polytape.where, or close over the number"
         )
+
+    _export = _cuda_interface = _read
 
 
 @contextmanager

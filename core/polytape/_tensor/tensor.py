@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
+from polytape._base import dlpack
 from polytape._base.dtypes import DType, Shape, Spec, as_array, as_array_like, kind, promote
 from polytape._base.errors import DeviceError, DTypeError, GradientError, RecordingError, ShapeError
 from polytape._base.tree import flatten, unflatten
@@ -53,7 +54,7 @@ class Tensor(Methods):
         self._is_target = False
         self._gradient: Tensor | None = None
         if data.tied:
-            changes.note()
+            data.joined(self)
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
@@ -65,7 +66,9 @@ class Tensor(Methods):
         old, self._data = self._data, data
         data.holders += 1
         old.holders -= 1
-        if old.tied or data.tied:
+        if data.tied:
+            data.joined(self)
+        elif old.tied:
             changes.note()
 
     def _live(self) -> Tensor:
@@ -262,16 +265,17 @@ class Tensor(Methods):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Hands over a copy in host memory."""
-        if copy is False:
-            raise BufferError("a tensor is exported only as a copy, and copy=False forbids one")
-        if self.dtype.name == "bfloat16":
-            raise BufferError("bfloat16 cannot be exported: convert it with astype first")
-        array: Any = self.numpy()
-        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+        """Shares the memory on CUDA and on the reference. Elsewhere it gives a host copy."""
+        return self._live()._data.executor._export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # kDLCPU
+        return self._data.executor._place
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.__dlpack_device__()[0] != dlpack.CUDA:
+            raise AttributeError("only a tensor of a cuda engine has __cuda_array_interface__")
+        return self._live()._data.executor._cuda_interface(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

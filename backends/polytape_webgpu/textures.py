@@ -1,0 +1,264 @@
+"""Textures and samplers, for a user's shaders."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import wgpu
+
+import polytape as pt
+from polytape.raw import Resource
+
+_USAGE = wgpu.TextureUsage
+_ROW_BYTES = 256  # Rows in a buffer start at multiples of this, in a copy to or from a texture.
+_CHANNELS = {"r": 1, "rg": 2, "rgba": 4}
+_ELEMENTS = {
+    **{"8unorm": "u1", "8snorm": "i1", "16float": "f2", "32float": "f4"},
+    **{
+        f"{8 * size}{sign}int": f"{kind}{size}" for sign, kind in ("uu", "si") for size in (1, 2, 4)
+    },
+}
+# Each format's dtype and channels.
+FORMATS = {
+    **{c + e: (np.dtype(t), n) for e, t in _ELEMENTS.items() for c, n in _CHANNELS.items()},
+    **dict.fromkeys(("bgra8unorm", "rgba8unorm-srgb", "bgra8unorm-srgb"), (np.dtype("u1"), 4)),
+}
+_SAMPLE_TYPES = {"f32": "float", "u32": "uint", "i32": "sint"}
+_ACCESS = {"write": "write-only", "read": "read-only", "read_write": "read-write"}
+_VIEWS = {"1d": "1d", "2d": "2d", "2d-array": "2d", "cube": "2d", "cube-array": "2d", "3d": "3d"}
+
+
+class Texture(Resource):
+    """A texture of zeros, on the engine `device` or else the current one.
+
+    Its data has the shape (height, width, channels), with `depth` before that if it is given.
+    That counts the slices of a texture of the `dimension` "3d", or the layers of one of "2d".
+    """
+
+    kind, backend = "texture", "webgpu"
+
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        format: str = "rgba8unorm",
+        *,
+        depth: int | None = None,
+        dimension: str = "2d",
+        device: pt.Engine | None = None,
+    ) -> None:
+        super().__init__(device)
+        if format not in FORMATS:
+            raise pt.ArgumentError(
+                f"no format is called {format!r}; there are: {', '.join(FORMATS)}"
+            )
+        if dimension not in _VIEWS.values():
+            raise pt.ArgumentError(f"the dimension is '1d', '2d' or '3d', not {dimension!r}")
+        self.format, self.dimension, (self.dtype, channels) = format, dimension, FORMATS[format]
+        with self._use(), self._driver.queued() as gpu:
+            self._size = _checked_size(
+                (width, height, 1 if depth is None else depth), dimension, gpu
+            )
+            self.width, self.height = self._size[:2]
+            self.shape = (*self._size[2:] * (depth is not None), self.height, self.width, channels)
+            self._filterable = "32float" not in format or "float32-filterable" in gpu.features
+            usage = _USAGE.TEXTURE_BINDING | _USAGE.COPY_SRC | _USAGE.COPY_DST
+            options = {"size": self._size, "dimension": dimension, "format": format}
+            try:
+                self._texture = gpu.create_texture(usage=usage | _USAGE.STORAGE_BINDING, **options)
+            except wgpu.GPUValidationError:  # Shaders cannot write every format.
+                self._texture = gpu.create_texture(usage=usage, **options)
+        self._made()
+
+    @classmethod
+    def from_array(
+        cls,
+        data: Any,
+        format: str | None = None,
+        *,
+        dimension: str | None = None,
+        device: pt.Engine | None = None,
+    ) -> Texture:
+        """A texture of an array or a tensor, of (H, W), (H, W, C) or (D, H, W, C).
+
+        The format follows from the dtype and the channels: bytes are `unorm`.
+        """
+        data = data if isinstance(data, pt.Tensor) else np.asarray(data)
+        shape = (*data.shape, 1) if data.ndim == 2 else data.shape
+        fitting = [name for name, found in FORMATS.items() if found == (data.dtype, *shape[-1:])]
+        if len(shape) not in (3, 4) or not (fitting or format):
+            raise pt.ShapeError(
+                "a texture is made of (H, W), (H, W, C) or (D, H, W, C), with 1, 2 or 4 channels "
+                f"of up to 32 bits, not of {data.dtype}{list(data.shape)}"
+            )
+        texture = cls(
+            shape[-2],
+            shape[-3],
+            format or fitting[0],
+            depth=shape[0] if len(shape) == 4 else None,
+            dimension=dimension or ("3d" if len(shape) == 4 else "2d"),
+            device=device or (data.device if isinstance(data, pt.Tensor) else None),
+        )
+        texture.write(data)
+        return texture
+
+    def write(self, data: Any) -> None:
+        """Fill it from an array or, on the device, from a tensor of its shape and dtype."""
+        data = data if isinstance(data, pt.Tensor) else np.asarray(data)
+        if data.dtype != self.dtype:
+            raise pt.DTypeError(f"a texture of {self.format} takes {self.dtype}, not {data.dtype}")
+        if self.shape not in (data.shape, (*data.shape, 1)):
+            raise pt.ShapeError(f"the texture has the shape {self.shape}, and got {data.shape}")
+        target = {"texture": self._texture}
+        with self._use():
+            if isinstance(data, pt.Tensor):
+                rows = data.detach().reshape(-1, self._row)
+                rows = pt.pad(rows, [(0, 0), (0, self._pitch - self._row)])
+                source = self._in_buffer(self._window(rows))
+                self._copy(
+                    lambda encoder: encoder.copy_buffer_to_texture(source, target, self._size)
+                )
+                return
+            layout = {
+                "bytes_per_row": self._row * self.dtype.itemsize,
+                "rows_per_image": self.height,
+            }
+            with self._driver.queued() as gpu:
+                gpu.queue.write_texture(target, np.ascontiguousarray(data), layout, self._size)
+                gpu.queue.submit([])  # Else each write keeps its staging memory until other work.
+
+    def read(self) -> np.ndarray:
+        """A copy on the host."""
+        return np.ascontiguousarray(self._rows().numpy()[:, : self._row]).reshape(self.shape)
+
+    def tensor(self) -> pt.Tensor:
+        """A copy on the device."""
+        return self._rows()[:, : self._row].reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<Texture {self.format}{list(self.shape)}{', freed' * self.freed}>"
+
+    @property
+    def _row(self) -> int:
+        return self.width * self.shape[-1]
+
+    @property
+    def _pitch(self) -> int:
+        return self._row + -self._row % (_ROW_BYTES // self.dtype.itemsize)
+
+    def _rows(self) -> pt.Tensor:
+        with self._use():
+            shape = self._size[2] * self.height, self._pitch
+            rows = pt.empty(shape, dtype=self.dtype, device=self.device)
+            source, target = (
+                {"texture": self._texture},
+                self._in_buffer(self._window(rows, write=True)),
+            )
+            self._copy(lambda encoder: encoder.copy_texture_to_buffer(source, target, self._size))
+        return rows
+
+    def _in_buffer(self, window: Any) -> dict[str, Any]:
+        rows = {"bytes_per_row": self._pitch * self.dtype.itemsize, "rows_per_image": self.height}
+        return {"buffer": window.buffer, "offset": window.offset, **rows}
+
+    def _copy(self, encode: Callable[[Any], None]) -> None:
+        with self._driver.queued() as gpu:
+            encode(encoder := gpu.create_command_encoder())
+            gpu.queue.submit([encoder.finish()])
+
+    def _resource(self, layout: dict[str, Any]) -> Any:
+        (entry,) = layout.values()
+        return self._texture.create_view(dimension=entry["view_dimension"])
+
+    def _release(self) -> None:
+        with self._driver.queued():  # To submit work on a destroyed texture aborts the process.
+            self._texture.destroy()
+
+
+class Sampler(Resource):
+    """`filter` can also be "nearest", and `address` "repeat" or "mirror-repeat"."""
+
+    kind, backend = "sampler", "webgpu"
+
+    def __init__(
+        self,
+        filter: str = "linear",
+        address: str = "clamp-to-edge",
+        *,
+        device: pt.Engine | None = None,
+    ) -> None:
+        super().__init__(device)
+        for given, choices in ((filter, wgpu.FilterMode), (address, wgpu.AddressMode)):
+            if given not in list(choices):
+                raise pt.ArgumentError(f"{given!r} is not one of: {', '.join(choices)}")
+        modes = {f"address_mode_{axis}": address for axis in "uvw"}
+        with self._use(), self._driver.queued() as gpu:
+            self._sampler = gpu.create_sampler(mag_filter=filter, min_filter=filter, **modes)
+        self._made()
+
+    def _resource(self, layout: dict[str, Any]) -> Any:
+        return self._sampler
+
+
+def _checked_size(given: tuple[int, int, int], dimension: str, gpu: Any) -> tuple[int, ...]:
+    try:
+        size = tuple(map(operator.index, given))
+    except TypeError:
+        raise pt.DTypeError(f"a texture's sizes are integers, not {given}") from None
+    most, layers = (
+        gpu.limits[f"max-texture-dimension-{dimension}"],
+        gpu.limits["max-texture-array-layers"],
+    )
+    limits = {"1d": (most, 1, 1), "2d": (most, most, layers), "3d": (most,) * 3}[dimension]
+    if not all(1 <= n <= limit for n, limit in zip(size, limits, strict=True)):
+        raise pt.ShapeError(
+            f"a {dimension} texture's width, height and depth are from 1 to {limits}, not {size}"
+        )
+    return size
+
+
+def binding(name: str, type: str) -> tuple[dict[str, Any], Callable[[Any], Resource]]:
+    """For a variable's WGSL type: its entry in a layout, and what checks a value for it."""
+    base, _, inner = type.removesuffix(">").partition("<")
+    arguments, is_storage = inner.split(","), base.startswith("texture_storage_")
+    view = base.removeprefix("texture_").removeprefix("storage_").replace("_", "-")
+    if type == "sampler":
+        return {"sampler": {"type": "filtering"}}, lambda value: _sampler(name, value)
+    if view not in _VIEWS:
+        raise pt.CompileError(f"{name} is a {type}, and only colour textures can be bound")
+    if is_storage:
+        entry = {"format": arguments[0], "access": _ACCESS.get(arguments[1], arguments[1])}
+    else:
+        entry = {"sample_type": _SAMPLE_TYPES.get(arguments[0], "float")}
+
+    def admit(value: Any) -> Texture:
+        texture = value.to_texture() if hasattr(value, "to_texture") and not is_storage else value
+        if not isinstance(texture, Texture):
+            raise pt.DTypeError(
+                f"{name!r} takes a Texture, not {value.__class__.__name__}: see Texture.from_array"
+            )
+        sampled = texture.format[-4:] if texture.format.endswith("int") else "float"
+        fits = texture.format == entry["format"] if is_storage else sampled == entry["sample_type"]
+        if not fits or texture.dimension != _VIEWS[view]:
+            raise pt.DTypeError(
+                f"{name!r} is a {type}, and got a {texture.dimension} texture of {texture.format}"
+            )
+        return texture
+
+    return {"storage_texture" if is_storage else "texture": entry | {"view_dimension": view}}, admit
+
+
+def _sampler(name: str, value: Any) -> Sampler:
+    if not isinstance(value, Sampler):
+        raise pt.DTypeError(f"{name!r} takes a Sampler, not {type(value).__name__}")
+    return value
+
+
+def unfiltered(layout: dict[str, Any], is_unfilterable: bool) -> dict[str, Any]:
+    """An entry of a shader that reads a texture which this device cannot filter."""
+    if is_unfilterable and "texture" in layout:
+        return {"texture": layout["texture"] | {"sample_type": "unfilterable-float"}}
+    return {"sampler": {"type": "non-filtering"}} if "sampler" in layout else layout

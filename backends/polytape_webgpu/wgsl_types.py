@@ -1,0 +1,141 @@
+"""How WGSL lays its types out in a buffer, and Python values in that layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polytape import ArgumentError, DTypeError, ShapeError
+from polytape.raw import numbers
+
+SCALARS = {
+    **{"f16": "f2", "f32": "f4", "f64": "f8"},
+    **{"i32": "i4", "u32": "u4", "i64": "i8", "u64": "u8", "bool": "u4"},
+}
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    type: Type
+
+
+@dataclass(frozen=True)
+class Type:
+    """Numbers of one `dtype` at `strides`, an array of `count` of an `element`, or a struct.
+
+    An array with no count has the size of one element.
+    """
+
+    size: int
+    alignment: int
+    dtype: np.dtype | None = None
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    element: Type | None = None
+    count: int | None = None
+    members: tuple[Member, ...] = ()
+
+    @property
+    def stride(self) -> int:
+        """From one of these to the next in an array."""
+        return _rounded(self.size, self.alignment)
+
+    @property
+    def extent(self) -> int:
+        """The size without the padding at the end."""
+        if self.members:
+            return self.members[-1].offset + self.members[-1].type.extent
+        if self.element:
+            return self.size - self.element.stride + self.element.extent
+        return self.size
+
+    @property
+    def innermost(self) -> Type:
+        return self.element.innermost if self.element else self
+
+
+def scalar(name: str) -> Type:
+    dtype = np.dtype(SCALARS[name])
+    return Type(dtype.itemsize, dtype.itemsize, dtype)
+
+
+def vector(of: Type, lanes: int) -> Type:
+    alignment = of.size * (2 if lanes == 2 else 4)
+    return Type(of.size * lanes, alignment, of.dtype, (lanes,), (of.size,))
+
+
+def matrix(column: Type, columns: int) -> Type:
+    shape, strides = (columns, *column.shape), (column.stride, *column.strides)
+    return replace(column, size=columns * column.stride, shape=shape, strides=strides)
+
+
+def array(element: Type, count: int | None) -> Type:
+    return Type((count or 1) * element.stride, element.alignment, element=element, count=count)
+
+
+def struct(fields: Sequence[tuple[str, Type, int | None, int | None]]) -> Type:
+    """Of each member's name and type, and its `@align` and `@size` if it has them."""
+    members, end, widest = [], 0, 1
+    for name, type, alignment, size in fields:
+        members.append(Member(name, _rounded(end, alignment or type.alignment), type))
+        end = members[-1].offset + (size or type.size)
+        widest = max(widest, alignment or type.alignment)
+    return Type(_rounded(end, widest), widest, members=tuple(members))
+
+
+def _rounded(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def packed(type: Type, value: Any, name: str) -> bytes:
+    """A dict or a sequence for a struct, and numbers for the rest. A matrix goes by columns."""
+    if type.members:
+        data = bytearray(type.size)
+        for member, item in _members(type, value, name):
+            part = packed(member.type, item, f"{name}.{member.name}")
+            data[member.offset : member.offset + len(part)] = part
+        return bytes(data)
+    if type.element is None:
+        return _numbers(type, type.shape, type.strides, type.size, value, name)
+    element = type.element
+    if not isinstance(value, list | tuple | np.ndarray) or np.ndim(value[:0]) < 1:
+        raise DTypeError(f"{name} is an array, and got {value!r:.60}")
+    if element.dtype is not None:
+        is_flat = len(value) and np.ndim(value[0]) == 0
+        count = type.count or len(value) // (math.prod(element.shape) if is_flat else 1)
+        shape, strides = (count, *element.shape), (element.stride, *element.strides)
+        return _numbers(element, shape, strides, count * element.stride, value, name)
+    if type.count not in (None, len(value)):
+        raise ShapeError(f"{name} has {type.count} elements, and got {len(value)}")
+    parts = (packed(element, item, f"{name}[{i}]") for i, item in enumerate(value))
+    return b"".join(part.ljust(element.stride, b"\0") for part in parts)
+
+
+def _numbers(
+    type: Type, shape: tuple[int, ...], strides: tuple[int, ...], size: int, value: Any, name: str
+) -> bytes:
+    assert type.dtype is not None
+    data, given = bytearray(size), numbers(value, type.dtype, shape, name)
+    np.ndarray(shape, type.dtype, data, 0, strides)[...] = given
+    return bytes(data)
+
+
+def _members(type: Type, value: Any, name: str) -> list[tuple[Member, Any]]:
+    """Those that are named as padding may be left out."""
+    names = [member.name for member in type.members]
+    needed = [n for n in names if not n.lower().startswith(("_", "pad"))]
+    if isinstance(value, list | tuple) and len(value) in (len(names), len(needed)):
+        given = getattr(value, "_fields", names if len(value) == len(names) else needed)
+        value = dict(zip(given, value, strict=True))
+    if not isinstance(value, Mapping):
+        raise DTypeError(f"{name} takes a dict with {', '.join(needed)}, and got {value!r:.60}")
+    if unknown := [key for key in value if key not in names]:
+        raise ArgumentError(f"{name} has no member {unknown[0]!r}; it has {', '.join(names)}")
+    if missing := [n for n in needed if n not in value]:
+        raise ArgumentError(f"{name} also needs {', '.join(missing)}")
+    return [(member, value[member.name]) for member in type.members if member.name in value]

@@ -1,0 +1,1 @@
+"""The layer beneath tensors: buffers, and kernels in a device's own language."""

@@ -1,0 +1,119 @@
+"""Python's numbers as a kernel's arguments, and the parameters of kernels in C."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from polytape._base.dtypes import DType, Shape, as_array, kind, named
+from polytape._base.errors import ArgumentError, DTypeError, ShapeError
+from polytape._raw.contract import Parameter, Triple
+from polytape._tensor.tensor import Tensor
+
+_INTEGERS = {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64}
+_C_TYPES = {
+    **{name: f"int{bits}" for name, bits in _INTEGERS.items()},
+    **{f"u{name}": f"uint{bits}" for name, bits in _INTEGERS.items()},
+    **{f"{u}int{bits}_t": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
+    **dict.fromkeys(("half", "__half"), "float16"),
+    **dict.fromkeys(("nv_bfloat16", "__nv_bfloat16"), "bfloat16"),
+    **{"float": "float32", "double": "float64", "bool": "bool"},
+    **{"size_t": "uint64", "ptrdiff_t": "int64"},
+}
+_QUALIFIER = re.compile(r"\b(const|volatile|signed|_*restrict_*|__grid_constant__)\b|\*")
+
+
+def numbers(value: Any, dtype: DType, shape: Shape, name: str) -> np.ndarray:
+    """Host numbers in a declared dtype and shape. No integer is rounded or wrapped."""
+    try:
+        array = np.asarray(None if isinstance(value, Tensor) else value)
+    except ValueError:
+        array = np.asarray(None)
+    if kind(array.dtype) not in ("buif" if kind(dtype) == "f" else "bui") or array.dtype.names:
+        raise DTypeError(f"{name} takes {dtype} from the host, and got {_brief(value)}")
+    if array.shape != shape and not (array.ndim == 1 and array.size == np.prod(shape)):
+        raise ShapeError(f"{name} takes numbers of the shape {shape}, and got {array.shape}")
+    converted = as_array(array, dtype).reshape(shape)
+    if kind(dtype) != "f" and converted.ravel().tolist() != array.ravel().tolist():
+        raise ArgumentError(f"{name} takes {dtype}, which cannot hold {_brief(value)}")
+    return converted
+
+
+def _brief(value: object) -> str:
+    return "a tensor" if isinstance(value, Tensor) else f"{value!r:.60}"
+
+
+def c_parameter(
+    name: str, position: int, type: str, *, writable: bool, size: int | None = None
+) -> Parameter:
+    """A pointer or a value of a kernel in C. `size` is the value's, if the driver tells."""
+    dtype, lanes = _c_type(type)
+    if "*" in type:
+        dtype = None if type.count("*") > 1 else dtype
+        unit = dtype.itemsize * lanes if dtype else 1
+        convert = functools.partial(_pointed_to, name, dtype)
+        return Parameter(name, (0, position), "buffer", convert, writable, dtype, unit)
+
+    def pack(value: Any) -> bytes:
+        if dtype is not None and not isinstance(value, bytes):
+            data = numbers(value, dtype, (lanes,) * (lanes > 1), repr(name)).tobytes()
+            data += bytes(dtype.itemsize * (lanes == 3 and size != len(data)))
+        elif isinstance(value, bytes | np.generic | np.ndarray):
+            data = bytes(value) if isinstance(value, bytes) else value.tobytes()
+        else:
+            raise DTypeError(
+                f"{name!r} is a {type}, whose layout is not known: give a NumPy scalar, such as "
+                f"np.float32(1), a structured one, or bytes, and not {_brief(value)}"
+            )
+        if size not in (None, len(data)):
+            raise ArgumentError(f"{name!r} is a {type} of {size} bytes, and got {len(data)}")
+        return data
+
+    return Parameter(name, (0, position), "value", pack)
+
+
+def local_parameter(name: str, position: int) -> Parameter:
+    """Workgroup memory whose size is left to the launch. It is bound to its number of bytes."""
+
+    def pack(value: Any) -> bytes:
+        size = numbers(value, named("uint32"), (), f"{name!r}, a number of bytes,")
+        if not size:
+            raise ArgumentError(f"{name!r} is workgroup memory, and needs more than 0 bytes")
+        return size.tobytes()
+
+    return Parameter(name, (0, position), "value", pack)
+
+
+def check_threads(threads: Triple, each: Triple, total: int) -> None:
+    if np.prod(threads) > total or any(n > limit for n, limit in zip(threads, each, strict=True)):
+        raise ArgumentError(
+            f"a workgroup of {threads} threads is beyond this kernel's limits: {each} on the "
+            f"axes, and {total} in all"
+        )
+
+
+def _c_type(type: str) -> tuple[DType | None, int]:
+    """The dtype and the number of lanes."""
+    words = _QUALIFIER.sub(" ", type.replace("std::", "")).split()
+    sign = "u" * ("unsigned" in words)
+    words = [word for word in words if word != "unsigned"] or ["int"]
+    base = sign + "".join(word for word in words if word != "int" or len(words) == 1)
+    if base in _C_TYPES:
+        return named(_C_TYPES[base]), 1
+    vector = re.fullmatch(r"(.+?)(2|3|4|8|16)", base)
+    if vector and vector[1] in _C_TYPES:
+        return named(_C_TYPES[vector[1]]), int(vector[2])
+    return None, 1
+
+
+def _pointed_to(name: str, dtype: DType | None, value: Any) -> np.ndarray | bytes:
+    if isinstance(value, np.ndarray | bytes):
+        return value
+    if dtype is None or not isinstance(value, list | tuple):
+        raise DTypeError(
+            f"{name!r} is a pointer, and takes a tensor or a Buffer, not {value!r:.60}"
+        )
+    return numbers(value, dtype, np.shape(value), repr(name))

@@ -1,0 +1,80 @@
+"""Frames from and to PyAV's."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+
+import polytape as pt
+from polytape_media._errors import MediaError
+from polytape_media._frame import Frame
+from polytape_media._planes import YUV, Plane
+
+NAMES = {"rgba32": "rgba", "bgra32": "bgra", "gray8": "gray", **{n: n for n in (*YUV, "rgb24")}}
+_FORMATS = {theirs: ours for ours, theirs in NAMES.items()} | {"yuvj420p": "yuv420p"}
+# By the code points of ITU-T H.273, which FFmpeg uses. An untagged frame is BT.601 to it.
+MATRIX_CODES = {"bt709": 1, "fcc": 4, "bt601": 6, "smpte240m": 7, "bt2020": 9}
+_MATRICES = {code: name for name, code in MATRIX_CODES.items()} | dict.fromkeys(
+    (0, 2, 3, 5), "bt601"
+)
+RANGE_CODES = {"limited": 1, "full": 2}
+_RANGES = {code: name for name, code in RANGE_CODES.items()}
+
+
+def is_yuv(format: Any) -> bool:
+    return not (format.is_rgb or format.has_palette) and len(format.components) > 2
+
+
+def from_av(frame: Any) -> Frame:
+    if not isinstance(frame, av.VideoFrame):
+        raise pt.DTypeError(f"from_av takes an av.VideoFrame, not {type(frame).__name__}")
+    theirs, matrix, range = frame.format, "bt709", "full"
+    if is_yuv(theirs):
+        if frame.colorspace not in _MATRICES:
+            raise MediaError(
+                f"the colour matrix {frame.colorspace} of ITU-T H.273 is not supported"
+            )
+        matrix, range = _MATRICES[frame.colorspace], "full" if "yuvj" in theirs.name else "limited"
+    range = _RANGES.get(frame.color_range, range)
+    time = None if frame.pts is None or not frame.time_base else frame.pts * frame.time_base
+    tags: dict[str, Any] = {"primaries": frame.color_primaries, "transfer": frame.color_trc}
+    if theirs.name not in _FORMATS or any(plane.line_size < 0 for plane in frame.planes):
+        frame = reformatted(frame, _nearest(theirs), matrix, range)
+    planes = [Plane(np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes]
+    size = frame.width, frame.height
+    return Frame(_FORMATS[frame.format.name], *size, planes, matrix, range, time=time, **tags)
+
+
+def _nearest(format: Any) -> str:
+    """Another of our formats, which keeps this one's chroma and alpha."""
+    is_opaque = not any(component.is_alpha for component in format.components)
+    if is_yuv(format) and is_opaque and format.chroma_width(4) == format.chroma_height(4) == 2:
+        return "nv12" if format.name in ("yuv420p", "yuvj420p") else "yuv420p"
+    return "bgra" if format.name == "rgba" else "rgba"
+
+
+def reformatted(frame: Any, format: str, matrix: str, range: str) -> Any:
+    """By FFmpeg on the host. The matrix and range are of whichever side is not RGB."""
+    space = "itu601" if matrix == "bt601" else MATRIX_CODES[matrix]
+    sides = (x.is_rgb or x.has_palette for x in (frame.format, av.VideoFormat(format)))
+    source, target = (RANGE_CODES["full" if is_rgb else range] for is_rgb in sides)
+    spaces = {"src_colorspace": space, "dst_colorspace": space}
+    return frame.reformat(format=format, src_color_range=source, dst_color_range=target, **spaces)
+
+
+def to_av(frame: Frame) -> Any:
+    made = av.VideoFrame(frame.width, frame.height, NAMES[frame.format])
+    for plane, rows in zip(made.planes, frame._host_planes(), strict=True):
+        target = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)  # type: ignore[call-overload]
+        target[: len(rows), : rows[0].size] = rows.reshape(len(rows), -1)
+    is_rgb = frame.format not in (*YUV, "gray8")
+    made.colorspace = 0 if is_rgb else MATRIX_CODES[frame.matrix]
+    made.color_range = RANGE_CODES["full" if is_rgb else frame.range]
+    made.color_primaries, made.color_trc = frame.primaries, frame.transfer
+    if frame.time is not None:
+        time = Fraction(frame.time).limit_denominator(1 << 30)
+        made.pts, made.time_base = time.numerator, Fraction(1, time.denominator)
+    return made

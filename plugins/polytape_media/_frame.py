@@ -1,0 +1,203 @@
+"""A video frame: planes of bytes, and what they mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import polytape as pt
+from polytape_media import _needing_av, _pixels
+from polytape_media._colour import MATRICES, RANGES
+from polytape_media._errors import choice, whole
+from polytape_media._fused import engine_of, fused
+from polytape_media._ops import rows_of
+from polytape_media._pixels import Layout
+from polytape_media._planes import FORMATS, LARGEST, YUV, Data, Plane, imported, placed
+
+if TYPE_CHECKING:
+    from polytape_webgpu import Texture
+
+_BY_CHANNELS = {1: "gray8", 3: "rgb24", 4: "rgba32"}
+_UNSPECIFIED = 2
+
+
+class Frame:
+    """A frame refers to its planes' data, on the host or on a device, and reads it at each use.
+
+    `matrix` and `range` say how luma and chroma give colours. `time` is in seconds. `primaries`
+    and `transfer` are code points of ITU-T H.273, which are only passed on.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        width: int,
+        height: int,
+        planes: Sequence[Plane],
+        matrix: str = "bt709",
+        range: str = "full",
+        *,
+        time: Fraction | float | None = None,
+        primaries: int = _UNSPECIFIED,
+        transfer: int = _UNSPECIFIED,
+    ) -> None:
+        choice(format, FORMATS, "the format")
+        size = whole(width, "the width", 1, LARGEST), whole(height, "the height", 1, LARGEST)
+        self._buffers, places = placed(format, *size, planes)
+        self._layout = Layout(format, *size, *_checked_colours(matrix, range), places)
+        self._tags = whole(primaries, "primaries", 0, 255), whole(transfer, "transfer", 0, 255)
+        self.time = time
+
+    @classmethod
+    def from_array(cls, array: Any, format: str | None = None, **options: Any) -> Frame:
+        """A frame over a uint8 array or tensor, which may be another library's.
+
+        (H, W, 4) is rgba32, (H, W, 3) rgb24 and (H, W) gray8, unless a format is given. For nv12
+        and yuv420p it is (H * 3 / 2, W), with the chroma behind the luma. Options are `Frame`'s.
+        """
+        data = imported(array)
+        data = data if isinstance(data, pt.Tensor) else np.asarray(data)
+        shape = (*data.shape, 1) if data.ndim == 2 else data.shape
+        if len(shape) != 3 or (format is None and shape[2] not in _BY_CHANNELS):
+            raise pt.ShapeError(f"a frame is made of (H, W) or (H, W, 1, 3 or 4), not {data.shape}")
+        format = choice(_BY_CHANNELS[shape[2]] if format is None else format, FORMATS, "the format")
+        height, width, channels = shape
+        if channels != FORMATS[format][0].channels:
+            raise pt.ShapeError(
+                f"{format} has {FORMATS[format][0].channels} channels, not {data.shape}"
+            )
+        if format not in YUV:
+            return cls(format, width, height, [Plane(data)], **options)
+        if height % 3 or width % 2:
+            raise pt.ShapeError(
+                f"{format} in one array is (H * 3 / 2, W) with even H and W, not {data.shape}: "
+                "give Frame the planes"
+            )
+        data = data if isinstance(data, pt.Tensor) else np.ascontiguousarray(data)
+        height, planes, offset = height // 3 * 2, [], 0
+        for kind in FORMATS[format]:
+            rows, columns, channels = kind.shape(width, height)
+            planes.append(Plane(data, columns * channels, offset))
+            offset += rows * columns * channels
+        return cls(format, width, height, planes, **options)
+
+    @classmethod
+    def from_av(cls, frame: Any) -> Frame:
+        """A frame over a PyAV frame's planes, with its time and colour tags."""
+        return _needing_av("_av").from_av(frame)
+
+    def to_av(self) -> Any:
+        """A copy as a PyAV frame."""
+        return _needing_av("_av").to_av(self)
+
+    format = property(lambda self: self._layout.format)
+    width = property(lambda self: self._layout.width)
+    height = property(lambda self: self._layout.height)
+    matrix = property(lambda self: self._layout.matrix)
+    range = property(lambda self: self._layout.range)
+    primaries = property(lambda self: self._tags[0])
+    transfer = property(lambda self: self._tags[1])
+
+    @property
+    def planes(self) -> list[Plane]:
+        return [Plane(self._buffers[p.buffer], p.stride, p.offset) for p in self._layout.places]
+
+    def to_rgba(self) -> pt.Tensor:
+        """uint8 of (H, W, 4). Each pixel takes the chroma of its 2 by 2 block."""
+        return self._converted("rgba32", self.matrix, self.range)[0]
+
+    def to_rgb(self, dtype: Any = pt.uint8) -> pt.Tensor:
+        """(H, W, 3) from 0 to 255: uint8, or float32 that is not rounded."""
+        if dtype not in (pt.uint8, pt.float32, "uint8", "float32"):
+            raise pt.DTypeError(f"to_rgb gives uint8 or float32, not {dtype!r}")
+        if np.dtype(dtype) == pt.uint8:
+            return self._converted("rgb24", self.matrix, self.range)[0]
+        return fused(_pixels.unrounded_rgb, self._buffers)(self._buffers, self._layout)
+
+    def to_nv12(self, matrix: str | None = None, range: str | None = None) -> Frame:
+        """`convert("nv12", ...)`."""
+        return self.convert("nv12", matrix, range)
+
+    def convert(self, format: str, matrix: str | None = None, range: str | None = None) -> Frame:
+        """A frame on the device, with no padding. Chroma is the mean of each 2 by 2 block.
+
+        It keeps this frame's matrix and range unless others are given, but gray8 has the full one.
+        """
+        range = range or (
+            "full" if choice(format, FORMATS, "the format") == "gray8" else self.range
+        )
+        colours = _checked_colours(matrix or self.matrix, range)
+        planes = [
+            Plane(x) for x in self._converted(choice(format, FORMATS, "the format"), *colours)
+        ]
+        tags = {"time": self.time, "primaries": self.primaries, "transfer": self.transfer}
+        return Frame(format, self.width, self.height, planes, *colours, **tags)
+
+    def to(self, engine: pt.Engine | None = None) -> Frame:
+        """A frame over a copy of the data, on an engine or else the current one."""
+        engine = engine or pt.current_engine()
+        buffers = [pt.asarray(x, device=engine) for x in self._buffers]
+        frame = self.tree_unflatten((self._layout, self._tags), buffers)
+        frame.time = self.time
+        return frame
+
+    def arrays(self) -> list[np.ndarray]:
+        """A copy of each plane on the host, as (rows, columns, channels)."""
+        return [rows.copy() for rows in self._host_planes()]
+
+    def textures(self) -> list[Texture]:
+        """For WebGPU: each plane as a texture of `unorm` bytes. rgb24 gets a fourth channel."""
+        from polytape_webgpu import Texture  # It loads wgpu.
+
+        if self.format == "rgb24":
+            return [self.to_texture()]
+        engine, planes = engine_of(self._buffers), list[Data]()
+        for place in self._layout.places:
+            data = self._buffers[place.buffer]
+            if isinstance(data, pt.Tensor):
+                planes.append(fused(_pixels.plane, [data])(data, place))
+            else:
+                planes.append(
+                    rows_of(data, offset=place.offset, stride=place.stride, shape=place.shape)
+                )
+        format = "bgra8unorm" if self.format == "bgra32" else None
+        return [Texture.from_array(x, format, device=engine) for x in planes]
+
+    def to_texture(self) -> Texture:
+        """For WebGPU: the colours as one texture of rgba8unorm. To bind a frame binds this."""
+        from polytape_webgpu import Texture  # It loads wgpu.
+
+        return Texture.from_array(self.to_rgba())
+
+    def tree_flatten(self) -> tuple[Sequence[Data], object]:
+        """For `jit`: the data is a run-time input. All else but the time selects a recording."""
+        return self._buffers, (self._layout, self._tags)
+
+    @classmethod
+    def tree_unflatten(cls, fixed: Any, buffers: Sequence[Data]) -> Frame:
+        frame = object.__new__(cls)
+        (frame._layout, frame._tags), frame._buffers, frame.time = fixed, tuple(buffers), None
+        return frame
+
+    def __repr__(self) -> str:
+        colours = f", {self.matrix} {self.range}" * (self.format in YUV)
+        time = "" if self.time is None else f", at {float(self.time):.3f} s"
+        return f"<Frame {self.format} {self.width}x{self.height}{colours}{time}>"
+
+    def _converted(self, format: str, matrix: str, range: str) -> list[pt.Tensor]:
+        function = fused(_pixels.converted, self._buffers)
+        return function(self._buffers, self._layout, format, matrix, range)
+
+    def _host_planes(self) -> list[np.ndarray]:
+        buffers = [np.asarray(x).reshape(-1) for x in self._buffers]
+        return [
+            rows_of(buffers[buffer], offset=offset, stride=stride, shape=shape)
+            for buffer, offset, stride, shape in self._layout.places
+        ]
+
+
+def _checked_colours(matrix: str, range: str) -> tuple[str, str]:
+    return choice(matrix, MATRICES, "the matrix"), choice(range, RANGES, "the range")

@@ -1,0 +1,174 @@
+"""Reading and writing video."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any
+
+import polytape as pt
+from polytape_media import _av
+from polytape_media._audio import Audio, Track
+from polytape_media._colour import MATRICES, RANGES
+from polytape_media._errors import MediaError, choice, whole
+from polytape_media._files import FilePath, Input, Output, Seconds, seconds
+from polytape_media._frame import Frame
+from polytape_media._planes import YUV
+
+_TICKS = 90_000  # In a second, at least. MPEG's clock holds the usual rates exactly.
+_COARSE_CLOCKS = {"mpeg4": 60_000, "mpeg1video": 1, "mpeg2video": 1}
+_BITS_A_PIXEL = 0.5
+_USUAL_FPS = Fraction(25)
+_EVEN_ONLY = ("libx264", "libx265", "libopenh264", "libsvtav1")
+_TAGGING = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "prores")  # They keep colour tags.
+
+
+class VideoReader(Input):
+    """Iterates over a file's frames in the order of their times, from `start` seconds on.
+
+    `frames`, `fps` and `duration` are None where the file does not tell. A frame with no time, or
+    none after the last one's, is put one frame after that.
+    """
+
+    def __init__(self, path: FilePath, *, start: Seconds | None = None) -> None:
+        super().__init__(path, "video", start)
+
+    def _describe(self, container: Any, stream: Any) -> None:
+        self.width: int = stream.width
+        self.height: int = stream.height
+        self.fps: Fraction | None = stream.guessed_rate or stream.average_rate
+        self.frames: int | None = stream.frames or None
+        self.has_audio = bool(container.streams.audio)
+
+    def __iter__(self) -> Iterator[Frame]:
+        last: Any = None
+        for decoded in self._decoded():
+            decoded.pts = decoded.best_effort_timestamp  # Not every container has the true times.
+            frame = _av.from_av(decoded)
+            if frame.time is None or (last is not None and frame.time <= last):
+                frame.time = Fraction(0) if last is None else last + 1 / (self.fps or _USUAL_FPS)
+            last = frame.time
+            if self._start is None or last >= self._start:
+                yield frame
+
+
+class VideoWriter(Output):
+    """Writes frames, and sound if it has an `audio_rate`, to a file of its suffix's kind.
+
+    The first frame gives the size and the colour tags, unless `matrix` and `range` do. RGB is
+    written in the limited range. `options` are the encoder's.
+    """
+
+    def __init__(
+        self,
+        path: FilePath,
+        fps: Seconds = 30,
+        *,
+        codec: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        matrix: str | None = None,
+        range: str | None = None,
+        audio_rate: int | None = None,
+        audio_channels: int = 2,
+        audio_codec: str | None = None,
+    ) -> None:
+        self.fps = seconds(fps, "fps").limit_denominator(1001)
+        if not 0 < self.fps <= _TICKS:
+            raise pt.ArgumentError(f"fps must be above 0 and at most {_TICKS}, and is {fps}")
+        self._matrix = matrix and choice(matrix, MATRICES, "the matrix")
+        self._range = range and choice(range, RANGES, "the range")
+        self._track: Track | None = None
+        self._last: Fraction | None = None
+        self._early: list[Any] = []  # Sound that came before the first frame, and so the header.
+        super().__init__(path)
+        with self._setting_up():
+            self._video = self._stream("video", codec, self.fps, options)
+            if audio_rate is not None:
+                rate = whole(audio_rate, "audio_rate", 1, 1 << 20)
+                stream = self._stream("audio", audio_codec, rate, None)
+                self._track = Track(stream, rate, audio_channels)
+
+    def write(self, frame: Frame | Any, time: Seconds | None = None) -> None:
+        """Add a frame, or what `Frame.from_array` takes: at `time`, its own, or after the last."""
+        frame = frame if isinstance(frame, Frame) else Frame.from_array(frame)
+        time = frame.time if time is None else time
+        following = Fraction(0) if self._last is None else self._last + 1 / self.fps
+        time = following if time is None else seconds(time, "the time")
+        with self._writing():
+            if self._last is None:
+                self._begin(frame)
+            context = self._video.codec_context
+            if (frame.width, frame.height) != (context.width, context.height):
+                raise pt.ShapeError(
+                    f"{self.path} is {context.width}x{context.height}, and got {frame!r}: resize it"
+                )
+            tick = round(time / context.time_base)
+            if self._last is not None and tick <= round(self._last / context.time_base):
+                raise MediaError(
+                    f"a frame at {float(time):.4f} s does not come after the last, at "
+                    f"{float(self._last):.4f} s: give write a later time"
+                )
+            encoded = self._fitted(frame)
+            encoded.pts, encoded.time_base = tick, context.time_base
+            self._mux_video(self._video.encode(encoded))
+            self._last = time
+
+    def write_audio(self, audio: Audio | Any) -> None:
+        """Add sound, as `AudioWriter.write` does."""
+        if self._track is None:
+            raise pt.ArgumentError("this writer has no sound: give it audio_rate")
+        with self._writing():
+            self._early += self._track.packets(audio)
+            if self._last is not None:
+                self._mux_video([])
+
+    def _begin(self, frame: Frame) -> None:
+        context = self._video.codec_context
+        if context.name in _EVEN_ONLY and (frame.width % 2 or frame.height % 2):
+            raise MediaError(
+                f"{context.name} needs an even width and height, and got {frame!r}: crop it, or "
+                "choose a codec such as 'libvpx-vp9' or 'ffv1'"
+            )
+        known = [format.name for format in context.codec.video_formats or ()] or ["yuv420p"]
+        context.pix_fmt = next((name for name in ("yuv420p", "rgb24") if name in known), known[0])
+        context.width, context.height = frame.width, frame.height
+        suffix = self.path.suffix.lower()
+        if context.name == "mjpeg":
+            self._colours = "bt601", "full"  # JPEG has only this meaning.
+        elif context.name in _TAGGING or (suffix == ".mkv" and context.name != "libvpx"):
+            own = frame.range if frame.format in YUV else "limited"
+            range = "limited" if context.name == "prores" else self._range or own
+            self._colours = self._matrix or frame.matrix, range
+        else:
+            self._colours = "bt601", "limited"  # As a file with no tags is read.
+        if _av.is_yuv(context.format):
+            context.colorspace = _av.MATRIX_CODES[self._colours[0]]
+            context.color_range = _av.RANGE_CODES[self._colours[1]]
+        context.color_primaries, context.color_trc = frame.primaries, frame.transfer
+        if context.name not in _TAGGING:  # Those aim at a quality, and others at only 200 kbit/s.
+            context.bit_rate = min(
+                int(_BITS_A_PIXEL * frame.width * frame.height * self.fps), 1 << 27
+            )
+        ticks = 1 if suffix in (".avi", ".y4m") else _COARSE_CLOCKS.get(context.name, _TICKS)
+        # A whole number of ticks to a frame.
+        self._video.time_base = context.time_base = 1 / (self.fps * max(ticks // self.fps, 1))
+
+    def _fitted(self, frame: Frame) -> Any:
+        """As the encoder takes it. That is nearly always yuv420p, which the device makes."""
+        wanted = self._video.codec_context.format
+        if wanted.name != "yuv420p":
+            return _av.reformatted(frame.convert("rgb24").to_av(), wanted.name, *self._colours)
+        if (frame.format, frame.matrix, frame.range) != ("yuv420p", *self._colours):
+            frame = frame.convert("yuv420p", *self._colours)
+        return frame.to_av()
+
+    def _mux_video(self, packets: list[Any]) -> None:
+        for packet in packets:  # Else a file ends where its last frame begins.
+            packet.duration = packet.duration or round(1 / self.fps / packet.time_base)
+        packets, self._early = packets + self._early, []
+        self._mux(packets)
+
+    def _flush(self) -> None:
+        if self._last is not None:
+            self._early += self._track.last_packets() if self._track else []
+            self._mux_video(self._video.encode(None))

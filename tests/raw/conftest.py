@@ -1,0 +1,14 @@
+import pytest
+
+
+@pytest.fixture
+def device(backend, engines):
+    """The lasting engine of each backend that runs kernels."""
+    with engines(backend).activate() as engine:
+        yield engine
+
+
+@pytest.fixture
+def webgpu(engines):
+    with engines("webgpu").activate() as engine:
+        yield engine

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape import op
+from polytape_webgpu import Sampler, Shader, Texture
+from polytape_webgpu.textures import FORMATS
+from tests.media.oracle import CHANNELS, distance, noise, rgba
+from tests.support import close, normal, open_engine
+
+TINT = """
+struct Params { tint: vec3f, size: vec2u }
+@group(0) @binding(0) var image: texture_2d<f32>;
+@group(0) @binding(1) var result: texture_storage_2d<rgba8unorm, write>;
+@group(0) @binding(2) var<uniform> params: Params;
+@compute @workgroup_size(8, 8) fn main(@builtin(global_invocation_id) id: vec3u) {
+    if all(id.xy < params.size) {
+        textureStore(result, id.xy, textureLoad(image, id.xy, 0) * vec4f(params.tint, 1));
+    }
+}"""
+
+
+def tinted(image, tint=(1, 1, 1)):
+    result, size = Texture(image.width, image.height), (image.width, image.height)
+    Shader(TINT).bind(image, result, {"tint": tint, "size": size}).dispatch(5, 3)
+    return result.read()
+
+
+def test_a_texture_shader_with_a_parameter_struct(webgpu):
+    _, (pixels,) = noise("rgba32", 37, 21)
+    found = tinted(Texture.from_array(pixels), (1, 0.5, 0.25))
+    assert distance(found, pixels * [1, 0.5, 0.25, 1]) <= 0.6
+
+
+def test_every_format_goes_in_and_out_with_rows_of_any_length(webgpu):
+    for format, (dtype, channels) in FORMATS.items():
+        data = op.random_array(np.random.default_rng(0), (5, 67, channels), dtype)
+        texture = Texture(67, 5, format)
+        assert not texture.read().any()
+        texture.write(data)
+        assert np.array_equal(texture.tensor(), data), format
+        texture.write(pt.asarray(data[::-1]))
+        assert np.array_equal(texture.read(), data[::-1]), format
+
+
+@pytest.mark.parametrize("format", CHANNELS)
+def test_a_frame_binds_as_its_colours_or_as_its_planes(webgpu, format):
+    frame, planes = noise(format, 37, 21, 5, "bt601", "limited")
+    assert distance(tinted(frame), rgba(frame, planes)) <= 0.501
+    for textures in (frame.textures(), frame.to(webgpu).textures()):
+        for texture, plane in zip(textures, planes, strict=True):
+            assert np.array_equal(texture.read()[..., : plane.shape[2]], plane)
+        if format == "bgra32":
+            assert distance(tinted(textures[0]), rgba(frame, planes)) == 0
+
+
+SAMPLED = """
+@group(0) @binding(0) var table: texture_3d<f32>;
+@group(0) @binding(1) var layers: texture_2d_array<i32>;
+@group(0) @binding(2) var blend: sampler;
+@group(0) @binding(3) var<storage, read_write> out: vec2f;
+@compute @workgroup_size(1) fn main() {
+    out.x = textureSampleLevel(table, blend, vec3f(0.5), 0).x;
+    out.y = f32(textureLoad(layers, vec2(1, 0), 1, 0).x);
+}"""
+
+
+def test_samplers_volumes_and_layers(webgpu):
+    table, layers, out = normal(2, 2, 2, 1), np.arange(8, dtype=np.int16), pt.zeros(2)
+    layered = Texture.from_array(pt.asarray(layers.reshape(2, 2, 2, 1)), dimension="2d")
+    kernel = Shader(SAMPLED).bind(Texture.from_array(table), layered, Sampler(), out)
+    kernel.dispatch()
+    close(out, [table.mean(), 5], 1e-2)
+    unfilterable = Texture.from_array(table)
+    unfilterable._filterable = False  # As on a device without float32-filterable.
+    kernel.bind(table=unfilterable, blend=Sampler("nearest")).dispatch()
+    assert out[0].item() in table
+
+
+def free_once_bound(kernel):
+    kernel.bind(image=(texture := Texture(4, 4))).dispatch()
+    texture.free()
+    kernel.dispatch()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda k: k.bind(image=pt.zeros(4)), "takes a Texture"),
+        (
+            lambda k: k.bind(image=Texture(4, 4, "r8uint")),
+            "texture_2d<f32>, and got a 2d .* r8uint",
+        ),
+        (lambda k: k.bind(result=Texture(4, 4, "r32float")), "rgba8unorm"),
+        (lambda k: k.bind(image=(one := Texture(4, 4)), result=one).dispatch(), "these bindings"),
+        (lambda k: k.bind(params=Texture(4, 4)), "params"),
+        (free_once_bound, "texture of 'image' has been freed"),
+        (lambda k: k.as_op("tint")(pt.zeros(4)), "is no buffer"),
+        (lambda k: Texture(0, 4), "from 1 to"),
+        (lambda k: Texture(4, 2**20), "from 1 to"),
+        (lambda k: Texture(4, 4, "rgb8"), "no format"),
+        (lambda k: Texture.from_array(np.zeros((4, 4, 3), np.uint8)), "1, 2 or 4 channels"),
+        (lambda k: Texture(4, 4).write(np.zeros((4, 4, 4))), "takes uint8"),
+        (lambda k: Texture(4, 2).write(np.zeros((4, 2, 4), np.uint8)), "shape"),
+        (lambda k: Sampler("cubic"), "nearest"),
+    ],
+)
+def test_mistakes_are_python_errors_and_lose_no_work(webgpu, call, message):
+    kernel = Shader(TINT).bind(result=Texture(4, 4), params=((1, 1, 1), (4, 4)))
+    queued = [pt.arange(4) + i for i in range(3)]
+    with pytest.raises(pt.PolytapeError, match=message):
+        call(kernel)
+    assert queued[2].tolist() == [2, 3, 4, 5]
+
+
+def test_textures_are_counted_and_a_shader_keeps_only_those_that_are_bound():
+    with open_engine("webgpu") as engine:
+        result = Texture(4, 4)
+        kernel = Shader(TINT).bind(result=result, params=((1, 1, 1), (4, 4)))
+        for _ in range(40):
+            kernel.bind(image=noise("nv12", 4, 4)[0]).dispatch()
+        assert engine.memory().live_textures == 2
+        kernel.free()
+        result.free()
+        assert engine.memory().live_textures == 0
+        kept = Texture(4, 4)
+    with pytest.raises(pt.DeviceError, match="closed"):
+        kept.read()
