@@ -67,8 +67,7 @@ class CudaExchange(Exchange):
                 cupy.copyto(self._array(target, shape, raw, None), source)
 
     def _array(self, address: int, shape: tuple[int, ...], dtype: str, strides: Any) -> Any:
-        # CuPy checks strides against the size, and takes 0 for one that is unknown.
-        memory = cupy.cuda.UnownedMemory(address, 0, None, self.place[1])
+        memory = cupy.cuda.UnownedMemory(address, 0, None, self.place[1])  # 0 is no known size.
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
     def precede(self, stream: Any) -> bool:

@@ -49,7 +49,8 @@ class AudioReader(Input):
             self.channels, self._layout = channels, layout_of(channels)
 
     def _describe(self, container: Any, stream: Any) -> None:
-        self.rate, self.channels, self._layout = stream.rate, stream.channels, stream.layout
+        context = stream.codec_context
+        self.rate, self.channels, self._layout = context.rate, context.channels, context.layout
 
     def __iter__(self) -> Iterator[Audio]:
         for frame in self._resampled():
@@ -82,12 +83,13 @@ class Track:
 
     def __init__(self, stream: Any, rate: int, channels: int) -> None:
         self._stream, self._rate, self._channels = stream, rate, channels
-        stream.layout = layout_of(channels)
+        context = stream.codec_context
+        context.layout = layout_of(channels)
         self._position, self._has_begun = 0, False
-        rates = stream.codec_context.codec.audio_rates
+        rates = context.codec.audio_rates
         if rates and rate not in rates:  # PyAV resamples on the way in.
-            stream.rate = min(rates, key=lambda known: (known < rate, abs(known - rate)))
-        stream.codec_context.time_base = Fraction(1, stream.rate)
+            context.rate = min(rates, key=lambda known: (known < rate, abs(known - rate)))
+        context.time_base = Fraction(1, context.rate)
 
     def packets(self, audio: Audio | Any) -> Iterator[Any]:
         audio = audio if isinstance(audio, Audio) else Audio(audio, self._rate)

@@ -70,7 +70,7 @@ class Input:
         """From some way before the start on."""
         with self._opened() as (container, stream):
             # A decoder's threads for whole frames would swallow its errors.
-            stream.thread_type = "SLICE"
+            stream.codec_context.thread_type = "SLICE"
             if self._start and self._start > lead:
                 container.seek(int((self._start - lead) / stream.time_base), stream=stream)
             yield from container.decode(stream)

@@ -34,8 +34,8 @@ class VideoReader(Input):
         super().__init__(path, "video", start)
 
     def _describe(self, container: Any, stream: Any) -> None:
-        self.width: int = stream.width
-        self.height: int = stream.height
+        self.width: int = stream.codec_context.width
+        self.height: int = stream.codec_context.height
         self.fps: Fraction | None = stream.guessed_rate or stream.average_rate
         self.frames: int | None = stream.frames or None
         self.has_audio = bool(container.streams.audio)

@@ -125,7 +125,9 @@ def from_capsule(capsule: Any) -> View:
         raise BufferError(f"no dtype matches DLPack's {name}{lanes}: convert the array first")
     spec, strides = Spec(tuple(tensor.shape[: tensor.ndim]), named(name)), None
     if tensor.strides:
-        strides = tuple(step * spec.dtype.itemsize for step in tensor.strides[: tensor.ndim])
+        # CuPy's negative strides are right only once they have wrapped around, as they do in C.
+        steps = tensor.strides[: tensor.ndim]
+        strides = tuple(ctypes.c_int64(step * spec.dtype.itemsize).value for step in steps)
     read_only = versioned is None or bool(versioned.flags & _READ_ONLY)
     place = tensor.device[0], tensor.device[1]
     return View(tensor.data + tensor.byte_offset, spec, capsule, place, strides, read_only)
