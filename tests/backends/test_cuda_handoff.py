@@ -151,7 +151,7 @@ def test_cupy_shares_by_both_protocols(cuda):
             theirs = take(x := fill_slowly(pt.zeros(SIZE), 3))
             assert theirs.min().item() == 3 and theirs.data.ptr == address(x)
         fill, theirs = cupy.RawKernel(f'extern "C" {SLOW_FILL}', "fill"), cupy.zeros(SIZE, "f")
-        pt.min(x)
+        assert pt.asarray(cupy.arange(3), device=pt.Engine("cpu")).tolist() == [0, 1, 2]
         for value in (1, 2):
             fill((SIZE // 1024,), (1024,), (theirs, np.float32(value)))
             plain = SimpleNamespace(__cuda_array_interface__=theirs.__cuda_array_interface__)
@@ -172,6 +172,8 @@ def test_jax_shares_and_its_arrays_are_never_written(cuda):
     theirs = jnp.arange(8.0)
     x = pt.from_dlpack(theirs, copy=False)
     assert x._data.block.buffer == theirs.unsafe_buffer_pointer()
+    for other in (theirs, theirs.astype(jnp.bfloat16)):
+        assert pt.asarray(other, device=pt.Engine("cpu")).tolist() == pt.asarray(other).tolist()
     x += 1
     assert x.tolist() == list(range(1, 9)) and theirs.tolist() == list(range(8))
 

@@ -176,8 +176,8 @@ def resident_bytes():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_many_frames_leave_memory_flat(backend):
-    count, data = int(os.getenv("POLYTAPE_TEST_FRAMES", "1000")), np.zeros((96, 64), np.uint8)
+def test_ten_thousand_frames_leave_memory_flat(backend):
+    data = np.zeros((96, 64), np.uint8)
     with open_engine(backend) as engine:
         step = pt.jit(lambda frame: normalize(resize(frame, 8, 8)))
 
@@ -192,5 +192,5 @@ def test_many_frames_leave_memory_flat(backend):
             use = engine.memory()
             return use.live_buffers, use.live_textures, use.allocations, resident_bytes()
 
-        (*before, resident), (*after, later) = state_after(300), state_after(count)
+        (*before, resident), (*after, later) = state_after(300), state_after(10_000)
         assert after == before and later - resident < 4 << 20

@@ -29,6 +29,7 @@ def test_a_shader_records_and_replays_between_fused_kernels(device):
         x = normal(10, 10, seed=seed)
         close(step(pt.asarray(x)), gelu(gelu(x.T * 2).T + 1).sum(0), 1e-4)
     close(activation(x), gelu(x))
+    close(pt.jit(lambda: activation(x))(), gelu(x))  # Of a constant.
     program = step.program(x)
     assert not program.host_steps and "my_gelu" in str(program.profile())
 

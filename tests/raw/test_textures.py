@@ -93,6 +93,7 @@ def free_once_bound(kernel):
         ),
         (lambda k: k.bind(result=Texture(4, 4, "r32float")), "rgba8unorm"),
         (lambda k: k.bind(image=(one := Texture(4, 4)), result=one).dispatch(), "these bindings"),
+        (lambda k: k.bind(image=noise("nv12", 4, 4)[0].to(pt.Engine("webgpu"))), "another engine"),
         (lambda k: k.bind(params=Texture(4, 4)), "params"),
         (free_once_bound, "texture of 'image' has been freed"),
         (lambda k: k.as_op("tint")(pt.zeros(4)), "is no buffer"),

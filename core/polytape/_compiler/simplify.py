@@ -106,7 +106,8 @@ class _Simplifier:
             if isinstance(lowering, Elementwise):
                 return [self.filled(evaluate(op, elements, attrs, [Spec((), spec.dtype)])[0], spec)]
         constants = self.builder.constants
-        if operands and all(value in constants for value in operands):
+        is_native = getattr(lowering, "native", None)  # It need not have a reference.
+        if operands and not is_native and all(value in constants for value in operands):
             size = sum(spec.size for spec in specs)
             if size <= min(_FOLD_ELEMENTS, sum(spec.size for spec in given)):
                 arrays = evaluate(op, [constants[value] for value in operands], attrs, specs)

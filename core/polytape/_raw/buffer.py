@@ -109,7 +109,7 @@ class Buffer(Resource):
                 return
             target, origin = self._window(self._held(), write=True), self._window(tensor)
             grain = self._grain
-            # What lies behind the last element is padding, unless it is another library's.
+            # What lies behind the last element is padding.
             moved = padded(size, grain) if start + size == self.nbytes else size
             if first % grain or start % grain or moved % grain:
                 self._read(origin, first, data := np.empty(size, np.uint8))

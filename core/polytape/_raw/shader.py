@@ -125,18 +125,17 @@ class Shader(Resource):
     def _admit(self, name: str, value: Any) -> Tensor | Resource | bytes:
         if (parameter := self._parameters.get(name)) is None:
             raise UnknownNameError(f"the shader has no {name!r}; it has {self._listed()}")
+        if parameter.kind != "buffer":
+            with self.device.activate():
+                value = parameter.convert(value)
+        elif not isinstance(value, Tensor | Buffer):
+            return self._uploaded(parameter, value)
         if isinstance(value, Resource):
             if value.device is not self.device:
                 raise DeviceError(f"{name!r} got a {value.kind} of another engine, {value.device}")
             if value.freed:
                 raise ArgumentError(f"{name!r} got a {value.kind} that has been freed")
-        if parameter.kind != "buffer":
-            with self.device.activate():
-                return parameter.convert(value)
-        if not isinstance(value, Tensor | Buffer):
-            value = self._uploaded(parameter, value)
-        else:
-            tensor = value._held() if isinstance(value, Buffer) else value
+        if isinstance(tensor := value._held() if isinstance(value, Buffer) else value, Tensor):
             self.device._check_owner(tensor)
             parameter.check(tensor.spec, self.device.limits.binding_bytes)
         return value
