@@ -12,7 +12,9 @@ import numpy as np
 
 import polytape as pt
 from polytape_media._errors import MediaError, whole
-from polytape_media._files import FilePath, Input, Output, Seconds, seconds
+from polytape_media._files import FilePath, Seconds, seconds
+from polytape_media._reading import Input
+from polytape_media._writing import Output
 
 _LAYOUTS = ("mono", "stereo", "2.1", "4.0", "5.0", "5.1", "6.1", "7.1")
 _LEAD = Fraction(1, 2)  # A decoder needs some sound before the start to settle.
@@ -152,7 +154,10 @@ class AudioWriter(Output):
         rate = whole(rate, "the rate", 1, 1 << 20)
         super().__init__(path)
         with self._setting_up():
-            self._track = Track(self._stream("audio", codec, rate, options), rate, channels)
+            self._track = Track(
+                stream := self._stream("audio", codec, rate, options), rate, channels
+            )
+            self._open_encoder(stream)
 
     def write(self, audio: Audio | Any) -> None:
         """Add a piece at its time, or an array or tensor of (channels, count) behind the last."""

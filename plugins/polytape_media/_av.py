@@ -13,7 +13,12 @@ from polytape_media._errors import MediaError
 from polytape_media._frame import Frame
 from polytape_media._planes import YUV, Plane
 
-NAMES = {"rgba32": "rgba", "bgra32": "bgra", "gray8": "gray", **{n: n for n in (*YUV, "rgb24")}}
+NAMES = {
+    "rgba32": "rgba",
+    "bgra32": "bgra",
+    "gray8": "gray",
+    **{n: n for n in (*YUV, "rgb24", "bgr24")},
+}
 _FORMATS = {theirs: ours for ours, theirs in NAMES.items()} | {"yuvj420p": "yuv420p"}
 # By the code points of ITU-T H.273, which FFmpeg uses. An untagged frame is BT.601 to it.
 MATRIX_CODES = {"bt709": 1, "fcc": 4, "bt601": 6, "smpte240m": 7, "bt2020": 9}

@@ -15,7 +15,7 @@ from polytape_media._errors import choice, whole
 from polytape_media._fused import engine_of, fused
 from polytape_media._ops import rows_of
 from polytape_media._pixels import Layout
-from polytape_media._planes import FORMATS, LARGEST, YUV, Data, Plane, imported, placed
+from polytape_media._planes import FORMATS, LARGEST, YUV, Data, Plane, image_of, placed
 
 if TYPE_CHECKING:
     from polytape_webgpu import Texture
@@ -58,8 +58,10 @@ class Frame:
         (H, W, 4) is rgba32, (H, W, 3) rgb24 and (H, W) gray8, unless a format is given. For nv12
         and yuv420p it is (H * 3 / 2, W), with the chroma behind the luma. Options are `Frame`'s.
         """
-        data = imported(array)
-        data = data if isinstance(data, pt.Tensor) else np.asarray(data)
+        if (data := image_of(array)).dtype != pt.uint8:
+            raise pt.DTypeError(
+                f"a frame is made of uint8, not {data.dtype}: round it to 0 to 255, and use astype"
+            )
         shape = (*data.shape, 1) if data.ndim == 2 else data.shape
         if len(shape) != 3 or (format is None and shape[2] not in _BY_CHANNELS):
             raise pt.ShapeError(f"a frame is made of (H, W) or (H, W, 1, 3 or 4), not {data.shape}")
@@ -100,6 +102,11 @@ class Frame:
     range = property(lambda self: self._layout.range)
     primaries = property(lambda self: self._tags[0])
     transfer = property(lambda self: self._tags[1])
+
+    @property
+    def buffers(self) -> tuple[Data, ...]:
+        """The distinct arrays or tensors that the planes lie in. A tape takes these."""
+        return self._buffers
 
     @property
     def planes(self) -> list[Plane]:
@@ -149,10 +156,10 @@ class Frame:
         return [rows.copy() for rows in self._host_planes()]
 
     def textures(self) -> list[Texture]:
-        """For WebGPU: each plane as a texture of `unorm` bytes. rgb24 gets a fourth channel."""
+        """For WebGPU: each plane as a texture of `unorm` bytes. 24 bits become RGBA."""
         from polytape_webgpu import Texture  # It loads wgpu.
 
-        if self.format == "rgb24":
+        if self.format in ("rgb24", "bgr24"):
             return [self.to_texture()]
         engine, planes = engine_of(self._buffers), list[Data]()
         for place in self._layout.places:

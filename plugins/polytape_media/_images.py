@@ -18,7 +18,7 @@ from polytape_media._frame import Frame
 from polytape_media._fused import fused
 from polytape_media._ops import resample
 from polytape_media._pixels import swapped
-from polytape_media._planes import LARGEST
+from polytape_media._planes import LARGEST, image_of
 
 Image = Frame | pt.Tensor | np.ndarray
 Colour = float | Sequence[float] | np.ndarray | pt.Tensor
@@ -30,6 +30,7 @@ def crop(
     image: Image, left: int | pt.Tensor, top: int | pt.Tensor, width: int, height: int
 ) -> pt.Tensor:
     """A part of the image. A corner in tensors is moved as far as needed to keep it inside."""
+    image = _data(image)
     shape, corner = _shape(image, "crop"), list[Any]()
     sizes = whole(height, "crop: the height", 1), whole(width, "crop: the width", 1)
     for name, start, count, size in zip(
@@ -61,7 +62,7 @@ def _crop(x: pt.Tensor, corner: Sequence[Any], sizes: Sequence[int]) -> pt.Tenso
 
 def resize(image: Image, width: int, height: int, method: str = "bilinear") -> pt.Tensor:
     """By pixels' centres, as in OpenCV and PyTorch, with no antialiasing. Integers are rounded."""
-    size = _checked_size(image, width, height, method, "resize")
+    size = _checked_size(image := _data(image), width, height, method, "resize")
     return _run(_resize, image, size, (0, 0, *size), method)
 
 
@@ -70,13 +71,13 @@ def letterbox(
 ) -> pt.Tensor:
     """The image as large as fits with its proportions kept, in the middle of a field of `fill`."""
     size, shape = (
-        _checked_size(image, width, height, method, "letterbox"),
+        _checked_size(image := _data(image), width, height, method, "letterbox"),
         _shape(image, "letterbox"),
     )
     area = letterbox_area(shape[-2], shape[-3], *size)
     colour = _per_channel(fill, shape, "letterbox: fill")
     if isinstance(colour, np.ndarray) and not isinstance(image, Frame):
-        dtype = _data(image).dtype  # type: ignore[union-attr]
+        dtype = image.dtype
         with np.errstate(invalid="ignore"):
             if dtype.kind in "uib" and not np.array_equal(colour.astype(dtype), colour):
                 raise pt.ArgumentError(f"letterbox: {dtype} cannot hold the fill {fill}")
@@ -156,7 +157,7 @@ def normalize(
     dtype: Any = pt.float32,
 ) -> pt.Tensor:
     """`(image * scale - mean) / std`, with one number or one for each channel."""
-    shape, dtype = _shape(image, "normalize"), pt.result_type(dtype)
+    shape, dtype = _shape(image := _data(image), "normalize"), pt.result_type(dtype)
     if not pt.isdtype(dtype, "real floating"):
         raise pt.DTypeError(f"normalize gives floats, not {dtype}")
     given = {"mean": mean, "std": std, "scale": scale}
@@ -179,7 +180,7 @@ def change_layout(
 
     Unless `source` says otherwise, the channels are last.
     """
-    shape = _shape(image, "change_layout")
+    shape = _shape(image := _data(image), "change_layout")
     source = choice(source or "nhwc"[-min(len(shape), 4) :], _LAYOUTS, "change_layout: the source")
     choice(layout, _LAYOUTS, "change_layout: the layout")
     sizes = dict(zip(source, shape, strict=False))
@@ -187,7 +188,7 @@ def change_layout(
         raise pt.ShapeError(f"change_layout: {shape} does not go from {source} to {layout}")
     if swap_red_blue and sizes["c"] not in (3, 4):
         raise pt.ShapeError(f"change_layout: {sizes['c']} channels have no red and blue")
-    arguments = _data(image), source, layout, bool(swap_red_blue)
+    arguments = image, source, layout, bool(swap_red_blue)
     return fused(_change_layout, _buffers(image))(*arguments)
 
 
@@ -201,18 +202,18 @@ def _change_layout(image: Frame | pt.Tensor, source: str, layout: str, swap: boo
 
 
 def _data(image: Any) -> Image:
-    return image if isinstance(image, Frame | pt.Tensor) else np.asarray(image)
+    return image if isinstance(image, Frame) else image_of(image)
 
 
 def _buffers(image: Image) -> Sequence[object]:
-    return image._buffers if isinstance(image, Frame) else [image]
+    return image.buffers if isinstance(image, Frame) else [image]
 
 
 def _shape(image: Image, name: str) -> tuple[int, ...]:
     """With an axis for the channels."""
     if isinstance(image, Frame):
         return image.height, image.width, 3
-    shape = _data(image).shape  # type: ignore[union-attr]
+    shape = image.shape
     if len(shape) < 2 or 0 in shape[-3:]:
         raise pt.ShapeError(
             f"{name}: an image is (..., H, W, C) or (H, W), with pixels, not {shape}"
@@ -237,7 +238,7 @@ def _tensor(image: Frame | pt.Tensor) -> pt.Tensor:
 
 
 def _run(function: Callable[..., pt.Tensor], image: Image, *arguments: Any) -> pt.Tensor:
-    return fused(_on_image, _buffers(image))(function, _data(image), *arguments)
+    return fused(_on_image, _buffers(image))(function, image, *arguments)
 
 
 def _on_image(

@@ -40,7 +40,7 @@ def converted(
         return [planes[0] if format == source.format else swapped(planes[0])]
     colours, to_rgb = _components(planes, source)
     if format not in (*YUV, "gray8"):
-        rows = to_rgb[[2, 1, 0] if format == "bgra32" else [0, 1, 2]].tolist()
+        rows = to_rgb[[2, 1, 0] if format.startswith("bgr") else [0, 1, 2]].tolist()
         return [_mixed(colours, rows + [_OPAQUE] * (FORMATS[format][0].channels == 4))]
     to_yuv = _colour.encoding(matrix, range) @ to_rgb
     luma = _mixed(colours, to_yuv[:1])
@@ -67,7 +67,7 @@ def _components(planes: list[pt.Tensor], source: Layout) -> tuple[list[pt.Tensor
         return planes * 3, _colour.from_gray(source.range)
     channels = [x[..., i : i + 1] for x in planes for i in range(x.shape[-1])][:3]
     if source.format not in YUV:
-        return channels[:: -1 if source.format == "bgra32" else 1], np.eye(4)
+        return channels[:: -1 if source.format.startswith("bgr") else 1], np.eye(4)
     for axis, count in enumerate((source.height, source.width)):
         channels[1:] = [
             resample.apply(x, axis=axis, count=count, line=(1, 0, 2)) for x in channels[1:]

@@ -43,6 +43,7 @@ FORMATS = {
     "rgba32": (Kind("RGBA", 4),),
     "bgra32": (Kind("BGRA", 4),),
     "rgb24": (Kind("RGB", 3),),
+    "bgr24": (Kind("BGR", 3),),
     "gray8": (Kind("gray", 1),),
     "nv12": (Kind("luma", 1), Kind("chroma", 2, 2)),
     "yuv420p": (Kind("luma", 1), Kind("Cb", 1, 2), Kind("Cr", 1, 2)),
@@ -79,7 +80,7 @@ def placed(
     places, known = [], dict[tuple[int, bool], int]()
     for number, (kind, plane) in enumerate(zip(kinds, planes, strict=True)):
         what, shape = f"plane {number} ({kind.name}) of {format}", kind.shape(width, height)
-        data, stride, is_span = _bytes(plane, what)
+        data, stride, is_span = _bytes(plane, what, kind.channels)
         row = shape[1] * shape[2]
         stride = row if stride is None else whole(stride, f"the stride of {what}", 0)
         if stride < row:
@@ -98,13 +99,15 @@ def placed(
     return _trimmed(buffers, places)
 
 
-def _bytes(plane: Plane, what: str) -> tuple[Data, int | None, bool]:
+def _bytes(plane: Plane, what: str, channels: int) -> tuple[Data, int | None, bool]:
     """The data, its stride if anything tells it, and whether that takes in the gaps of a view."""
     data, stride = imported(plane.data), plane.stride
     if not isinstance(data, np.ndarray | pt.Tensor):
         raise pt.DTypeError(f"{what} takes bytes, an array or a tensor, not {type(data).__name__}")
     if data.dtype != np.uint8:
         raise pt.DTypeError(f"{what} takes uint8, not {data.dtype}")
+    if data.ndim == 3 and data.shape[2] != channels:
+        raise pt.ShapeError(f"{what} has {channels} channels, and got the shape {data.shape}")
     row = math.prod(data.shape[1:]) if data.ndim > 1 else None
     if isinstance(data, pt.Tensor):
         return data, row if stride is None else stride, False
@@ -125,6 +128,27 @@ def imported(data: Any) -> Any:
     except (TypeError, BufferError, ValueError):
         is_array = hasattr(data, "__dlpack__") or hasattr(data, "__cuda_array_interface__")
         return pt.from_dlpack(data) if is_array else data
+
+
+def image_of(given: Any) -> Data:
+    """An array or a tensor. A Pillow image gives its colours, whatever its mode."""
+    if isinstance(mode := getattr(given, "mode", None), str) and mode in (
+        "1",
+        "P",
+        "PA",
+        "LA",
+        "CMYK",
+        "YCbCr",
+        "HSV",
+        "LAB",
+        "RGBX",
+    ):
+        given = given.convert("RGBA" if given.has_transparency_data else "RGB")
+    data = imported(given)
+    if not isinstance(data, pt.Tensor) and (data := np.asarray(data)).dtype.kind in "OUS":
+        hint = ": see Frame.from_av" * (type(given).__name__ == "VideoFrame")
+        raise pt.DTypeError(f"an image is an array or a tensor, not {type(given).__name__}{hint}")
+    return data
 
 
 def _trimmed(

@@ -11,9 +11,11 @@ from polytape_media import _av
 from polytape_media._audio import Audio, Track
 from polytape_media._colour import MATRICES, RANGES
 from polytape_media._errors import MediaError, choice, whole
-from polytape_media._files import FilePath, Input, Output, Seconds, seconds
+from polytape_media._files import FilePath, Seconds, seconds
 from polytape_media._frame import Frame
 from polytape_media._planes import YUV
+from polytape_media._reading import Input
+from polytape_media._writing import Output
 
 _TICKS = 90_000  # In a second, at least. MPEG's clock holds the usual rates exactly.
 _COARSE_CLOCKS = {"mpeg4": 60_000, "mpeg1video": 1, "mpeg2video": 1}
@@ -82,11 +84,14 @@ class VideoWriter(Output):
         self._early: list[Any] = []  # Sound that came before the first frame, and so the header.
         super().__init__(path)
         with self._setting_up():
+            options = dict(options or {})
+            self._pixels = options.pop("pix_fmt", None)
             self._video = self._stream("video", codec, self.fps, options)
             if audio_rate is not None:
                 rate = whole(audio_rate, "audio_rate", 1, 1 << 20)
                 stream = self._stream("audio", audio_codec, rate, None)
                 self._track = Track(stream, rate, audio_channels)
+                self._open_encoder(stream)
 
     def write(self, frame: Frame | Any, time: Seconds | None = None) -> None:
         """Add a frame, or what `Frame.from_array` takes: at `time`, its own, or after the last."""
@@ -94,10 +99,11 @@ class VideoWriter(Output):
         time = frame.time if time is None else time
         following = Fraction(0) if self._last is None else self._last + 1 / self.fps
         time = following if time is None else seconds(time, "the time")
+        if time < 0:
+            raise MediaError(f"a frame at {float(time):.4f} s would be hidden: times begin at 0")
         with self._writing():
-            if self._last is None:
+            if not (context := self._video.codec_context).is_open:
                 self._begin(frame)
-            context = self._video.codec_context
             if (frame.width, frame.height) != (context.width, context.height):
                 raise pt.ShapeError(
                     f"{self.path} is {context.width}x{context.height}, and got {frame!r}: resize it"
@@ -106,7 +112,8 @@ class VideoWriter(Output):
             if self._last is not None and tick <= round(self._last / context.time_base):
                 raise MediaError(
                     f"a frame at {float(time):.4f} s does not come after the last, at "
-                    f"{float(self._last):.4f} s: give write a later time"
+                    f"{float(self._last):.4f} s, in this file's steps of {context.time_base} s: "
+                    "give write a later time"
                 )
             encoded = self._fitted(frame)
             encoded.pts, encoded.time_base = tick, context.time_base
@@ -130,7 +137,9 @@ class VideoWriter(Output):
                 "choose a codec such as 'libvpx-vp9' or 'ffv1'"
             )
         known = [format.name for format in context.codec.video_formats or ()] or ["yuv420p"]
-        context.pix_fmt = next((name for name in ("yuv420p", "rgb24") if name in known), known[0])
+        usual = next((name for name in ("yuv420p", "rgb24") if name in known), known[0])
+        context.pix_fmt = choice(self._pixels, known, "pix_fmt") if self._pixels else usual
+        context.max_b_frames = 0  # With them, AVI loses times, and MP4 a varying rate's duration.
         context.width, context.height = frame.width, frame.height
         suffix = self.path.suffix.lower()
         if context.name == "mjpeg":
@@ -149,9 +158,12 @@ class VideoWriter(Output):
             context.bit_rate = min(
                 int(_BITS_A_PIXEL * frame.width * frame.height * self.fps), 1 << 27
             )
-        ticks = 1 if suffix in (".avi", ".y4m") else _COARSE_CLOCKS.get(context.name, _TICKS)
+        ticks = (
+            1 if suffix in (".avi", ".ogv", ".y4m") else _COARSE_CLOCKS.get(context.name, _TICKS)
+        )
         # A whole number of ticks to a frame.
         self._video.time_base = context.time_base = 1 / (self.fps * max(ticks // self.fps, 1))
+        self._open_encoder(self._video)
 
     def _fitted(self, frame: Frame) -> Any:
         """As the encoder takes it. That is nearly always yuv420p, which the device makes."""

@@ -16,6 +16,7 @@ CHANNELS = {
     "rgba32": [4],
     "bgra32": [4],
     "rgb24": [3],
+    "bgr24": [3],
     "gray8": [1],
     "nv12": [1, 2],
     "yuv420p": [1, 1, 1],
@@ -42,8 +43,8 @@ def rgba(frame, planes=None):
     first, opaque = planes[0], np.full((frame.height, frame.width, 1), 255)
     if frame.format in ("rgba32", "bgra32"):
         return first if frame.format == "rgba32" else first[..., [2, 1, 0, 3]]
-    if frame.format == "rgb24":
-        return np.concatenate([first, opaque], 2)
+    if frame.format in ("rgb24", "bgr24"):
+        return np.concatenate([first if frame.format == "rgb24" else first[..., ::-1], opaque], 2)
     black, a, b, c, d, e = COEFFICIENTS[frame.matrix, frame.range]
     luma, u, v = a * (first - black), 0, 0
     if frame.format != "gray8":

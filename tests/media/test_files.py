@@ -16,7 +16,7 @@ from polytape_media import (
     VideoReader,
     VideoWriter,
 )
-from tests.media.oracle import distance, noise, rgba
+from tests.media.oracle import CHANNELS, distance, noise, rgba
 from tests.support import python
 
 
@@ -109,7 +109,7 @@ def test_a_lossless_copy_at_an_odd_size_can_replace_its_source(reference, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "format", ["yuv444p", "yuv422p", "yuv420p10le", "yuvj420p", "nv21", "bgr24", "argb", "gbrp"]
+    "format", ["yuv444p", "yuv422p", "yuv420p10le", "yuvj420p", "nv21", "rgb48le", "argb", "gbrp"]
 )
 def test_other_formats_are_converted_with_their_own_colours(reference, format):
     flat = np.full((16, 16, 3), (200, 60, 30), np.uint8)
@@ -119,7 +119,7 @@ def test_other_formats_are_converted_with_their_own_colours(reference, format):
     assert distance(Frame.from_av(theirs).to_rgb(), flat) <= 3
 
 
-@pytest.mark.parametrize("format", ["rgba32", "bgra32", "rgb24", "gray8", "nv12", "yuv420p"])
+@pytest.mark.parametrize("format", CHANNELS)
 def test_a_frame_goes_to_pyav_and_back(reference, format):
     frame, planes = noise(format, 35, 19, 3, "bt601", "limited")
     frame.time = Fraction(7, 3)
@@ -197,7 +197,16 @@ def written(path, *frames, **options):
         (lambda folder: written(folder / "a.mp4", codec="h265x"), "none of that name"),
         (lambda folder: written(folder / "a.webm", codec="libx264"), "libx264"),
         (lambda folder: written(folder / "a.mp4", fps=0), "fps"),
-        (lambda folder: written(folder / "a.mp4", picture(), options={"preset": "x"}), "a.mp4"),
+        (lambda folder: written(folder / "a.mp4", picture(), options={"preset": "x"}), "preset"),
+        (
+            lambda folder: written(folder / "a.mp4", picture(), options={"crff": 3}),
+            "no option 'crff'",
+        ),
+        (lambda folder: written(folder / "a.mp4", Frame.from_array(picture(), time=-1)), "at 0"),
+        (lambda folder: written(folder / "a.mp4", av.VideoFrame(2, 2)), "from_av"),
+        (lambda folder: written(folder / "a%03d.png", picture()), "one file"),
+        (lambda folder: written(folder / "a.m3u8", picture()), "one file"),
+        (lambda folder: AudioWriter(folder / "a.mp3", 8000, options={"q2": 1}), "no option 'q2'"),
         (lambda folder: AudioWriter(folder / "a.wav", 8000, 9), "channels"),
         (lambda folder: AudioReader(clip("bikes")), "has no audio"),
     ],
@@ -206,6 +215,47 @@ def test_bad_requests_say_why_and_leave_no_file(reference, tmp_path, call, messa
     with pytest.raises(pt.PolytapeError, match=message):
         call(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["libx264.ts", "mpeg2video.ts", "libx264.h264", "libx264.mkv"])
+def test_a_start_loses_no_frame_in_a_file_with_no_index(reference, tmp_path, name):
+    options = {"codec": name.partition(".")[0], "options": {"g": 40}}
+    written(tmp_path / name, *[picture(i % 9) for i in range(100)], fps=25, **options)
+    times = [frame.time for frame in VideoReader(tmp_path / name)]
+    for start in (0.1, 1, 2.5, 3.9, 50):
+        later = [frame.time for frame in VideoReader(tmp_path / name, start=start)]
+        assert len(times) == 100 and later == [
+            time for time in times if time >= round(start, 1) - 1e-9
+        ]
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_a_file_that_ends_early_is_reported(reference, tmp_path, caplog, suffix):
+    frames = [noise("rgb24", 64, 48, seed=i)[0] for i in range(60)]
+    written(path := tmp_path / f"clip.{suffix}", *frames, fps=25)
+    assert len(list(VideoReader(path))) == 60 and not caplog.text
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert 10 < len(list(VideoReader(path))) < 40 and "cut short" in caplog.text
+
+
+def test_a_varying_rate_keeps_its_duration_and_a_pixel_format_can_be_chosen(reference, tmp_path):
+    frames = [Frame.from_array(picture(), time=time) for time in (0, 1, 2, 3, 10)]
+    written(path := tmp_path / "clip.mp4", *frames, fps=25, options={"pix_fmt": "yuv444p"})
+    with VideoReader(path) as reader, av.open(str(path)) as container:
+        assert reader.duration == pytest.approx(10.04)
+        assert next(container.decode()).format.name == "yuv444p"
+        assert np.abs(next(iter(reader)).to_rgb().numpy() - picture().astype(int)).mean() < 2
+
+
+def test_a_writer_keeps_to_its_file_through_a_link_and_a_change_of_folder(tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "link.mp4").symlink_to("real.mp4")
+    monkeypatch.chdir(tmp_path)
+    with VideoWriter("link.mp4") as writer:
+        writer.write(picture())
+        monkeypatch.chdir("other")
+    assert VideoReader(tmp_path / "real.mp4").frames == 1 and (tmp_path / "link.mp4").is_symlink()
+    assert len(list(tmp_path.rglob("*"))) == 3
 
 
 def test_time_cannot_run_backwards(reference, tmp_path):

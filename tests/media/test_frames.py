@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import polytape as pt
 from polytape_media import Frame, Plane, normalize, resize
@@ -98,6 +99,12 @@ def test_planes_come_as_people_have_them(reference):
         assert np.array_equal(frame.to_rgba().numpy()[..., 0], part)
 
 
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "1", "P", "LA", "CMYK", "YCbCr", "HSV"])
+def test_a_pillow_image_gives_its_colours(reference, mode):
+    image = Image.fromarray(noise("rgb24", 9, 5)[1][0]).convert(mode)
+    assert np.array_equal(Frame.from_array(image).to_rgba(), image.convert("RGBA"))
+
+
 def test_chroma_need_not_follow_the_luma(reference):
     coded = np.random.default_rng(0).integers(256, size=(24, 8), dtype=np.uint8)
     frame = Frame("nv12", 6, 10, [Plane(coded, 8), Plane(coded, 8, 16 * 8)])
@@ -136,6 +143,8 @@ def test_a_short_plane_is_refused_by_name(reference, format, sizes, named, on_de
         (lambda: Frame("nv12", 2, 2, [Plane(bytes(9))]), r"2 planes \(luma, chroma\)"),
         (lambda: Frame("rgb24", 4, 2, [Plane(bytes(99), 4)]), "stride of 4.*needs 12"),
         (lambda: Frame("gray8", 2, 2, [Plane(bytes(9), -2)]), "stride.*at least 0"),
+        (lambda: Frame("rgb24", 2, 2, [Plane(np.zeros((2, 2, 4), np.uint8))]), "3 channels"),
+        (lambda: Frame.from_array(np.zeros((2, 2))), "made of uint8"),
         (lambda: Frame("gray8", 0, 2, [Plane(bytes(9))]), "width"),
         (lambda: Frame("gray8", 2.0, 2, [Plane(bytes(9))]), "integer"),
         (lambda: Frame("gray8", 2, 2, [bytes(9)]), "list of Plane"),
@@ -167,7 +176,7 @@ def test_a_frame_is_a_run_time_input_and_can_be_a_result(engine):
             distance(255 - step(frame).arrays()[0][..., :3], rgba(frame, planes)[..., :3]) < 0.501
         )
     assert recordings == [10]
-    (replayed,) = engine.run(step.tape(frame).to_bytes(), frame.planes[0].data)
+    (replayed,) = engine.run(step.tape(frame).to_bytes(), *frame.buffers)
     assert np.array_equal(replayed, step(frame).arrays()[0])
 
 

@@ -49,6 +49,7 @@ def test_a_frame_binds_as_its_colours_or_as_its_planes(webgpu, format):
     assert distance(tinted(frame), rgba(frame, planes)) <= 0.501
     for textures in (frame.textures(), frame.to(webgpu).textures()):
         for texture, plane in zip(textures, planes, strict=True):
+            plane = plane[..., ::-1] if format == "bgr24" else plane
             assert np.array_equal(texture.read()[..., : plane.shape[2]], plane)
         if format == "bgra32":
             assert distance(tinted(textures[0]), rgba(frame, planes)) == 0
