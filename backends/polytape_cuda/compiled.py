@@ -32,7 +32,9 @@ class CompiledShader:
         self._handle = driver.CUfunction(self._function.ptr)
         sizes = _argument_sizes(self._handle, len(signature.arguments))
         self.parameters = [
-            c_parameter(name, i, type, writable=signatures.is_writable(type), size=size)
+            c_parameter(
+                name, i, type, code.source, writable=signatures.is_writable(type), size=size
+            )
             for i, ((name, type), size) in enumerate(zip(signature.arguments, sizes, strict=True))
         ]
         self._arguments, self._shared = list(self.parameters), signature.shared

@@ -24,7 +24,7 @@ class CompiledShader:
         program = _built(context, code, options)
         names = [name for name in program.kernel_names.split(";") if name]
         self._kernel = kernel = cl.Kernel(program, code.choose(names))
-        self.parameters = [_parameter(kernel, i) for i in range(kernel.num_args)]
+        self.parameters = [_parameter(kernel, i, code.source) for i in range(kernel.num_args)]
         self._local = {p.name for p in self.parameters if _space(kernel, p.slot[1]) == _SPACE.LOCAL}
         info = cl.kernel_work_group_info
         required, most, local_bytes = (
@@ -115,7 +115,7 @@ def _space(kernel: Any, position: int) -> int:
     return kernel.get_arg_info(position, cl.kernel_arg_info.ADDRESS_QUALIFIER)
 
 
-def _parameter(kernel: Any, position: int) -> Parameter:
+def _parameter(kernel: Any, position: int, source: str) -> Parameter:
     info, space = cl.kernel_arg_info, _space(kernel, position)
     name, type, qualifiers = (
         kernel.get_arg_info(position, x) for x in (info.NAME, info.TYPE_NAME, info.TYPE_QUALIFIER)
@@ -125,4 +125,4 @@ def _parameter(kernel: Any, position: int) -> Parameter:
     if re.fullmatch(r"(image\d\w+|sampler|queue)_t", type):
         raise CompileError(f"{name} is an {type}, and only buffers and values can be bound")
     writable = space == _SPACE.GLOBAL and not qualifiers & cl.kernel_arg_type_qualifier.CONST
-    return c_parameter(name, position, type, writable=writable)
+    return c_parameter(name, position, type, source, writable=writable, padded=True)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +14,9 @@ import wgpu
 
 from polytape import ArgumentError, CompileError
 from polytape.plugin import Window
-from polytape.raw import Code, Parameter, Span
-from polytape_webgpu import native, textures, wgsl_types
-from polytape_webgpu.reflection import Declaration, Module, without_comments
-
-_WRITABLE = "var<storage, read_write>"
+from polytape.raw import Code, Parameter, Span, check_threads
+from polytape_webgpu import native, rewriting, textures, wgsl_types
+from polytape_webgpu.reflection import Declaration, Module
 
 
 class _Variable(NamedTuple):
@@ -32,21 +32,31 @@ class CompiledShader:
     """Unlike generated kernels, it keeps wgpu's bounds checks."""
 
     def __init__(self, device: Any, code: Code) -> None:
-        self._device, self._code, self._source = device, code, _for_naga(code.source)
+        self._device, self._code, limits = device, code, device.limits
+        self._source = rewriting.without_subgroups_directive(code.source)
         self._modules = {frozenset[str](): self._module(self._source)}
         module = Module(self._source, dict(code.constants))
         self._entry = code.choose([found.name for found in module.of("fn", "compute")])
-        self._constants = _overrides(module, code)
-        reached, limits = module.reached(self._entry), device.limits
+        self._constants, reached = _overrides(module, code), module.reached(self._entry)
+        local = [d for d in module.of("var") if d.space[:1] == ("workgroup",) and d.name in reached]
+        if local:
+            _check_local_memory(module, local, limits["max-compute-workgroup-storage-size"])
+            entry = module.declarations[self._entry]
+            self._source = rewriting.with_zeroing(self._source, module, entry, local)
+            module, self._modules = Module(self._source, dict(code.constants)), {}
         variables = [_variable(module, d, d.name in reached) for d in module.of("var", "binding")]
         variables.sort(key=lambda variable: variable.parameter.slot)
         self.parameters = [variable.parameter for variable in variables]
         self._used = [variable for variable in variables if variable.parameter.used]
+        stored = ((v.parameter.name, v.layout.get("storage_texture")) for v in self._used)
+        self._stored = {name for name, x in stored if x and x["access"] != "read-only"}
         sizes = module.integers(module.declarations[self._entry].attributes["workgroup_size"])
         self.threads: Any = sizes and (*sizes, 1, 1)[:3]
         self.grid: Any = (limits["max-compute-workgroups-per-dimension"],) * 3
-        _check_local_memory(module, reached, limits["max-compute-workgroup-storage-size"])
         self._pipelines: dict[object, tuple[Any, list[Any]]] = {}
+        if sizes:  # wgpu does not check a size that comes from an override.
+            each: Any = tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz")
+            check_threads(self.threads, each, limits["max-compute-invocations-per-workgroup"])
         self._pipeline(frozenset(), frozenset())
 
     def call(self, arguments: Mapping[str, Any], grid: tuple[int, int, int]) -> Call:
@@ -62,6 +72,9 @@ class CompiledShader:
             p.name for p in buffers if not p.writable and resources[p.name]["buffer"] in written
         )
         given = call.arguments.items()
+        for (one, x), (other, y) in itertools.combinations(given, 2):
+            if x is y and {one, other} & self._stored:
+                raise ArgumentError(f"{one!r} and {other!r} have one texture, and it is written")
         unfiltered = frozenset(name for name, x in given if not getattr(x, "_filterable", True))
         pipeline, layouts = self._pipeline(frozenset(widened), unfiltered)
         entries: list[list[dict[str, Any]]] = [[] for _ in layouts]
@@ -76,7 +89,7 @@ class CompiledShader:
                 for layout, own in zip(layouts, entries, strict=True)
             ]
             dispatch = pipeline, tuple(enumerate(groups)), call.grid
-            native.validate(self._device, [dispatch])
+            native.validate(self._device, dispatch)
         except wgpu.GPUValidationError as error:
             raise ArgumentError(
                 f"the shader cannot run with these bindings: {_cause(error)}"
@@ -111,16 +124,8 @@ class CompiledShader:
         if (widened, unfiltered) in self._pipelines:
             return self._pipelines[widened, unfiltered]
         if widened not in self._modules:
-            source = self._source
-            heads = [v.declaration.head for v in self._used if v.parameter.name in widened]
-            for start, end in sorted(heads, reverse=True):
-                source = (
-                    source[:start]
-                    + _WRITABLE
-                    + "\n" * source.count("\n", start, end)
-                    + source[end:]
-                )
-            self._modules[widened] = self._module(source)
+            changed = (v.declaration for v in self._used if v.parameter.name in widened)
+            self._modules[widened] = self._module(rewriting.with_writable(self._source, changed))
         groups = max((v.parameter.slot[0] + 1 for v in self._used), default=0)
         if groups > (limit := self._device.limits["max-bind-groups"]):
             raise CompileError(f"the shader needs {groups} bind groups, and the device has {limit}")
@@ -153,21 +158,6 @@ class Call(NamedTuple):
     grid: tuple[int, int, int]
 
 
-def _for_naga(source: str) -> str:
-    """naga has subgroups, and refuses the directive that the standard asks for."""
-    for directive in re.finditer(r"\benable\s([\w\s,]+);", without_comments(source)):
-        names = re.findall(r"\w+", directive[1])
-        if "subgroups" in names:
-            others = ",".join(name for name in names if name != "subgroups")
-            new = f"enable {others};" * bool(others) + "\n" * directive[0].count("\n")
-            source = (
-                source[: directive.start()]
-                + new.ljust(len(directive[0]))
-                + source[directive.end() :]
-            )
-    return source
-
-
 def _cause(error: Exception) -> str:
     return re.sub(r"^.*?In wgpu\w+\s*(Shader '' )?", "", str(error), flags=re.DOTALL).strip()
 
@@ -180,14 +170,16 @@ def _overrides(module: Module, code: Code) -> dict[str, float]:
             raise ArgumentError(
                 f"the shader has no override {name!r}; it has: {', '.join(known) or 'none'}"
             )
+        declared = known[name].type or known[name].rest.lstrip("= ").strip()
+        if re.fullmatch(r"[iu]32|\d+[iu]?", declared) and value != int(value):
+            raise ArgumentError(f"the override {name!r} is an integer, and got {value}")
         number = module.integers(known[name].attributes.get("id", ""))
         found[str(number[0]) if number else name] = float(value)
     return found
 
 
-def _check_local_memory(module: Module, reached: set[str], limit: int) -> None:
+def _check_local_memory(module: Module, local: list[Declaration], limit: int) -> None:
     """wgpu leaves this to the driver, which may lose the device over it."""
-    local = [d for d in module.of("var") if d.space[:1] == ("workgroup",) and d.name in reached]
     size = sum(type.size for d in local if (type := module.layout(d.type)))
     if size > limit:
         raise CompileError(
@@ -208,16 +200,24 @@ def _variable(module: Module, declaration: Declaration, used: bool) -> _Variable
     writable = declaration.space[1:] == ("read_write",)
     kind = "uniform" if is_uniform else "storage" if writable else "read-only-storage"
     convert = functools.partial(_host_value, name, type, is_uniform)
-    element = type.innermost if type else None
-    sizes = (element.dtype, element.size, type.extent) if type and element else (None, 1, 1)
-    parameter = Parameter(name, slot, "buffer", convert, writable, *sizes, used)
+    parameter = Parameter(name, slot, "buffer", convert, writable, used=used)
+    if type is not None:
+        element = type.innermost
+        dtypes = tuple({dtype: None for _, dtype in element.leaves()})
+        triples = element is not type and element.shape[-1:] == (3,)
+        shape: dict[str, Any] = {"unit": element.size, "least": type.extent, "padded": triples}
+        parameter = replace(parameter, dtypes=dtypes, is_struct=bool(element.members), **shape)
     return _Variable(declaration, parameter, {"buffer": {"type": kind}}, type.size if type else 0)
 
 
 def _host_value(name: str, type: wgsl_types.Type | None, is_uniform: bool, value: Any) -> Any:
     """An array is bound as a tensor would be. Only a uniform of numbers takes its values."""
-    if isinstance(value, bytes | bytearray | np.void):
-        return value.tobytes() if isinstance(value, np.void) else bytes(value)
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        if type is not None:
+            wgsl_types.check_records(type, value.dtype, name)
+        return value.tobytes()
     is_numeric = is_uniform and type is not None and type.innermost.dtype is not None
     if isinstance(value, np.ndarray) and not is_numeric:
         return value

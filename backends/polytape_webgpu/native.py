@@ -37,14 +37,10 @@ def submit(device: Any, encoder: Any) -> int:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
-def validate(device: Any, dispatches: Sequence[Dispatch]) -> None:
-    """Raise what a submission of these would, and run nothing."""
-    trial = encoder(device)
-    try:
-        encode_pass(dispatches, trial)
-        lib.wgpuCommandBufferRelease(libf.wgpuCommandEncoderFinish(trial, NULL))
-    finally:
-        lib.wgpuCommandEncoderRelease(trial)
+def validate(device: Any, dispatch: Dispatch) -> None:
+    """Raise what it would. It is submitted on an empty grid, as wgpu leaks what never is."""
+    encode_pass([(*dispatch[:2], (0, 0, 0))], trial := encoder(device))
+    submit(device, trial)
 
 
 def encode_pass(dispatches: Sequence[Dispatch], encoder: Any) -> None:

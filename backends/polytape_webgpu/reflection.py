@@ -43,6 +43,7 @@ class Declaration(NamedTuple):
     space: tuple[str, ...]
     head: tuple[int, int]
     rest: str
+    rest_start: int
 
     @property
     def type(self) -> str:
@@ -95,28 +96,36 @@ class Module:
 
     def _layout(self, type: str) -> Type:
         name, _, inner = self.resolved(type).removesuffix(">").partition("<")
-        inner = inner.removesuffix(",")
         if name in self.declarations:
             return self._struct(self.declarations[name].rest)
         if name == "atomic":
-            return self._layout(inner)
+            return self._layout(inner.removesuffix(","))
         if name == "array":
-            element, count = _split(inner)
+            element, count = split_array(inner)
             return types.array(self._layout(element), self._integer(count))
         if shape := re.fullmatch(r"(?:vec|mat(\d)x)(\d)(\w?)", name):
-            column = types.vector(self._layout(inner or _SUFFIXES[shape[3]]), int(shape[2]))
+            column = types.vector(
+                self._layout(inner.removesuffix(",") or _SUFFIXES[shape[3]]), int(shape[2])
+            )
             return types.matrix(column, int(shape[1])) if shape[1] else column
         if name not in types.SCALARS:
             raise _Unknown
         return types.scalar(name)
 
+    def members(self, text: str) -> list[tuple[str, dict[str, str], str]]:
+        """The name, attributes and type of a struct's members or a function's parameters."""
+        starts = list(_MEMBER.finditer(text))
+        ends = [*(member.start() for member in starts[1:]), None]
+        return [
+            (x["name"], _attributes(x["attributes"]), text[x.end() : end].strip("}, \t\r\n"))
+            for x, end in zip(starts, ends, strict=False)
+        ]
+
     def _struct(self, body: str) -> Type:
-        starts, fields = list(_MEMBER.finditer(body)), []
-        for member, end in zip(starts, [*(m.start() for m in starts[1:]), None], strict=True):
-            type = self._layout(body[member.end() : end].strip("}, \t\r\n"))
-            given = _attributes(member["attributes"])
+        fields = []
+        for name, given, type in self.members(body):
             alignment, size = (self._integer(given.get(key, "")) for key in ("align", "size"))
-            fields.append((member["name"], type, alignment, size))
+            fields.append((name, self._layout(type), alignment, size))
         return types.struct(fields)
 
     def _integer(self, expression: str) -> int | None:
@@ -162,7 +171,9 @@ def _declarations(source: str) -> Iterator[Declaration]:
             if found and found["keyword"] in ("var", "fn", "struct", "alias", "const", "override"):
                 space = tuple(re.findall(r"\w+", found["space"] or ""))
                 named = found["keyword"], found["name"], _attributes(found["attributes"])
-                yield Declaration(*named, space, found.span("head"), found["rest"])
+                yield Declaration(
+                    *named, space, found.span("head"), found["rest"], found.start("rest")
+                )
 
 
 def _attributes(text: str) -> dict[str, str]:
@@ -191,13 +202,13 @@ def _free_names(function: str) -> set[str]:
     return found
 
 
-def _split(arguments: str) -> tuple[str, str]:
+def split_array(arguments: str) -> tuple[str, str]:
     """An array's element type, and its count if it has one."""
     depth = 0
     for position, character in enumerate(arguments):
         depth += {"<": 1, ">": -1}.get(character, 0)
         if character == "," and not depth:
-            return arguments[:position], arguments[position + 1 :]
+            return arguments[:position], arguments[position + 1 :].removesuffix(",")
     return arguments, ""
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -57,6 +57,17 @@ class Type:
     @property
     def innermost(self) -> Type:
         return self.element.innermost if self.element else self
+
+    def leaves(self, offset: int = 0) -> Iterator[tuple[int, np.dtype]]:
+        """The offset and dtype of the first number in each vector, column, member and array."""
+        if self.dtype is not None:
+            columns = self.shape[0] if len(self.shape) == 2 else 1
+            yield from ((offset + i * self.size // columns, self.dtype) for i in range(columns))
+        elif self.element is not None:
+            yield from self.element.leaves(offset)
+        for member in self.members:
+            if not member.name.startswith("_"):
+                yield from member.type.leaves(offset + member.offset)
 
 
 def scalar(name: str) -> Type:
@@ -116,6 +127,25 @@ def packed(type: Type, value: Any, name: str) -> bytes:
     return b"".join(part.ljust(element.stride, b"\0") for part in parts)
 
 
+def check_records(type: Type, dtype: np.dtype, name: str) -> None:
+    """A structured array is bound as it is, so its numbers must be where the shader's are."""
+    element = type.innermost
+    if element is not type and dtype.itemsize != element.stride:
+        raise DTypeError(f"{name} has elements of {element.stride} bytes, and got {dtype.itemsize}")
+    for offset, wanted in element.leaves():
+        if (found := _number_at(dtype, offset)) is None or found != wanted:
+            raise DTypeError(f"{name} has a {wanted} at byte {offset}, and {dtype} does not")
+
+
+def _number_at(dtype: np.dtype, offset: int) -> np.dtype | None:
+    if dtype.subdtype is not None:
+        return _number_at(dtype.base, offset % dtype.base.itemsize)
+    for field, start, *_ in (dtype.fields or {}).values():
+        if start <= offset < start + field.itemsize:
+            return _number_at(field, offset - start)
+    return None if offset or dtype.fields else dtype
+
+
 def _numbers(
     type: Type, shape: tuple[int, ...], strides: tuple[int, ...], size: int, value: Any, name: str
 ) -> bytes:
@@ -126,9 +156,9 @@ def _numbers(
 
 
 def _members(type: Type, value: Any, name: str) -> list[tuple[Member, Any]]:
-    """Those that are named as padding may be left out."""
+    """Padding, whose name begins with an underscore, may be left out."""
     names = [member.name for member in type.members]
-    needed = [n for n in names if not n.lower().startswith(("_", "pad"))]
+    needed = [n for n in names if not n.startswith("_")]
     if isinstance(value, list | tuple) and len(value) in (len(names), len(needed)):
         given = getattr(value, "_fields", names if len(value) == len(names) else needed)
         value = dict(zip(given, value, strict=True))

@@ -8,7 +8,9 @@ from PIL import Image
 
 import polytape as pt
 from polytape_media import Frame, Plane, normalize, resize
+from polytape_webgpu import Shader, Texture
 from tests.media.oracle import CHANNELS, COEFFICIENTS, distance, noise, rgba
+from tests.raw.sources import TINT
 from tests.support import BACKENDS, open_engine
 
 SIZES = (321, 241, 7), (16, 8, 0), (1, 1, 3)
@@ -189,6 +191,8 @@ def test_ten_thousand_frames_leave_memory_flat(backend):
     data = np.zeros((96, 64), np.uint8)
     with open_engine(backend) as engine:
         step = pt.jit(lambda frame: normalize(resize(frame, 8, 8)))
+        if backend == "webgpu":
+            tint, result = Shader(TINT), Texture(8, 8)
 
         def state_after(frames):
             for i in range(frames):
@@ -197,6 +201,7 @@ def test_ten_thousand_frames_leave_memory_flat(backend):
                 assert frame.to_nv12().to_rgba().numpy()[0, 0, 3] == 255
                 if backend == "webgpu":
                     frame.textures()
+                    tint.bind(frame, result, ((1, 1, i), (8, 8))).dispatch()
             gc.collect()
             use = engine.memory()
             return use.live_buffers, use.live_textures, use.allocations, resident_bytes()

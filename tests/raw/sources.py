@@ -78,6 +78,17 @@ kernel void count(global int* counts, global float* x) {
 }""",
 }
 
+TINT = """
+struct Params { tint: vec3f, size: vec2u }
+@group(0) @binding(0) var image: texture_2d<f32>;
+@group(0) @binding(1) var result: texture_storage_2d<rgba8unorm, write>;
+@group(0) @binding(2) var<uniform> params: Params;
+@compute @workgroup_size(8, 8) fn main(@builtin(global_invocation_id) id: vec3u) {
+    if all(id.xy < params.size) {
+        textureStore(result, id.xy, textureLoad(image, id.xy, 0) * vec4f(params.tint, 1));
+    }
+}"""
+
 
 def shader(engine, sources, *arguments, **options):
     backend = engine.device.backend

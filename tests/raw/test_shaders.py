@@ -104,16 +104,18 @@ def test_three_axes_an_entry_point_and_constants(device):
 LOCAL = {
     "cuda": """
 #include <cuda_fp16.h>
+typedef float2 Shift;
 struct Pair { int a; float b; };
-__global__ void turn(__half* x, float2 shift, Pair pair) {
+__global__ void turn(__half* x, Shift shift, Pair pair) {
     extern __shared__ float tile[];
     tile[threadIdx.x] = __half2float(x[threadIdx.x]);
     __syncthreads();
     x[threadIdx.x] = __float2half(tile[7 - threadIdx.x] + shift.y + pair.a * pair.b);
 }""",
     "opencl": """
+typedef float2 Shift;
 typedef struct { int a; float b; } Pair;
-kernel void turn(global half* x, float2 shift, Pair pair, local float* tile) {
+kernel void turn(global half* x, Shift shift, Pair pair, local float* tile) {
     int i = get_local_id(0);
     tile[i] = vload_half(i, x);
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -6,18 +6,8 @@ from polytape import op
 from polytape_webgpu import Sampler, Shader, Texture
 from polytape_webgpu.textures import FORMATS
 from tests.media.oracle import CHANNELS, distance, noise, rgba
+from tests.raw.sources import TINT
 from tests.support import close, normal, open_engine
-
-TINT = """
-struct Params { tint: vec3f, size: vec2u }
-@group(0) @binding(0) var image: texture_2d<f32>;
-@group(0) @binding(1) var result: texture_storage_2d<rgba8unorm, write>;
-@group(0) @binding(2) var<uniform> params: Params;
-@compute @workgroup_size(8, 8) fn main(@builtin(global_invocation_id) id: vec3u) {
-    if all(id.xy < params.size) {
-        textureStore(result, id.xy, textureLoad(image, id.xy, 0) * vec4f(params.tint, 1));
-    }
-}"""
 
 
 def tinted(image, tint=(1, 1, 1)):
@@ -93,7 +83,7 @@ def free_once_bound(kernel):
             "texture_2d<f32>, and got a 2d .* r8uint",
         ),
         (lambda k: k.bind(result=Texture(4, 4, "r32float")), "rgba8unorm"),
-        (lambda k: k.bind(image=(one := Texture(4, 4)), result=one).dispatch(), "these bindings"),
+        (lambda k: k.bind(image=(one := Texture(4, 4)), result=one).dispatch(), "have one texture"),
         (lambda k: k.bind(image=noise("nv12", 4, 4)[0].to(pt.Engine("webgpu"))), "another engine"),
         (lambda k: k.bind(params=Texture(4, 4)), "params"),
         (free_once_bound, "texture of 'image' has been freed"),

@@ -77,6 +77,74 @@ def test_a_struct_also_takes_raw_words_and_tensors(webgpu):
     assert out.item() == 25
 
 
+PARTICLES = """struct Particle { place: vec3f, age: u32, speed: vec3f }
+    @group(0) @binding(1) var<storage> all: array<Particle>;
+    @group(0) @binding(2) var<storage> points: array<vec3f>;
+    @group(0) @binding(3) var<storage> counts: array<i32>;
+    @compute @workgroup_size(1) fn main() { out[0] = all[1].speed.z + f32(all[1].age); }"""
+
+
+def test_records_must_lie_as_the_shader_has_them(webgpu):
+    fields = [("place", "f4", 3), ("age", "u4"), ("speed", "f4", 3)]
+    records, out = np.zeros(2, [*fields, ("unused", "f4")]), pt.zeros(1)
+    records["age"], records["speed"] = 2, 0.5
+    kernel = Shader(OUT + PARTICLES).bind(out)
+    for given in (records, pt.Buffer.from_array(records)):
+        kernel.bind(all=given).dispatch()
+        assert out.item() == 2.5
+    for wrong, message in (
+        ({"all": np.zeros(2, fields)}, "elements of 32 bytes, and got 28"),
+        ({"all": np.zeros(2, "f8,f8,f8,f8")}, "float32 at byte 0"),
+        ({"all": np.zeros(8)}, "declared with float32 and uint32, and got float64"),
+        ({"points": pt.zeros((4, 3))}, "room of four"),
+        ({"counts": pt.zeros(4)}, "declared with int32, and got float32"),
+        ({"counts": np.zeros(4, np.int16)}, "declared with int32, and got int16"),
+    ):
+        with pytest.raises(pt.PolytapeError, match=message):
+            kernel.bind(**wrong)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "group"),
+    [
+        ("@builtin(workgroup_id) w: vec3u,", "w"),
+        ("@builtin( local_invocation_index ) tiles_: u32, @builtin(workgroup_id) w: vec3u", "w"),
+        ("given: Given", "given.w"),
+    ],
+)
+def test_workgroup_memory_starts_as_zeros(webgpu, parameters, group):
+    source = f"""
+        override WIDTH = 3u;
+        struct Given {{ @builtin(workgroup_id) w: vec3u, @builtin(local_invocation_index) i: u32 }}
+        struct Part {{ hits: array<atomic<i32>, 2>, seen: bool, turn: mat2x2f }}
+        var<workgroup> parts: array<Part, 13>;
+        var<workgroup> tiles: array<array<vec2f, 3>, WIDTH * 5>;
+        var<workgroup> total: atomic<u32>;
+        @compute @workgroup_size(WIDTH, max(1, 2),) fn /* ( */ main ({parameters}) {{
+            atomicAdd(&total, 1);
+            atomicAdd(&parts[12].hits[1], 10);
+            let before = tiles[14][2].y + parts[7].turn[1].x + f32(parts[0].seen);
+            workgroupBarrier();
+            out[{group}.x] = before + f32(atomicLoad(&total)) + f32(atomicLoad(&parts[12].hits[1]));
+            tiles[14][2].y = 100; parts[7].turn[1].x = 100; parts[0].seen = true;
+        }}"""
+    out = pt.zeros(300)
+    Shader(OUT + source).bind(out).dispatch(300)
+    assert set(out.tolist()) == {66}
+
+
+def test_options_that_the_source_contradicts_are_refused(webgpu):
+    source = "override n = 4u; @compute @workgroup_size(n) fn main() {}"
+    for options, message in (
+        ({"threads": 8}, "has .4, 1, 1. threads"),
+        ({"constants": {"n": 5000}}, "beyond this kernel's limits"),
+        ({"constants": {"n": 1.5}}, "is an integer"),
+        ({"constants": {"m": 1}}, "no override 'm'"),
+    ):
+        with pytest.raises(pt.ArgumentError, match=message):
+            Shader(source, **options)
+
+
 def test_only_what_the_entry_point_reaches_must_be_bound(webgpu):
     source = """
         @group(0) @binding(1) var<storage> spare: array<f32>;
@@ -129,7 +197,6 @@ def test_directives_and_narrow_types_as_other_hosts_take_them(webgpu):
             "enable\nsubgroups;\n@compute @workgroup_size(1)\nfn main() { x = 1; }",
             "line 4: fn main",
         ),
-        ("@compute @workgroup_size(4096) fn main() {}", "workgroup size"),
         ("override q: u32; @compute @workgroup_size(q) fn main() {}", "'q'"),
         (
             "var<workgroup> w: array<f32, 99999>;"

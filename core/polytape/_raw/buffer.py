@@ -40,7 +40,12 @@ class Buffer(Resource):
 
     @classmethod
     def from_array(cls, data: ArrayLike, *, device: Engine | None = None) -> Buffer:
-        """A buffer with the elements of an array or a tensor, in row-major order."""
+        """A buffer with the elements of an array or a tensor, in row-major order.
+
+        A structured array gives its bytes, as uint8.
+        """
+        if isinstance(data, np.ndarray) and data.dtype.names:
+            data = as_bytes(data)
         source = data if isinstance(data, Tensor) else as_array(data)
         device = device or (source.device if isinstance(source, Tensor) else None)
         buffer = cls(source.size, source.dtype, device=device)
@@ -53,6 +58,9 @@ class Buffer(Resource):
 
     def __len__(self) -> int:
         return self.size
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self._held().__array__(dtype, copy)
 
     def __repr__(self) -> str:
         return f"<Buffer {Spec((self.size,), self.dtype)}{', freed' * self.freed}>"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any, Literal, NamedTuple, Protocol
 
-from polytape._base.dtypes import DType, Spec, kind, real_dtype
+from polytape._base.dtypes import DType, Spec, kind, real_dtype, uint8, uint32
 from polytape._base.errors import ArgumentError, CompileError, DTypeError, ShapeError
 
 Triple = tuple[int, int, int]
@@ -77,8 +77,9 @@ class Code:
 class Parameter:
     """A variable or an argument that is bound.
 
-    A `buffer` takes a tensor, of `least` bytes or more, whose elements the source declares as
-    `dtype` in units of `unit` bytes, if that is known. `convert` is given anything else. It gives
+    A `buffer` takes a tensor of `least` bytes or more. Where that is known, the source declares its
+    elements with numbers of these `dtypes` and `unit` bytes, as structs, or as three numbers
+    `padded` to four. `convert` is given anything else. It gives
     bytes or an array for a buffer, bytes for a `value`, and a `Resource` for a `resource`.
     """
 
@@ -87,16 +88,23 @@ class Parameter:
     kind: Literal["buffer", "value", "resource"]
     convert: Callable[[Any], Any]
     writable: bool = False
-    dtype: DType | None = None
+    dtypes: tuple[DType, ...] = ()
     unit: int = 1
     least: int = 1
+    is_struct: bool = False
+    padded: bool = False
     used: bool = True
 
     def check(self, spec: Spec, most: int, *, typed: bool = True) -> None:
         """Raise unless such a tensor can be bound here. Bytes that were packed are not `typed`."""
         if typed and not self._takes(spec.dtype):
             raise DTypeError(
-                f"{self.name!r} is declared with {self.dtype}, and got {spec}: convert with astype"
+                f"{self.name!r} is declared with {' and '.join(map(str, self.dtypes))}, and got "
+                f"{spec}: convert with astype"
+            )
+        if typed and self.padded and len(spec.shape) > 1 and spec.shape[-1] == 3:
+            raise ShapeError(
+                f"the vectors of {self.name!r} take the room of four numbers: pad {spec}"
             )
         if spec.nbytes + -spec.nbytes % 4 < self.least:  # Memory comes in whole words.
             raise ShapeError(
@@ -108,14 +116,14 @@ class Parameter:
             )
 
     def _takes(self, dtype: DType) -> bool:
-        """Integers also serve as plain words, for any dtype that is packed into them."""
-        if self.dtype is None or self.dtype == real_dtype(dtype):
+        """Bytes can hold anything, and unsigned words any dtype that is packed into them."""
+        dtype, integers = real_dtype(dtype), [x for x in self.dtypes if kind(x) in "ui"]
+        if not self.dtypes or dtype in self.dtypes or (self.is_struct and dtype == uint8):
             return True
-        if kind(self.dtype) not in "ui":
-            return False
-        if self.dtype.itemsize == 8:
-            return dtype.itemsize == 8
-        return self.dtype.itemsize == 1 or real_dtype(dtype).itemsize <= self.unit
+        if any(x.itemsize == dtype.itemsize for x in integers) and kind(dtype) in "ui":
+            return True
+        (declared, *_), is_word = self.dtypes, self.dtypes == (uint32,) and not self.is_struct
+        return declared.itemsize == 1 or (is_word and dtype.itemsize <= self.unit)
 
 
 class Span(NamedTuple):

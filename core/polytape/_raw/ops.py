@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from polytape._templates.candidate import Call, Candidate, Part, Scratch, ceil_d
 from polytape._templates.fused import Fused
 from polytape._templates.map import each_element
 from polytape._tensor.dispatch import TensorOp
+from polytape._tensor.tensor import Tensor
 
 
 def compiled(code: Code, target: Target) -> Compiled:
@@ -45,13 +47,21 @@ def code_op(
     outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
     kernel = _Kernel(name, dict(codes), reference is not None, outputs, grid, values, zeroed)
     lowering = Template(lambda body, limits: (), native=kernel.candidates)
-    return TensorOp(name, rule or _like_first, reference or kernel.refuse, lowering, samples, kinds)
+    words = {word for code in codes.values() for word in re.findall(r"\w+", code.source)}
 
+    def checked_rule(*operands: Spec, **attrs: Any) -> Spec | list[Spec]:
+        if any(isinstance(value, Tensor) for value in attrs.values()):
+            raise DTypeError(
+                "keywords are baked in, and one is a tensor, as a float that is passed to a jit "
+                "function is: close over the number, or make it an operand"
+            )
+        if not (rule or grid or values) and (unknown := attrs.keys() - words):
+            raise DTypeError(f"its source has no {min(unknown)!r}")
+        if not (rule or operands):
+            raise DTypeError("takes at least one tensor, unless it has a rule")
+        return rule(*operands, **attrs) if rule else operands[0]
 
-def _like_first(*operands: Spec, **attrs: Any) -> Spec:
-    if not operands:
-        raise DTypeError("takes at least one tensor, unless it has a rule")
-    return operands[0]
+    return TensorOp(name, checked_rule, reference or kernel.refuse, lowering, samples, kinds)
 
 
 @dataclass(frozen=True)
@@ -66,8 +76,8 @@ class _Kernel:
 
     def refuse(self, *operands: np.ndarray, **attrs: Any) -> NoReturn:
         raise UnsupportedError(
-            f"the op {self.name} runs only on {' and '.join(self.codes)}: give it a source for "
-            "this backend, or a NumPy reference"
+            f"the op {self.name} runs only on the backends {list(self.codes)}: give it a source "
+            "under this backend's name, or a NumPy reference"
         )
 
     def candidates(self, body: Graph, target: Target) -> list[Candidate]:
@@ -104,7 +114,9 @@ class _Kernel:
         if self.grid is not None:
             grid = self.grid(*operands, **command.attrs)
         elif kernel.threads is None or kernel.threads[1:] != (1, 1):
-            raise ArgumentError(f"the op {self.name} needs grid=, as its workgroups are no row")
+            raise ArgumentError(
+                f"the op {self.name} needs grid=, as its threads are {kernel.threads}"
+            )
         else:
             grid = ceil_div(body.values[command.results[0]].size, kernel.threads[0])
         if 0 not in (grid := checked_grid(grid, kernel.grid)):
@@ -144,8 +156,8 @@ class _Kernel:
             )
         if len(inputs) != operands:
             raise ArgumentError(
-                f"the op {self.name} takes a tensor for each of {[p.name for p in inputs]}, or a "
-                f"keyword in its place, and got {operands}"
+                f"the op {self.name} has its results in {list(names)}, which leaves "
+                f"{[p.name for p in inputs]} for operands and keywords, and got {operands} operands"
             )
         return inputs, [writable[name] for name in names]
 

@@ -54,6 +54,8 @@ class Shader(Resource):
         with self.device._guard():
             self._compiled = compiled(self._code, self.device._target)
         self.threads = self._compiled.threads
+        if self._code.threads not in (None, self.threads):
+            raise ArgumentError(f"the source has {self.threads} threads, and not {threads}")
         self._parameters = {p.name: p for p in self._compiled.parameters}
         self._used = [p for p in self._compiled.parameters if p.used]
         self._bound: dict[str, Tensor | Resource | bytes] = {}

@@ -47,20 +47,32 @@ def _brief(value: object) -> str:
 
 
 def c_parameter(
-    name: str, position: int, type: str, *, writable: bool, size: int | None = None
+    name: str,
+    position: int,
+    type: str,
+    source: str,
+    *,
+    writable: bool,
+    size: int | None = None,
+    padded: bool = False,
 ) -> Parameter:
-    """A pointer or a value of a kernel in C. `size` is the value's, if the driver tells."""
-    dtype, lanes = _c_type(type)
+    """A pointer or a value of a kernel in C. `size` is the value's, if the driver tells.
+
+    With `padded`, a vector of three takes the room of four.
+    """
+    dtype, lanes = _c_type(type, source)
+    padded = padded and lanes == 3
     if "*" in type:
         dtype = None if type.count("*") > 1 else dtype
-        unit = dtype.itemsize * lanes if dtype else 1
         convert = functools.partial(_pointed_to, name, dtype)
-        return Parameter(name, (0, position), "buffer", convert, writable, dtype, unit)
+        dtypes, unit = ((), 1) if dtype is None else ((dtype,), dtype.itemsize * lanes)
+        slot = 0, position
+        return Parameter(name, slot, "buffer", convert, writable, dtypes, unit, padded=padded)
 
     def pack(value: Any) -> bytes:
         if dtype is not None and not isinstance(value, bytes):
             data = numbers(value, dtype, (lanes,) * (lanes > 1), repr(name)).tobytes()
-            data += bytes(dtype.itemsize * (lanes == 3 and size != len(data)))
+            data += bytes(dtype.itemsize * padded)
         elif isinstance(value, bytes | np.generic | np.ndarray):
             data = bytes(value) if isinstance(value, bytes) else value.tobytes()
         else:
@@ -95,8 +107,8 @@ def check_threads(threads: Triple, each: Triple, total: int) -> None:
         )
 
 
-def _c_type(type: str) -> tuple[DType | None, int]:
-    """The dtype and the number of lanes."""
+def _c_type(type: str, source: str) -> tuple[DType | None, int]:
+    """The dtype and the number of lanes, also by way of a plain typedef in the source."""
     words = _QUALIFIER.sub(" ", type.replace("std::", "")).split()
     sign = "u" * ("unsigned" in words)
     words = [word for word in words if word != "unsigned"] or ["int"]
@@ -106,7 +118,10 @@ def _c_type(type: str) -> tuple[DType | None, int]:
     vector = re.fullmatch(r"(.+?)(2|3|4|8|16)", base)
     if vector and vector[1] in _C_TYPES:
         return named(_C_TYPES[vector[1]]), int(vector[2])
-    return None, 1
+    meanings = re.findall(
+        rf"^\s*typedef\s+([\w\s]+?)\s+{re.escape(base)}\s*;", source, re.MULTILINE
+    )
+    return _c_type(meanings[0], "") if len(meanings) == 1 else (None, 1)
 
 
 def _pointed_to(name: str, dtype: DType | None, value: Any) -> np.ndarray | bytes:

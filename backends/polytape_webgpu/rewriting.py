@@ -1,0 +1,78 @@
+"""Changes to a user's WGSL that make wgpu run it as the standard says. Lines keep their numbers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from polytape_webgpu.reflection import Declaration, Module, split_array, without_comments
+
+_INDEX = "local_invocation_index"
+_OWN = "polytape_"  # Before the names that are added.
+
+
+def without_subgroups_directive(source: str) -> str:
+    """naga has subgroups, and refuses the directive that the standard asks for."""
+    for directive in reversed([*re.finditer(r"\benable\s([\w\s,]+);", without_comments(source))]):
+        names = re.findall(r"\w+", directive[1])
+        if "subgroups" in names:
+            others = ", ".join(name for name in names if name != "subgroups")
+            source = _replaced(source, directive.span(), f"enable {others};" * bool(others))
+    return source
+
+
+def with_writable(source: str, variables: Iterable[Declaration]) -> str:
+    for span in sorted((variable.head for variable in variables), reverse=True):
+        source = _replaced(source, span, "var<storage, read_write> ")
+    return source
+
+
+def with_zeroing(source: str, module: Module, entry: Declaration, local: list[Declaration]) -> str:
+    """Workgroup memory starts as zeros, which wgpu-native leaves undone. All threads share that."""
+    sizes = (f"u32({size})" for size in _arguments(entry.attributes["workgroup_size"]))
+    lines = [f"fn {_OWN}zero({_OWN}thread: u32) {{", f"let {_OWN}threads = {' * '.join(sizes)};"]
+    lines += [line for x in local for line in _zeroing(module, x.name, x.type, 0)]
+    signature, thread = entry.rest.partition("{")[0], None
+    for name, attributes, type in module.members(signature.rpartition(")")[0]):
+        struct = module.declarations.get(module.resolved(type))
+        fields = [(f"{name}.{n}", a) for n, a, _ in module.members(struct.rest)] if struct else []
+        for field, given in [(name, attributes), *fields]:
+            thread = field if given.get("builtin", "").strip(", \t\r\n") == _INDEX else thread
+    body, opening = entry.rest_start + len(signature) + 1, entry.rest_start + 1
+    call = f"{_OWN}zero({thread or _OWN + 'index'}); workgroupBarrier();"
+    source = _replaced(source, (body, body), call)
+    if thread is None:
+        source = _replaced(source, (opening, opening), f"@builtin({_INDEX}) {_OWN}index: u32,")
+    return "\n".join([source, *lines, "}"])
+
+
+def _zeroing(module: Module, place: str, type: str, depth: int) -> Iterator[str]:
+    """The threads take the elements of an outermost array in turn, and the first takes the rest."""
+    name, _, inner = (type := module.resolved(type)).removesuffix(">").partition("<")
+    if name in module.declarations:
+        for member, _, own in module.members(module.declarations[name].rest):
+            yield from _zeroing(module, f"{place}.{member}", own, depth)
+    elif name == "array":
+        (element, count), i = split_array(inner), f"{_OWN}i{depth}"
+        start, step = ("0u", "1u") if depth else (f"{_OWN}thread", f"{_OWN}threads")
+        yield f"for (var {i} = {start}; {i} < u32({count}); {i} += {step}) {{"
+        yield from _zeroing(module, f"{place}[{i}]", element, depth + 1)
+        yield "}"
+    else:
+        store = f"atomicStore(&{place}, 0);" if name == "atomic" else f"{place} = {type}();"
+        yield store if depth else f"if {_OWN}thread == 0 {{ {store} }}"
+
+
+def _arguments(text: str) -> list[str]:
+    found, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == "," and not depth:
+            found.append("")
+        else:
+            found[-1] += character
+    return [argument for argument in found if argument.strip()]
+
+
+def _replaced(source: str, span: tuple[int, int], text: str) -> str:
+    return source[: span[0]] + text + "\n" * source.count("\n", *span) + source[span[1] :]
