@@ -51,12 +51,13 @@ class CompiledShader:
         stored = ((v.parameter.name, v.layout.get("storage_texture")) for v in self._used)
         self._stored = {name for name, x in stored if x and x["access"] != "read-only"}
         sizes = module.integers(module.declarations[self._entry].attributes["workgroup_size"])
-        self.threads: Any = sizes and (*sizes, 1, 1)[:3]
+        x, y, z, *_ = *(sizes or [1]), 1, 1
+        self.threads = (x, y, z) if sizes else None
         self.grid: Any = (limits["max-compute-workgroups-per-dimension"],) * 3
         self._pipelines: dict[object, tuple[Any, list[Any]]] = {}
         if sizes:  # wgpu does not check a size that comes from an override.
             each: Any = tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz")
-            check_threads(self.threads, each, limits["max-compute-invocations-per-workgroup"])
+            check_threads((x, y, z), each, limits["max-compute-invocations-per-workgroup"])
         self._pipeline(frozenset(), frozenset())
 
     def call(self, arguments: Mapping[str, Any], grid: tuple[int, int, int]) -> Call:

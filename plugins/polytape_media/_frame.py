@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -122,7 +122,7 @@ class Frame:
             raise pt.DTypeError(f"to_rgb gives uint8 or float32, not {dtype!r}")
         if np.dtype(dtype) == pt.uint8:
             return self._converted("rgb24", self.matrix, self.range)[0]
-        return fused(_pixels.unrounded_rgb, self._buffers)(self._buffers, self._layout)
+        return fused(_apply, self._buffers)(_pixels.unrounded_rgb, self)
 
     def to_nv12(self, matrix: str | None = None, range: str | None = None) -> Frame:
         """`convert("nv12", ...)`."""
@@ -195,8 +195,7 @@ class Frame:
         return f"<Frame {self.format} {self.width}x{self.height}{colours}{time}>"
 
     def _converted(self, format: str, matrix: str, range: str) -> list[pt.Tensor]:
-        function = fused(_pixels.converted, self._buffers)
-        return function(self._buffers, self._layout, format, matrix, range)
+        return fused(_apply, self._buffers)(_pixels.converted, self, format, matrix, range)
 
     def _host_planes(self) -> list[np.ndarray]:
         buffers = [np.asarray(x).reshape(-1) for x in self._buffers]
@@ -204,6 +203,11 @@ class Frame:
             rows_of(buffers[buffer], offset=offset, stride=stride, shape=shape)
             for buffer, offset, stride, shape in self._layout.places
         ]
+
+
+def _apply(function: Callable[..., Any], frame: Frame, *arguments: Any) -> Any:
+    """`jit` takes a frame's layout whole, where it would take the bare tuple apart at each call."""
+    return function(frame._buffers, frame._layout, *arguments)
 
 
 def _checked_colours(matrix: str, range: str) -> tuple[str, str]:

@@ -127,7 +127,9 @@ class Shader(Resource):
     def _admit(self, name: str, value: Any) -> Tensor | Resource | bytes:
         if (parameter := self._parameters.get(name)) is None:
             raise UnknownNameError(f"the shader has no {name!r}; it has {self._listed()}")
-        if parameter.kind != "buffer":
+        if parameter.kind == "value":
+            return parameter.convert(value)
+        if parameter.kind == "resource":
             with self.device.activate():
                 value = parameter.convert(value)
         elif not isinstance(value, Tensor | Buffer):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -34,7 +35,7 @@ def numbers(value: Any, dtype: DType, shape: Shape, name: str) -> np.ndarray:
         array = np.asarray(None)
     if kind(array.dtype) not in ("buif" if kind(dtype) == "f" else "bui") or array.dtype.names:
         raise DTypeError(f"{name} takes {dtype} from the host, and got {_brief(value)}")
-    if array.shape != shape and not (array.ndim == 1 and array.size == np.prod(shape)):
+    if array.shape != shape and not (array.ndim == 1 and array.size == math.prod(shape)):
         raise ShapeError(f"{name} takes numbers of the shape {shape}, and got {array.shape}")
     converted = as_array(array, dtype).reshape(shape)
     if kind(dtype) != "f" and converted.ravel().tolist() != array.ravel().tolist():
@@ -100,7 +101,7 @@ def local_parameter(name: str, position: int) -> Parameter:
 
 
 def check_threads(threads: Triple, each: Triple, total: int) -> None:
-    if np.prod(threads) > total or any(n > limit for n, limit in zip(threads, each, strict=True)):
+    if math.prod(threads) > total or any(n > limit for n, limit in zip(threads, each, strict=True)):
         raise ArgumentError(
             f"a workgroup of {threads} threads is beyond this kernel's limits: {each} on the "
             f"axes, and {total} in all"
