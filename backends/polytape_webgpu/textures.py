@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,8 @@ import wgpu
 
 import polytape as pt
 from polytape.raw import Resource
+from polytape_webgpu.images import Image, Spares
 
-_USAGE = wgpu.TextureUsage
 _ROW_BYTES = 256  # Rows in a buffer start at multiples of this, in a copy to or from a texture.
 _CHANNELS = {"r": 1, "rg": 2, "rgba": 4}
 _ELEMENTS = {
@@ -50,6 +51,19 @@ class Texture(Resource):
         dimension: str = "2d",
         device: pt.Engine | None = None,
     ) -> None:
+        if self._open(width, height, format, depth, dimension, device):
+            self.write(pt.zeros(self.shape, dtype=self.dtype, device=self.device))
+
+    def _open(
+        self,
+        width: int,
+        height: int,
+        format: str,
+        depth: int | None,
+        dimension: str,
+        device: pt.Engine | None,
+    ) -> bool:
+        """Says whether it still holds an earlier texture's data."""
         super().__init__(device)
         if format not in FORMATS:
             raise pt.ArgumentError(
@@ -65,13 +79,13 @@ class Texture(Resource):
             self.width, self.height = self._size[:2]
             self.shape = (*self._size[2:] * (depth is not None), self.height, self.width, channels)
             self._filterable = "32float" not in format or "float32-filterable" in gpu.features
-            usage = _USAGE.TEXTURE_BINDING | _USAGE.COPY_SRC | _USAGE.COPY_DST
             options = {"size": self._size, "dimension": dimension, "format": format}
-            try:
-                self._texture = gpu.create_texture(usage=usage | _USAGE.STORAGE_BINDING, **options)
-            except wgpu.GPUValidationError:  # Shaders cannot write every format.
-                self._texture = gpu.create_texture(usage=usage, **options)
+            spares, nbytes = Spares.of(self.device), math.prod(self.shape) * self.dtype.itemsize
+            spare = spares.take(options)
+            self._handle = spare or Image(gpu, options)
+            self._hand_on = spares.keep_after(self, self._handle, nbytes)
         self._made()
+        return spare is not None
 
     @classmethod
     def from_array(
@@ -94,7 +108,8 @@ class Texture(Resource):
                 "a texture is made of (H, W), (H, W, C) or (D, H, W, C), with 1, 2 or 4 channels "
                 f"of up to 32 bits, not of {data.dtype}{list(data.shape)}"
             )
-        texture = cls(
+        texture = cls.__new__(cls)
+        texture._open(
             shape[-2],
             shape[-3],
             format or fitting[0],
@@ -112,8 +127,8 @@ class Texture(Resource):
             raise pt.DTypeError(f"a texture of {self.format} takes {self.dtype}, not {data.dtype}")
         if self.shape not in (data.shape, (*data.shape, 1)):
             raise pt.ShapeError(f"the texture has the shape {self.shape}, and got {data.shape}")
-        target = {"texture": self._texture}
         with self._use():
+            target = {"texture": self._handle.texture}
             if isinstance(data, pt.Tensor):
                 rows = data.detach().reshape(-1, self._row)
                 rows = pt.pad(rows, [(0, 0), (0, self._pitch - self._row)])
@@ -153,10 +168,8 @@ class Texture(Resource):
         with self._use():
             shape = self._size[2] * self.height, self._pitch
             rows = pt.empty(shape, dtype=self.dtype, device=self.device)
-            source, target = (
-                {"texture": self._texture},
-                self._in_buffer(self._window(rows, write=True)),
-            )
+            source = {"texture": self._handle.texture}
+            target = self._in_buffer(self._window(rows, write=True))
             self._copy(lambda encoder: encoder.copy_texture_to_buffer(source, target, self._size))
         return rows
 
@@ -171,11 +184,13 @@ class Texture(Resource):
 
     def _resource(self, layout: dict[str, Any]) -> Any:
         (entry,) = layout.values()
-        return self._texture.create_view(dimension=entry["view_dimension"])
+        return self._handle.view(entry["view_dimension"])
 
     def _release(self) -> None:
-        with self._driver.queued():  # To submit work on a destroyed texture aborts the process.
-            self._texture.destroy()
+        image, self._handle = self._handle, None
+        if not self._hand_on():
+            with self._driver.queued():  # To submit work on a destroyed texture aborts the process.
+                image.texture.destroy()
 
 
 class Sampler(Resource):
@@ -196,11 +211,14 @@ class Sampler(Resource):
                 raise pt.ArgumentError(f"{given!r} is not one of: {', '.join(choices)}")
         modes = {f"address_mode_{axis}": address for axis in "uvw"}
         with self._use(), self._driver.queued() as gpu:
-            self._sampler = gpu.create_sampler(mag_filter=filter, min_filter=filter, **modes)
+            self._handle = self.device.cached(
+                (Sampler, filter, address),
+                lambda: gpu.create_sampler(mag_filter=filter, min_filter=filter, **modes),
+            )
         self._made()
 
     def _resource(self, layout: dict[str, Any]) -> Any:
-        return self._sampler
+        return self._handle
 
 
 def _checked_size(given: tuple[int, int, int], dimension: str, gpu: Any) -> tuple[int, ...]:

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,8 @@ def test_every_format_goes_in_and_out_with_rows_of_any_length(webgpu):
         assert np.array_equal(texture.tensor(), data), format
         texture.write(pt.asarray(data[::-1]))
         assert np.array_equal(texture.read(), data[::-1]), format
+        texture.free()
+        assert not Texture(67, 5, format).read().any(), format
 
 
 @pytest.mark.parametrize("format", CHANNELS)
@@ -118,3 +122,53 @@ def test_textures_are_counted_and_a_shader_keeps_only_those_that_are_bound():
         kept = Texture(4, 4)
     with pytest.raises(pt.DeviceError, match="closed"):
         kept.read()
+
+
+def test_a_loop_over_frames_makes_nothing_new_in_the_driver(monkeypatch):
+    with open_engine("webgpu") as engine:
+        tint, sampled, out = Shader(TINT), Shader(SAMPLED), pt.zeros(2)
+        layers = Texture(2, 2, "r16sint", depth=2)
+
+        def step(i):
+            frame, planes = noise("nv12", 8, 8, seed=i)
+            with Texture(8, 8) as result:
+                tint.bind(frame, result, ((1, 1, i % 2), (8, 8))).dispatch()
+                assert distance(result.read(), rgba(frame, planes) * [1, 1, i % 2, 1]) <= 0.501
+            table = Texture.from_array(np.full((2, 2, 2, 1), i, np.float16))
+            sampled.bind(table, layers, Sampler(), out).dispatch()
+            close(out, [i, 0])
+
+        for i in range(30):
+            step(i)
+        for name in ("create_texture", "create_sampler", "create_bind_group"):
+            monkeypatch.setattr(engine._memory._device, name, None)
+        for i in range(30, 60):
+            step(i)
+
+
+def test_a_texture_shows_nothing_of_an_earlier_one_and_queued_work_nothing_of_a_later(webgpu):
+    kernel, results, kept = Shader(TINT).bind(params=((1, 1, 1), (4, 4))), [], []
+    for i in range(1, 25):
+        pixels = np.full((4, 4, 4), i, np.uint8)
+        image = Texture.from_array(pt.asarray(pixels) if i % 2 else pixels)
+        results.append(Texture(4, 4))
+        kernel.bind(image, results[-1]).dispatch()
+        if i % 3 == 0:
+            kept.append(image)
+        elif i % 3 == 1:
+            image.free()
+    assert [np.unique(x.read()).tolist() for x in results] == [[i] for i in range(1, 25)]
+    assert [np.unique(x.read()).tolist() for x in kept] == [[i] for i in range(3, 25, 3)]
+    results[0].free()
+    assert not Texture(4, 4).read().any()
+    with pytest.raises(pt.ArgumentError, match="freed"):
+        results[0].write(pixels)
+
+
+def test_few_and_small_textures_are_kept_and_only_until_the_caches_are_cleared():
+    with open_engine("webgpu") as engine:
+        sizes = [*((width, 1) for width in range(1, 13)), (4096, 2049)]
+        images = [weakref.ref(Texture(*size)._handle) for size in sizes]
+        assert [image() is not None for image in images] == [False] * 4 + [True] * 8 + [False]
+        engine.clear_caches()
+        assert not any(image() for image in images)

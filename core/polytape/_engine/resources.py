@@ -18,10 +18,13 @@ class Resource:
 
     A subclass names its `kind`, by which engines count it, and the `backend` that it needs, if any.
     It calls `_made` once it is whole. The other methods with an underscore are for its use too.
+    One that shaders bind has a `_handle`. What they prepare lasts as long as that object does, and
+    serves every resource that has it.
     """
 
     kind: ClassVar[str]
     backend: ClassVar[str | None] = None
+    _handle: Any
 
     def __init__(self, device: Engine | None) -> None:
         if device is not None and not isinstance(device, Engine):

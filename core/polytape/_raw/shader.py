@@ -192,8 +192,8 @@ def _identity(value: Tensor | Resource | bytes) -> object:
     if isinstance(value, Tensor):
         storage = storage_of(value)
         return storage.block, storage.nbytes
-    return value if isinstance(value, bytes) else weakref.ref(value)
+    return value if isinstance(value, bytes) else weakref.ref(value._handle)
 
 
 def _is_gone(identity: object) -> bool:
-    return isinstance(identity, weakref.ref) and getattr(identity(), "freed", True)
+    return isinstance(identity, weakref.ref) and identity() is None
