@@ -1,7 +1,6 @@
 """The driver's side of a texture, which is handed on to the next texture of its size.
 
-A loop over frames thus makes no views and no bind groups. They cost time, and NVIDIA's driver grows
-when they are made for every frame, although each is destroyed again.
+A loop over frames thus makes no views and no bind groups, which cost time.
 """
 
 from __future__ import annotations
