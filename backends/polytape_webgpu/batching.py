@@ -1,6 +1,7 @@
-"""Gathers replays that follow each other closely into one submission.
+"""Paces submissions: close replays share one, and the host gets only so far ahead of the GPU.
 
-A submission costs the host, and the GPU, as much as several small kernels do.
+A submission costs the host, and the GPU, as much as several small kernels do. Until it is done,
+the driver keeps memory for it and for the writes before it, and WebGPU sets no limit to that.
 """
 
 from __future__ import annotations
@@ -14,6 +15,9 @@ from polytape_webgpu import native
 
 _SECONDS = 1e-3  # Work is held back only this soon after a submission, and for about this long.
 _MOST = 4
+_STRETCH_BYTES = 32 << 20  # At the end of a stretch, the host waits for the one before it.
+SUBMISSION_BYTES = 1 << 20  # About what NVIDIA's driver keeps for one.
+_WRITE_BYTES = 16 << 10  # The least that a write counts for.
 
 
 class Batcher:
@@ -24,6 +28,8 @@ class Batcher:
         self._encoder: Any = None
         self._held, self._submitted_at, self._watched = 0, 0.0, False
         self._failure: Exception | None = None
+        self._kept_bytes = 0
+        self._stretch_end: int | None = None
 
     def add(self, encode: Callable[[Any], None]) -> None:
         with self._lock:
@@ -46,6 +52,14 @@ class Batcher:
             self._submitted_at = 0.0  # The caller is about to wait, and leave the GPU idle.
             return submission
 
+    def count(self, nbytes: int) -> None:
+        """What the driver keeps for a write or a submission that has just gone to the queue."""
+        with self._lock:
+            self._kept_bytes += max(nbytes, _WRITE_BYTES)
+            if self._kept_bytes >= _STRETCH_BYTES:
+                self._encode(lambda encoder: None)
+                self._submit()
+
     def _encode(self, encode: Callable[[Any], None]) -> None:
         if not self._held:
             self._encoder = native.encoder(self._device)
@@ -55,7 +69,13 @@ class Batcher:
     def _submit(self) -> int:
         self._held = 0
         try:
-            return native.submit(self._device, self._encoder)
+            submission = native.submit(self._device, self._encoder)
+            self._kept_bytes += SUBMISSION_BYTES
+            if self._kept_bytes >= _STRETCH_BYTES:
+                earlier, self._stretch_end, self._kept_bytes = self._stretch_end, submission, 0
+                if earlier is not None:
+                    native.wait(self._device, earlier)
+            return submission
         finally:
             self._submitted_at = time.perf_counter()
 

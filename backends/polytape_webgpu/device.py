@@ -16,7 +16,7 @@ import wgpu
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
 from polytape_webgpu import adapters, chains, native, pinned
-from polytape_webgpu.batching import Batcher
+from polytape_webgpu.batching import SUBMISSION_BYTES, Batcher
 from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ class WebGpuDevice(KernelDevice):
                 if len(piece) % 4:
                     piece = np.pad(piece, (0, -len(piece) % 4))
                 self._device.queue.write_buffer(window.buffer, window.offset + start, piece)
+                self._batcher.count(len(piece))
                 if len(data) > _PIECE_BYTES:
                     self.synchronize()
 
@@ -171,6 +172,11 @@ class WebGpuDevice(KernelDevice):
         with _errors():
             self._batcher.flush()
             yield self._device
+
+    def submit(self, commands: Sequence[Any], written_bytes: int = 0) -> None:
+        """Call it inside `queued`, to send off wgpu's command buffers and what was written."""
+        self._device.queue.submit(commands)
+        self._batcher.count(SUBMISSION_BYTES + written_bytes)
 
     def _compile(self, source: Source, layouts: tuple[Any, Any]) -> _Kernel:
         group_layout, layout = layouts

@@ -143,7 +143,7 @@ class Texture(Resource):
             }
             with self._driver.queued() as gpu:
                 gpu.queue.write_texture(target, np.ascontiguousarray(data), layout, self._size)
-                gpu.queue.submit([])  # Else each write keeps its staging memory until other work.
+                self._driver.submit([], data.nbytes)
 
     def read(self) -> np.ndarray:
         """A copy on the host."""
@@ -180,7 +180,7 @@ class Texture(Resource):
     def _copy(self, encode: Callable[[Any], None]) -> None:
         with self._driver.queued() as gpu:
             encode(encoder := gpu.create_command_encoder())
-            gpu.queue.submit([encoder.finish()])
+            self._driver.submit([encoder.finish()])
 
     def _resource(self, layout: dict[str, Any]) -> Any:
         (entry,) = layout.values()

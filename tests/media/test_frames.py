@@ -194,11 +194,16 @@ def test_ten_thousand_frames_leave_memory_flat(backend):
         if backend == "webgpu":
             tint, result = Shader(TINT), Texture(8, 8)
 
-        def state_after(frames):
+        size = 4096 if engine.device.kind == "discrete" else 8
+        load, square = pt.ones((size, size)), pt.jit(lambda x: x @ x)
+
+        def state_after(frames, lagging=False):
             for i in range(frames):
                 frame = Frame.from_array(data + i % 256, "nv12", time=i)
                 step(frame)
                 assert frame.to_nv12().to_rgba().numpy()[0, 0, 3] == 255
+                if lagging:
+                    square(load)
                 if backend == "webgpu":
                     frame.textures()
                     tint.bind(frame, result, ((1, 1, i), (8, 8))).dispatch()
@@ -206,5 +211,8 @@ def test_ten_thousand_frames_leave_memory_flat(backend):
             use = engine.memory()
             return use.live_buffers, use.live_textures, use.allocations, resident_bytes()
 
-        (*before, resident), (*after, later) = state_after(300), state_after(10_000)
+        # A driver keeps the memory of its longest queue, and another process on the GPU can make
+        # that longer at any time. So the GPU falls behind during the warm-up.
+        *before, resident = state_after(300, lagging=True)
+        *after, later = state_after(10_000)
         assert after == before and later - resident < 4 << 20

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape_webgpu import Texture, native
+from tests.support import open_engine
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("work", "most"),
+    [("replay", 256), ("buffer", 64), ("texture", 64), ("texture of a tensor", 64)],
+)
+def test_a_loop_that_reads_nothing_gets_only_so_far_ahead(monkeypatch, work, most):
+    submit, wait = native.submit, native.wait
+    done = step = 0
+    step_of = {}
+
+    def noting_submit(device, encoder):
+        step_of[submission := submit(device, encoder)] = step
+        return submission
+
+    def noting_wait(device, submission=None):
+        nonlocal done
+        wait(device, submission)
+        done = step if submission is None else step_of[submission]
+
+    monkeypatch.setattr(native, "submit", noting_submit)
+    monkeypatch.setattr(native, "wait", noting_wait)
+    with open_engine("webgpu"):
+        total, buffer, texture = pt.zeros(4), pt.Buffer(MIB, "uint8"), Texture(64, 64, "r32float")
+        picture = pt.ones((64, 64))
+        run, last = {
+            "replay": (pt.jit(lambda: total.assign(total + 1)), lambda: total.numpy() == 600),
+            "buffer": (
+                lambda: buffer.write(np.full(MIB, step % 256, np.uint8)),
+                lambda: buffer.read() == 600 % 256,
+            ),
+            "texture": (
+                lambda: texture.write(np.full((64, 64), step, np.float32)),
+                lambda: texture.read() == 600,
+            ),
+            "texture of a tensor": (lambda: texture.write(picture), lambda: texture.read() == 1),
+        }[work]
+        for step in range(1, 601):
+            run()
+            assert step - done <= most
+        assert last().all()
