@@ -191,8 +191,8 @@ def shader(
     and results to those named in `outputs`, or else to the last writable ones. Keywords of a call
     are bound by name, with whatever `values` gives. That, `rule` and `grid` take the operands'
     specs and the keywords. By default the result is like the first operand, and there is a thread
-    for each of its elements. Results start as zeros unless `zeroed` is false. `reference`,
-    `samples` and `kinds` are as for any op.
+    for each of its elements. Results start as zeros unless `zeroed` is false, or with `initial` as
+    the last operands. `reference`, `samples` and `kinds` are as for any op.
     """
     if not isinstance(sources, Mapping) or not sources:
         raise DTypeError('the sources are a dict by backend, such as {"webgpu": text}')

@@ -2,6 +2,7 @@
 
 from polytape._base.dlpack import View
 from polytape._base.dtypes import Spec
+from polytape._base.files import write_atomically
 from polytape._device import (
     Backend,
     Cache,
@@ -70,4 +71,5 @@ __all__ = [
     "library_matmul",
     "recorded_as",
     "share",
+    "write_atomically",
 ]

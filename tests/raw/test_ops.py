@@ -61,6 +61,16 @@ def test_results_start_as_zeros_and_operands_never_change(device):
         assert shifted.tolist() == [0, 50] and after.tolist() == x.tolist() == data.tolist()
 
 
+def test_results_can_start_as_operands(device):
+    add = op.shader("accumulated", AXPY, threads=64, initial=True)
+    total = pt.ones(70)
+    step = pt.jit(lambda x: total.assign(add(x, total, gain=2.0, n=x.size)))
+    for count in (1, 2, 3):
+        close(step(normal(70)), 1 + 2 * count * normal(70))
+    with pytest.raises(pt.DTypeError, match="what the results start as"):
+        add(normal(70), pt.ones(3), gain=2.0, n=70)
+
+
 def test_a_uniform_can_be_a_run_time_input(webgpu):
     step = pt.jit(lambda x, gain: op.shader("gained", AXPY)(x + 1, gain * 2, n=x.size) + 1)
     for gain in (1.0, 4.0):

@@ -43,3 +43,18 @@ def test_a_program_saves_where_it_has_got_to(reference):
     first(x, y)
     second = reference.compile(first.tape().to_bytes())
     assert [first(x, y).item() for _ in range(3)] == [second(x, y).item() for _ in range(3)]
+
+
+def test_a_program_is_inlined_by_jit_and_still_writes_its_state(engine):
+    total = pt.ones(3)
+    total.name = "total"
+    tape = pt.jit(lambda x: {"old": total + 0, "new": total.assign(total + x * 2)}).tape(pt.ones(3))
+    program = engine.compile(tape)
+    step = pt.jit(lambda x: {name: y * 10 for name, y in program(x + 1).items()})
+    for old in (1, 5):
+        found = step(pt.ones(3))
+        assert (found["old"].tolist(), found["new"].tolist()) == (
+            [10 * old] * 3,
+            [10 * old + 40] * 3,
+        )
+    assert program.state["total"].tolist() == [9] * 3 and total.tolist() == [1] * 3

@@ -10,7 +10,7 @@ import typer
 
 from polytape._base.errors import PolytapeError
 from polytape._cli import reports, running, tapes
-from polytape._engine.plugins import installed
+from polytape._engine.plugins import command_name, installed
 
 _OWN: list[Callable[..., None]] = [
     reports.devices,
@@ -31,10 +31,12 @@ def application() -> typer.Typer:
     )
     own = {command.__name__: command for command in _OWN}
     for command in (*_OWN, *installed().commands()):
-        if own.get(command.__name__, command) is command:
-            app.command()(command)
+        if own.get(name := command_name(command), command) is not command:
+            logging.getLogger("polytape").warning("a plugin's %r is left out", name)
+        elif isinstance(command, typer.Typer):
+            app.add_typer(command)
         else:
-            logging.getLogger("polytape").warning("a plugin's %r is left out", command.__name__)
+            app.command()(command)
     return app
 
 
@@ -43,4 +45,4 @@ def main() -> None:
     try:
         application()(prog_name="polytape")
     except (PolytapeError, OSError) as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        sys.exit("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))

@@ -62,5 +62,8 @@ def polytape_inspectors() -> Iterable[Callable[[Path], tuple[str, dict[str, Any]
 
 @hookspec
 def polytape_commands() -> Iterable[Callable[..., None]]:
-    """Functions that become commands of `polytape`, by their names, as Typer reads them."""
+    """Functions that become commands of `polytape`, by their names, as Typer reads them.
+
+    A `typer.Typer` with a name is a group of commands.
+    """
     return ()

@@ -30,8 +30,13 @@ _KINDS: dict[str, tuple[Callable[[Any], str], bool]] = {
     "passes": (lambda function: function.__name__, True),
     "importers": (lambda pair: pair[0], False),
     "inspectors": (lambda function: function.__name__, True),
-    "commands": (lambda function: function.__name__, False),
+    "commands": (lambda command: command_name(command), False),
 }
+
+
+def command_name(command: Any) -> str:
+    """Of a function, or of a `typer.Typer` for a group of commands."""
+    return getattr(command, "__name__", None) or command.info.name
 
 
 @dataclass

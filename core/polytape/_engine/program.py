@@ -17,7 +17,7 @@ from polytape._tape.contents import State
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
 from polytape._tensor.context import recording
-from polytape._tensor.dispatch import Operand
+from polytape._tensor.dispatch import Operand, apply, as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -42,9 +42,23 @@ class Program:
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         if recording.get() is not None:
-            raise RecordingError("a Program cannot be recorded: call it outside the jit function")
+            return self._inlined(inputs)
         found = self._runner.run(self._fitted(inputs), self._tensors)
         return unflatten(self._result, map(Tensor, self._outputs, found))
+
+    def _inlined(self, inputs: Sequence[ArrayLike]) -> Any:
+        """Records the commands onto the tape of the `jit` function that has called it."""
+        graph = self._graph
+        given = dict(
+            zip(graph.inputs, map(as_tensor, [*self._fitted(inputs), *self._tensors]), strict=True)
+        )
+        values: dict[int, Any] = {**graph.constants, **{v: x.detach() for v, x in given.items()}}
+        for command in graph.commands:
+            results = apply(command.op, [values[v] for v in command.operands], command.attrs)
+            values.update(zip(command.results, results, strict=True))
+        for target, value in graph.updates.items():
+            given[target].assign(values[value])
+        return unflatten(self._result, (as_tensor(values[v]).detach() for v in graph.outputs))
 
     def _fitted(self, inputs: Sequence[ArrayLike]) -> list[Operand]:
         if len(inputs) != len(self._arguments):
@@ -55,7 +69,8 @@ class Program:
 
     def _fit(self, given: ArrayLike, name: str, spec: Spec) -> Operand:
         if isinstance(given, Tensor):
-            self._runner.engine._check_owner(given)
+            if recording.get() is None:  # Else the recorder checks.
+                self._runner.engine._check_owner(given)
             x: Operand = given
         else:
             x = as_array_like(given, spec.dtype)

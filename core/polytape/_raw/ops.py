@@ -40,12 +40,14 @@ def code_op(
     grid: Callable[..., int | Sequence[int]] | None = None,
     values: Callable[..., Mapping[str, Any]] | None = None,
     zeroed: bool = True,
+    initial: bool = False,
     samples: Samples | None = None,
     kinds: str = "f",
 ) -> TensorOp:
     """An op with this code for each backend. `op.shader` says what the options mean."""
     outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    kernel = _Kernel(name, dict(codes), reference is not None, outputs, grid, values, zeroed)
+    has_reference = reference is not None
+    kernel = _Kernel(name, dict(codes), has_reference, outputs, grid, values, zeroed, initial)
     lowering = Template(lambda body, limits: (), native=kernel.candidates)
     words = {word for code in codes.values() for word in re.findall(r"\w+", code.source)}
 
@@ -59,7 +61,13 @@ def code_op(
             raise DTypeError(f"its source has no {min(unknown)!r}")
         if not (rule or operands):
             raise DTypeError("takes at least one tensor, unless it has a rule")
-        return rule(*operands, **attrs) if rule else operands[0]
+        found = rule(*operands, **attrs) if rule else operands[0]
+        results = found if isinstance(found, list) else [found]
+        if initial and list(operands[-len(results) :]) != results:
+            raise DTypeError(
+                f"its last operands are what the results start as: {', '.join(map(str, results))}"
+            )
+        return found
 
     return TensorOp(name, checked_rule, reference or kernel.refuse, lowering, samples, kinds)
 
@@ -73,6 +81,7 @@ class _Kernel:
     grid: Callable[..., int | Sequence[int]] | None
     values: Callable[..., Mapping[str, Any]] | None
     zeroed: bool
+    initial: bool
 
     def refuse(self, *operands: np.ndarray, **attrs: Any) -> NoReturn:
         raise UnsupportedError(
@@ -95,11 +104,12 @@ class _Kernel:
         arguments: dict[str, Any] = {
             p.name: self._packed(p, given) for p in used if p.name in given
         }
+        count = len(operands) - self.initial * len(command.results)
         inputs, outputs = self._roles(
-            [p for p in used if p.name not in given], len(operands), len(command.results)
+            [p for p in used if p.name not in given], count, len(command.results)
         )
         steps: list[Part | Call] = []
-        scratch, places = Scratch(body), [*command.operands, *command.results]
+        scratch, places = Scratch(body), [*command.operands[:count], *command.results]
         for i, parameter in enumerate([*inputs, *outputs]):
             spec = body.values[value := places[i]]
             parameter.check(spec, target.limits.binding_bytes)
@@ -107,6 +117,9 @@ class _Kernel:
             if i < len(inputs) and parameter.writable:  # An operand is a value, and must last.
                 places[i] = scratch.new(spec.size, spec.dtype)
                 visit = functools.partial(_copy, value, places[i])
+                steps.append(each_element(body, spec.size, target.limits, visit))
+            elif i >= len(inputs) and self.initial:
+                visit = functools.partial(_copy, command.operands[i], value)
                 steps.append(each_element(body, spec.size, target.limits, visit))
             elif i >= len(inputs) and self.zeroed:
                 visit = functools.partial(_clear, value)

@@ -67,6 +67,11 @@ class Shader(Resource):
         """What can be bound, in the order of the slots."""
         return tuple(self._parameters)
 
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """For each of the `names`: its `slot` and `dtypes`, and if it is `writable` and `used`."""
+        return tuple(self._parameters.values())
+
     def bind(self, /, *in_order: Any, **by_name: Any) -> Self:
         """Bind tensors, buffers, textures and values. Each stays until its name is bound again.
 
