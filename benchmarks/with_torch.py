@@ -135,18 +135,12 @@ class Torch(Contender):
         host, size = torch.from_numpy(given.arrays[0]), given.config
         host = host if self.on_cpu else host.pin_memory()
         uploaded = torch.empty(host.shape, dtype=host.dtype, device=self._device)
-        height, width = len(host) * 2 // 3, host.shape[1]
         mean, deviation = (
             torch.tensor(x, device=self._device).reshape(3, 1, 1) for x in (MEAN, DEVIATION)
         )
 
         def convert(nv12: Any) -> Any:
-            y = nv12[:height].float().reshape(height // 2, 2, width // 2, 2)
-            uv = nv12[height:].float().reshape(height // 2, 1, width // 2, 2) - 128
-            luma, u, v = LUMA * (y - 16), uv[..., :1], uv[..., 1:]
-            rgb = torch.stack([luma + (of_u * u + of_v * v) for of_u, of_v in CHROMA])
-            rgb = rgb.clamp(0, 255).reshape(1, 3, height, width)
-            return (F.interpolate(rgb, size, mode="bilinear") - mean) / deviation
+            return (resized(nv12, size) - mean) / deviation
 
         converted = self._bound(convert, uploaded)
 
@@ -229,3 +223,14 @@ class Torch(Contender):
 
 def _laid_out(x: Any, channels_last: bool) -> Any:
     return x.contiguous(memory_format=torch.channels_last) if channels_last and x.ndim == 4 else x
+
+
+def resized(nv12: Any, size: Any) -> Any:
+    """A frame's RGB at this height and width, with the channels first."""
+    height, width = len(nv12) * 2 // 3, nv12.shape[1]
+    y = nv12[:height].float().reshape(height // 2, 2, width // 2, 2)
+    uv = nv12[height:].float().reshape(height // 2, 1, width // 2, 2) - 128
+    luma, u, v = LUMA * (y - 16), uv[..., :1], uv[..., 1:]
+    rgb = torch.stack([luma + (of_u * u + of_v * v) for of_u, of_v in CHROMA])
+    rgb = rgb.clamp(0, 255).reshape(1, 3, height, width)
+    return F.interpolate(rgb, size, mode="bilinear")

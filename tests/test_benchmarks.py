@@ -110,3 +110,11 @@ def test_a_probe_that_ran_again_replaces_its_earlier_figure_even_if_it_is_worse(
     again = Run(["cuda"], [], finished=True, probes={"first-call-warm": {"seconds": 0.3}})
     rows = tables.others([first, again]).splitlines()[2:]
     assert [row.split(" | ")[1] for row in rows] == ["0.20 s", "0.30 s **miss**"]
+
+
+def test_the_pipeline_benchmark_checks_its_result_and_prints_its_tables(engines):
+    engines("opencl")
+    options = ("--device", "opencl", "--height", 18, "--seconds", 0)
+    done = python("-m", "benchmarks.pipeline", *options, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "| opencl, keep=() |" in done.stdout and "| A CPU step |" in done.stdout

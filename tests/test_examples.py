@@ -33,6 +33,15 @@ def test_raw_command_buffers_reach_the_demos_accuracy(engine):
     assert float(example("command_buffers.py", engine.device.id).split()[-1]) >= 0.98
 
 
+def test_the_spectrogram_shows_both_streams(engine, tmp_path):
+    options = ("--seconds", 0.32, "--save", tmp_path / "s.npy", "--device", engine.device.id)
+    assert example("live_spectrogram.py", *options).splitlines()[-1] == "20 blocks, 0 dropped"
+    picture = np.load(tmp_path / "s.npy")
+    assert picture.shape == (10, 256) and (picture[:, :48].argmax(1) == 32).all()
+    np.testing.assert_allclose(picture[:, 32], 20 * np.log10(30_000 / 32_768 / 2), atol=0.05)
+    np.testing.assert_allclose(48 + picture[:, 48:].argmax(1), 72 + 16 * np.arange(10), atol=1)
+
+
 def write_idx(folder):
     """Each digit is a bright row."""
     labels = np.arange(60, dtype=np.uint8) % 10

@@ -1,0 +1,131 @@
+"""A streaming pipeline's frames a second, and a stage's cost: `python -m benchmarks.pipeline`."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import polytape as pt
+from benchmarks.inputs import DEVIATION, MEAN
+from polytape_media import Frame, change_layout, normalize, resize
+from polytape_pipeline import IterableStream, Pipeline, Stage, StageBuilder
+
+BATCHES = 7
+SIZE = 640, 360
+GAIN = 1.1
+DISTINCT = 32  # Frames, which at 1080p are more than a processor's caches hold.
+
+
+def stages() -> list[Stage]:
+    return [
+        StageBuilder("convert").apply(lambda frame: frame.to_rgb(pt.float32)).build(),
+        StageBuilder("resize").apply(lambda x: resize(x, *SIZE)).build(),
+        StageBuilder("grade")
+        .parameter("gain", GAIN)
+        .apply(lambda x, gain: pt.clip(x * gain, 0, 255))
+        .build(),
+        StageBuilder("normalize")
+        .apply(lambda x: change_layout(normalize(x, MEAN, DEVIATION, scale=1)))
+        .build(),
+    ]
+
+
+def streamed(pipeline: Pipeline, frames: Sequence[Any], seconds: float) -> tuple[float, Any]:
+    """The median rate of some batches after one to warm up, and the first frame's result."""
+    pipeline.add_stream(IterableStream("source", itertools.cycle(frames)))
+    with pipeline, pipeline.results() as results:
+        first = next(results).numpy()
+        return rate(lambda: next(results), pipeline.engine.synchronize, seconds), first
+
+
+def rate(step: Callable[[], object], wait: Callable[[], object], seconds: float) -> float:
+    rates = []
+    for length in (3 * seconds, *[seconds] * BATCHES):
+        began, count = time.perf_counter(), 0
+        while not count or time.perf_counter() - began < length:
+            step()
+            count += 1
+        wait()
+        rates.append(count / (time.perf_counter() - began))
+    return statistics.median(rates[1:])
+
+
+def with_torch(arrays: Sequence[np.ndarray], seconds: float, *, compiled: bool) -> float:
+    """The same work in a loop, through two pinned buffers so that the copy overlaps the GPU."""
+    import torch
+
+    from benchmarks.with_torch import resized
+
+    mean, deviation = (torch.tensor(x, device="cuda").reshape(3, 1, 1) for x in (MEAN, DEVIATION))
+
+    def work(nv12: Any) -> Any:
+        return ((resized(nv12, SIZE[::-1]) * GAIN).clamp(0, 255) - mean) / deviation
+
+    run = torch.compile(work, fullgraph=True) if compiled else work
+    sources = itertools.cycle(arrays)
+    buffers = itertools.cycle(
+        [(torch.from_numpy(arrays[0]).pin_memory(), torch.cuda.Event()) for _ in range(2)]
+    )
+
+    def step() -> None:
+        pinned, uploaded = next(buffers)
+        uploaded.synchronize()
+        np.copyto(pinned.numpy(), next(sources))
+        nv12 = pinned.to("cuda", non_blocking=True)
+        uploaded.record()
+        run(nv12)
+
+    step()
+    return rate(step, torch.cuda.synchronize, seconds)
+
+
+def stage_cost(step: Callable[[StageBuilder], StageBuilder], seconds: float) -> float:
+    """Seconds a frame on the reference, from the time that ten more such stages add."""
+    times = []
+    for count in (1, 11):
+        made = [step(StageBuilder(f"stage{k}")).build() for k in range(count)]
+        pipeline = Pipeline(stages=made, device="reference")
+        times.append(1 / streamed(pipeline, [np.ones(4, np.float32)], seconds)[0])
+    return (times[1] - times[0]) / 10
+
+
+def main(
+    devices: Annotated[list[str] | None, typer.Option("--device")] = None,
+    height: Annotated[int, typer.Option(min=18, help="A multiple of 18.")] = 1080,
+    seconds: Annotated[float, typer.Option(min=0, help="Of one batch.")] = 0.5,
+) -> None:
+    rng, shape = np.random.default_rng(0), (height * 3 // 2, height * 16 // 9)
+    arrays = [rng.integers(256, size=shape, dtype=np.uint8) for _ in range(DISTINCT)]
+    frames = [Frame.from_array(x, "nv12", matrix="bt709", range="limited") for x in arrays]
+    expected = Pipeline(stages=stages(), device="reference").run_once(frames[0]).numpy()
+    print("| Four stages | Frames a second | Kernels | Latency, p50 and p99 |\n|---|---|---|---|")
+    for device, keep in itertools.product(devices or [pt.current_engine().device.id], (None, ())):
+        with pt.Engine(device, strict=True) as engine:
+            pipeline = Pipeline(stages=stages(), keep=keep)
+            pipeline.run_once(frames[0])
+            kernels = sum(len(program.kernels) for program in pipeline.programs())
+            found, first = streamed(pipeline, frames, seconds)
+        np.testing.assert_allclose(first, expected, rtol=0, atol=1e-4)
+        latency = pipeline.stats().latency
+        assert latency is not None
+        name = f"{engine.device.backend}{'' if keep is None else ', keep=()'}"
+        times = f"{latency.p50 * 1e3:.2f} and {latency.p99 * 1e3:.2f} ms"
+        print(f"| {name} | {found:.0f} | {kernels} | {times} |", flush=True)
+    if "cuda" in (devices or ()) and importlib.util.find_spec("torch"):
+        for name in ("eager", "compiled"):
+            found = with_torch(arrays, seconds, compiled=name == "compiled")
+            print(f"| PyTorch {name} | {found:.0f} | | |", flush=True)
+    print("\n| A trivial stage on the reference | Microseconds a frame |\n|---|---|")
+    print(f"| A tensor op | {stage_cost(lambda x: x.op('addScalar', 1.0), seconds) * 1e6:.1f} |")
+    print(f"| A CPU step | {stage_cost(lambda x: x.cpu(np.negative), seconds) * 1e6:.1f} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,123 @@
+"""Runs a media file through a network into another, for the command line."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich import progress
+from rich.console import Console
+from rich.markup import escape
+
+import polytape as pt
+import polytape_media as media
+from polytape_pipeline._errors import listed, unknown
+from polytape_pipeline._pipeline import Pipeline
+from polytape_pipeline._results import Result
+from polytape_pipeline._streams import IterableStream
+
+if TYPE_CHECKING:
+    from polytape_pipeline._json.network import Network
+
+
+log = logging.getLogger("polytape")
+
+_USUAL_FPS = 25
+
+
+def chain_of(network: Network, id: str | None) -> list[Pipeline]:
+    """The pipeline that takes the clip, and those that its autorun links lead to."""
+    links = network.document.get("inter_pipeline_links", [])
+    edges = {(x["from_pipeline"], x["to_pipeline"]) for x in links if x["mode"] != "latest"}
+    if id is None:
+        firsts = [x for x in network.pipelines if not any(x == target for _, target in edges)]
+        if len(firsts) != 1:
+            raise pt.ArgumentError(f"choose one of the pipelines by --pipeline: {listed(firsts)}")
+        id = firsts[0]
+    if id not in network.pipelines:
+        raise pt.ArgumentError(unknown("pipeline", id, network.pipelines))
+    ids = [id]
+    while targets := sorted(target for source, target in edges if source == ids[-1]):
+        if len(targets) > 1:
+            raise pt.ArgumentError(f"{ids[-1]!r} runs {listed(targets)}, and there is one output")
+        ids += targets
+    return [network.pipelines[id] for id in ids]
+
+
+class Clip:
+    """A file's video, whose sound is only carried over, or else its sound."""
+
+    def __init__(self, path: Path) -> None:
+        self._video: Any = None
+        try:
+            self._video = media.VideoReader(path)
+        except media.MediaError as error:
+            try:
+                self._sound: Any = media.AudioReader(path)
+            except media.MediaError:
+                raise error from None
+        else:
+            self._sound = media.AudioReader(path) if self._video.has_audio else None
+        self._pieces: Iterator[Any] = iter(())
+        self._carried = -math.inf  # The time of the last piece of sound that has been written.
+
+    def run(self, chain: Sequence[Pipeline], name: str | None, target: Path) -> int:
+        """How many frames, or pieces of sound, it has written."""
+        kind = "video" if self._video else "audio"
+        chain[0].add_stream(IterableStream("clip", self._video or self._sound, kind))
+        failures: list[Any] = []
+        for pipeline in chain:
+            pipeline.on("error", lambda event: failures.append(event.error))
+        for source, following in itertools.pairwise(chain):
+            source.on("pipeline_stop", lambda event, following=following: following.stop())  # type: ignore[misc]
+        frames, writer = 0, None
+        with ExitStack() as stack:
+            results = stack.enter_context(chain[-1].results())
+            bar = stack.enter_context(_bar())
+            task = bar.add_task(escape(target.name), total=self._video and self._video.frames)
+            for pipeline in reversed(chain):
+                pipeline.start()
+            for result in itertools.takewhile(lambda result: not failures, results):
+                writer = writer or stack.enter_context(self._writer(target, result, name))
+                result.write(writer, name)
+                self._carry(writer, result.time)
+                bar.update(task, completed=(frames := frames + 1))
+            if failures or writer is None:
+                raise failures[0] if failures else media.MediaError("the clip has no frames")
+            self._carry(writer, math.inf)
+            bar.update(task, total=frames)
+        return frames
+
+    def _writer(self, path: Path, first: Result, name: str | None) -> Any:
+        video, sound = self._video, self._sound
+        if video is None:
+            return media.AudioWriter(path, sound.rate, len(np.atleast_2d(first.numpy(name))))
+        fps = video.fps or _USUAL_FPS
+        if sound is not None:
+            try:
+                writer = media.VideoWriter(
+                    path, fps, audio_rate=sound.rate, audio_channels=sound.channels
+                )
+                self._pieces = iter(sound)
+                return writer
+            except media.MediaError as error:
+                writer = media.VideoWriter(path, fps)
+                log.warning("the sound is left out: %s", error)
+                return writer
+        return media.VideoWriter(path, fps)
+
+    def _carry(self, writer: Any, until: Any) -> None:
+        while self._carried < until and (piece := next(self._pieces, None)) is not None:
+            writer.write_audio(piece)
+            self._carried = piece.time or 0
+
+
+def _bar() -> progress.Progress:
+    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+    return progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False)

@@ -1,0 +1,130 @@
+"""`polytape pipeline`."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import runpy
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import polytape as pt
+import polytape_pipeline
+from polytape.console import DeviceOption, JsonOption, print_json
+
+group = typer.Typer(
+    name="pipeline", help="Check, draw and run JSON networks.", no_args_is_help=True
+)
+
+FileArgument = Annotated[Path, typer.Argument(help="A network in JSON.")]
+ImportOption = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="A module or a .py file that registers ops."),
+]
+
+
+@group.command()
+def validate(file: FileArgument, imports: ImportOption = None, as_json: JsonOption = False) -> None:
+    """List a network's errors and warnings. The exit status is 1 if it has errors."""
+    _import(imports)
+    report = polytape_pipeline.validate(file)
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        for issue in (*report.errors, *report.warnings):
+            typer.echo(str(issue))
+        typer.echo(f"{file} is {'valid' if report.ok else 'not valid'}")
+    raise typer.Exit(not report.ok)
+
+
+@group.command()
+def show(file: FileArgument, imports: ImportOption = None) -> None:
+    """Print a network's graph as Mermaid text."""
+    _import(imports)
+    typer.echo(polytape_pipeline.load_network(file).mermaid())
+
+
+@group.command()
+def schema() -> None:
+    """Print the JSON Schema of a network."""
+    print_json(polytape_pipeline.network_schema())
+
+
+@group.command()
+def run(
+    file: FileArgument,
+    source: Annotated[Path, typer.Option("--input", "-i", metavar="CLIP", help="Video or sound.")],
+    target: Annotated[Path, typer.Option("--output", "-o", metavar="CLIP", help="Where to write.")],
+    pipeline: Annotated[
+        str | None, typer.Option(help="The pipeline that takes the clip, if there are several.")
+    ] = None,
+    result: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The output to write, if there are several.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="STAGE.NAME=JSON", help="A parameter.")
+    ] = None,
+    folders: Annotated[
+        list[Path] | None, typer.Option("--allow-folder", help="Another folder for its assets.")
+    ] = None,
+    hosts: Annotated[
+        list[str] | None, typer.Option("--allow-host", help="A host for its assets.")
+    ] = None,
+    imports: ImportOption = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run every frame of a clip through a pipeline, and those that it is linked to, into a file."""
+    from polytape_pipeline._clips import Clip, chain_of  # Slow to import.
+
+    _import(imports)
+    if target.exists() and source.exists() and target.samefile(source):
+        raise pt.ArgumentError(f"the output would replace the input, {source}")
+    options: dict[str, Any] = {"allow_folders": folders or (), "allow_hosts": hosts or ()}
+    with (
+        pt.Engine(device) as engine,
+        polytape_pipeline.load_network(file, queue="process_all", keep=(), **options) as network,
+    ):
+        for setting in settings or ():
+            _set(network, setting)
+        began = time.perf_counter()
+        frames = Clip(source).run(chain_of(network, pipeline), result, target)
+        seconds, id = time.perf_counter() - began, engine.device.id
+    if as_json:
+        print_json({"frames": frames, "seconds": seconds, "device": id, "output": str(target)})
+    else:
+        typer.echo(f"{frames} frames in {seconds:.2f} s on {id}, written to {target}")
+
+
+def _import(names: list[str] | None) -> None:
+    for name in names or ():
+        if name.endswith(".py"):
+            runpy.run_path(name)
+            continue
+        if "" not in sys.path:
+            sys.path.append("")
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise pt.ArgumentError(f"--import {name}: {error}") from None
+
+
+def _set(network: polytape_pipeline.Network, setting: str) -> None:
+    key, equals, text = setting.partition("=")
+    id, _, name = key.rpartition(".")
+    stages = [x.stages[id] for x in network.pipelines.values() if id in x.stages]
+    if not (equals and stages):
+        known = ", ".join(id for x in network.pipelines.values() for id in x.stages)
+        raise pt.ArgumentError(
+            f"--set takes STAGE.NAME=JSON, not {setting!r}; the stages are: {known}"
+        )
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = text
+    for stage in stages:
+        stage.parameters[name] = value

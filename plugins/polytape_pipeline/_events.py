@@ -1,0 +1,123 @@
+"""What a pipeline or an asset manager tells its listeners."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import polytape as pt
+from polytape_pipeline._errors import names_of, one_of
+
+log = logging.getLogger("polytape")
+
+KINDS = (
+    *(f"pipeline_{word}" for word in ("start", "stop", "error")),
+    *(f"{of}_{word}" for of in ("stage", "operation") for word in ("start", "complete", "error")),
+    *(f"stream_{word}" for word in ("start", "stop", "error")),
+    *("run_complete", "tensor_update", "parameter_change", "benchmark", "frame_dropped", "stall"),
+)
+ASSET_KINDS = ("loaded", "failed", "released", "evicted")
+_ERRORS = ("pipeline_error", "stage_error", "stream_error", "failed")
+
+
+class _Inside(threading.local):
+    """How deep this thread is in code that a pipeline may be waiting for."""
+
+    depth = 0
+
+
+inside = _Inside()
+
+
+@dataclass(frozen=True)
+class Event:
+    """`time` is as from `time.time()`. What does not apply to its `kind` is None."""
+
+    kind: str
+    time: float
+    pipeline: str | None = None
+    stage: str | None = None
+    operation: str | None = None
+    stream: str | None = None
+    asset: str | None = None
+    error: BaseException | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+Listener = Callable[[Event], object]
+
+
+class Events:
+    """Listeners are called at once, on the thread where it happens. `heard` has them by kind."""
+
+    def __init__(self, pipeline: str | None, kinds: Sequence[str] = KINDS) -> None:
+        self._pipeline, self._kinds, self._lock = pipeline, kinds, threading.Lock()
+        self._groups = {"*": kinds, "error": [kind for kind in _ERRORS if kind in kinds]}
+        self._listeners: dict[tuple[bool, object], tuple[set[str], Listener]] = {}
+        self.heard: dict[str, list[Listener]] = {}
+        self._handled: set[str] = set()
+
+    def on(
+        self, kinds: str | Sequence[str], listener: Listener, *, handles: bool = True
+    ) -> Callable[[], None]:
+        """An error that no listener `handles` is logged."""
+        if not callable(listener):
+            raise pt.DTypeError(f"a listener is a function of an event, not {listener!r:.60}")
+        known, token = [*self._groups, *self._kinds], (handles, object())
+        names = [one_of(name, known, "a kind of event") for name in names_of(kinds, "a kind")]
+        self._change(token, ({k for x in names for k in self._groups.get(x, [x])}, listener))
+        return lambda: self._change(token, None)
+
+    def emit(
+        self,
+        kind: str,
+        *,
+        stage: str | None = None,
+        operation: str | None = None,
+        stream: str | None = None,
+        asset: str | None = None,
+        error: BaseException | None = None,
+        raised: bool = False,
+        **details: Any,
+    ) -> None:
+        """An error that is also `raised` to the caller needs no log."""
+        if kind in _ERRORS and not raised and kind not in self._handled:
+            whose = f"the asset {asset!r}" if asset else f"the pipeline {self._pipeline!r}"
+            log.error("%s has failed: %s", whose, error, exc_info=None if asset else error)
+        if listeners := self.heard.get(kind):
+            now = time.time()
+            event = Event(
+                kind, now, self._pipeline, stage, operation, stream, asset, error, details
+            )
+            for listener in listeners:
+                self._tell(listener, event)
+
+    def _tell(self, listener: Listener, event: Event) -> None:
+        inside.depth += 1
+        try:
+            listener(event)
+        except (Exception, SystemExit) as error:
+            error.add_note(f"In a listener for {event.kind}.")
+            if self._pipeline is None or event.kind == "pipeline_error":
+                log.exception("a listener for %s has failed", event.kind)
+            else:
+                self.emit("pipeline_error", error=error, listener=listener)
+        finally:
+            inside.depth -= 1
+
+    def _change(self, token: tuple[bool, object], entry: tuple[set[str], Listener] | None) -> None:
+        with self._lock:
+            self._listeners.pop(token, None)
+            if entry is not None:
+                self._listeners[token] = entry
+            heard: dict[str, list[Listener]] = {}
+            handled = set()
+            for (handles, _), (kinds, listener) in self._listeners.items():
+                for kind in kinds:
+                    heard.setdefault(kind, []).append(listener)
+                handled |= kinds if handles else set()
+            self.heard, self._handled = heard, handled

@@ -1,0 +1,1 @@
+"""Networks of pipelines as JSON documents, in the format of gpu_pipeline."""

@@ -1,0 +1,65 @@
+"""Changes to a network's document."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+from polytape_pipeline._errors import unknown
+from polytape_pipeline._json import schema
+from polytape_pipeline._json.reading import Document, name_of, read
+from polytape_pipeline._json.report import Issue, NetworkError, Report
+
+M = TypeVar("M", bound=schema.Model)
+T = TypeVar("T")
+
+
+def apply_patch(document: Document, patch: Document) -> dict[str, Any]:
+    """A new document with all of the patch's ops, or a NetworkError. It is not validated."""
+    network, changes = parsed(document, schema.Network), parsed(patch, schema.Patch)
+    pipeline = named(
+        {x.id: x for x in network.pipelines}, changes.pipeline_id, "pipeline", "pipeline_id"
+    )
+    for k, op in enumerate(changes.ops):
+        stages = {stage.stage_id: stage for stage in pipeline.stages}
+        if isinstance(op, schema.ReplaceStage):
+            old = named(stages, op.target_stage_id, "stage", f"ops[{k}].target_stage_id")
+            if stages.get(op.stage.stage_id, old) is not old:
+                refuse(f"ops[{k}].stage.stage_id", f"another stage is called {op.stage.stage_id!r}")
+            _replace(pipeline, old, op.stage)
+            continue
+        stage = named(stages, op.stage_id, "stage", f"ops[{k}].stage_id")
+        if isinstance(op, schema.SetParam):
+            named(stage.parameters, op.name, "parameter", f"ops[{k}].name")
+            stage.parameters[op.name] = op.value
+        else:
+            count = len(stage.operations)
+            stage.operations.insert(
+                count if op.index is None else min(max(op.index, 0), count), op.operation
+            )
+    return network.saved()
+
+
+def parsed(document: Document, model: type[M]) -> M:
+    if (found := read(document, model, report := Report())) is None:
+        raise NetworkError(name_of(document, f"the {model.__name__.lower()}"), report)
+    return found
+
+
+def named(known: Mapping[str, T], name: str, what: str, path: str) -> T:
+    if name not in known:
+        refuse(path, unknown(what, name, known))
+    return known[name]
+
+
+def refuse(path: str, message: str) -> NoReturn:
+    raise NetworkError("the patch", Report([Issue("PATCH_INVALID", path, message)]))
+
+
+def _replace(pipeline: schema.Pipeline, old: schema.Stage, new: schema.Stage) -> None:
+    pipeline.stages = [new if stage is old else stage for stage in pipeline.stages]
+    for connection in pipeline.connections:
+        if connection.from_stage == old.stage_id:
+            connection.from_stage = new.stage_id
+        if connection.to_stage == old.stage_id:
+            connection.to_stage = new.stage_id

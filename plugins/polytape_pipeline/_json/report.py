@@ -1,0 +1,61 @@
+"""What is wrong with a network."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import polytape as pt
+
+_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Issue:
+    """`path` is such as `pipelines[0].stages[1].stage_id`, and empty for the whole document."""
+
+    code: str
+    path: str
+    message: str
+    severity: str = "error"
+
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.code}{f' at {self.path}' * bool(self.path)}: {self.message}"
+
+
+@dataclass
+class Report:
+    """A network with no `errors` is `ok`, and loads."""
+
+    errors: list[Issue] = field(default_factory=list)
+    warnings: list[Issue] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **dataclasses.asdict(self)}
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, [*self.errors, *self.warnings])) or "ok"
+
+    def _error(self, code: str, path: str, message: str) -> None:
+        self.errors.append(Issue(code, path, message))
+
+    def _warn(self, code: str, path: str, message: str) -> None:
+        self.warnings.append(Issue(code, path, message, "warning"))
+
+
+class NetworkError(pt.PolytapeError, ValueError):
+    """A network or a patch is not valid. Its `report` says why."""
+
+    def __init__(self, what: str, report: Report) -> None:
+        super().__init__(what, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        issues = [*self.report.errors, *self.report.warnings]
+        more = [f"and {len(issues) - _SHOWN} more"] * (len(issues) > _SHOWN)
+        return "\n  ".join([f"{self.args[0]} is not valid:", *map(str, issues[:_SHOWN]), *more])

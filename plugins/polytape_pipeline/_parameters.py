@@ -1,0 +1,198 @@
+"""A stage's typed parameters, which change while frames are under way."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import logging
+import math
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape_pipeline._errors import is_integer, is_number, listed, unknown
+
+log = logging.getLogger("polytape")
+
+Watcher = Callable[[str, Any, Any], object]
+changing = threading.Lock()  # A run reads all its stages' parameters under it.
+
+
+def _are_numbers(given: object) -> bool:
+    return isinstance(given, list | tuple) and all(map(is_number, given))
+
+
+# By kind: what it takes in words, whether a value is that, and the form in which it is kept.
+_KINDS: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
+    "bool": ("True or False", lambda x: isinstance(x, bool), bool),
+    "enum": ("a member of its enum", lambda x: isinstance(x, enum.Enum), lambda x: x),
+    "int": ("an integer", is_integer, int),
+    "float": ("a number", is_number, float),
+    "string": ("a string", lambda x: isinstance(x, str), str),
+    "vector": ("a sequence of numbers", _are_numbers, lambda x: tuple(map(float, x))),
+    "list": ("a sequence of numbers", _are_numbers, tuple),
+    "any": ("anything", lambda x: True, copy.copy),
+}
+_NUMERIC = ("bool", "int", "float", "vector", "list")
+
+
+class Parameter:
+    """Its default gives its kind. A tuple of numbers keeps its length, and a list need not."""
+
+    def __init__(
+        self,
+        name: str,
+        default: Any,
+        *,
+        min: float | None = None,
+        max: float | None = None,
+        choices: Collection[Any] | None = None,
+        constant: bool = False,
+    ) -> None:
+        self.name, self.min, self.max = name, min, max
+        default = _plain(default)
+        self.kind = next(kind for kind, (_, takes, _) in _KINDS.items() if takes(default))
+        if self.kind == "vector" and isinstance(default, list):
+            self.kind = "list"
+        if (min, max) != (None, None) and self.kind not in _NUMERIC[1:]:
+            raise pt.ArgumentError(f"{name!r} has no min or max, as it is {_KINDS[self.kind][0]}")
+        if choices is None and self.kind == "enum":
+            choices = list(default.__class__)
+        self.choices = None if choices is None else tuple(choices)
+        self.constant = constant or self.kind not in _NUMERIC
+        self._length = len(default) if self.kind == "vector" else None
+        self.default = self.checked(default)
+
+    def checked(self, given: Any) -> Setting:
+        wanted, takes, kept = _KINDS[self.kind]
+        value = given if self.kind == "any" else _plain(given)
+        if self.kind == "enum" and not isinstance(value, enum.Enum):
+            value = next((x for x in self.choices or () if x.name == value), value)
+        if self.choices is not None and value not in self.choices:
+            raise pt.ArgumentError(
+                f"{self.name!r} is one of {listed(self.choices)}, not {given!r:.60}"
+            )
+        if not takes(value):
+            raise pt.DTypeError(f"{self.name!r} is {wanted}, not {given!r:.60}")
+        if self._length is not None and len(value) != self._length:
+            raise pt.ShapeError(f"{self.name!r} has {self._length} numbers, not {given!r:.60}")
+        if self.kind in _NUMERIC:
+            for number in value if isinstance(value, list | tuple) else [value]:
+                self._check_range(number)
+        return Setting(kept(value), self.kind)
+
+    def _check_range(self, number: float) -> None:
+        least = -math.inf if self.min is None else self.min
+        most = math.inf if self.max is None else self.max
+        if not least <= number <= most:  # Nor is NaN.
+            raise pt.ArgumentError(f"{self.name!r} is from {least} to {most}, not {number}")
+        if isinstance(number, int) and not -(2**63) <= number < 2**63:
+            raise pt.ArgumentError(f"{self.name!r} does not fit in 64 bits")
+
+
+def _plain(given: Any) -> Any:
+    return (
+        given.tolist() if isinstance(given, np.generic | np.ndarray) and given.ndim < 2 else given
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One value of a parameter."""
+
+    value: Any
+    kind: str
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        """As it goes to the device."""
+        if self.kind == "int":
+            return np.array(self.value, np.int32 if -(2**31) <= self.value < 2**31 else np.int64)
+        with np.errstate(over="ignore"):
+            return np.array(self.value, bool if self.kind == "bool" else np.float32)
+
+    def key(self, *, baked: bool) -> Hashable:
+        """What a recording depends on: the value if that is baked in, and else only its type."""
+        if not baked:
+            return self.array.shape, self.array.dtype
+        return self if self.kind == "any" else repr(self.value)
+
+
+class Snapshot:
+    """A stage's parameters as one run sees them. `keys` caches each step's part of a tape's key."""
+
+    def __init__(self, settings: Mapping[str, Setting]) -> None:
+        self.settings = settings
+        self.values = MappingProxyType({name: x.value for name, x in settings.items()})
+        self.keys: dict[object, Hashable] = {}
+
+    def setting(self, name: str) -> Setting:
+        if name not in self.settings:
+            raise pt.ArgumentError(unknown("parameter", name, self.settings))
+        return self.settings[name]
+
+
+class Parameters(Mapping[str, Any]):
+    """A stage's values by name. A change is checked, and holds from the next frame on."""
+
+    def __init__(self, declared: Iterable[Parameter]) -> None:
+        self._declared = {parameter.name: parameter for parameter in declared}
+        self._snapshot = Snapshot({name: x.default for name, x in self._declared.items()})
+        self._watchers: dict[object, Watcher] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._snapshot.values[self._parameter(name).name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared)
+
+    def __len__(self) -> int:
+        return len(self._declared)
+
+    def __repr__(self) -> str:
+        return f"Parameters({dict(self)})"
+
+    def update(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Change all of these or, after an error, none. No frame sees only some of them."""
+        change([(self, name, value) for name, value in {**(values or {}), **named}.items()])
+
+    def reset(self, *names: str) -> None:
+        """Go back to the defaults of these, or of all."""
+        self.update({name: self._parameter(name).default.value for name in names or self})
+
+    def watch(self, watcher: Watcher) -> Callable[[], object]:
+        """Call `watcher(name, old, new)` after each change, until what this returns is called."""
+        self._watchers[token := object()] = watcher
+        return lambda: self._watchers.pop(token, None)
+
+    def _parameter(self, name: str) -> Parameter:
+        if name not in self._declared:
+            raise pt.UnknownNameError(unknown("parameter", name, self))
+        return self._declared[name]
+
+
+def change(changes: Iterable[tuple[Parameters, str, Any]]) -> None:
+    """Of any stages, all at once."""
+    checked = [(owner, name, owner._parameter(name).checked(x)) for owner, name, x in changes]
+    made = []
+    with changing:
+        for owner, name, new in checked:
+            old = owner._snapshot.settings[name]
+            if old.key(baked=True) != new.key(baked=True):
+                owner._snapshot = Snapshot({**owner._snapshot.settings, name: new})
+                made.append((owner, name, old.value, new.value))
+    for owner, *told in made:
+        for watcher in list(owner._watchers.values()):
+            try:
+                watcher(*told)
+            except Exception:
+                log.exception("a watcher of the parameter %r failed", told[0])

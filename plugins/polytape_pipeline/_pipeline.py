@@ -1,0 +1,409 @@
+"""A pipeline as users hold it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
+
+import polytape as pt
+from polytape.plugin import chosen_engine
+from polytape_pipeline import _wiring
+from polytape_pipeline._asset import Asset
+from polytape_pipeline._assets import AssetManager
+from polytape_pipeline._errors import (
+    PipelineError,
+    PortError,
+    count,
+    duration,
+    listed,
+    name_of,
+    names_of,
+    one_of,
+    unknown,
+)
+from polytape_pipeline._events import Event, Events, Listener
+from polytape_pipeline._queue import Join, Queue
+from polytape_pipeline._results import Outbox, Result, Results
+from polytape_pipeline._run.links import Link
+from polytape_pipeline._run.run import Run, to_the_end
+from polytape_pipeline._run.runtime import Plan, Route, Runtime
+from polytape_pipeline._run.session import Session
+from polytape_pipeline._run.tapes import Tapes
+from polytape_pipeline._stage import Stage
+from polytape_pipeline._stats import Stats
+from polytape_pipeline._streams import MediaStream
+from polytape_pipeline._values import Value, Values, admitted, copied
+
+log = logging.getLogger("polytape")
+
+S = TypeVar("S", bound=MediaStream)
+Names = str | Collection[str]
+PATIENCE = 60.0
+
+
+class Pipeline:
+    """Runs its stages on each frame of its streams, or once on given inputs.
+
+    `device` is an engine or a device's name, and by default the current engine. `keep` names the
+    stages whose `latest` output is stored, by default all. `shader_cache` bounds the compiled
+    tapes, and `tensor_cache` the histories and shaders' outputs that last between frames. With
+    `benchmark`, each stage runs on its own and is waited for. With `debug`, events are logged.
+    """
+
+    def __init__(
+        self,
+        id: str = "pipeline",
+        stages: Sequence[Stage] = (),
+        *,
+        device: pt.Engine | str | None = None,
+        queue: Queue | str = "process_all",
+        assets: AssetManager | None = None,
+        keep: Names | None = None,
+        shader_cache: int = 64,
+        tensor_cache: int = 256,
+        stall_threshold: float = 0.05,
+        benchmark: bool = False,
+        debug: bool = False,
+    ) -> None:
+        self.id, self.assets = name_of(id, "a pipeline's id"), assets or AssetManager()
+        tapes = Tapes(
+            count(shader_cache, "shader_cache", 0), count(tensor_cache, "tensor_cache", 0)
+        )
+        kept = None if keep is None else frozenset(names_of(keep, "a stage's id"))
+        engine = engine_of(device)
+        self._runtime = Runtime(id, self.assets, tapes, Events(id), kept, benchmark, engine)
+        self._stall = duration(stall_threshold, "stall_threshold")
+        self._routes: dict[str, Route] = {}
+        self._unwatch: dict[str, Callable[[], object]] = {}
+        self._connections: list[_wiring.Connection] = []
+        self._streams: dict[str, MediaStream] = {}
+        self._preloaded: Sequence[Asset] = ()
+        self._outboxes: list[Outbox] = []
+        self._planned: Plan | None = None
+        self._session: Session | None = None
+        self._lock, self._is_closed = threading.RLock(), False
+        weakref.finalize(self, self._runtime.executors.close).atexit = False
+        self.queue = queue
+        if debug:
+            self._runtime.events.on("*", _log, handles=False)
+        for stage in stages:
+            self.add_stage(stage)
+
+    @property
+    def engine(self) -> pt.Engine:
+        return self._runtime.engine
+
+    @property
+    def stages(self) -> Mapping[str, Stage]:
+        return MappingProxyType({id: route.stage for id, route in self._routes.items()})
+
+    @property
+    def streams(self) -> Mapping[str, MediaStream]:
+        return MappingProxyType(dict(self._streams))
+
+    @property
+    def running(self) -> bool:
+        return self._session is not None and not self._session.done.is_set()
+
+    @property
+    def queue(self) -> Queue:
+        """It can be set, to a `Queue` or a strategy's name, while the pipeline is not running."""
+        return self._queue
+
+    @queue.setter
+    def queue(self, queue: Queue | str) -> None:
+        self._check_idle("its queue")
+        self._queue = queue if isinstance(queue, Queue) else Queue(queue)
+
+    def add_stage(
+        self, stage: Stage, *, include: Names = (), exclude: Names = (), merged: bool | Join = False
+    ) -> Stage:
+        """It runs for each stream in `include`, or else for each that is not in `exclude`.
+
+        The first stage that is `merged`, and all after it, run once for all streams.
+        """
+        self._check_idle("its stages")
+        if not isinstance(stage, Stage):
+            raise pt.DTypeError(
+                f"it takes a Stage, as from StageBuilder.build(), not {stage!r:.60}"
+            )
+        if stage.id in self._routes:
+            raise pt.ArgumentError(f"the pipeline {self.id!r} has a stage {stage.id!r} already")
+        has_merged = any(route.merged for route in self._routes.values())
+        if ((merged or has_merged) and (include or exclude)) or (
+            has_merged and isinstance(merged, Join)
+        ):
+            raise pt.ArgumentError(
+                "from the first merged stage on, there are no streams to choose or join"
+            )
+        chosen = (names_of(x, "a stream's id") for x in (include, exclude))
+        join = merged if isinstance(merged, Join) else None
+        self._routes[stage.id] = Route(stage, next(chosen), next(chosen), bool(merged), join)
+        events = self._runtime.events
+        self._unwatch[stage.id] = stage.parameters.watch(
+            lambda name, old, new: events.emit(
+                "parameter_change", stage=stage.id, name=name, old=old, new=new
+            )
+        )
+        self.assets._declare(stage.assets)
+        return stage
+
+    def remove_stage(self, id: str) -> Stage:
+        """Its connections go with it."""
+        self._check_idle("its stages")
+        stage = self._stage(id)
+        del self._routes[id]
+        self._unwatch.pop(id)()
+        self._connections = [x for x in self._connections if id not in (x.source, x.target)]
+        self._runtime.latest = {k: x for k, x in self._runtime.latest.items() if k[0] != id}
+        return stage
+
+    def connect(
+        self, source: str, target: str, *, output: str | None = None, input: str | None = None
+    ) -> None:
+        """Feed a stage's input from another's output. Stages then get nothing by their order."""
+        self._check_idle("its connections")
+        outputs = [port.name for port in self._stage(source).outputs]
+        inputs = [port.name for port in self._stage(target).inputs if port.asset is None]
+        output = _wiring.output_of(source, outputs, output)
+        input = _wiring.input_of(target, inputs, input)
+        if any((x.target, x.input) == (target, input) for x in self._connections):
+            raise _wiring.fed_twice(target, input)
+        connections = [*self._connections, _wiring.Connection(source, output, target, input)]
+        _wiring.ordered(self._routes, [(x.source, x.target) for x in connections])
+        self._connections = connections
+
+    def link(
+        self,
+        target: Pipeline,
+        *,
+        output: str = "output",
+        input: str = "input",
+        autorun: bool = False,
+    ) -> None:
+        """After each run, set the target's input to this output. `autorun` also queues a run."""
+        own, theirs = self._runtime.links, target._runtime.links
+        if autorun and theirs.runs(own):
+            raise PortError(
+                f"{self.id!r} and {target.id!r} would run each other", "LINK_AUTORUN_CYCLE"
+            )
+        if stages := self._plan().stages:
+            _wiring.output_of(stages[-1].id, [port.name for port in stages[-1].outputs], output)
+        own.outgoing.append(Link(output, theirs, name_of(input, "an input's name"), autorun))
+
+    def set_input(self, name: str, data: Any) -> None:
+        """A standing input, for each run that has none of that name."""
+        value = Value(copied(admitted(data, f"the input {name!r}")))
+        self._runtime.links.store({name_of(name, "an input's name"): value})
+
+    def clear_inputs(self) -> None:
+        """Forget the standing inputs, also those that links have set."""
+        self._runtime.links.clear()
+
+    def add_stream(self, stream: S) -> S:
+        """It starts with the pipeline, or now if that is running."""
+        self._check_open()
+        if not isinstance(stream, MediaStream):
+            raise pt.DTypeError(f"it takes a MediaStream, not {stream!r:.60}: see IterableStream")
+        if stream.id in self._streams:
+            raise pt.ArgumentError(f"the pipeline {self.id!r} has a stream {stream.id!r} already")
+        if self._session is not None and self.running:
+            self._session.add(stream)
+        self._streams[stream.id] = stream
+        return stream
+
+    def remove_stream(self, id: str) -> MediaStream:
+        """To a running pipeline, that is the stream's end."""
+        if id not in self._streams:
+            raise pt.UnknownNameError(unknown("stream", id, self._streams))
+        stream = self._streams.pop(id)
+        if self._session is not None:
+            self._session.remove(stream)
+        return stream
+
+    def on(self, kinds: str | Sequence[str], listener: Listener) -> Callable[[], None]:
+        """Call the listener with each `Event` of these kinds, until what this returns is called.
+
+        `"error"` is the errors of the pipeline, its stages and its streams, and `"*"` is all.
+        """
+        return self._runtime.events.on(kinds, listener)
+
+    def run_once(self, inputs: Any = None) -> Result:
+        """Run all stages now, on data by input name or on one `input`. It needs no `start`."""
+        self._check_open()
+        runtime, began = self._runtime, time.perf_counter()
+        given = (
+            {} if inputs is None else inputs if isinstance(inputs, Mapping) else {"input": inputs}
+        )
+        values: Values = {
+            name_of(name, "an input's name"): Value(
+                admitted(x, f"the input {name!r}"), borrowed=True
+            )
+            for name, x in given.items()
+        }
+        run, engine = Run(runtime, self._plan()), runtime.engine
+        runtime.meter.count("received")
+        try:
+            result = Result(to_the_end(run.whole(runtime.links.under(values))), engine)
+        except BaseException as error:
+            runtime.meter.count("failed")
+            run.report(error)
+            raise
+        runtime.meter.count("completed")
+        kept = {key: Result(outputs, engine, key[1]) for key, outputs in run.kept.items()}
+        runtime.complete(kept, result, time.perf_counter() - began, run.timings)
+        return result
+
+    def start(self) -> Self:
+        """Load assets, start the stages and then the streams. It does nothing if it is running."""
+        with self._lock:
+            self._check_open()
+            if self.running:
+                return self
+            plan = self._plan()
+            if self._queue.strategy == "batched" and plan.merged and plan.merged[0].join:
+                raise pt.ArgumentError("a join takes frames by their times, and cannot be batched")
+            session = Session(self._runtime, plan, self._queue, self._outboxes, self._stall)
+            self._session = session
+        try:
+            session.open(self, self._preloaded, list(self._streams.values()))
+        finally:
+            self._outboxes = [x for x in self._outboxes if not (x.is_attached or x.is_over)]
+        return self
+
+    def results(self, *, limit: int | None = 4, errors: str = "raise") -> Results:
+        """An iterator over the streams' results, which starts the pipeline if nothing else has.
+
+        The pipeline waits while `limit` results are unread. With `errors="skip"`, failed frames are
+        only reported as events.
+        """
+        raises = one_of(errors, ("raise", "skip"), "errors") == "raise"
+        outbox = Outbox(None if limit is None else count(limit, "limit"))
+        with self._lock:
+            self._check_open()
+            if self._session is None or not self.running:
+                self._outboxes.append(outbox)
+            elif self._could_have_missed(self._session):
+                raise PipelineError(
+                    f"results of {self.id!r} may have passed already: call results() before start()"
+                )
+            else:
+                self._session.subscribe(outbox)
+        return Results(outbox, self._start_for_results, raises=raises)
+
+    def latest(self, stage: str, stream: str | None = None) -> Result | None:
+        """A stage's last outputs, for this stream or for any. None until it has given some."""
+        self._stage(stage)
+        if self._runtime.keep is not None and stage not in self._runtime.keep:
+            raise pt.ArgumentError(
+                f"{stage!r} is not among those to keep: {listed(self._runtime.keep)}"
+            )
+        return self._runtime.latest.get((stage, stream))
+
+    def stats(self) -> Stats:
+        return self._runtime.meter.read(self._runtime.tapes.recordings)
+
+    def programs(self) -> list[pt.Program]:
+        """The tapes that are cached, each with its `kernels` and its `profile()`."""
+        return self._runtime.tapes.programs()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until it stops, as it does when its streams have ended. False at the timeout."""
+        return self._session is None or self._session.wait(timeout)
+
+    def stop(self, *, drain: bool = True, timeout: float | None = PATIENCE) -> None:
+        """Stop the streams, and finish the frames that have come or, without `drain`, drop them.
+
+        It is an error if no frame finishes in `timeout` seconds.
+        """
+        if self._session is not None:
+            self._session.stop(drain=drain, timeout=timeout)
+
+    def close(self, *, drain: bool = True, timeout: float | None = PATIENCE) -> None:
+        """`stop`, end its threads and processes, and free its tapes. Results stay readable."""
+        with self._lock:
+            self._is_closed = True
+            for outbox in self._outboxes:
+                outbox.end()
+            while self._unwatch:
+                self._unwatch.popitem()[1]()
+        try:
+            self.stop(drain=drain, timeout=timeout)
+        except PipelineError:
+            self._release(0)
+            raise
+        if not self._release(timeout):
+            raise PipelineError(f"a CPU step of {self.id!r} has not returned in {timeout} s")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self.close(drain=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<Pipeline {self.id!r}: {listed(self._routes)}>"
+
+    def _release(self, timeout: float | None) -> bool:
+        runtime = self._runtime
+        is_later = self._session and self._session.afterwards(lambda: runtime.release(0))
+        return bool(is_later) or runtime.release(timeout)
+
+    def _could_have_missed(self, session: Session) -> bool:
+        streams = self._streams.values()
+        is_lossless = self._queue.strategy in ("process_all", "batched") or any(
+            not x.live for x in streams
+        )
+        return is_lossless and (session.has_frames or any(x._pulls for x in streams))
+
+    def _start_for_results(self) -> None:
+        if self._session is not None and not self.running:
+            raise PipelineError(
+                f"the pipeline {self.id!r} has stopped: call results() before start()"
+            )
+        self.start()
+
+    def _plan(self) -> Plan:
+        if self._planned is None:
+            edges = [(x.source, x.target) for x in self._connections]
+            routes = [self._routes[id] for id in _wiring.ordered(self._routes, edges)]
+            first = next((k for k, route in enumerate(routes) if route.merged), len(routes))
+            if edges and routes[first:]:
+                raise PortError("a pipeline cannot have both connections and a merged stage")
+            feeds: dict[str, list[_wiring.Connection]] = {}
+            for connection in self._connections:
+                feeds.setdefault(connection.target, []).append(connection)
+            self._planned = Plan(routes[:first], routes[first:], feeds)
+        return self._planned
+
+    def _stage(self, id: str) -> Stage:
+        if id not in self._routes:
+            raise pt.UnknownNameError(unknown("stage", id, self._routes))
+        return self._routes[id].stage
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise PipelineError(f"the pipeline {self.id!r} is closed")
+
+    def _check_idle(self, what: str) -> None:
+        """Call it before any change."""
+        self._check_open()
+        if self.running:
+            raise PipelineError(f"the pipeline {self.id!r} is running: stop it to change {what}")
+        self._planned = None
+
+
+def engine_of(device: pt.Engine | str | None) -> pt.Engine | None:
+    """None while there is no current engine, so that none is opened before it is needed."""
+    if device is None:
+        return chosen_engine()
+    return device if isinstance(device, pt.Engine) else pt.Engine(device)
+
+
+def _log(event: Event) -> None:
+    log.debug("%s", event)

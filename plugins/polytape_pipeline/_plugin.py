@@ -1,0 +1,16 @@
+"""The hooks. Every program loads these, so they import little."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polytape.plugin import hookimpl
+
+POLYTAPE_API = 1
+
+
+@hookimpl
+def polytape_commands() -> list[Any]:
+    from polytape_pipeline._commands import group  # Typer and Rich are slow to import.
+
+    return [group]

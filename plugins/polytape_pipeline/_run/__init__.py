@@ -1,0 +1,1 @@
+"""What carries a frame through the stages."""

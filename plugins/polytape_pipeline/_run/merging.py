@@ -1,0 +1,43 @@
+"""Merging by arrival: each frame of a leading stream, with the latest of each other one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from polytape_pipeline._values import Value
+
+_LEADER = 3, 0.05  # So many intervals of silence, and at least so many seconds, end the lead.
+_OTHER = 4, 0.25  # Likewise until a stream's last frame is too old.
+
+
+@dataclass
+class _Seen:
+    value: Value
+    at: float
+    interval: float = 0.0
+
+    def is_silent(self, now: float, intervals: int, least: float) -> bool:
+        return now - self.at > max(intervals * self.interval, least)
+
+
+class Latest:
+    """Times are those of arrival, so a slow run does not make a stream look silent."""
+
+    def __init__(self, is_over: Callable[[str], bool]) -> None:
+        self._is_over = is_over
+        self._seen: dict[str, _Seen] = {}
+        self._leader: str | None = None
+
+    def offer(self, stream: str, value: Value, now: float) -> dict[str, Value] | None:
+        """The values to merge by stream, if this one leads."""
+        old, interval = self._seen.get(stream), 0.0
+        if old is not None:
+            interval = (3 * (old.interval or now - old.at) + now - old.at) / 4
+        self._seen[stream] = _Seen(value, now, interval)
+        leader = self._leader
+        if leader is None or self._seen[leader].is_silent(now, *_LEADER) or self._is_over(leader):
+            self._leader = stream
+        if self._leader != stream:
+            return None
+        return {name: x.value for name, x in self._seen.items() if not x.is_silent(now, *_OTHER)}

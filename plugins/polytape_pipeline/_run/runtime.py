@@ -1,0 +1,114 @@
+"""What all of a pipeline's runs share."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import polytape as pt
+from polytape_pipeline._assets import AssetManager
+from polytape_pipeline._events import Events
+from polytape_pipeline._queue import Join
+from polytape_pipeline._results import Result
+from polytape_pipeline._run.executors import Executors
+from polytape_pipeline._run.links import Links
+from polytape_pipeline._run.tapes import Tapes
+from polytape_pipeline._stage import Stage
+from polytape_pipeline._stats import Meter
+from polytape_pipeline._wiring import Connection
+
+log = logging.getLogger("polytape")
+
+
+class Route(NamedTuple):
+    """A stage, and the streams that it is for."""
+
+    stage: Stage
+    include: Collection[str] = ()
+    exclude: Collection[str] = ()
+    merged: bool = False
+    join: Join | None = None
+
+    def takes(self, stream: str | None) -> bool:
+        return stream is None or (
+            stream in self.include if self.include else stream not in self.exclude
+        )
+
+
+class Plan(NamedTuple):
+    """The stages that run for each stream, in order, and those that run once after the merge."""
+
+    each: Sequence[Route]
+    merged: Sequence[Route]
+    feeds: dict[str, list[Connection]]  # By target.
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [route.stage for route in (*self.each, *self.merged)]
+
+
+@dataclass(eq=False)
+class Runtime:
+    id: str
+    assets: AssetManager
+    tapes: Tapes
+    events: Events
+    keep: Collection[str] | None
+    benchmark: bool
+    chosen: pt.Engine | None
+    helper: pt.Engine | None = None  # For steps of a backend other than the engine's.
+    executors: Executors = field(default_factory=Executors)
+    links: Links = field(default_factory=Links)
+    meter: Meter = field(default_factory=Meter)
+    latest: dict[tuple[str, str | None], Result] = field(
+        default_factory=dict
+    )  # By stage and stream.
+    _opening: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def engine(self) -> pt.Engine:
+        self.chosen = self.chosen or pt.current_engine()
+        return self.chosen
+
+    def engine_for(self, backend: str) -> pt.Engine:
+        if (engine := self.engine).device.backend == backend:
+            return engine
+        with self._opening:
+            if self.helper is None:
+                self.helper = pt.Engine(backend)
+                log.warning(
+                    "the pipeline %r is on %s, so its WGSL steps run on %s, through the host",
+                    *(self.id, engine.device.id, self.helper.device),
+                )
+            return self.helper
+
+    def complete(
+        self,
+        kept: Mapping[tuple[str, str | None], Result],
+        result: Result | None,
+        seconds: float,
+        timings: Mapping[str, float],
+    ) -> None:
+        """Note a run's end. One that only waits to be merged has no result."""
+        for (stage, stream), outputs in kept.items():
+            self.latest[stage, stream] = self.latest[stage, None] = outputs
+        self.meter.time(seconds, timings)
+        if result is not None:
+            self.links.forward(result._values, result.time)
+            if self.events.heard:
+                for kind in ("run_complete", "benchmark")[: 1 + self.benchmark]:
+                    details = {"result": result, "seconds": seconds, "stages": timings}
+                    self.events.emit(kind, stream=result.stream, **details)  # type: ignore[arg-type]
+
+    def release(self, timeout: float | None) -> bool:
+        """Whether its threads have ended."""
+        self.executors.close()
+        has_ended = self.executors.join(timeout)
+        self.tapes.clear()
+        with self._opening:
+            if self.helper is not None:
+                self.helper.close()
+        return has_ended

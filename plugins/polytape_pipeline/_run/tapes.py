@@ -1,0 +1,240 @@
+"""Gathers a run of device steps, across stages, and replays it as one tape."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import polytape as pt
+from polytape.plugin import Spec
+from polytape_media import Frame
+from polytape_pipeline._parameters import Setting, Snapshot
+from polytape_pipeline._ports import Output
+from polytape_pipeline._stage import Stage
+from polytape_pipeline._steps.step import DeviceStep, Given
+from polytape_pipeline._values import Value, detached, spec_of
+
+log = logging.getLogger("polytape")
+
+T = TypeVar("T")
+# Where a step's operand is: a result of the batch from 0 on, or else its input `~slot`. One that is
+# only measured can be its spec, and one that is absent is None.
+Slot = int | Spec | None
+
+
+class Node(NamedTuple):
+    """All that a step adds to the key of a tape. `slots` are its inputs, then what it refers to."""
+
+    stage: Stage | None
+    step: DeviceStep
+    keys: tuple[str, ...]
+    slots: tuple[Slot, ...]
+    baked: Hashable
+    stream: str | None  # Whose state it keeps, if any.
+
+
+class Batch:
+    """Device steps that have yet to run. `failed` is the one being recorded, until that ends."""
+
+    def __init__(self, engine: pt.Engine) -> None:
+        self.engine = engine
+        self.nodes: list[Node] = []
+        self.inputs: list[Value] = []
+        self.made: list[Value] = []
+        self.slots: dict[Value, int] = {}
+        self.snapshots: dict[Stage | None, Snapshot] = {}
+        self.failed: Node | None = None
+
+    def add(
+        self,
+        stage: Stage | None,
+        step: DeviceStep,
+        keys: tuple[str, ...],
+        values: Sequence[Value | None],
+        snapshot: Snapshot,
+        stream: str | None,
+    ) -> list[Value]:
+        slots: list[Slot] = []
+        read = len(values) - len(step.measured)
+        for position, value in enumerate(values):
+            if value is None or value in self.slots:
+                slots.append(None if value is None else self.slots[value])
+            elif position >= read:
+                slots.append(value.spec)
+            else:
+                slots.append(self.slots.setdefault(value, ~len(self.inputs)))
+                self.inputs.append(value)
+        if (baked := snapshot.keys.get(step)) is None:
+            uses = stage._uses.get(step, {}) if stage else {}
+            baked = tuple(snapshot.settings[name].key(baked=flag) for name, flag in uses.items())
+            snapshot.keys[step] = baked
+        owner = stream if step.keeps_state else None
+        self.nodes.append(Node(stage, step, keys, tuple(slots), baked, owner))
+        self.snapshots[stage] = snapshot
+        made = [Value() for _ in step.written]
+        for value in made:
+            self.slots[value] = len(self.made)
+            self.made.append(value)
+        return made
+
+
+@dataclass(eq=False)
+class _Tape:
+    function: Any
+    program: pt.Program | None = None
+    state: set[Hashable] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Dial:
+    """A parameter on a device."""
+
+    tensor: pt.Tensor
+    setting: Setting
+
+
+class Tapes:
+    """A pipeline's recordings and what they close over. Each cache keeps what was used last."""
+
+    def __init__(self, tapes: int, tensors: int) -> None:
+        self._capacity, self._tensor_capacity = tapes, tensors
+        self._lock = threading.RLock()
+        self._tapes: OrderedDict[Hashable, _Tape] = OrderedDict()
+        self._state: OrderedDict[Hashable, pt.Tensor] = OrderedDict()
+        self._dials: dict[tuple[Stage | None, pt.Engine], dict[tuple[str, Hashable], _Dial]] = {}
+        self._made: dict[DeviceStep, Any] = {}
+        self._batch: Batch | None = None
+        self._has_warned = False
+        self.recordings = 0
+
+    def run(self, batch: Batch, wanted: Iterable[Value]) -> None:
+        """Fill in the wanted ones of its values. The others are never stored."""
+        slots = (batch.slots.get(value, -1) for value in wanted)
+        results = tuple(sorted({slot for slot in slots if slot >= 0}))
+        engine = batch.engine
+        key = (engine, results, *batch.nodes, *[value.kind for value in batch.inputs])
+        with self._lock, engine.activate(), pt.no_grad():
+            operands = [value.operand(engine) for value in batch.inputs]
+            self._turn_dials(batch)
+            self._batch = batch
+            try:
+                if (tape := self._tapes.get(key)) is None:
+                    tape = self._recorded(key, results, operands)
+                self._tapes.move_to_end(key)
+                for name in tape.state:
+                    self._state.move_to_end(name)
+                found = tape.function(*operands)
+            finally:
+                self._batch = None
+                self._trim()
+        for slot, data in zip(results, found, strict=True):
+            batch.made[slot].fill(data)
+
+    def programs(self) -> list[pt.Program]:
+        with self._lock:
+            return [tape.program for tape in self._tapes.values() if tape.program is not None]
+
+    def clear(self) -> None:
+        with self._lock:
+            for cache in (self._tapes, self._state, self._dials, self._made):
+                cache.clear()
+
+    def _recorded(self, key: Hashable, results: Sequence[int], operands: Sequence[Any]) -> _Tape:
+        state: set[Hashable] = set()
+        tape = _Tape(pt.jit(lambda *inputs: self._record(inputs, results, state)), state=state)
+        tape.program = tape.function.program(*operands)
+        self._tapes[key] = tape
+        return tape
+
+    def _record(
+        self, inputs: Sequence[Any], results: Sequence[int], state: set[Hashable]
+    ) -> list[Any]:
+        """`jit` calls this again if a step's own state or flags have changed."""
+        batch = self._batch
+        assert batch is not None
+        made: list[Any] = []
+        for node in batch.nodes:
+            batch.failed, step = node, node.step
+            found: list[Any] = [
+                (made[slot] if slot >= 0 else inputs[~slot]) if isinstance(slot, int) else slot
+                for slot in node.slots
+            ]
+            first, second = len(node.keys), len(node.keys) + len(step.referred)
+            specs = [x if isinstance(x, Spec) else spec_of(x) for x in found[second:]]
+            given = Given(
+                node.keys,
+                found[:first],
+                dict(zip(step.referred, found[first:second], strict=True)),
+                dict(zip(step.measured, specs, strict=True)),
+                batch.snapshots[node.stage],
+            )
+            made += map(_recordable, step.record(given, _Lender(self, batch, node, state)))
+        batch.failed = None
+        self.recordings += 1
+        return [made[slot] for slot in results]
+
+    def _turn_dials(self, batch: Batch) -> None:
+        for stage, snapshot in batch.snapshots.items():
+            for (name, kind), dial in self._dials.get((stage, batch.engine), {}).items():
+                setting = snapshot.settings[name]
+                if setting is not dial.setting and setting.key(baked=False) == kind:
+                    dial.tensor.assign(setting.array)
+                    dial.setting = setting
+
+    def _trim(self) -> None:
+        while len(self._state) > self._tensor_capacity:
+            name, _ = self._state.popitem(last=False)
+            for key in [key for key, tape in self._tapes.items() if name in tape.state]:
+                del self._tapes[key]
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("a history or a shader's output starts again: raise tensor_cache")
+        while len(self._tapes) > self._capacity:
+            self._tapes.popitem(last=False)
+
+
+class _Lender:
+    """A `Recording`. What it makes has to outlast that, and so is made outside it."""
+
+    def __init__(self, tapes: Tapes, batch: Batch, node: Node, state: set[Hashable]) -> None:
+        self._tapes, self._node, self._state = tapes, node, state
+        self._snapshot, self.engine = batch.snapshots[node.stage], batch.engine
+        self.ports: Mapping[str, Output] = node.stage._ports if node.stage else {}
+
+    def parameter(self, name: str) -> Any:
+        setting, stage = self._snapshot.setting(name), self._node.stage
+        assert stage is not None
+        if stage._uses[self._node.step][name]:
+            return setting.value
+        dials = self._tapes._dials.setdefault((stage, self.engine), {})
+        if (key := (name, setting.key(baked=False))) not in dials:
+            dials[key] = _Dial(self._outside(lambda: pt.asarray(setting.array)), setting)
+        return dials[key].tensor.detach()
+
+    def state(self, key: str, spec: Spec) -> pt.Tensor:
+        name = (self._node.stage, self._node.step, self._node.stream, key, spec)
+        if name not in self._tapes._state:
+            self._tapes._state[name] = self._outside(lambda: pt.zeros(spec.shape, dtype=spec.dtype))
+        self._state.add(name)
+        return self._tapes._state[name]
+
+    def once(self, make: Callable[[], T]) -> T:
+        if (step := self._node.step) not in self._tapes._made:
+            self._tapes._made[step] = self._outside(make)
+        return self._tapes._made[step]
+
+    def _outside(self, make: Callable[[], T]) -> T:
+        def on_engine() -> T:
+            with self.engine.activate():
+                return make()
+
+        return contextvars.Context().run(on_engine)
+
+
+def _recordable(result: Any) -> Any:
+    return detached(result) if isinstance(result, pt.Tensor | Frame) else pt.asarray(result)

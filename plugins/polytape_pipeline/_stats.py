@@ -1,0 +1,90 @@
+"""What a pipeline counts and times."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds, over the last 1,024 runs."""
+
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the pipeline was made. `docs/pipelines.md` says what each is."""
+
+    received: int
+    completed: int
+    failed: int
+    dropped: int
+    pending: int
+    dropped_by_stream: Mapping[str | None, int]
+    latency: Latency | None
+    stages: Mapping[str, Latency]
+    stalls: int
+    longest_stall: float
+    recordings: int
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._frames: Counter[str] = Counter()
+        self._dropped: Counter[str | None] = Counter()
+        self._latencies: deque[float] = deque(maxlen=WINDOW)
+        self._stages: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._stalls, self._longest = 0, 0.0
+
+    def count(self, what: str, frames: int = 1) -> None:
+        with self._lock:
+            self._frames[what] += frames
+
+    def drop(self, stream: str | None) -> None:
+        with self._lock:
+            self._dropped[stream] += 1
+
+    def time(self, latency: float, stages: Mapping[str, float]) -> None:
+        with self._lock:
+            self._latencies.append(latency)
+            for stage, seconds in stages.items():
+                self._stages[stage].append(seconds)
+
+    def stall(self, seconds: float) -> None:
+        self._stalls, self._longest = self._stalls + 1, max(self._longest, seconds)
+
+    def read(self, recordings: int) -> Stats:
+        with self._lock:
+            frames = [self._frames[what] for what in ("received", "completed", "failed")]
+            dropped, latencies = Counter(self._dropped), list(self._latencies)
+            stages = {stage: list(seconds) for stage, seconds in self._stages.items()}
+        received, completed, failed = frames
+        return Stats(
+            received,
+            completed,
+            failed,
+            dropped.total(),
+            received - completed - failed - dropped.total(),
+            dict(dropped),
+            _latency(latencies) if latencies else None,
+            {stage: _latency(seconds) for stage, seconds in stages.items()},
+            self._stalls,
+            self._longest,
+            recordings,
+        )
+
+
+def _latency(seconds: Iterable[float]) -> Latency:
+    return Latency(*np.percentile(list(seconds), [50, 90, 99, 100]).tolist())

@@ -1,0 +1,1 @@
+"""The kinds of step that a stage is made of."""

@@ -1,0 +1,82 @@
+"""Makes a whole shader of a function body, and sets the access of a shader's buffers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from polytape_pipeline._errors import ExpressionError
+from polytape_webgpu.reflection import without_comments
+
+_STORAGE = re.compile(r"\bvar\s*<\s*storage\b[^<>]*>(?=\s*(\w+))")
+_MAIN = """
+@compute @workgroup_size({threads})
+fn main(@builtin(global_invocation_id) gid: vec3u, @builtin(num_workgroups) polytape_grid: vec3u) {{
+    let index = gid.x + gid.y * polytape_grid.x * {threads}u;
+    if index >= arrayLength(&input_0) || index >= arrayLength(&output_0) {{ return; }}"""
+
+
+class Whole(NamedTuple):
+    """It `overwrites` if each element that it writes follows from the inputs alone."""
+
+    source: str
+    overwrites: bool = False
+
+
+def is_body(source: str) -> bool:
+    return not re.search(r"@\s*(compute|binding)\b", without_comments(source))
+
+
+def whole(source: str, inputs: int, outputs: int, threads: int) -> Whole:
+    """A body keeps its line numbers, and sees `index`, the buffers, and any `fn` before it."""
+    code = without_comments(source)
+    if re.search(r"@\s*binding\b", code):
+        return Whole(source)
+    names = [*(f"input_{k}" for k in range(inputs)), *(f"output_{k}" for k in range(outputs))]
+    bindings = "".join(
+        f"\n@group(0) @binding({slot}) var<storage, read_write> {name}: array<f32>;"
+        for slot, name in enumerate(names)
+    )
+    if not is_body(source):
+        return Whole(source + bindings)
+    start = _after_functions(code)
+    helpers, body, main = source[:start], source[start:], _MAIN.format(threads=threads)
+    if not code[start:].strip():
+        raise ExpressionError("the shader has no body: add statements, or a @compute entry point")
+    if not re.search(r"\breturn\b\s*[^;\s]", code[start:]):
+        return Whole(f"{helpers}{' '.join(main.splitlines())} {{ {body}\n}} }}{bindings}")
+    values = "".join(f"input{k}: f32, " for k in range(inputs))
+    read = "".join(f"input_{k}[index], " for k in range(inputs))
+    stores = "".join(
+        f"\n    if index < arrayLength(&output_{k}) {{ "
+        f"output_{k}[index] = polytape_element({read}input_0[index], index, {k}u); }}"
+        for k in range(outputs)
+    )
+    head = f"fn polytape_element({values}input_val: f32, index: u32, outputIndex: u32) -> f32"
+    text = f"{helpers}{head} {{ {{ {body}\n}} }}{main}{stores}\n}}{bindings}"
+    return Whole(text, overwrites=not re.search(r"\boutput_\d", code))
+
+
+def with_access(source: str, read_only: Collection[str] = ()) -> str:
+    """All storage is writable, but for these variables."""
+    pieces, end = [], 0
+    for found in _STORAGE.finditer(without_comments(source)):
+        access = "read" if found[1] in read_only else "read_write"
+        pieces += [source[end : found.start()], f"var<storage, {access}>"]
+        end = found.end()
+    return "".join([*pieces, source[end:]])
+
+
+def _after_functions(code: str) -> int:
+    end = 0
+    while re.compile(r"\s*fn\s").match(code, end):
+        depth = 0
+        for brace in re.compile(r"[{}]").finditer(code, end):
+            depth += 1 if brace[0] == "{" else -1
+            if depth <= 0:
+                end = brace.end()
+                break
+        else:
+            break
+    return end

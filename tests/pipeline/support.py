@@ -1,0 +1,95 @@
+"""What the tests of pipelines share."""
+
+import threading
+
+import numpy as np
+
+from polytape_pipeline import MediaStream, Pipeline, StageBuilder, load_network
+
+X = np.float32([1, 2, 3, 4])
+PATIENCE = 60
+
+
+def run(builder, inputs=X, **options):
+    with Pipeline("test", [builder.build()], **options) as pipeline:
+        return pipeline.run_once(inputs)
+
+
+def listed(result):
+    return {name: result.numpy(name).tolist() for name in result}
+
+
+def heard(pipeline, kinds="*"):
+    events = []
+    pipeline.on(kinds, events.append)
+    return events
+
+
+def with_streams(pipeline, *ids, **options):
+    return [pipeline.add_stream(MediaStream(id, **options)) for id in ids]
+
+
+class Gate:
+    """A CPU step that holds frames until it is opened."""
+
+    def __init__(self):
+        self.entered, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, x):
+        self.entered.set()
+        assert self.opened.wait(PATIENCE)
+        return x
+
+    def stage(self, **options):
+        return StageBuilder("gate").cpu(self, **options).build()
+
+    def hold(self, stream, frame=0):
+        stream.push(frame)
+        assert self.entered.wait(PATIENCE)
+
+
+def op(name, *arguments, kind="tensor_op", **more):
+    return {"op_kind": kind, "operation": name, "arguments": {"args": list(arguments)}, **more}
+
+
+def expression(text, **more):
+    return {"op_kind": "expression_cpu", "named_arguments": {"output": text}, **more}
+
+
+def shader(source, **more):
+    keys = {"input_keys": ["input"], "output_keys": ["output"]}
+    return {"op_kind": "shader", "wgsl": source, **keys, **more}
+
+
+def stage(id, *operations, **more):
+    return {"stage_id": id, "stage_kind": "DynamicStage", "operations": list(operations), **more}
+
+
+def port(name, type="flexible_input", **more):
+    return {"name": name, "port_type": type, **more}
+
+
+def output(name, **shape):
+    return port(name, "dynamic_output", **({"shape_expr": shape} if shape else {}))
+
+
+def pipeline(*stages, id="p", connections=(), **more):
+    return {"id": id, "stages": list(stages), "connections": list(connections), **more}
+
+
+def connection(source, target, **more):
+    return {"from_stage": source, "to_stage": target, **more}
+
+
+def link(source, target, output="output", input="input", **more):
+    ends = {"from_pipeline": source, "from_output": output, "to_pipeline": target}
+    return {**ends, "to_input": input, **more}
+
+
+def network(*pipelines, **more):
+    return {"schema_version": 1, "pipelines": list(pipelines), **more}
+
+
+def run_json(*stages, inputs=X, **more):
+    with load_network(network(pipeline(*stages, **more))) as loaded:
+        return loaded.pipelines["p"].run_once(inputs)

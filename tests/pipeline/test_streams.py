@@ -1,0 +1,333 @@
+import asyncio
+import itertools
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape_media import Audio, Frame
+from polytape_pipeline import (
+    IterableStream,
+    MediaStream,
+    Pipeline,
+    PipelineError,
+    PortError,
+    Queue,
+    StageBuilder,
+)
+from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, with_streams
+from tests.support import close
+
+
+def scale(id, factor):
+    return StageBuilder(id).op("multiplyScalar", factor).build()
+
+
+def numbers(results):
+    return [result.numpy().item() for result in results]
+
+
+@pytest.mark.parametrize(
+    ("queue", "expected", "reason"),
+    [
+        (Queue("latest_only"), [0, 14, 4], "replaced"),
+        (Queue("latest_n", max_items_per_stream=2), [0, 13, 3, 14, 4], "replaced"),
+        (Queue("drop_on_overrun", max_total_items=3), [0, 11, 1, 12], "overrun"),
+        (Queue("process_all"), [0, 11, 1, 12, 2, 13, 3, 14, 4], None),
+        (Queue("batched"), [0, 11, 1, 12, 2, 13, 3, 14, 4], None),
+    ],
+)
+def test_each_strategy_drops_what_it_says(reference, queue, expected, reason):
+    with Pipeline("p", [(gate := Gate()).stage()], queue=queue) as pipeline:
+        (a, b), drops = with_streams(pipeline, "a", "b"), heard(pipeline, "frame_dropped")
+        results = pipeline.results()
+        pipeline.start()
+        gate.hold(a)
+        taken = [stream.push(k + 10 * (stream is b)) for k in range(1, 5) for stream in (b, a)]
+        gate.opened.set()
+    assert numbers(results) == expected
+    assert taken.count(False) == (5 if reason == "overrun" else 0)
+    stats, lost = pipeline.stats(), 9 - len(expected)
+    assert (stats.received, stats.completed, stats.dropped, stats.pending) == (9, 9 - lost, lost, 0)
+    assert [x.details["reason"] for x in drops] == [reason] * lost
+    assert sum(stats.dropped_by_stream.values()) == lost
+
+
+@pytest.mark.parametrize("strategy", ["process_all", "latest_only"])
+def test_a_producer_waits_for_room_unless_it_is_live_and_may_drop(reference, strategy):
+    queue = Queue(strategy, max_total_items=1)
+    with Pipeline("p", [(gate := Gate()).stage()], queue=queue) as pipeline:
+        (stream,), results = (
+            with_streams(pipeline, "a", live=strategy == "process_all"),
+            pipeline.results(),
+        )
+        pipeline.start()
+        gate.hold(stream)
+        stream.push(1)
+        (producer := threading.Thread(target=stream.push, args=[2])).start()
+        producer.join(0.1)
+        assert producer.is_alive()
+        gate.opened.set()
+        producer.join()
+    assert numbers(results) == [0, 1, 2]
+
+
+def test_a_batch_waits_until_it_is_full_or_old(reference):
+    with Pipeline("p", queue=Queue("batched", batch_size=3, max_age=PATIENCE)) as pipeline:
+        (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+        pipeline.start()
+        stream.push(0), stream.push(1), time.sleep(0.05)
+        assert pipeline.stats().completed == 0
+        stream.push(2), stream.push(3)
+        assert numbers(itertools.islice(results, 3)) == [0, 1, 2]
+        stream.end()
+        assert numbers(results) == [3]
+    with Pipeline("p", queue=Queue("batched", batch_size=3, max_age=0.01)) as pipeline:
+        (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+        pipeline.start()
+        stream.push(7)
+        assert next(results).numpy() == 7
+
+
+@pytest.mark.parametrize("kind", [np.asarray, pt.asarray, Frame.from_array])
+def test_a_batch_can_be_stacked_into_one_run(engine, kind):
+    queue = Queue("batched", batch_size=2, max_age=PATIENCE, stack=True)
+    frames = [kind(np.full((2 + (k == 3), 2, 3), k, np.uint8)) for k in range(5)]
+    with Pipeline("p", [scale("double", 2)], queue=queue) as pipeline:
+        pipeline.add_stream(IterableStream("a", frames))
+        found = [
+            (x.index, len(x.times), x.numpy()[:, 0, 0, 0].tolist()) for x in pipeline.results()
+        ]
+    assert found == [(0, 2, [0, 2]), (2, 1, [4]), (3, 1, [6]), (4, 1, [8])]
+
+
+def test_100_000_frames_from_four_threads_arrive_in_order_in_flat_memory(reference):
+    count, seen, sizes = 25_000, dict.fromkeys("abcd", 0), []
+    with Pipeline("p", [StageBuilder("s").op("addScalar", 0.5).build()]) as pipeline:
+        for id in seen:
+            pipeline.add_stream(IterableStream(id, (np.float32([k]) for k in range(count))))
+        for number, result in enumerate(pipeline.results(), 1):
+            assert result.index == result.numpy()[0] - 0.5 == seen[result.stream]
+            seen[result.stream] += 1
+            if number in (10_000, 99_000):
+                sizes.append((sys.getallocatedblocks(), reference.memory().peak_bytes))
+    assert set(seen.values()) == {count} and pipeline.stats().dropped == 0
+    assert sizes[1][0] - sizes[0][0] < 5000 and sizes[1][1] < 1 << 14
+
+
+def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine):
+    buffer = np.empty((256, 300), np.uint8)
+
+    def frames():
+        for k in range(60):
+            buffer[:] = k
+            yield buffer
+
+    stages = [StageBuilder("same").build(), StageBuilder("sum").apply(pt.sum).build()]
+    with Pipeline("p", stages) as pipeline:
+        pipeline.add_stream(IterableStream("a", frames()))
+        first = []
+        pipeline.on("run_complete", lambda event: first.append(first or pipeline.latest("same")))
+        assert numbers(pipeline.results()) == [k * buffer.size for k in range(60)]
+    assert not first[0].numpy().any() and len(pipeline._session._staging._spare) < 20
+
+
+def test_results_can_be_awaited(reference):
+    async def main():
+        with Pipeline("p", [scale("double", 2)]) as pipeline:
+            (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(results), 0.01)
+            producer = asyncio.to_thread(
+                lambda: ([stream.push(k) for k in range(50)], stream.end())
+            )
+            task = asyncio.create_task(producer)
+            found = [result async for result in results]
+            await task
+            return numbers(found)
+
+    assert asyncio.run(main()) == list(range(0, 100, 2))
+
+
+def test_no_result_is_missed_in_silence(reference):
+    with Pipeline("p") as pipeline:
+        pipeline.add_stream(IterableStream("a", range(3)))
+        with_streams(pipeline, "open")
+        pipeline.start()
+        with pytest.raises(PipelineError, match="before start"):
+            pipeline.results()
+        pipeline.stop()
+        with pytest.raises(PipelineError, match="has stopped"):
+            next(pipeline.results())
+        pipeline.remove_stream("open")
+        both = pipeline.results(limit=None), pipeline.results()
+        assert pipeline.start().wait(PATIENCE) and not pipeline.running
+        assert [numbers(results) for results in both] == [[0, 1, 2]] * 2
+
+
+def test_a_reader_that_leaves_lets_the_pipeline_go_on(reference):
+    with Pipeline("p") as pipeline:
+        pipeline.add_stream(IterableStream("a", range(100)))
+        for _ in pipeline.results():
+            break
+        assert pipeline.wait(PATIENCE) and pipeline.stats().completed == 100
+
+
+@pytest.mark.parametrize(
+    ("type", "given", "expected"),
+    [
+        ("audio", np.int16([-32768, 16384]), np.float32([-1, 0.5])),
+        ("audio", np.uint16([0, 49152]), np.float32([-1, 0.5])),
+        ("audio", np.int8([-128, 64]), np.float32([-1, 0.5])),
+        ("audio", np.uint8([0, 192]), np.float32([-1, 0.5])),
+        ("audio", np.array([-7, 9], ">i4"), np.float32([-7, 9])),
+        ("video", np.uint8([0, 192]), np.uint8([0, 192])),
+        ("screen", [0.5], np.float32([0.5])),
+    ],
+)
+def test_only_audio_streams_turn_integers_into_samples(reference, type, given, expected):
+    with Pipeline("p") as pipeline:
+        pipeline.add_stream(IterableStream("a", [given], type))
+        np.testing.assert_array_equal(next(pipeline.results()).numpy(), expected, strict=True)
+
+
+def test_frames_keep_their_times(reference):
+    image = Frame.from_array(np.zeros((2, 2), np.uint8), time=0.01)
+    with Pipeline("p") as pipeline:
+        pipeline.add_stream(IterableStream("a", [image, Audio(X, 8000, 0.02), X], realtime=True))
+        times = [result.time for result in pipeline.results()]
+    assert times[:2] == [0.01, 0.02] and times[2] >= 0.01
+
+
+def test_selective_stages_and_the_latest_output_of_each(reference):
+    with Pipeline("p", keep=["only", "all"]) as pipeline:
+        pipeline.add_stage(scale("only", 2), include="a", exclude="a")
+        pipeline.add_stage(scale("but", 3), exclude=["a", "b"])
+        pipeline.add_stage(scale("all", 5))
+        streams, results = with_streams(pipeline, "a", "b", "c"), pipeline.results()
+        pipeline.start()
+        for stream in streams:
+            stream.push(1)
+    assert numbers(results) == [10, 5, 15]
+    assert numbers(
+        [pipeline.latest("only"), pipeline.latest("all", "b"), pipeline.latest("all")]
+    ) == [2, 5, 15]
+    assert pipeline.latest("only", "b") is None
+    with pytest.raises(pt.ArgumentError, match="not among those to keep"):
+        pipeline.latest("but")
+
+
+def test_connections_order_the_stages_and_skip_those_behind_an_empty_one(reference):
+    with Pipeline("p") as pipeline:
+        pipeline.add_stage(
+            StageBuilder("sum").apply(lambda *x: sum(x), inputs=["a", "b", "input"]).build()
+        )
+        pipeline.add_stage(scale("left", 10), exclude="skipped")
+        pipeline.add_stage(
+            StageBuilder("right").cpu(lambda x: (-x, x * 100), outputs=["no", "yes"]).build()
+        )
+        pipeline.connect("left", "sum", input="a")
+        with pytest.raises(PortError, match="name one"):
+            pipeline.connect("right", "sum", input="b")
+        pipeline.connect("right", "sum", output="yes", input="b")
+        with pytest.raises(PortError, match="loop"):
+            pipeline.connect("sum", "left")
+        close(pipeline.run_once(X)["output"], 111 * X)
+        for id in ("skipped", "whole"):
+            pipeline.add_stream(IterableStream(id, [2.0]))
+        assert [(x.stream, *numbers([x])) for x in pipeline.results()] == [("whole", 222)]
+        pipeline.add_stage(StageBuilder("mix").merge().build(), merged=True)
+        with pytest.raises(PortError, match="both connections and a merged stage"):
+            pipeline.run_once(X)
+
+
+def test_links_store_or_run(engine):
+    add = StageBuilder("add").apply(pt.add, inputs=["input", "bias"]).build()
+    with Pipeline("b", [add]) as b, Pipeline("a", [scale("double", 2)]) as a:
+        a.link(b, input="bias")
+        a.run_once(X)
+        assert listed(b.run_once(X)) == {"output": [3, 6, 9, 12]}
+        assert listed(b.run_once({"input": X, "bias": -X})) == {"output": [0] * 4}
+        a.link(b, autorun=True)
+        with pytest.raises(PortError, match="run each other"):
+            b.link(a, autorun=True)
+        results = b.results(limit=None)
+        b.start()
+        a.add_stream(IterableStream("s", [Audio(np.float32([k]), 1, k) for k in range(30)]))
+        assert a.start().wait(PATIENCE)
+        b.stop()
+        assert [(x.time, x.numpy()[0]) for x in results] == [(k, 4 * k) for k in range(30)]
+        with pytest.raises(PortError, match="is missing"):
+            b.run_once()
+
+
+def test_hooks_and_events_come_in_order(reference):
+    told = []
+
+    class Camera(MediaStream):
+        def start_capture(self):
+            told.append("start_capture")
+
+        def stop_capture(self):
+            told.append("stop_capture")
+
+    builder = StageBuilder("s").asset("a", "text").op("abs").cpu(np.copy)
+    builder.on_start(lambda p: told.append(p.assets.text("a"))).on_stop(
+        lambda p: told.append("on_stop")
+    )
+    pipeline = Pipeline("p", [builder.build()], benchmark=True, stall_threshold=PATIENCE)
+    pipeline.on("*", lambda event: told.append(event.kind))
+    events, camera = heard(pipeline), pipeline.add_stream(Camera("camera", name="Front"))
+    with pytest.raises(PipelineError, match="has not started"):
+        camera.push(X)
+    assert pipeline.start().start().running and camera.active
+    camera.push(X), camera.end()
+    assert pipeline.wait(PATIENCE) and not camera.active
+    pipeline.close(), pipeline.close()
+    assert told == [
+        *(
+            "text",
+            "pipeline_start",
+            "stream_start",
+            "start_capture",
+            "tensor_update",
+            "stage_start",
+        ),
+        *("operation_start", "operation_start", "operation_complete", "operation_complete"),
+        *("stage_complete", "run_complete", "benchmark"),
+        *("stop_capture", "stream_stop", "on_stop", "pipeline_stop"),
+    ]
+    assert all(x.pipeline == "p" and abs(x.time - time.time()) < PATIENCE for x in events)
+    complete = next(x for x in events if x.kind == "run_complete")
+    assert list(complete.details["stages"]) == ["s"] and complete.details["result"].index == 0
+    with pytest.raises(PipelineError, match="is closed"):
+        pipeline.run_once(X)
+
+
+def test_streams_come_and_go_and_are_shared(reference):
+    with Pipeline("a") as a, Pipeline("b", [scale("double", 2)]) as b:
+        shared = b.add_stream(a.add_stream(MediaStream("shared")))
+        both = a.results(), b.results()
+        a.start(), b.start()
+        late = a.add_stream(MediaStream("late"))
+        shared.push(1), late.push(2)
+        a.remove_stream("shared"), late.end()
+        assert a.wait(PATIENCE) and shared.push(3)
+        with pytest.raises(PipelineError, match="stop it to change"):
+            b.remove_stage("double")
+    assert [numbers(x) for x in both] == [[1, 2], [2, 6]] and not shared.push(4)
+
+
+def test_latency_and_stalls_are_counted(reference):
+    slow = StageBuilder("slow").cpu(lambda x: time.sleep(0.02), outputs=()).build()
+    with Pipeline("p", [scale("double", 2), slow], stall_threshold=0.01) as pipeline:
+        pipeline.add_stream(IterableStream("a", range(3)))
+        stalls = heard(pipeline, "stall")
+        assert numbers(pipeline.results()) == [0, 2, 4]
+    stats = pipeline.stats()
+    assert stats.stalls == len(stalls) == 3 and stats.longest_stall >= 0.02
+    assert list(stats.stages) == ["double", "slow"]
+    assert stats.latency.max >= stats.stages["slow"].p99 >= stats.stages["slow"].p50 >= 0.02
