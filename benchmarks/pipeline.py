@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import itertools
 import statistics
@@ -37,9 +38,11 @@ def stages() -> list[Stage]:
     ]
 
 
-def streamed(pipeline: Pipeline, frames: Sequence[Any], seconds: float) -> tuple[float, Any]:
+def streamed(
+    pipeline: Pipeline, frames: Sequence[Any], seconds: float, *, copy: bool = True
+) -> tuple[float, Any]:
     """The median rate of some batches after one to warm up, and the first frame's result."""
-    pipeline.add_stream(IterableStream("source", itertools.cycle(frames)))
+    pipeline.add_stream(IterableStream("source", itertools.cycle(frames), copy=copy))
     with pipeline, pipeline.results() as results:
         first = next(results).numpy()
         return rate(lambda: next(results), pipeline.engine.synchronize, seconds), first
@@ -57,30 +60,47 @@ def rate(step: Callable[[], object], wait: Callable[[], object], seconds: float)
     return statistics.median(rates[1:])
 
 
-def with_torch(arrays: Sequence[np.ndarray], seconds: float, *, compiled: bool) -> float:
-    """The same work in a loop, through two pinned buffers so that the copy overlaps the GPU."""
+def with_polytape(
+    device: str, arrays: Sequence[np.ndarray], seconds: float, *, pinned: bool, keep: Any
+) -> float:
+    expected = Pipeline(stages=stages(), device="reference").run_once(nv12(arrays[0])).numpy()
+    with pt.Engine(device, strict=True) as engine:
+        if pinned:
+            arrays = [np.positive(x, out=engine.pinned(x.shape, x.dtype)) for x in arrays]
+        pipeline = Pipeline(stages=stages(), keep=keep)
+        found, first = streamed(pipeline, [nv12(x) for x in arrays], seconds, copy=not pinned)
+    np.testing.assert_allclose(first, expected, rtol=0, atol=1e-4)
+    return found
+
+
+def nv12(array: np.ndarray) -> Frame:
+    return Frame.from_array(array, "nv12", matrix="bt709", range="limited")
+
+
+def with_torch(
+    arrays: Sequence[np.ndarray], seconds: float, *, pinned: bool, compiled: bool
+) -> float:
+    """The same work in a loop. Ordinary frames go through two pinned buffers, on all cores."""
     import torch
 
     from benchmarks.with_torch import resized
 
     mean, deviation = (torch.tensor(x, device="cuda").reshape(3, 1, 1) for x in (MEAN, DEVIATION))
 
-    def work(nv12: Any) -> Any:
-        return ((resized(nv12, SIZE[::-1]) * GAIN).clamp(0, 255) - mean) / deviation
+    def work(frame: Any) -> Any:
+        return ((resized(frame, SIZE[::-1]) * GAIN).clamp(0, 255) - mean) / deviation
 
     run = torch.compile(work, fullgraph=True) if compiled else work
-    sources = itertools.cycle(arrays)
-    buffers = itertools.cycle(
-        [(torch.from_numpy(arrays[0]).pin_memory(), torch.cuda.Event()) for _ in range(2)]
-    )
+    tensors = [torch.from_numpy(x) for x in arrays]
+    sources = itertools.cycle([x.pin_memory() for x in tensors] if pinned else tensors)
+    buffers = itertools.cycle([(tensors[0].pin_memory(), torch.cuda.Event()) for _ in range(2)])
 
     def step() -> None:
-        pinned, uploaded = next(buffers)
+        (buffer, uploaded), source = next(buffers), next(sources)
         uploaded.synchronize()
-        np.copyto(pinned.numpy(), next(sources))
-        nv12 = pinned.to("cuda", non_blocking=True)
+        frame = (source if pinned else buffer.copy_(source)).to("cuda", non_blocking=True)
         uploaded.record()
-        run(nv12)
+        run(frame)
 
     step()
     return rate(step, torch.cuda.synchronize, seconds)
@@ -103,25 +123,17 @@ def main(
 ) -> None:
     rng, shape = np.random.default_rng(0), (height * 3 // 2, height * 16 // 9)
     arrays = [rng.integers(256, size=shape, dtype=np.uint8) for _ in range(DISTINCT)]
-    frames = [Frame.from_array(x, "nv12", matrix="bt709", range="limited") for x in arrays]
-    expected = Pipeline(stages=stages(), device="reference").run_once(frames[0]).numpy()
-    print("| Four stages | Frames a second | Kernels | Latency, p50 and p99 |\n|---|---|---|---|")
-    for device, keep in itertools.product(devices or [pt.current_engine().device.id], (None, ())):
-        with pt.Engine(device, strict=True) as engine:
-            pipeline = Pipeline(stages=stages(), keep=keep)
-            pipeline.run_once(frames[0])
-            kernels = sum(len(program.kernels) for program in pipeline.programs())
-            found, first = streamed(pipeline, frames, seconds)
-        np.testing.assert_allclose(first, expected, rtol=0, atol=1e-4)
-        latency = pipeline.stats().latency
-        assert latency is not None
-        name = f"{engine.device.backend}{'' if keep is None else ', keep=()'}"
-        times = f"{latency.p50 * 1e3:.2f} and {latency.p99 * 1e3:.2f} ms"
-        print(f"| {name} | {found:.0f} | {kernels} | {times} |", flush=True)
+    rows: dict[str, Callable[..., float]] = {}
+    for device in devices or [pt.current_engine().device.id]:
+        rows[device] = functools.partial(with_polytape, device, keep=None)
+        rows[f"{device}, keep=()"] = functools.partial(with_polytape, device, keep=())
     if "cuda" in (devices or ()) and importlib.util.find_spec("torch"):
-        for name in ("eager", "compiled"):
-            found = with_torch(arrays, seconds, compiled=name == "compiled")
-            print(f"| PyTorch {name} | {found:.0f} | | |", flush=True)
+        rows["PyTorch eager"] = functools.partial(with_torch, compiled=False)
+        rows["PyTorch compiled"] = functools.partial(with_torch, compiled=True)
+    print("| Frames a second | From ordinary memory | From pinned memory |\n|---|---|---|")
+    for name, measure in rows.items():
+        ordinary, pinned = (measure(arrays, seconds, pinned=x) for x in (False, True))
+        print(f"| {name} | {ordinary:.0f} | {pinned:.0f} |", flush=True)
     print("\n| A trivial stage on the reference | Microseconds a frame |\n|---|---|")
     print(f"| A tensor op | {stage_cost(lambda x: x.op('addScalar', 1.0), seconds) * 1e6:.1f} |")
     print(f"| A CPU step | {stage_cost(lambda x: x.cpu(np.negative), seconds) * 1e6:.1f} |")

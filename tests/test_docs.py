@@ -7,6 +7,7 @@ import polytape_commands
 import polytape_media
 import polytape_models
 import polytape_onnx
+import polytape_pipeline
 import polytape_webgpu
 from polytape import nn, optim
 from tests.support import ROOT, code_of, python
@@ -14,13 +15,13 @@ from tests.support import ROOT, code_of, python
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [pt, pt.fft, pt.random, nn, nn.functional, nn.init, nn.utils, optim, optim.lr_scheduler]
 MODULES += [polytape_commands, polytape_models, polytape_onnx, polytape_onnx.backend]
-MODULES += [polytape_media, polytape_webgpu]
+MODULES += [polytape_media, polytape_pipeline, polytape_webgpu]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 @pytest.mark.parametrize("device", ["reference", "webgpu"])
 def test_the_examples_run(page, device, engines, tmp_path):
-    engines("webgpu" if page.name == "shaders.md" else device)
+    engines("webgpu" if page.name in ("shaders.md", "stages.md") else device)
     done = python("-c", code_of(page), cwd=tmp_path, env={"POLYTAPE_DEVICE": device})
     assert done.returncode == 0 and not done.stderr, done.stderr
 

@@ -31,16 +31,23 @@ class MediaStream:
     """Frames are given to `push`, from any thread. A subclass opens and closes its source in
     `start_capture` and `stop_capture`.
 
-    A stream that is not `live` waits for room under every queue strategy.
+    A stream that is not `live` waits for room under every queue strategy. Without `copy`, host
+    data is used where it is, and must stay as it is until its result has come.
     """
 
     _pulls = False  # Whether frames come as soon as it starts.
 
     def __init__(
-        self, id: str, type: str = "video", *, name: str | None = None, live: bool = True
+        self,
+        id: str,
+        type: str = "video",
+        *,
+        name: str | None = None,
+        live: bool = True,
+        copy: bool = True,
     ) -> None:
         self.id, self.type = name_of(id, "a stream's id"), one_of(type, TYPES, "a stream's type")
-        self.name, self.live = id if name is None else name, live
+        self.name, self.live, self.copies = id if name is None else name, live, copy
         self._sinks: tuple[Sink, ...] = ()
         self._changing = threading.Lock()
         self._has_started = self._has_ended = self._captures = False
@@ -59,8 +66,8 @@ class MediaStream:
     def push(self, data: Any, time: Time | None = None) -> bool:
         """Give an array, a tensor, a `Frame`, an `Audio`, or a dict of these by input name.
 
-        Host data is copied, so its memory can be filled again. `time` is in seconds, and by default
-        the data's own or that since the start. It is False if the frame was dropped, or if no
+        `time` is in seconds, and by default the data's own or that since the start.
+        It is False if the frame was dropped, or if no
         pipeline runs any more.
         """
         if not self._has_started:
@@ -148,8 +155,9 @@ class IterableStream(MediaStream):
         *,
         name: str | None = None,
         realtime: bool = False,
+        copy: bool = True,
     ) -> None:
-        super().__init__(id, type, name=name, live=realtime)
+        super().__init__(id, type, name=name, live=realtime, copy=copy)
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise pt.DTypeError(
                 f"the items are frames to iterate over, not {items!r:.60}: for a file, give a "

@@ -118,8 +118,10 @@ def test_100_000_frames_from_four_threads_arrive_in_order_in_flat_memory(referen
     assert sizes[1][0] - sizes[0][0] < 5000 and sizes[1][1] < 1 << 14
 
 
-def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine):
-    buffer = np.empty((256, 300), np.uint8)
+def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine, monkeypatch):
+    monkeypatch.setattr("polytape_pipeline._run.staging._THREADS", 3)
+    monkeypatch.setattr("polytape_pipeline._run.staging._PART", 1000)
+    buffer = np.empty((256, 600), np.uint8)[:, ::2]
 
     def frames():
         for k in range(60):
@@ -133,6 +135,17 @@ def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine):
         pipeline.on("run_complete", lambda event: first.append(first or pipeline.latest("same")))
         assert numbers(pipeline.results()) == [k * buffer.size for k in range(60)]
     assert not first[0].numpy().any() and len(pipeline._session._staging._spare) < 20
+
+
+def test_a_stream_can_lend_its_memory(engine):
+    (frame := engine.pinned(100_000, pt.uint8)).fill(1)
+    with Pipeline(
+        "p", [StageBuilder("same").build(), StageBuilder("s").apply(pt.sum).build()]
+    ) as p:
+        p.add_stream(IterableStream("a", [frame], copy=False))
+        assert numbers(p.results()) == [100_000] and np.shares_memory(
+            p.latest("same").numpy(), frame
+        )
 
 
 def test_results_can_be_awaited(reference):

@@ -101,7 +101,7 @@ class Session:
 
     def put(self, stream: MediaStream, data: Mapping[str, Data], at: Time | None) -> bool:
         now = time.perf_counter()
-        values = {name: self._staging.value(x) for name, x in data.items()}
+        values = {name: self._staging.value(x, copy=stream.copies) for name, x in data.items()}
         item = Item(stream.id, values, now - self._began if at is None else at, now)
         if "tensor_update" in self._events.heard:
             shapes = {name: value.spec.shape for name, value in values.items()}
@@ -281,6 +281,7 @@ class Session:
         self._close(discard=True)
         if self._scheduler.is_abandoned:
             self._runtime.executors.close(kill=True)
+        self._staging.close()
         self._cleanup.close()
         self._events.emit("pipeline_stop", pending=self._pending, dropped=self._scheduler.dropped)
 
