@@ -11,6 +11,7 @@ from typing import Any
 
 import polytape as pt
 from polytape_pipeline._errors import names_of, one_of
+from polytape_pipeline._threads import inside
 
 log = logging.getLogger("polytape")
 
@@ -22,15 +23,6 @@ KINDS = (
 )
 ASSET_KINDS = ("loaded", "failed", "released", "evicted")
 _ERRORS = ("pipeline_error", "stage_error", "stream_error", "failed")
-
-
-class _Inside(threading.local):
-    """How deep this thread is in code that a pipeline may be waiting for."""
-
-    depth = 0
-
-
-inside = _Inside()
 
 
 @dataclass(frozen=True)
@@ -97,17 +89,15 @@ class Events:
                 self._tell(listener, event)
 
     def _tell(self, listener: Listener, event: Event) -> None:
-        inside.depth += 1
         try:
-            listener(event)
+            with inside:
+                listener(event)
         except (Exception, SystemExit) as error:
             error.add_note(f"In a listener for {event.kind}.")
             if self._pipeline is None or event.kind == "pipeline_error":
                 log.exception("a listener for %s has failed", event.kind)
             else:
                 self.emit("pipeline_error", error=error, listener=listener)
-        finally:
-            inside.depth -= 1
 
     def _change(self, token: tuple[bool, object], entry: tuple[set[str], Listener] | None) -> None:
         with self._lock:

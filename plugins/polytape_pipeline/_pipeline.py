@@ -160,7 +160,7 @@ class Pipeline:
         del self._routes[id]
         self._unwatch.pop(id)()
         self._connections = [x for x in self._connections if id not in (x.source, x.target)]
-        self._runtime.latest = {k: x for k, x in self._runtime.latest.items() if k[0] != id}
+        self._runtime.forget(lambda stage, stream: stage == id)
         return stage
 
     def connect(
@@ -215,6 +215,7 @@ class Pipeline:
         if self._session is not None and self.running:
             self._session.add(stream)
         self._streams[stream.id] = stream
+        self._runtime.forget(lambda stage, id: id is not None and id not in self._streams)
         return stream
 
     def remove_stream(self, id: str) -> MediaStream:

@@ -12,6 +12,7 @@ import numpy as np
 
 import polytape as pt
 from polytape_pipeline._errors import PipelineError, is_number, name_of, one_of
+from polytape_pipeline._threads import thread
 from polytape_pipeline._values import Data, admitted
 
 TYPES = ("audio", "video", "screen")
@@ -169,9 +170,7 @@ class IterableStream(MediaStream):
 
     def start_capture(self) -> None:
         self._stopping = threading.Event()
-        self._thread = threading.Thread(
-            target=self._pump, args=[self._stopping], name=f"polytape-stream-{self.id}", daemon=True
-        )
+        self._thread = thread(f"stream-{self.id}", self._pump, self._stopping)
         self._thread.start()
 
     def stop_capture(self) -> None:

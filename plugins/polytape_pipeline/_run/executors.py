@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from polytape_pipeline._events import inside
 from polytape_pipeline._run.worker import Worker
 from polytape_pipeline._steps.step import Given, HostStep
+from polytape_pipeline._threads import inside, thread
 
 
 class _Pool:
@@ -22,14 +22,9 @@ class _Pool:
             Worker(step.function) for _ in range(step.workers * (step.executor == "process"))
         ]
         functions: Sequence[Callable[..., Any]] = self.workers or [step.function] * step.workers
-        self.threads = [
-            threading.Thread(
-                target=self._serve, args=[step, function], name="polytape-step", daemon=True
-            )
-            for function in functions
-        ]
-        for thread in self.threads:
-            thread.start()
+        self.threads = [thread("step", self._serve, step, function) for function in functions]
+        for made in self.threads:
+            made.start()
 
     def _serve(self, step: HostStep, function: Callable[..., Any]) -> None:
         inside.depth += 1
@@ -77,9 +72,9 @@ class Executors:
 
     def join(self, timeout: float | None) -> bool:
         """Whether all that were told to end have."""
-        for thread in list(self._ending):
-            if thread is not threading.current_thread():
-                thread.join(timeout)
+        for ending in list(self._ending):
+            if ending is not threading.current_thread():
+                ending.join(timeout)
         with self._lock:
             self._ending = [
                 x for x in self._ending if x.is_alive() and x is not threading.current_thread()

@@ -40,4 +40,7 @@ class Latest:
             self._leader = stream
         if self._leader != stream:
             return None
-        return {name: x.value for name, x in self._seen.items() if not x.is_silent(now, *_OTHER)}
+        old_ones = {name for name, x in self._seen.items() if x.is_silent(now, *_OTHER)}
+        for name in filter(self._is_over, old_ones):
+            del self._seen[name]
+        return {name: x.value for name, x in self._seen.items() if name not in old_ones}

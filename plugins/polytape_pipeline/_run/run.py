@@ -97,12 +97,9 @@ class Run:
                 frames[name] = main_value(outputs) or value
             result = yield from self.merged(frames)
         else:
-            result = (
-                (yield from self.each(inputs, None))
-                if self._plan.each or not self._plan.merged
-                else inputs
-            )
-            result = (yield from self.merged(result)) if self._plan.merged else result
+            result = yield from self.each(inputs, None)
+            if self._plan.merged:
+                result = yield from self.merged(result if self._plan.each else inputs)
         self.finish(result)
         return result
 

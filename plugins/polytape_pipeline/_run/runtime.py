@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -102,6 +102,12 @@ class Runtime:
                 for kind in ("run_complete", "benchmark")[: 1 + self.benchmark]:
                     details = {"result": result, "seconds": seconds, "stages": timings}
                     self.events.emit(kind, stream=result.stream, **details)  # type: ignore[arg-type]
+
+    def forget(self, is_gone: Callable[[str, str | None], bool]) -> None:
+        """The latest outputs of these stages and streams."""
+        for key in list(self.latest):
+            if is_gone(*key):
+                self.latest.pop(key, None)
 
     def release(self, timeout: float | None) -> bool:
         """Whether its threads have ended."""

@@ -5,13 +5,12 @@ from __future__ import annotations
 import atexit
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from polytape_pipeline._asset import Asset
 from polytape_pipeline._errors import PipelineError
-from polytape_pipeline._events import inside
 from polytape_pipeline._queue import Inbox, Item, Queue
 from polytape_pipeline._results import Outbox
 from polytape_pipeline._run.runtime import Plan, Runtime
@@ -19,6 +18,7 @@ from polytape_pipeline._run.scheduler import Scheduler, beside
 from polytape_pipeline._run.staging import Staging
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._streams import MediaStream, Time
+from polytape_pipeline._threads import inside, thread
 from polytape_pipeline._values import Data, Values
 
 _GRACE = 2  # Seconds for a thread to end once its work is abandoned.
@@ -38,9 +38,7 @@ class Session:
             runtime, plan, self._inbox, self._outboxes, stacks=queue.stack, stall=stall
         )
         self._staging, self._first = Staging(runtime.engine), list(outboxes)
-        self._thread = threading.Thread(
-            target=self._main, name=f"polytape-{runtime.id}", daemon=True
-        )
+        self._thread = thread(runtime.id, self._main)
         self._streams: dict[str, MediaStream] = {}
         self._hooks = threading.RLock()  # Held while a stream starts or stops.
         self._lock, self._closing = threading.Lock(), threading.RLock()
@@ -173,7 +171,7 @@ class Session:
             self._scheduler.streams |= dict.fromkeys(stream.id for stream in streams)
 
     def _start(self, stream: MediaStream) -> None:
-        with self._hooks, _inside():
+        with self._hooks, inside:
             if self._is_stopping:
                 return
             self._streams[stream.id] = stream
@@ -189,7 +187,7 @@ class Session:
     def _stop(self, stream: MediaStream) -> None:
         stream._detach(self)
         try:
-            with _inside():
+            with inside:
                 stream._stop_if_unused()
         except Exception as error:
             self._events.emit("stream_error", stream=stream.id, error=error)
@@ -284,15 +282,6 @@ class Session:
         self._staging.close()
         self._cleanup.close()
         self._events.emit("pipeline_stop", pending=self._pending, dropped=self._scheduler.dropped)
-
-
-@contextmanager
-def _inside() -> Iterator[None]:
-    inside.depth += 1
-    try:
-        yield
-    finally:
-        inside.depth -= 1
 
 
 @atexit.register
