@@ -70,6 +70,13 @@ class Asset:
     def _persists(self) -> bool:
         return self.strategy == "preload" if self.cache is None else self.cache
 
+    def _is_like(self, other: Asset) -> bool:
+        sources = (
+            (x.path, x.url, x.data if isinstance(x.data, str | bytes) else id(x.data))
+            for x in (self, other)
+        )
+        return next(sources) == next(sources)
+
     def _fetch(self) -> Contents:
         return self._fetch_within(None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
 import threading
 from collections import OrderedDict
@@ -157,12 +158,17 @@ class AssetManager:
     def tensor(
         self, name: str, dtype: Any = None, shape: Any = None, *, device: pt.Engine | None = None
     ) -> pt.Tensor:
-        """It is uploaded once. Bytes are little-endian numbers of `dtype`, or else of float32."""
+        """It is uploaded once. Bytes are an .npy file, or else numbers of `dtype` or float32."""
         entry, dtype = self._entry(name), None if dtype is None else dtype_of(dtype)
         engine = device or pt.current_engine()
         if (found := entry.tensors.get((engine, dtype))) is None:
             data: Any = entry.contents
-            if isinstance(data, str | bytes):
+            if isinstance(data, bytes) and data.startswith(np.lib.format.MAGIC_PREFIX):
+                try:
+                    data = np.load(io.BytesIO(data), allow_pickle=False)
+                except (ValueError, EOFError) as error:
+                    raise AssetError(f"the asset {name!r} is no sound .npy file: {error}") from None
+            elif isinstance(data, str | bytes):
                 data, wanted = self.bytes(name), pt.float32 if dtype is None else dtype
                 if len(data) % wanted.itemsize:
                     raise AssetError(

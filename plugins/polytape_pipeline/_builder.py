@@ -146,6 +146,7 @@ class StageBuilder:
                 dtype=dtype_of(dtype),
                 grid=grid,
                 reuse=reuse,
+                within_input=False,
             )
         )
 
@@ -257,8 +258,9 @@ class StageBuilder:
 
     def _reads(self, inputs: Keys, *, everything: bool = False) -> tuple[str, ...]:
         if inputs is None:
-            declared = tuple(port.name for port in self._inputs if port.asset is None)
-            return self._previous or declared or ("input",)
+            declared = tuple(port.name for port in self._inputs)
+            has_frame = any(port.asset is None for port in self._inputs)
+            return self._previous or (declared if has_frame else ("input", *declared))
         keys = names_of(inputs, "a key")
         if not keys or (EVERYTHING[0] in keys and not (everything and keys == EVERYTHING)):
             raise pt.ArgumentError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import threading
 import time
@@ -57,8 +58,8 @@ class Events:
         self, kinds: str | Sequence[str], listener: Listener, *, handles: bool = True
     ) -> Callable[[], None]:
         """An error that no listener `handles` is logged."""
-        if not callable(listener):
-            raise pt.DTypeError(f"a listener is a function of an event, not {listener!r:.60}")
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise pt.DTypeError(f"a listener is a plain function of an event, not {listener!r:.60}")
         known, token = [*self._groups, *self._kinds], (handles, object())
         names = [one_of(name, known, "a kind of event") for name in names_of(kinds, "a kind")]
         self._change(token, ({k for x in names for k in self._groups.get(x, [x])}, listener))
@@ -78,8 +79,8 @@ class Events:
     ) -> None:
         """An error that is also `raised` to the caller needs no log."""
         if kind in _ERRORS and not raised and kind not in self._handled:
-            whose = f"the asset {asset!r}" if asset else f"the pipeline {self._pipeline!r}"
-            log.error("%s has failed: %s", whose, error, exc_info=None if asset else error)
+            what = f"{kind} in {self._pipeline!r}" if asset is None else "an asset is left out"
+            log.error("%s: %s", what, error, exc_info=error if asset is None else None)
         if listeners := self.heard.get(kind):
             now = time.time()
             event = Event(

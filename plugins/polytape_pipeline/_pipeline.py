@@ -37,6 +37,7 @@ from polytape_pipeline._run.tapes import Tapes
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._stats import Stats
 from polytape_pipeline._streams import MediaStream
+from polytape_pipeline._threads import inside
 from polytape_pipeline._values import Value, Values, admitted, copied
 
 log = logging.getLogger("polytape")
@@ -134,6 +135,12 @@ class Pipeline:
             )
         if stage.id in self._routes:
             raise pt.ArgumentError(f"the pipeline {self.id!r} has a stage {stage.id!r} already")
+        if not isinstance(merged, bool | Join):
+            raise pt.DTypeError(f"merged is a bool or such as Join(), not {merged!r:.60}")
+        others = {x.name: x for other in self.stages.values() for x in other.assets}
+        for asset in stage.assets:
+            if not others.setdefault(asset.name, asset)._is_like(asset):
+                raise pt.ArgumentError(f"two different assets are called {asset.name!r}")
         has_merged = any(route.merged for route in self._routes.values())
         if ((merged or has_merged) and (include or exclude)) or (
             has_merged and isinstance(merged, Join)
@@ -160,7 +167,7 @@ class Pipeline:
         del self._routes[id]
         self._unwatch.pop(id)()
         self._connections = [x for x in self._connections if id not in (x.source, x.target)]
-        self._runtime.forget(lambda stage, stream: stage == id)
+        self._runtime.forget(stage=id)
         return stage
 
     def connect(
@@ -194,12 +201,14 @@ class Pipeline:
             )
         if stages := self._plan().stages:
             _wiring.output_of(stages[-1].id, [port.name for port in stages[-1].outputs], output)
+        if target._routes and not any(x._could_read(input) for x in target.stages.values()):
+            raise PortError(f"no stage of {target.id!r} reads {input!r}", "LINK_UNKNOWN_TO_INPUT")
         own.outgoing.append(Link(output, theirs, name_of(input, "an input's name"), autorun))
 
     def set_input(self, name: str, data: Any) -> None:
         """A standing input, for each run that has none of that name."""
         value = Value(copied(admitted(data, f"the input {name!r}")))
-        self._runtime.links.store({name_of(name, "an input's name"): value})
+        self._runtime.links.set(name_of(name, "an input's name"), value)
 
     def clear_inputs(self) -> None:
         """Forget the standing inputs, also those that links have set."""
@@ -215,16 +224,17 @@ class Pipeline:
         if self._session is not None and self.running:
             self._session.add(stream)
         self._streams[stream.id] = stream
-        self._runtime.forget(lambda stage, id: id is not None and id not in self._streams)
         return stream
 
     def remove_stream(self, id: str) -> MediaStream:
-        """To a running pipeline, that is the stream's end."""
+        """Its frames that wait are still run. Then its latest outputs and its state go."""
         if id not in self._streams:
             raise pt.UnknownNameError(unknown("stream", id, self._streams))
         stream = self._streams.pop(id)
-        if self._session is not None:
+        if self._session is not None and self.running:
             self._session.remove(stream)
+        else:
+            self._runtime.forget(stream=id)
         return stream
 
     def on(self, kinds: str | Sequence[str], listener: Listener) -> Callable[[], None]:
@@ -264,9 +274,15 @@ class Pipeline:
         """Load assets, start the stages and then the streams. It does nothing if it is running."""
         with self._lock:
             self._check_open()
-            if self.running:
+            if self._session is not None and self.running:
+                if self._session.is_stopping:
+                    raise PipelineError(f"the pipeline {self.id!r} is stopping: wait() for that")
                 return self
             plan = self._plan()
+            for name in plan.named_streams() - self._streams.keys():
+                log.warning(
+                    "the pipeline %r names the stream %r, and has none so far", self.id, name
+                )
             if self._queue.strategy == "batched" and plan.merged and plan.merged[0].join:
                 raise pt.ArgumentError("a join takes frames by their times, and cannot be batched")
             session = Session(self._runtime, plan, self._queue, self._outboxes, self._stall)
@@ -335,7 +351,9 @@ class Pipeline:
                 self._unwatch.popitem()[1]()
         try:
             self.stop(drain=drain, timeout=timeout)
-        except PipelineError:
+        except BaseException:  # Such as Ctrl-C.
+            with inside:
+                self.stop(drain=False)
             self._release(0)
             raise
         if not self._release(timeout):
@@ -363,14 +381,17 @@ class Pipeline:
         return is_lossless and (session.has_frames or any(x._pulls for x in streams))
 
     def _start_for_results(self) -> None:
-        if self._session is not None and not self.running:
+        if self._session is None:
+            self.start()
+        elif not self.running:
             raise PipelineError(
                 f"the pipeline {self.id!r} has stopped: call results() before start()"
             )
-        self.start()
 
     def _plan(self) -> Plan:
         if self._planned is None:
+            for id in self._runtime.keep or ():
+                self._stage(id)
             edges = [(x.source, x.target) for x in self._connections]
             routes = [self._routes[id] for id in _wiring.ordered(self._routes, edges)]
             first = next((k for k, route in enumerate(routes) if route.merged), len(routes))

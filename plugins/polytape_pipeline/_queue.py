@@ -61,13 +61,17 @@ class Join:
         one_of(self.unmatched, ("run", "drop"), "unmatched")
 
 
+class Removed(Exception):
+    """Follows a stream's last frame through the queue, once that stream has been removed."""
+
+
 @dataclass(eq=False, slots=True)
 class Item:
     """A frame, a link's run (which has no stream), or the `error` that has ended a stream."""
 
     stream: str | None
     values: Values
-    time: Time
+    time: Time | None
     arrived: float
     error: BaseException | None = None
     index: int = 0
@@ -96,18 +100,21 @@ class Inbox:
     def has_frames_of(self, stream: str) -> bool:
         return bool(self._lanes.get(stream))
 
-    def put(self, item: Item, *, live: bool) -> list[tuple[Item, str]]:
-        """What is dropped for it, which may be itself, with the reason."""
+    def put(self, item: Item, *, live: bool, waits: bool = True) -> list[tuple[Item, str]]:
+        """What is dropped for it, which may be itself. One that never `waits` passes the limit."""
         strategy, dropped = self._queue.strategy, []
         with self.changed:
             lane = self._lanes[item.stream]
             if item.error is None:
                 item.index = next(self._numbers[item.stream])
+            else:
+                self._numbers.pop(item.stream, None)
             if self._closed:
                 return [(item, "stopped")]
             if item.error is None and self._is_full(lane):
                 if not live or strategy in ("batched", "process_all"):
-                    self._wait_for_room(lane, item)
+                    if waits:
+                        self._wait_for_room(lane, item)
                     if self._discards:
                         return [(item, "stopped")]
                 elif strategy == "drop_on_overrun":
@@ -153,7 +160,10 @@ class Inbox:
             # Under `process_all` alone, any producer can take the room.
             is_any = self._queue.strategy == "process_all" and not self._join
             self._room.notify(len(taken) if is_any else self._blocked)
-        return [lane.popleft() for lane in taken], due
+        items = [lane.popleft() for lane in taken]
+        if items and items[0].error and not (taken[0] or self._blocked):
+            del self._lanes[items[0].stream]
+        return items, due
 
     def _joined(
         self, lanes: list[deque[Item]], join: Join, now: float
@@ -162,8 +172,9 @@ class Inbox:
         is_whole = self.open <= {lane[0].stream for lane in lanes}
         if not (is_whole or now >= due or (self._closed and not self._blocked)):
             return [], due
-        first = min(lane[0].time for lane in lanes)
-        return [lane for lane in lanes if lane[0].time - first <= join.tolerance], math.inf
+        times = [lane[0].index if lane[0].time is None else lane[0].time for lane in lanes]
+        pairs = zip(lanes, times, strict=True)
+        return [lane for lane, at in pairs if at - min(times) <= join.tolerance], math.inf
 
     def _batched(self, lanes: list[deque[Item]], now: float) -> tuple[list[deque[Item]], float]:
         size, due = self._queue.batch_size, lanes[0][0].arrived + self._queue.max_age

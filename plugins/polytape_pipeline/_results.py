@@ -38,7 +38,7 @@ class Result(Mapping[str, Any]):
         engine: pt.Engine,
         stream: str | None = None,
         index: int | None = None,
-        times: Sequence[Time] = (),
+        times: Sequence[Time | None] = (),
         streams: Sequence[str] = (),
         *,
         stacked: bool = False,

@@ -61,6 +61,11 @@ class Stage:
     def __repr__(self) -> str:
         return f"<Stage {self.id!r}: {listed(step.name for step in self._steps)}>"
 
+    def _could_read(self, name: str) -> bool:
+        """An input of the run that has this name."""
+        ports = [port.name for port in self.inputs]
+        return self._loose or self._takes_all or name in ("input", *ports)
+
     def _scope(self, pool: Values, previous: Values, *, streaming: bool) -> Values:
         """Its inputs where no connection gives them, from all values so far and the last result.
 
@@ -70,6 +75,10 @@ class Stage:
             return dict(previous)
         source = pool if self._loose and not streaming else previous
         first = primary(source)
+        if not self._loose and len(source) > 1 and first not in ("input", "output"):
+            if self._steps and not self.inputs:
+                raise PortError(f"it takes one input, and gets {listed(source)}: name its inputs")
+            first = None
         if not self.inputs:
             return {} if first is None else {"input": source[first]}
         names = [port.name for port in self.inputs if port.asset is None]
@@ -79,9 +88,7 @@ class Stage:
         for name in names:
             if (value := (source if name == "input" else pool).get(name)) is not None:
                 scope[name] = value
-            elif first is not None and (
-                self._loose or (first not in names and (name == "input" or len(names) == 1))
-            ):
+            elif first is not None and (self._loose or _may_stand_in(first, name, names)):
                 scope[name] = source[first]
         return scope
 
@@ -121,6 +128,12 @@ class Stage:
             if key in scope:
                 return {name: scope[key]}
         return {name: scope[_stand_in(scope) or next(iter(scope))]} if scope else {}
+
+
+def _may_stand_in(key: str, port: str, ports: Sequence[str]) -> bool:
+    """A value that no port claims goes to `input` or an only port. No stream goes for another."""
+    is_only = len(ports) == 1 and not key.startswith("stream_")
+    return key not in ports and (port == "input" or is_only)
 
 
 def _stand_in(scope: Values) -> str | None:

@@ -31,6 +31,7 @@ class Stats:
     failed: int
     dropped: int
     pending: int
+    unmerged: int
     dropped_by_stream: Mapping[str | None, int]
     latency: Latency | None
     stages: Mapping[str, Latency]
@@ -67,16 +68,19 @@ class Meter:
 
     def read(self, recordings: int) -> Stats:
         with self._lock:
-            frames = [self._frames[what] for what in ("received", "completed", "failed")]
+            frames = [
+                self._frames[what] for what in ("received", "completed", "failed", "unmerged")
+            ]
             dropped, latencies = Counter(self._dropped), list(self._latencies)
             stages = {stage: list(seconds) for stage, seconds in self._stages.items()}
-        received, completed, failed = frames
+        received, completed, failed, unmerged = frames
         return Stats(
             received,
             completed,
             failed,
             dropped.total(),
             received - completed - failed - dropped.total(),
+            unmerged,
             dict(dropped),
             _latency(latencies) if latencies else None,
             {stage: _latency(seconds) for stage, seconds in stages.items()},

@@ -67,7 +67,7 @@ class MediaStream:
     def push(self, data: Any, time: Time | None = None) -> bool:
         """Give an array, a tensor, a `Frame`, an `Audio`, or a dict of these by input name.
 
-        `time` is in seconds, and by default the data's own or that since the start.
+        `time` is in seconds, by default the data's own or, if it is live, that since the start.
         It is False if the frame was dropped, or if no
         pipeline runs any more.
         """
@@ -100,6 +100,8 @@ class MediaStream:
 
     def _admitted(self, given: Any) -> Data:
         is_audio = type(given).__name__ == "Audio"  # To import it would need PyAV.
+        if self.type == "audio" and isinstance(given, bytes | bytearray):
+            raise pt.DTypeError("bytes do not tell their samples' type: use np.frombuffer")
         data = admitted(given.samples if is_audio else given, "a frame")
         if self.type == "audio" and isinstance(data, np.ndarray) and data.dtype.kind in "iu":
             return _samples(data)
@@ -107,6 +109,11 @@ class MediaStream:
 
     def _attach(self, sink: Sink) -> None:
         with self._changing:
+            if self._captures and self._pulls and not self.live:
+                raise PipelineError(
+                    f"the stream {self.id!r} is being read for another pipeline, and this one "
+                    "would miss its first frames: give each a stream, or link the two"
+                )
             is_first, self._sinks = not self._captures, (*self._sinks, sink)
             if is_first:
                 self._has_started, self._has_ended, self._captures = True, False, True

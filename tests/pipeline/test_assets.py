@@ -181,8 +181,17 @@ def test_a_networks_urls_are_refused_unless_their_host_is_allowed(server, tmp_pa
 def test_an_asset_can_be_a_port(engine):
     builder = StageBuilder("s").asset("table", np.int32([5, 6, 7]).tobytes())
     builder.input("table", (None,), pt.int32, asset="table")
-    builder.apply(lambda table, x: pt.take(table, x), inputs=["table", "input"])
+    builder.apply(lambda x, table: pt.take(table, x))
     with Pipeline("p", [builder.build()]) as pipeline:
         with pytest.raises(KeyError, match="start its pipeline"):
             pipeline.run_once([2, 0])
         assert listed(pipeline.start().run_once([2, 0])) == {"output": [7, 5]}
+
+
+def test_an_npy_file_is_read_as_one_and_a_name_has_one_source(reference, tmp_path):
+    np.save(tmp_path / "a.npy", np.int16([[1, 2]]))
+    stages = [StageBuilder(id).asset("a", path=tmp_path / "a.npy").build() for id in "ab"]
+    with Pipeline("p", stages) as pipeline:
+        with pytest.raises(ValueError, match="two different assets"):
+            pipeline.add_stage(StageBuilder("c").asset("a", b"").build())
+        assert pipeline.start().assets.tensor("a").tolist() == [[1, 2]]

@@ -9,7 +9,14 @@ import time
 import pytest
 
 import polytape as pt
-from polytape_pipeline import IterableStream, MediaStream, Pipeline, PipelineError, StageBuilder
+from polytape_pipeline import (
+    IterableStream,
+    MediaStream,
+    Pipeline,
+    PipelineError,
+    Queue,
+    StageBuilder,
+)
 from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, run, with_streams
 from tests.support import open_engine, python
 
@@ -232,3 +239,32 @@ print(next(pipeline.results()).numpy())
     open_engine(backend).close()
     done = python("-c", code)
     assert (done.returncode, done.stdout) == (0, "0\n") and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("executor", ["inline", "thread"])
+def test_a_step_can_push_into_its_own_full_queue(executor):
+    def step(x):
+        for k in range(3 * (x == 0)):
+            assert stream.push(k + 1)
+        return x
+
+    stage = StageBuilder("s").cpu(step, executor=executor).build()
+    with Pipeline("p", [stage], queue=Queue(max_total_items=1)) as pipeline:
+        (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+        pipeline.start()
+        stream.push(0)
+        assert [next(results).numpy() for _ in range(4)] == [0, 1, 2, 3]
+
+
+def test_ctrl_c_during_a_close_drops_the_rest(monkeypatch):
+    pipeline = Pipeline("p", [(gate := Gate()).stage()])
+    (stream,) = with_streams(pipeline, "a")
+    pipeline.start()
+    gate.hold(stream), stream.push(1)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(
+            pipeline._session.done, "wait", lambda _: signal.default_int_handler(2, None)
+        )
+        pipeline.close()
+    gate.opened.set()
+    assert pipeline.wait(PATIENCE) and pipeline.stats().dropped == 2

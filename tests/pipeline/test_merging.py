@@ -27,12 +27,13 @@ def test_the_first_stream_leads_and_takes_the_latest_of_the_others(engine, monke
             stream.push(value)
     found = [(x.stream, x.streams, x.numpy().item()) for x in results]
     assert found == [("b", ("b",), 2.5), ("b", ("a", "b"), 44.5), ("b", ("a", "b"), 46.5)]
-    assert pipeline.latest("each", "a").numpy() == 40 and pipeline.stats().completed == 5
+    assert pipeline.latest("each", "a").numpy() == 40
+    assert (pipeline.stats().completed, pipeline.stats().unmerged) == (5, 1)
 
 
 def test_a_silent_leader_is_replaced_and_old_frames_age_out():
     over = set()
-    latest = Latest(over.__contains__)
+    latest = Latest(over.__contains__, lambda: None)
     offers = [
         ("a", 0.00, "a"),
         ("b", 0.04, None),  # At least 50 ms.
@@ -97,3 +98,21 @@ def test_a_failed_merge_passes_the_first_stream_on_and_run_once_raises(reference
         pipeline.add_stream(timed("b", 1, [0]))
         assert [listed(x) for x in pipeline.results()] == [{"output": (2 * X + 0.5).tolist()}]
     assert [(x.kind, x.stage) for x in errors] == [("stage_error", "mix")]
+
+
+def test_frames_with_no_time_are_joined_by_their_numbers(reference, caplog):
+    with mixer(Join(), "weighted_average", {"stream_a": 1, "typo": 2}) as pipeline:
+        pipeline.add_stream(IterableStream("a", range(50)))
+        pipeline.add_stream(IterableStream("b", range(50)))
+        found = [(x.time, x.numpy()) for x in pipeline.results()]
+    assert found == [(None, 2 * k + 0.5) for k in range(50)] and "the stream 'typo'" in caplog.text
+    with pytest.raises(TypeError, match="such as Join"):
+        mixer(Join)
+
+
+@pytest.mark.parametrize("inputs", [None, "stream_b", "b"])
+def test_no_stream_stands_in_for_another(reference, inputs):
+    pipeline = Pipeline("p")
+    pipeline.add_stage(StageBuilder("s").op("abs", inputs=inputs).build(), merged=True)
+    with pytest.raises(PortError, match="stream_a"):
+        pipeline.run_once({"stream_a": X} | ({} if inputs else {"stream_c": X}))

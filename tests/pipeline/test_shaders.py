@@ -72,8 +72,12 @@ def test_bodies_of_each_form(webgpu):
     builder.shader(helped, inputs="a", outputs="helped")
     builder.shader("return input_val;", inputs="a", outputs="short", shape=[2])
     builder.shader(
-        "return input_val;", inputs="a", outputs="long", shape=lambda shapes: [shapes["a"][0] + 1]
+        "return input_val + 1;",
+        inputs="a",
+        outputs="long",
+        shape=lambda shapes: [shapes["a"][0] + 1],
     )
+    builder.shader("return i32(index) / 2;", inputs="a", outputs="whole", dtype=pt.int32)
     expected = {
         "merged": [0, 1, 2, 3],
         "once": [1, 2, 3, 4],
@@ -81,7 +85,8 @@ def test_bodies_of_each_form(webgpu):
         "pasted": [0, 4, 6, 8],
         "helped": [0.5, 1, 1.5, 2],
         "short": [1, 2],
-        "long": [1, 2, 3, 4, 0],
+        "long": [2, 3, 4, 5, 1],
+        "whole": [0, 0, 1, 1],
     }
     for name in expected:
         builder.output(name)
@@ -170,6 +175,7 @@ def test_directives(text, expected):
         ("#for i in range(N)|#endif", "closes no #if"),
         ("#if N|#else|#elif N|#endif", "follows no #if"),
         ("#if N && N|#endif", "a condition is"),
+        ("#if N == 2 && N == 2|#endif", "a condition is"),
         ("#for i in N|#endfor", "a loop is written"),
         ("#for i in range(M)|#endfor", "M is no integer"),
         ("#for i in range(1000000000)|#endfor", "longer than"),
@@ -197,7 +203,7 @@ def test_wrong_directives_are_named(text, message):
 def test_a_port_sizes_a_shaders_output(webgpu, shape, expected):
     ports = {"inputs": [port("a"), port("b")], "outputs": [output("output", **shape)]}
     sized = stage(
-        "s", shader("return input0;", input_keys=["a", "b"]), parameters={"n": 5}, **ports
+        "s", shader("return f32(index + 1);", input_keys=["a", "b"]), parameters={"n": 5}, **ports
     )
     inputs = {"a": X[:, None], "b": X[None]}
     if expected is None:
@@ -205,7 +211,8 @@ def test_a_port_sizes_a_shaders_output(webgpu, shape, expected):
             run_json(sized, inputs=inputs)
         assert raised.value.code == "SHAPE_INCOMPATIBLE"
     else:
-        assert run_json(sized, inputs=inputs)["output"].shape == expected
+        found = run_json(sized, inputs=inputs).numpy()
+        assert found.shape == expected and found.ravel().tolist() == [*X, *[0] * (found.size - 4)]
 
 
 @pytest.mark.parametrize(

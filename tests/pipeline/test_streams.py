@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape_media import Audio, Frame
+from polytape_media import Audio, Frame, VideoReader, VideoWriter
 from polytape_pipeline import (
     IterableStream,
     MediaStream,
@@ -344,3 +344,47 @@ def test_latency_and_stalls_are_counted(reference):
     assert stats.stalls == len(stalls) == 3 and stats.longest_stall >= 0.02
     assert list(stats.stages) == ["double", "slow"]
     assert stats.latency.max >= stats.stages["slow"].p99 >= stats.stages["slow"].p50 >= 0.02
+
+
+def test_a_removed_stream_leaves_nothing_behind(reference):
+    with Pipeline("p", [StageBuilder("s").op("abs").output(history=2).build()]) as pipeline:
+        (last,), results, live = with_streams(pipeline, "last"), pipeline.results(), []
+        pipeline.start()
+        for id in "abca":
+            pipeline.add_stream(MediaStream(id)).push(1.0)
+            pipeline.remove_stream(id), last.push(1.0)
+            result, _ = next(results), next(results)
+            assert (result.index, listed(result)) == (0, {"output": [0, 1]})
+            assert pipeline.latest("s", id) is None
+            live.append(len(pipeline.programs()))
+    assert live == [1] * 4
+
+
+def test_a_file_is_not_shared_halfway_and_inputs_set_by_hand_last(reference):
+    add = StageBuilder("add").apply(pt.add, inputs=["input", "bias"]).build()
+    with Pipeline("b", [add]) as b, Pipeline("a") as a:
+        with pytest.raises(PortError, match="reads 'bais'"):
+            a.link(b, input="bais")
+        a.link(b, autorun=True), b.set_input("bias", 100)
+        b.add_stream(a.add_stream(IterableStream("file", itertools.count())))
+        held = a.results(limit=1)
+        a.start()
+        with pytest.raises(PipelineError, match="would miss its first frames"):
+            b.start()
+        a.stop(), held.close(), a.remove_stream("file"), b.remove_stream("file")
+        results = b.results()
+        b.start()
+        for k in range(3):
+            a.run_once(k)
+            assert next(results).numpy() == 100 + k
+
+
+def test_frames_with_no_time_are_written_one_after_another(reference, tmp_path):
+    queue = Queue("batched", batch_size=2, stack=True)
+    with Pipeline("p", queue=queue) as pipeline, VideoWriter(tmp_path / "a.mp4", 25) as writer:
+        pipeline.add_stream(IterableStream("a", [np.full((16, 16, 3), x) for x in (-9, 99.6, 300)]))
+        for result in pipeline.results():
+            result.write(writer)
+    frames = list(VideoReader(tmp_path / "a.mp4"))
+    assert [25 * x.time for x in frames] == [0, 1, 2]
+    np.testing.assert_allclose([x.to_rgb().numpy().mean() for x in frames], [0, 100, 255], atol=2)

@@ -53,6 +53,9 @@ class Executors:
                 self._pools[step] = _Pool(step)
             return self._pools[step]
 
+    def has_this_thread(self) -> bool:
+        return any(threading.current_thread() in x.threads for x in list(self._pools.values()))
+
     def submit(self, step: HostStep, given: Given) -> Future:
         future: Future = Future()
         with self._lock:

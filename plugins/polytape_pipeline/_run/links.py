@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from polytape_pipeline._streams import Time
-from polytape_pipeline._values import Values
+from polytape_pipeline._values import Value, Values
 
 
 class Link(NamedTuple):
@@ -22,31 +22,38 @@ class Links:
 
     def __init__(self) -> None:
         self.outgoing: list[Link] = []
-        self.inputs: Values = {}  # It is replaced, and never changed.
+        # Each of these is replaced, and never changed.
+        self.standing: Values = {}
+        self._linked: Values = {}
         self.autorun: Callable[[Values, Time | None], object] | None = None
         self._lock = threading.Lock()
 
     def under(self, given: Values) -> Values:
-        """A run's own inputs, and then the standing ones that they do not replace."""
-        standing = self.inputs
-        return given | {k: x for k, x in standing.items() if k not in given} if standing else given
+        """A run's own inputs, and then the others that they do not replace."""
+        others = self.standing | self._linked
+        return given | {k: x for k, x in others.items() if k not in given} if others else given
 
-    def store(self, values: Values) -> Values:
+    def set(self, name: str, value: Value) -> None:
         with self._lock:
-            self.inputs = self.inputs | values
-            return self.inputs
+            self.standing = self.standing | {name: value}
+            self._linked = {k: x for k, x in self._linked.items() if k != name}
 
-    def clear(self, used: Values | None = None) -> None:
-        """All, or those that a run has used and that have not been replaced since."""
+    def clear(self) -> None:
         with self._lock:
-            kept = {} if used is None else self.inputs
-            self.inputs = {k: x for k, x in kept.items() if x is not (used or {}).get(k)}
+            self.standing, self._linked = {}, {}
+
+    def use_up(self, used: Values) -> None:
+        """What links have set, and have not replaced since a run took it."""
+        with self._lock:
+            self._linked = {k: x for k, x in self._linked.items() if x is not used.get(k)}
 
     def forward(self, result: Values, time: Time | None) -> None:
         links = [link for link in self.outgoing if link.output in result]
         for target in dict.fromkeys(link.target for link in links):
             own = [link for link in links if link.target is target]
-            inputs = target.store({link.input: result[link.output] for link in own})
+            with target._lock:
+                target._linked = target._linked | {x.input: result[x.output] for x in own}
+                inputs = target.under({})
             if any(link.autorun for link in own) and (autorun := target.autorun) is not None:
                 autorun(inputs, time)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from polytape_pipeline._run.links import Links
 from polytape_pipeline._run.tapes import Tapes
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._stats import Meter
+from polytape_pipeline._steps.tensors import Merge
 from polytape_pipeline._wiring import Connection
 
 log = logging.getLogger("polytape")
@@ -48,6 +49,13 @@ class Plan(NamedTuple):
     @property
     def stages(self) -> list[Stage]:
         return [route.stage for route in (*self.each, *self.merged)]
+
+    def named_streams(self) -> set[str]:
+        """By its routes, and by the weights of its merge."""
+        steps = [step for route in self.merged[:1] for step in route.stage._steps[:1]]
+        weighed = (name for step in steps if isinstance(step, Merge) for name in step.weights)
+        routed = (name for route in self.each for name in (*route.include, *route.exclude))
+        return {*routed, *(name.removeprefix("stream_") for name in weighed)}
 
 
 @dataclass(eq=False)
@@ -103,11 +111,13 @@ class Runtime:
                     details = {"result": result, "seconds": seconds, "stages": timings}
                     self.events.emit(kind, stream=result.stream, **details)  # type: ignore[arg-type]
 
-    def forget(self, is_gone: Callable[[str, str | None], bool]) -> None:
-        """The latest outputs of these stages and streams."""
+    def forget(self, *, stage: str | None = None, stream: str | None = None) -> None:
+        """The latest outputs of a stage or a stream, and a stream's state."""
         for key in list(self.latest):
-            if is_gone(*key):
+            if key[0] == stage or (stream is not None and key[1] == stream):
                 self.latest.pop(key, None)
+        if stream is not None:
+            self.tapes.forget(stream)
 
     def release(self, timeout: float | None) -> bool:
         """Whether its threads have ended."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from polytape_pipeline._queue import Inbox, Item, Join
+from polytape_pipeline._queue import Inbox, Item, Join, Removed
 from polytape_pipeline._results import Outbox, Result
 from polytape_pipeline._run.merging import Latest
 from polytape_pipeline._run.run import Abandoned, Going, Run, main_value
@@ -57,9 +57,9 @@ class Scheduler:
         self._depth = 1 + sum(step.workers + 1 for step in beside([*plan.each, *plan.merged]))
         if self._join and beside(plan.each):  # Groups of other streams would take other ways.
             self._depth = 1
-        self._latest = Latest(self._is_over)
-        self.streams: dict[str, None] = {}  # All that it has had, in the order of their adding.
-        self.is_abandoned = False
+        self._latest = Latest(self._is_over, lambda: runtime.meter.count("unmerged"))
+        self.streams: dict[str, None] = {}  # In the order of their adding, ended ones too.
+        self.has_streams = self.is_abandoned = False
         self.finished = self.dropped = 0
 
     @property
@@ -105,7 +105,7 @@ class Scheduler:
                     items, due = inbox.take(now)
                     if items:
                         break
-                has_ended = self.streams and not (inbox.open or inbox.waiting)
+                has_ended = self.has_streams and not (inbox.open or inbox.waiting)
                 if not self._jobs and (inbox.is_drained or has_ended):
                     return None
                 inbox.changed.wait(None if due == math.inf else due - now)
@@ -151,7 +151,7 @@ class Scheduler:
             try:
                 return (yield from run.whole(first.values))
             finally:
-                links.clear(first.values)
+                links.use_up(first.values)
         if self._join and self._join.unmatched == "drop" and len(items) < len(self.streams):
             job.error = _Unmatched()
             return None
@@ -182,6 +182,8 @@ class Scheduler:
             for item in items:
                 self.drop(item, "stopped" if isinstance(job.error, Abandoned) else "unmatched")
             return
+        if isinstance(job.error, Removed):
+            return self._forget(first.stream)
         if job.error is not None:
             runtime.meter.count("failed", len(items) * (first.error is None))
         else:
@@ -204,6 +206,12 @@ class Scheduler:
         return Result(
             values, self._runtime.engine, first.stream, first.index, times, streams, stacked=stacked
         )
+
+    def _forget(self, stream: str | None) -> None:
+        self._runtime.forget(stream=stream)
+        with self._inbox.changed:
+            if stream is not None and self._is_over(stream):
+                self.streams.pop(stream, None)
 
     def _is_over(self, stream: str) -> bool:
         return stream not in self._inbox.open and not self._inbox.has_frames_of(stream)

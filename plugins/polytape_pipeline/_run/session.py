@@ -11,7 +11,7 @@ from typing import Any
 
 from polytape_pipeline._asset import Asset
 from polytape_pipeline._errors import PipelineError
-from polytape_pipeline._queue import Inbox, Item, Queue
+from polytape_pipeline._queue import Inbox, Item, Queue, Removed
 from polytape_pipeline._results import Outbox
 from polytape_pipeline._run.runtime import Plan, Runtime
 from polytape_pipeline._run.scheduler import Scheduler, beside
@@ -47,6 +47,10 @@ class Session:
         self._began, self._pending = time.perf_counter(), 0
         self._is_stopping = self._is_over = self.has_frames = False
         self._streams_stopped, self.done = threading.Event(), threading.Event()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._is_stopping
 
     def open(self, pipeline: Any, assets: Sequence[Asset], streams: Sequence[MediaStream]) -> None:
         """Assets, then stages, then streams. After an error, all is as before."""
@@ -95,12 +99,12 @@ class Session:
         with self._hooks:
             if self._streams.pop(stream.id, None) is not None:
                 self._stop(stream)
-                self.end(stream, None)
+                self.end(stream, Removed())
 
     def put(self, stream: MediaStream, data: Mapping[str, Data], at: Time | None) -> bool:
         now = time.perf_counter()
         values = {name: self._staging.value(x, copy=stream.copies) for name, x in data.items()}
-        item = Item(stream.id, values, now - self._began if at is None else at, now)
+        item = Item(stream.id, values, now - self._began if at is None and stream.live else at, now)
         if "tensor_update" in self._events.heard:
             shapes = {name: value.spec.shape for name, value in values.items()}
             self._events.emit(
@@ -110,8 +114,9 @@ class Session:
 
     def end(self, stream: MediaStream, error: BaseException | None) -> None:
         if error is not None:
-            self._events.emit("stream_error", stream=stream.id, error=error)
-            self._inbox.put(Item(stream.id, {}, 0, time.perf_counter(), error), live=False)
+            if not isinstance(error, Removed):
+                self._events.emit("stream_error", stream=stream.id, error=error)
+            self._inbox.put(Item(stream.id, {}, None, time.perf_counter(), error), live=False)
         with self._inbox.changed:
             self._inbox.open.discard(stream.id)
             self._inbox.changed.notify()
@@ -169,6 +174,7 @@ class Session:
         with self._inbox.changed:
             self._inbox.open.update(stream.id for stream in streams)
             self._scheduler.streams |= dict.fromkeys(stream.id for stream in streams)
+            self._scheduler.has_streams |= bool(streams)
 
     def _start(self, stream: MediaStream) -> None:
         with self._hooks, inside:
@@ -202,13 +208,15 @@ class Session:
             self._streams_stopped.set()
 
     def _autorun(self, inputs: Values, at: Time | None) -> None:
-        now = time.perf_counter()
-        self._queue(Item(None, inputs, now - self._began if at is None else at, now), live=True)
+        self._queue(Item(None, inputs, at, time.perf_counter()), live=True)
 
     def _queue(self, item: Item, *, live: bool) -> bool:
         self.has_frames = True
         self._runtime.meter.count("received")
-        dropped = self._inbox.put(item, live=live)
+        is_own = inside.depth and (
+            threading.current_thread() is self._thread or self._runtime.executors.has_this_thread()
+        )
+        dropped = self._inbox.put(item, live=live, waits=not is_own)
         for other, reason in dropped:
             self._scheduler.drop(other, reason)
         return not dropped or dropped[0][0] is not item

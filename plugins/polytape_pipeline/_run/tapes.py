@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Where a step's operand is: a result of the batch from 0 on, or else its input `~slot`. One that is
 # only measured can be its spec, and one that is absent is None.
 Slot = int | Spec | None
+_StateName = tuple[str | None, Stage | None, DeviceStep, str, Spec]  # From its stream to its key.
 
 
 class Node(NamedTuple):
@@ -87,7 +88,7 @@ class Batch:
 class _Tape:
     function: Any
     program: pt.Program | None = None
-    state: set[Hashable] = field(default_factory=set)
+    state: set[_StateName] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -105,7 +106,7 @@ class Tapes:
         self._capacity, self._tensor_capacity = tapes, tensors
         self._lock = threading.RLock()
         self._tapes: OrderedDict[Hashable, _Tape] = OrderedDict()
-        self._state: OrderedDict[Hashable, pt.Tensor] = OrderedDict()
+        self._state: OrderedDict[_StateName, pt.Tensor] = OrderedDict()
         self._dials: dict[tuple[Stage | None, pt.Engine], dict[tuple[str, Hashable], _Dial]] = {}
         self._made: dict[DeviceStep, Any] = {}
         self._batch: Batch | None = None
@@ -139,20 +140,25 @@ class Tapes:
         with self._lock:
             return [tape.program for tape in self._tapes.values() if tape.program is not None]
 
+    def forget(self, stream: str) -> None:
+        with self._lock:
+            for name in [name for name in self._state if name[0] == stream]:
+                self._drop_state(name)
+
     def clear(self) -> None:
         with self._lock:
             for cache in (self._tapes, self._state, self._dials, self._made):
                 cache.clear()
 
     def _recorded(self, key: Hashable, results: Sequence[int], operands: Sequence[Any]) -> _Tape:
-        state: set[Hashable] = set()
+        state: set[_StateName] = set()
         tape = _Tape(pt.jit(lambda *inputs: self._record(inputs, results, state)), state=state)
         tape.program = tape.function.program(*operands)
         self._tapes[key] = tape
         return tape
 
     def _record(
-        self, inputs: Sequence[Any], results: Sequence[int], state: set[Hashable]
+        self, inputs: Sequence[Any], results: Sequence[int], state: set[_StateName]
     ) -> list[Any]:
         """`jit` calls this again if a step's own state or flags have changed."""
         batch = self._batch
@@ -186,11 +192,14 @@ class Tapes:
                     dial.tensor.assign(setting.array)
                     dial.setting = setting
 
+    def _drop_state(self, name: _StateName) -> None:
+        del self._state[name]
+        for key in [key for key, tape in self._tapes.items() if name in tape.state]:
+            del self._tapes[key]
+
     def _trim(self) -> None:
         while len(self._state) > self._tensor_capacity:
-            name, _ = self._state.popitem(last=False)
-            for key in [key for key, tape in self._tapes.items() if name in tape.state]:
-                del self._tapes[key]
+            self._drop_state(next(iter(self._state)))
             if not self._has_warned:
                 self._has_warned = True
                 log.warning("a history or a shader's output starts again: raise tensor_cache")
@@ -201,7 +210,7 @@ class Tapes:
 class _Lender:
     """A `Recording`. What it makes has to outlast that, and so is made outside it."""
 
-    def __init__(self, tapes: Tapes, batch: Batch, node: Node, state: set[Hashable]) -> None:
+    def __init__(self, tapes: Tapes, batch: Batch, node: Node, state: set[_StateName]) -> None:
         self._tapes, self._node, self._state = tapes, node, state
         self._snapshot, self.engine = batch.snapshots[node.stage], batch.engine
         self.ports: Mapping[str, Output] = node.stage._ports if node.stage else {}
@@ -217,7 +226,7 @@ class _Lender:
         return dials[key].tensor.detach()
 
     def state(self, key: str, spec: Spec) -> pt.Tensor:
-        name = (self._node.stage, self._node.step, self._node.stream, key, spec)
+        name = (self._node.stream, self._node.stage, self._node.step, key, spec)
         if name not in self._tapes._state:
             self._tapes._state[name] = self._outside(lambda: pt.zeros(spec.shape, dtype=spec.dtype))
         self._state.add(name)

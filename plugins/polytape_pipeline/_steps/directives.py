@@ -5,7 +5,6 @@ A parameter reaches the source only as a literal that is written here, and never
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import operator
 import re
@@ -23,7 +22,7 @@ LONGEST = 1 << 20  # Characters, once loops are unrolled.
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,40}(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
 _DIRECTIVE = re.compile(r"\s*#\s*(\w*)(.*)")
 _LOOP = re.compile(r"(\w+)\s+in\s+range\(\s*(-?\w+)\s*\)")
-_CONDITION = re.compile(r"([-+\w.]+)\s*(?:(==|!=|>=|<=|>|<)\s*([^\s=<>].*))?")
+_CONDITION = re.compile(r"([-+\w.]+)\s*(?:(==|!=|>=|<=|>|<)\s*([-+\w.]+|'[^']*'|\"[^\"]*\"))?")
 _PLACEHOLDER = re.compile(r"\$\{([^{}]*)\}")
 _USE = re.compile(r"(?<![\w.@])[A-Za-z_]\w*\b(?!\s*[(:])|(?<=case )\w+")
 _DECLARED = re.compile(r"\b(?:const|override|fn|struct|alias|var\s*<[^<>]*>|var)\s*\b(\w+)")
@@ -75,8 +74,11 @@ def with_constants(source: str, values: Mapping[str, Any]) -> str:
     names = set(_USE.findall(code)) - set(_DECLARED.findall(_outermost(code)))
     lines = [source]
     for name in sorted(names & values.keys()):
-        with contextlib.suppress(ExpressionError):  # It may be a local's name. The compiler tells.
+        try:
             lines.append("const {}: {} = {};".format(name, *typed(name, values[name])))
+        except ExpressionError:
+            if is_number(values[name]):  # Any other may be a local's name. The compiler tells.
+                raise
     return "\n".join(lines)
 
 

@@ -95,6 +95,8 @@ class Expression(DeviceStep):
         bound = [name for name, known in declared.items() if known.kind in _NUMBERS]
         bound += [key for key in self.inputs if key != primary_key(self.inputs)]
         for postfix in self._parsed.values():
+            if hidden := [name for name in names_in(postfix) if name in _OWN and name in bound]:
+                raise ExpressionError(f"{hidden[0]!r} has its own meaning here: rename yours")
             if unknown := unknown_names(postfix, [*bound, *self._arguments]):
                 raise ExpressionError(unknown[0])
 

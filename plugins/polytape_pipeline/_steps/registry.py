@@ -23,7 +23,7 @@ def floats(x: pt.Tensor) -> pt.Tensor:
 def _with_number(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
     """Integers become float32, and so neither wrap nor depend on how the number is written."""
 
-    def apply(x: pt.Tensor, number: Any, /, **ignored: Any) -> pt.Tensor:
+    def apply(x: pt.Tensor, number: Any, /) -> pt.Tensor:
         x = floats(x)
         if isinstance(number, pt.Tensor):
             return function(x, floats(number)).astype(x.dtype)
@@ -35,7 +35,7 @@ def _with_number(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]
 
 
 def _with_tensor(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
-    def apply(x: pt.Tensor, other: Any, /, **ignored: Any) -> pt.Tensor:
+    def apply(x: pt.Tensor, other: Any, /) -> pt.Tensor:
         if not isinstance(other, pt.Tensor):
             raise pt.DTypeError(f'it takes "tensor:KEY", not {other!r:.60}')
         return function(x, other)
@@ -44,11 +44,11 @@ def _with_tensor(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]
 
 
 def _alone(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
-    return lambda x, /, **ignored: function(x)
+    return lambda x, /: function(x)
 
 
 def _along(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
-    return lambda x, /, *, axis=-1, **ignored: function(x, axis=-1 if axis is None else axis)
+    return lambda x, /, *, axis=-1: function(x, axis=-1 if axis is None else axis)
 
 
 def _normalize(x: pt.Tensor) -> pt.Tensor:
@@ -56,7 +56,7 @@ def _normalize(x: pt.Tensor) -> pt.Tensor:
     return centred / pt.sqrt(pt.mean(centred * centred, axis=-1, keepdims=True))
 
 
-def _fft(x: pt.Tensor, /, *, isRealInput: bool = False, **ignored: Any) -> pt.Tensor:
+def _fft(x: pt.Tensor, /, *, isRealInput: bool = False) -> pt.Tensor:
     """Over all axes. Complex numbers are pairs: interleaved in one axis, or else the last axis."""
     x, is_flat = floats(x), x.ndim == 1
     if x.dtype.kind != "c" and isRealInput is not True and not (is_flat and x.size % 2):

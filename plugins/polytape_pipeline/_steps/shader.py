@@ -26,7 +26,7 @@ class Shader(DeviceStep):
     """Group 0 binds the inputs and then the outputs, by position. Parameters are constants.
 
     With `reuse`, an output starts as it was after the last frame. With `aligned`, all inputs have
-    as many elements.
+    as many elements. A body runs for each element of its output that is `within_input`, or for all.
     """
 
     backend = "webgpu"
@@ -45,11 +45,12 @@ class Shader(DeviceStep):
         grid: Any = None,
         reuse: bool = True,
         aligned: bool = True,
+        within_input: bool = True,
     ) -> None:
         super().__init__(name, inputs, outputs)
         self._source, self._constants, self._dtype = source, dict(constants), dtype
         self._threads, self._shape, self._grid = threads, Output(name, shape).shape, grid
-        self.keeps_state, self._aligned = reuse, aligned
+        self.keeps_state, self._aligned, self._within_input = reuse, aligned, within_input
 
     def check(self, declared: Mapping[str, Parameter]) -> None:
         self._template()
@@ -81,8 +82,12 @@ class Shader(DeviceStep):
         if not (specs[0].size and all(x.size for x in inputs)):
             return results
         values = self._values(given)
-        text = wrapping.whole(template.expanded(values), len(inputs), len(specs), threads)
-        covered = min(inputs[0].size, specs[0].size) if self._grid is None else 0
+        counts = len(inputs), len(specs), threads
+        text = wrapping.whole(
+            template.expanded(values), *counts, self._dtype, within_input=self._within_input
+        )
+        covered = min(inputs[0].size, specs[0].size) if self._within_input else specs[0].size
+        covered *= self._grid is None
         overwrites = text.overwrites and all(spec.size <= covered for spec in specs)
         with _compiled(with_constants(text.source, values), len(inputs), tape.engine) as shader:
             bound = _bound(shader, len(inputs), len(specs))

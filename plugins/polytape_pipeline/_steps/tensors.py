@@ -11,11 +11,19 @@ from typing import Any
 
 import polytape as pt
 from polytape.plugin import Spec
+from polytape_media import Frame
 from polytape_pipeline._errors import PortError, is_number, listed, one_of, unknown
 from polytape_pipeline._parameters import Parameter
 from polytape_pipeline._ports import Output
 from polytape_pipeline._steps.registry import TENSOR_OPS, floats
-from polytape_pipeline._steps.step import DeviceStep, Given, Recording, keywords_of, reference
+from polytape_pipeline._steps.step import (
+    EVERYTHING,
+    DeviceStep,
+    Given,
+    Recording,
+    keywords_of,
+    reference,
+)
 from polytape_pipeline._values import as_tensor, detached, spec_of
 
 _FOLDS = {"sum": pt.add, "maximum": pt.maximum, "minimum": pt.minimum}
@@ -107,6 +115,12 @@ class Function(DeviceStep):
                     f"It gets the parameters {listed(tensors)} as tensors. Declare one with "
                     "constant=True to get its value."
                 )
+            elif isinstance(error, pt.RecordingError):
+                error.add_note("A function that reads values, as NumPy's do, is a step for cpu().")
+            raise
+        except (TypeError, AttributeError) as error:
+            if any(isinstance(x, Frame) for x in given.inputs):
+                error.add_note("It gets a Frame, whose to_rgb() is a tensor.")
             raise
 
 
@@ -171,6 +185,11 @@ class Merge(DeviceStep):
         ):
             raise pt.ArgumentError(f"weights are numbers from 0 on by name, not {weights!r:.60}")
         self.weights = dict(weights or {})
+
+    def check(self, declared: Mapping[str, Parameter]) -> None:
+        for name in self.weights if self.inputs != EVERYTHING else ():
+            if not {name, f"stream_{name}"} & set(self.inputs):
+                raise pt.ArgumentError(f"the weight {name!r} is for none of {listed(self.inputs)}")
 
     def admit(self, specs: Mapping[str, Spec]) -> None:
         if not specs:

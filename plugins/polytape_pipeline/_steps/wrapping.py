@@ -6,7 +6,10 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from polytape_pipeline._errors import ExpressionError
+import numpy as np
+
+import polytape as pt
+from polytape_pipeline._errors import ExpressionError, listed
 from polytape_webgpu.reflection import without_comments
 
 _STORAGE = re.compile(r"\bvar\s*<\s*storage\b[^<>]*>(?=\s*(\w+))")
@@ -14,7 +17,8 @@ _MAIN = """
 @compute @workgroup_size({threads})
 fn main(@builtin(global_invocation_id) gid: vec3u, @builtin(num_workgroups) polytape_grid: vec3u) {{
     let index = gid.x + gid.y * polytape_grid.x * {threads}u;
-    if index >= arrayLength(&input_0) || index >= arrayLength(&output_0) {{ return; }}"""
+    if {beyond} {{ return; }}"""
+_ELEMENTS = {"float32": "f32", "int32": "i32", "uint32": "u32"}
 
 
 class Whole(NamedTuple):
@@ -28,33 +32,50 @@ def is_body(source: str) -> bool:
     return not re.search(r"@\s*(compute|binding)\b", without_comments(source))
 
 
-def whole(source: str, inputs: int, outputs: int, threads: int) -> Whole:
-    """A body keeps its line numbers, and sees `index`, the buffers, and any `fn` before it."""
+def whole(
+    source: str, inputs: int, outputs: int, threads: int, dtype: np.dtype, *, within_input: bool
+) -> Whole:
+    """A body keeps its line numbers, and sees `index`, the buffers, and any `fn` before it.
+
+    It runs for each element of the first output, or for those that are `within_input`.
+    """
     code = without_comments(source)
     if re.search(r"@\s*binding\b", code):
         return Whole(source)
-    names = [*(f"input_{k}" for k in range(inputs)), *(f"output_{k}" for k in range(outputs))]
+    if (element := _ELEMENTS.get(dtype.name)) is None:
+        raise pt.DTypeError(f"a shader with no @binding gives {listed(_ELEMENTS)}, not {dtype}")
+    buffers = [f"input_{k}: array<f32>" for k in range(inputs)]
+    buffers += [f"output_{k}: array<{element}>" for k in range(outputs)]
     bindings = "".join(
-        f"\n@group(0) @binding({slot}) var<storage, read_write> {name}: array<f32>;"
-        for slot, name in enumerate(names)
+        f"\n@group(0) @binding({slot}) var<storage, read_write> {buffer};"
+        for slot, buffer in enumerate(buffers)
     )
     if not is_body(source):
         return Whole(source + bindings)
     start = _after_functions(code)
-    helpers, body, main = source[:start], source[start:], _MAIN.format(threads=threads)
+    bounds = ["output_0", *["input_0"] * within_input]
+    beyond = " || ".join(f"index >= arrayLength(&{name})" for name in bounds)
+    helpers, body, main = (
+        source[:start],
+        source[start:],
+        _MAIN.format(threads=threads, beyond=beyond),
+    )
     if not code[start:].strip():
         raise ExpressionError("the shader has no body: add statements, or a @compute entry point")
     if not re.search(r"\breturn\b\s*[^;\s]", code[start:]):
         return Whole(f"{helpers}{' '.join(main.splitlines())} {{ {body}\n}} }}{bindings}")
     values = "".join(f"input{k}: f32, " for k in range(inputs))
-    read = "".join(f"input_{k}[index], " for k in range(inputs))
+    read = "".join(
+        f"select(0.0, input_{k}[index], index < arrayLength(&input_{k})), "
+        for k in (*range(inputs), 0)
+    )
     stores = "".join(
         f"\n    if index < arrayLength(&output_{k}) {{ "
-        f"output_{k}[index] = polytape_element({read}input_0[index], index, {k}u); }}"
+        f"output_{k}[index] = polytape_element({read}index, {k}u); }}"
         for k in range(outputs)
     )
-    head = f"fn polytape_element({values}input_val: f32, index: u32, outputIndex: u32) -> f32"
-    text = f"{helpers}{head} {{ {{ {body}\n}} }}{main}{stores}\n}}{bindings}"
+    head = f"fn polytape_element({values}input_val: f32, index: u32, outputIndex: u32)"
+    text = f"{helpers}{head} -> {element} {{ {{ {body}\n}} }}{main}{stores}\n}}{bindings}"
     return Whole(text, overwrites=not re.search(r"\boutput_\d", code))
 
 
