@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,10 +71,16 @@ class Clip:
     def run(self, chain: Sequence[Pipeline], name: str | None, target: Path) -> int:
         """How many frames, or pieces of sound, it has written."""
         kind = "video" if self._video else "audio"
-        chain[0].add_stream(IterableStream("clip", self._video or self._sound, kind))
+        # A link that only stores must not get ahead of those that run, so frames go one by one.
+        turn = threading.Semaphore(0) if len(chain) > 1 else None
+        frames_in = _in_turn(self._video or self._sound, turn, lambda: stream.active)
+        stream: IterableStream = chain[0].add_stream(IterableStream("clip", frames_in, kind))
+        if turn is not None:
+            chain[-1].on("run_complete", lambda event: turn.release())
         failures: list[Any] = []
         for pipeline in chain:
             pipeline.on("error", lambda event: failures.append(event.error))
+            pipeline.on("error", lambda event: chain[0].stop(drain=False))
         for source, following in itertools.pairwise(chain):
             source.on("pipeline_stop", lambda event, following=following: following.stop())  # type: ignore[misc]
         frames, writer = 0, None
@@ -116,6 +123,16 @@ class Clip:
         while self._carried < until and (piece := next(self._pieces, None)) is not None:
             writer.write_audio(piece)
             self._carried = piece.time or 0
+
+
+def _in_turn(
+    items: Iterable[Any], turn: threading.Semaphore | None, is_wanted: Callable[[], bool]
+) -> Iterator[Any]:
+    for item in items:
+        yield item
+        while turn is not None and not turn.acquire(timeout=0.1):
+            if not is_wanted():
+                return
 
 
 def _bar() -> progress.Progress:

@@ -66,7 +66,7 @@ def run(
         str | None, typer.Option(metavar="NAME", help="The output to write, if there are several.")
     ] = None,
     settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="STAGE.NAME=JSON", help="A parameter.")
+        list[str] | None, typer.Option("--set", metavar="STAGE.NAME=VALUE", help="A parameter.")
     ] = None,
     folders: Annotated[
         list[Path] | None, typer.Option("--allow-folder", help="Another folder for its assets.")
@@ -115,16 +115,22 @@ def _import(names: list[str] | None) -> None:
 
 def _set(network: polytape_pipeline.Network, setting: str) -> None:
     key, equals, text = setting.partition("=")
-    id, _, name = key.rpartition(".")
-    stages = [x.stages[id] for x in network.pipelines.values() if id in x.stages]
-    if not (equals and stages):
-        known = ", ".join(id for x in network.pipelines.values() for id in x.stages)
+    found = [
+        (stage.parameters, name, f"{pipeline.id}.{stage.id}.{name}")
+        for pipeline in network.pipelines.values()
+        for stage in pipeline.stages.values()
+        for name in stage.parameters
+    ]
+    chosen = [x for x in found if key in (x[2], x[2].partition(".")[2])]
+    if not equals or len(chosen) != 1:
+        known = ", ".join(x[2] for x in chosen or found) or "none"
         raise pt.ArgumentError(
-            f"--set takes STAGE.NAME=JSON, not {setting!r}; the stages are: {known}"
+            f"--set takes [PIPELINE.]STAGE.NAME=VALUE for one parameter, not {setting!r}; "
+            f"there are: {known}"
         )
     try:
         value = json.loads(text)
     except ValueError:
         value = text
-    for stage in stages:
-        stage.parameters[name] = value
+    parameters, name, _ = chosen[0]
+    parameters[name] = value

@@ -71,7 +71,7 @@ class Pipeline:
         benchmark: bool = False,
         debug: bool = False,
     ) -> None:
-        self.id, self.assets = name_of(id, "a pipeline's id"), assets or AssetManager()
+        self.id, self.assets = name_of(id, "a pipeline's id"), manager_of(assets)
         tapes = Tapes(
             count(shader_cache, "shader_cache", 0), count(tensor_cache, "tensor_cache", 0)
         )
@@ -425,6 +425,12 @@ def engine_of(device: pt.Engine | str | None) -> pt.Engine | None:
     if device is None:
         return chosen_engine()
     return device if isinstance(device, pt.Engine) else pt.Engine(device)
+
+
+def manager_of(assets: AssetManager | None) -> AssetManager:
+    if not isinstance(assets, AssetManager | None):
+        raise pt.DTypeError(f"assets is an AssetManager, not {assets!r:.60}")
+    return assets or AssetManager()
 
 
 def _log(event: Event) -> None:

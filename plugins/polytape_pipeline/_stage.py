@@ -90,6 +90,8 @@ class Stage:
                 scope[name] = value
             elif first is not None and (self._loose or _may_stand_in(first, name, names)):
                 scope[name] = source[first]
+                if self._loose and len(names) > 1 and name != "input":
+                    self._warn(f"gets no {name!r}, and takes {first!r} for it")
         return scope
 
     def _find(self, scope: Values, key: str, step: Step) -> Value | None:
@@ -98,9 +100,8 @@ class Stage:
             return value
         if self._loose and scope:
             other = _stand_in(scope) or next(reversed(scope))
-            if key != "input" and key not in self._warned:
-                self._warned.add(key)
-                log.warning("the stage %r holds no %r, and reads %r for it", self.id, key, other)
+            if key != "input":
+                self._warn(f"holds no {key!r}, and reads {other!r} for it")
             return scope[other]
         if step.takes_absent and any(port.name == key for port in self.inputs):
             return None
@@ -127,7 +128,17 @@ class Stage:
         for key in self._last:
             if key in scope:
                 return {name: scope[key]}
-        return {name: scope[_stand_in(scope) or next(iter(scope))]} if scope else {}
+        if not scope:
+            return {}
+        other = _stand_in(scope) or next(iter(scope))
+        if self._last and other != "output":
+            self._warn(f"has not written {self._last[0]!r}, and gives {other!r} for it")
+        return {name: scope[other]}
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("the stage %r %s", self.id, message)
 
 
 def _may_stand_in(key: str, port: str, ports: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ from tests.pipeline.support import (
     network,
     op,
     pipeline,
+    port,
     shader,
     stage,
 )
@@ -109,14 +110,27 @@ def fade(tmp_path):
 
 
 def test_a_clip_follows_autorun_links_and_keeps_its_sound(command, fade, tmp_path):
-    pipelines = [pipeline(stage("s", op("addScalar", 30)), id=id) for id in "cab"]
-    links = [link(*ids, mode="latest_autorun") for ids in ("ab", "bc")]
+    lifts = [stage("s", op("addScalar", "param:by"), parameters={"by": 30})] * 2
+    both = expression("2 * x - early", input_keys=["input", "early"])
+    last = pipeline(stage("s", both, inputs=[port("input"), port("early")]), id="c")
+    pipelines = [last, pipeline(lifts[0], id="a"), pipeline(lifts[1], id="b")]
+    links = [
+        *(link(*ids, mode="latest_autorun") for ids in ("ab", "bc")),
+        link("a", "c", input="early"),
+    ]
     done = command(
-        "run", network(*pipelines, inter_pipeline_links=links), "-i", fade, "-o", "out.mp4"
+        "run",
+        network(*pipelines, inter_pipeline_links=links),
+        "-i",
+        fade,
+        "-o",
+        "out.mp4",
+        "--set",
+        "b.s.by=20",
     )
     assert done.stdout.startswith("20 frames in"), done.stderr
     levels = [x.to_rgb().numpy().mean() for x in VideoReader(tmp_path / "out.mp4")]
-    np.testing.assert_allclose(levels, np.minimum(np.arange(90, 290, 10), 255), atol=3)
+    np.testing.assert_allclose(levels, np.minimum(np.arange(70, 270, 10), 255), atol=3)
     sound = AudioReader(tmp_path / "out.mp4").read().samples
     assert sound.shape[1] >= 6400 and abs(sound[:, :6400].std() - 0.35) < 0.05
 

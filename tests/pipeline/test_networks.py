@@ -171,7 +171,8 @@ def test_a_patch_applies_live_or_by_rebuilding(engine):
         assert (
             listed(live.run_once(X)) == {"output": [3, 6, 9, 12]} and live.stats().recordings == 1
         )
-        with old.rebuilt(patch(set_param("s", "b", 0.5), id="p")) as new:
+        with old.rebuilt(patch(set_param("s", "a", 2), set_param("s", "b", 0.5), id="p")) as new:
+            assert repr(new.pipelines["p"].stages["s"].parameters["a"]) == "2.0"
             assert listed(new.pipelines["p"].run_once(X)) == {"output": [2.5, 4.5, 6.5, 8.5]}
             assert new.assets is old.assets and new.pipelines["p"].engine is engine
 
@@ -190,6 +191,21 @@ def test_ports_take_their_own_names_from_the_pool_and_then_the_fallbacks(referen
     assert listed(run_json(DOUBLE | {"operations": []}, inputs={})) == {}
     with pytest.raises(PortError, match="must give 'b'"):
         run_json(stage("s", op("abs", output_keys=["a"]), outputs=[output("a"), output("b")]))
+
+
+def test_what_stands_in_or_is_ignored_is_logged(reference, caplog):
+    unwritten = expression("x + 1", output_keys=["w"]) | {"named_arguments": {"u": "x + 1"}}
+    summed = op("sum", input_keys=["bg"], output_keys=["sum"], named_arguments={"axes": 0})
+    found = run_json(
+        stage("s", summed, unwritten, inputs=[port("fg"), port("bg")]), inputs={"fg": X}
+    )
+    assert listed(found) == {"output": X.tolist()}
+    for message in (
+        "no argument 'axes'",
+        "no 'bg', and takes 'fg'",
+        "not written 'w', and gives 'fg'",
+    ):
+        assert message in caplog.text
 
 
 def test_a_streams_stage_gets_the_last_result_as_its_input(reference):

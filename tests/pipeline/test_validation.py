@@ -50,7 +50,7 @@ ERRORS = [
     ("SCHEMA_INVALID", "schema_version", network() | {"schema_version": True}),
     ("SCHEMA_INVALID", "pipelines[0].connections", network({"id": "p", "stages": []})),
     ("SCHEMA_INVALID", f"{OP}.input_keys[0]", staged(op("abs", input_keys=[1]))),
-    ("SCHEMA_INVALID", f"{S}.parameters.n", staged(parameters={"n": 2**63})),
+    ("JSON_INVALID", f"{OP}.arguments.args[0]", staged(op("addScalar", 2**63))),
     ("JSON_INVALID", f"{S}.parameters.n", staged(parameters={"n": float("nan")})),
     ("DUP_PIPELINE_ID", "pipelines[1].id", network(pipeline(), pipeline())),
     ("DUP_STAGE_ID", "pipelines[0].stages[1].stage_id", network(pipeline(A, A))),

@@ -23,7 +23,7 @@ from polytape_pipeline._json.report import Report
 from polytape_pipeline._json.saving import save_network
 from polytape_pipeline._json.sources import asset_of
 from polytape_pipeline._json.validation import autorun_order, valid, wired
-from polytape_pipeline._pipeline import Pipeline, engine_of
+from polytape_pipeline._pipeline import Pipeline, engine_of, manager_of
 from polytape_pipeline._queue import Queue
 
 log = logging.getLogger("polytape")
@@ -51,6 +51,8 @@ class Network:
         for pipeline in pipelines.values():
             pipeline._preloaded = assets
         for link in self._network.inter_pipeline_links:
+            if not link.autorun and link.mode.lower() != "latest":
+                log.warning("the mode %r is not latest_autorun, so its link only stores", link.mode)
             pipelines[link.from_pipeline].link(
                 pipelines[link.to_pipeline],
                 output=link.from_output,
@@ -160,11 +162,11 @@ def load_network(
     folder = Path(document).absolute().parent if is_file else Path.cwd()  # type: ignore[arg-type]
     allowed = [allow_folders] if isinstance(allow_folders, str | os.PathLike) else allow_folders
     access = Access(
-        [Path(x).resolve() for x in (*[folder] * is_file, *allowed)],
-        {host.lower() for host in names_of(allow_hosts, "a host")},
+        [Path(x).resolve() for x in (*[folder] * is_file, *(allowed or ()))],
+        {host.lower() for host in names_of(allow_hosts or (), "a host")},
     )
     options["device"] = engine_of(device)
-    network = Network(document, _Setting(folder, access, assets or AssetManager(), options))
+    network = Network(document, _Setting(folder, access, manager_of(assets), options))
     for warning in network.report.warnings:
         log.warning("%s at %s: %s", warning.code, warning.path, warning.message)
     return network

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from polytape_pipeline._errors import unknown
+from polytape_pipeline._errors import is_integer, unknown
 from polytape_pipeline._json import schema
 from polytape_pipeline._json.reading import Document, name_of, read
 from polytape_pipeline._json.report import Issue, NetworkError, Report
@@ -30,8 +30,9 @@ def apply_patch(document: Document, patch: Document) -> dict[str, Any]:
             continue
         stage = named(stages, op.stage_id, "stage", f"ops[{k}].stage_id")
         if isinstance(op, schema.SetParam):
-            named(stage.parameters, op.name, "parameter", f"ops[{k}].name")
-            stage.parameters[op.name] = op.value
+            was = named(stage.parameters, op.name, "parameter", f"ops[{k}].name")
+            stays_float = isinstance(was, float) and is_integer(op.value)
+            stage.parameters[op.name] = float(op.value) if stays_float else op.value
         else:
             count = len(stage.operations)
             stage.operations.insert(

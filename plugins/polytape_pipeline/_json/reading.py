@@ -79,9 +79,11 @@ def _plain(data: Any, path: str, depth: int) -> Any:
         dot = "." * bool(path)
         return {str(k): _plain(x, f"{path}{dot}{k}", depth + 1) for k, x in data.items()}
     if isinstance(data, list | tuple):
-        if all(type(x) is int for x in data):  # Such as an asset's bytes.
+        if all(type(x) is int and 0 <= x < 256 for x in data):  # Such as an asset's bytes.
             return list(data)
         return [_plain(x, f"{path}[{k}]", depth + 1) for k, x in enumerate(data)]
+    if isinstance(data, int) and not -(2**63) <= data < 2**63:
+        raise _Refused(path, "the integer does not fit in 64 bits")
     if not isinstance(data, str | int | None) and not (
         isinstance(data, float) and math.isfinite(data)
     ):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from polytape_pipeline._errors import ExpressionError, hint, is_integer, is_number, listed, unknown
+from polytape_pipeline._errors import ExpressionError, hint, is_number, listed, unknown
 from polytape_pipeline._json import schema, shapes
 from polytape_pipeline._json.report import Report
 from polytape_pipeline._steps import expression, parsing
@@ -17,12 +17,6 @@ def check_stage(stage: schema.Stage, path: str, report: Report) -> None:
     if stage.stage_kind != "DynamicStage":
         message = f"{stage.stage_kind!r} is built as a DynamicStage, which is the only kind"
         report._warn("STAGE_KIND_UNKNOWN", f"{path}.stage_kind", message)
-    for name, value in stage.parameters.items():
-        numbers = value if isinstance(value, list) else [value]
-        if any(is_integer(x) and not -(2**63) <= x < 2**63 for x in numbers):
-            report._error(
-                "SCHEMA_INVALID", f"{path}.parameters.{name}", "it does not fit in 64 bits"
-            )
     _check_ports(stage.inputs, schema.INPUT_TYPES, f"{path}.inputs", report)
     _check_ports(stage.outputs, schema.OUTPUT_TYPES, f"{path}.outputs", report)
     for k, port in enumerate(stage.outputs):

@@ -49,13 +49,13 @@ class Links:
 
     def forward(self, result: Values, time: Time | None) -> None:
         links = [link for link in self.outgoing if link.output in result]
-        for target in dict.fromkeys(link.target for link in links):
-            own = [link for link in links if link.target is target]
-            with target._lock:
-                target._linked = target._linked | {x.input: result[x.output] for x in own}
-                inputs = target.under({})
-            if any(link.autorun for link in own) and (autorun := target.autorun) is not None:
-                autorun(inputs, time)
+        for link in links:  # All are set before any run can read one.
+            with link.target._lock:
+                link.target._linked = link.target._linked | {link.input: result[link.output]}
+        for target in dict.fromkeys(link.target for link in links if link.autorun):
+            own = {link.input: result[link.output] for link in links if link.target is target}
+            if (autorun := target.autorun) is not None:
+                autorun(target.under(own), time)
 
     def runs(self, other: Links) -> bool:
         """Whether a run of this pipeline leads to one of the other, or they are the same."""

@@ -77,7 +77,7 @@ def with_constants(source: str, values: Mapping[str, Any]) -> str:
         try:
             lines.append("const {}: {} = {};".format(name, *typed(name, values[name])))
         except ExpressionError:
-            if is_number(values[name]):  # Any other may be a local's name. The compiler tells.
+            if not re.search(rf"\b(let|var|const)\s+{name}\b|\b{name}\s*:", code):  # A local's.
                 raise
     return "\n".join(lines)
 
