@@ -133,7 +133,7 @@ def test_parameters_are_typed_constants(webgpu):
 
 @pytest.mark.parametrize("body", ["return ${gain};", "return gain;"])
 def test_a_parameters_text_never_reaches_the_source(webgpu, body):
-    with pytest.raises(ExpressionError, match="'gain'.*no literal"):
+    with pytest.raises(ExpressionError, match=r"'gain'.*no literal"):
         run_json(stage("s", shader(body), parameters={"gain": "input_val + 1.0"}))
 
 
