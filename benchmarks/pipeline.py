@@ -66,7 +66,9 @@ def with_polytape(
     expected = Pipeline(stages=stages(), device="reference").run_once(nv12(arrays[0])).numpy()
     with pt.Engine(device, strict=True) as engine:
         if pinned:
-            arrays = [np.positive(x, out=engine.pinned(x.shape, x.dtype)) for x in arrays]
+            arrays = [
+                np.positive(x, out=engine.pinned(x.shape, x.dtype, wait=False)) for x in arrays
+            ]
         pipeline = Pipeline(stages=stages(), keep=keep)
         found, first = streamed(pipeline, [nv12(x) for x in arrays], seconds, copy=not pinned)
     np.testing.assert_allclose(first, expected, rtol=0, atol=1e-4)

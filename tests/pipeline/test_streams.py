@@ -119,8 +119,9 @@ def test_100_000_frames_from_four_threads_arrive_in_order_in_flat_memory(referen
 
 
 def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine, monkeypatch):
-    monkeypatch.setattr("polytape_pipeline._run.staging._THREADS", 3)
-    monkeypatch.setattr("polytape_pipeline._run.staging._PART", 1000)
+    monkeypatch.setattr("polytape_pipeline._run.staging._SHARED", 1000)
+    blocks, pinned = [], engine.pinned
+    monkeypatch.setattr(engine, "pinned", lambda *given: (blocks.append(given), pinned(*given))[1])
     buffer = np.empty((256, 600), np.uint8)[:, ::2]
 
     def frames():
@@ -134,7 +135,8 @@ def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine, monkeypa
         first = []
         pipeline.on("run_complete", lambda event: first.append(first or pipeline.latest("same")))
         assert numbers(pipeline.results()) == [k * buffer.size for k in range(60)]
-    assert not first[0].numpy().any() and len(pipeline._session._staging._spare) < 20
+    assert not first[0].numpy().any() and len(blocks) < 20
+    assert "polytape-copy" not in [x.name for x in threading.enumerate()]
 
 
 def test_a_stream_can_lend_its_memory(engine):

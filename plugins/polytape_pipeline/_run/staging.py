@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import queue
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 import polytape as pt
 from polytape_media import Frame
+from polytape_pipeline._threads import thread
 from polytape_pipeline._values import Data, Value, copied, mapped
 
 _SMALL = 1 << 16  # Bytes that upload as fast from anywhere.
+_SHARED = (1 << 20) if (os.cpu_count() or 1) >= 4 else float("inf")  # Bytes that two threads copy.
 _SPARE = 32
-# One core of a server copies some 4 GB/s, a tenth of what the bus takes.
-_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
-_PART = 1 << 19  # The least that is worth another thread.
 
 
 class Staging:
     """A block comes back when nothing refers to its array, since a call waits for its upload."""
 
     def __init__(self, engine: pt.Engine) -> None:
-        self._engine = engine
+        self._engine, self._helper = engine, _Helper()
         self._spare: deque[np.ndarray] = deque(maxlen=_SPARE)
-        self._helpers = ThreadPoolExecutor(2 * _THREADS, "polytape-copy")
 
     def value(self, data: Data, *, copy: bool) -> Value:
         arrays: Sequence[Any] = data.buffers if isinstance(data, Frame) else [data]
@@ -40,7 +38,8 @@ class Staging:
         return value
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        self._helper.close()
+        self._spare.clear()
 
     def _copy(self, array: np.ndarray) -> np.ndarray:
         block = self._block(array.nbytes)
@@ -48,16 +47,8 @@ class Staging:
         lease = np.frombuffer(block.data, np.uint8, array.nbytes)
         weakref.finalize(lease, self._spare.append, block).atexit = False
         copy = lease.view(array.dtype).reshape(array.shape)
-        parts = max(min(array.nbytes // _PART, _THREADS, len(array)), 1)
-        cuts = [slice(k * len(array) // parts, (k + 1) * len(array) // parts) for k in range(parts)]
-        helped = []
-        with contextlib.suppress(RuntimeError):  # The pipeline or Python is ending.
-            for cut in cuts[1:]:
-                helped.append(self._helpers.submit(np.copyto, copy[cut], array[cut]))
-        for cut in (cuts[0], *cuts[1 + len(helped) :]):
-            np.copyto(copy[cut], array[cut])
-        for future in helped:
-            future.result()
+        if array.nbytes < _SHARED or not self._helper.shared(copy, array):
+            np.copyto(copy, array)
         return copy
 
     def _block(self, nbytes: int) -> np.ndarray:
@@ -71,3 +62,46 @@ class Staging:
                 return block
             self._spare.appendleft(block)
         return self._engine.pinned(size, pt.uint8)
+
+
+class _Helper:
+    """Copies half of a frame: one core of a server moves some 6 GB/s, and the bus 50.
+
+    More threads, or an executor's futures, lose more in waiting for the GIL than they gain.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._in_use, self._is_closed = threading.Lock(), False
+
+    def shared(self, target: np.ndarray, source: np.ndarray) -> bool:
+        """False, with nothing copied, if another producer has the helper."""
+        if not self._in_use.acquire(blocking=False):
+            return False
+        try:
+            if self._is_closed:
+                return False
+            if self._thread is None:
+                self._thread = thread("copy", self._serve)
+                self._thread.start()
+            half, done = len(source) // 2, threading.Lock()
+            done.acquire()
+            self._jobs.put((target[:half], source[:half], done))
+            np.copyto(target[half:], source[half:])
+            return done.acquire()
+        finally:
+            self._in_use.release()
+
+    def close(self) -> None:
+        with self._in_use:
+            self._is_closed = True
+            if self._thread is not None:
+                self._jobs.put(None)
+                self._thread.join()
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            np.copyto(job[0], job[1])
+            done, job = job[2], None  # Else it would hold the frame until the next.
+            done.release()
