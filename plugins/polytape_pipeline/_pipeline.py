@@ -29,10 +29,10 @@ from polytape_pipeline._errors import (
 from polytape_pipeline._events import Event, Events, Listener
 from polytape_pipeline._queue import Join, Queue
 from polytape_pipeline._results import Outbox, Result, Results
+from polytape_pipeline._run.lifecycle import Lifecycle
 from polytape_pipeline._run.links import Link
 from polytape_pipeline._run.run import Run, to_the_end
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
-from polytape_pipeline._run.session import Session
 from polytape_pipeline._run.tapes import Tapes
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._stats import Stats
@@ -86,7 +86,7 @@ class Pipeline:
         self._preloaded: Sequence[Asset] = ()
         self._outboxes: list[Outbox] = []
         self._planned: Plan | None = None
-        self._session: Session | None = None
+        self._lifecycle: Lifecycle | None = None
         self._lock, self._is_closed = threading.RLock(), False
         weakref.finalize(self, self._runtime.executors.close).atexit = False
         self.queue = queue
@@ -109,7 +109,7 @@ class Pipeline:
 
     @property
     def running(self) -> bool:
-        return self._session is not None and not self._session.done.is_set()
+        return self._lifecycle is not None and not self._lifecycle.done.is_set()
 
     @property
     def queue(self) -> Queue:
@@ -221,8 +221,8 @@ class Pipeline:
             raise pt.DTypeError(f"it takes a MediaStream, not {stream!r:.60}: see IterableStream")
         if stream.id in self._streams:
             raise pt.ArgumentError(f"the pipeline {self.id!r} has a stream {stream.id!r} already")
-        if self._session is not None and self.running:
-            self._session.add(stream)
+        if self._lifecycle is not None and self.running:
+            self._lifecycle.add(stream)
         self._streams[stream.id] = stream
         return stream
 
@@ -231,8 +231,8 @@ class Pipeline:
         if id not in self._streams:
             raise pt.UnknownNameError(unknown("stream", id, self._streams))
         stream = self._streams.pop(id)
-        if self._session is not None and self.running:
-            self._session.remove(stream)
+        if self._lifecycle is not None and self.running:
+            self._lifecycle.remove(stream)
         else:
             self._runtime.forget(stream=id)
         return stream
@@ -274,8 +274,8 @@ class Pipeline:
         """Load assets, start the stages and then the streams. It does nothing if it is running."""
         with self._lock:
             self._check_open()
-            if self._session is not None and self.running:
-                if self._session.is_stopping:
+            if self._lifecycle is not None and self.running:
+                if self._lifecycle.is_stopping:
                     raise PipelineError(f"the pipeline {self.id!r} is stopping: wait() for that")
                 return self
             plan = self._plan()
@@ -285,10 +285,10 @@ class Pipeline:
                 )
             if self._queue.strategy == "batched" and plan.merged and plan.merged[0].join:
                 raise pt.ArgumentError("a join takes frames by their times, and cannot be batched")
-            session = Session(self._runtime, plan, self._queue, self._outboxes, self._stall)
-            self._session = session
+            lifecycle = Lifecycle(self._runtime, plan, self._queue, self._outboxes, self._stall)
+            self._lifecycle = lifecycle
         try:
-            session.open(self, self._preloaded, list(self._streams.values()))
+            lifecycle.open(self, self._preloaded, list(self._streams.values()))
         finally:
             self._outboxes = [x for x in self._outboxes if not (x.is_attached or x.is_over)]
         return self
@@ -303,14 +303,14 @@ class Pipeline:
         outbox = Outbox(None if limit is None else count(limit, "limit"))
         with self._lock:
             self._check_open()
-            if self._session is None or not self.running:
+            if self._lifecycle is None or not self.running:
                 self._outboxes.append(outbox)
-            elif self._could_have_missed(self._session):
+            elif self._could_have_missed(self._lifecycle):
                 raise PipelineError(
                     f"results of {self.id!r} may have passed already: call results() before start()"
                 )
             else:
-                self._session.subscribe(outbox)
+                self._lifecycle.subscribe(outbox)
         return Results(outbox, self._start_for_results, raises=raises)
 
     def latest(self, stage: str, stream: str | None = None) -> Result | None:
@@ -331,15 +331,15 @@ class Pipeline:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it stops, as it does when its streams have ended. False at the timeout."""
-        return self._session is None or self._session.wait(timeout)
+        return self._lifecycle is None or self._lifecycle.wait(timeout)
 
     def stop(self, *, drain: bool = True, timeout: float | None = PATIENCE) -> None:
         """Stop the streams, and finish the frames that have come or, without `drain`, drop them.
 
         It is an error if no frame finishes in `timeout` seconds.
         """
-        if self._session is not None:
-            self._session.stop(drain=drain, timeout=timeout)
+        if self._lifecycle is not None:
+            self._lifecycle.stop(drain=drain, timeout=timeout)
 
     def close(self, *, drain: bool = True, timeout: float | None = PATIENCE) -> None:
         """`stop`, end its threads and processes, and free its tapes. Results stay readable."""
@@ -370,18 +370,18 @@ class Pipeline:
 
     def _release(self, timeout: float | None) -> bool:
         runtime = self._runtime
-        is_later = self._session and self._session.afterwards(lambda: runtime.release(0))
+        is_later = self._lifecycle and self._lifecycle.afterwards(lambda: runtime.release(0))
         return bool(is_later) or runtime.release(timeout)
 
-    def _could_have_missed(self, session: Session) -> bool:
+    def _could_have_missed(self, lifecycle: Lifecycle) -> bool:
         streams = self._streams.values()
         is_lossless = self._queue.strategy in ("process_all", "batched") or any(
             not x.live for x in streams
         )
-        return is_lossless and (session.has_frames or any(x._pulls for x in streams))
+        return is_lossless and (lifecycle.has_frames or any(x._pulls for x in streams))
 
     def _start_for_results(self) -> None:
-        if self._session is None:
+        if self._lifecycle is None:
             self.start()
         elif not self.running:
             raise PipelineError(

@@ -91,11 +91,16 @@ class Inbox:
         self._released = self._blocked = 0
         self._closed = self._discards = self._has_warned = False
         self.open: set[str] = set()  # The streams that have not ended.
+        self._leaving: set[str | None] = set()
         self.waiting = 0
 
     @property
-    def is_drained(self) -> bool:
-        return self._closed and not (self.waiting or self._blocked)
+    def is_closed(self) -> bool:
+        return self._closed
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.waiting or self._blocked)
 
     def has_frames_of(self, stream: str) -> bool:
         return bool(self._lanes.get(stream))
@@ -109,6 +114,7 @@ class Inbox:
                 item.index = next(self._numbers[item.stream])
             else:
                 self._numbers.pop(item.stream, None)
+                self._leaving.discard(item.stream)
             if self._closed:
                 return [(item, "stopped")]
             if item.error is None and self._is_full(lane):
@@ -127,6 +133,12 @@ class Inbox:
             self.waiting += 1
             self.changed.notify()
         return dropped
+
+    def let_in(self, stream: str) -> None:
+        """The last frames of a stream that is being removed do not wait for room."""
+        with self.changed:
+            self._leaving.add(stream)
+            self._room.notify_all()
 
     def close(self, *, discard: bool) -> list[Item]:
         """Take no more. Producers that wait get their frames in, unless all are discarded."""
@@ -205,7 +217,7 @@ class Inbox:
     def _wait_for_room(self, lane: deque[Item], item: Item) -> None:
         self._blocked += 1
         try:
-            while self._is_full(lane) and not self._closed:
+            while self._is_full(lane) and not (self._closed or item.stream in self._leaving):
                 self._room.wait(LONG_WAIT)
                 is_late = time.perf_counter() - item.arrived >= LONG_WAIT
                 absent = [x for x in self.open if self._join and not self._lanes[x]]

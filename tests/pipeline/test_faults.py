@@ -136,7 +136,7 @@ def test_a_stop_in_mid_frame_is_reported_and_frees_the_producer(executor, drain)
         )
         pipeline.start()
         full = 12 if executor == "inline" else 14
-        while pipeline._session._inbox._blocked == 0 or pipeline.stats().received < full:
+        while pipeline._lifecycle._inbox._blocked == 0 or pipeline.stats().received < full:
             time.sleep(0.001)
         pipeline.on("stream_stop", lambda event: gate.opened.set())
         pipeline.stop(drain=drain)
@@ -160,14 +160,14 @@ def test_a_stuck_process_is_killed_at_the_timeout():
 
 
 def test_a_stuck_inline_step_does_not_hang_a_stop(monkeypatch):
-    monkeypatch.setattr("polytape_pipeline._run.session._GRACE", 0.01)
+    monkeypatch.setattr("polytape_pipeline._run.lifecycle._GRACE", 0.01)
     pipeline = Pipeline("p", [(gate := Gate()).stage()])
     (stream,), results = with_streams(pipeline, "a"), pipeline.results()
     pipeline.start()
     gate.hold(stream)
     with pytest.raises(PipelineError, match="in the stage 'gate'"):
         pipeline.stop(timeout=0.01)
-    assert outcomes(results) == []
+    assert [type(x) for x in outcomes(results)] == [PipelineError]
     gate.opened.set()
     pipeline.close()
 
@@ -256,6 +256,17 @@ def test_a_step_can_push_into_its_own_full_queue(executor):
         assert [next(results).numpy() for _ in range(4)] == [0, 1, 2, 3]
 
 
+def test_the_reader_can_remove_a_stream_whose_producer_waits():
+    with Pipeline("p", queue=Queue(max_total_items=1)) as pipeline:
+        pipeline.add_stream(IterableStream("a", itertools.count()))
+        results, errors = pipeline.results(limit=1), heard(pipeline, "error")
+        pipeline.start()
+        while pipeline.stats().received < 4:
+            time.sleep(0.001)
+        pipeline.remove_stream("a")
+        assert outcomes(results) == [0, 1, 2, 3] and not errors
+
+
 def test_ctrl_c_during_a_close_drops_the_rest(monkeypatch):
     pipeline = Pipeline("p", [(gate := Gate()).stage()])
     (stream,) = with_streams(pipeline, "a")
@@ -263,7 +274,7 @@ def test_ctrl_c_during_a_close_drops_the_rest(monkeypatch):
     gate.hold(stream), stream.push(1)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(
-            pipeline._session.done, "wait", lambda _: signal.default_int_handler(2, None)
+            pipeline._lifecycle.done, "wait", lambda _: signal.default_int_handler(2, None)
         )
         pipeline.close()
     gate.opened.set()

@@ -105,8 +105,8 @@ class Scheduler:
                     items, due = inbox.take(now)
                     if items:
                         break
-                has_ended = self.has_streams and not (inbox.open or inbox.waiting)
-                if not self._jobs and (inbox.is_drained or has_ended):
+                has_ended = inbox.is_closed or (self.has_streams and not inbox.open)
+                if has_ended and inbox.is_empty and not self._jobs:
                     return None
                 inbox.changed.wait(None if due == math.inf else due - now)
         job = _Job(items, Run(self._runtime, self._plan, lambda: self.is_abandoned))

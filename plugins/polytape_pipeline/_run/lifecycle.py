@@ -22,10 +22,10 @@ from polytape_pipeline._threads import inside, thread
 from polytape_pipeline._values import Data, Values
 
 _GRACE = 2  # Seconds for a thread to end once its work is abandoned.
-_running: set[Session] = set()
+_running: set[Lifecycle] = set()
 
 
-class Session:
+class Lifecycle:
     """It is the `Sink` of its streams. Its own thread winds it up, however it comes to stop."""
 
     def __init__(
@@ -98,6 +98,8 @@ class Session:
     def remove(self, stream: MediaStream) -> None:
         with self._hooks:
             if self._streams.pop(stream.id, None) is not None:
+                stream._detach(self)
+                self._inbox.let_in(stream.id)
                 self._stop(stream)
                 self.end(stream, Removed())
 
@@ -251,6 +253,8 @@ class Session:
             "and those that are left are dropped"
         )
         self._events.emit("pipeline_error", stage=stage, error=error, raised=True)
+        for outbox in list(self._outboxes):
+            outbox.put(error)
         self._ask_to_stop(drain=False)
         if not self.done.wait(_GRACE):
             for outbox in list(self._outboxes):
@@ -295,6 +299,6 @@ class Session:
 @atexit.register
 def _stop_all() -> None:
     """A driver may crash if Python ends while a thread still submits to it."""
-    for session in list(_running):
+    for lifecycle in list(_running):
         with suppress(PipelineError):
-            session.stop(drain=False, timeout=_GRACE)
+            lifecycle.stop(drain=False, timeout=_GRACE)
