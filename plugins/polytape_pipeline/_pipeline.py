@@ -346,7 +346,8 @@ class Pipeline:
         with self._lock:
             self._is_closed = True
             for outbox in self._outboxes:
-                outbox.end()
+                if not outbox.is_attached:
+                    outbox.end()
             while self._unwatch:
                 self._unwatch.popitem()[1]()
         try:
