@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -83,6 +84,8 @@ def with_torch(
     arrays: Sequence[np.ndarray], seconds: float, *, pinned: bool, compiled: bool
 ) -> float:
     """The same work in a loop. Ordinary frames go through two pinned buffers, on all cores."""
+    # Else its pool of compilers would still be starting, on the cores that copy the frames.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import torch
 
     from benchmarks.with_torch import resized

@@ -1,4 +1,5 @@
 import enum
+import random
 
 import numpy as np
 import onnx
@@ -360,3 +361,28 @@ def test_a_registered_tensor_op_gets_references(reference):
 def test_mistakes_are_named(reference, make, message):
     with pytest.raises(pt.PolytapeError, match=message):
         run(make(StageBuilder("s")))
+
+
+@pytest.mark.parametrize("keep", [None, ()])
+def test_random_stages_give_what_numpy_gives_step_by_step(reference, keep):
+    """Whatever a tape leaves out as unwanted, no later step may miss."""
+    rng = random.Random(0)
+    for _ in range(150):
+        pool, last, stages = {"input": X}, X, []
+        for number in range(rng.randint(1, 4)):
+            builder, held = StageBuilder(f"s{number}").input(), {"input": last}
+            for name in [name for name in pool if name != "input" and rng.random() < 0.5]:
+                builder.input(name)
+                held[name] = pool[name]
+            for _ in range(rng.randint(1, 5)):
+                a, b, key = rng.choice([*held]), rng.choice([*held]), rng.choice(["input", *"abc"])
+                step = rng.choice([builder.apply, builder.apply, builder.cpu])
+                step(lambda x, y: x * 2 - y + 1, inputs=[a, b], outputs=key)
+                held[key] = held[a] * 2 - held[b] + 1
+            name, other = f"out{number}", rng.choice([*held])
+            builder.op("addScalar", 0, inputs=other, outputs=name).output(name)
+            builder.op("addScalar", 0, inputs=key, outputs="output").output("output")
+            pool[name], last = held[other], held[key]
+            stages.append(builder.build())
+        found = Pipeline("p", stages, keep=keep).run_once(X)
+        assert listed(found) == {name: pool[name].tolist(), "output": last.tolist()}

@@ -379,6 +379,9 @@ def test_a_file_is_not_shared_halfway_and_inputs_set_by_hand_last(reference):
         for k in range(3):
             a.run_once(k)
             assert next(results).numpy() == 100 + k
+        b.clear_inputs()
+        with pytest.raises(PortError, match="'bias' is missing"):
+            b.run_once(1)
 
 
 def test_frames_with_no_time_are_written_one_after_another(reference, tmp_path):
