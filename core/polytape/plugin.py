@@ -2,6 +2,7 @@
 
 from polytape._base.dlpack import View
 from polytape._base.dtypes import Spec
+from polytape._base.extras import import_extra
 from polytape._base.files import write_atomically
 from polytape._device import (
     Backend,
@@ -65,6 +66,7 @@ __all__ = [
     "attach",
     "chosen_engine",
     "hookimpl",
+    "import_extra",
     "interpret",
     "is_recording",
     "library_attention",

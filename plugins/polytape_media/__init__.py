@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from polytape import PluginError
+from polytape.plugin import import_extra
 
 if TYPE_CHECKING:
     from polytape_media._audio import Audio, AudioReader, AudioWriter
@@ -48,13 +48,7 @@ _MODULES = {
 
 
 def _needing_av(module: str) -> Any:
-    try:
-        importlib.import_module("av")
-    except ImportError as error:
-        raise PluginError(
-            f"PyAV cannot be imported ({error}). Install the media extra: "
-            "pip install '.[media]' in Polytape's source folder"
-        ) from None
+    import_extra("av", "media", name="PyAV")
     return importlib.import_module(f"{__name__}.{module}")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import polytape as pt
+from polytape.plugin import import_extra
 
 Source = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -26,13 +26,7 @@ class ModelError(pt.PolytapeError, ValueError):
 
 def library(name: str) -> Any:
     """A module of the extra."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ModelError(
-            f"{name} cannot be imported ({error}). Install the models extra: "
-            "pip install '.[models]' in Polytape's source folder"
-        ) from None
+    return import_extra(name, "models", error=ModelError)
 
 
 class Folder:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from polytape import PluginError
+from polytape.plugin import import_extra
 from polytape_onnx._errors import ModelError
 
 if TYPE_CHECKING:
@@ -14,13 +14,7 @@ __all__ = ["Model", "ModelError", "load"]
 
 def _needing_onnx(module: str) -> Any:
     """Every program loads this package for its plugin, and onnx only if it reads a model."""
-    try:
-        importlib.import_module("onnx")
-    except ImportError as error:
-        raise PluginError(
-            f"onnx cannot be imported ({error}). Install the onnx extra: "
-            "pip install '.[onnx]' in Polytape's source folder"
-        ) from None
+    import_extra("onnx", "onnx")
     return importlib.import_module(f"{__name__}.{module}")
 
 

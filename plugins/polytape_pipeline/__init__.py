@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from polytape import PluginError
+from polytape.plugin import import_extra
 
 if TYPE_CHECKING:
     from polytape_pipeline._api import *  # noqa: F403
@@ -22,20 +22,10 @@ _OF_NETWORKS = (
 )
 
 
-def _needing(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise PluginError(
-            f"{package} cannot be imported ({error}). Install the pipeline extra: "
-            "pip install '.[pipeline]' in Polytape's source folder"
-        ) from None
-
-
 def __getattr__(name: str) -> Any:
     """Every program loads this package for its commands, and pydantic only if it has networks."""
     if name in _OF_NETWORKS:
-        _needing("pydantic")
+        import_extra("pydantic", "pipeline")
         return getattr(importlib.import_module(f"{__name__}._json.api"), name)
     if name == "__all__" or not name.startswith("_"):
         api = importlib.import_module(f"{__name__}._api")

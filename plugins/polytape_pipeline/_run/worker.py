@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 import polytape as pt
-from polytape_pipeline import _needing
+from polytape.plugin import import_extra
 from polytape_pipeline._errors import PipelineError
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -27,7 +27,7 @@ class Worker:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
-            self._function = _needing("cloudpickle").dumps(function)
+            self._function = _dumps(function)
         except (pickle.PicklingError, TypeError) as error:
             raise pt.ArgumentError(
                 f"the function cannot be sent to a process ({error}): use the executor 'thread'"
@@ -114,7 +114,7 @@ def _sendable(error: Exception) -> Exception:
 
 
 def _dumps(message: Any) -> bytes:
-    return _needing("cloudpickle").dumps(message)
+    return import_extra("cloudpickle", "pipeline").dumps(message)
 
 
 def _send(pipe: IO[bytes], message: bytes) -> None:
