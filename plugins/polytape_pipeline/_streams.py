@@ -68,8 +68,7 @@ class MediaStream:
         """Give an array, a tensor, a `Frame`, an `Audio`, or a dict of these by input name.
 
         `time` is in seconds, by default the data's own or, if it is live, that since the start.
-        It is False if the frame was dropped, or if no
-        pipeline runs any more.
+        It is False if the frame was dropped, or if no pipeline runs any more.
         """
         if not self._has_started:
             raise PipelineError(f"the stream {self.id!r} has not started: start its pipeline first")
@@ -171,7 +170,7 @@ class IterableStream(MediaStream):
                 f"the items are frames to iterate over, not {items!r:.60}: for a file, give a "
                 "VideoReader or an AudioReader of polytape_media"
             )
-        self._items, self._realtime = items, realtime
+        self._items = items
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
 
@@ -192,7 +191,7 @@ class IterableStream(MediaStream):
         try:
             for item in self._items:
                 due: Any = getattr(item, "time", None)
-                if self._realtime and is_number(due):
+                if self.live and is_number(due):
                     origin = time.monotonic() - float(due) if origin is None else origin
                     stopping.wait(origin + float(due) - time.monotonic())
                 if not stopping.is_set():

@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("polytape")
 
+
+def command_name(command: Any) -> str:
+    """Of a function, or of a `typer.Typer` for a group of commands."""
+    return getattr(command, "__name__", None) or command.info.name
+
+
 # How each kind of contribution is named, and whether two plugins may use one name.
 _KINDS: dict[str, tuple[Callable[[Any], str], bool]] = {
     "backends": (lambda backend: backend.name, False),
@@ -30,13 +36,8 @@ _KINDS: dict[str, tuple[Callable[[Any], str], bool]] = {
     "passes": (lambda function: function.__name__, True),
     "importers": (lambda pair: pair[0], False),
     "inspectors": (lambda function: function.__name__, True),
-    "commands": (lambda command: command_name(command), False),
+    "commands": (command_name, False),
 }
-
-
-def command_name(command: Any) -> str:
-    """Of a function, or of a `typer.Typer` for a group of commands."""
-    return getattr(command, "__name__", None) or command.info.name
 
 
 @dataclass

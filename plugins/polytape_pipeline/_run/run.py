@@ -16,7 +16,7 @@ from polytape_pipeline._parameters import Snapshot
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
 from polytape_pipeline._run.tapes import Batch
 from polytape_pipeline._stage import Stage
-from polytape_pipeline._steps.step import EVERYTHING, DeviceStep, Given, HostStep, Step
+from polytape_pipeline._steps.step import EVERYTHING, DeviceStep, HostStep, Step
 from polytape_pipeline._steps.tensors import Check, Colours, Merge, Stack
 from polytape_pipeline._values import Value, Values, primary
 
@@ -278,19 +278,14 @@ class Run:
         self, stage: Stage, step: HostStep, keys: tuple[str, ...], values: list[Any]
     ) -> Going[Values]:
         self.flush()
-        first, second = len(keys), len(keys) + len(step.referred)
-        for k, value in enumerate(values[:second]):
+        read = len(keys) + len(step.referred)
+        for k, value in enumerate(values[:read]):
             if not step.takes_frames and isinstance(next(iter(value.copies.values())), Frame):
                 (values[k],) = self._defer(stage, _COLOURS, ("frame",), [value])
                 self.flush({"rgb": values[k]})
-        arrays = [None if value is None else value.on(None) for value in values[:second]]
-        given = Given(
-            keys,
-            arrays[:first],
-            dict(zip(step.referred, arrays[first:], strict=True)),
-            {key: value.spec for key, value in zip(step.measured, values[second:], strict=True)},
-            self._snapshots[stage],
-        )
+        arrays = [None if value is None else value.on(None) for value in values[:read]]
+        specs = [value.spec for value in values[read:]]
+        given = step.given(keys, arrays, specs, self._snapshots[stage])
         if step.executor == "inline":
             written = step.run(step.function, given)
         else:

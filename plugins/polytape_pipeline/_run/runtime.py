@@ -71,9 +71,8 @@ class Runtime:
     executors: Executors = field(default_factory=Executors)
     links: Links = field(default_factory=Links)
     meter: Meter = field(default_factory=Meter)
-    latest: dict[tuple[str, str | None], Result] = field(
-        default_factory=dict
-    )  # By stage and stream.
+    # By stage and stream.
+    latest: dict[tuple[str, str | None], Result] = field(default_factory=dict)
     _opening: threading.Lock = field(default_factory=threading.Lock)
 
     @property

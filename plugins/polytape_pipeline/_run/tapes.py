@@ -7,7 +7,7 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import polytape as pt
@@ -16,7 +16,7 @@ from polytape_media import Frame
 from polytape_pipeline._parameters import Setting, Snapshot
 from polytape_pipeline._ports import Output
 from polytape_pipeline._stage import Stage
-from polytape_pipeline._steps.step import DeviceStep, Given
+from polytape_pipeline._steps.step import DeviceStep
 from polytape_pipeline._values import Value, detached, spec_of
 
 log = logging.getLogger("polytape")
@@ -87,8 +87,8 @@ class Batch:
 @dataclass(eq=False)
 class _Tape:
     function: Any
-    program: pt.Program | None = None
-    state: set[_StateName] = field(default_factory=set)
+    program: pt.Program
+    state: set[_StateName]
 
 
 @dataclass(eq=False)
@@ -138,7 +138,7 @@ class Tapes:
 
     def programs(self) -> list[pt.Program]:
         with self._lock:
-            return [tape.program for tape in self._tapes.values() if tape.program is not None]
+            return [tape.program for tape in self._tapes.values()]
 
     def forget(self, stream: str) -> None:
         with self._lock:
@@ -152,9 +152,8 @@ class Tapes:
 
     def _recorded(self, key: Hashable, results: Sequence[int], operands: Sequence[Any]) -> _Tape:
         state: set[_StateName] = set()
-        tape = _Tape(pt.jit(lambda *inputs: self._record(inputs, results, state)), state=state)
-        tape.program = tape.function.program(*operands)
-        self._tapes[key] = tape
+        function = pt.jit(lambda *inputs: self._record(inputs, results, state))
+        tape = self._tapes[key] = _Tape(function, function.program(*operands), state)
         return tape
 
     def _record(
@@ -170,15 +169,9 @@ class Tapes:
                 (made[slot] if slot >= 0 else inputs[~slot]) if isinstance(slot, int) else slot
                 for slot in node.slots
             ]
-            first, second = len(node.keys), len(node.keys) + len(step.referred)
-            specs = [x if isinstance(x, Spec) else spec_of(x) for x in found[second:]]
-            given = Given(
-                node.keys,
-                found[:first],
-                dict(zip(step.referred, found[first:second], strict=True)),
-                dict(zip(step.measured, specs, strict=True)),
-                batch.snapshots[node.stage],
-            )
+            read = len(node.keys) + len(step.referred)
+            specs = [x if isinstance(x, Spec) else spec_of(x) for x in found[read:]]
+            given = step.given(node.keys, found[:read], specs, batch.snapshots[node.stage])
             made += map(_recordable, step.record(given, _Lender(self, batch, node, state)))
         batch.failed = None
         self.recordings += 1

@@ -84,6 +84,14 @@ class Step:
     def reads(self) -> tuple[str, ...]:
         return (*self.inputs, *self.referred, *self.measured)
 
+    def given(
+        self, keys: Sequence[str], data: Sequence[Any], specs: Sequence[Spec], parameters: Snapshot
+    ) -> Given:
+        """`data` is of the keys and then of what it refers to, and `specs` of what it measures."""
+        referred = dict(zip(self.referred, data[len(keys) :], strict=True))
+        measured = dict(zip(self.measured, specs, strict=True))
+        return Given(keys, data[: len(keys)], referred, measured, parameters)
+
     def check(self, declared: Mapping[str, Parameter]) -> None:
         """Raise if it cannot run in a stage with these parameters."""
 
