@@ -84,11 +84,10 @@ def _define(
     reference: Function,
     samples: Samples | None,
     kinds: str,
-    *,
-    effects: bool = False,
+    **flags: Any,
 ) -> Op:
     # An underscore at either end frees the plain name for the function that users call.
-    op = Op(function.__name__.strip("_"), rule, reference, lowering, samples, kinds, effects)
+    op = Op(function.__name__.strip("_"), rule, reference, lowering, samples, kinds, **flags)
     op.__doc__ = function.__doc__
     return op
 
@@ -201,10 +200,17 @@ def shader(
 
 
 def host(
-    *, rule: Rule, samples: Samples | None = None, kinds: str = "f", effects: bool = False
+    *,
+    rule: Rule,
+    samples: Samples | None = None,
+    kinds: str = "f",
+    effects: bool = False,
+    in_place: bool = False,
 ) -> Callable[[Function], Op]:
     """Decorates a function of NumPy arrays, which runs on the host between device replays.
 
     With `effects` it is never dropped or reordered, and is no fallback even to a strict engine.
+    With `in_place` it may overwrite its operands and return them, but not keep them: they are
+    copies in the host memory that the device reaches fastest, which the next call uses again.
     """
-    return lambda f: _define(f, None, rule, f, samples, kinds, effects=effects)
+    return lambda f: _define(f, None, rule, f, samples, kinds, effects=effects, in_place=in_place)

@@ -4,6 +4,7 @@ from polytape._base.dlpack import View
 from polytape._base.dtypes import Spec
 from polytape._base.extras import import_extra
 from polytape._base.files import write_atomically
+from polytape._base.tree import take_apart
 from polytape._device import (
     Backend,
     Cache,
@@ -18,18 +19,20 @@ from polytape._device import (
     Window,
 )
 from polytape._engine.current import chosen as chosen_engine
+from polytape._engine.devices import prefer_device
 from polytape._engine.handoff import attach, share
 from polytape._engine.hooks import API_VERSION, hookimpl
 from polytape._engine.procedure import Procedure
 from polytape._kernel.ir import Kernel, Let, Local, Name, Slot
 from polytape._kernel.printer import Chaining, Dialect, Source
+from polytape._stored.route import CheckpointRoute, route_checkpoints
 from polytape._tape.graph import Command, Graph, GraphBuilder
 from polytape._tape.interpreter import interpret
 from polytape._templates.candidate import Call, Candidate
 from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
-from polytape._tensor.context import is_recording
-from polytape._tensor.recorder import recorded_as
+from polytape._tensor.context import gradient_hook, is_recording
+from polytape._tensor.recorder import recorded_as, stands_for
 
 __all__ = [
     "API_VERSION",
@@ -38,6 +41,7 @@ __all__ = [
     "Call",
     "Candidate",
     "Chaining",
+    "CheckpointRoute",
     "Command",
     "DeviceInfo",
     "Dialect",
@@ -65,13 +69,18 @@ __all__ = [
     "Window",
     "attach",
     "chosen_engine",
+    "gradient_hook",
     "hookimpl",
     "import_extra",
     "interpret",
     "is_recording",
     "library_attention",
     "library_matmul",
+    "prefer_device",
     "recorded_as",
+    "route_checkpoints",
     "share",
+    "stands_for",
+    "take_apart",
     "write_atomically",
 ]

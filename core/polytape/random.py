@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,15 @@ from polytape._ops.arguments import as_integer, as_integers
 from polytape._tensor import context
 from polytape._tensor.tensor import ArrayLike, Tensor
 
-__all__ = ["get_rng_state", "integers", "manual_seed", "normal", "set_rng_state", "uniform"]
+__all__ = [
+    "get_rng_state",
+    "integers",
+    "manual_seed",
+    "normal",
+    "set_rng_state",
+    "stream",
+    "uniform",
+]
 
 Seed = int | Tensor | None  # With one, the numbers depend on it alone, and no state moves on.
 
@@ -40,6 +49,13 @@ def set_rng_state(new_state: ArrayLike, device: Engine | None = None) -> None:
         raise DTypeError(f"a random state is uint32[3], not {Spec(words.shape, words.dtype)}")
     for tensor, word in zip(ops.state_of(device or current_engine()), words, strict=True):
         tensor.assign(word)
+
+
+def stream(number: int) -> AbstractContextManager[None]:
+    """Within this block, the same state gives other numbers for each `number`. Outside it is 0."""
+    if not 0 <= (number := as_integer(number, "stream: the number")) < 2**32:
+        raise ArgumentError(f"stream: the number must be from 0 to 2**32 - 1, and is {number}")
+    return context.setting(context.random_stream, number)
 
 
 def _draw(seed: Seed) -> Sequence[ArrayLike]:

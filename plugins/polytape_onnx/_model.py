@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ import polytape as pt
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._files import TensorReader, decode_model, read_model
 from polytape_onnx._graph import Graph
-from polytape_onnx._outline import outline
+from polytape_onnx._outline import Outline, outline
 from polytape_onnx._ports import Port
 from polytape_onnx._record import record
 from polytape_onnx._values import Value, stored
@@ -46,29 +46,28 @@ class Model:
     """Call it with the inputs by name, as keywords or in a mapping, for a dict of the outputs.
 
     `load` makes one. `inputs` and `outputs` give each one's `dtype` and `shape` by its name, and
-    `fixed_inputs` names those whose values select a recording.
+    `fixed_inputs` names those whose values select a recording. It is pickled with its weights, and
+    unpickled onto the current engine.
     """
 
     def __init__(
         self,
-        proto: onnx.ModelProto,
-        path: Path | None,
+        found: Outline,
+        tensors: Iterable[tuple[str, np.ndarray]],
         device: pt.Engine | str | None,
         cache_size: int,
     ) -> None:
         if cache_size < 0:
             raise pt.ArgumentError("cache_size cannot be negative")
-        reader = TensorReader(path)
-        found = outline(proto, reader)
         self.engine = _engine(device)
-        values = [stored(name, reader.read(name, x), self.engine) for name, x in found.tensors]
-        reader.warn_of_surplus()
+        self._stored = [(name, stored(name, array, self.engine)) for name, array in tensors]
+        self._outline, self._cache_size = dataclasses.replace(found, tensors=[]), cache_size
         self.inputs: Mapping[str, Port] = MappingProxyType(found.required)
         self.outputs: Mapping[str, Port] = MappingProxyType(found.outputs)
         self.fixed_inputs = tuple(name for name in found.required if name in found.fixed)
         self._ports, self._needed_by = found.inputs, found.fixed
         # Not a method, whose cycle would keep the weights until the next garbage collection.
-        run = functools.partial(_run, found.graph, values, found.outputs)
+        run = functools.partial(_run, found.graph, [x for _, x in self._stored], found.outputs)
         self._jit = pt.jit(run, cache_size=cache_size)
 
     def __call__(
@@ -92,6 +91,10 @@ class Model:
         kind, arguments = self._bind(given)
         with self.engine.activate():
             return dataclasses.replace(self._jit.tape(kind, *arguments), arguments=kind.names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensors = [(name, value.known()) for name, value in self._stored]
+        return Model, (self._outline, tensors, None, self._cache_size)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {port}" for name, port in self.inputs.items())
@@ -149,13 +152,24 @@ def load(
     if isinstance(model, bytes | onnx.ModelProto):
         with within("the model"):
             proto = decode_model(model) if isinstance(model, bytes) else model
-            return Model(proto, None, device, cache_size)
+            return _opened(proto, None, device, cache_size)
     if not isinstance(model, str | os.PathLike):
         raise pt.ArgumentError(
             f"load takes a path, bytes or a ModelProto, not {type(model).__name__}"
         )
     with within(os.fspath(model)):
-        return Model(read_model(Path(model)), Path(model), device, cache_size)
+        return _opened(read_model(Path(model)), Path(model), device, cache_size)
+
+
+def _opened(
+    proto: onnx.ModelProto, path: Path | None, device: pt.Engine | str | None, cache_size: int
+) -> Model:
+    reader = TensorReader(path)
+    found = outline(proto, reader)
+    tensors = ((name, reader.read(name, x)) for name, x in found.tensors)
+    model = Model(found, tensors, device, cache_size)
+    reader.warn_of_surplus()
+    return model
 
 
 def _engine(device: pt.Engine | str | None) -> pt.Engine:

@@ -75,10 +75,15 @@ _ROLES = {
 class Converter:
     """One op from the opset `since` on. With `constants_only`, no input may be run-time data."""
 
+    op: str
     function: Callable[..., Any]
     since: int
     most_outputs: int | None
     constants_only: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its place in the table, since many of the functions are closures."""
+        return lookup, (self.op, self.since)
 
     @functools.cached_property
     def hints(self) -> dict[str, frozenset[Any]]:
@@ -117,7 +122,8 @@ def converts(
     name: str, *, since: int = 1, most_outputs: int | None = None, constants_only: bool = False
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
-        TABLE.setdefault(name, []).append(Converter(function, since, most_outputs, constants_only))
+        converter = Converter(name, function, since, most_outputs, constants_only)
+        TABLE.setdefault(name, []).append(converter)
         return function
 
     return register

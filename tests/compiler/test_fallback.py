@@ -65,6 +65,41 @@ def test_ops_with_effects_keep_their_order_and_are_never_dropped(engine):
     assert [x.item() for x in seen] == [10, 1, 1, 40, 2, 2]
 
 
+@pt.op.host(rule=lambda a, b: [a, b], effects=True, in_place=True)
+def _sort_both(a, b):
+    a.reshape(-1).sort()
+    b *= -1
+    b.reshape(-1).sort()
+    return a, b
+
+
+@pytest.mark.parametrize("size", [0, 7, 20_001])
+def test_an_op_that_works_in_place_overwrites_only_its_own_copies(engine, size):
+    def function(x):
+        twice, view, constant = _sort_both(x, x), _sort_both(x[::-2], x * 2), _sort_both(1.0, x)
+        return *twice, view[0], constant[1], x + 1
+
+    x = normal(size)
+    given, expected = pt.asarray(x), (np.sort(x), np.sort(-x), np.sort(x[::-2]), np.sort(-x), x + 1)
+    for call in (function, jitted := pt.jit(function), jitted):
+        for found, right in zip(call(given), expected, strict=True):
+            np.testing.assert_array_equal(found.numpy(), right)
+
+
+def test_an_op_that_works_in_place_is_lent_the_same_memory_unless_that_is_in_use(gpu):
+    addresses = []
+
+    @pt.op.host(rule=lambda x, depth: x, effects=True, in_place=True)
+    def nested(x, depth):
+        addresses.append(x.ctypes.data)
+        x += nested(x * 10, depth=depth - 1).numpy() if depth else 1
+        return x
+
+    assert [nested(np.int8([n]), depth=0).item() for n in (1, 2)] == [2, 3]
+    assert nested(np.int8([3]), depth=1).item() == 34
+    assert addresses[0] == addresses[1] == addresses[2] != addresses[3]
+
+
 def reverser(spill):
     @pt.op.template(rule=lambda x: x, reference=lambda x: x[::-1])
     def reverse(body, limits):

@@ -2,7 +2,7 @@ import pytest
 
 import polytape as pt
 from polytape._engine import devices
-from polytape.plugin import DeviceInfo
+from polytape.plugin import DeviceInfo, prefer_device
 from tests.support import python
 
 
@@ -39,6 +39,17 @@ def test_a_software_device_is_taken_only_when_asked_for(machine, monkeypatch):
     assert devices.find(None).id == "reference"
     monkeypatch.setenv("POLYTAPE_DEVICE", "webgpu")
     assert devices.find(None).id == "webgpu:0"
+
+
+def test_a_preference_counts_round_among_devices_that_are_equally_good(machine, monkeypatch):
+    cards = [("H100", "discrete")] * 3
+    machine(Listed("cuda", *cards), Listed("opencl", ("PoCL", "software"), *cards[:2]))
+    monkeypatch.setattr(devices, "_preference", 0)
+    found = []
+    for number in range(4):
+        prefer_device(number)
+        found.append([devices.find(name).index for name in (None, "opencl", "cuda:h100", "cuda:1")])
+    assert found == [[0, 1, 0, 1], [1, 2, 1, 1], [2, 1, 2, 1], [0, 2, 0, 1]]
 
 
 def test_names(machine):

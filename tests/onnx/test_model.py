@@ -1,4 +1,5 @@
 import gc
+import pickle
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 import polytape as pt
 import polytape_onnx
-from tests.onnx.support import parse
+from tests.onnx.support import node_tests, parse
 from tests.support import close, normal
 
 # As exporters write it: the sizes of the reshape come from the input's shape.
@@ -43,6 +44,25 @@ def test_a_model_is_recorded_for_each_shape(engine):
         expected = (x @ WEIGHT).reshape(*shape[:2], 2, 4).transpose(0, 2, 1, 3)
         close(model({"x": pt.asarray(x)})["y"], expected)
         close(model(x=x)["y"], expected)
+
+
+def test_a_model_is_unpickled_onto_the_current_engine_with_its_weights(engine):
+    with pt.Engine("reference") as first:
+        model = heads(device=first)
+        expected, pickled = model(x=normal(2, 3, 8))["y"].numpy(), pickle.dumps(model)
+    twin = pickle.loads(pickled)
+    assert twin.engine is engine and twin.inputs == model.inputs
+    close(twin(x=normal(2, 3, 8))["y"], expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["if", "reduce_l2_keep_dims_example", "mvn", "gru_defaults", "abs"]
+)
+def test_every_kind_of_node_is_pickled(name, reference):
+    case = node_tests()[f"test_{name}"]
+    model = pickle.loads(pickle.dumps(polytape_onnx.load(case.model)))
+    inputs, expected = case.data_sets[0]
+    close(*model(dict(zip(model.inputs, inputs, strict=True))).values(), *expected, 1e-4)
 
 
 def test_shape_arithmetic_is_folded_and_names_stay(reference):

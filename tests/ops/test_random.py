@@ -98,3 +98,22 @@ def test_a_seed_alone_decides_a_draw_and_moves_no_state(seed):
     assert draws[0] == draws[1] == pt.random.normal(5).tolist() != pt.random.normal(5).tolist()
     pt.random.set_rng_state(state)
     assert pt.random.normal(5).tolist() == draws[0]
+
+
+def test_each_stream_has_numbers_of_its_own_under_jit_too(engine):
+    def draw():
+        return pt.concat([pt.random.uniform(40), F.dropout(pt.ones(40))])
+
+    def in_stream(number, function, seed=0):
+        pt.manual_seed(seed)
+        with pt.random.stream(number):
+            return function().numpy().tobytes()
+
+    jitted, numbers = pt.jit(draw), (0, 1, 2, 2**32 - 1)
+    found = [in_stream(number, draw) for number in numbers]
+    assert found == [in_stream(number, jitted) for number in numbers]
+    assert len({*found, in_stream(0, draw, seed=1), in_stream(0, draw, seed=2**32)}) == 6
+    pt.manual_seed(0)
+    assert draw().numpy().tobytes() == found[0]
+    with pytest.raises(pt.ArgumentError, match="is -1"):
+        pt.random.stream(-1)

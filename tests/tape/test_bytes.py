@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import random
 import struct
 import zlib
@@ -29,6 +30,11 @@ def test_bytes_round_trip_exactly(tape):
     again = pt.Tape.from_bytes(tape.to_bytes())
     assert again.to_bytes() == tape.to_bytes()
     assert str(again) == str(tape)
+
+
+def test_a_tape_is_pickled_as_its_bytes(tape):
+    pickled = pickle.dumps(tape)
+    assert tape.to_bytes() in pickled and pickle.loads(pickled).to_bytes() == tape.to_bytes()
 
 
 def test_the_listing_names_arguments_state_and_ops(tape):

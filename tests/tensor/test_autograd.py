@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
+from polytape.plugin import gradient_hook, stands_for
 from tests.support import close, normal
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -78,3 +79,33 @@ def test_a_long_chain_needs_no_recursion():
         y = y + 1
     y.backward()
     assert x.grad.item() == 1
+
+
+def test_a_gradient_hook_sees_each_way_to_a_gradient_and_selects_the_recording():
+    w, unused, seen = leaf([1.0, 2.0]), leaf(0.0), []
+
+    def tenfold(tensors, gradients, added):
+        seen.append(([stands_for(x) is w for x in tensors], added))
+        return [gradient * 10 for gradient in gradients]
+
+    def function(given):
+        w.grad = None
+        (w * w).sum().backward()
+        by_value = pt.grad((given * given).sum(), [given, unused])[0]
+        return pt.stack([w.grad, by_value, pt.grad(lambda x: (x * x).sum())(w)])
+
+    for call in (function, pt.jit(function)):
+        seen.clear()
+        for _ in range(2):
+            close(call(w), [[2, 4]] * 3)
+            with gradient_hook(tenfold):
+                close(call(w), [[20, 40]] * 3)
+        once = [([True], True), ([True], False), ([True], False)]
+        assert seen == once * (2 if call is function else 1)
+
+
+def test_the_innermost_gradient_hook_comes_first_and_one_that_loses_gradients_is_named():
+    with gradient_hook(lambda _, g, __: [g[0] * 2]), gradient_hook(lambda _, g, __: [g[0] + 1]):
+        assert pt.grad(lambda x: x * 3)(1.0).item() == 8
+    with gradient_hook(lambda *_: None), pytest.raises(pt.PluginError, match="gradient hook"):
+        leaf(1.0).backward()

@@ -139,6 +139,7 @@ class Op:
 
     `rule(*specs, **attrs)` gives the result's spec, or a list of specs, and words the op's errors.
     An op with no lowering runs on the host. One with `effects` is never dropped or reordered.
+    The reference of one that works `in_place` is lent copies of the operands, to overwrite.
     `kinds` holds NumPy's letters for the kinds of dtype that `samples` is asked for.
     """
 
@@ -150,6 +151,7 @@ class Op:
     kinds: str = "f"
     effects: bool = False
     gradient_rule: Callable[..., Any] | None = None
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         # Kernels are named after their ops.

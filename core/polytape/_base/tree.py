@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 # A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("named", class,
@@ -50,6 +50,15 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         case ("dict", tuple(keys), *children):
             return {k: unflatten(child, leaves) for k, child in zip(keys, children, strict=True)}
     raise ValueError(f"{tree!r} is not a tree")
+
+
+def take_apart(
+    nested: Any, is_leaf: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """The leaves in containers that `jit` knows, and a function that puts others in their place."""
+    leaves: list[Any] = []
+    tree = flatten(nested, is_leaf, leaves)
+    return leaves, lambda others: unflatten(tree, iter(others))
 
 
 def portable(tree: Tree) -> Tree:

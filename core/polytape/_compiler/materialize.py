@@ -56,7 +56,8 @@ def materialize(graph: Graph) -> Graph:
         return value
 
     for command in graph.commands:
-        if isinstance(command.op.lowering, Template) and not takes_fused(command):
+        has_template = isinstance(command.op.lowering, Template)
+        if command.op.in_place or (has_template and not takes_fused(command)):
             operands = tuple(map(stored, command.operands))
             command = replace(command, operands=operands)
         elif is_patch(command):

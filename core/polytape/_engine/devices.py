@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ class Listing:
 
 
 _listings: dict[str, tuple[int, Listing]] = {}
+_preference = 0
 
 
 def backends() -> dict[str, Backend]:
@@ -77,7 +79,19 @@ def find(name: str | None) -> DeviceInfo:
     matches = by_index if is_index else [i for i in found.devices if which in i.name.lower()]
     if not matches:
         raise DeviceError(f"no device {name!r}: there is {', '.join(map(str, found.devices))}")
-    return min(matches, key=lambda info: _KINDS.index(info.kind))
+    return _preferred(matches)
+
+
+def prefer_device(number: int) -> None:
+    """Where a name fits several devices of one kind, take this one of them, counting round."""
+    global _preference
+    _preference = operator.index(number)
+
+
+def _preferred(found: list[DeviceInfo]) -> DeviceInfo:
+    best = min(found, key=lambda info: _KINDS.index(info.kind))
+    alike = [info for info in found if (info.backend, info.kind) == (best.backend, best.kind)]
+    return alike[_preference % len(alike)]
 
 
 def _best() -> DeviceInfo:
@@ -89,7 +103,7 @@ def _best() -> DeviceInfo:
             break  # Nothing later can be better, so its driver is left alone.
     if not usable:
         raise DeviceError("no backend is installed: see `polytape plugins`")
-    return min(usable, key=lambda info: _KINDS.index(info.kind))
+    return _preferred(usable)
 
 
 def _choices() -> str:

@@ -42,6 +42,7 @@ from polytape._engine.numbers import Numbers
 from polytape._engine.pool import MemoryUse, Pool
 from polytape._engine.program import Program
 from polytape._engine.runner import Runner
+from polytape._engine.scratch import Scratch
 from polytape._engine.storage import Storage, prepare_to_write, storage_of
 from polytape._engine.uploads import Unwaited
 from polytape._tape.graph import Graph, single
@@ -113,6 +114,7 @@ class Engine(NamedTensors):
                 opened, self.device.backend, self.limits, f"{identity} {shown}", *caches, offers
             )
         self._unwaited = Unwaited()
+        self._scratch = Scratch(self._memory)
         self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._random: list[Tensor] = []
         self._lock = threading.RLock()
@@ -210,6 +212,7 @@ class Engine(NamedTensors):
             self._eager.clear()
             self._numbers.clear()
             self._kept.clear()
+            self._scratch.clear()
             if self._target is not None:
                 self._target.kernels.clear()
             self._pool.release_cached()

@@ -129,8 +129,7 @@ class Jit:
                 kinds.append((x.spec, engine, same, x._is_target, x._history is None))
             else:
                 kinds.append((x.shape, x.dtype))
-        modes = context.grad_enabled.get(), context.half_dtype.get()
-        key = (tree, tuple(kinds), modes, engine or current.chosen())
+        key = (tree, tuple(kinds), context.modes(), engine or current.chosen())
         try:
             entries = self._entries.get(key) or []
         except TypeError as error:

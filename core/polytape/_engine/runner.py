@@ -19,7 +19,7 @@ from polytape._device import Replay
 from polytape._engine.host_step import run_on_host
 from polytape._engine.pool import Block
 from polytape._engine.state import KnownState
-from polytape._engine.storage import Storage, gather, prepare_to_write, storage_of
+from polytape._engine.storage import QUEUED_BYTES, Storage, gather, prepare_to_write, storage_of
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.tensor import Tensor
 
@@ -30,7 +30,6 @@ _REPLAYS = 16
 _EAGER_REPLAYS = 64  # One eager op serves many tensors.
 _SMALL_BYTES = 1 << 20
 _ADDRESSES = 4  # A small port that has been at more than this is copied from then on.
-_QUEUED_BYTES = 1 << 16  # A larger host argument is waited for only after the launches.
 _LANDING_BYTES = 1 << 25  # A host argument of up to this size always goes to the same block.
 _block = attrgetter("block")
 
@@ -201,7 +200,7 @@ class Runner:
             storage = Storage(engine, array.nbytes)
             if resident and read_only and array.nbytes <= _LANDING_BYTES:
                 self._landing[port] = storage
-        if array.nbytes > _QUEUED_BYTES:
+        if array.nbytes > QUEUED_BYTES:  # It is waited for only after the launches.
             storage.start_write(array, waits)
         else:
             storage.write(array)

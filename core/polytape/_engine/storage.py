@@ -20,6 +20,7 @@ from polytape._tensor.tensor import Tensor
 if TYPE_CHECKING:
     from polytape._engine.engine import Engine
 
+QUEUED_BYTES = 1 << 16  # Up to this size, a `write` is quicker than an `upload` and its wait.
 _versions = itertools.count()
 last_write = next(_versions)  # Changes whenever a storage gets a new version.
 

@@ -54,6 +54,9 @@ def next_draw(beside: Tensor | None = None) -> list[Tensor]:
     recorder = context.recording.get()
     engine: Any = recorder.engine if recorder else None if beside is None else beside.device
     *key, counter = state_of(engine if isinstance(engine, Engine) else current_engine())
+    if stream := context.random_stream.get():
+        # Scattered by an odd factor, so that no stream has the key of a nearby seed.
+        key[1] = key[1] ^ np.uint32(stream * 0x9E3779B9 % 2**32)
     words = [*key, counter.detach()]
     counter += 1
     return words

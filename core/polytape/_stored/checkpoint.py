@@ -12,7 +12,7 @@ import numpy as np
 from polytape._base.errors import CheckpointError, DTypeError, PolytapeError, RecordingError
 from polytape._base.tree import flatten
 from polytape._engine.engine import Engine
-from polytape._stored import encoding
+from polytape._stored import encoding, route
 from polytape._stored.tensors import File, read, save_safetensors
 from polytape._tensor import context
 from polytape._tensor.restore import assign_all
@@ -63,6 +63,10 @@ def save_checkpoint(path: File, /, *, random: bool = True, **parts: Any) -> None
     A part is anything with a `state_dict`, a NumPy generator, a tensor, or plain data.
     """
     _check_call(random)
+    route.current.save(path, lambda: _write(path, parts, random))
+
+
+def _write(path: File, parts: dict[str, Any], random: bool) -> None:
     states = {n: h.get() if (h := _holder(n, part)) else part for n, part in parts.items()}
     if random:
         states["random"] = _random(states.values()).get()
@@ -86,7 +90,7 @@ def load_checkpoint(path: File, /, *, random: bool = True, **parts: Any) -> dict
                 "leave it out, and take it from the dict that is returned"
             )
         holders[name] = holder
-    saved = _read(path)
+    saved = route.current.load(path, lambda: _read(path))
     before = {name: holder.get() for name, holder in holders.items()}
     if missing := [name for name in holders if name not in saved]:
         raise CheckpointError(f"{path} lacks {missing}; its parts are {list(saved)}")

@@ -13,13 +13,22 @@ from polytape._tape.graph import Graph
 
 
 def evaluate(
-    op: Op, operands: Sequence[np.ndarray], attrs: Attrs, specs: Sequence[Spec]
+    op: Op,
+    operands: Sequence[np.ndarray],
+    attrs: Attrs,
+    specs: Sequence[Spec],
+    *,
+    spare: bool = False,
 ) -> list[np.ndarray]:
-    """The op's reference on these arrays, as arrays of the given specs."""
+    """The op's reference on these arrays, as arrays of the given specs.
+
+    It can overwrite them only if they are `spare`.
+    """
+    protected = _copy if op.in_place else _read_only
     # Infinities and NaN are results here, as they are on a device.
     with np.errstate(all="ignore"):
         try:
-            found = op.reference(*map(_read_only, operands), **attrs)
+            found = op.reference(*(operands if spare else map(protected, operands)), **attrs)
         except MemoryError as error:
             raise OutOfMemoryError(f"{op.name}: {error}") from None
         results = [found] if len(specs) == 1 else list(found or ())
@@ -30,6 +39,10 @@ def evaluate(
                 f"and its rule {[spec.shape for spec in specs]}"
             )
         return [np.asarray(r, spec.dtype) for r, spec in zip(results, specs, strict=True)]
+
+
+def _copy(array: np.ndarray) -> np.ndarray:
+    return np.array(array, order="C")
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from polytape._base.errors import TapeError
@@ -36,6 +37,10 @@ class Tape(Contents):
         With `origins`, it keeps the file name, line and function that recorded each command.
         """
         write_atomically(Path(path).resolve(), encoding.encode(self, origins=origins), sync=True)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Tape], tuple[bytes]]:
+        """It is pickled as its bytes, which name the ops and hold no code."""
+        return Tape.from_bytes, (self.to_bytes(),)
 
     def __str__(self) -> str:
         return listing(self)

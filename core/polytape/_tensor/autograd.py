@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from polytape._base.errors import GradientError
-from polytape._tensor.context import as_written
+from polytape._base.errors import GradientError, PluginError
+from polytape._tensor.context import as_written, gradient_hooks, setting
 
 if TYPE_CHECKING:
     from polytape._tensor.tensor import Tensor
@@ -96,3 +96,18 @@ def gradients(
                 if not (retain or node.lasting):
                     node.pull, node.edges = None, ()
     return [None if (g := sums.get(key(target))) is None else g.detach() for target in targets]
+
+
+def hooked(
+    tensors: Sequence[Tensor], found: Sequence[Tensor | None], *, added: bool
+) -> list[Tensor | None]:
+    """What flowed back to the tensors, as users see it: conjugated, and through any hooks."""
+    with as_written():
+        known = {i: gradient.conj() for i, gradient in enumerate(found) if gradient is not None}
+        for hook in gradient_hooks.get():
+            with setting(gradient_hooks, ()):
+                given = hook([tensors[i] for i in known], list(known.values()), added)
+            if [getattr(x, "spec", None) for x in given or ()] != [x.spec for x in known.values()]:
+                raise PluginError("a gradient hook must return tensors like the gradients it got")
+            known = dict(zip(known, given or (), strict=True))
+    return [known.get(i) for i in range(len(found))]

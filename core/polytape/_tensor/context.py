@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from polytape._tensor.tensor import Tensor
 
 T = TypeVar("T")
+GradientHook = Callable[["list[Tensor]", "list[Tensor]", bool], "Sequence[Tensor]"]
 
 
 class Data:
@@ -78,11 +79,18 @@ recording: ContextVar[Recorder | None] = ContextVar("recording", default=None)
 nearby: ContextVar[Executor | None] = ContextVar("nearby", default=None)
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 half_dtype: ContextVar[DType | None] = ContextVar("half_dtype", default=None)  # Of `autocast`.
+random_stream: ContextVar[int] = ContextVar("random_stream", default=0)
+gradient_hooks: ContextVar[tuple[GradientHook, ...]] = ContextVar("gradient_hooks", default=())
 
 
 def executor() -> Executor:
     """Where a tensor that comes from no other tensor is made."""
     return recording.get() or nearby.get() or default.engine()
+
+
+def modes() -> object:
+    """The settings that decide what a function records."""
+    return grad_enabled.get(), half_dtype.get(), random_stream.get(), gradient_hooks.get()
 
 
 @contextmanager
@@ -105,6 +113,17 @@ def no_grad() -> Iterator[None]:
 def as_written() -> Iterator[None]:
     """For the code behind ops and gradients, which neither tracks gradients nor is autocast."""
     with setting(grad_enabled, False), setting(half_dtype, None):
+        yield
+
+
+@contextmanager
+def gradient_hook(hook: GradientHook) -> Iterator[None]:
+    """Within this block, `hook(tensors, gradients, added)` gives the gradients to use.
+
+    It is called once by each `backward()`, before they are `added` to `.grad`, and by each `grad`.
+    A `jit` function is recorded for each hook, and hooks that are equal count as one.
+    """
+    with setting(gradient_hooks, (hook, *gradient_hooks.get())):
         yield
 
 

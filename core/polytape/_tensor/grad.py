@@ -27,7 +27,7 @@ def grad(
     """
     items: list[Any] = list(wrt) if isinstance(wrt, Sequence) else [wrt]
 
-    def answer(output: Tensor, inputs: list[Tensor]) -> Any:
+    def answer(output: Tensor, inputs: list[Tensor], given: list[Tensor]) -> Any:
         if not isinstance(output, Tensor):
             raise GradientError(
                 f"grad needs a tensor to differentiate, not {type(output).__name__}"
@@ -37,23 +37,22 @@ def grad(
         if len(targets) != len(inputs):
             raise GradientError("grad is taken for tensors with requires_grad=True")
         found = autograd.gradients([output._seed(gradient)], targets, retain=retain_graph)
-        filled = [
-            x.detach().assign(0) if g is None else g.conj()
-            for g, x in zip(found, inputs, strict=True)
-        ]
+        pairs = zip(autograd.hooked(given, found, added=False), inputs, strict=True)
+        filled = [x.detach().assign(0) if g is None else g for g, x in pairs]
         return tuple(filled) if isinstance(wrt, Sequence) else filled[0]
 
     if not callable(of):
-        return answer(of, items)
+        return answer(of, items, items)
 
     @functools.wraps(of, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         arguments = list(args)
-        for position in items:
-            arguments[position] = as_tensor(args[position]).detach()
+        given = [as_tensor(args[position]) for position in items]
+        for position, tensor in zip(items, given, strict=True):
+            arguments[position] = tensor.detach()
             arguments[position].requires_grad = True
         inputs = [arguments[position] for position in items]
         with setting(grad_enabled, True):
-            return answer(of(*arguments, **kwargs), inputs)
+            return answer(of(*arguments, **kwargs), inputs, given)
 
     return differentiated

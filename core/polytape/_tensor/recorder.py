@@ -209,6 +209,13 @@ def recorded_as(name: str) -> Iterator[None]:
             yield
 
 
+def stands_for(tensor: Tensor) -> Tensor:
+    """The tensor from outside a recording for which this one stands in, or else this one."""
+    recorder = recording.get()
+    link = None if recorder is None else recorder._links.get(id(tensor))
+    return tensor if link is None or link.source is None else link.source
+
+
 def escaped() -> NoReturn:
     raise RecordingError(
         "this tensor was made while a jit function was recorded, and has no value outside it: "

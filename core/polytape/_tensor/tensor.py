@@ -209,9 +209,9 @@ class Tensor(Methods):
         _, leaves = autograd.history([seed[0]])
         found = autograd.gradients([seed], leaves, retain=retain_graph)
         with no_grad():
-            for leaf, new in zip(leaves, found, strict=True):
+            for leaf, new in zip(leaves, autograd.hooked(leaves, found, added=True), strict=True):
                 if new is not None:
-                    holder, new = leaf._grad_holder("add"), new.conj()
+                    holder = leaf._grad_holder("add")
                     holder._grad = new if holder._grad is None else holder._grad + new
 
     def _seed(self, gradient: ArrayLike | None) -> tuple[autograd.Edge, Tensor]:
