@@ -61,6 +61,19 @@ def take_apart(
     return leaves, lambda others: unflatten(tree, iter(others))
 
 
+def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
+    """A name for each leaf, from the keys and positions that lead to it."""
+    match tree:
+        case ("leaf",):
+            yield name or "output"
+        case ("dict", keys, *children):
+            for key, child in zip(keys, children, strict=True):
+                yield from leaf_names(child, f"{name}.{key}" if name else str(key))
+        case ("tuple" | "list", *children):
+            for position, child in enumerate(children):
+                yield from leaf_names(child, f"{name or 'output'}.{position}")
+
+
 def portable(tree: Tree) -> Tree:
     """The tree with plain tuples for named ones and objects, whose classes a file cannot hold."""
     match tree:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import ArgumentError, TapeError
+from polytape._base.tree import take_apart
 from polytape._cli.arrays import InputOption, ShapeOption, examples, read_inputs, write_npz
 from polytape._cli.tapes import describe
 from polytape._engine.engine import Engine
@@ -45,7 +44,9 @@ def run(
             f"{file} takes ({_arguments(tape)}): pass --input {missing[0]}=FILE.npy"
         )
     with Engine(device) as engine:
-        found = list(_arrays(engine.run(tape, *(given[name] for name in tape.arguments)), ""))
+        result = engine.run(tape, *(given[name] for name in tape.arguments))
+        tensors, _ = take_apart(result, lambda x: isinstance(x, Tensor))
+        found = [(name, x.numpy()) for name, x in zip(tape.outputs, tensors, strict=True)]
     arrays = dict(found)
     if len(arrays) != len(found):
         raise ArgumentError(f"two outputs have one name: {', '.join(name for name, _ in found)}")
@@ -96,15 +97,3 @@ def _check_output(output: Path | None, suffix: str, source: Path) -> None:
 def _arguments(tape: Tape) -> str:
     pairs = zip(tape.arguments, tape.graph.inputs, strict=False)
     return ", ".join(f"{name}: {tape.graph.values[value]}" for name, value in pairs)
-
-
-def _arrays(result: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Each tensor of a result, named by the keys and positions that lead to it."""
-    if isinstance(result, Tensor):
-        yield name or "output", result.numpy()
-    elif isinstance(result, dict):
-        for key, item in result.items():
-            yield from _arrays(item, f"{name}.{key}" if name else str(key))
-    elif isinstance(result, tuple | list):
-        for position, item in enumerate(result):
-            yield from _arrays(item, f"{name or 'output'}.{position}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from polytape._base.errors import TapeError
 from polytape._base.files import write_atomically
+from polytape._base.tree import leaf_names, portable
 from polytape._tape import encoding
 from polytape._tape.contents import Contents
 from polytape._tape.listing import listing
@@ -19,6 +20,11 @@ _MAP_FROM = 64 << 20
 
 class Tape(Contents):
     """Recorded work together with its state: plain data that any backend can run."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """A name for each tensor of the result: its key, or `output`, `output.0` and so on."""
+        return tuple(leaf_names(portable(self.result)))
 
     def to_bytes(self, *, origins: bool = True) -> bytes:
         """The bytes that `save` writes."""

@@ -1,0 +1,99 @@
+"""The parts of a training run of which every rank holds a copy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape import nn, optim
+from polytape.plugin import stands_for, take_apart
+from polytape_distributed._mpi.job import Job, JobError
+
+
+class Replica:
+    """Its `tensors` are in an order on which the ranks agree."""
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        self.tensors: list[pt.Tensor] = []
+        self._positions: dict[int, int] = {}
+        self._holders: list[Any] = []
+        self._generators: list[np.random.BitGenerator] = []
+        self._norms: dict[int, nn.BatchNorm1d | nn.BatchNorm2d] = {}
+        for part in parts:
+            self._add(part)
+        if not self.tensors:
+            raise pt.ArgumentError(
+                "data_parallel takes what is trained, as in @data_parallel(model, optimizer)"
+            )
+
+    def _add(self, part: Any) -> None:
+        if isinstance(part, pt.Tensor):
+            if self._positions.setdefault(id(part), len(self.tensors)) == len(self.tensors):
+                self.tensors.append(part)
+        elif isinstance(part, nn.Module):
+            self._add([*part.parameters(), *part.buffers()])
+            kinds = nn.BatchNorm1d, nn.BatchNorm2d
+            self._norms |= {id(x): x for x in part.modules() if isinstance(x, kinds)}
+        elif hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+            self._holders.append(part)
+            if isinstance(part, optim.Optimizer):
+                self._add(list(part.state))
+        elif isinstance(part, np.random.Generator):
+            self._generators.append(part.bit_generator)
+        elif isinstance(part, list | tuple | Iterator | Mapping):
+            for item in part.values() if isinstance(part, Mapping) else part:
+                self._add(item)
+        else:
+            raise pt.DTypeError(
+                "data_parallel takes modules, optimizers, tensors, NumPy generators and what has "
+                f"a state_dict, as in @data_parallel(model, optimizer), not a {type(part).__name__}"
+            )
+
+    def position(self, tensor: pt.Tensor) -> int | None:
+        return self._positions.get(id(stands_for(tensor)))
+
+    def statistics(self) -> list[pt.Tensor]:
+        """The running figures that a step updates from this rank's rows alone."""
+        norms = [norm for norm in self._norms.values() if norm.training]
+        return [x for norm in norms for x in (norm.running_mean, norm.running_var) if x is not None]
+
+    def broadcast(self, job: Job, *, random: bool) -> None:
+        """Give every rank the values of rank 0 and, with `random`, its engine's random state."""
+        self._check_alike(job)
+        engine, state = self.tensors[0].device, None
+        if job.rank == 0:
+            held = [holder.state_dict() for holder in self._holders]
+            bits = [generator.state for generator in self._generators]
+            state = _on_host([self.tensors, held, bits, pt.random.get_rng_state(engine)])
+        state = job.broadcast(state, "receiving the weights")
+        if job.rank > 0 and state is not None:
+            values, held, bits, words = state
+            for tensor, value in zip(self.tensors, values, strict=True):
+                tensor.assign(value)
+            for holder, own in zip(self._holders, held, strict=True):
+                holder.load_state_dict(own)
+            for generator, own in zip(self._generators, bits, strict=True):
+                generator.state = own
+            if random:
+                pt.random.set_rng_state(words, engine)
+
+    def _check_alike(self, job: Job) -> None:
+        own = [f"{x.name or 'a tensor'} {x.spec}" for x in self.tensors]
+        own += [type(x).__name__ for x in (*self._holders, *self._generators)]
+        first, *others = job.gather(own, "starting data_parallel")
+        for rank, parts in enumerate(others, 1):
+            for part, expected in itertools.zip_longest(parts, first, fillvalue="nothing"):
+                if part != expected:
+                    raise JobError(
+                        f"data_parallel must get the same parts on all ranks, and rank {rank} has "
+                        f"{part} where rank 0 has {expected}"
+                    )
+
+
+def _on_host(nested: Any) -> Any:
+    tensors, rebuild = take_apart(nested, lambda x: isinstance(x, pt.Tensor))
+    return rebuild(tensor.numpy() for tensor in tensors)

@@ -1,0 +1,67 @@
+"""Splits the batch among a step's arguments into each rank's rows."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import polytape as pt
+from polytape.plugin import take_apart
+from polytape_distributed._mpi.job import Job
+from polytape_distributed._mpi.replica import Replica
+
+log = logging.getLogger("polytape")
+
+_OTHERWISE = "or pass shard=False and give each rank its own data"
+
+
+class Share(NamedTuple):
+    """This rank has so many `rows` of the `total`."""
+
+    rows: int
+    total: int
+
+
+class Batch:
+    """The arrays and tensors in `arguments` that have an axis and belong to no model."""
+
+    def __init__(self, arguments: Any, replica: Replica) -> None:
+        def is_data(x: Any) -> bool:
+            if isinstance(x, pt.Tensor):
+                return x.ndim > 0 and replica.position(x) is None
+            return hasattr(type(x), "__array__") and bool(getattr(x, "shape", ()))
+
+        self._arrays, self._rebuild = take_apart(arguments, is_data)
+        lengths = {x.shape[0] for x in self._arrays}
+        if not lengths:
+            raise pt.ArgumentError(
+                f"the step got no array to split: pass it the batch, {_OTHERWISE}"
+            )
+        if len(lengths) > 1 or 0 in lengths:
+            shapes = " and ".join(str(tuple(x.shape)) for x in self._arrays)
+            raise pt.ShapeError(
+                f"the step's arrays are split on their first axis, which must have one size above "
+                f"0, and got {shapes}: close over those that are not of the batch, {_OTHERWISE}"
+            )
+        (self._total,) = lengths
+
+    def split(self, job: Job) -> tuple[Any, Share]:
+        """The arguments with this rank's rows. The first ranks get those that are left over."""
+        each, left = divmod(self._total, job.size)
+        rows, start = each + (job.rank < left), job.rank * each + min(job.rank, left)
+        # With no rows it must still take part, so it works on one that counts for nothing.
+        chosen = slice(start, start + rows) if rows else slice(1)
+        return self._rebuild(x[chosen] for x in self._arrays), Share(rows, self._total)
+
+    def compare(self, job: Job) -> None:
+        """Warn if the ranks do not split one and the same batch."""
+        own = [zlib.crc32(np.asarray(x).tobytes()) for x in self._arrays]
+        if any(other != own for other in job.gather(own, "at a first step")) and job.rank == 0:
+            log.warning(
+                "the ranks were given different batches to split, so rows will be repeated or "
+                "left out: seed the shuffling or hand its generator to data_parallel, %s",
+                _OTHERWISE,
+            )

@@ -1,0 +1,14 @@
+"""The hooks. Every program loads these, so they import little."""
+
+from __future__ import annotations
+
+from polytape.op import Op
+from polytape.plugin import hookimpl
+from polytape_distributed._mpi.op import mpi_all_reduce
+
+POLYTAPE_API = 1
+
+
+@hookimpl
+def polytape_ops() -> list[Op]:
+    return [mpi_all_reduce]

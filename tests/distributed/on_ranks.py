@@ -1,0 +1,315 @@
+"""Checks that every rank of a job runs. Usage: -m tests.distributed.on_ranks GROUP FOLDER DEVICE...
+
+Each rank also trains alone on the whole batch, on the reference, for the right values.
+"""
+
+import logging
+import multiprocessing
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape import nn, optim
+from polytape.nn import functional as F
+from polytape_distributed import mpi
+from tests.support import batch, close, normal, trainer
+
+CHECKS = {"all": [], "devices": []}
+FORMS = {
+    "eager": lambda parallel, step: parallel(step),
+    "above jit": lambda parallel, step: parallel(pt.jit(step)),
+    "below jit": lambda parallel, step: pt.jit(parallel(step)),
+}
+
+
+def check(function):
+    CHECKS["all"].append(function)
+
+
+def on_devices(function):
+    """Also where the ranks compile kernels, which takes too long for all the checks."""
+    CHECKS["devices"].append(function)
+    return function
+
+
+def trains_as_one(make, batches, form="above jit", tolerance=1e-5, **options):
+    """`make` gives a model, an optimizer and a step. Only rank 0 starts from the right weights."""
+    with pt.Engine("reference"):
+        model, _, step = make()
+        expected = [float(step(*map(pt.asarray, rows))) for rows in batches]
+        weights = [x.numpy().astype(np.float32) for x in model.parameters()]
+    model, optimizer, step = make()
+    for parameter in model.parameters():
+        parameter.assign(parameter.numpy() + mpi.rank)
+    optimizer.param_groups[0]["lr"] *= 1 + mpi.rank
+    step = FORMS[form](mpi.data_parallel(model, optimizer, **options), step)
+    close([float(step(*rows)) for rows in batches], expected, tolerance)
+    for parameter, right in zip(model.parameters(), weights, strict=True):
+        close(parameter.numpy().astype(np.float32), right, tolerance)
+    return step
+
+
+def mlp():
+    return trainer(6, 9, 3, optimizer=optim.SGD, lr=0.3, momentum=0.9)
+
+
+def stepping(loss_of, finish=None, dtype=pt.float32):
+    def make():
+        model, _, _ = mlp()
+        optimizer = optim.SGD(model.to(dtype).parameters(), lr=0.05)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            loss = loss_of(model, x, y)
+            loss.backward()
+            if finish:
+                finish(model)
+            optimizer.step()
+            return loss
+
+        return model, optimizer, step
+
+    return make
+
+
+def batches_of(*sizes):
+    return [batch(rows, 6, 3, seed) for seed, rows in enumerate(sizes)]
+
+
+@check
+@on_devices
+def losses_are_those_of_one_process():
+    step = trains_as_one(lambda: trainer(6, 9, 3, lr=0.01), batches_of(*[16] * 20, 7))
+    assert step.tape(*batch(16, 6, 3)).graph.values[0].shape == (16, 6)
+
+
+@check
+@on_devices
+def the_sum_runs_between_compiled_segments():
+    step = trains_as_one(mlp, batches_of(8, 8, 8), "below jit", bucket_bytes=250)
+    if pt.current_engine().device.kind != "host":
+        program = step.program(*batch(8, 6, 3))
+        on_host = [not isinstance(x, tuple) for x in program._runner.schedule.segments]
+        assert program.host_steps == ["mpi_all_reduce"] * 3
+        assert on_host[:4] == [False, True, True, False]
+
+
+@check
+@on_devices
+def large_sums_go_in_pieces():
+    x = np.arange(1_100_003, dtype=np.float32)
+    found = pt.jit(lambda x: mpi.all_reduce(x * 2) + 1)(x * (mpi.rank + 1)).numpy()
+    expected = x.astype(float) * mpi.size * (mpi.size + 1) + 1
+    np.testing.assert_allclose(found, expected, 2e-7)
+
+
+@check
+def any_batch_size_works_in_each_form():
+    for form in FORMS:
+        trains_as_one(mlp, batches_of(8, 7, 5, 3, 1, 8), form)
+
+
+@check
+def clipping_sees_the_whole_gradient():
+    def clip(model):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    trains_as_one(stepping(lambda m, x, y: F.cross_entropy(m(x), y), clip), batches_of(9, 9))
+
+
+@check
+def a_summed_loss_is_summed():
+    make = stepping(lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum"))
+    trains_as_one(make, batches_of(8, 5, 1), reduction="sum")
+
+
+@check
+def halves_are_added_in_float32():
+    make = stepping(
+        lambda m, x, y: F.cross_entropy(m(pt.astype(x, pt.bfloat16)), y), None, "bfloat16"
+    )
+    trains_as_one(make, batches_of(8, 5), tolerance=2e-2)
+
+
+@check
+def gradients_accumulate_and_a_scaler_skips_on_every_rank():
+    def make():
+        model, optimizer, _ = mlp()
+        scaler = optim.GradScaler()
+
+        def step(x, y, x2, y2):
+            optimizer.zero_grad()
+            losses = [F.cross_entropy(model(a), b) for a, b in ((x, y), (x2, y2))]
+            for loss in losses:
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return losses[0]
+
+        return model, optimizer, step
+
+    pairs = [(*batch(8, 6, 3, seed), *batch(8, 6, 3, seed + 9)) for seed in range(3)]
+    pairs[1][2][-1] = np.inf
+    trains_as_one(make, pairs)
+
+
+@check
+def gradients_as_values_are_averaged_and_those_of_data_are_not():
+    x, start = normal(8, 4), normal(4)
+
+    def step(w, batch, rate):
+        rows = pt.asarray(batch["x"], requires_grad=True)
+        own = pt.grad((rows * rows).sum(), rows)
+        w.assign(w - rate * pt.grad(lambda w: ((rows @ w) ** 2).mean())(w))
+        return own
+
+    for form in FORMS.values():
+        w = pt.asarray(start)
+        own = form(mpi.data_parallel([w]), step)(w, batch={"x": pt.asarray(x)}, rate=0.1)
+        close(own, 2 * np.array_split(x, mpi.size)[mpi.rank])
+        close(w, start - 0.1 * 2 * x.T @ (x @ start) / 8)
+
+
+@check
+def results_without_axes_are_averaged_and_lose_their_history():
+    x, w = normal(7, 2), pt.asarray(1.0, requires_grad=True)
+
+    @mpi.data_parallel(w)
+    def step(x):
+        loss = (w * x).mean()
+        return {"loss": loss, "read": (loss.item(), loss.numpy()), "rows": w * x, "count": len(x)}
+
+    found, own = step(x), np.array_split(x, mpi.size)[mpi.rank]
+    close([found["loss"].item(), *found["read"]], [x.mean()] * 3)
+    assert [type(x) for x in found["read"]] == [float, np.ndarray] and found["count"] == len(own)
+    close(found["rows"], own)
+    assert not found["loss"].requires_grad and not found["rows"].requires_grad
+
+
+@check
+def ranks_can_bring_their_own_data():
+    (x, y), (model, optimizer, step) = batch(4 * mpi.size, 6, 3), mlp()
+    step = mpi.data_parallel(model, optimizer, shard=False)(pt.jit(step))
+    found = [step(x[mpi.rank :: mpi.size], y[mpi.rank :: mpi.size]).item() for _ in range(3)]
+    *_, alone = mlp()
+    close(found, [alone(x, y).item() for _ in range(3)])
+
+
+@check
+def running_statistics_are_shared():
+    x = normal(3 * mpi.size + 1, 2)
+    for form in FORMS.values():
+        norm = nn.BatchNorm1d(2, momentum=1.0)
+        step = form(mpi.data_parallel(norm), lambda x, norm=norm: norm(x))
+        step(x)
+        norm.eval()
+        step(x + 1)
+        close(norm.running_mean, x.mean(0))
+        assert mpi.broadcast(variance := norm.running_var.tolist()) == variance
+
+
+@check
+def each_rank_has_its_own_dropout_and_the_same_state():
+    pt.manual_seed(mpi.rank)
+    shuffling = np.random.default_rng(mpi.rank)
+    step = mpi.data_parallel(pt.ones(1), shuffling)(pt.jit(F.dropout))
+    mask = step(np.ones((mpi.size, 64), np.float32)).tolist()
+    assert (mpi.broadcast(mask) == mask) == (mpi.rank == 0)
+    outside = pt.random.uniform().item(), shuffling.random()
+    assert mpi.broadcast(outside) == outside
+
+
+@check
+def all_reduce_takes_any_dtype():
+    total = mpi.size * (mpi.size - 1) // 2
+    for dtype in (pt.uint8, pt.int64, pt.float16, pt.bfloat16, pt.float64, pt.complex64):
+        found = mpi.all_reduce(pt.full((2, 1), mpi.rank, dtype=dtype))
+        assert found.dtype == dtype and found.tolist() == [[total]] * 2
+    assert mpi.all_reduce(True).item() == mpi.size and mpi.all_reduce(pt.ones(0)).shape == (0,)
+    close(mpi.all_reduce(mpi.rank, "mean"), total / mpi.size)
+
+
+@check
+def rank_0_alone_touches_checkpoints():
+    (folder := Path(sys.argv[2], str(mpi.rank))).mkdir()
+    w = pt.asarray(float(mpi.rank))
+    with pytest.raises(FileNotFoundError, match="0/run"):
+        pt.load_checkpoint(folder / "run", w=w)
+    pt.save_checkpoint(folder / "run", w=w, rank=mpi.rank)
+    assert pt.load_checkpoint(folder / "run", w=w) == {"rank": 0} and w.item() == 0
+    assert (folder / "run").exists() == (mpi.rank == 0)
+    if mpi.rank == 0:
+        pt.save_checkpoint(folder / "best", w=w)
+    mpi.barrier()
+    pt.save_checkpoint(folder / f"run-{mpi.rank}", w=w)
+    with pytest.raises(mpi.JobError, match="rank 1 saved the checkpoint 'run-1'"):
+        mpi.barrier()
+
+
+@check
+def ranks_that_are_out_of_step_are_told():
+    with pytest.raises(mpi.JobError, match=r"rank 0 is at a barrier; rank.* 1.* a sum \(float32"):
+        mpi.all_reduce(1.0) if mpi.rank else mpi.barrier()
+    a, b = (pt.asarray(1.0, requires_grad=True) for _ in range(2))
+    step = mpi.data_parallel(a, b, shard=False)(lambda: (a if mpi.rank else b).backward())
+    with pytest.raises(mpi.JobError, match="1 gradients"):
+        step()
+    step = mpi.data_parallel(a)(lambda x: (a * x).mean())
+    with mock.patch.object(logging.getLogger("polytape"), "warning") as warning:
+        step(normal(8, seed=mpi.rank)), step(normal(8, seed=mpi.rank))
+    assert warning.call_count == (mpi.rank == 0)
+    with pytest.raises(mpi.JobError, match=r"for 8 rows.*for 9 rows"):
+        step(normal(8 + mpi.rank))
+    with pytest.raises(mpi.JobError, match=r"rank 1 .*float32\[2\].*float32\[1\]"):
+        mpi.data_parallel(pt.ones(1 + mpi.rank))
+
+
+@check
+def mistakes_are_named():
+    model, optimizer, step = mlp()
+    parallel, (x, y) = mpi.data_parallel(model, optimizer), batch(8, 6, 3)
+    tape = pt.jit(parallel(step)).tape(x, y)
+    for error, message, call in [
+        (pt.ShapeError, r"\(8, 6\) and \(7,\)", lambda: parallel(step)(x, y[:7])),
+        (pt.ShapeError, "above 0", lambda: parallel(step)(x[:0], y[:0])),
+        (pt.ArgumentError, "no array to split", lambda: parallel(lambda: step(x, y))()),
+        (pt.ArgumentError, "calls another", lambda: parallel(parallel(step))(x, y)),
+        (pt.GradientError, "2.bias|2.weight", lambda: mpi.data_parallel(model[0])(step)(x, y)),
+        (pt.DTypeError, "not a function", lambda: mpi.data_parallel(step)),
+        (pt.ArgumentError, "what is trained", mpi.data_parallel),
+        (pt.ArgumentError, "'max'", lambda: mpi.all_reduce(x, "max")),
+        (pt.DTypeError, "not a Program", lambda: parallel(pt.current_engine().compile(tape))),
+        (pt.RecordingError, "outside the jit", pt.jit(mpi.barrier)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    first = mpi.broadcast(tape)
+    if mpi.rank:
+        with pytest.raises(mpi.JobError, match="recorded for rank 0"):
+            pt.current_engine().run(first, x, y)
+
+
+def _in_child():
+    with pytest.raises(mpi.JobError, match="was started by rank"):
+        mpi.barrier()
+    return mpi.rank, mpi.size
+
+
+@check
+def a_spawned_process_is_no_rank():
+    if mpi.rank == 1:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            assert pool.apply(_in_child) == (1, mpi.size)
+
+
+if __name__ == "__main__":
+    group, _, *devices = sys.argv[1:]
+    assert mpi.local_rank == mpi.rank
+    with pt.Engine(devices[mpi.rank % len(devices)], strict=True, tune="off") as engine:
+        for function in CHECKS[group]:
+            function()
+        sys.stdout.write(f"{mpi.rank} passed on {engine.device.backend}\n")
