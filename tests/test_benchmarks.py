@@ -14,6 +14,7 @@ from benchmarks.results import Run
 from benchmarks.turn import Turn
 from benchmarks.with_polytape import Polytape
 from benchmarks.workloads import WORKLOADS
+from tests.distributed.support import mpiexec
 from tests.support import ROOT, python
 
 SHRINK = 64
@@ -118,3 +119,9 @@ def test_the_pipeline_benchmark_checks_its_result_and_prints_its_tables(engines)
     done = python("-m", "benchmarks.pipeline", *options, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert "| opencl, keep=() |" in done.stdout and "| A CPU step |" in done.stdout
+
+
+def test_the_all_reduce_benchmark_checks_its_result_and_prints_its_table():
+    done = mpiexec(2, "-m", "benchmarks.all_reduce", "mlp", "--seconds", 0, "--no-peer")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1].startswith("| mlp on reference | 0.9 | 2 |")

@@ -4,6 +4,7 @@ import pytest
 
 import polytape as pt
 import polytape_commands
+import polytape_distributed
 import polytape_media
 import polytape_models
 import polytape_onnx
@@ -15,10 +16,12 @@ from tests.support import ROOT, code_of, python
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [pt, pt.fft, pt.random, nn, nn.functional, nn.init, nn.utils, optim, optim.lr_scheduler]
 MODULES += [polytape_commands, polytape_models, polytape_onnx, polytape_onnx.backend]
-MODULES += [polytape_media, polytape_pipeline, polytape_webgpu]
+MODULES += [polytape_distributed, polytape_media, polytape_pipeline, polytape_webgpu]
+# The other two are run by tests/distributed, on ranks and on a cluster.
+RUN = [page for page in PAGES if code_of(page) and page.name not in ("mpi.md", "ray.md")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", RUN, ids=lambda page: page.name)
 @pytest.mark.parametrize("device", ["reference", "webgpu"])
 def test_the_examples_run(page, device, engines, tmp_path):
     engines("webgpu" if page.name in ("shaders.md", "stages.md") else device)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar, cast
 
 import polytape as pt
 from polytape.plugin import is_recording
 from polytape_distributed._mpi.buckets import BUCKET_BYTES, summed
+from polytape_distributed._mpi.combining import Plan, deferring
 from polytape_distributed._mpi.job import JobError
 from polytape_distributed._mpi.joining import join
 from polytape_distributed._mpi.replica import Replica
-from polytape_distributed._mpi.step import Plan, Step
+from polytape_distributed._mpi.step import Step
 
 __all__ = [
     "JobError",
@@ -20,6 +22,7 @@ __all__ = [
     "broadcast",
     "data_parallel",
     "local_rank",
+    "no_sync",
     "rank",
     "size",
 ]
@@ -61,6 +64,11 @@ def data_parallel(
         return step if size == 1 else cast(_F, Step(step, plan))
 
     return decorate
+
+
+def no_sync() -> AbstractContextManager[None]:
+    """Here `backward()` sends nothing. The next one outside averages all that has been added up."""
+    return nullcontext() if size == 1 else deferring()
 
 
 def all_reduce(x: Any, reduction: Literal["mean", "sum"] = "sum") -> pt.Tensor:

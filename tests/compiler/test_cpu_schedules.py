@@ -69,3 +69,14 @@ def test_small_groups_keep_the_kernels_that_are_quick_to_build(cpu):
     step = pt.jit(lambda x: F.softmax(x @ x, dim=1))
     offered = step.program(normal(16, 16)).candidates
     assert not [name for name in offered if name.startswith(("packed", "vector"))]
+
+
+def test_joins_and_splits_along_the_first_axis_go_in_vectors(cpu):
+    def joins(*xs):
+        narrow = pt.concat([(x * 9).astype(pt.int8) for x in xs])
+        pieces = pt.grad(lambda *xs: (pt.concat(xs) ** 2).sum(), range(len(xs)))(*xs)
+        return pt.concat([x[::-1] * 2 for x in xs]), narrow, *pieces
+
+    arrays = [normal(rows, 3) for rows in (1, 4099, 0, 5, 1366, 16, 2, 6, 11, 3)]
+    assert "vstore16" in pt.jit(pt.concat).program(arrays).kernels[0].source
+    check(joins, arrays, {"join": 3, "split": 1})

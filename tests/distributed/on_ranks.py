@@ -16,6 +16,7 @@ import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
 from polytape_distributed import mpi
+from polytape_distributed._mpi.job import Job
 from tests.support import batch, close, normal, trainer
 
 CHECKS = {"all": [], "devices": []}
@@ -155,6 +156,41 @@ def gradients_accumulate_and_a_scaler_skips_on_every_rank():
     pairs = [(*batch(8, 6, 3, seed), *batch(8, 6, 3, seed + 9)) for seed in range(3)]
     pairs[1][2][-1] = np.inf
     trains_as_one(make, pairs)
+
+
+@check
+def gradients_can_be_added_up_before_they_are_sent():
+    def train(form, together):
+        model, _, _ = mlp()
+        extra = pt.asarray(2.0, requires_grad=True)
+        optimizer = optim.SGD([*model.parameters(), extra], lr=0.3)
+
+        def gather(x, y, last):
+            F.cross_entropy(model(x) * (1 if last else extra), y).backward()
+            if last:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def whole(*batches):
+            with mpi.no_sync():
+                gather(*batches[0], last=False)
+            gather(*batches[1], last=True)
+
+        parallel = mpi.data_parallel(optimizer) if together else lambda step: step
+        part, both = form(parallel, gather), form(parallel, whole)
+        for _ in range(2):
+            *firsts, final = batches_of(8, 5, 1, 7)
+            part(*firsts[0], last=False)
+            with mpi.no_sync(), mock.patch.object(Job, "sum", side_effect=AssertionError):
+                for x, y in firsts:
+                    part(x, y, last=False)
+            part(*final, last=True)
+            both(*batches_of(9, 9))
+        return np.concatenate([x.numpy() for x in optimizer.state], None)
+
+    expected = train(FORMS["eager"], together=False)
+    for form in FORMS.values():
+        close(train(form, together=True), expected)
 
 
 @check

@@ -15,19 +15,23 @@ from polytape._templates.cpu_fold import vector_fold
 from polytape._templates.cpu_matmul import packed_candidates
 from polytape._templates.fold import Problem
 from polytape._templates.fused import Fused, anchors
-from polytape._templates.lanes import WIDTH, across
+from polytape._templates.lanes import (
+    BLOCK,
+    FROM_ELEMENTS,
+    WIDTH,
+    across,
+    has_vectors,
+    suits_vectors,
+)
 from polytape._templates.product import Product
 from polytape._templates.reduce import problem_of
 
-# Below these, a kernel takes about as long as its launch, and the plain one is quicker to build.
-_FROM_ELEMENTS = 1 << 14
+# Below this, a kernel takes about as long as its launch, and the plain one is quicker to build.
 _FROM_TERMS = 1 << 17
-_MAP_BLOCK = 4096
 
 
 def cpu_candidates(body: Graph, limits: Limits) -> list[Candidate]:
-    """None for a device that bounds loops: it is a GPU's emulator, with threads in its lanes."""
-    if not limits.cpu or limits.iterations < 2**31:
+    if not has_vectors(limits):
         return []
     match [command.op.lowering for command in anchors(body)]:
         case []:
@@ -41,15 +45,14 @@ def cpu_candidates(body: Graph, limits: Limits) -> list[Candidate]:
 
 def _maps(body: Graph) -> list[Candidate]:
     size, *others = {body.values[value].size for value in body.outputs}
-    wide = any(spec.dtype.itemsize > 4 for spec in body.values)
-    if others or wide or size < _FROM_ELEMENTS:
+    if others or not suits_vectors(body, size):
         return []
 
     def emit(memory: Sequence[Memory], workgroup: Index) -> None:
-        for _, flat in across(size, workgroup, _MAP_BLOCK):
+        for _, flat in across(size, workgroup, BLOCK):
             Fused(body, memory).write(body.outputs, [flat])
 
-    return [Candidate("vector-map", (Part(1, ceil_div(size, _MAP_BLOCK), emit, pointwise=True),))]
+    return [Candidate("vector-map", (Part(1, ceil_div(size, BLOCK), emit, pointwise=True),))]
 
 
 def _products(product: Product, limits: Limits) -> list[Candidate]:
@@ -65,6 +68,6 @@ def _products(product: Product, limits: Limits) -> list[Candidate]:
 def _folds(problem: Problem, limits: Limits) -> list[Candidate]:
     dtypes = {widened(problem.body.values[f.value].dtype) for p in problem.passes for f in p}
     fills = problem.length >= 2 * WIDTH if problem.along else problem.rows >= WIDTH
-    if problem.rows * problem.length < _FROM_ELEMENTS or dtypes != {float32} or not fills:
+    if problem.rows * problem.length < FROM_ELEMENTS or dtypes != {float32} or not fills:
         return []
     return [vector_fold(problem, limits)]

@@ -13,6 +13,7 @@ from polytape._kernel.memory import Memory
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, ceil_div
 from polytape._templates.fused import Fused
+from polytape._templates.lanes import BLOCK, across, has_vectors, suits_vectors
 from polytape._templates.lines import Lines
 from polytape._templates.map import workgroup_size
 
@@ -52,7 +53,7 @@ def split_candidates(body: Graph, limits: Limits) -> list[Candidate]:
 def _parts(
     body: Graph, joined: int, values: Sequence[int], move: _Move, limits: Limits
 ) -> tuple[Part, ...]:
-    axis, threads = body.commands[-1].attrs["axis"], workgroup_size(limits)
+    axis = body.commands[-1].attrs["axis"]
     whole = Lines.of(body.values[joined].shape, axis)
     pieces, start = [], 0
     for value in values:
@@ -60,23 +61,35 @@ def _parts(
         pieces += [_Piece(value, lines, start)] * (lines.length > 0)
         start += lines.length
 
+    # On a CPU, pieces that lie one after another are copied in vectors.
+    vectors = (
+        has_vectors(limits) and suits_vectors(body, whole.size) and whole.count == whole.stride
+    )
+    threads, block = (1, BLOCK) if vectors else (workgroup_size(limits),) * 2
+
+    def copy(piece: _Piece, memory: Sequence[Memory], workgroup: Index) -> None:
+        value, lines, start = piece
+        if vectors:
+            for _, flat in across(lines.size, workgroup, block):
+                move(memory, value, flat, flat + start * whole.stride)
+        else:
+            with k.below(workgroup * threads + k.thread(), lines.size) as flat:
+                line, position = lines.split(flat)
+                move(memory, value, flat, whole.flat(line, position + start))
+
     def emit(batch: list[_Piece], memory: Sequence[Memory], workgroup: Index) -> None:
-        for value, lines, start in batch:
-            count = ceil_div(lines.size, threads)
+        for piece in batch:
+            count = ceil_div(piece.lines.size, block)
             if workgroup.high >= 0 and workgroup.low < count:
-                with (
-                    k.within(workgroup, count) as own,
-                    k.below(own * threads + k.thread(), lines.size) as flat,
-                ):
-                    line, position = lines.split(flat)
-                    move(memory, value, flat, whole.flat(line, position + start))
+                with k.within(workgroup, count) as own:
+                    copy(piece, memory, own)
             workgroup -= count
 
     step = min(limits.bindings - 1, _PER_KERNEL)
     return tuple(
         Part(
             threads,
-            sum(ceil_div(piece.lines.size, threads) for piece in batch),
+            sum(ceil_div(piece.lines.size, block) for piece in batch),
             functools.partial(emit, batch),
         )
         for batch in (pieces[i : i + step] for i in range(0, len(pieces), step))

@@ -6,12 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from polytape._base.dtypes import int32
+from polytape._device import Limits
 from polytape._kernel import control as k
 from polytape._kernel import ir
 from polytape._kernel.builder import current, literal
 from polytape._kernel.index import Index
+from polytape._tape.graph import Graph
 
 WIDTH = 16  # A cache line of floats: one register of AVX-512, two of AVX2 or four of NEON.
+BLOCK = 4096  # The elements of a map that one workgroup takes.
+# Below this, a kernel takes about as long as its launch, and the plain one is quicker to build.
+FROM_ELEMENTS = 1 << 14
+
+
+def has_vectors(limits: Limits) -> bool:
+    """Not a device that bounds loops: it is a GPU's emulator, with threads in its lanes."""
+    return limits.cpu and limits.iterations >= 2**31
+
+
+def suits_vectors(body: Graph, size: int) -> bool:
+    return size >= FROM_ELEMENTS and all(spec.dtype.itemsize <= 4 for spec in body.values)
 
 
 @contextmanager

@@ -3,93 +3,18 @@
 from __future__ import annotations
 
 import functools
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import polytape as pt
-from polytape import nn
-from polytape.plugin import gradient_hook, is_recording, stands_for, take_apart
-from polytape_distributed._mpi.buckets import summed
-from polytape_distributed._mpi.job import Job
-from polytape_distributed._mpi.replica import Replica
+from polytape.plugin import gradient_hook, is_recording, take_apart
+from polytape_distributed._mpi.combining import Combining, Plan
 from polytape_distributed._mpi.shards import Batch, Share
 
 _inside: ContextVar[bool] = ContextVar("inside", default=False)
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """What `data_parallel` was given."""
-
-    job: Job
-    replica: Replica
-    shard: bool
-    mean: bool
-    bucket_bytes: int
-
-
-@dataclass(frozen=True)
-class _Combining:
-    """How one call's figures are put together. It is the gradient hook, and selects a recording."""
-
-    plan: Plan
-    share: Share
-
-    @property
-    def fraction(self) -> float:
-        return self.share.rows / self.share.total
-
-    @property
-    def weight(self) -> float:
-        return self.fraction if self.plan.mean else float(self.share.rows > 0)
-
-    def _summed(self, xs: list[pt.Tensor], weights: list[float], what: str) -> list[pt.Tensor]:
-        what += f" for {self.share.total} rows" * self.plan.shard
-        return summed(self.plan.job, xs, weights, what, self.plan.bucket_bytes)
-
-    def __call__(
-        self, tensors: list[pt.Tensor], gradients: list[pt.Tensor], added: bool
-    ) -> list[pt.Tensor]:
-        places = [self.plan.replica.position(tensor) for tensor in tensors]
-        for tensor in (stands_for(x) for x, p in zip(tensors, places, strict=True) if p is None):
-            if added or isinstance(tensor, nn.Parameter):
-                raise pt.GradientError(
-                    f"{tensor.name or 'a tensor'} ({tensor.spec}) gets a gradient and was not "
-                    "given to data_parallel, so the ranks would train it apart: add it there or, "
-                    "for a gradient of this rank's own data, use polytape.grad"
-                )
-        order = sorted((place, i) for i, place in enumerate(places) if place is not None)
-        code = zlib.crc32(repr([place for place, _ in order]).encode())
-        found = self._summed(
-            [gradients[i] for _, i in order],
-            [self.weight] * len(order),
-            f"{len(order)} gradients #{code:08x}",
-        )
-        combined = dict(zip((i for _, i in order), found, strict=True))
-        return [combined.get(i, gradient) for i, gradient in enumerate(gradients)]
-
-    def figures(self, losses: Sequence[pt.Tensor]) -> list[pt.Tensor]:
-        """The combined losses. The norms' running figures travel with them."""
-        statistics = self.plan.replica.statistics()
-        weights = [self.weight] * len(losses) + [self.fraction] * len(statistics)
-        found = self._summed([*losses, *statistics], weights, "a step's results")
-        for tensor, value in zip(statistics, found[len(losses) :], strict=True):
-            tensor.assign(value)
-        return found[: len(losses)]
-
-    def numbers(self, losses: Sequence[Any]) -> list[Any]:
-        """As `figures`, for losses that the step has read from the device itself."""
-        found = np.array(losses, np.float64) * self.weight
-        self.plan.job.sum(found, f"adding up {len(losses)} numbers from a step")
-        return [
-            np.asarray(new, old.dtype) if isinstance(old, np.ndarray) else type(old)(new)
-            for old, new in zip(losses, found, strict=True)
-        ]
 
 
 class Step:
@@ -98,7 +23,7 @@ class Step:
     def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._plan = function, plan
-        self._figures = pt.jit(_Combining.figures, tune="off")
+        self._figures = pt.jit(Combining.figures, tune="off")
         self._compared = False
 
     def __getattr__(self, name: str) -> Any:
@@ -116,7 +41,7 @@ class Step:
                 batch.compare(job)
                 self._compared = True
             (args, kwargs), share = batch.split(job)
-        combining, token = _Combining(self._plan, share), _inside.set(True)
+        combining, token = Combining(self._plan, share), _inside.set(True)
         try:
             with gradient_hook(combining), pt.random.stream(job.rank):
                 result = self._function(*args, **kwargs)
@@ -124,7 +49,7 @@ class Step:
             _inside.reset(token)
         return self._combined(result, combining)
 
-    def _combined(self, result: Any, combining: _Combining) -> Any:
+    def _combined(self, result: Any, combining: Combining) -> Any:
         """Results lose their history, since a `backward()` outside would not be averaged."""
         tensors, rebuild = take_apart(result, lambda x: isinstance(x, pt.Tensor))
         losses, put_back = take_apart([x.detach() for x in tensors], _is_loss)

@@ -1,0 +1,135 @@
+"""Makes the gradients and losses of one rank's rows into those of the whole batch."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import polytape as pt
+from polytape import nn
+from polytape.plugin import gradient_hook, stands_for
+from polytape_distributed._mpi.buckets import summed
+from polytape_distributed._mpi.job import Job
+from polytape_distributed._mpi.replica import Replica
+from polytape_distributed._mpi.shards import Share
+
+_deferring: ContextVar[bool] = ContextVar("deferring", default=False)
+# The tensors whose `.grad` has ever been a rank's own. The right one is then the ranks' mean,
+# which also holds once they agree, so a replay need not know what came before it.
+_deferred: weakref.WeakValueDictionary[int, pt.Tensor] = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    token = _deferring.set(True)
+    try:
+        with gradient_hook(_unchanged):  # So that jit records anew.
+            yield
+    finally:
+        _deferring.reset(token)
+
+
+def _unchanged(_: list[pt.Tensor], gradients: list[pt.Tensor], added: bool) -> list[pt.Tensor]:
+    return gradients
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What `data_parallel` was given."""
+
+    job: Job
+    replica: Replica
+    shard: bool
+    mean: bool
+    bucket_bytes: int
+
+
+@dataclass(frozen=True)
+class Combining:
+    """For one call of a step. It is the gradient hook, and so its fields select a recording."""
+
+    plan: Plan
+    share: Share
+    deferred: int = field(default_factory=_deferred.__len__)
+
+    @property
+    def fraction(self) -> float:
+        return self.share.rows / self.share.total
+
+    @property
+    def weight(self) -> float:
+        return self.fraction if self.plan.mean else float(self.share.rows > 0)
+
+    def __call__(
+        self, tensors: list[pt.Tensor], gradients: list[pt.Tensor], added: bool
+    ) -> list[pt.Tensor]:
+        replica, places = self.plan.replica, [self._place(x, added) for x in tensors]
+        own = {p: g for p, g in zip(places, gradients, strict=True) if p is not None}
+        if added and _deferring.get():
+            _deferred.update({id(replica.tensors[p]): replica.tensors[p] for p in own})
+            found = {p: g * (self.weight * self.plan.job.size) for p, g in own.items()}
+        else:
+            found = self._gradients(own, self._take_earlier() if added else {})
+            for place in found.keys() - own.keys():
+                replica.tensors[place].grad = found[place]
+        return [g if p is None else found[p] for p, g in zip(places, gradients, strict=True)]
+
+    def _place(self, tensor: pt.Tensor, added: bool) -> int | None:
+        place, tensor = self.plan.replica.position(tensor), stands_for(tensor)
+        if place is None and (added or isinstance(tensor, nn.Parameter)):
+            raise pt.GradientError(
+                f"{tensor.name or 'a tensor'} ({tensor.spec}) gets a gradient and was not given "
+                "to data_parallel, so the ranks would train it apart: add it there or, for a "
+                "gradient of this rank's own data, use polytape.grad"
+            )
+        return place
+
+    def _take_earlier(self) -> dict[int, pt.Tensor]:
+        """The gradients that may be left from `no_sync`."""
+        earlier = {}
+        for place, tensor in enumerate(self.plan.replica.tensors):
+            if id(tensor) in _deferred and (gradient := tensor.grad) is not None:
+                earlier[place], tensor.grad = gradient, None
+        return earlier
+
+    def _gradients(
+        self, own: dict[int, pt.Tensor], earlier: dict[int, pt.Tensor]
+    ) -> dict[int, pt.Tensor]:
+        size, places = self.plan.job.size, sorted(own.keys() | earlier.keys())
+        terms = own | {
+            place: old + own[place] * (self.weight * size) if place in own else old
+            for place, old in earlier.items()
+        }
+        weights = [1 / size if place in earlier else self.weight for place in places]
+        what = f"{len(places)} gradients #{zlib.crc32(repr(places).encode()):08x}"
+        found = self._summed([terms[place] for place in places], weights, what)
+        return dict(zip(places, found, strict=True))
+
+    def figures(self, losses: Sequence[pt.Tensor]) -> list[pt.Tensor]:
+        """The combined losses. The norms' running figures travel with them."""
+        statistics = self.plan.replica.statistics()
+        weights = [self.weight] * len(losses) + [self.fraction] * len(statistics)
+        found = self._summed([*losses, *statistics], weights, "a step's results")
+        for tensor, value in zip(statistics, found[len(losses) :], strict=True):
+            tensor.assign(value)
+        return found[: len(losses)]
+
+    def numbers(self, losses: Sequence[Any]) -> list[Any]:
+        """As `figures`, for losses that the step has read from the device itself."""
+        found = np.array(losses, np.float64) * self.weight
+        self.plan.job.sum(found, f"adding up {len(losses)} numbers from a step")
+        return [
+            np.asarray(new, old.dtype) if isinstance(old, np.ndarray) else type(old)(new)
+            for old, new in zip(losses, found, strict=True)
+        ]
+
+    def _summed(self, xs: list[pt.Tensor], weights: list[float], what: str) -> list[pt.Tensor]:
+        what += f" for {self.share.total} rows" * self.plan.shard
+        return summed(self.plan.job, xs, weights, what, self.plan.bucket_bytes)

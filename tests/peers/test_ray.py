@@ -1,0 +1,55 @@
+"""The guide's MiniLM on a local cluster, against one process."""
+
+import re
+
+from tests.support import ROOT, python
+
+SENTENCES = """
+import itertools, pathlib
+who = "A child, The old dog, My neighbour, A violinist, Nobody, The new manager, Zoë, A robot"
+does = "paints, repairs, dreams of, photographs, sells, forgets, admires, weighs, loses, finds"
+what = "a boat, the red bicycle, an encyclopaedia, three umbrellas, the harbour's lights"
+when = ".| every morning.| although it has been raining for weeks.| in 1987!| again?"
+parts = itertools.product(*(x.split(", ") for x in (who, does, what)), when.split("|"))
+sentences = [f"{a} {b} {c}{d}" for a, b, c, d in parts]
+pathlib.Path("sentences.txt").write_text("\\n".join(sentences))
+"""
+AFTER_THE_GUIDE = """
+    from tests.distributed.on_ray import check_private, dying, mapped
+
+    by_text = {row["text"]: row["embedding"] for row in rows}
+    assert len(rows) == len(by_text) == len(sentences) == 2000
+    whole = ray.data.from_items([{"id": i, "text": x} for i, x in enumerate(sentences)])
+    broken = mapped(whole.map_batches(tokenize), dying(predictor(tape), "."), ROWS, "embedding")
+    check_private()
+
+    columns = tokenize({"text": sentences[:100]})
+    ids, mask = columns["ids"], columns["mask"]
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
+    items = [{"id": i} | {name: x[i] for name, x in inputs.items()} for i in range(100)]
+    data = ray.data.from_items(items)
+    states = mapped(data, predictor(model, batch_size=ROWS), ROWS, "last_hidden_state")
+
+import onnxruntime
+
+alone, runtime = [], onnxruntime.InferenceSession(hf_hub_download(NAME, "onnx/model.onnx"))
+for start in range(0, 2000, 100):
+    columns = tokenize({"text": sentences[start : start + 100]})
+    alone.append(pt.jit(embed)(columns["ids"], columns["mask"])["embedding"].numpy())
+alone = np.concatenate(alone)
+errors = [abs(found - alone).max() for found in (np.stack([by_text[x] for x in sentences]), broken)]
+print("errors", *errors, abs(states - runtime.run(None, inputs)[0]).max())
+"""
+
+
+def test_the_downloaded_minilm_embeds_as_one_process_though_a_worker_is_killed(
+    tmp_path, record_property
+):
+    (guide,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "ray.md").read_text(), re.DOTALL)
+    done = python("-c", SENTENCES + guide + AFTER_THE_GUIDE, cwd=tmp_path, path=ROOT)
+    assert done.returncode == 0, done.stderr
+    *embeddings, states = map(float, re.search(r"^errors (.*)", done.stdout, re.M)[1].split())
+    record_property("errors", (*embeddings, states))
+    assert max(embeddings) <= 1e-6 and states <= 1e-4
+    assert (tmp_path / "killed").exists()
+    assert len(set((tmp_path / "started").read_text().split())) == 3
