@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar, cast
 
 import polytape as pt
-from polytape.plugin import is_recording
+from polytape.plugin import is_recording, take_apart
 from polytape_distributed._mpi.buckets import BUCKET_BYTES, summed
 from polytape_distributed._mpi.combining import Plan, deferring
 from polytape_distributed._mpi.job import JobError
 from polytape_distributed._mpi.joining import join
 from polytape_distributed._mpi.replica import Replica
-from polytape_distributed._mpi.step import Step
+from polytape_distributed._mpi.step import Step, current_share
 
 __all__ = [
     "JobError",
@@ -72,25 +72,40 @@ def no_sync() -> AbstractContextManager[None]:
 
 
 def all_reduce(x: Any, reduction: Literal["mean", "sum"] = "sum") -> pt.Tensor:
-    """The sum or the mean of a tensor over the ranks, also under `jit`. Bools are counted."""
+    """The sum or the mean of a tensor over the ranks, also under `jit`. Bools are counted.
+
+    In a step, a mean weighs the ranks by their rows, and a sum leaves out those that have none.
+    """
     mean, tensor = _is_mean(reduction), x if isinstance(x, pt.Tensor) else pt.asarray(x)
     if pt.isdtype(tensor.dtype, ("bool", "integral")) and (mean or tensor.dtype == pt.bool):
         tensor = tensor.astype(pt.float32 if mean else pt.int32)
     if size == 1:
         return tensor.astype(tensor.dtype)
-    return summed(_job, [tensor], [1 / size if mean else 1], f"a {reduction}")[0]
+    return summed(_job, [tensor], [current_share(_job).weight(mean)], f"a {reduction}")[0]
 
 
 def broadcast(value: _T) -> _T:
-    """Rank 0's value, on every rank. It is anything that can be pickled."""
+    """Rank 0's value, on every rank. It is tensors, and anything that can be pickled."""
     _refuse_recording("broadcast")
-    return _job.broadcast(value, "at a broadcast")
+    tensors, rebuild = take_apart(value, lambda x: isinstance(x, pt.Tensor))
+    received = _job.broadcast(rebuild(map(_Sent, tensors)) if tensors else value, "at a broadcast")
+    return received if rank else value
 
 
 def barrier() -> None:
     """Wait until every rank has come here."""
     _refuse_recording("barrier")
-    _job.meet("at a barrier")
+    _job.barrier()
+
+
+class _Sent:
+    """It is unpickled as a tensor of the current engine."""
+
+    def __init__(self, tensor: pt.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pt.asarray, (self._tensor.numpy(),)
 
 
 def _is_mean(reduction: str) -> bool:

@@ -3,9 +3,14 @@
 Each rank also trains alone on the whole batch, on the reference, for the right values.
 """
 
+import contextlib
 import logging
 import multiprocessing
+import os
+import signal
 import sys
+import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -75,6 +80,14 @@ def stepping(loss_of, finish=None, dtype=pt.float32):
         return model, optimizer, step
 
     return make
+
+
+@contextlib.contextmanager
+def warns(text, ranks):
+    with mock.patch.object(logging.getLogger("polytape"), "warning") as warning:
+        yield
+    found = [call.args[0] % call.args[1:] for call in warning.call_args_list]
+    assert [text in message for message in found] == [True] * (mpi.rank in ranks), found
 
 
 def batches_of(*sizes):
@@ -295,13 +308,98 @@ def ranks_that_are_out_of_step_are_told():
     with pytest.raises(mpi.JobError, match="1 gradients"):
         step()
     step = mpi.data_parallel(a)(lambda x: (a * x).mean())
-    with mock.patch.object(logging.getLogger("polytape"), "warning") as warning:
-        step(normal(8, seed=mpi.rank)), step(normal(8, seed=mpi.rank))
-    assert warning.call_count == (mpi.rank == 0)
+    step(normal(8))
     with pytest.raises(mpi.JobError, match=r"for 8 rows.*for 9 rows"):
         step(normal(8 + mpi.rank))
     with pytest.raises(mpi.JobError, match=r"rank 1 .*float32\[2\].*float32\[1\]"):
         mpi.data_parallel(pt.ones(1 + mpi.rank))
+
+
+@check
+def mistakes_that_would_train_on_get_a_warning():
+    model, optimizer, step = mlp()
+    parallel = mpi.data_parallel(model, optimizer)
+    with warns("different batches", [0]):
+        step = parallel(step)
+        step(*batch(8, 6, 3, mpi.rank)), step(*batch(8, 6, 3, mpi.rank))
+    optimizer.param_groups[0]["lr"] = 0.01 if mpi.rank == 1 else 0.3
+    with warns("parted from rank 0's: 0.weight (float32[9, 6]) and 3 more", [1]):
+        for rows in batches_of(*[8] * 9):
+            step(*rows)
+    lstm = nn.LSTM(2, 2)
+    with warns("LSTM without batch_first=True", [0]):
+        mpi.data_parallel(lstm)(lambda x, labels: None)(normal(8, 5, 2), normal(8))
+        mpi.data_parallel(lstm)(lambda x, labels: None)(normal(8, 5, 2), normal(8, 5))
+
+
+@check
+def a_sum_in_a_step_is_over_the_batchs_rows():
+    def loss_of(model, x, y):
+        total = F.cross_entropy(model(x), y, ignore_index=0, reduction="sum")
+        count = (y != 0).sum()
+        return total / (count if pt.current_engine() is not engine else mpi.all_reduce(count))
+
+    labels = [0, 0, 0, 0, 1, 2, 0, 1], [2], [1, 0, 2]
+    engine, x = pt.current_engine(), normal(7)
+    batches = [(normal(len(y), 6), np.array(y)) for y in labels]
+    trains_as_one(stepping(loss_of), batches, reduction="sum")
+    step = mpi.data_parallel(pt.ones(1))(lambda x: mpi.all_reduce(x.mean(keepdims=True), "mean"))
+    close(step(x), [x.mean()])
+
+
+@check
+def methods_work_and_one_steps_parts_serve_another():
+    def make():
+        model, optimizer, _ = mlp()
+        together = pt.current_engine() is engine
+
+        class Trainer:
+            @mpi.data_parallel(model[0]) if together else lambda step: step
+            @pt.jit
+            def step(self, x, y):
+                optimizer.zero_grad()
+                (loss := F.cross_entropy(model(x), y)).backward()
+                optimizer.step()
+                return loss
+
+        if together:
+            mpi.data_parallel(model[2])
+        return [Trainer().step(*rows).item() for rows in batches_of(8, 8, 8)]
+
+    engine = pt.current_engine()
+    with pt.Engine("reference"):
+        expected = make()
+    close(make(), expected)
+
+
+@check
+def a_broadcast_takes_tensors_and_fails_on_all_ranks_or_none():
+    found = mpi.broadcast({"weights": [pt.full(2, mpi.rank)], "epoch": mpi.rank})
+    assert found["weights"][0].device is pt.current_engine()
+    assert found["weights"][0].tolist() == [0, 0] and found["epoch"] == 0
+    with pytest.raises(mpi.JobError if mpi.rank else TypeError, match="cannot pickle"):
+        mpi.broadcast(threading.Lock())
+
+
+@check
+def ctrl_c_waits_for_the_end_of_a_common_call():
+    processes = mpi.all_reduce(np.eye(mpi.size, dtype=np.int32)[mpi.rank] * os.getpid()).tolist()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    mpi.barrier()
+    if mpi.rank == 1:
+        with pytest.raises(KeyboardInterrupt):
+            Path(sys.argv[2], "waiting").touch()
+            mpi.barrier()
+    else:
+        while not Path(sys.argv[2], "waiting").exists():
+            time.sleep(0.01)
+        if mpi.rank == 0:
+            time.sleep(0.2)
+            os.kill(processes[1], signal.SIGINT)
+            time.sleep(0.1)
+        mpi.barrier()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert mpi.broadcast(mpi.rank) == 0
 
 
 @check
@@ -314,7 +412,7 @@ def mistakes_are_named():
         (pt.ShapeError, "above 0", lambda: parallel(step)(x[:0], y[:0])),
         (pt.ArgumentError, "no array to split", lambda: parallel(lambda: step(x, y))()),
         (pt.ArgumentError, "calls another", lambda: parallel(parallel(step))(x, y)),
-        (pt.GradientError, "2.bias|2.weight", lambda: mpi.data_parallel(model[0])(step)(x, y)),
+        (pt.GradientError, "was not given", lambda: parallel(mlp()[2])(x, y)),
         (pt.DTypeError, "not a function", lambda: mpi.data_parallel(step)),
         (pt.ArgumentError, "what is trained", mpi.data_parallel),
         (pt.ArgumentError, "'max'", lambda: mpi.all_reduce(x, "max")),

@@ -81,6 +81,12 @@ def test_a_rank_that_fails_ends_the_job_with_a_message(fault, others, messages, 
     assert all(message in done.stderr for message in messages), done.stderr
 
 
+def test_copies_that_have_parted_are_reported_at_the_end():
+    lines = ["import polytape as pt", "from polytape_distributed import mpi", "w = pt.ones(3)"]
+    done = mpiexec(2, "-c", "\n".join([*lines, "mpi.data_parallel(w)", "w += mpi.rank"]))
+    assert done.returncode == 0 and done.stderr.startswith("rank 1's copies have parted")
+
+
 def test_the_guide_runs_on_two_ranks(tmp_path):
     page = ROOT / "docs" / "mpi.md"
     names = "\nassert all(f'mpi.{x}' in open(sys.argv[1]).read() for x in mpi.__all__)"

@@ -83,6 +83,23 @@ def test_a_batch_that_does_not_fit_is_named(batch, error, message):
         predictor(tape_of(lambda ids: ids + 1, np.int8([[1, 2]])))()(batch)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: x.T,
+        lambda x: x.T.astype(pt.bfloat16),
+        lambda x: x.argmax(0),
+    ],
+)
+def test_an_output_that_is_not_each_rows_own_is_found_out(function):
+    worker = predictor(tape_of(function, normal(8, 8)))()
+    with pytest.raises(pt.ArgumentError, match="'output' depends on the other rows"):
+        worker({"x": normal(8, 8)})
+    with pytest.raises(pt.ArgumentError, match="not an instance"):
+        cloudpickle.dumps(worker)
+
+
 def test_a_model_that_does_not_fit_is_refused_at_once(reference):
     reshape = "g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
     for model, options, error, message in [

@@ -4,6 +4,7 @@ import re
 
 from tests.support import ROOT, python
 
+ON_OPENCL = {"POLYTAPE_DEVICE": "opencl"}
 SENTENCES = """
 import itertools, pathlib
 who = "A child, The old dog, My neighbour, A violinist, Nobody, The new manager, Zoë, A robot"
@@ -23,8 +24,8 @@ AFTER_THE_GUIDE = """
     broken = mapped(whole.map_batches(tokenize), dying(predictor(tape), "."), ROWS, "embedding")
     check_private()
 
-    columns = tokenize({"text": sentences[:100]})
-    ids, mask = columns["ids"], columns["mask"]
+    ids = tokenize({"text": sentences[:100]})["ids"]
+    mask = (ids != 0).astype(np.int64)
     inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
     items = [{"id": i} | {name: x[i] for name, x in inputs.items()} for i in range(100)]
     data = ray.data.from_items(items)
@@ -32,10 +33,11 @@ AFTER_THE_GUIDE = """
 
 import onnxruntime
 
+model, embed = polytape_onnx.load(hf_hub_download(NAME, "onnx/model.onnx")), pt.jit(embed)
 alone, runtime = [], onnxruntime.InferenceSession(hf_hub_download(NAME, "onnx/model.onnx"))
 for start in range(0, 2000, 100):
-    columns = tokenize({"text": sentences[start : start + 100]})
-    alone.append(pt.jit(embed)(columns["ids"], columns["mask"])["embedding"].numpy())
+    ids = tokenize({"text": sentences[start : start + 100]})["ids"]
+    alone.append(embed(ids)["embedding"].numpy())
 alone = np.concatenate(alone)
 errors = [abs(found - alone).max() for found in (np.stack([by_text[x] for x in sentences]), broken)]
 print("errors", *errors, abs(states - runtime.run(None, inputs)[0]).max())
@@ -43,10 +45,11 @@ print("errors", *errors, abs(states - runtime.run(None, inputs)[0]).max())
 
 
 def test_the_downloaded_minilm_embeds_as_one_process_though_a_worker_is_killed(
-    tmp_path, record_property
+    engines, tmp_path, record_property
 ):
+    engines("opencl")
     (guide,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "ray.md").read_text(), re.DOTALL)
-    done = python("-c", SENTENCES + guide + AFTER_THE_GUIDE, cwd=tmp_path, path=ROOT)
+    done = python("-c", SENTENCES + guide + AFTER_THE_GUIDE, cwd=tmp_path, path=ROOT, env=ON_OPENCL)
     assert done.returncode == 0, done.stderr
     *embeddings, states = map(float, re.search(r"^errors (.*)", done.stdout, re.M)[1].split())
     record_property("errors", (*embeddings, states))

@@ -15,6 +15,7 @@ import numpy as np
 import polytape as pt
 from polytape import nn
 from polytape.plugin import gradient_hook, stands_for
+from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.buckets import summed
 from polytape_distributed._mpi.job import Job
 from polytape_distributed._mpi.replica import Replica
@@ -60,62 +61,42 @@ class Combining:
     deferred: int = field(default_factory=_deferred.__len__)
 
     @property
-    def fraction(self) -> float:
-        return self.share.rows / self.share.total
-
-    @property
     def weight(self) -> float:
-        return self.fraction if self.plan.mean else float(self.share.rows > 0)
+        return self.share.weight(self.plan.mean)
 
     def __call__(
         self, tensors: list[pt.Tensor], gradients: list[pt.Tensor], added: bool
     ) -> list[pt.Tensor]:
-        replica, places = self.plan.replica, [self._place(x, added) for x in tensors]
-        own = {p: g for p, g in zip(places, gradients, strict=True) if p is not None}
+        numbers = [_number(tensor, added) for tensor in tensors]
+        own = {n: g for n, g in zip(numbers, gradients, strict=True) if n is not None}
+        reached = {n: stands_for(x) for n, x in zip(numbers, tensors, strict=True) if n is not None}
         if added and _deferring.get():
-            _deferred.update({id(replica.tensors[p]): replica.tensors[p] for p in own})
-            found = {p: g * (self.weight * self.plan.job.size) for p, g in own.items()}
+            _deferred.update(reached)
+            found = {n: g * (self.weight * self.plan.job.size) for n, g in own.items()}
         else:
-            found = self._gradients(own, self._take_earlier() if added else {})
-            for place in found.keys() - own.keys():
-                replica.tensors[place].grad = found[place]
-        return [g if p is None else found[p] for p, g in zip(places, gradients, strict=True)]
-
-    def _place(self, tensor: pt.Tensor, added: bool) -> int | None:
-        place, tensor = self.plan.replica.position(tensor), stands_for(tensor)
-        if place is None and (added or isinstance(tensor, nn.Parameter)):
-            raise pt.GradientError(
-                f"{tensor.name or 'a tensor'} ({tensor.spec}) gets a gradient and was not given "
-                "to data_parallel, so the ranks would train it apart: add it there or, for a "
-                "gradient of this rank's own data, use polytape.grad"
-            )
-        return place
-
-    def _take_earlier(self) -> dict[int, pt.Tensor]:
-        """The gradients that may be left from `no_sync`."""
-        earlier = {}
-        for place, tensor in enumerate(self.plan.replica.tensors):
-            if id(tensor) in _deferred and (gradient := tensor.grad) is not None:
-                earlier[place], tensor.grad = gradient, None
-        return earlier
+            earlier = _take_earlier([*self.plan.replica.tensors, *reached.values()] * added)
+            found = self._gradients(own, earlier)
+            for number in found.keys() - own.keys():
+                _deferred[number].grad = found[number]
+        return [g if n is None else found[n] for n, g in zip(numbers, gradients, strict=True)]
 
     def _gradients(
         self, own: dict[int, pt.Tensor], earlier: dict[int, pt.Tensor]
     ) -> dict[int, pt.Tensor]:
-        size, places = self.plan.job.size, sorted(own.keys() | earlier.keys())
+        size, numbers = self.plan.job.size, sorted(own.keys() | earlier.keys())
         terms = own | {
-            place: old + own[place] * (self.weight * size) if place in own else old
-            for place, old in earlier.items()
+            number: old + own[number] * (self.weight * size) if number in own else old
+            for number, old in earlier.items()
         }
-        weights = [1 / size if place in earlier else self.weight for place in places]
-        what = f"{len(places)} gradients #{zlib.crc32(repr(places).encode()):08x}"
-        found = self._summed([terms[place] for place in places], weights, what)
-        return dict(zip(places, found, strict=True))
+        weights = [1 / size if number in earlier else self.weight for number in numbers]
+        what = f"{len(numbers)} gradients #{zlib.crc32(repr(numbers).encode()):08x}"
+        found = self._summed([terms[number] for number in numbers], weights, what)
+        return dict(zip(numbers, found, strict=True))
 
     def figures(self, losses: Sequence[pt.Tensor]) -> list[pt.Tensor]:
         """The combined losses. The norms' running figures travel with them."""
         statistics = self.plan.replica.statistics()
-        weights = [self.weight] * len(losses) + [self.fraction] * len(statistics)
+        weights = [self.weight] * len(losses) + [self.share.weight(mean=True)] * len(statistics)
         found = self._summed([*losses, *statistics], weights, "a step's results")
         for tensor, value in zip(statistics, found[len(losses) :], strict=True):
             tensor.assign(value)
@@ -133,3 +114,24 @@ class Combining:
     def _summed(self, xs: list[pt.Tensor], weights: list[float], what: str) -> list[pt.Tensor]:
         what += f" for {self.share.total} rows" * self.plan.shard
         return summed(self.plan.job, xs, weights, what, self.plan.bucket_bytes)
+
+
+def _number(tensor: pt.Tensor, added: bool) -> int | None:
+    number, tensor = copies.number(tensor), stands_for(tensor)
+    if number is None and (added or isinstance(tensor, nn.Parameter)):
+        raise pt.GradientError(
+            f"{tensor.name or 'a tensor'} ({tensor.spec}) gets a gradient and was not given to "
+            "data_parallel, so the ranks would train it apart: add it there or, for a gradient of "
+            "this rank's own data, use polytape.grad"
+        )
+    return number
+
+
+def _take_earlier(tensors: list[pt.Tensor]) -> dict[int, pt.Tensor]:
+    """The gradients that may be left from `no_sync`."""
+    earlier = {}
+    for tensor in tensors if _deferred else ():
+        number = copies.number(tensor)
+        if number is not None and number in _deferred and (gradient := tensor.grad) is not None:
+            earlier[number], tensor.grad = gradient, None
+    return earlier

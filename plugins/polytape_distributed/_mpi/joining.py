@@ -13,9 +13,10 @@ from typing import Any
 
 from polytape import PluginError
 from polytape.plugin import import_extra, prefer_device, route_checkpoints
+from polytape_distributed._mpi import copies
 from polytape_distributed._mpi import job as jobs
 from polytape_distributed._mpi.checkpoints import ThroughRankZero
-from polytape_distributed._mpi.job import Job, JobError, OutOfStep
+from polytape_distributed._mpi.job import Job, JobError
 
 _PARENT = "POLYTAPE_MPI_PARENT"
 _LAUNCHED_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # Of MPICH's launcher, and of Open MPI's.
@@ -96,13 +97,11 @@ def _abort_on_errors(job: Job, mpi: Any) -> None:
 
 
 def _end(job: Job, mpi: Any) -> None:
-    """Stay until all have ended. A rank that still needs this one learns here that it is gone."""
-    _flush()
-    while job.is_rank and not mpi.Is_finalized():
+    if job.is_rank and not mpi.Is_finalized():
+        _flush()
         try:
-            return job.meet("ending")
-        except OutOfStep:
-            continue  # It is for the others to raise, or to go on without this one.
+            job.end()
+            copies.compare(job)
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
 

@@ -10,21 +10,23 @@ import numpy as np
 
 import polytape as pt
 from polytape import nn, optim
-from polytape.plugin import stands_for, take_apart
+from polytape.plugin import take_apart
+from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.job import Job, JobError
 
 
 class Replica:
-    """Its `tensors` are in an order on which the ranks agree."""
+    """What one call of `data_parallel` was given."""
 
     def __init__(self, parts: Iterable[Any]) -> None:
         self.tensors: list[pt.Tensor] = []
-        self._positions: dict[int, int] = {}
+        self.time_first: str | None = None  # A layer that takes the batch on its second axis.
         self._holders: list[Any] = []
         self._generators: list[np.random.BitGenerator] = []
         self._norms: dict[int, nn.BatchNorm1d | nn.BatchNorm2d] = {}
         for part in parts:
             self._add(part)
+        self.tensors = list({id(x): x for x in self.tensors}.values())
         if not self.tensors:
             raise pt.ArgumentError(
                 "data_parallel takes what is trained, as in @data_parallel(model, optimizer)"
@@ -32,12 +34,14 @@ class Replica:
 
     def _add(self, part: Any) -> None:
         if isinstance(part, pt.Tensor):
-            if self._positions.setdefault(id(part), len(self.tensors)) == len(self.tensors):
-                self.tensors.append(part)
+            self.tensors.append(part)
         elif isinstance(part, nn.Module):
             self._add([*part.parameters(), *part.buffers()])
-            kinds = nn.BatchNorm1d, nn.BatchNorm2d
-            self._norms |= {id(x): x for x in part.modules() if isinstance(x, kinds)}
+            for module in part.modules():
+                if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                    self._norms[id(module)] = module
+                elif getattr(module, "batch_first", True) is False:
+                    self.time_first = type(module).__name__
         elif hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
             self._holders.append(part)
             if isinstance(part, optim.Optimizer):
@@ -53,9 +57,6 @@ class Replica:
                 f"a state_dict, as in @data_parallel(model, optimizer), not a {type(part).__name__}"
             )
 
-    def position(self, tensor: pt.Tensor) -> int | None:
-        return self._positions.get(id(stands_for(tensor)))
-
     def statistics(self) -> list[pt.Tensor]:
         """The running figures that a step updates from this rank's rows alone."""
         norms = [norm for norm in self._norms.values() if norm.training]
@@ -64,6 +65,8 @@ class Replica:
     def broadcast(self, job: Job, *, random: bool) -> None:
         """Give every rank the values of rank 0 and, with `random`, its engine's random state."""
         self._check_alike(job)
+        for tensor in self.tensors:
+            copies.add(tensor)
         engine, state = self.tensors[0].device, None
         if job.rank == 0:
             held = [holder.state_dict() for holder in self._holders]

@@ -10,8 +10,8 @@ import numpy as np
 
 import polytape as pt
 from polytape.plugin import take_apart
+from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.job import Job
-from polytape_distributed._mpi.replica import Replica
 
 log = logging.getLogger("polytape")
 
@@ -24,21 +24,26 @@ class Share(NamedTuple):
     rows: int
     total: int
 
+    def weight(self, mean: bool) -> float:
+        """Of its term in a mean over all rows, or in a sum."""
+        return self.rows / self.total if mean else min(self.rows, 1)
+
 
 class Batch:
     """The arrays and tensors in `arguments` that have an axis and belong to no model."""
 
-    def __init__(self, arguments: Any, replica: Replica) -> None:
+    def __init__(self, arguments: Any) -> None:
         def is_data(x: Any) -> bool:
             if isinstance(x, pt.Tensor):
-                return x.ndim > 0 and replica.position(x) is None
+                return x.ndim > 0 and copies.number(x) is None
             return hasattr(type(x), "__array__") and bool(getattr(x, "shape", ()))
 
         self._arrays, self._rebuild = take_apart(arguments, is_data)
         lengths = {x.shape[0] for x in self._arrays}
         if not lengths:
             raise pt.ArgumentError(
-                f"the step got no array to split: pass it the batch, {_OTHERWISE}"
+                "the step got no array to split: pass it the batch, as arrays or in tuples, lists "
+                f"and dicts, {_OTHERWISE}"
             )
         if len(lengths) > 1 or 0 in lengths:
             shapes = " and ".join(str(tuple(x.shape)) for x in self._arrays)
@@ -56,8 +61,16 @@ class Batch:
         chosen = slice(start, start + rows) if rows else slice(1)
         return self._rebuild(x[chosen] for x in self._arrays), Share(rows, self._total)
 
-    def compare(self, job: Job) -> None:
-        """Warn if the ranks do not split one and the same batch."""
+    def check(self, job: Job, time_first: str | None) -> None:
+        """Warn if the ranks do not split one and the same batch, or may split it along time."""
+        seconds = {tuple(x.shape[1:2]) for x in self._arrays}
+        if time_first and len(seconds) == 1 and seconds != {()} and job.rank == 0:
+            log.warning(
+                "the batch is split on its first axis, which for a %s without batch_first=True is "
+                "time: put the batch's axis first, %s",
+                time_first,
+                _OTHERWISE,
+            )
         own = [zlib.crc32(np.asarray(x).tobytes()) for x in self._arrays]
         if any(other != own for other in job.gather(own, "at a first step")) and job.rank == 0:
             log.warning(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -11,10 +13,18 @@ import numpy as np
 
 import polytape as pt
 from polytape.plugin import gradient_hook, is_recording, take_apart
+from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.combining import Combining, Plan
+from polytape_distributed._mpi.job import Job
 from polytape_distributed._mpi.shards import Batch, Share
 
-_inside: ContextVar[bool] = ContextVar("inside", default=False)
+_COMPARED_EVERY = 1024  # Steps. Before that, the copies are compared at each power of two.
+_share: ContextVar[Share | None] = ContextVar("share", default=None)
+
+
+def current_share(job: Job) -> Share:
+    """This rank's, of the batch of the step that is running. Outside one, all ranks are equal."""
+    return _share.get() or Share(1, job.size)
 
 
 class Step:
@@ -24,7 +34,14 @@ class Step:
         functools.update_wrapper(self, function, updated=())
         self._function, self._plan = function, plan
         self._figures = pt.jit(Combining.figures, tune="off")
-        self._compared = False
+        self._calls = itertools.count()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Step:
+        if instance is None or not hasattr(self._function, "__get__"):
+            return self
+        method = copy.copy(self)
+        method._function = self._function.__get__(instance, owner)
+        return method
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -32,22 +49,27 @@ class Step:
         return getattr(self._function, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        job, share = self._plan.job, Share(1, self._plan.job.size)
-        if _inside.get():
+        if _share.get() is not None:
             raise pt.ArgumentError("one data_parallel step calls another: decorate only the outer")
-        if self._plan.shard:
-            batch = Batch((args, kwargs), self._plan.replica)
-            if not self._compared and not is_recording():
-                batch.compare(job)
-                self._compared = True
-            (args, kwargs), share = batch.split(job)
-        combining, token = Combining(self._plan, share), _inside.set(True)
+        job, batch = self._plan.job, Batch((args, kwargs)) if self._plan.shard else None
+        if not is_recording():
+            self._check(batch, next(self._calls))
+        (args, kwargs), share = batch.split(job) if batch else ((args, kwargs), current_share(job))
+        combining, token = Combining(self._plan, share), _share.set(share)
         try:
             with gradient_hook(combining), pt.random.stream(job.rank):
                 result = self._function(*args, **kwargs)
         finally:
-            _inside.reset(token)
+            _share.reset(token)
         return self._combined(result, combining)
+
+    def _check(self, batch: Batch | None, calls: int) -> None:
+        """For mistakes that would else train on in silence."""
+        job, replica = self._plan.job, self._plan.replica
+        if calls == 0 and batch:
+            batch.check(job, replica.time_first)
+        if calls.bit_count() == 1 or (calls and calls % _COMPARED_EVERY == 0):
+            copies.compare(job, replica.tensors)
 
     def _combined(self, result: Any, combining: Combining) -> Any:
         """Results lose their history, since a `backward()` outside would not be averaged."""

@@ -1,4 +1,4 @@
-"""Fits a batch's columns to a model's inputs."""
+"""Fits a batch's columns to a model's inputs, and checks that its outputs are columns."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from polytape_distributed._ray.signature import Input
 
 # A column goes into a dtype of its own level or a higher one. To NumPy, bfloat16 is of the kind V.
 _LEVELS = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}
+_NOISE = 0.1  # Above rounding, even that of activations which are quantized by a batch's range.
 
 
 def column(batch: Mapping[str, Any], wanted: Input) -> np.ndarray:
@@ -46,6 +47,22 @@ def filled(array: np.ndarray, rows: int) -> np.ndarray:
     if not len(array):
         return np.zeros((rows, *array.shape[1:]), array.dtype)
     return array[np.minimum(np.arange(rows), len(array) - 1)]
+
+
+def check_independent(name: str, first: np.ndarray, again: np.ndarray) -> None:
+    """That some rows' results are the same in another order, and beside other rows."""
+    if first.dtype.kind in "bui":
+        differ = bool(np.count_nonzero(first != again) > first.size / 2)
+    else:
+        first, again = (x.astype(np.promote_types(x.dtype, np.float64)) for x in (first, again))
+        finite = np.isfinite(first) & np.isfinite(again)
+        first, again = first[finite], again[finite]
+        differ = bool(np.linalg.norm(first - again) > _NOISE * np.linalg.norm(first))
+    if differ:
+        raise pt.ArgumentError(
+            f"a row of the output {name!r} depends on the other rows of its batch, or its first "
+            "axis is not the batch's: mend the model, or leave it out by outputs="
+        )
 
 
 def _stacked(values: Any, name: str) -> np.ndarray:

@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
 import polytape as pt
 import polytape_onnx
 from polytape.plugin import prefer_device, take_apart
-from polytape_distributed._ray.columns import column, filled
+from polytape_distributed._ray.columns import check_independent, column, filled
 from polytape_distributed._ray.parcel import Parcel, running_ray
 from polytape_distributed._ray.signature import Signature, check_output, of_onnx, of_tape
 
@@ -42,7 +42,7 @@ class Predictor:
         self.engine = pt.Engine(self._recipe.device, **self._recipe.options)
         with self.engine.activate():
             model = self._recipe.model.open()
-        self._outputs = model.outputs
+        self._outputs, self._checked = model.outputs, False
         self._model = self.engine.compile(model) if isinstance(model, pt.Tape) else model
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,14 +60,20 @@ class Predictor:
                 f"the output {taken[0]!r} would replace the column of that name: rename or drop it"
             )
         (count,) = counts
-        runs = [
-            self._run({name: filled(x[start : start + rows], rows) for name, x in inputs.items()})
-            for start in range(0, count or 1, rows)
-        ]
+        runs = [self._run(inputs, slice(i, i + rows)) for i in range(0, count or 1, rows)]
+        if not self._checked and (known := min(count, rows)) > 1:
+            others = np.arange(known - 1, known // 2 - 1, -1)
+            for name, again in self._run(inputs, others).items():
+                check_independent(name, runs[0][name][others], again[: len(others)])
+            self._checked = True
         return kept | {name: _joined([run[name] for run in runs], count) for name in runs[0]}
 
-    def _run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def __reduce__(self) -> NoReturn:
+        raise pt.ArgumentError("give map_batches the class that predictor returns, not an instance")
+
+    def _run(self, columns: dict[str, np.ndarray], chosen: Any) -> dict[str, np.ndarray]:
         model, signature = self._model, self._recipe.signature
+        inputs = {name: filled(x[chosen], signature.rows) for name, x in columns.items()}
         result = model(*inputs.values()) if isinstance(model, pt.Program) else model(inputs)
         tensors, _ = take_apart(result, lambda x: isinstance(x, pt.Tensor))
         found = dict(zip(self._outputs, tensors, strict=True))
