@@ -294,6 +294,8 @@ def rank_0_alone_touches_checkpoints():
     if mpi.rank == 0:
         pt.save_checkpoint(folder / "best", w=w)
     mpi.barrier()
+    pt.save_checkpoint(folder / "best", w=w) if mpi.rank else None  # Later than rank 0.
+    mpi.barrier()
     pt.save_checkpoint(folder / f"run-{mpi.rank}", w=w)
     with pytest.raises(mpi.JobError, match="rank 1 saved the checkpoint 'run-1'"):
         mpi.barrier()

@@ -38,7 +38,7 @@ class Job:
         self.rank, self.size, self.local_rank = rank, size, local_rank
         self._mpi, self._comm = mpi, comm
         self._process = None if comm is None else os.getpid()
-        self._saved: set[str] = set()  # Since the last meeting.
+        self._saved: set[str] = set()  # Beyond rank 0, only those that have not been checked.
 
     @property
     def is_rank(self) -> bool:
@@ -104,11 +104,12 @@ class Job:
         # The largest of these tell whether all codes are one, and whether any save was left out.
         header = np.array([code, -code, self.rank > 0 and bool(self._saved)], np.int64)
         _wait(self._comm.Iallreduce(self._mpi.IN_PLACE, header, self._mpi.MAX))
-        saved, self._saved = self._saved, set()
         if header[0] == -header[1] and not header[2]:
             return ()
-        doings, saves = zip(*self._comm.allgather((doing, saved)), strict=True)
+        doings, saves = zip(*self._comm.allgather((doing, self._saved)), strict=True)
         if len(set(doings)) == 1:
+            if self.rank > 0:
+                self._saved.clear()
             _check_saves(saves)
         return doings
 
