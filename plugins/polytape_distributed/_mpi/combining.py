@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,9 +21,9 @@ from polytape_distributed._mpi.replica import Replica
 from polytape_distributed._mpi.shards import Share
 
 _deferring: ContextVar[bool] = ContextVar("deferring", default=False)
-# The tensors whose `.grad` has ever been a rank's own. The right one is then the ranks' mean,
-# which also holds once they agree, so a replay need not know what came before it.
-_deferred: weakref.WeakValueDictionary[int, pt.Tensor] = weakref.WeakValueDictionary()
+# The numbers of the tensors whose `.grad` has ever been a rank's own. The right one is then the
+# ranks' mean, which also holds once they agree, so a replay need not know what came before it.
+_deferred: set[int] = set()
 
 
 @contextmanager
@@ -58,7 +57,7 @@ class Combining:
 
     plan: Plan
     share: Share
-    deferred: int = field(default_factory=_deferred.__len__)
+    deferred: int = field(default_factory=lambda: 0 if _deferring.get() else len(_deferred))
 
     @property
     def weight(self) -> float:
@@ -69,15 +68,14 @@ class Combining:
     ) -> list[pt.Tensor]:
         numbers = [_number(tensor, added) for tensor in tensors]
         own = {n: g for n, g in zip(numbers, gradients, strict=True) if n is not None}
-        reached = {n: stands_for(x) for n, x in zip(numbers, tensors, strict=True) if n is not None}
         if added and _deferring.get():
-            _deferred.update(reached)
+            _deferred.update(own)
             found = {n: g * (self.weight * self.plan.job.size) for n, g in own.items()}
         else:
-            earlier = _take_earlier([*self.plan.replica.tensors, *reached.values()] * added)
-            found = self._gradients(own, earlier)
-            for number in found.keys() - own.keys():
-                _deferred[number].grad = found[number]
+            holders = _with_earlier([*self.plan.replica.tensors, *tensors] if added else [])
+            found = self._gradients(own, {n: earlier for n, (_, earlier) in holders.items()})
+            for number, (tensor, _) in holders.items():
+                tensor.grad = None if number in own else found[number]
         return [g if n is None else found[n] for n, g in zip(numbers, gradients, strict=True)]
 
     def _gradients(
@@ -127,11 +125,11 @@ def _number(tensor: pt.Tensor, added: bool) -> int | None:
     return number
 
 
-def _take_earlier(tensors: list[pt.Tensor]) -> dict[int, pt.Tensor]:
-    """The gradients that may be left from `no_sync`."""
-    earlier = {}
+def _with_earlier(tensors: list[pt.Tensor]) -> dict[int, tuple[pt.Tensor, pt.Tensor]]:
+    """By number, those that have a gradient which may be left from `no_sync`, with that."""
+    found = {}
     for tensor in tensors if _deferred else ():
         number = copies.number(tensor)
         if number is not None and number in _deferred and (gradient := tensor.grad) is not None:
-            earlier[number], tensor.grad = gradient, None
-    return earlier
+            found[number] = tensor, gradient
+    return found
