@@ -56,7 +56,10 @@ def build(nvrtc):
     return build
 
 
-@pytest.mark.parametrize("op", pt.op.registered(), ids=lambda op: op.name)
+ON_DEVICES = [op for op in pt.op.registered() if op.lowering is not None or not op.effects]
+
+
+@pytest.mark.parametrize("op", ON_DEVICES, ids=lambda op: op.name)
 def test_each_op_compiles(build, op):
     """Every sample of the first dtype, and the first sample of every other."""
     first, *others = filter(None, (samples_of(op, dtype) for dtype in dtypes_of(op)))

@@ -16,8 +16,8 @@ from polytape_distributed._mpi.signals import uninterrupted
 
 T = TypeVar("T")
 
-# Between processes of one machine, pieces that stay in the cache add up 2 to 3 times as fast.
-_PIECE_BYTES = 4 << 20
+# Between processes of one machine, pieces that stay in the cache are up to 3 times as fast.
+_PIECE_BYTES = 1 << 20
 _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.01
 _SHOWN_RANKS = 8
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
