@@ -29,6 +29,11 @@ def require(name, reason):
     pytest.skip(reason)
 
 
+def slow_if(slow, value):
+    """A test's parameter, which is left to `tox -e slow` if `slow`."""
+    return pytest.param(value, marks=[pytest.mark.slow] if slow else [])
+
+
 def open_engine(backend, **options):
     try:
         return pt.Engine(backend, **{"strict": True, "tune": "off", **options})

@@ -22,7 +22,7 @@ RUN = [page for page in PAGES if code_of(page) and page.name not in ("mpi.md", "
 
 
 @pytest.mark.parametrize("page", RUN, ids=lambda page: page.name)
-@pytest.mark.parametrize("device", ["reference", "webgpu"])
+@pytest.mark.parametrize("device", ["reference", pytest.param("webgpu", marks=pytest.mark.slow)])
 def test_the_examples_run(page, device, engines, tmp_path):
     engines("webgpu" if page.name in ("shaders.md", "stages.md") else device)
     done = python("-c", code_of(page), cwd=tmp_path, env={"POLYTAPE_DEVICE": device})

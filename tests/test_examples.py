@@ -29,6 +29,7 @@ def test_training_goes_on_from_a_tape():
     assert second < first < 0.5
 
 
+@pytest.mark.slow
 def test_raw_command_buffers_reach_the_demos_accuracy(engine):
     assert float(example("command_buffers.py", engine.device.id).split()[-1]) >= 0.98
 
@@ -54,6 +55,7 @@ def write_idx(folder):
         (folder / f"train-{name}").write_bytes(gzip.compress(data) if "gz" in name else data)
 
 
+@pytest.mark.slow
 def test_the_cnn_killed_and_resumed_gives_the_losses_of_an_unbroken_run(tmp_path):
     write_idx(tmp_path)
     device = os.environ.get("POLYTAPE_TEST_EXAMPLES", "reference").split(",")[0]
@@ -107,6 +109,7 @@ def test_bad_input_is_one_line(tmp_path, arguments, message):
     assert done.returncode == 1 and message in done.stderr and len(done.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", os.environ.get("POLYTAPE_TEST_EXAMPLES", "reference").split(","))
 def test_the_cnn_reaches_96_percent_on_mnist(tmp_path, device):
     output = example("mnist_cnn.py", "--device", device, cwd=tmp_path)

@@ -20,6 +20,7 @@ def test_devices_lists_every_backend_with_devices_or_a_remedy(polytape):
     assert all(name in text for name in BACKENDS)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_every_device_agrees(polytape, engine, tmp_path):
     done = polytape("demo", "--device", engine.device.id, "--json")
     assert done.returncode == 0, done.stderr

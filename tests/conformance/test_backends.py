@@ -9,7 +9,7 @@ from polytape_conformance import suite
 from polytape_conformance.cases.ops import Trial
 from polytape_conformance.cases.samples import samples_of
 from polytape_conformance.harness import Subject
-from tests.support import KERNEL_BACKENDS, open_engine
+from tests.support import KERNEL_BACKENDS, open_engine, slow_if
 
 # Each op in its main dtype, and each other dtype in ops that treat it in a way of their own.
 QUICK = [
@@ -36,6 +36,7 @@ QUICK = [
 ]
 CASES = os.environ.get("POLYTAPE_TEST_CASES", " or ".join(QUICK))
 PROGRAMS = int(os.environ.get("POLYTAPE_TEST_PROGRAMS", "12"))
+SLOW = ("/candidates", "/gradient", "/complex64/fused")
 
 
 @pytest.fixture(scope="module", params=KERNEL_BACKENDS)
@@ -46,7 +47,11 @@ def subject(request):
     subject.close()
 
 
-@pytest.mark.parametrize("case", suite.cases(CASES, PROGRAMS), ids=lambda case: case.id)
+@pytest.mark.parametrize(
+    "case",
+    [slow_if(case.id.endswith(SLOW), case) for case in suite.cases(CASES, PROGRAMS)],
+    ids=lambda case: case.id,
+)
 def test_the_backend_conforms(subject, case):
     outcome = suite.run_case(case, subject)
     if outcome.status == "skipped":
@@ -54,6 +59,7 @@ def test_the_backend_conforms(subject, case):
     assert outcome.status == "passed", outcome.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sampled"),
     [

@@ -43,6 +43,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_and_the_printed_command_repeats_it(conform, fault):
     case, words = FAULTS[fault]

@@ -5,7 +5,7 @@ import pytest
 
 import polytape as pt
 from tests.pytorch import makers, rounded, seed_weights, store, stored
-from tests.support import close, normal
+from tests.support import close, normal, slow_if
 
 STEPS = 20
 
@@ -80,7 +80,7 @@ def losses(library, make, wrap, name):
     return [step(*batches[i % 2]).item() for i in range(STEPS)]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [slow_if(n in ("lstm", "transformer"), n) for n in MODELS])
 def test_the_losses_are_pytorchs(engine, name):
     expected = stored(__file__)[name]
     assert expected[-2] < 0.97 * expected[0]

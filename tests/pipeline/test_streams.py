@@ -104,6 +104,7 @@ def test_a_batch_can_be_stacked_into_one_run(engine, kind):
     assert found == [(0, 2, [0, 2]), (2, 1, [4]), (3, 1, [6]), (4, 1, [8])]
 
 
+@pytest.mark.slow
 def test_100_000_frames_from_four_threads_arrive_in_order_in_flat_memory(reference):
     count, seen, sizes = 25_000, dict.fromkeys("abcd", 0), []
     with Pipeline("p", [StageBuilder("s").op("addScalar", 0.5).build()]) as pipeline:

@@ -16,6 +16,7 @@ def test_the_guide_runs(examples, engines, name):
     assert done.returncode == 0 and not done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_the_ops_conform_on_each_backend(examples, engine):
     arguments = ("conform", "--device", engine.device.id, "-k", "op/squash/ or op/blur/")
     done = python("-m", "polytape", *arguments, path=examples)
@@ -39,6 +40,7 @@ def test_the_candidate_conforms(examples):
     assert "3 passed, 0 failed" in done.stdout and "left out" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "options", "summary"),
     [
