@@ -16,12 +16,14 @@ sentences = [f"{a} {b} {c}{d}" for a, b, c, d in parts]
 pathlib.Path("sentences.txt").write_text("\\n".join(sentences))
 """
 AFTER_THE_GUIDE = """
+    from huggingface_hub import close_session
     from tests.distributed.on_ray import check_private, dying, mapped
 
     by_text = {row["text"]: row["embedding"] for row in rows}
     assert len(rows) == len(by_text) == len(sentences) == 2000
     whole = ray.data.from_items([{"id": i, "text": x} for i, x in enumerate(sentences)])
     broken = mapped(whole.map_batches(tokenize), dying(predictor(tape), "."), ROWS, "embedding")
+    close_session()  # The download's connection may be kept alive, and is not Ray's.
     check_private()
 
     ids = tokenize({"text": sentences[:100]})["ids"]
