@@ -17,11 +17,11 @@ from polytape.plugin import (
     hookimpl,
     library_matmul,
 )
-from polytape_cuda.attention import flash
-from polytape_cuda.dialect import CudaDialect
+from polytape_cuda._attention import flash
+from polytape_cuda._dialect import CudaDialect
 
 if TYPE_CHECKING:
-    from polytape_cuda.shader import Buffer, Shader
+    from polytape_cuda._shader import Buffer, Shader
 
 __all__ = ["Buffer", "Shader"]
 POLYTAPE_API = 1
@@ -31,19 +31,19 @@ def __getattr__(name: str) -> Any:
     """Every program loads this package for its backend, and few have a shader."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.shader"), name)
+    return getattr(importlib.import_module(f"{__name__}._shader"), name)
 
 
 def _driver() -> ModuleType:
     try:
-        from polytape_cuda import device
+        from polytape_cuda import _device
     except ImportError as error:
         raise DeviceError(
             f"CuPy or cuda-bindings cannot be imported ({str(error).strip().splitlines()[0]}). "
             "Install the cuda12 or cuda13 extra: "
             "pip install '.[cuda13]' in Polytape's source folder"
         ) from None
-    return device
+    return _device
 
 
 class CudaBackend:

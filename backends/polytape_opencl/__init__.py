@@ -10,7 +10,7 @@ from polytape import DeviceError
 from polytape.plugin import DeviceInfo, KernelDevice, hookimpl
 
 if TYPE_CHECKING:
-    from polytape_opencl.shader import Buffer, Shader
+    from polytape_opencl._shader import Buffer, Shader
 
 __all__ = ["Buffer", "Shader"]
 POLYTAPE_API = 1
@@ -20,18 +20,18 @@ def __getattr__(name: str) -> Any:
     """Every program loads this package for its backend, and few have a shader."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.shader"), name)
+    return getattr(importlib.import_module(f"{__name__}._shader"), name)
 
 
 def _driver() -> ModuleType:
     try:
-        from polytape_opencl import device
+        from polytape_opencl import _device
     except ImportError as error:
         raise DeviceError(
             f"pyopencl cannot be imported ({error}). Install the opencl extra: "
             "pip install '.[opencl]' in Polytape's source folder"
         ) from None
-    return device
+    return _device
 
 
 class OpenClBackend:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from polytape.plugin import DeviceInfo, KernelDevice, hookimpl
 
 if TYPE_CHECKING:
-    from polytape_webgpu.shader import Buffer, Sampler, Shader, Texture
+    from polytape_webgpu._shader import Buffer, Sampler, Shader, Texture
 
 __all__ = ["Buffer", "Sampler", "Shader", "Texture"]
 POLYTAPE_API = 1
@@ -18,19 +18,19 @@ def __getattr__(name: str) -> Any:
     """Every program loads this package for its backend, and few have a shader."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.shader"), name)
+    return getattr(importlib.import_module(f"{__name__}._shader"), name)
 
 
 class WebGpuBackend:
     name = "webgpu"
 
     def devices(self) -> list[DeviceInfo]:
-        from polytape_webgpu.adapters import list_devices  # Importing wgpu loads its library.
+        from polytape_webgpu._adapters import list_devices  # Importing wgpu loads its library.
 
         return list_devices()
 
     def open(self, info: DeviceInfo) -> KernelDevice:
-        from polytape_webgpu.device import WebGpuDevice
+        from polytape_webgpu._device import WebGpuDevice
 
         return WebGpuDevice(info)
 

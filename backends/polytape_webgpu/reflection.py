@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from polytape_webgpu import wgsl_types as types
-from polytape_webgpu.wgsl_types import Type
+from polytape_webgpu import _wgsl_types as types
+from polytape_webgpu._wgsl_types import Type
 
 _ATTRIBUTE = r"@\s*(\w+)\s*(?:\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\))?\s*"
 _DECLARATION = re.compile(

@@ -11,6 +11,6 @@ POLYTAPE_API = 1
 
 @hookimpl
 def polytape_commands() -> list[Callable[..., None]]:
-    from polytape_conformance.command import conform  # Typer and Rich are slow to import.
+    from polytape_conformance._command import conform  # Typer and Rich are slow to import.
 
     return [conform]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from polytape_conformance.cases.samples import DTYPES
+from polytape_conformance._cases.samples import DTYPES
 
 _FAMILIES = {"f": "floats", "i": "signed", "u": "unsigned", "c": "complex", "b": "bool"}
 _HEAD = """# Support matrix

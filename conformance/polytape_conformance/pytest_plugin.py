@@ -30,11 +30,11 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "conformance_case" not in metafunc.fixturenames:
         return
-    from polytape_conformance import suite
+    from polytape_conformance import _suite
 
-    def chosen(cases: str = "", devices: Any = None, programs: int = suite.PROGRAMS) -> None:
+    def chosen(cases: str = "", devices: Any = None, programs: int = _suite.PROGRAMS) -> None:
         given = metafunc.config.getoption("conform_cases")
-        found = suite.cases(cases if given is None else given, programs)
+        found = _suite.cases(cases if given is None else given, programs)
         if not found:
             pytest.fail(f"no conformance case matches {given or cases!r}: is the plugin installed?")
         devices = metafunc.config.getoption("conform_device") or devices or [None]
@@ -53,7 +53,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def conformance_subject(request: pytest.FixtureRequest) -> Iterator[Any]:
     """The device under test. One that is missing is an error, not a skip."""
     import polytape as pt
-    from polytape_conformance.harness import Subject
+    from polytape_conformance._harness import Subject
 
     with pt.Engine(request.param) as engine:
         subject = Subject(engine.device.id)
@@ -64,14 +64,14 @@ def conformance_subject(request: pytest.FixtureRequest) -> Iterator[Any]:
 @pytest.fixture
 def conformance(conformance_subject: Any, conformance_case: Any) -> Callable[[], None]:
     """A function that runs one case on one device. A test that takes it is run for each."""
-    from polytape_conformance import suite
+    from polytape_conformance import _suite
 
     def run() -> None:
-        outcome = suite.run_case(conformance_case, conformance_subject)
+        outcome = _suite.run_case(conformance_case, conformance_subject)
         if outcome.status == "skipped":
             pytest.skip(outcome.message)
         if outcome.status == "failed":
-            command = suite.repeat_command(outcome.id, conformance_subject.device)
+            command = _suite.repeat_command(outcome.id, conformance_subject.device)
             pytest.fail(f"{outcome.id}: {outcome.message}\nrepeat it with: {command}", False)
 
     return run

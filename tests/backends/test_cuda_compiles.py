@@ -13,10 +13,10 @@ from polytape._compiler.target import Options, Target
 from polytape.nn import functional as F
 from polytape.plugin import Limits, Source
 from polytape.raw import Code
-from polytape_conformance.cases.samples import dtypes_of, samples_of
-from polytape_cuda.attention import flash
-from polytape_cuda.dialect import OverlappingDialect
-from polytape_cuda.signatures import is_writable, kernels
+from polytape_conformance._cases.samples import dtypes_of, samples_of
+from polytape_cuda._attention import flash
+from polytape_cuda._dialect import OverlappingDialect
+from polytape_cuda._signatures import is_writable, kernels
 from tests.raw.sources import AXPY, GELU
 from tests.support import batch, require, trainer
 
@@ -24,7 +24,7 @@ from tests.support import batch, require, trainer
 @pytest.fixture(scope="module")
 def nvrtc():
     try:
-        from polytape_cuda import nvrtc
+        from polytape_cuda import _nvrtc as nvrtc
 
         nvrtc.version()
     except (ImportError, RuntimeError) as error:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape_webgpu import Texture, native
+from polytape_webgpu import Texture, _native
 from tests.support import open_engine
 
 MIB = 1 << 20
@@ -13,7 +13,7 @@ MIB = 1 << 20
     [("replay", 256), ("buffer", 64), ("texture", 64), ("texture of a tensor", 64)],
 )
 def test_a_loop_that_reads_nothing_gets_only_so_far_ahead(monkeypatch, work, most):
-    submit, wait = native.submit, native.wait
+    submit, wait = _native.submit, _native.wait
     done = step = 0
     step_of = {}
 
@@ -26,8 +26,8 @@ def test_a_loop_that_reads_nothing_gets_only_so_far_ahead(monkeypatch, work, mos
         wait(device, submission)
         done = step if submission is None else step_of[submission]
 
-    monkeypatch.setattr(native, "submit", noting_submit)
-    monkeypatch.setattr(native, "wait", noting_wait)
+    monkeypatch.setattr(_native, "submit", noting_submit)
+    monkeypatch.setattr(_native, "wait", noting_wait)
     with open_engine("webgpu"):
         total, buffer, texture = pt.zeros(4), pt.Buffer(MIB, "uint8"), Texture(64, 64, "r32float")
         picture = pt.ones((64, 64))

@@ -5,10 +5,10 @@ import os
 import pytest
 
 import polytape as pt
-from polytape_conformance import suite
-from polytape_conformance.cases.ops import Trial
-from polytape_conformance.cases.samples import samples_of
-from polytape_conformance.harness import Subject
+from polytape_conformance import _suite as suite
+from polytape_conformance._cases.ops import Trial
+from polytape_conformance._cases.samples import samples_of
+from polytape_conformance._harness import Subject
 from tests.support import KERNEL_BACKENDS, open_engine, slow_if
 
 # Each op in its main dtype, and each other dtype in ops that treat it in a way of their own.

@@ -9,9 +9,10 @@ import pytest
 
 import polytape as pt
 from polytape._base.registry import registry
-from polytape_conformance import matrix, suite
-from polytape_conformance.compare import compare
-from polytape_conformance.harness import Mismatch
+from polytape_conformance import _suite as suite
+from polytape_conformance import matrix
+from polytape_conformance._compare import compare
+from polytape_conformance._harness import Mismatch
 from tests.support import install, python
 
 

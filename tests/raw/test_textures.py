@@ -6,7 +6,7 @@ import pytest
 import polytape as pt
 from polytape import op
 from polytape_webgpu import Sampler, Shader, Texture
-from polytape_webgpu.textures import FORMATS
+from polytape_webgpu._textures import FORMATS
 from tests.media.oracle import CHANNELS, distance, noise, rgba
 from tests.raw.sources import TINT
 from tests.support import close, normal, open_engine

@@ -10,9 +10,9 @@ import numpy as np
 import polytape as pt
 from polytape.nn import functional as F
 from polytape.plugin import KernelDevice, Window
-from polytape_conformance.cases.checks import floats, normal
-from polytape_conformance.compare import compare, expect
-from polytape_conformance.harness import AS_GPU, Cases, Mismatch, Subject
+from polytape_conformance._cases.checks import floats, normal
+from polytape_conformance._compare import compare, expect
+from polytape_conformance._harness import AS_GPU, Cases, Mismatch, Subject
 
 CASES = Cases("engine")
 

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from polytape import ArgumentError, CompileError, DeviceError
 from polytape.plugin import Cache
 from polytape.raw import Code, Span, c_parameter, check_threads, local_parameter
-from polytape_cuda import nvrtc, signatures
+from polytape_cuda import _nvrtc, _signatures
 
 _THREADS = 256
 _DYNAMIC_SHARED_BYTES = 8  # The number of a function's attribute.
@@ -22,7 +22,7 @@ class CompiledShader:
     """Make it, and use its calls, with the device current."""
 
     def __init__(self, code: Code, architecture: str, properties: dict, cache: Cache) -> None:
-        cubin, symbol, signature = nvrtc.compile_shader(code, architecture, cache)
+        cubin, symbol, signature = _nvrtc.compile_shader(code, architecture, cache)
         self._module = cupy.cuda.function.Module()
         try:
             self._module.load(cubin)
@@ -33,7 +33,7 @@ class CompiledShader:
         sizes = _argument_sizes(self._handle, len(signature.arguments))
         self.parameters = [
             c_parameter(
-                name, i, type, code.source, writable=signatures.is_writable(type), size=size
+                name, i, type, code.source, writable=_signatures.is_writable(type), size=size
             )
             for i, ((name, type), size) in enumerate(zip(signature.arguments, sizes, strict=True))
         ]

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tempfile
 
-from polytape_conformance.compare import expect
-from polytape_conformance.harness import Cases, Subject
+from polytape_conformance._compare import expect
+from polytape_conformance._harness import Cases, Subject
 
 CASES = Cases("edge")
 

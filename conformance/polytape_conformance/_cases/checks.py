@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import polytape as pt
-from polytape_conformance.compare import compare, widened
-from polytape_conformance.harness import Subject, soil
+from polytape_conformance._compare import compare, widened
+from polytape_conformance._harness import Subject, soil
 
 
 def normal(*shape: int) -> np.ndarray:

@@ -15,7 +15,7 @@ import wgpu
 from polytape import ArgumentError, CompileError
 from polytape.plugin import Window
 from polytape.raw import Code, Parameter, Span, check_threads
-from polytape_webgpu import native, rewriting, textures, wgsl_types
+from polytape_webgpu import _native, _rewriting, _textures, _wgsl_types
 from polytape_webgpu.reflection import Declaration, Module
 
 
@@ -33,7 +33,7 @@ class CompiledShader:
 
     def __init__(self, device: Any, code: Code) -> None:
         self._device, self._code, limits = device, code, device.limits
-        self._source = rewriting.without_subgroups_directive(code.source)
+        self._source = _rewriting.without_subgroups_directive(code.source)
         self._modules = {frozenset[str](): self._module(self._source)}
         module = Module(self._source, dict(code.constants))
         self._entry = code.choose([found.name for found in module.of("fn", "compute")])
@@ -42,7 +42,7 @@ class CompiledShader:
         if local:
             _check_local_memory(module, local, limits["max-compute-workgroup-storage-size"])
             entry = module.declarations[self._entry]
-            self._source = rewriting.with_zeroing(self._source, module, entry, local)
+            self._source = _rewriting.with_zeroing(self._source, module, entry, local)
             module, self._modules = Module(self._source, dict(code.constants)), {}
         variables = [_variable(module, d, d.name in reached) for d in module.of("var", "binding")]
         variables.sort(key=lambda variable: variable.parameter.slot)
@@ -63,7 +63,7 @@ class CompiledShader:
     def call(self, arguments: Mapping[str, Any], grid: tuple[int, int, int]) -> Call:
         return Call(self, arguments, grid)
 
-    def bound(self, call: Call, windows: Sequence[Window]) -> native.Dispatch:
+    def bound(self, call: Call, windows: Sequence[Window]) -> _native.Dispatch:
         """A dispatch that is known to be valid: an error in a shared encoder loses all its work."""
         resources = {v.parameter.name: self._resource(v, call, windows) for v in self._used}
         buffers = [v.parameter for v in self._used if v.parameter.kind == "buffer"]
@@ -90,7 +90,7 @@ class CompiledShader:
                 for layout, own in zip(layouts, entries, strict=True)
             ]
             dispatch = pipeline, tuple(enumerate(groups)), call.grid
-            native.validate(self._device, dispatch)
+            _native.validate(self._device, dispatch)
         except wgpu.GPUValidationError as error:
             raise ArgumentError(
                 f"the shader cannot run with these bindings: {_cause(error)}"
@@ -126,7 +126,7 @@ class CompiledShader:
             return self._pipelines[widened, unfiltered]
         if widened not in self._modules:
             changed = (v.declaration for v in self._used if v.parameter.name in widened)
-            self._modules[widened] = self._module(rewriting.with_writable(self._source, changed))
+            self._modules[widened] = self._module(_rewriting.with_writable(self._source, changed))
         groups = max((v.parameter.slot[0] + 1 for v in self._used), default=0)
         if groups > (limit := self._device.limits["max-bind-groups"]):
             raise CompileError(f"the shader needs {groups} bind groups, and the device has {limit}")
@@ -135,7 +135,7 @@ class CompiledShader:
             if parameter.name in widened:
                 layout = {"buffer": {"type": "storage"}}
             elif unfiltered:
-                layout = textures.unfiltered(layout, parameter.name in unfiltered)
+                layout = _textures.unfiltered(layout, parameter.name in unfiltered)
             place = {"binding": parameter.slot[1], "visibility": wgpu.ShaderStage.COMPUTE}
             entries[parameter.slot[0]].append(place | layout)
         stage = {"module": self._modules[widened], "entry_point": self._entry}
@@ -195,7 +195,7 @@ def _variable(module: Module, declaration: Declaration, used: bool) -> _Variable
         raise CompileError(f"the @group and @binding of {name} must be plain arithmetic")
     slot = numbers[0], numbers[1]
     if not declaration.space:
-        layout, convert = textures.binding(name, module.resolved(declaration.type))
+        layout, convert = _textures.binding(name, module.resolved(declaration.type))
         return _Variable(declaration, Parameter(name, slot, "resource", convert, used=used), layout)
     type, is_uniform = module.layout(declaration.type), declaration.space[0] == "uniform"
     writable = declaration.space[1:] == ("read_write",)
@@ -211,17 +211,17 @@ def _variable(module: Module, declaration: Declaration, used: bool) -> _Variable
     return _Variable(declaration, parameter, {"buffer": {"type": kind}}, type.size if type else 0)
 
 
-def _host_value(name: str, type: wgsl_types.Type | None, is_uniform: bool, value: Any) -> Any:
+def _host_value(name: str, type: _wgsl_types.Type | None, is_uniform: bool, value: Any) -> Any:
     """An array is bound as a tensor would be. Only a uniform of numbers takes its values."""
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
         if type is not None:
-            wgsl_types.check_records(type, value.dtype, name)
+            _wgsl_types.check_records(type, value.dtype, name)
         return value.tobytes()
     is_numeric = is_uniform and type is not None and type.innermost.dtype is not None
     if isinstance(value, np.ndarray) and not is_numeric:
         return value
     if type is None:
         raise ArgumentError(f"the layout of {name!r} is not known: bind a tensor or bytes")
-    return wgsl_types.packed(type, value, name)
+    return _wgsl_types.packed(type, value, name)

@@ -14,16 +14,16 @@ import numpy as np
 
 import polytape as pt
 from polytape.op import Op, Sample
-from polytape_conformance.cases.gradients import check_gradients
-from polytape_conformance.cases.samples import (
+from polytape_conformance._cases.gradients import check_gradients
+from polytape_conformance._cases.samples import (
     applied,
     dtypes_of,
     reference_of,
     samples_of,
     specs_of,
 )
-from polytape_conformance.compare import compare, expect, is_inexact, widened
-from polytape_conformance.harness import AS_GPU, TIGHT, Case, Subject, soil
+from polytape_conformance._compare import compare, expect, is_inexact, widened
+from polytape_conformance._harness import AS_GPU, TIGHT, Case, Subject, soil
 
 MODES = ("eager", "fused", "replayed", "limited", "candidates", "gradient")
 _REQUIRED = {"bool", "int32", "uint32", "float32"}

@@ -12,7 +12,7 @@ from rich.progress import track
 
 import polytape as pt
 from polytape.console import DeviceOption, JsonOption, print_json
-from polytape_conformance import suite
+from polytape_conformance import _suite
 
 
 def conform(
@@ -21,7 +21,7 @@ def conform(
     expression: Annotated[
         str, typer.Option("-k", help="Only cases whose ids match, as in 'matmul and not float64'.")
     ] = "",
-    programs: Annotated[int, typer.Option(min=0, help="Random programs to run.")] = suite.PROGRAMS,
+    programs: Annotated[int, typer.Option(min=0, help="Random programs to run.")] = _suite.PROGRAMS,
     jobs: Annotated[int, typer.Option(min=1, help="Processes to run cases in.")] = 1,
     as_json: JsonOption = False,
 ) -> None:
@@ -30,7 +30,7 @@ def conform(
         raise pt.ArgumentError(f"say --device {file} for a device, or --json {file} for a report")
     with pt.Engine(device) as engine:
         info = engine.device
-    chosen = suite.cases(expression, programs)
+    chosen = _suite.cases(expression, programs)
     if not chosen:
         raise pt.ArgumentError(
             f"no case matches {expression!r}; ids look like op/add/float32/eager"
@@ -40,7 +40,7 @@ def conform(
         file.unlink()
     if info.kind == "host":
         typer.echo(f"{info.id} runs no kernels: check an op's on another device too", err=True)
-    running = suite.run(expression, programs, info.id, jobs)
+    running = _suite.run(expression, programs, info.id, jobs)
     outcomes = list(
         track(running, f"Checking {info.id}", len(chosen), console=Console(stderr=True))
     )
@@ -63,11 +63,11 @@ def conform(
     raise typer.Exit(1 if counts["failed"] else 0)
 
 
-def _print_text(outcomes: list[suite.Outcome], device: str) -> None:
+def _print_text(outcomes: list[_suite.Outcome], device: str) -> None:
     reasons = Counter(outcome.message for outcome in outcomes if outcome.status == "skipped")
     for reason, count in reasons.items():
         typer.echo(f"SKIPPED {count}: {reason}")
     for outcome in outcomes:
         if outcome.status == "failed":
             typer.echo(f"FAILED {outcome.id}: {outcome.message}")
-            typer.echo(f"  repeat it with: {suite.repeat_command(outcome.id, device)}")
+            typer.echo(f"  repeat it with: {_suite.repeat_command(outcome.id, device)}")

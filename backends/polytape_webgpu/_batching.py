@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from polytape_webgpu import native
+from polytape_webgpu import _native
 
 _SECONDS = 1e-3  # Work is held back only this soon after a submission, and for about this long.
 _MOST = 4
@@ -62,19 +62,19 @@ class Batcher:
 
     def _encode(self, encode: Callable[[Any], None]) -> None:
         if not self._held:
-            self._encoder = native.encoder(self._device)
+            self._encoder = _native.encoder(self._device)
         self._held += 1
         encode(self._encoder)
 
     def _submit(self) -> int:
         self._held = 0
         try:
-            submission = native.submit(self._device, self._encoder)
+            submission = _native.submit(self._device, self._encoder)
             self._kept_bytes += SUBMISSION_BYTES
             if self._kept_bytes >= _STRETCH_BYTES:
                 earlier, self._stretch_end, self._kept_bytes = self._stretch_end, submission, 0
                 if earlier is not None:
-                    native.wait(self._device, earlier)
+                    _native.wait(self._device, earlier)
             return submission
         finally:
             self._submitted_at = time.perf_counter()

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import polytape as pt
-from polytape_conformance.cases import contract, limits, processes, values
-from polytape_conformance.cases.ops import op_cases
-from polytape_conformance.cases.programs import program_cases
-from polytape_conformance.guards import Trespass
-from polytape_conformance.harness import Case, Mismatch, Subject
+from polytape_conformance._cases import contract, limits, processes, values
+from polytape_conformance._cases.ops import op_cases
+from polytape_conformance._cases.programs import program_cases
+from polytape_conformance._guards import Trespass
+from polytape_conformance._harness import Case, Mismatch, Subject
 
 PROGRAMS = 100
 _CHUNK = 8  # Neighbouring cases share kernels, so they go to one process.

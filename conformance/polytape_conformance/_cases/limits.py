@@ -8,9 +8,9 @@ import numpy as np
 
 import polytape as pt
 from polytape.nn import functional as F
-from polytape_conformance.cases.checks import agrees, normal
-from polytape_conformance.compare import compare, expect
-from polytape_conformance.harness import AS_GPU, Cases, Subject
+from polytape_conformance._cases.checks import agrees, normal
+from polytape_conformance._compare import compare, expect
+from polytape_conformance._harness import AS_GPU, Cases, Subject
 
 CASES = Cases("edge")
 

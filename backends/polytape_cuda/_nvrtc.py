@@ -12,8 +12,8 @@ from cuda.bindings import nvrtc
 
 from polytape import CompileError
 from polytape.plugin import Cache, Source
-from polytape_cuda import signatures
-from polytape_cuda.signatures import Signature
+from polytape_cuda import _signatures
+from polytape_cuda._signatures import Signature
 
 if TYPE_CHECKING:
     from polytape.raw import Code
@@ -42,7 +42,7 @@ def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> l
 
 def compile_shader(code: Code, architecture: str, cache: Cache) -> tuple[bytes, str, Signature]:
     """The cubin of a user's source, and the symbol and signature of its entry point."""
-    kernels, folder = signatures.kernels(code.source), _headers()
+    kernels, folder = _signatures.kernels(code.source), _headers()
     options = [*_options(architecture), *[f"-I{folder}".encode()] * bool(folder)]
     options += [f"-D{name}={value}".encode() for name, value in code.macros]
     # Without an entry point the source may be broken, and the compiler says best how.

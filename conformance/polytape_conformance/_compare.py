@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import polytape as pt
-from polytape_conformance.harness import Mismatch
+from polytape_conformance._harness import Mismatch
 
 ULPS = 16  # What OpenCL allows its least accurate functions.
 HALF_ULPS = 1  # A half is computed in float32, and then rounded.

@@ -9,8 +9,8 @@ import numpy as np
 
 import polytape as pt
 from polytape.op import Op, Sample
-from polytape_conformance.cases.samples import applied, reference_of, specs_of
-from polytape_conformance.compare import compare, expect, is_inexact, widened
+from polytape_conformance._cases.samples import applied, reference_of, specs_of
+from polytape_conformance._compare import compare, expect, is_inexact, widened
 
 _STEP = 1e-6
 

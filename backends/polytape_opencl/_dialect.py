@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from polytape.plugin import Dialect
-from polytape_opencl import chains
+from polytape_opencl import _chains
 
 # These conversions need no extension. Many kernels are built as one text, hence the guard.
 _HALVES = """#ifndef HALVES
@@ -79,7 +79,7 @@ class OpenClDialect(Dialect):
             )
         parameters = [f"__global char* buffer{i}" for i in range(len(kernel.slots))]
         if kernel.starts:
-            parameters.append(chains.PARAMETER)
+            parameters.append(_chains.PARAMETER)
         parameters.append(f"const struct {name}_given given")
         fields = (
             f"ulong offsets[{len(kernel.slots)}]; int scalars[{(kernel.scalars + 2) // 2 * 2}];"
@@ -90,7 +90,7 @@ class OpenClDialect(Dialect):
         second_axis = " + get_group_id(1) * get_num_groups(0)" * (kernel.extent is not None)
         head.append("const int thread_id = get_local_id(0);")
         head.append(
-            chains.START
+            _chains.START
             if kernel.starts
             else f"const int launch_id = get_group_id(0){second_axis};"
         )
@@ -119,9 +119,9 @@ class NvidiaDialect(OpenClDialect):
     HELPERS: ClassVar[Mapping[str, str]] = {
         **OpenClDialect.HELPERS,
         "shuffle_xor(": _SHUFFLE,
-        "take_ticket(": chains.HELPERS,
+        "take_ticket(": _chains.HELPERS,
     }
-    CHAIN = chains.STATEMENTS
+    CHAIN = _chains.STATEMENTS
     OPS: ClassVar[Mapping[str, str | None]] = {
         **OpenClDialect.OPS,
         **Dialect.PTX,

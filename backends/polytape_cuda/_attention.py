@@ -20,7 +20,7 @@ from polytape.plugin import (
     Spec,
     library_attention,
 )
-from polytape_cuda.dialect import CudaDialect
+from polytape_cuda._dialect import CudaDialect
 
 _HALVES = {"float16": "f16", "bfloat16": "bf16"}
 _PANEL_BYTES = 8192

@@ -15,7 +15,7 @@ import numpy as np
 import wgpu
 
 from polytape.plugin import Window
-from polytape_webgpu import native
+from polytape_webgpu import _native
 
 FEATURE = "mappable-primary-buffers"
 
@@ -32,7 +32,7 @@ class Pinned:
     def new(self, size: int) -> np.ndarray:
         usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_SRC
         buffer = self._device.create_buffer(size=size + -size % 8 + 8, usage=usage)
-        first, second = (native.mapped_address(self._device, buffer) for _ in range(2))
+        first, second = (_native.mapped_address(self._device, buffer) for _ in range(2))
         if first != second:
             return np.empty(size, np.uint8)
         owner: Any = (ctypes.c_uint8 * size).from_address(first)

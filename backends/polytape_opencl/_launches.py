@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from polytape import DeviceError
 from polytape.plugin import Launch
-from polytape_opencl import chains
+from polytape_opencl import _chains
 
 _Sizes = ctypes.c_size_t * 2
 
@@ -77,7 +77,9 @@ def _call(launch: Launch, counters: Any) -> tuple[Any, tuple[int, int], tuple[in
     offsets = np.array([window.offset for window in windows], np.uint64)
     numbers = np.array([*scalars, *[0] * (2 - len(scalars) % 2)], np.int32)
     given = offsets.tobytes() + numbers.tobytes()
-    buffers = [window.buffer for window in windows] + [counters] * (chains.PARAMETER in source.text)
+    buffers = [window.buffer for window in windows] + [counters] * (
+        _chains.PARAMETER in source.text
+    )
     for position, argument in enumerate([*buffers, given]):
         kernel.set_arg(position, argument)
     return kernel, (across * source.threads, down), (source.threads, 1)

@@ -12,7 +12,7 @@ import wgpu
 
 import polytape as pt
 from polytape.raw import Resource
-from polytape_webgpu.images import Image, Spares
+from polytape_webgpu._images import Image, Spares
 
 _ROW_BYTES = 256  # Rows in a buffer start at multiples of this, in a copy to or from a texture.
 _CHANNELS = {"r": 1, "rg": 2, "rgba": 4}

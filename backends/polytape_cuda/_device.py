@@ -23,10 +23,9 @@ from polytape.plugin import (
     Source,
     Window,
 )
-from polytape_cuda import launches as queueing
-from polytape_cuda import nvrtc, uploads
-from polytape_cuda.dialect import CudaDialect, OverlappingDialect
-from polytape_cuda.exchange import CudaExchange
+from polytape_cuda import _launches, _nvrtc, _uploads
+from polytape_cuda._dialect import CudaDialect, OverlappingDialect
+from polytape_cuda._exchange import CudaExchange
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
@@ -41,7 +40,7 @@ _LARGE = 1 << 30  # Multiplications.
 def list_devices() -> list[DeviceInfo]:
     try:
         found = [runtime.getDeviceProperties(i) for i in range(runtime.getDeviceCount())]
-        versions = f"driver {runtime.driverGetVersion()}, NVRTC {nvrtc.version()}"
+        versions = f"driver {runtime.driverGetVersion()}, NVRTC {_nvrtc.version()}"
     except RuntimeError as error:
         raise DeviceError(
             f"CUDA does not start ({error}). It needs an NVIDIA GPU, its driver, and the extra "
@@ -89,7 +88,7 @@ class CudaDevice(KernelDevice):
         with self._current:
             self._properties = properties = runtime.getDeviceProperties(info.index)
             self._stream, self._capturing = cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
-            self._uploader = uploads.Uploader(self._stream)
+            self._uploader = _uploads.Uploader(self._stream)
         self.exchange = CudaExchange(
             info.index, self._stream, functools.partial(_Current, info.index)
         )
@@ -141,7 +140,7 @@ class CudaDevice(KernelDevice):
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
         target, source, size = window.buffer + window.offset, data.ctypes.data, len(data)
         with self._current:
-            if size <= uploads.LARGEST and runtime.pointerGetAttributes(source).type:
+            if size <= _uploads.LARGEST and runtime.pointerGetAttributes(source).type:
                 event = self._uploader.start(target, source, size)
             else:
                 self._move(target, source, size)
@@ -199,7 +198,7 @@ class CudaDevice(KernelDevice):
         kernels = []
         with self._current:
             for source, cubin in zip(
-                sources, nvrtc.compile_all(sources, self.architecture, cache), strict=True
+                sources, _nvrtc.compile_all(sources, self.architecture, cache), strict=True
             ):
                 module = cupy.cuda.function.Module()
                 try:
@@ -212,11 +211,11 @@ class CudaDevice(KernelDevice):
                 except driver.CUDADriverError as error:
                     raise CompileError(f"the CUDA driver refused it: {error}") from None
                 waits = OverlappingDialect.WAIT in source.text
-                kernels.append(queueing.Loaded(function, source, waits))
+                kernels.append(_launches.Loaded(function, source, waits))
         return kernels
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
-        from polytape_cuda.compiled import CompiledShader  # Most programs have no shader.
+        from polytape_cuda._compiled import CompiledShader  # Most programs have no shader.
 
         with self._current:
             return CompiledShader(code, self.architecture, self._properties, cache)
@@ -240,7 +239,7 @@ class CudaDevice(KernelDevice):
     def _library(self) -> Any:
         if self._blas is None:
             try:
-                from polytape_cuda.cublaslt import Blas
+                from polytape_cuda._cublaslt import Blas
 
                 self._blas = Blas()
             except Exception as error:  # nvmath has many ways to say that a library is missing.
@@ -249,7 +248,7 @@ class CudaDevice(KernelDevice):
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         stream = self._stream
-        calls, graph, runs = [queueing.plain(launch, stream) for launch in launches], None, 0
+        calls, graph, runs = [_launches.plain(launch, stream) for launch in launches], None, 0
 
         def replay() -> None:
             nonlocal graph, runs
@@ -257,7 +256,7 @@ class CudaDevice(KernelDevice):
                 # Capturing pays only for several launches that run again. The first run also
                 # lets libraries load their kernels, which they may not do during a capture.
                 if runs == 1 and len(calls) > 1:
-                    graph = queueing.capture(launches, self._capturing)
+                    graph = _launches.capture(launches, self._capturing)
                 runs += 1
                 if graph is not None:
                     graph.launch(stream)

@@ -14,8 +14,8 @@ import numpy as np
 
 import polytape as pt
 from polytape.nn import functional as F
-from polytape_conformance.compare import compare
-from polytape_conformance.harness import AS_GPU, TIGHT, Case, Subject
+from polytape_conformance._compare import compare
+from polytape_conformance._harness import AS_GPU, TIGHT, Case, Subject
 
 _SHAPES = [(6, 8), (8, 8), (8,), (2, 3, 8), (6, 1), (5, 7), ()]
 _STATE = [(6, 8), (8, 8), (8, 8), (8,), (2, 3, 8)]

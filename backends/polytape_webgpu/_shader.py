@@ -1,7 +1,7 @@
 """What users of WGSL import."""
 
 from polytape import Buffer, raw
-from polytape_webgpu.textures import Sampler, Texture
+from polytape_webgpu._textures import Sampler, Texture
 
 __all__ = ["Buffer", "Sampler", "Shader", "Texture"]
 

@@ -16,9 +16,9 @@ import pyopencl as cl
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Limits, Replay, Source, Window
-from polytape_opencl import chains
-from polytape_opencl.dialect import NvidiaDialect, OpenClDialect
-from polytape_opencl.launches import enqueuer
+from polytape_opencl import _chains
+from polytape_opencl._dialect import NvidiaDialect, OpenClDialect
+from polytape_opencl._launches import enqueuer
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
@@ -84,8 +84,8 @@ class OpenClDevice(KernelDevice):
         with _errors():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
-            self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, chains.BYTES)
-            cl.enqueue_copy(self._queue, self._counters, np.zeros(chains.BYTES, np.uint8))
+            self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _chains.BYTES)
+            cl.enqueue_copy(self._queue, self._counters, np.zeros(_chains.BYTES, np.uint8))
         nvidia = "cl_nv_device_attribute_query" in device.extensions
         generation = device.compute_capability_major_nv if nvidia else 0
         self.dialect = NvidiaDialect if generation >= 7 else OpenClDialect
@@ -104,7 +104,7 @@ class OpenClDevice(KernelDevice):
             subgroup=32 if generation >= 7 else 1,
             tensor_cores=generation >= 8,
             cores=device.max_compute_units,
-            chain=chains.LENGTH if generation >= 7 else 0,
+            chain=_chains.LENGTH if generation >= 7 else 0,
             cpu=info.kind == "software",
             # PoCL 3.1 corrupts memory when the branches of a kernel have barriers of their own.
             branch_barriers="Portable Computing Language" not in info.driver,
@@ -185,7 +185,7 @@ class OpenClDevice(KernelDevice):
         return list(zip(programs, sources, strict=True))
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
-        from polytape_opencl.compiled import CompiledShader  # Most programs have no shader.
+        from polytape_opencl._compiled import CompiledShader  # Most programs have no shader.
 
         with _errors():
             return CompiledShader(self._context, self._device, code, self._options)

@@ -12,7 +12,7 @@ import wgpu
 
 from polytape import DeviceError
 from polytape.plugin import DeviceInfo, Limits
-from polytape_webgpu import chains
+from polytape_webgpu import _chains
 
 _KINDS: dict[str, Any] = {"DiscreteGPU": "discrete", "CPU": "software"}
 _FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64", "complex128")}
@@ -63,7 +63,7 @@ def list_devices() -> list[DeviceInfo]:
 def features(adapter: Any) -> list[str]:
     """The optional features that kernels use, as far as the adapter has them."""
     found = {
-        name for name in (*_FEATURE_DTYPES, "subgroup", chains.FEATURE) if name in adapter.features
+        name for name in (*_FEATURE_DTYPES, "subgroup", _chains.FEATURE) if name in adapter.features
     }
     if "shader-int64" not in found:
         found.discard("shader-f64")  # A float64 is tested for NaN by its bits.
@@ -84,12 +84,12 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
     # WebGPU does not tell, and the tuner makes up for a wrong guess.
     cores = {"software": os.cpu_count() or 1, "discrete": 96}.get(info.kind, 16)
     # A workgroup that has started must go on while others wait for it, which not every GPU ensures.
-    chained = is_nvidia(adapter) and is_vulkan(adapter) and chains.FEATURE in present
+    chained = is_nvidia(adapter) and is_vulkan(adapter) and _chains.FEATURE in present
     return Limits(
         threads=min(
             own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]
         ),
-        local_bytes=own["max-compute-workgroup-storage-size"] - chains.LOCAL_BYTES * chained,
+        local_bytes=own["max-compute-workgroup-storage-size"] - _chains.LOCAL_BYTES * chained,
         grid=own["max-compute-workgroups-per-dimension"],
         # Metal counts the uniform with the scalars among its buffers.
         bindings=max(min(own["max-storage-buffers-per-shader-stage"] - 1, 128), 8),
@@ -102,7 +102,7 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
         # The width of a subgroup can differ by kernel; 4 is the least that WebGPU allows.
         subgroup=(32 if is_nvidia(adapter) else 4) if "subgroup" in present else 1,
         cores=cores,
-        chain=chains.LENGTH * chained,
+        chain=_chains.LENGTH * chained,
         cpu=info.kind == "software",
         dtypes=Limits.dtypes - lacking,
     )

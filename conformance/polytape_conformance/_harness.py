@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_conformance.guards import POISON, Guarded
+from polytape_conformance._guards import POISON, Guarded
 
 # Limits under which a software device runs the kernels that a small GPU would.
 AS_GPU: dict[str, Any] = {"cpu": False, "cores": 4}

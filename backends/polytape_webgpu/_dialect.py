@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from polytape.plugin import Dialect, Let, Local, Name, Slot
-from polytape_webgpu import chains, packing
-from polytape_webgpu.prelude import prelude_for
+from polytape_webgpu import _chains, _packing
+from polytape_webgpu._prelude import prelude_for
 
 _UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
 _BINARY = ("pow", "atan2")
@@ -49,7 +49,7 @@ class WgslDialect(Dialect):
     }
     VECTOR_TYPE = "vec4<{}>"
     BARRIER = "workgroupBarrier();"
-    CHAIN = chains.STATEMENTS
+    CHAIN = _chains.STATEMENTS
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         "cast": "{T}({0})",
@@ -90,7 +90,7 @@ class WgslDialect(Dialect):
         for i, slot in enumerate(kernel.slots):
             variable = f"var<storage, read_write> slot{i}: array<{self._element_type(slot)}>;"
             bound.append("@coherent " * bool(kernel.starts and slot.writes) + variable)
-        bound += [chains.VARIABLE] * bool(kernel.starts)
+        bound += [_chains.VARIABLE] * bool(kernel.starts)
         if kernel.scalars:
             bound.append(f"var<uniform> scalars: array<vec4<i32>, {(kernel.scalars + 3) // 4}>;")
         head = [f"@group(0) @binding({i}) {variable}" for i, variable in enumerate(bound)]
@@ -102,7 +102,7 @@ class WgslDialect(Dialect):
             head.append(f"var<workgroup> {self.local_name(local)}: array<{element}, {length}>;")
         position = "group.x" + " + group.y * grid.x" * (kernel.extent is not None)
         if kernel.starts:
-            head.append(chains.HELPERS)
+            head.append(_chains.HELPERS)
             position = "take_ticket(thread)"
         elif any("needed(" in line for line in body):
             head.append("fn needed(word: u32) {}")
@@ -170,7 +170,7 @@ class WgslDialect(Dialect):
 
     def _element_type(self, slot: Slot) -> str:
         if slot.dtype.itemsize < 4:
-            return packing.element_type(slot)
+            return _packing.element_type(slot)
         return self.type(slot.dtype, 4 if _wide(slot) else 1)
 
     def read(self, memory: int | Local, index: str, targets: Sequence[Name]) -> list[str]:
@@ -180,7 +180,7 @@ class WgslDialect(Dialect):
             if memory.dtype == bool:
                 element = f"{self.type(memory.dtype, width)}({element})"
         elif (slot := self.kernel.slots[memory]).dtype.itemsize < 4:
-            element = packing.read(f"slot{memory}", slot, index, width)
+            element = _packing.read(f"slot{memory}", slot, index, width)
         elif _wide(slot) == (width == 4):
             element = f"slot{memory}[{index}]"
         elif width == 1:
@@ -199,7 +199,7 @@ class WgslDialect(Dialect):
             return [f"{self.local_name(memory)}[{index}] = {value};"]
         slot = self.kernel.slots[memory]
         if slot.dtype.itemsize < 4:
-            return packing.write(f"slot{memory}", slot, index, values)
+            return _packing.write(f"slot{memory}", slot, index, values)
         if len(values) == 1 or _wide(slot):
             return [f"slot{memory}[{index}] = {value};"]
         return [f"slot{memory}[{index} * 4 + {i}] = {lane};" for i, lane in enumerate(values)]

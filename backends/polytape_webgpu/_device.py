@@ -15,9 +15,9 @@ import wgpu
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
-from polytape_webgpu import adapters, chains, native, pinned
-from polytape_webgpu.batching import SUBMISSION_BYTES, Batcher
-from polytape_webgpu.dialect import NvidiaDialect, WgslDialect
+from polytape_webgpu import _adapters, _chains, _native, _pinned
+from polytape_webgpu._batching import SUBMISSION_BYTES, Batcher
+from polytape_webgpu._dialect import NvidiaDialect, WgslDialect
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
@@ -43,7 +43,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _is_chain(source: Source) -> bool:
-    return chains.VARIABLE in source.text
+    return _chains.VARIABLE in source.text
 
 
 class _Kernel(NamedTuple):
@@ -54,12 +54,12 @@ class _Kernel(NamedTuple):
 
 class WebGpuDevice(KernelDevice):
     def __init__(self, info: DeviceInfo) -> None:
-        adapter = adapters.adapters()[info.index]
-        self.limits = adapters.limits(adapter, info)
-        self.dialect = NvidiaDialect if adapters.is_nvidia(adapter) else WgslDialect
-        pins = pinned.FEATURE in adapter.features and adapters.is_vulkan(adapter)
-        features = adapters.features(adapter) + [pinned.FEATURE] * pins
-        features += [name for name in adapters.FOR_SHADERS if name in adapter.features]
+        adapter = _adapters.adapters()[info.index]
+        self.limits = _adapters.limits(adapter, info)
+        self.dialect = NvidiaDialect if _adapters.is_nvidia(adapter) else WgslDialect
+        pins = _pinned.FEATURE in adapter.features and _adapters.is_vulkan(adapter)
+        features = _adapters.features(adapter) + [_pinned.FEATURE] * pins
+        features += [name for name in _adapters.FOR_SHADERS if name in adapter.features]
         logging.getLogger("wgpu").addFilter(_is_news)
         try:
             self._device = adapter.request_device_sync(
@@ -69,9 +69,9 @@ class WebGpuDevice(KernelDevice):
             raise DeviceError(f"{info} does not open: {error}") from None
         self._layouts: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._staging: Any = None
-        self._counters = Window(self.allocate(chains.BYTES), 0, chains.BYTES)
+        self._counters = Window(self.allocate(_chains.BYTES), 0, _chains.BYTES)
         self._batcher = Batcher(self._device)
-        self._pinned = pinned.Pinned(self._device) if pins else None
+        self._pinned = _pinned.Pinned(self._device) if pins else None
 
     def allocate(self, size: int) -> Any:
         with _errors():
@@ -101,7 +101,7 @@ class WebGpuDevice(KernelDevice):
             self.write(window, data)
             return lambda: None
         with _errors():
-            submission = self._batcher.flush(partial(native.encode_copies, [(source, window)]))
+            submission = self._batcher.flush(partial(_native.encode_copies, [(source, window)]))
         return partial(self._wait, submission)
 
     def fence(self) -> Callable[[], object]:
@@ -110,7 +110,7 @@ class WebGpuDevice(KernelDevice):
 
     def _wait(self, submission: int | None) -> None:
         with _errors():
-            native.wait(self._device, submission)
+            _native.wait(self._device, submission)
 
     def pinned(self, size: int) -> np.ndarray:
         if self._pinned is None or not 0 < size < self.limits.buffer_bytes - 16:
@@ -135,18 +135,18 @@ class WebGpuDevice(KernelDevice):
                 size = len(piece) + -len(piece) % 4
                 source = Window(window.buffer, window.offset + start, size)
                 target = Window(self._staging, 0, size)
-                self._batcher.flush(partial(native.encode_copies, [(source, target)]))
-                native.read_mapped(self._device, self._staging, piece)
+                self._batcher.flush(partial(_native.encode_copies, [(source, target)]))
+                _native.read_mapped(self._device, self._staging, piece)
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with _errors():
-            self._batcher.add(partial(native.encode_copies, pairs))
+            self._batcher.add(partial(_native.encode_copies, pairs))
 
     def synchronize(self) -> None:
         with _errors():
             self._batcher.flush()
             self._device.queue.submit([])
-            native.wait(self._device)
+            _native.wait(self._device)
 
     def close(self) -> None:
         self.synchronize()
@@ -162,7 +162,7 @@ class WebGpuDevice(KernelDevice):
             return list(pool.map(self._compile, sources, layouts))
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
-        from polytape_webgpu.compiled import CompiledShader  # Most programs have no shader.
+        from polytape_webgpu._compiled import CompiledShader  # Most programs have no shader.
 
         return CompiledShader(self._device, code)
 
@@ -181,7 +181,7 @@ class WebGpuDevice(KernelDevice):
     def _compile(self, source: Source, layouts: tuple[Any, Any]) -> _Kernel:
         group_layout, layout = layouts
         try:
-            module = native.shader_module(self._device, source.text)
+            module = _native.shader_module(self._device, source.text)
             stage = {"module": module, "entry_point": "main"}
             pipeline = self._device.create_compute_pipeline(layout=layout, compute=stage)
             return _Kernel(pipeline, group_layout, _is_chain(source))
@@ -205,7 +205,7 @@ class WebGpuDevice(KernelDevice):
         with _errors():
             groups = {id(launch): launch for launch in launches}
             bound = {key: self._bind(launch) for key, launch in groups.items()}
-        encode = partial(native.encode_pass, [bound[id(launch)] for launch in launches])
+        encode = partial(_native.encode_pass, [bound[id(launch)] for launch in launches])
 
         def replay() -> None:
             with _errors():
@@ -213,7 +213,7 @@ class WebGpuDevice(KernelDevice):
 
         return replay
 
-    def _bind(self, launch: Launch) -> native.Dispatch:
+    def _bind(self, launch: Launch) -> _native.Dispatch:
         if not isinstance(launch.kernel, _Kernel):
             return launch.kernel.shader.bound(launch.kernel, launch.windows)
         windows = [*launch.windows, *[self._counters] * launch.kernel.is_chain]
