@@ -8,8 +8,9 @@ from polytape_onnx._errors import ModelError
 
 if TYPE_CHECKING:
     from polytape_onnx._model import Model, load
+    from polytape_onnx._ports import Port
 
-__all__ = ["Model", "ModelError", "load"]
+__all__ = ["Model", "ModelError", "Port", "load"]
 
 
 def _needing_onnx(module: str) -> Any:
@@ -22,7 +23,7 @@ def __getattr__(name: str) -> Any:
     if name == "backend":
         return _needing_onnx("backend")
     if name in __all__:
-        return getattr(_needing_onnx("_model"), name)
+        return getattr(_needing_onnx("_ports" if name == "Port" else "_model"), name)
     raise AttributeError(f"module 'polytape_onnx' has no attribute {name!r}")
 
 

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import math
 import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from polytape.op import Spec
 from polytape_onnx._errors import ModelError, within
+from polytape_onnx._limits import MOST_AXES, MOST_FILE_BYTES, MOST_REREADS, at_most
 from polytape_onnx._ports import dtype_of
 
 log = logging.getLogger("polytape")
@@ -23,16 +25,28 @@ _ALIGNMENT = 1 << 16  # Exporters pad external tensors to at most this.
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model without its external data."""
+    _check_size(path.stat().st_size)
     return decode_model(path.read_bytes())
 
 
+def _check_size(size: int) -> None:
+    if size > MOST_FILE_BYTES:
+        raise ModelError(
+            f"it has {size:,} bytes, and an ONNX model has under 2 GiB: larger weights go in a "
+            "file beside it, by onnx.save(..., save_as_external_data=True)"
+        )
+
+
 def decode_model(data: bytes) -> onnx.ModelProto:
+    _check_size(len(data))
     if data.startswith(b"version https://git-lfs"):
         raise ModelError("it is a Git LFS pointer, and not the model: run `git lfs pull`")
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
-        raise ModelError(f"it is truncated, damaged or not an ONNX model ({error})") from None
+        raise ModelError(
+            f"it is truncated, damaged, nested too deep or not an ONNX model ({error})"
+        ) from None
 
 
 class TensorReader:
@@ -41,16 +55,22 @@ class TensorReader:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._ends: dict[Path, int] = {}
+        self._bytes_read = Counter[Path]()
         self._digests: dict[Path, str] = {}
 
     def read(self, name: str, tensor: onnx.TensorProto) -> np.ndarray:
+        at_most(len(tensor.dims), MOST_AXES, f"axes of the tensor {name!r}")
         spec = Spec(tuple(tensor.dims), dtype_of(tensor.data_type))
         with within(f"the tensor {name!r}, {spec}"):
             if min(spec.shape, default=0) < 0:
                 raise ModelError("a size is negative")
+            data = None
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                return self._external(spec, {e.key: e.value for e in tensor.external_data})
+                # For a text that is not UTF-8, protobuf gives bytes.
+                data = self._external(spec, {e.key: str(e.value) for e in tensor.external_data})
             try:
+                if data is not None:
+                    return data.view(spec.dtype).reshape(spec.shape)
                 return onnx.numpy_helper.to_array(tensor)
             except (TypeError, ValueError) as error:
                 raise ModelError(f"its data does not fit its type ({error})") from None
@@ -58,9 +78,8 @@ class TensorReader:
     def warn_of_surplus(self) -> None:
         """Models can share a file, so one that is too long is suspect but not surely wrong."""
         for file, end in self._ends.items():
-            if (size := file.stat().st_size) > end and size != math.ceil(
-                end / _ALIGNMENT
-            ) * _ALIGNMENT:
+            size, padded = file.stat().st_size, math.ceil(end / _ALIGNMENT) * _ALIGNMENT
+            if size > end and size != padded:
                 log.warning(
                     "%s has %d bytes, and %s reads only up to byte %d: is it another model's data?",
                     *(file, size, self._path, end),
@@ -77,22 +96,23 @@ class TensorReader:
                 f"it takes {spec.nbytes} bytes, and the model gives it {length} "
                 f"at byte {offset} of {file}"
             )
-        if not file.is_file():
+        if not os.path.isfile(file):
             raise ModelError(f"its external data file {file} is missing")
         if (size := file.stat().st_size) < offset + length:
             raise ModelError(
                 f"its external data file {file} is truncated or another model's: "
                 f"it has {size} bytes, and the tensor ends at byte {offset + length}"
             )
-        if "checksum" in entries and entries["checksum"].lower() != self._digest(file):
+        self._bytes_read[real := file.resolve()] += length
+        if self._bytes_read[real] > MOST_REREADS * size:
+            raise ModelError(f"the tensors overlap, and read {file} over {MOST_REREADS} times")
+        if "checksum" in entries and entries["checksum"].lower() != self._digest(real):
             raise ModelError(
                 f"its external data file {file} is damaged or another model's: "
                 "its SHA-1 checksum is not the one in the model"
             )
         self._ends[file] = max(self._ends.get(file, 0), offset + length)
-        return (
-            np.fromfile(file, np.uint8, length, offset=offset).view(spec.dtype).reshape(spec.shape)
-        )
+        return np.fromfile(file, np.uint8, length, offset=offset)
 
     def _locate(self, location: str) -> Path:
         if self._path is None:

@@ -12,7 +12,7 @@ from polytape_onnx._errors import within
 from polytape_onnx._files import TensorReader, read_model
 from polytape_onnx._model import load
 from polytape_onnx._outline import outline
-from polytape_onnx._ports import Port
+from polytape_onnx._ports import Port, example
 
 
 def import_tape(path: Path, inputs: Mapping[str, Any]) -> pt.Tape:
@@ -27,7 +27,7 @@ def import_tape(path: Path, inputs: Mapping[str, Any]) -> pt.Tape:
                         f"the input {name!r} sets a shape, an axis or a condition: "
                         "give its value, and not only its shape"
                     )
-                examples[name] = model.inputs[name].example(shape)
+                examples[name] = example(model.inputs[name], shape)
         return model.tape(examples)
 
 
@@ -35,7 +35,7 @@ def summary(path: Path) -> tuple[str, dict[str, Any]]:
     """What can be said of a model before its shapes are known, as text and as JSON."""
     with within(path):
         proto = read_model(path)
-        ops = dict(Counter(node.op_type for node in proto.graph.node).most_common())
+        ops = dict(Counter(str(node.op_type) for node in proto.graph.node).most_common())
         nodes = f"nodes: {', '.join(f'{count} {name}' for name, count in ops.items())}"
         try:
             found = outline(proto, TensorReader(path))

@@ -18,7 +18,7 @@ from polytape_onnx._errors import ModelError, within
 from polytape_onnx._files import TensorReader, decode_model, read_model
 from polytape_onnx._graph import Graph
 from polytape_onnx._outline import Outline, outline
-from polytape_onnx._ports import Port
+from polytape_onnx._ports import Port, admitted, example
 from polytape_onnx._record import record
 from polytape_onnx._values import Value, stored
 
@@ -87,7 +87,7 @@ class Model:
         absent = [port for name, port in self.inputs.items() if name not in given]
         if open_ := [text for port in absent if (text := self._what_is_open(port))]:
             raise pt.TapeError(f"a tape has fixed shapes, so it needs {' and '.join(open_)}")
-        given |= {port.name: port.example(port.shape or ()) for port in absent}
+        given |= {port.name: example(port, port.shape or ()) for port in absent}
         kind, arguments = self._bind(given)
         with self.engine.activate():
             return dataclasses.replace(self._jit.tape(kind, *arguments), arguments=kind.names)
@@ -119,7 +119,7 @@ class Model:
             raise pt.ArgumentError(
                 f"the model lacks its input {', '.join(missing)}; {self._takes()}"
             )
-        found = {name: p.admit(given[name]) for name, p in self._ports.items() if name in given}
+        found = {name: admitted(p, given[name]) for name, p in self._ports.items() if name in given}
         fixed = tuple(self._fix(name, x) for name, x in found.items() if name in self._needed_by)
         running = {name: x for name, x in found.items() if name not in self._needed_by}
         return _Kind(tuple(running), fixed), list(running.values())

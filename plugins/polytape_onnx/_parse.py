@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,10 +19,13 @@ from polytape_onnx import _ops  # noqa: F401  It fills the table.
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._files import TensorReader
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
+from polytape_onnx._inlining import FunctionKey, check_inlining
+from polytape_onnx._limits import MOST_COPIED_BYTES
 from polytape_onnx._ports import dtype_of
 from polytape_onnx._rewrite import rewritten
 from polytape_onnx._table import NEWEST_OPSET, OLDEST_OPSET, Converter, Expansion, lookup
 
+_Names = ChainMap[str, None]  # A set, in which a branch also finds those of the graphs around it.
 _CONSTANT_DTYPES = {
     **dict.fromkeys(("value_float", "value_floats"), np.float32),
     **dict.fromkeys(("value_int", "value_ints"), np.int64),
@@ -35,10 +38,9 @@ class Context:
 
     opset: int | None
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
-    callers: tuple[str, ...] = ()
 
 
-def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
+def _opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
     return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), None)
 
 
@@ -53,11 +55,13 @@ def schema_of(op: str, opset: int) -> OpSchema | None:
 class Parser:
     """A node that is refused is left out of its graph, which is then only good for finding more."""
 
-    def __init__(self, reader: TensorReader, functions: Iterable[FunctionProto] = ()) -> None:
+    def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
         self.tensors: list[tuple[str, TensorProto]] = []
         self.refused: set[str] = set()
-        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._functions: dict[FunctionKey, FunctionProto] = {}
+        self._called: set[FunctionKey] = set()
+        self._copied = 0
 
     @contextmanager
     def noting(self, prefix: str = "") -> Iterator[None]:
@@ -71,24 +75,32 @@ class Parser:
         if self.refused:
             raise pt.UnsupportedError(f"not supported: {'; '.join(sorted(self.refused))}")
 
-    def graph(self, proto: GraphProto, context: Context, outer: Iterable[str] = ()) -> Graph:
+    def model(self, proto: onnx.ModelProto) -> Graph:
+        self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+        check_inlining(proto.graph.node, self._functions)
+        return self._graph(proto.graph, Context(_opset_of(proto.opset_import)), ChainMap())
+
+    def _graph(self, proto: GraphProto, context: Context, outer: _Names) -> Graph:
         if proto.sparse_initializer:
             self.refused.add("sparse initializers")
         stored = {tensor.name: self._store(tensor.name, tensor) for tensor in proto.initializer}
         inputs, outputs = ([port.name for port in ports] for ports in (proto.input, proto.output))
-        sparse = (tensor.values.name for tensor in proto.sparse_initializer)
-        return self._body(inputs, outputs, proto.node, stored, context, {*outer, *sparse})
+        sparse = dict.fromkeys(tensor.values.name for tensor in proto.sparse_initializer)
+        return self._body(inputs, outputs, proto.node, stored, context, outer.new_child(sparse))
 
     def function(
         self, proto: FunctionProto, given: Iterable[AttributeProto], caller: Context
     ) -> Graph:
-        name = f"{proto.domain}.{proto.name}:{proto.overload}".strip(".:")
-        if name in caller.callers:
-            raise ModelError(f"the function {name} calls itself")
+        key = proto.domain, proto.name, proto.overload
         attributes = {a.name: a for a in (*proto.attribute_proto, *given)}
-        opset = opset_of(proto.opset_import) or caller.opset
-        context = Context(opset, attributes, (*caller.callers, name))
-        return self._body(proto.input, proto.output, proto.node, {}, context, set())
+        if any(attribute.type == AttributeProto.GRAPH for attribute in attributes.values()):
+            raise pt.UnsupportedError("a function with a graph for an attribute")
+        opset = _opset_of(proto.opset_import) or caller.opset
+        context = Context(opset, attributes)
+        if key in self._called:
+            self._count_copy(proto)
+        self._called.add(key)
+        return self._body(proto.input, proto.output, proto.node, {}, context, ChainMap())
 
     def _body(
         self,
@@ -97,12 +109,12 @@ class Parser:
         protos: Iterable[NodeProto],
         stored: dict[str, int],
         context: Context,
-        defined: set[str],
+        defined: _Names,
     ) -> Graph:
-        defined.update(("", *inputs, *stored))
+        defined.update(dict.fromkeys(("", *inputs, *stored)))
         nodes = []
         for proto in protos:
-            proto = _bound(proto, context)
+            proto = self._bound(proto, context)
             name = proto.name or next(iter(proto.output), "")
             with within(f"{proto.op_type} {name!r}"):
                 if missing := [x for x in proto.input if x not in defined]:
@@ -110,7 +122,7 @@ class Parser:
                 if again := [x for x in proto.output if x and x in defined]:
                     raise ModelError(f"something before it also makes {again[0]!r}")
                 subgraphs = {
-                    attribute.name: self.graph(attribute.g, context, defined)
+                    attribute.name: self._graph(attribute.g, context, defined)
                     for attribute in proto.attribute
                     if attribute.type == AttributeProto.GRAPH
                 }
@@ -118,9 +130,11 @@ class Parser:
                     if work := self._work(proto, context, subgraphs, stored):
                         ports = _trimmed(proto.input), tuple(proto.output)
                         nodes.append(Node(proto.op_type, name, *ports, work))
-            defined.update(proto.output)
+            defined.update(dict.fromkeys(proto.output))
         if missing := [x for x in outputs if not x or x not in defined]:
             raise ModelError(f"nothing makes the output {missing[0]!r}")
+        if damaged := [x for x in (*inputs, *outputs, *stored) if not isinstance(x, str)]:
+            raise ModelError(f"the name {damaged[0]!r} is not UTF-8")  # Protobuf then gives bytes.
         return Graph(tuple(inputs), tuple(outputs), stored, rewritten(nodes))
 
     def _work(
@@ -150,6 +164,30 @@ class Parser:
             return Branch(graphs["then_branch"], graphs["else_branch"])
         stored[proto.output[0]] = self._store(proto.output[0], _constant(proto))
         return None
+
+    def _bound(self, proto: NodeProto, context: Context) -> NodeProto:
+        """The node with its references to a function's attributes filled in, or dropped."""
+        if not any(attribute.ref_attr_name for attribute in proto.attribute):
+            return proto
+        bound = NodeProto()
+        bound.CopyFrom(proto)
+        del bound.attribute[:]
+        for attribute in proto.attribute:
+            reference = attribute.ref_attr_name
+            if given := context.attributes.get(reference) if reference else attribute:
+                self._count_copy(given)
+                bound.attribute.append(given)
+                bound.attribute[-1].name = attribute.name
+        return bound
+
+    def _count_copy(self, proto: FunctionProto | AttributeProto) -> None:
+        """Its error is no refusal to note, after which the copying would go on."""
+        self._copied += proto.ByteSize()
+        if self._copied > MOST_COPIED_BYTES:
+            raise ModelError(
+                f"the calls of its functions repeat more than {MOST_COPIED_BYTES:,} bytes of "
+                "nodes and tensors: make the large tensors initializers, and pass them as inputs"
+            )
 
     def _store(self, name: str, tensor: TensorProto) -> int:
         with self.noting():
@@ -191,23 +229,10 @@ def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
 
 
-def _bound(proto: NodeProto, context: Context) -> NodeProto:
-    """The node with its references to a function's attributes filled in, or dropped."""
-    if not any(attribute.ref_attr_name for attribute in proto.attribute):
-        return proto
-    bound = NodeProto()
-    bound.CopyFrom(proto)
-    del bound.attribute[:]
-    for attribute in proto.attribute:
-        reference = attribute.ref_attr_name
-        if given := context.attributes.get(reference) if reference else attribute:
-            bound.attribute.append(given)
-            bound.attribute[-1].name = attribute.name
-    return bound
-
-
 def _schema(op: str, opset: int) -> OpSchema:
     """An older opset does for an op that did not change between it and the oldest."""
+    if opset < 1:
+        raise ModelError(f"there is no opset {opset}")
     if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
         remedy = "" if opset > NEWEST_OPSET else f" that onnx {onnx.__version__} knows"
         raise pt.UnsupportedError(f"opset {opset} (the newest{remedy} is {newest})")

@@ -11,6 +11,7 @@ import onnx
 import polytape as pt
 from polytape.op import Spec
 from polytape_onnx._errors import ModelError
+from polytape_onnx._limits import MOST_AXES, at_most
 
 _NAMES = (
     *("BOOL", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "COMPLEX64", "COMPLEX128"),
@@ -42,48 +43,52 @@ class Port:
         sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
         return f"{'tensor' if self.dtype is None else self.dtype.name}[{sizes}]"
 
-    def admit(self, given: Any) -> pt.Tensor | np.ndarray:
-        """What was given for this input, if it fits. Python's numbers take its dtype."""
-        x = given if isinstance(given, pt.Tensor) else self._array(given)
-        wrong_shape = self.shape is not None and (
-            len(self.shape) != x.ndim
-            or any(isinstance(a, int) and a != b for a, b in zip(self.shape, x.shape, strict=True))
-        )
-        if wrong_shape or x.dtype != self.dtype:
-            error = pt.ShapeError if wrong_shape else pt.DTypeError
-            raise error(f"the input {self.name!r} is {self}, and got {Spec(x.shape, x.dtype)}")
-        return x
 
-    def example(self, shape: tuple[Any, ...]) -> np.ndarray:
-        """Zeros that stand for this input in a recording."""
-        try:
-            return np.zeros(shape, self.dtype)
-        except (MemoryError, ValueError) as error:
-            raise pt.ShapeError(f"the input {self.name!r} cannot be {shape}: {error}") from None
-
-    def _array(self, given: Any) -> np.ndarray:
-        try:
-            array = np.asarray(given)
-            if self.dtype is not None and not hasattr(given, "__array__"):
-                takers = _TAKERS.get(array.dtype.kind, "")
-                if self.dtype.kind in takers or not array.size:
-                    return np.asarray(given, self.dtype)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise pt.DTypeError(f"the input {self.name!r} is {self}: {error}") from None
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+def admitted(port: Port, given: Any) -> pt.Tensor | np.ndarray:
+    """What was given for an input, if it fits. Python's numbers take its dtype."""
+    x = given if isinstance(given, pt.Tensor) else _array(port, given)
+    wrong_shape = port.shape is not None and (
+        len(port.shape) != x.ndim
+        or any(isinstance(a, int) and a != b for a, b in zip(port.shape, x.shape, strict=True))
+    )
+    if wrong_shape or x.dtype != port.dtype:
+        error = pt.ShapeError if wrong_shape else pt.DTypeError
+        raise error(f"the input {port.name!r} is {port}, and got {Spec(x.shape, x.dtype)}")
+    return x
 
 
-def port(info: onnx.ValueInfoProto, *, typed: bool) -> Port:
+def example(port: Port, shape: tuple[Any, ...]) -> np.ndarray:
+    """Zeros that stand for an input in a recording."""
+    try:
+        return np.zeros(shape, port.dtype)
+    except (MemoryError, ValueError) as error:
+        raise pt.ShapeError(f"the input {port.name!r} cannot be {shape}: {error}") from None
+
+
+def _array(port: Port, given: Any) -> np.ndarray:
+    try:
+        array = np.asarray(given)
+        if port.dtype is not None and not hasattr(given, "__array__"):
+            takers = _TAKERS.get(array.dtype.kind, "")
+            if port.dtype.kind in takers or not array.size:
+                return np.asarray(given, port.dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise pt.DTypeError(f"the input {port.name!r} is {port}: {error}") from None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def port_of(info: onnx.ValueInfoProto, *, typed: bool) -> Port:
     """An input must be `typed`. An output need not say what it is."""
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
     if kind not in (None, "tensor_type"):
         raise pt.UnsupportedError(f"an input or output of the kind {kind.removesuffix('_type')}")
     if typed and not tensor.elem_type:
         raise ModelError(f"the input {info.name!r} has no type")
+    at_most(len(tensor.shape.dim), MOST_AXES, f"axes of {info.name!r}")
     sizes = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param or "?"
+        else str(size.dim_param) or "?"
         for size in tensor.shape.dim
     )
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None

@@ -16,16 +16,24 @@ from polytape.plugin import recorded_as
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._functions import expand
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
-from polytape_onnx._table import DATA_ROLES, Role
-from polytape_onnx._values import FOLDED_ELEMENTS, Item, Value, on_host
+from polytape_onnx._limits import check_parts
+from polytape_onnx._table import DATA_ROLES, Ints, Role
+from polytape_onnx._values import FOLDED_ELEMENTS, Folding, Item, Value
 
-_Scope = Mapping[str, Item | None]
+_MISFITS = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError
+_Scope = ChainMap[str, Item | None]
+
+
+def _ints(value: Value) -> Ints:
+    check_parts(value.spec.size, "sizes or axes")
+    return tuple(map(int, value.known().ravel()))
+
 
 _RECORDED: dict[Role, Callable[[Value], Any]] = {
     Role.TENSOR: Value.recorded,
     Role.OPERAND: Value.operand,
     Role.SPEC: lambda value: value.spec,
-    Role.INTS: lambda value: tuple(map(int, value.known().ravel())),
+    Role.INTS: _ints,
     Role.INT: lambda value: int(value.known().item()),
     Role.ARRAY: Value.known,
     Role.ITEM: lambda value: value,
@@ -37,11 +45,14 @@ _FOLDED = _RECORDED | {
 
 
 def record(
-    graph: Graph, inputs: _Scope, stored: Sequence[Value], outer: _Scope | None = None
+    graph: Graph,
+    inputs: Mapping[str, Item | None],
+    stored: Sequence[Value],
+    outer: _Scope | None = None,
 ) -> list[Item | None]:
     """The graph's outputs. A branch also sees the names of the `outer` graph."""
     own: dict[str, Item | None] = {name: stored[i] for name, i in graph.stored.items()}
-    scope: _Scope = ChainMap(own, outer or {})  # type: ignore[arg-type]
+    scope = ChainMap(own) if outer is None else outer.new_child(own)
     own.update(inputs)
     for node in graph.nodes:
         # A branch's own nodes say more than the `If` that holds them.
@@ -88,22 +99,24 @@ def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
     ]
     constant, small = all(x.constant for x in data), all(x.array is not None for x in data)
 
-    @functools.cache
-    def folded() -> list[Any]:
-        return on_host(lambda: [_read(x) for x in _apply(work, given, _FOLDED)])
-
-    def array_at(*path: int) -> np.ndarray:
-        found = folded()[path[0]]
-        return found[path[1]] if path[1:] else found
+    folding = Folding(
+        lambda: [_read(x) for x in _apply(work, given, _FOLDED)],
+        [x.folding for x in data if x.folding],
+        sum(x.size for result in results for x in _tensors(result)),
+    )
 
     def item(result: Any, *path: int) -> Any:
         if isinstance(result, list):
             return [item(x, *path, i) for i, x in enumerate(result)]
         if not isinstance(result, pt.Tensor):
             return result if isinstance(result, Value) else Value(array=result)
+        if small and not result.size:  # Its other axes may be of any size.
+            return Value(array=np.empty(result.shape, result.dtype))
         if small and result.size <= FOLDED_ELEMENTS:
-            return Value(array=array_at(*path))
-        return Value(result, recipe=functools.partial(array_at, *path) if constant else None)
+            return Value(array=folding.array_at(*path))
+        if not constant:
+            return Value(result)
+        return Value(result, recipe=functools.partial(folding.array_at, *path), folding=folding)
 
     return item(list(results))
 
@@ -119,7 +132,7 @@ def _apply(
         found = work.converter.function(*starmap(argument, enumerate(given)), **work.attributes)
     except pt.PolytapeError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except _MISFITS as error:
         specs = ", ".join(str(x.spec) for item in given for x in _values(item))
         raise ModelError(f"its inputs ({specs}) and attributes do not fit: {error}") from error
     return found if isinstance(found, tuple) else (found,)
@@ -127,6 +140,12 @@ def _apply(
 
 def _values(item: Item | None) -> list[Value]:
     return [item] if isinstance(item, Value) else item or []
+
+
+def _tensors(result: Any) -> list[pt.Tensor]:
+    return [
+        x for x in (result if isinstance(result, list) else [result]) if isinstance(x, pt.Tensor)
+    ]
 
 
 def _single(item: Item | None) -> Value:

@@ -4,18 +4,55 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 import polytape as pt
 from polytape.op import Spec
+from polytape_onnx._limits import MOST_HOST_ELEMENTS, at_most
 
 T = TypeVar("T")
 
 FOLDED_ELEMENTS = 1024  # Work on larger constants goes on the tape.
+_numbers = itertools.count()
+
+
+class Folding:
+    """A node's work on constants, done on the host when it is first asked for.
+
+    Its results have so many `elements`, and it reads those of the foldings that it `needs`.
+    """
+
+    def __init__(
+        self, work: Callable[[], list[Any]], needs: Sequence[Folding], elements: int
+    ) -> None:
+        self._work, self._needs, self._elements = work, needs, elements
+        self._number = next(_numbers)
+        self._results: list[Any] | None = None
+
+    def array_at(self, output: int, position: int | None = None) -> np.ndarray:
+        """An output, or the array at a position in one that is a sequence."""
+        if self._results is None:
+            # Oldest first, since recursion would end at a chain of a hundred nodes.
+            steps = sorted(self._undone(), key=lambda step: step._number)
+            elements = sum(step._elements for step in steps)
+            at_most(elements, MOST_HOST_ELEMENTS, "elements of constants to compute for a shape")
+            for step in steps:
+                step._results = on_host(step._work)
+        assert self._results is not None
+        return self._results[output] if position is None else self._results[output][position]
+
+    def _undone(self) -> set[Folding]:
+        found, waiting = set(), [self]
+        while waiting:
+            if (step := waiting.pop()) not in found and step._results is None:
+                found.add(step)
+                waiting += step._needs
+        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +60,13 @@ class Value:
     """A small constant has its `array`, and anything else its `tensor`.
 
     A tensor that comes from constants alone also has a `recipe`, for when a shape depends on it.
+    Unless it is a weight, that reads a `folding`.
     """
 
     tensor: pt.Tensor | None = None
     array: np.ndarray | None = None
     recipe: Callable[[], np.ndarray] | None = None
+    folding: Folding | None = None
 
     @property
     def spec(self) -> Spec:

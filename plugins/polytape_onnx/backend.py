@@ -4,16 +4,23 @@ A `device` is an engine, one of Polytape's device names, or ONNX's `"CPU"` (the 
 `"CUDA"`. Left out, it is the current engine.
 """
 
+# ruff: noqa: E402  A missing extra is answered before anything imports onnx.
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+import polytape as pt
+from polytape.plugin import import_extra
+
+import_extra("onnx", "onnx")
+
 import onnx
 from onnx.backend import base
 
-import polytape as pt
 from polytape_onnx._errors import ModelError
 from polytape_onnx._files import TensorReader
 from polytape_onnx._model import Model, load

@@ -15,7 +15,7 @@ A, B, X = normal(8, 8), normal(8, 8, seed=1), normal(1, 8)
 
 @pytest.fixture
 def path(tmp_path, reference):
-    (folder := tmp_path / "model").mkdir()
+    (folder := tmp_path / "modèle 1").mkdir()
     options = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
     onnx.save(parse(TEXT, a=A, b=B), folder / "m.onnx", **options)
     return folder / "m.onnx"
@@ -95,6 +95,21 @@ def test_data_that_does_not_match_or_is_elsewhere_is_refused(path, tmp_path, ent
         polytape_onnx.load(path)
 
 
+def test_tensors_can_share_bytes_but_not_without_end(path):
+    model = onnx.load(path, load_external_data=False)
+
+    def repeat(numbers):
+        for number in numbers:
+            model.graph.initializer.append(model.graph.initializer[0])
+            model.graph.initializer[-1].name = f"copy{number}"
+        path.write_bytes(model.SerializeToString())
+        return path
+
+    close(polytape_onnx.load(repeat(range(12)))(x=X)["y"], X @ A @ B)
+    with pytest.raises(ModelError, match="the tensors overlap"):
+        polytape_onnx.load(repeat(range(12, 40)))
+
+
 def test_a_right_checksum_passes(path):
     edit(path, checksum=hashlib.sha1((path.parent / "weights").read_bytes()).hexdigest())
     close(polytape_onnx.load(path)(x=X)["y"], X @ A @ B)
@@ -130,7 +145,10 @@ def test_onnx_is_imported_only_to_read_a_model(path):
         assert "polytape_onnx" in sys.modules and "onnx" not in sys.modules
         sys.modules["onnx"] = None
         print(list(pt.current_engine().run(pt.load("m.tape"), pt.ones((1, 8)))))
-        pt.load("m.onnx")
+        try:
+            import polytape_onnx.backend
+        except pt.PluginError:
+            pt.load("m.onnx")
     """
     done = python("-c", code, cwd=path.parent)
     assert (

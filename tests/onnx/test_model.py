@@ -94,6 +94,24 @@ def test_an_input_that_sets_a_shape_selects_the_recording(engine):
     assert model.tape(shape=[2, 3]).arguments == ("x",)
 
 
+def test_inputs_can_lie_in_memory_in_any_way(engine):
+    text = """g (float[2, 3] x, float gain, int64[2] shape) => (float[a, b] y) {
+        scaled = Mul(x, gain)
+        y = Reshape(scaled, shape)
+    }"""
+    model, x = polytape_onnx.load(parse(text)), normal(2, 3)
+    for form in (
+        lambda a: np.array(a, order="F"),
+        lambda a: np.stack([a, a], -1)[..., 0],
+        lambda a: np.flip(np.flip(a).copy()),
+        lambda a: a.astype(a.dtype.newbyteorder(">")),
+        lambda a: np.broadcast_to(a, a.shape),  # Read-only.
+        lambda a: a.tolist(),
+    ):
+        given = {"x": x, "gain": np.array(2, np.float32), "shape": np.array([3, 2])}
+        close(model({name: form(a) for name, a in given.items()})["y"], 2 * x.reshape(3, 2))
+
+
 def test_indices_stay_run_time_inputs(reference):
     text = "g (int64[2] at) => (float[2, 8] y) { y = Gather(table, at) }"
     model = polytape_onnx.load(parse(text, table=WEIGHT))

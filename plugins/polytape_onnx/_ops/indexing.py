@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import numpy as np
 
 import polytape as pt
 from polytape import Tensor
+from polytape_onnx._limits import MOST_AXES, at_most, check_table
 from polytape_onnx._ops.conventions import along, axis_of, is_integer, part
 from polytape_onnx._table import Ints, Operand, converts
 
@@ -35,6 +37,7 @@ def _elements(x: Tensor, indices: Operand, axis: int) -> tuple[Any, ...]:
 
 def _tuples(indices: Operand) -> tuple[Any, ...]:
     """An index for each leading axis, from the last axis of these."""
+    at_most(indices.shape[-1], MOST_AXES, "axes in an index")
     return tuple(indices[..., i] for i in range(indices.shape[-1]))
 
 
@@ -65,6 +68,7 @@ def scatter_nd(
 ) -> Tensor:
     shape = (*indices.shape[:-1], *x.shape[indices.shape[-1] :])
     if not indices.shape[-1]:  # Each update is to all of `x`.
+        check_table(math.prod(indices.shape[:-1]))
         whole = np.zeros(indices.shape[:-1], np.int32)
         return _scatter(x[None], (whole,), updates, shape, reduction)[0]
     return _scatter(x, _tuples(indices), updates, shape, reduction)

@@ -9,6 +9,7 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
+from polytape_onnx._limits import check_parts
 from polytape_onnx._ops.conventions import axis_of, onto, part, widened
 from polytape_onnx._table import Ints, converts
 
@@ -118,6 +119,7 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
 def lrn(
     x: Tensor, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
 ) -> Tensor:
+    check_parts(size, "channels in a window")
     widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
     squares = pt.pad(pt.square(widened(x)), widths)
     total = sum(part(squares, 1, slice(i, i + x.shape[1])) for i in range(size))

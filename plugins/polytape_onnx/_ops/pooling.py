@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
+from polytape_onnx._limits import check_table
 from polytape_onnx._ops.conventions import tape_op, widened
 from polytape_onnx._ops.windows import AutoPad, Grid
 from polytape_onnx._table import Ints, converts
@@ -71,10 +73,12 @@ def average_pool(
 ) -> Tensor:
     grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
     sums = _window_sums(widened(x), grid.rounded_up(x.shape) if ceil_mode else grid)
+    check_table(math.prod(sums.shape[2:]))
     counts = []
     for size, windows, taps, step, gap, before, after in zip(
         x.shape[2:], sums.shape[2:], *grid, strict=True
     ):
+        check_table(max(windows, 1) * taps)
         places = np.arange(windows)[:, None] * step + np.arange(taps) * gap - before
         low, high = (-before, size + after) if count_include_pad else (0, size)
         if count_include_pad and gap > 1 and (places >= high).any():

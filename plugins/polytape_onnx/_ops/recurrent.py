@@ -8,6 +8,7 @@ from typing import Literal
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
+from polytape_onnx._limits import check_parts
 from polytape_onnx._ops.conventions import widened
 from polytape_onnx._table import converts
 
@@ -31,6 +32,7 @@ def _unrolled(
     if len(w) != len(ways[direction]) or hidden_size not in (None, r.shape[2]):
         raise pt.ShapeError(f"weights of {r.shape} are not {direction} with {hidden_size} features")
     wide = widened(pt.moveaxis(x, 1, 0) if layout else x)
+    check_parts(len(wide), "steps to unroll")
     zeros = pt.zeros((wide.shape[1], r.shape[2]), dtype=wide.dtype)
     outputs, finals = [], []
     for way, step in enumerate(ways[direction]):

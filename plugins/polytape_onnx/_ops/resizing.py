@@ -10,6 +10,7 @@ import numpy as np
 
 import polytape as pt
 from polytape import Tensor
+from polytape_onnx._limits import check_parts, check_table
 from polytape_onnx._ops.conventions import along, axes_of, widened
 from polytape_onnx._table import Ints, converts
 
@@ -94,10 +95,12 @@ def resize(
     for axis, plan in zip(axes, plans, strict=True):
         if plan == (plan.size, plan.size, 1, 0, 1):
             continue
+        check_table(max(plan.size, plan.new_size))
         # onnxruntime finds the nearest element in float32, whose rounding can decide which.
         precision = np.float32 if mode == "nearest" else np.float64
         sources = plan.sources(coordinate_transformation_mode, precision)
         if crops:
+            check_table(inside.size * plan.new_size)
             inside = inside & along((sources >= 0) & (sources <= plan.size - 1), axis, x.ndim)
         if mode == "nearest":
             y = _taken(y, axis, _ROUNDINGS[nearest_mode](sources.astype(np.float64)))
@@ -133,6 +136,8 @@ def _targets(
 def _taps(sources: np.ndarray, stretch: float, a: float | None) -> tuple[np.ndarray, np.ndarray]:
     """A row of places and of weights for each term. With the coefficient `a`, they are cubic."""
     reach = math.ceil((1 if a is None else 2) / stretch) if sources.size else 1
+    check_parts(2 * reach, "terms for each element")
+    check_table(2 * reach * sources.size)
     places = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
     far = abs(places - sources) * stretch
     if a is None:

@@ -7,6 +7,7 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.op import Spec
+from polytape_onnx._limits import check_parts
 from polytape_onnx._ops.conventions import axis_of
 from polytape_onnx._ops.shapes import pieces
 from polytape_onnx._table import converts
@@ -50,11 +51,13 @@ def split_to_sequence(
     x: Tensor, split: np.ndarray | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
+    size, each = x.shape[axis], 1 if split is None or split.ndim else split.item()
+    count = split.size if split is not None and split.ndim else len(range(0, size, each))
+    check_parts(count, "pieces")
     if split is None and not keepdims:
         return list(pt.unstack(x, axis=axis))
     if split is not None and split.ndim:
         return pieces(x, axis, tuple(split.tolist()))
-    size, each = x.shape[axis], 1 if split is None else split.item()
     return pieces(x, axis, tuple(min(each, size - start) for start in range(0, size, each)))
 
 

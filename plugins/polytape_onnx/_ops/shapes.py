@@ -9,6 +9,7 @@ from typing import Literal
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
+from polytape_onnx._limits import check_table
 from polytape_onnx._ops.conventions import axes_of, axis_of, part
 from polytape_onnx._table import Ints, converts
 from polytape_onnx._values import Item
@@ -134,6 +135,13 @@ def pad(
     if mode == "constant":
         fill = False if value is None or not value.size else value.reshape(())
         return F.pad(x, [n for pair in widths[::-1] for n in pair], value=fill)  # type: ignore[arg-type]
+    # These modes read through a table of each axis's positions.
+    check_table(
+        max(
+            (n + abs(a) + abs(b) for n, (a, b) in zip(x.shape, widths, strict=True) if a or b),
+            default=0,
+        )
+    )
     cropped = F.pad(x, [min(n, 0) for pair in widths[::-1] for n in pair])
     return pt.pad(cropped, [(max(a, 0), max(b, 0)) for a, b in widths], mode) if widths else x
 
