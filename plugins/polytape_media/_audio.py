@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 import polytape as pt
-from polytape_media._errors import MediaError, whole
+from polytape_media._errors import MediaError, array_of, whole
 from polytape_media._files import FilePath, Seconds, seconds
 from polytape_media._reading import Input
 from polytape_media._writing import Output
@@ -20,6 +20,7 @@ _LAYOUTS = ("mono", "stereo", "2.1", "4.0", "5.0", "5.1", "6.1", "7.1")
 _LEAD = Fraction(1, 2)  # A decoder needs some sound before the start to settle.
 _JITTER = Fraction(1, 50)  # Containers round times, so a smaller gap is none.
 _PIECE = 1 << 16
+_HIGHEST_RATE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class AudioReader(Input):
         start: Seconds | None = None,
     ) -> None:
         super().__init__(path, "audio", start)
-        self.rate = self.rate if rate is None else whole(rate, "the rate", 1, 1 << 20)
+        self.rate = self.rate if rate is None else checked_rate(rate)
         if channels is not None:
             self.channels, self._layout = channels, layout_of(channels)
 
@@ -113,8 +114,8 @@ class Track:
         return self._stream.encode(None) if self._has_begun else []
 
     def _checked(self, audio: Audio) -> np.ndarray:
-        samples = np.asarray(audio.samples)
-        if samples.dtype.kind not in "fV":
+        samples = array_of(audio.samples, "the samples")
+        if samples.dtype.kind != "f" and samples.dtype.name != "bfloat16":
             raise pt.DTypeError(f"samples are floats from -1 to 1, not {samples.dtype}")
         if np.atleast_2d(samples).shape[:-1] != (self._channels,):
             raise pt.ShapeError(f"samples are ({self._channels}, count) here, not {samples.shape}")
@@ -130,11 +131,8 @@ class Track:
             frame = av.AudioFrame.from_ndarray(
                 piece.reshape(1, -1), "flt", layout_of(self._channels)
             )
-            frame.rate, frame.time_base, frame.pts = (
-                self._rate,
-                Fraction(1, self._rate),
-                self._position,
-            )
+            frame.rate, frame.time_base = self._rate, Fraction(1, self._rate)
+            frame.pts = self._position
             self._position += len(piece)
             yield from self._stream.encode(frame)
 
@@ -151,12 +149,11 @@ class AudioWriter(Output):
         codec: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        rate = whole(rate, "the rate", 1, 1 << 20)
+        rate = checked_rate(rate)
         super().__init__(path)
         with self._setting_up():
-            self._track = Track(
-                stream := self._stream("audio", codec, rate, options), rate, channels
-            )
+            stream = self._stream("audio", codec, rate, options)
+            self._track = Track(stream, rate, channels)
             self._open_encoder(stream)
 
     def write(self, audio: Audio | Any) -> None:
@@ -166,6 +163,10 @@ class AudioWriter(Output):
 
     def _flush(self) -> None:
         self._mux(self._track.last_packets())
+
+
+def checked_rate(rate: int, what: str = "the rate") -> int:
+    return whole(rate, what, 1, _HIGHEST_RATE)
 
 
 def layout_of(channels: int) -> str:

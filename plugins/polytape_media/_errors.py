@@ -6,6 +6,8 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 import polytape as pt
 
 
@@ -22,6 +24,15 @@ def whole(given: Any, what: str, least: int, most: int | None = None) -> int:
         bounds = f"at least {least}" if most is None else f"from {least} to {most}"
         raise pt.ArgumentError(f"{what} must be {bounds}, and is {number}")
     return number
+
+
+def array_of(given: Any, what: str) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except pt.PolytapeError:
+        raise
+    except ValueError:
+        raise pt.ShapeError(f"the rows of {what} must be of one length") from None
 
 
 def choice(given: Any, choices: Collection[str], what: str) -> str:

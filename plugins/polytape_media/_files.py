@@ -19,6 +19,13 @@ FilePath = str | os.PathLike[str]
 Seconds = Fraction | float
 
 
+def path_of(given: FilePath) -> Path:
+    """Absolute, so that it outlasts a change of the working folder."""
+    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+        raise pt.DTypeError(f"a file is given by its path, not by {given!r:.60}")
+    return Path(given).absolute()
+
+
 @contextmanager
 def explained(path: Path, doing: str) -> Iterator[None]:
     """FFmpeg's errors become ours, but for those of the file system."""

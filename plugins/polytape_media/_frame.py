@@ -95,13 +95,40 @@ class Frame:
         """A copy as a PyAV frame."""
         return _needing_av("_av").to_av(self)
 
-    format = property(lambda self: self._layout.format)
-    width = property(lambda self: self._layout.width)
-    height = property(lambda self: self._layout.height)
-    matrix = property(lambda self: self._layout.matrix)
-    range = property(lambda self: self._layout.range)
-    primaries = property(lambda self: self._tags[0])
-    transfer = property(lambda self: self._tags[1])
+    @property
+    def format(self) -> str:
+        """The pixel format, such as "rgb24" or "nv12"."""
+        return self._layout.format
+
+    @property
+    def width(self) -> int:
+        """In pixels."""
+        return self._layout.width
+
+    @property
+    def height(self) -> int:
+        """In pixels."""
+        return self._layout.height
+
+    @property
+    def matrix(self) -> str:
+        """What mixes luma and chroma into colours, such as "bt709"."""
+        return self._layout.matrix
+
+    @property
+    def range(self) -> str:
+        """It is "full" if black is 0 and white 255, or "limited" if they are 16 and 235."""
+        return self._layout.range
+
+    @property
+    def primaries(self) -> int:
+        """The colour primaries' code point in ITU-T H.273. 2 leaves them unspecified."""
+        return self._tags[0]
+
+    @property
+    def transfer(self) -> int:
+        """The transfer function's code point in ITU-T H.273. 2 leaves it unspecified."""
+        return self._tags[1]
 
     @property
     def buffers(self) -> tuple[Data, ...]:
@@ -110,6 +137,7 @@ class Frame:
 
     @property
     def planes(self) -> list[Plane]:
+        """Each plane with its stride and offset, over the frame's own data."""
         return [Plane(self._buffers[p.buffer], p.stride, p.offset) for p in self._layout.places]
 
     def to_rgba(self) -> pt.Tensor:
@@ -133,14 +161,15 @@ class Frame:
 
         It keeps this frame's matrix and range unless others are given, but gray8 has the full one.
         """
-        range = range or (
-            "full" if choice(format, FORMATS, "the format") == "gray8" else self.range
-        )
+        choice(format, FORMATS, "the format")
+        range = range or ("full" if format == "gray8" else self.range)
         colours = _checked_colours(matrix or self.matrix, range)
-        planes = [
-            Plane(x) for x in self._converted(choice(format, FORMATS, "the format"), *colours)
-        ]
-        tags = {"time": self.time, "primaries": self.primaries, "transfer": self.transfer}
+        planes = [Plane(x) for x in self._converted(format, *colours)]
+        tags: dict[str, Any] = {
+            "time": self.time,
+            "primaries": self.primaries,
+            "transfer": self.transfer,
+        }
         return Frame(format, self.width, self.height, planes, *colours, **tags)
 
     def to(self, engine: pt.Engine | None = None) -> Frame:
@@ -185,6 +214,7 @@ class Frame:
 
     @classmethod
     def tree_unflatten(cls, fixed: Any, buffers: Sequence[Data]) -> Frame:
+        """For `jit`: the frame that `tree_flatten` took apart, over other data and with no time."""
         frame = object.__new__(cls)
         (frame._layout, frame._tags), frame._buffers, frame.time = fixed, tuple(buffers), None
         return frame

@@ -70,10 +70,8 @@ def letterbox(
     image: Image, width: int, height: int, fill: Colour = 0, method: str = "bilinear"
 ) -> pt.Tensor:
     """The image as large as fits with its proportions kept, in the middle of a field of `fill`."""
-    size, shape = (
-        _checked_size(image := _data(image), width, height, method, "letterbox"),
-        _shape(image, "letterbox"),
-    )
+    size = _checked_size(image := _data(image), width, height, method, "letterbox")
+    shape = _shape(image, "letterbox")
     area = letterbox_area(shape[-2], shape[-3], *size)
     colour = _per_channel(fill, shape, "letterbox: fill")
     if isinstance(colour, np.ndarray) and not isinstance(image, Frame):
@@ -101,9 +99,8 @@ def _checked_size(image: Image, width: int, height: int, method: str, name: str)
     if max(_shape(image, name)[-3:-1]) > LARGEST:
         raise pt.ShapeError(f"{name}: an image has at most {LARGEST} pixels on a side")
     choice(method, _METHODS, f"{name}: the method")
-    return whole(width, f"{name}: the width", 1, LARGEST), whole(
-        height, f"{name}: the height", 1, LARGEST
-    )
+    width = whole(width, f"{name}: the width", 1, LARGEST)
+    return width, whole(height, f"{name}: the height", 1, LARGEST)
 
 
 def _resize(

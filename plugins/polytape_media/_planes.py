@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import polytape as pt
-from polytape_media._errors import whole
+from polytape_media._errors import array_of, whole
 
 LARGEST = 16384  # Pixels on a side.
 Data = np.ndarray | pt.Tensor
+# Pillow's modes whose channels are not gray, RGB or RGBA as they are.
+_OTHER_MODES = "1", "P", "PA", "LA", "CMYK", "YCbCr", "HSV", "LAB", "RGBX", "RGBa"
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,20 +134,10 @@ def imported(data: Any) -> Any:
 
 def image_of(given: Any) -> Data:
     """An array or a tensor. A Pillow image gives its colours, whatever its mode."""
-    if isinstance(mode := getattr(given, "mode", None), str) and mode in (
-        "1",
-        "P",
-        "PA",
-        "LA",
-        "CMYK",
-        "YCbCr",
-        "HSV",
-        "LAB",
-        "RGBX",
-    ):
+    if isinstance(mode := getattr(given, "mode", None), str) and mode in _OTHER_MODES:
         given = given.convert("RGBA" if given.has_transparency_data else "RGB")
     data = imported(given)
-    if not isinstance(data, pt.Tensor) and (data := np.asarray(data)).dtype.kind in "OUS":
+    if not isinstance(data, pt.Tensor) and (data := array_of(data, "an image")).dtype.kind in "OUS":
         hint = ": see Frame.from_av" * (type(given).__name__ == "VideoFrame")
         raise pt.DTypeError(f"an image is an array or a tensor, not {type(given).__name__}{hint}")
     return data

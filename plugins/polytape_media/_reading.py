@@ -7,13 +7,12 @@ import logging
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, Self
 
 import av
 
 from polytape_media._errors import MediaError
-from polytape_media._files import FilePath, Seconds, explained, seconds
+from polytape_media._files import FilePath, Seconds, explained, path_of, seconds
 
 log = logging.getLogger("polytape")
 
@@ -24,7 +23,7 @@ class Input:
     """The main stream of one kind in a file. Each iteration opens it anew."""
 
     def __init__(self, path: FilePath, kind: str, start: Seconds | None) -> None:
-        self.path, self._kind = Path(path).absolute(), kind
+        self.path, self._kind = path_of(path), kind
         self._start = None if start is None else seconds(start, "start")
         with self._opened() as (container, stream):
             self.codec: str = stream.codec_context.codec.canonical_name
@@ -46,8 +45,14 @@ class Input:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        # The prefix keeps FFmpeg from reading a name with a colon as an address.
-        with explained(self.path, "read"), av.open(f"file:{self.path}") as container:
+        with (
+            explained(self.path, "read"),
+            av.open(
+                f"file:{self.path}",  # Else FFmpeg takes a name with a colon for an address,
+                container_options={"pattern_type": "none"},  # and one with %d for many pictures.
+                metadata_errors="replace",  # Old files' titles are seldom UTF-8.
+            ) as container,
+        ):
             stream = container.streams.best(self._kind)  # type: ignore[arg-type]
             if stream is None or stream.codec_context is None:
                 raise MediaError(f"{self.path} has no {self._kind} that can be decoded")

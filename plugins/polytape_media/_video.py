@@ -8,9 +8,9 @@ from typing import Any
 
 import polytape as pt
 from polytape_media import _av
-from polytape_media._audio import Audio, Track
+from polytape_media._audio import Audio, Track, checked_rate
 from polytape_media._colour import MATRICES, RANGES
-from polytape_media._errors import MediaError, choice, whole
+from polytape_media._errors import MediaError, choice
 from polytape_media._files import FilePath, Seconds, seconds
 from polytape_media._frame import Frame
 from polytape_media._planes import YUV
@@ -88,7 +88,7 @@ class VideoWriter(Output):
             self._pixels = options.pop("pix_fmt", None)
             self._video = self._stream("video", codec, self.fps, options)
             if audio_rate is not None:
-                rate = whole(audio_rate, "audio_rate", 1, 1 << 20)
+                rate = checked_rate(audio_rate, "audio_rate")
                 stream = self._stream("audio", audio_codec, rate, None)
                 self._track = Track(stream, rate, audio_channels)
                 self._open_encoder(stream)

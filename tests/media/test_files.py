@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 from fractions import Fraction
 from importlib.metadata import distribution
@@ -5,6 +6,7 @@ from importlib.metadata import distribution
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 import polytape as pt
 from polytape_media import (
@@ -181,6 +183,95 @@ def test_an_error_keeps_the_old_file_and_what_was_written(reference, tmp_path):
     assert len(list(VideoReader(partial))) == 1
 
 
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        ("with writer: raise KeyboardInterrupt", "What was written before this is in"),
+        ("os.kill(os.getpid(), signal.SIGTERM)", ""),
+        ("frames = iter(VideoReader('clip.mkv')); next(frames)", "was not closed: what it wrote"),
+    ],
+    ids=["interrupt", "kill", "exit"],
+)
+def test_a_writer_that_is_never_closed_keeps_the_old_file(reference, tmp_path, ending, said):
+    written(path := tmp_path / "clip.mkv", picture(), picture())
+    old = path.read_bytes()
+    code = f"""if True:
+        import os, signal, numpy as np
+        from polytape_media import VideoReader, VideoWriter
+        writer = VideoWriter("clip.mkv", codec="ffv1")
+        for _ in range(3):
+            writer.write(np.zeros((48, 64, 3), np.uint8))
+        {ending}
+    """
+    done = python("-c", code, cwd=tmp_path)
+    assert path.read_bytes() == old and said in done.stderr and len(list(tmp_path.iterdir())) == 2
+    if "closed" in said:
+        assert done.returncode == 0 and len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.avi", 4), ("a.mov", 100), ("a.wav", 100)])
+def test_a_full_disk_keeps_the_old_file_even_if_the_error_is_ignored(
+    reference, tmp_path, name, count
+):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / name).write_bytes(b"old")
+    if name == "a.wav":
+        writer, piece = AudioWriter(path, 8000), tone(8000, 8000)
+    else:
+        writer, piece = VideoWriter(path, codec="png"), noise("rgb24", 64, 48)[0]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with contextlib.suppress(OSError):
+            for _ in range(count):
+                writer.write(piece)
+        with pytest.raises((OSError, MediaError), match="too large") as caught:
+            writer.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == b"old" and ".partial" in caught.value.__notes__[0]
+
+
+def test_a_writer_that_is_dropped_unused_leaves_nothing(tmp_path, caplog):
+    AudioWriter(tmp_path / "a.wav", 8000)
+    assert "was not closed" in caplog.text and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["50%d é #1?.gif", "pipe:0.mkv", "x" * 250 + ".mp4"], ids=len)
+def test_any_name_is_a_plain_file_and_keeps_its_permissions(reference, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / name).touch(0o600)
+    mode = path.stat().st_mode
+    written(name, picture(), picture(1))
+    assert len(list(VideoReader(name))) == 2 and path.stat().st_mode == mode
+
+
+def test_a_picture_with_a_percent_sign_is_no_pattern(reference, tmp_path):
+    Image.fromarray(picture()).save(tmp_path / "%d.png")
+    Image.fromarray(picture(1)).save(tmp_path / "1.png")
+    (frame,) = VideoReader(tmp_path / "%d.png")
+    assert np.array_equal(frame.to_rgb(), picture())
+
+
+def test_a_title_need_not_be_utf8(tmp_path):
+    with AudioWriter(path := tmp_path / "a.wav", 8000) as writer:
+        writer.write(tone(100, 8000))
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert AudioReader(path).read().samples.shape == (1, 100)
+
+
+def test_samples_can_lie_in_memory_in_any_way(tmp_path):
+    x = tone(50, 8000, 2)
+    forms = [np.asfortranarray(x), x.repeat(2, 1)[:, ::2], x.astype(">f8"), x.tolist()]
+    with AudioWriter(path := tmp_path / "a.wav", 8000, 2, codec="pcm_f32le") as writer:
+        for samples in (*forms, np.broadcast_to(x, x.shape)):
+            writer.write(samples)
+        with pytest.raises(pt.ShapeError, match="of one length"):
+            writer.write([[0.0], [0.0, 0.0]])
+    assert np.array_equal(AudioReader(path).read().samples, np.tile(x, 5))
+
+
 def written(path, *frames, **options):
     with VideoWriter(path, **options) as writer:
         for frame in frames:
@@ -208,6 +299,7 @@ def written(path, *frames, **options):
         (lambda folder: written(folder / "a.m3u8", picture()), "one file"),
         (lambda folder: AudioWriter(folder / "a.mp3", 8000, options={"q2": 1}), "no option 'q2'"),
         (lambda folder: AudioWriter(folder / "a.wav", 8000, 9), "channels"),
+        (lambda folder: VideoReader(0), "given by its path"),
         (lambda folder: AudioReader(clip("bikes")), "has no audio"),
     ],
 )

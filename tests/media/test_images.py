@@ -3,7 +3,7 @@ import pytest
 
 import polytape as pt
 from polytape.nn import functional as F
-from polytape_media import change_layout, crop, letterbox, letterbox_area, normalize, resize
+from polytape_media import Frame, change_layout, crop, letterbox, letterbox_area, normalize, resize
 from tests.media.oracle import CHANNELS, distance, noise, resized, rgba
 from tests.support import close, normal
 
@@ -111,3 +111,33 @@ def test_a_whole_chain_at_full_size_is_one_kernel(unchained, chain):
 def test_bad_arguments_say_why(reference, call, message):
     with pytest.raises(pt.PolytapeError, match=message):
         call(np.zeros((4, 6, 3), np.uint8))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.asfortranarray,
+        lambda a: np.stack([a, a], -1)[..., 0],
+        lambda a: np.stack([a, a], 1)[:, 0],
+        lambda a: np.flip(np.flip(a, 0).copy(), 0),
+        lambda a: a.astype(a.dtype.newbyteorder(">")),
+        lambda a: np.broadcast_to(a, a.shape),
+    ],
+    ids=["fortran", "strided", "padded", "upside-down", "big-endian", "read-only"],
+)
+def test_an_image_can_lie_in_memory_in_any_way(engine, form):
+    pixels = np.arange(72, dtype=np.uint8).reshape(6, 4, 3)
+    assert np.array_equal(Frame.from_array(form(pixels)).to_rgb(), pixels)
+    assert np.array_equal(
+        Frame.from_array(form(pixels[..., 0]), "nv12").arrays()[1].ravel(), pixels[4:, :, 0].ravel()
+    )
+    deep = pixels.astype(np.uint16) * 300
+    boxed = letterbox(form(deep), 6, 6, fill=form(np.array([1, 2, 300]))).numpy()
+    assert np.array_equal(boxed[:, 1:5], deep) and boxed[0, 0].tolist() == [1, 2, 300]
+    assert np.array_equal(crop(form(deep), np.array(1), 2, 3, 4), deep[2:, 1:])
+
+
+def test_an_image_can_be_a_list_of_even_rows(reference):
+    assert normalize([[2, 4]], np.array(1), scale=1).tolist() == [[1, 3]]
+    with pytest.raises(pt.ShapeError, match="of one length"):
+        normalize([[2, 4], [1]])
