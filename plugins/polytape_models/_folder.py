@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 import os
 import re
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ Source = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SETTINGS = ("config", "generation_config", "preprocessor_config")
 _REQUIRED: Any = object()
+_LARGEST = 2**31 - 1  # Positions and tokens are int32.
+_WANTED = {int: "a positive integer below 2**31", float: "a number"}
 
 
 class ModelError(pt.PolytapeError, ValueError):
@@ -26,7 +28,7 @@ class ModelError(pt.PolytapeError, ValueError):
 
 def library(name: str) -> Any:
     """A module of the extra."""
-    return import_extra(name, "models", error=ModelError)
+    return import_extra(name, "models")
 
 
 class Folder:
@@ -35,7 +37,8 @@ class Folder:
     def __init__(self, source: Source) -> None:
         if not isinstance(source, str | os.PathLike):
             raise pt.DTypeError(f"a model is given by its name or its folder, not by {source!r}")
-        self.name, self.path = os.fspath(source), Path(source).expanduser()
+        self.name, self.path = os.fspath(source), Path(os.path.expanduser(source)).absolute()
+        self._revision: str | None = None
         if self.path.is_file():
             raise ModelError(f"{self} is a file: give the folder with the model's config.json")
         self._on_hub = not (self.name and self.path.is_dir())
@@ -51,23 +54,23 @@ class Folder:
         if not self._on_hub:
             return
         hub, bar = library("huggingface_hub"), library("huggingface_hub.utils").tqdm
-        # A snapshot's folder is named after its commit, and all files must be of one commit.
-        revision = self.path.name if self.path.parent.name == "snapshots" else None
         # What the cache has comes at once, and needs no progress bar.
         late = type("Bar", (bar,), {"__init__": functools.partialmethod(bar.__init__, delay=1)})
         try:
             found = hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=list(files), tqdm_class=late
+                self.name, revision=self._revision, allow_patterns=list(files), tqdm_class=late
             )
         except Exception as error:  # The hub's client passes on those of its HTTP library too.
             reason = " ".join(str(error).split())
             raise ModelError(
                 f"{self} is no folder, and cannot be fetched from Hugging Face: {reason}"
             ) from None
+        # A snapshot's folder is named after its commit, and all files must be of one commit.
         self.path = Path(found)
+        self._revision = self.path.name
 
     def has(self, file: str) -> bool:
-        return (self.path / file).is_file()
+        return os.path.isfile(self.path / file)
 
     def settings(self, file: str, *, optional: bool = False) -> Settings:
         where = f"{self}/{file}"
@@ -76,9 +79,10 @@ class Folder:
                 return Settings({}, where)
             raise ModelError(f"{self} has no {file}")
         try:
-            return Settings(json.loads((self.path / file).read_bytes()), where)
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            values = json.loads((self.path / file).read_bytes())
+        except (ValueError, RecursionError) as error:
             raise ModelError(f"{where} is truncated or damaged: {error}") from None
+        return Settings(values, where)
 
 
 class Settings:
@@ -94,7 +98,7 @@ class Settings:
         return self.values.get(key) is not None
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        """A value of this type. An int is positive, and a float finite."""
+        """A value of this type. An int is positive and fits int32, and a float finite."""
         if key not in self:
             if default is _REQUIRED:
                 raise ModelError(f"{self.where} lacks {key!r}")
@@ -120,16 +124,12 @@ class Settings:
             raise ModelError(
                 f"{self.where}: {key!r} is {json.dumps(value):.80}, and Polytape has only {known}"
             )
-        return value
+        return next(choice for choice in choices if choice == value)  # 3 for 3.0.
 
     def _checked(self, key: str, value: Any, kind: type) -> Any:
-        if kind is float and type(value) in (int, float) and math.isfinite(value):
+        if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return float(value)
-        if (
-            kind is float
-            or type(value) is not kind
-            or (isinstance(value, int) and kind is int and value < 1)
-        ):
-            wanted = {int: "a positive integer", float: "a number"}.get(kind, f"a {kind.__name__}")
+        if kind is float or type(value) is not kind or (kind is int and not 0 < value <= _LARGEST):
+            wanted = _WANTED.get(kind, f"a {kind.__name__}")
             raise ModelError(f"{self.where}: {key!r} must be {wanted}, and is {value!r:.40}")
         return value

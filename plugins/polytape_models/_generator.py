@@ -65,7 +65,7 @@ class Generator:
         # The last token is never fed back, and so needs no place in the context.
         count = min(count_of(max_tokens, "max_tokens", 0), model.context - len(tokens) + 1)
         options = _options(temperature, top_k, top_p, model.vocabulary)
-        listed = [*stop] if isinstance(stop, Iterable) else [stop]
+        listed = [*stop] if np.iterable(stop) else [stop]
         ends = frozenset(model.stop_tokens if stop is None else model._on_host(listed).tolist())
         start = None if seed is None else np.random.SeedSequence(count_of(seed, "seed", 0))
         self._text = text = object()

@@ -12,7 +12,7 @@ from polytape import nn
 from polytape.nn import functional as F
 from polytape_models._folder import Settings
 from polytape_models._language import LanguageModel, Step, split_heads
-from polytape_models._weights import Place
+from polytape_models._weights import Place, Plan
 
 _TANH_GELUS = "gelu_new", "gelu_pytorch_tanh", "gelu_fast"
 _ACTIVATIONS: dict[str, Any] = {
@@ -107,13 +107,16 @@ class GPT2(LanguageModel):
         return self.ln_f(x)
 
 
-def build(settings: Settings) -> GPT2:
+def plan(settings: Settings) -> Plan:
     settings.choice("add_cross_attention", [False])
     given = {
         name: settings.get(name, int if default is None else type(default), default)
         for name, default in vars(GPT2Config()).items()
     }
-    return GPT2(GPT2Config(**given))
+    config = GPT2Config(**given)
+    width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
+    rows = config.vocab_size + config.n_positions + config.n_layer * (4 * width + 2 * inner)
+    return Plan(lambda: GPT2(config), place, config.n_layer, rows * width)
 
 
 def place(name: str) -> Place | None:

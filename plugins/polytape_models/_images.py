@@ -14,6 +14,7 @@ import polytape as pt
 from polytape_models._folder import ModelError, Settings, library
 
 _FILTERS = "nearest", "lanczos", "bilinear", "bicubic"  # In the order of Pillow's numbers.
+_LARGEST = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,8 @@ class Preprocessing:
                 f"the crop is above 0 and at most 1, the deviations are positive, and the "
                 f"interpolation is one of {', '.join(_FILTERS)}, unlike in {self}"
             )
+        if not 1 <= self.size <= self.crop * _LARGEST:
+            raise pt.ArgumentError(f"size / crop is from 1 to {_LARGEST} pixels, unlike in {self}")
 
     def __call__(self, image: Any) -> np.ndarray:
         """float32 (3, size, size), from a file, a Pillow image, or uint8 (height, width, 3)."""
@@ -67,7 +70,10 @@ def _rgb(image: Any) -> Any:
             raise pt.ArgumentError(f"{name} is damaged, or is no picture{known}") from None
         return _rgb(opened)
     if not isinstance(image, images.Image):
-        array = np.asarray(image)
+        try:
+            array = np.asarray(image)
+        except ValueError:
+            raise pt.ShapeError("the rows of a picture must be of one length") from None
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
             raise pt.DTypeError(
                 "a picture is a file, a Pillow image or uint8 (height, width, 3), "

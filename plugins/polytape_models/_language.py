@@ -97,13 +97,16 @@ class LanguageModel(nn.Module):
 
     @property
     def device(self) -> pt.Engine:
+        """The engine that holds the weights."""
         return self._embedding.weight.device
 
     @property
     def dtype(self) -> np.dtype:
+        """What it computes in, and its cache holds."""
         return self._embedding.weight.dtype
 
     def forward(self, tokens: Any, cache: Cache | None = None, *, only: Any = None) -> pt.Tensor:
+        """Logits of the tokens' shape, with one more axis for the vocabulary."""
         given = tokens if isinstance(tokens, pt.Tensor) else self._on_host(tokens)
         if given.ndim not in (1, 2) or not given.size:
             raise pt.ShapeError(f"tokens are (batch, length) or (length,), not {given.shape}")

@@ -12,7 +12,9 @@ from polytape import nn
 from polytape.nn import functional as F
 from polytape_models._folder import ModelError, Settings
 from polytape_models._language import LanguageModel, Step, split_heads
-from polytape_models._weights import Place
+from polytape_models._weights import Place, Plan
+
+_DEEPEST_HEAD = 1 << 16  # Its frequencies are worked out before the weights are seen.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +129,7 @@ class Llama(LanguageModel):
         return self.norm(x)
 
 
-def build(settings: Settings) -> Llama:
+def plan(settings: Settings) -> Plan:
     kind = settings.get("model_type", str)
     settings.choice("hidden_act", ["silu", "swish"])
     settings.choice("rope_interleaved", [False])
@@ -155,7 +157,14 @@ def build(settings: Settings) -> Llama:
         sliding_window=window,
         qkv_bias=kind == "qwen2",
     )
-    return Llama(replace(config, rope_frequencies=_scaled_frequencies(rope, config)))
+    if config._depth > _DEEPEST_HEAD:
+        raise ModelError(
+            f"{settings.where}: a head has at most {_DEEPEST_HEAD} features, not {config._depth}"
+        )
+    config = replace(config, rope_frequencies=_scaled_frequencies(rope, config))
+    heads, count = config.num_attention_heads + config._shared_heads, config.num_hidden_layers
+    rows = config.vocab_size + count * (2 * heads * config._depth + 3 * config.intermediate_size)
+    return Plan(lambda: Llama(config), place, count, rows * config.hidden_size)
 
 
 def _scaled_frequencies(rope: Settings, config: LlamaConfig) -> tuple[float, ...] | None:

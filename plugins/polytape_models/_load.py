@@ -13,9 +13,10 @@ from polytape import nn
 from polytape_models import _gpt2, _llama, _resnet_files
 from polytape_models._folder import Folder, ModelError, Settings, Source
 from polytape_models._language import LanguageModel
-from polytape_models._weights import Place, Weights
+from polytape_models._weights import Plan, Weights
 
-_LANGUAGES: dict[str, Any] = {"gpt2": _gpt2, "llama": _llama, "mistral": _llama, "qwen2": _llama}
+_LANGUAGES = {"gpt2": _gpt2.plan, **dict.fromkeys(("llama", "mistral", "qwen2"), _llama.plan)}
+_MOST_LAYERS = 1024
 _DTYPES = "float32", "float16", "bfloat16", "float64"
 
 
@@ -42,8 +43,10 @@ def load(
         if quantize is not None:  # Bad options are refused before anything is downloaded.
             nn.quantize(nn.Linear(1, 1), quantize, group=group)
         folder = Folder(model)
-        module, place = _build(folder)
-        weights = Weights(folder, place)
+        plan = _plan(folder)  # Settings that are refused cost no download of the weights.
+        weights = Weights(folder, plan.place)
+        weights.check_size(plan)
+        module = nn.utils.skip_init(plan.build)
         if isinstance(module, LanguageModel):
             module.stop_tokens = _stop_tokens(folder)
             if module.lm_head is None:
@@ -57,7 +60,7 @@ def load(
     return module.eval()
 
 
-def _build(folder: Folder) -> tuple[nn.Module, Callable[[str], Place | None]]:
+def _plan(folder: Folder) -> Plan:
     settings = folder.settings("config.json")
     if "quantization_config" in settings:
         raise ModelError(
@@ -65,15 +68,14 @@ def _build(folder: Folder) -> tuple[nn.Module, Callable[[str], Place | None]]:
             "and quantize that"
         )
     kind = settings.get("model_type", str, None) or settings.get("architecture", str, None)
-    build: Callable[[Settings], nn.Module]
-    place = _resnet_files.place
+    read: Callable[[Settings], Plan]
     if kind in _LANGUAGES:
-        build, place = _LANGUAGES[kind].build, _LANGUAGES[kind].place
+        read = _LANGUAGES[kind]
     elif kind in _resnet_files.TIMM:
-        build = _resnet_files.of_timm
+        read = _resnet_files.of_timm
     elif kind == "resnet":
         pictures = folder.settings("preprocessor_config.json", optional=True)
-        build = functools.partial(_resnet_files.of_transformers, preprocessing=pictures)
+        read = functools.partial(_resnet_files.of_transformers, preprocessing=pictures)
     else:
         known = ", ".join([*_LANGUAGES, "resnet", *_resnet_files.TIMM])
         found = (
@@ -83,9 +85,14 @@ def _build(folder: Folder) -> tuple[nn.Module, Callable[[str], Place | None]]:
             f"{folder} {found}. Polytape has {known}; polytape_onnx runs an export of another"
         )
     try:
-        return nn.utils.skip_init(build, settings), place
+        plan = read(settings)
     except pt.ArgumentError as error:
         raise ModelError(f"{settings.where}: {error}") from None
+    if plan.layers > _MOST_LAYERS:
+        raise ModelError(
+            f"{settings.where}: a model has at most {_MOST_LAYERS} layers, not {plan.layers}"
+        )
+    return plan
 
 
 def _stop_tokens(folder: Folder) -> tuple[int, ...]:

@@ -13,6 +13,6 @@ POLYTAPE_API = 1
 def polytape_commands() -> list[Callable[..., None]]:
     # Typer and Rich are slow to import.
     from polytape_models._commands import classify, generate
-    from polytape_models.demo import demo
+    from polytape_models._demo import demo
 
     return [demo, generate, classify]

@@ -30,6 +30,8 @@ class ResNetConfig:
     def __post_init__(self) -> None:
         if len(self.depths) != len(self.widths) or not self.depths:
             raise pt.ArgumentError(f"the depths {self.depths} do not fit the widths {self.widths}")
+        if self.bottleneck is not None and min(self.widths) * self.bottleneck < 1:
+            raise pt.ArgumentError(f"the widths {self.widths} leave a bottleneck no channel")
         if len(self.labels) not in (0, self.num_classes):
             raise pt.ArgumentError(f"{self.num_classes} classes have {len(self.labels)} labels")
 
@@ -77,6 +79,7 @@ class ResNet(nn.Module):
         self.fc = nn.Linear(channels, config.num_classes)
 
     def forward(self, pictures: Any) -> pt.Tensor:
+        """Logits of (batch, classes). The pictures take the weights' dtype and device."""
         x = pt.asarray(pictures, dtype=self.conv1.weight.dtype, device=self.conv1.weight.device)
         x = F.max_pool2d(F.relu(self.bn1(self.conv1(x))), 3, 2, 1)
         for stage in range(1, len(self.config.depths) + 1):

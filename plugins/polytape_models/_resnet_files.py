@@ -8,7 +8,7 @@ from importlib import resources
 from polytape_models import _images
 from polytape_models._folder import ModelError, Settings
 from polytape_models._resnet import ResNet, ResNetConfig
-from polytape_models._weights import Place
+from polytape_models._weights import Place, Plan
 
 # The depths, a bottleneck's share of the channels, and its groups.
 TIMM: dict[str, tuple[tuple[int, ...], float | None, int]] = {
@@ -24,7 +24,7 @@ TIMM: dict[str, tuple[tuple[int, ...], float | None, int]] = {
     "resnext101_32x8d": ((3, 4, 23, 3), 1, 32),
 }
 _BLOCK = re.compile(
-    r"encoder\.stages\.(\d+)\.layers\.(\d+)\.(?:layer\.(\d+)|shortcut)\.(\w+)\.(\w+)"
+    r"encoder\.stages\.(\d{1,9})\.layers\.(\d+)\.(?:layer\.(\d)|shortcut)\.(\w+)\.(\w+)"
 )
 _ARGUMENTS = {"in_chans", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
 _ENDS = {
@@ -34,7 +34,7 @@ _ENDS = {
 }
 
 
-def of_timm(settings: Settings) -> ResNet:
+def of_timm(settings: Settings) -> Plan:
     depths, bottleneck, groups = TIMM[settings.get("architecture", str)]
     arguments = settings.section("model_args")
     if others := arguments.values.keys() - _ARGUMENTS:
@@ -49,7 +49,7 @@ def of_timm(settings: Settings) -> ResNet:
     else:
         labels = settings.several("label_names", str, default=())
     if not labels and classes == 1000:
-        text = (resources.files(__package__) / "data" / "imagenet.txt").read_text()
+        text = (resources.files(__package__) / "data" / "imagenet.txt").read_text(encoding="utf-8")
         labels = tuple(text.splitlines())
     config = ResNetConfig(
         depths=depths,
@@ -60,10 +60,10 @@ def of_timm(settings: Settings) -> ResNet:
         labels=labels,
         preprocessing=_images.of_timm(trained),
     )
-    return ResNet(config)
+    return _plan(config)
 
 
-def of_transformers(settings: Settings, preprocessing: Settings) -> ResNet:
+def of_transformers(settings: Settings, preprocessing: Settings) -> Plan:
     settings.choice("hidden_act", ["relu"])
     settings.choice("num_channels", [3])
     settings.choice("downsample_in_first_stage", [False])
@@ -79,7 +79,18 @@ def of_transformers(settings: Settings, preprocessing: Settings) -> ResNet:
         labels=_by_number(names),
         preprocessing=_images.of_transformers(preprocessing),
     )
-    return ResNet(config)
+    return _plan(config)
+
+
+def _plan(config: ResNetConfig) -> Plan:
+    share, groups = config.bottleneck or 1, config.groups
+    # The 3 by 3 convolution that each block has, and the two ends.
+    weights = sum(
+        depth * 9 * int(width * share) ** 2 // groups + width
+        for depth, width in zip(config.depths, config.widths, strict=True)
+    )
+    weights += 147 * config.stem + config.num_classes * config.widths[-1]
+    return Plan(lambda: ResNet(config), place, sum(config.depths), weights)
 
 
 def _by_number(names: Settings) -> tuple[str, ...]:

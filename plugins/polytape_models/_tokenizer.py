@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 import polytape as pt
 from polytape_models._folder import Folder, ModelError, Source, library
 from polytape_models._language import count_of
@@ -21,11 +23,12 @@ class Tokenizer:
     """The tokenizer.json of a model in a folder, or with a name on Hugging Face."""
 
     def __init__(self, model: Source) -> None:
+        tokenizers = library("tokenizers")
         self._folder = folder = Folder(model)
         folder.fetch(
             "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE
         )
-        tokenizers, stored = library("tokenizers"), folder.settings("tokenizer.json")
+        stored = folder.settings("tokenizer.json")
         self._settings = folder.settings("tokenizer_config.json", optional=True)
         self._settings.choice("split_special_tokens", [False])
         # A prompt must never be cut or padded in silence.
@@ -55,7 +58,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise pt.ArgumentError(f"the text is no valid Unicode: {error}") from None
-        return [int(token) for token in self._own.encode(text, **options).ids]
+        try:
+            return [int(token) for token in self._own.encode(text, **options).ids]
+        except Exception as error:  # As for a character with no token, where none is for unknowns.
+            raise ModelError(f"the tokenizer of {self._folder} failed: {error}") from None
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, without special tokens."""
@@ -88,7 +94,7 @@ class Tokenizer:
         if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
             raise pt.ArgumentError("messages are a list of dicts with a 'role' and a 'content'")
         template = _MARK.sub(lambda m: m[1] + ("endif" if m[2] else "if true"), self._template())
-        # A template is a stranger's code.
+        # A template is a stranger's code. The sandbox bounds what it reaches, and not its time.
         sandbox = library("jinja2.sandbox").ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -123,9 +129,12 @@ class Tokenizer:
 
 
 def _numbers(tokens: Iterable[int]) -> list[int]:
-    if not isinstance(tokens, Iterable):
+    if not np.iterable(tokens):
         raise pt.DTypeError(f"tokens are a list of integers, not {tokens!r}")
-    return [count_of(token, "a token", 0) for token in tokens]
+    numbers = [count_of(token, "a token", 0) for token in tokens]
+    if max(numbers, default=0) >= 2**32:  # The library's own limit.
+        raise pt.IndexingError(f"no tokenizer has the token {max(numbers)}")
+    return numbers
 
 
 def _is_message(message: Any) -> bool:

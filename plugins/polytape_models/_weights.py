@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ import numpy as np
 import safetensors
 
 import polytape as pt
+from polytape import nn
 from polytape_models._folder import Folder, ModelError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"F32", "F16", "BF16", "F64"}
 _SHOWN = 4
+_FEW_WEIGHTS = 1 << 20
 
 
 class Place(NamedTuple):
@@ -22,6 +25,15 @@ class Place(NamedTuple):
 
     key: str
     transposed: bool = False
+
+
+class Plan(NamedTuple):
+    """A module that is not built yet. It has so many `layers`, and at least so many `weights`."""
+
+    build: Callable[[], nn.Module]
+    place: Callable[[str], Place | None]
+    layers: int
+    weights: int
 
 
 class _Entry(NamedTuple):
@@ -62,6 +74,15 @@ class Weights:
             raise ModelError(
                 f"{self._folder}/{file} is truncated, damaged or no safetensors file: {error}"
             ) from None
+
+    def check_size(self, plan: Plan) -> None:
+        """Building costs time and memory. A smaller misfit is left to `check`, which names it."""
+        stored = sum(math.prod(entry.shape) for entry in self._entries.values())
+        if plan.weights > 2 * stored + _FEW_WEIGHTS:
+            raise ModelError(
+                f"the weights of {self._folder} do not fit its config.json, which describes at "
+                f"least {plan.weights:,}: there are {stored:,}"
+            )
 
     def drop_copy(self, key: str, original: str) -> None:
         """Of two weights that the settings tie, keep one, under the original's key."""
@@ -116,7 +137,7 @@ def _files(folder: Folder) -> list[str]:
     index = folder.settings(_INDEX).section("weight_map")
     shards = sorted({index.get(name, str) for name in index.values})
     for shard in shards:
-        if set(shard) & set("/\\*?[") or not shard.endswith(".safetensors"):
+        if set(shard) & set("/\\:*?[") or not shard.endswith(".safetensors"):
             raise ModelError(f"{index.where} names {shard!r}, which is no safetensors file by it")
     folder.fetch(*shards)
     if missing := [shard for shard in shards if not folder.has(shard)]:

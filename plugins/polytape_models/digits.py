@@ -1,4 +1,4 @@
-"""Trains a classifier of handwritten digits. `data/README.md` credits the data."""
+"""The handwritten digits of the demo and the examples. `data/README.md` credits them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-import polytape as pt
-from polytape import nn, optim
-from polytape.nn import functional as F
+__all__ = ["BATCH", "Digits", "batches", "load_digits"]
 
 BATCH = 64
 
 
 class Digits(NamedTuple):
+    """float32 images of (count, 64) from 0 to 1, and their int32 labels from 0 to 9."""
+
     images: np.ndarray
     labels: np.ndarray
 
@@ -39,25 +39,3 @@ def batches(data: Digits, rng: np.random.Generator) -> Iterator[Digits]:
     for start in range(0, len(order) - BATCH + 1, BATCH):
         chosen = order[start : start + BATCH]
         yield Digits(data.images[chosen], data.labels[chosen])
-
-
-class Classifier:
-    """A small MLP with its optimizer, on the current engine."""
-
-    def __init__(self, seed: int) -> None:
-        pt.manual_seed(seed)
-        self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-        self.optimizer = optim.AdamW(self.model.parameters(), lr=1e-2)
-
-    @pt.jit
-    def step(self, images: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
-        self.optimizer.zero_grad()
-        loss = F.cross_entropy(self.model(images), labels, label_smoothing=0.1)
-        loss.backward()
-        self.optimizer.step()
-        return loss
-
-    @pt.jit
-    @pt.no_grad()
-    def accuracy(self, images: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
-        return (self.model(images).argmax(1) == labels).mean()

@@ -1,3 +1,4 @@
+import functools
 import json
 import pickle
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 import polytape as pt
 import polytape_models as models
-from tests.models.folders import TOKENS, weights_of
+from tests.models.folders import PICTURES, TOKENS, weights_of, write, write_tokenizer
 from tests.support import close, normal, python
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -135,6 +136,69 @@ def test_settings_that_are_not_implemented_are_refused(name, changes, message, f
     refused(folder(name, **changes), message)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"n_layer": 10**9}, "at most 1024 layers"),
+        ("gpt2", {"n_embd": 2**30}, "describes at least"),
+        ("gpt2", {"n_inner": 2**30}, "describes at least"),
+        ("gpt2", {"n_positions": 10**30}, "'n_positions' must be a positive integer below"),
+        ("gpt2", {"layer_norm_epsilon": 10**400}, "must be a number"),
+        ("llama", {"num_hidden_layers": 10**9}, "at most 1024 layers"),
+        ("llama", {"vocab_size": 2**30}, "describes at least"),
+        ("llama3", {"head_dim": 2**30}, "a head has at most"),
+        ("basic", {"depths": [1, 10**9]}, "at most 1024 layers"),
+        ("basic", {"embedding_size": 2**30}, "describes at least"),
+        ("bottleneck", {"hidden_sizes": [2**30, 16]}, "describes at least"),
+        ("bottleneck", {"hidden_sizes": [2, 16]}, "leave a bottleneck no channel"),
+    ],
+)
+def test_nothing_is_built_for_sizes_that_the_files_do_not_bear_out(name, changes, message, folder):
+    refused(folder(name, **changes), message)
+
+
+@pytest.mark.parametrize("text", ["[" * 100_000, '{"n": ' + "1" * 5000 + "}"], ids=["deep", "long"])
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json"])
+def test_json_that_python_cannot_read_is_named(file, text, folder):
+    (path := shard(folder("gpt2")) / file).write_text(text)
+    refused(path.parent, f"{file} is truncated or damaged")
+
+
+def test_a_picture_is_not_blown_up_on_the_settings_word(folder):
+    (path := folder("basic") / "preprocessor_config.json").write_text('{"crop_pct": 1e-320}')
+    refused(path.parent, "size / crop is from 1 to 4096")
+    path.write_text('{"resample": 2.0}')
+    assert models.load(path.parent).config.preprocessing.interpolation == "bilinear"
+
+
+def test_a_relative_folder_with_accents_outlasts_a_change_of_folder(tmp_path, monkeypatch):
+    write_tokenizer(path := write(tmp_path / "mon modèle", "gpt2"))
+    monkeypatch.chdir(tmp_path)
+    tokenizer, model = models.Tokenizer("mon modèle"), models.load("mon modèle")
+    monkeypatch.chdir(path)
+    assert tokenizer.encode("") == [299] == list(model.stop_tokens)
+    with pytest.raises(pt.IndexingError, match="no tokenizer has the token"):
+        tokenizer.decode([2**40])
+
+
+def test_inputs_can_lie_in_memory_in_any_way(folder):
+    language, resnet = models.load(folder("gpt2")), models.load(folder("basic"))
+    pixels = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
+    calls = (language, TOKENS), (resnet, PICTURES), (models.Preprocessing(size=8), pixels)
+    for function, x in calls:
+        for given in (
+            np.asfortranarray(x),
+            np.stack([x, x], -1)[..., 0],
+            x.astype(x.dtype.newbyteorder(">")),
+            np.broadcast_to(x, x.shape),  # Read-only.
+            *[x.tolist()] * (x is not pixels),
+        ):
+            close(function(given), function(x), 0)
+    generate = functools.partial(models.Generator(language).generate, TOKENS[0], temperature=0)
+    first = next(generate())
+    assert list(generate(np.array(1))) == [first] and not list(generate(stop=np.array(first)))
+
+
 def test_what_is_no_models_folder_is_named(folder, tmp_path):
     refused(tmp_path / "nothing", "there is no folder")
     refused("./nothing", "there is no folder")
@@ -163,7 +227,8 @@ def test_a_name_fetches_no_weights_of_an_unknown_architecture(folder, monkeypatc
 
 def test_a_missing_extra_is_answered_with_its_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    refused("someone/small", r"pip install '\.\[models\]'")
+    with pytest.raises(pt.PluginError, match="Install the models extra"):
+        models.load("someone/small")
 
 
 def test_a_device_can_be_given_by_its_name(folder, reference):

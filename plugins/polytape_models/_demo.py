@@ -10,11 +10,35 @@ from rich.console import Console
 from rich.progress import Progress
 
 import polytape as pt
+from polytape import nn, optim
 from polytape.console import DeviceOption, JsonOption, print_json, print_table
+from polytape.nn import functional as F
 from polytape.plugin import DeviceInfo
-from polytape_models.digits import Classifier, Digits, batches, load_digits
+from polytape_models.digits import Digits, batches, load_digits
 
 _TOLERANCE = 1e-4  # Between two devices' losses, over an epoch of training.
+
+
+class _Classifier:
+    """A small MLP with its optimizer, on the current engine."""
+
+    def __init__(self, seed: int) -> None:
+        pt.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        self.optimizer = optim.AdamW(self.model.parameters(), lr=1e-2)
+
+    @pt.jit
+    def step(self, images: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.model(images), labels, label_smoothing=0.1)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    @pt.jit
+    @pt.no_grad()
+    def accuracy(self, images: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
+        return (self.model(images).argmax(1) == labels).mean()
 
 
 def demo(
@@ -28,7 +52,7 @@ def demo(
     (train, held_out), rng = load_digits(seed), np.random.default_rng(seed)
     with pt.Engine(device) as engine, Progress(console=Console(stderr=True)) as progress:
         task = progress.add_task(f"Training on {engine.device.id}", total=epochs)
-        classifier = Classifier(seed)
+        classifier = _Classifier(seed)
         for epoch in range(epochs):
             classifier.optimizer.param_groups[0]["lr"] = 1e-2 * (1 - epoch / epochs)
             for batch in batches(train, rng):
