@@ -99,7 +99,7 @@ def test_the_guide_runs_on_two_ranks(tmp_path):
     [
         ("", {"OMPI_COMM_WORLD_SIZE": "4"}, "the launcher started 4 ranks"),
         ("", {"MPI4PY_LIBMPI": "missing.so"}, "pip install mpich"),
-        ("import sys; sys.modules['mpi4py'] = None", {}, "pip install '.[mpi]'"),
+        ("import sys; sys.modules['mpi4py'] = None", {}, "PluginError: mpi4py cannot be imported"),
     ],
 )
 def test_a_job_that_cannot_start_says_why(before, environment, message):

@@ -43,6 +43,8 @@ def _of_parent() -> Job | None:
 def _start() -> Job:
     try:
         mpi = import_extra("mpi4py.MPI", "mpi", name="mpi4py")
+    except PluginError:  # It is a RuntimeError too.
+        raise
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise PluginError(
