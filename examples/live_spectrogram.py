@@ -32,7 +32,7 @@ class Microphone(MediaStream):
         self._phase, self._blocks, self._stopping = phase, blocks, threading.Event()
 
     def start_capture(self) -> None:
-        self._thread = threading.Thread(target=self._capture)
+        self._thread = threading.Thread(target=self._capture, daemon=True)
         self._thread.start()
 
     def stop_capture(self) -> None:

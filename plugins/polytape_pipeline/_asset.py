@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import urllib.parse
 from collections.abc import Collection, Sequence
@@ -17,6 +18,8 @@ from polytape_pipeline._errors import AssetError, name_of, one_of
 STRATEGIES = ("preload", "lazy", "per_call", "stream")
 Contents = bytes | str | np.ndarray | pt.Tensor
 _TIMEOUT = 30  # Seconds in which a server must send something.
+MOST_DOWNLOADED = 4 << 30  # Bytes.
+_PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,9 @@ class Asset:
                 return _read(Path(self.path).resolve(), access)
             if self.url is not None:
                 return _download(self.url, access)
-        except (OSError, ValueError) as error:
+        except AssetError:
+            raise
+        except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
             raise AssetError(str(error)) from error
         if self.data is None:
             raise AssetError("it has no source, and nothing is cached under its name")
@@ -147,6 +152,17 @@ def _download(url: str, access: Access | None) -> bytes:
         with urllib.request.build_opener(Redirects).open(url, timeout=_TIMEOUT) as response:
             if response.status != 200:
                 raise AssetError(f"{url} answers with the status {response.status}, and not 200")
-            return response.read()
+            return _body(response, url)
     except (OSError, http.client.HTTPException) as error:
         raise AssetError(f"{url} does not load: {error!r}") from error
+
+
+def _body(response: Any, url: str) -> bytes:
+    """In pieces, since one `read` would allocate whatever length the server claims."""
+    body = io.BytesIO()
+    while body.tell() + (response.length or 0) <= MOST_DOWNLOADED:
+        if not body.write(response.read(_PIECE)):
+            if response.length:
+                raise AssetError(f"{url} ends {response.length:,} bytes early")
+            return body.getvalue()
+    raise AssetError(f"{url} has more than {MOST_DOWNLOADED:,} bytes: give it as a file")

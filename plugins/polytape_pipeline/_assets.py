@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import io
 import json
+import math
 import threading
+import tokenize
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,6 +46,7 @@ class Hold:
         self._manager, self._entries = manager, list[tuple[str, _Entry]]()
 
     def close(self) -> None:
+        """An asset that nothing else holds then goes, unless it is cached."""
         with self._manager._lock:
             entries, self._entries = self._entries, []
             for name, entry in entries:
@@ -70,6 +73,7 @@ class AssetManager:
 
     @property
     def limit(self) -> int:
+        """In bytes. A lower one evicts at once."""
         return self._limit
 
     @limit.setter
@@ -82,6 +86,7 @@ class AssetManager:
 
     @property
     def nbytes(self) -> int:
+        """The host memory of all that is cached."""
         with self._lock:
             return sum(entry.nbytes for entry in self._entries.values())
 
@@ -94,6 +99,7 @@ class AssetManager:
         return name in self._entries
 
     def holders(self, name: str) -> int:
+        """How many holds it has, which is 0 too if it is not loaded."""
         entry = self._entries.get(name)
         return entry.holders if entry else 0
 
@@ -133,20 +139,21 @@ class AssetManager:
                     self._events.emit("evicted", asset=name)
 
     def bytes(self, name: str) -> bytes:
-        """Text gives its UTF-8."""
+        """A loaded asset as it is stored. Text gives its UTF-8."""
         contents = self._entry(name).contents
         if isinstance(contents, str):
             return contents.encode()
         return contents if isinstance(contents, bytes) else np.asarray(contents).tobytes()
 
     def text(self, name: str) -> str:
+        """A loaded asset as UTF-8, without any byte-order mark."""
         try:
             return self.bytes(name).decode("utf-8-sig")
         except UnicodeError as error:
             raise AssetError(f"the asset {name!r} is no text in UTF-8: {error}") from None
 
     def config(self, name: str) -> dict[str, Any]:
-        """It is a JSON object."""
+        """A loaded asset that is a JSON object."""
         try:
             found = json.loads(self.bytes(name))
         except (ValueError, RecursionError) as error:
@@ -165,8 +172,8 @@ class AssetManager:
             data: Any = entry.contents
             if isinstance(data, bytes) and data.startswith(np.lib.format.MAGIC_PREFIX):
                 try:
-                    data = np.load(io.BytesIO(data), allow_pickle=False)
-                except (ValueError, EOFError) as error:
+                    data = _from_npy(data)
+                except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
                     raise AssetError(f"the asset {name!r} is no sound .npy file: {error}") from None
             elif isinstance(data, str | bytes):
                 data, wanted = self.bytes(name), pt.float32 if dtype is None else dtype
@@ -257,7 +264,19 @@ class AssetManager:
 
     def _trim(self) -> None:
         excess = self.nbytes - self._limit if self._limit > 0 else 0
-        for name, entry in list(self._entries.items()):
+        for name, entry in list(self._entries.items()) if excess > 0 else ():
             if excess > 0 and entry.nbytes and not entry.holders:
                 excess -= entry.nbytes
                 self.remove(name)
+
+
+def _from_npy(data: bytes) -> np.ndarray:
+    """`np.load` would first allocate whatever shape the header claims."""
+    file, npy = io.BytesIO(data), np.lib.format
+    is_first = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if not 0 <= (count := math.prod(shape)) * max(dtype.itemsize, 1) <= len(data) - file.tell():
+        raise ValueError(f"it is too short for {dtype} of {shape}")
+    found = np.frombuffer(data, dtype, count, file.tell())
+    return found.reshape(shape, order="F" if is_fortran else "C")

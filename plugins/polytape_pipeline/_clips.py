@@ -34,17 +34,20 @@ _USUAL_FPS = 25
 
 def chain_of(network: Network, id: str | None) -> list[Pipeline]:
     """The pipeline that takes the clip, and those that its autorun links lead to."""
-    links = network.document.get("inter_pipeline_links", [])
-    edges = {(x["from_pipeline"], x["to_pipeline"]) for x in links if x["mode"] != "latest"}
+    following: dict[str, set[str]] = {x: set() for x in network.pipelines}
+    for link in network._network.inter_pipeline_links:
+        if link.autorun:
+            following[link.from_pipeline].add(link.to_pipeline)
     if id is None:
-        firsts = [x for x in network.pipelines if not any(x == target for _, target in edges)]
+        run = set().union(*following.values())
+        firsts = [x for x in network.pipelines if x not in run]
         if len(firsts) != 1:
             raise pt.ArgumentError(f"choose one of the pipelines by --pipeline: {listed(firsts)}")
         id = firsts[0]
     if id not in network.pipelines:
         raise pt.ArgumentError(unknown("pipeline", id, network.pipelines))
     ids = [id]
-    while targets := sorted(target for source, target in edges if source == ids[-1]):
+    while targets := sorted(following[ids[-1]]):
         if len(targets) > 1:
             raise pt.ArgumentError(f"{ids[-1]!r} runs {listed(targets)}, and there is one output")
         ids += targets

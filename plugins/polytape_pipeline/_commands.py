@@ -128,9 +128,11 @@ def _set(network: polytape_pipeline.Network, setting: str) -> None:
             f"--set takes [PIPELINE.]STAGE.NAME=VALUE for one parameter, not {setting!r}; "
             f"there are: {known}"
         )
+    parameters, name, _ = chosen[0]
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = text
-    parameters, name, _ = chosen[0]
+    if isinstance(parameters[name], str) and not isinstance(value, str):
+        value = text
     parameters[name] = value

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 import polytape as pt
+
+# These keep a hint quick and short, however many names there are and however long.
+_NAME, _COMPARED, _SHOWN = 60, 4000, 40
 
 
 class PipelineError(pt.PolytapeError, RuntimeError):
@@ -35,10 +41,23 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(str, names)) or "none"
 
 
-def hint(name: str, known: Collection[str]) -> str:
-    """For a name that is not among the known ones: the nearest, or else all."""
-    nearest = difflib.get_close_matches(str(name), known, 1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"there are: {listed(known)}"
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    """The known name that is most like this one, if any of the first is."""
+    compared, size = [], 0
+    for other in known:
+        compared.append(other)
+        if (size := size + len(other) + 1) > _COMPARED:
+            break
+    is_short = isinstance(name, str) and len(name) <= _NAME
+    return difflib.get_close_matches(str(name), compared, 1, cutoff) if is_short else []
+
+
+def hint(name: object, known: Collection[str]) -> str:
+    """For a name that is not among the known ones: the nearest, or else what there is."""
+    if found := nearest(name, known):
+        return f"did you mean {found[0]!r}?"
+    shown = listed(other[:_NAME] for other in itertools.islice(known, _SHOWN))
+    return f"there are: {shown}" + f" and {len(known) - _SHOWN} more" * (len(known) > _SHOWN)
 
 
 def unknown(what: str, name: Any, known: Collection[str]) -> str:
@@ -49,6 +68,12 @@ def one_of(given: Any, known: Collection[str], what: str) -> str:
     if not isinstance(given, str) or given not in known:
         raise pt.ArgumentError(f"{what} is one of {listed(known)}, not {given!r:.60}")
     return given
+
+
+def plain(given: Any) -> Any:
+    """NumPy's numbers and vectors as Python's."""
+    is_numpys = isinstance(given, np.generic | np.ndarray) and given.ndim < 2
+    return given.tolist() if is_numpys else given
 
 
 def is_integer(given: object) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import is_integer, is_number, listed, unknown
+from polytape_pipeline._errors import is_integer, is_number, listed, plain, unknown
 
 log = logging.getLogger("polytape")
 
@@ -56,7 +56,7 @@ class Parameter:
         constant: bool = False,
     ) -> None:
         self.name, self.min, self.max = name, min, max
-        default = _plain(default)
+        default = plain(default)
         self.kind = next(kind for kind, (_, takes, _) in _KINDS.items() if takes(default))
         if self.kind == "vector" and isinstance(default, list):
             self.kind = "list"
@@ -71,7 +71,7 @@ class Parameter:
 
     def checked(self, given: Any) -> Setting:
         wanted, takes, kept = _KINDS[self.kind]
-        value = given if self.kind == "any" else _plain(given)
+        value = given if self.kind == "any" else plain(given)
         if self.kind == "enum" and not isinstance(value, enum.Enum):
             value = next((x for x in self.choices or () if x.name == value), value)
         if self.choices is not None and value not in self.choices:
@@ -94,12 +94,6 @@ class Parameter:
             raise pt.ArgumentError(f"{self.name!r} is from {least} to {most}, not {number}")
         if isinstance(number, int) and not -(2**63) <= number < 2**63:
             raise pt.ArgumentError(f"{self.name!r} does not fit in 64 bits")
-
-
-def _plain(given: Any) -> Any:
-    return (
-        given.tolist() if isinstance(given, np.generic | np.ndarray) and given.ndim < 2 else given
-    )
 
 
 @dataclass(frozen=True, eq=False)

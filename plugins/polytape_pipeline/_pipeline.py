@@ -80,8 +80,10 @@ class Pipeline:
         self._runtime = Runtime(id, self.assets, tapes, Events(id), kept, benchmark, engine)
         self._stall = duration(stall_threshold, "stall_threshold")
         self._routes: dict[str, Route] = {}
+        self._named: dict[str, Asset] = {}  # Its stages' assets.
+        self._has_merged = False
         self._unwatch: dict[str, Callable[[], object]] = {}
-        self._connections: list[_wiring.Connection] = []
+        self._connections = _wiring.Connections()
         self._streams: dict[str, MediaStream] = {}
         self._preloaded: Sequence[Asset] = ()
         self._outboxes: list[Outbox] = []
@@ -97,18 +99,22 @@ class Pipeline:
 
     @property
     def engine(self) -> pt.Engine:
+        """Where its device steps run."""
         return self._runtime.engine
 
     @property
     def stages(self) -> Mapping[str, Stage]:
+        """By id, in the order of their adding."""
         return MappingProxyType({id: route.stage for id, route in self._routes.items()})
 
     @property
     def streams(self) -> Mapping[str, MediaStream]:
+        """By id, in the order of their adding."""
         return MappingProxyType(dict(self._streams))
 
     @property
     def running(self) -> bool:
+        """From its start until it has stopped, which it also does when its streams end."""
         return self._lifecycle is not None and not self._lifecycle.done.is_set()
 
     @property
@@ -137,11 +143,11 @@ class Pipeline:
             raise pt.ArgumentError(f"the pipeline {self.id!r} has a stage {stage.id!r} already")
         if not isinstance(merged, bool | Join):
             raise pt.DTypeError(f"merged is a bool or such as Join(), not {merged!r:.60}")
-        others = {x.name: x for other in self.stages.values() for x in other.assets}
+        own: dict[str, Asset] = {}
         for asset in stage.assets:
-            if not others.setdefault(asset.name, asset)._is_like(asset):
+            if not own.setdefault(asset.name, self._named.get(asset.name, asset))._is_like(asset):
                 raise pt.ArgumentError(f"two different assets are called {asset.name!r}")
-        has_merged = any(route.merged for route in self._routes.values())
+        has_merged = self._has_merged
         if ((merged or has_merged) and (include or exclude)) or (
             has_merged and isinstance(merged, Join)
         ):
@@ -151,6 +157,7 @@ class Pipeline:
         chosen = (names_of(x, "a stream's id") for x in (include, exclude))
         join = merged if isinstance(merged, Join) else None
         self._routes[stage.id] = Route(stage, next(chosen), next(chosen), bool(merged), join)
+        self._note(self._routes[stage.id])
         events = self._runtime.events
         self._unwatch[stage.id] = stage.parameters.watch(
             lambda name, old, new: events.emit(
@@ -166,7 +173,10 @@ class Pipeline:
         stage = self._stage(id)
         del self._routes[id]
         self._unwatch.pop(id)()
-        self._connections = [x for x in self._connections if id not in (x.source, x.target)]
+        self._connections = self._connections.without(id)
+        self._named, self._has_merged = {}, False
+        for route in self._routes.values():
+            self._note(route)
         self._runtime.forget(stage=id)
         return stage
 
@@ -179,11 +189,7 @@ class Pipeline:
         inputs = [port.name for port in self._stage(target).inputs if port.asset is None]
         output = _wiring.output_of(source, outputs, output)
         input = _wiring.input_of(target, inputs, input)
-        if any((x.target, x.input) == (target, input) for x in self._connections):
-            raise _wiring.fed_twice(target, input)
-        connections = [*self._connections, _wiring.Connection(source, output, target, input)]
-        _wiring.ordered(self._routes, [(x.source, x.target) for x in connections])
-        self._connections = connections
+        self._connections.add(_wiring.Connection(source, output, target, input))
 
     def link(
         self,
@@ -194,6 +200,8 @@ class Pipeline:
         autorun: bool = False,
     ) -> None:
         """After each run, set the target's input to this output. `autorun` also queues a run."""
+        if not isinstance(target, Pipeline):
+            raise pt.DTypeError(f"a link's target is a Pipeline, not {target!r:.60}")
         own, theirs = self._runtime.links, target._runtime.links
         if autorun and theirs.runs(own):
             raise PortError(
@@ -203,7 +211,7 @@ class Pipeline:
             _wiring.output_of(stages[-1].id, [port.name for port in stages[-1].outputs], output)
         if target._routes and not any(x._could_read(input) for x in target.stages.values()):
             raise PortError(f"no stage of {target.id!r} reads {input!r}", "LINK_UNKNOWN_TO_INPUT")
-        own.outgoing.append(Link(output, theirs, name_of(input, "an input's name"), autorun))
+        own.add(Link(output, theirs, name_of(input, "an input's name"), autorun))
 
     def set_input(self, name: str, data: Any) -> None:
         """A standing input, for each run that has none of that name."""
@@ -323,6 +331,7 @@ class Pipeline:
         return self._runtime.latest.get((stage, stream))
 
     def stats(self) -> Stats:
+        """Its counts and latencies so far. Any thread may ask."""
         return self._runtime.meter.read(self._runtime.tapes.recordings)
 
     def programs(self) -> list[pt.Program]:
@@ -369,6 +378,11 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"<Pipeline {self.id!r}: {listed(self._routes)}>"
 
+    def _note(self, route: Route) -> None:
+        """What a new stage is checked against, so that adding one looks at no other."""
+        self._named |= {asset.name: asset for asset in route.stage.assets}
+        self._has_merged |= route.merged
+
     def _release(self, timeout: float | None) -> bool:
         runtime = self._runtime
         is_later = self._lifecycle and self._lifecycle.afterwards(lambda: runtime.release(0))
@@ -393,13 +407,13 @@ class Pipeline:
         if self._planned is None:
             for id in self._runtime.keep or ():
                 self._stage(id)
-            edges = [(x.source, x.target) for x in self._connections]
+            edges = self._connections.edges
             routes = [self._routes[id] for id in _wiring.ordered(self._routes, edges)]
             first = next((k for k, route in enumerate(routes) if route.merged), len(routes))
             if edges and routes[first:]:
                 raise PortError("a pipeline cannot have both connections and a merged stage")
             feeds: dict[str, list[_wiring.Connection]] = {}
-            for connection in self._connections:
+            for connection in self._connections.all:
                 feeds.setdefault(connection.target, []).append(connection)
             self._planned = Plan(routes[:first], routes[first:], feeds)
         return self._planned

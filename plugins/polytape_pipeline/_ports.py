@@ -11,7 +11,7 @@ import numpy as np
 
 import polytape as pt
 from polytape.plugin import Spec
-from polytape_pipeline._errors import PortError, count, name_of
+from polytape_pipeline._errors import PortError, count, name_of, plain
 
 Shape = tuple[int, ...]
 
@@ -127,12 +127,12 @@ class Output:
 
 
 def sizes(given: Any, name: str, *, open: bool = False) -> Any:
-    given = given if isinstance(given, Sequence) else [given]
+    given = given if isinstance(given := plain(given), Sequence) else [given]
     return tuple(x if open and x is None else count(x, f"a size of {name!r}", 0) for x in given)
 
 
 def dtype_of(given: Any) -> np.dtype:
     try:
         return np.dtype(pt.bfloat16 if given == "bfloat16" else given)
-    except TypeError:
+    except (TypeError, ValueError):
         raise pt.DTypeError(f"{given!r:.60} is no dtype") from None

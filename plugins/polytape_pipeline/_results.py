@@ -16,6 +16,7 @@ from polytape_media import Frame
 from polytape_pipeline._errors import listed, unknown
 from polytape_pipeline._queue import LONG_WAIT
 from polytape_pipeline._streams import Time
+from polytape_pipeline._threads import NAP
 from polytape_pipeline._values import Value, Values, detached
 
 if TYPE_CHECKING:
@@ -141,7 +142,7 @@ class Outbox:
                 if waker is not None:
                     self._wakers.append(waker)
                     return None
-                self._changed.wait()
+                self._changed.wait(NAP)
             self._changed.notify_all()
             return self._items.popleft() if self._items else None
 
@@ -162,6 +163,7 @@ class Results:
         self._outbox, self._start, self._raises = outbox, start, raises
 
     def close(self) -> None:
+        """Drop the unread results. The pipeline goes on, and waits for this reader no more."""
         self._outbox.end(discard=True)
 
     __del__ = close

@@ -21,7 +21,10 @@ Hook = Callable[[Any], object]
 
 
 class Stage:
-    """Steps with their ports, parameters and assets. A `StageBuilder` makes one."""
+    """Steps with their `id`, `inputs`, `outputs`, `parameters` and `assets`.
+
+    Only `StageBuilder.build` and `load_network` make one.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import PipelineError, is_number, name_of, one_of
+from polytape_pipeline._errors import PipelineError, is_number, name_of, one_of, plain
 from polytape_pipeline._threads import thread
 from polytape_pipeline._values import Data, admitted
 
@@ -29,8 +29,10 @@ class Sink(Protocol):
 
 
 class MediaStream:
-    """Frames are given to `push`, from any thread. A subclass opens and closes its source in
-    `start_capture` and `stop_capture`.
+    """Frames are given to `push`, from any thread.
+
+    A subclass opens and closes its source in `start_capture` and `stop_capture`. `name` is a label
+    for people, by default the id.
 
     A stream that is not `live` waits for room under every queue strategy. Without `copy`, host
     data is used where it is, and must stay as it is until its result has come.
@@ -48,7 +50,7 @@ class MediaStream:
         copy: bool = True,
     ) -> None:
         self.id, self.type = name_of(id, "a stream's id"), one_of(type, TYPES, "a stream's type")
-        self.name, self.live, self.copies = id if name is None else name, live, copy
+        self.name, self.live, self._copies = id if name is None else name, live, copy
         self._sinks: tuple[Sink, ...] = ()
         self._changing = threading.Lock()
         self._has_started = self._has_ended = self._captures = False
@@ -79,7 +81,7 @@ class MediaStream:
             time = next(
                 (t for x in given.values() if is_number(t := getattr(x, "time", None))), None
             )
-        elif not is_number(time) or time != time:
+        elif not is_number(time := plain(time)) or time != time:
             raise pt.DTypeError(f"a frame's time is a number of seconds, not {time!r:.60}")
         found = {name_of(name, "an input's name"): self._admitted(x) for name, x in given.items()}
         taken = [sink.put(self, found, time) for sink in self._sinks]
@@ -175,11 +177,13 @@ class IterableStream(MediaStream):
         self._stopping = threading.Event()
 
     def start_capture(self) -> None:
+        """Start the thread that iterates."""
         self._stopping = threading.Event()
         self._thread = thread(f"stream-{self.id}", self._pump, self._stopping)
         self._thread.start()
 
     def stop_capture(self) -> None:
+        """End that thread. It is an error if the iterator gives no item for 10 seconds."""
         self._stopping.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(_PATIENCE)

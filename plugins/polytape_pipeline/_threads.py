@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+NAP = 0.25  # Seconds of a wait that may be long: on Windows, Ctrl-C interrupts no lock.
+
 
 class _Inside(threading.local):
     """How deep this thread is in code that a pipeline may be waiting for."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, TypeVar
 
 from polytape_pipeline._errors import PortError, hint, listed
+
+T = TypeVar("T")
 
 
 class Connection(NamedTuple):
@@ -17,7 +19,51 @@ class Connection(NamedTuple):
     input: str
 
 
-def output_of(stage: str, ports: Sequence[str], given: str | None) -> str:
+class Connections:
+    """Those of a pipeline. They make no loop, and feed no input twice."""
+
+    def __init__(self, connections: Iterable[Connection] = ()) -> None:
+        self.all: list[Connection] = []
+        self._inputs: dict[str, set[str]] = {}
+        self._targets: dict[str, list[str]] = {}
+        for connection in connections:
+            self._enter(connection)
+
+    @property
+    def edges(self) -> list[tuple[str, str]]:
+        return [(x.source, x.target) for x in self.all]
+
+    def add(self, connection: Connection) -> None:
+        source, _, target, input = connection
+        if input in self._inputs.get(target, ()):
+            raise fed_twice(target, input)
+        # No search is long for a chain, from whichever end it is made.
+        may_loop = source == target or source in self._inputs
+        if may_loop and reaches(target, source, lambda stage: self._targets.get(stage, ())):
+            edges = [*self.edges, (source, target)]
+            ordered(dict.fromkeys(name for edge in edges for name in edge), edges)  # It raises.
+        self._enter(connection)
+
+    def without(self, stage: str) -> Connections:
+        return Connections(x for x in self.all if stage not in (x.source, x.target))
+
+    def _enter(self, connection: Connection) -> None:
+        self.all.append(connection)
+        self._inputs.setdefault(connection.target, set()).add(connection.input)
+        self._targets.setdefault(connection.source, []).append(connection.target)
+
+
+def reaches(start: T, goal: T, following: Callable[[T], Iterable[T]]) -> bool:
+    """Whether a path leads from the one to the other, or they are the same."""
+    found, pending = {start}, [start]
+    while pending:
+        new = set(following(pending.pop())) - found
+        found |= new
+        pending += new
+    return goal in found
+
+
+def output_of(stage: str, ports: Collection[str], given: str | None) -> str:
     ports = ports or ["output"]
     if given is None and len(ports) > 1 and "output" not in ports:
         raise PortError(
@@ -29,10 +75,10 @@ def output_of(stage: str, ports: Sequence[str], given: str | None) -> str:
             f"the stage {stage!r} has no output {given!r}; {hint(given, ports)}",
             "CONNECTION_UNKNOWN_OUTPUT",
         )
-    return given if given is not None else ports[0] if len(ports) == 1 else "output"
+    return given if given is not None else next(iter(ports)) if len(ports) == 1 else "output"
 
 
-def input_of(stage: str, ports: Sequence[str], given: str | None) -> str:
+def input_of(stage: str, ports: Collection[str], given: str | None) -> str:
     """A stage with no ports takes any name."""
     if given is None and len(ports) > 1 and "input" not in ports:
         raise PortError(
@@ -44,7 +90,7 @@ def input_of(stage: str, ports: Sequence[str], given: str | None) -> str:
             f"the stage {stage!r} has no input {given!r}; {hint(given, ports)}",
             "CONNECTION_UNKNOWN_INPUT",
         )
-    return given if given is not None else ports[0] if len(ports) == 1 else "input"
+    return given if given is not None else next(iter(ports)) if len(ports) == 1 else "input"
 
 
 def fed_twice(stage: str, name: str) -> PortError:

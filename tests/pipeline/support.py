@@ -1,6 +1,9 @@
 """What the tests of pipelines share."""
 
+import cProfile
 import threading
+import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -8,6 +11,16 @@ from polytape_pipeline import MediaStream, Pipeline, StageBuilder, load_network
 
 X = np.float32([1, 2, 3, 4])
 PATIENCE = 60
+# The same numbers in other memory.
+FORMS = {
+    "fortran": lambda x: np.array(x, order="F"),
+    "strided": lambda x: np.stack([x, 0 * x], -1)[..., 0],
+    "reversed": lambda x: np.flip(np.array(np.flip(x))),
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
+    "read-only": lambda x: np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape),
+    "unaligned": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+    "list": lambda x: x.tolist(),
+}
 
 
 def run(builder, inputs=X, **options):
@@ -27,6 +40,22 @@ def heard(pipeline, kinds="*"):
 
 def with_streams(pipeline, *ids, **options):
     return [pipeline.add_stream(MediaStream(id, **options)) for id in ids]
+
+
+@contextmanager
+def little_memory(most=8 << 20):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < most
+    finally:
+        tracemalloc.stop()
+
+
+def calls_of(function):
+    """A measure of work that is the same on every machine."""
+    (profile := cProfile.Profile()).runcall(function)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 class Gate:

@@ -1,4 +1,5 @@
 import http.server
+import io
 import json
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 import polytape as pt
 from polytape_pipeline import Asset, AssetError, AssetManager, Pipeline, StageBuilder, load_network
 from tests.pipeline import support
-from tests.pipeline.support import X, heard, listed
+from tests.pipeline.support import X, heard, listed, little_memory
 
 
 def told(manager):
@@ -36,12 +37,14 @@ def server():
                 "/moved": "/data",
                 "/away": f"http://localhost:{self.server.server_port}/data",
             }
-            self.send_response(
-                {"/data": 200, "/empty": 204}.get(self.path, 302 if self.path in places else 404)
-            )
+            served = {"/data": None, "/whole": 6, "/cut": 2**31, "/vast": 2**60}
+            status = 200 if self.path in served else 302 if self.path in places else 404
+            self.send_response(204 if self.path == "/empty" else status)
+            if served.get(self.path):
+                self.send_header("Content-Length", served[self.path])
             self.send_header("Location", places.get(self.path, ""))
             self.end_headers()
-            self.wfile.write(b"served" * (self.path == "/data"))
+            self.wfile.write(b"served" * (self.path in served))
 
         def log_message(self, *arguments):
             pass
@@ -195,3 +198,46 @@ def test_an_npy_file_is_read_as_one_and_a_name_has_one_source(reference, tmp_pat
         with pytest.raises(ValueError, match="two different assets"):
             pipeline.add_stage(StageBuilder("c").asset("a", b"").build())
         assert pipeline.start().assets.tensor("a").tolist() == [[1, 2]]
+
+
+def test_a_download_is_whole_and_bounded_whatever_its_length_claims(server, monkeypatch):
+    def loaded(path):
+        (manager := AssetManager()).load(Asset("a", url=f"{server[0]}/{path}"))
+        return manager.text("a")
+
+    assert loaded("whole") == "served"
+    for path, message in [("cut", "2,147,483,642 bytes early"), ("vast", "4,294,967,296 bytes")]:
+        with little_memory(), pytest.raises(AssetError, match=message):
+            loaded(path)
+    monkeypatch.setattr("polytape_pipeline._asset.MOST_DOWNLOADED", 5)
+    with pytest.raises(AssetError, match="more than 5 bytes"):
+        loaded("data")
+
+
+def test_an_npy_header_is_followed_only_as_far_as_its_data_goes(reference):
+    def read(data):
+        (manager := AssetManager()).load(Asset("a", data))
+        return manager.tensor("a")
+
+    array = np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3))
+    for version in ((1, 0), (2, 0), (3, 0)):
+        np.lib.format.write_array(file := io.BytesIO(), array, version)
+        assert read(file.getvalue()).tolist() == array.tolist()
+    data = file.getvalue()
+    wrong = [data[:size] for size in (6, 9, 40, -1)]
+    for old, new in [
+        (b"(2, 3), }" + b" " * 9, b"(2000000000, 3), }"),
+        (b"(2, 3)", b"(-1,3)"),
+        (b"(2, 3)", b"((2, 3"),
+        (b"'>i2'", b"'O'  "),
+    ]:
+        wrong.append(data.replace(old, new) + bytes(64))
+    for data in wrong:
+        with little_memory(), pytest.raises(AssetError, match=r"no sound \.npy"):
+            read(data)
+
+
+def test_a_loop_of_links_is_an_error_of_its_asset(tmp_path):
+    (tmp_path / "a").symlink_to(tmp_path / "a")
+    with pytest.raises(AssetError, match="'a' does not load"):
+        AssetManager().load(Asset("a", path=tmp_path / "a"))

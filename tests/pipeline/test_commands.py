@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from polytape_media import AudioReader, AudioWriter, VideoReader, VideoWriter
+from polytape_pipeline import load_network
+from polytape_pipeline._commands import _set
 from tests.pipeline.support import (
     connection,
     expression,
@@ -167,3 +169,10 @@ def test_a_run_that_fails_says_why_and_leaves_the_old_file(
     done = command("run", network(*pipelines), "-i", fade, "-o", "out.mp4", "--import", "ops")
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
     assert (tmp_path / "out.mp4").read_text() == "old"
+
+
+def test_a_setting_is_text_for_a_parameter_that_is():
+    loaded = load_network(network(pipeline(stage("s", parameters={"label": "", "count": 1}))))
+    for setting in ("s.label=42", "s.count=42"):
+        _set(loaded, setting)
+    assert dict(loaded.pipelines["p"].stages["s"].parameters) == {"label": "42", "count": 42}

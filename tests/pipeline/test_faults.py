@@ -279,3 +279,24 @@ def test_ctrl_c_during_a_close_drops_the_rest(monkeypatch):
         pipeline.close()
     gate.opened.set()
     assert pipeline.wait(PATIENCE) and pipeline.stats().dropped == 2
+
+
+@pytest.mark.parametrize("ending", ["", "raise SystemExit(3)"])
+def test_python_exits_with_producers_and_readers_left_waiting(ending):
+    """The first pipeline waits for its reader, its streams for room, and the second for frames."""
+    code = f"""
+import itertools, time
+from polytape_pipeline import IterableStream, MediaStream, Pipeline, StageBuilder
+stage = StageBuilder("s").op("abs").cpu(abs, executor="thread", workers=2).build()
+first = Pipeline("first", [stage])
+second = Pipeline("second", [StageBuilder("s").on_stop(lambda _: print("stopped")).build()])
+first.link(second, autorun=True)
+first.add_stream(IterableStream("a", itertools.count())), second.add_stream(MediaStream("b"))
+results = first.results(limit=1)
+second.start(), first.start()
+while first.stats().pending < 10:
+    time.sleep(0.001)
+{ending}
+"""
+    done = python("-W", "error", "-c", code)
+    assert (done.returncode, done.stdout, done.stderr) == (3 * bool(ending), "stopped\n", "")

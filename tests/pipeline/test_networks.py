@@ -101,7 +101,10 @@ def test_the_published_schema_takes_networks_and_is_current():
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(network(pipeline(queue={"strategy": "newest"})), schema)
     keys = [
-        {name: [*x["properties"]] for name, x in s["$defs"].items()}
+        {
+            name: {key: field.get("maxItems") for key, field in x["properties"].items()}
+            for name, x in s["$defs"].items()
+        }
         for s in (published, network_schema())
     ]
     assert keys[0] == keys[1]

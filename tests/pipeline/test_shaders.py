@@ -147,11 +147,35 @@ def test_only_a_parameter_that_a_shader_names_compiles_it_again(webgpu):
 
 
 @pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("w1", "#for i in range(2)|#if i == 1|return w${i};|#endif|#endfor"),
+        ("is-two", "#if is-two == 2|return 2.0;|#else|return 1.0;|#endif"),
+        ("a b", "return ${ a b };"),
+    ],
+)
+def test_a_parameter_compiles_it_again_however_it_is_named(webgpu, name, body):
+    stage = StageBuilder("s").parameter(name, 0.0).shader(body.replace("|", "\n")).build()
+    pipeline = Pipeline("p", [stage])
+    for value in (1, 2):
+        stage.parameters[name] = value
+        assert pipeline.run_once(X).numpy()[0] == value
+
+
+def test_numpys_values_are_constants_like_pythons(webgpu):
+    body = "#if n|#if on|#if grid != 1|return tint.y + f32(n);|#endif|#endif|#endif"
+    constants = {"n": np.int64(2), "on": np.True_, "tint": np.float32([1, 3]), "grid": np.eye(2)}
+    found = run(StageBuilder("s").shader(body.replace("|", "\n"), constants=constants))
+    assert listed(found) == {"output": [5] * 4}
+
+
+@pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("#if ON|a|#elif ON|b|#else|c|#endif", "a"),
         ("#if OFF|a|#elif N == 2|b|#else|c|#endif", "b"),
         ("#if N > 2|a|#elif ABSENT|b|#else|c|#endif", "c"),
+        ("#if N == N|a|#endif|#if N == 'N'|b|#else /* no */|c|#endif", "a c"),
         ("#if MODE == fast|#if N > 1.5|a|#endif|b|#endif", "a b"),
         ("#if OFF|${ABSENT}|#endif|#if ON == true // yes|a|#endif", "a"),
         (
@@ -174,6 +198,8 @@ def test_directives(text, expected):
         ("#endfor", "closes no #for"),
         ("#for i in range(N)|#endif", "closes no #if"),
         ("#if N|#else|#elif N|#endif", "follows no #if"),
+        ("#if N|#else if N|#endif", "write #elif"),
+        ("#for 1 in range(N)|#endfor", "a loop is written"),
         ("#if N && N|#endif", "a condition is"),
         ("#if N == 2 && N == 2|#endif", "a condition is"),
         ("#for i in N|#endfor", "a loop is written"),

@@ -352,6 +352,8 @@ def test_a_registered_tensor_op_gets_references(reference):
         (lambda b: b.cpu(abs, executor="pool"), "one of inline, thread, process"),
         (lambda b: b.merge("weighted_average"), "takes weights"),
         (lambda b: b.split(["a", "b"]).merge("weighted_average", {"c": 1}), "weight 'c'"),
+        (lambda b: b.split(["a", "b"]).merge(outputs=()), "a merge has one output"),
+        (lambda b: b.split(["a", "b"], sizes=[-1, 5]), "from 0 on, not -1"),
         (lambda b: b.op("sum", axes=0), "'axes'"),
         (lambda b: b.parameter("tau", 0.5).expression("x * tau"), "'tau' has its own meaning"),
         (lambda b: b.model(abs), "give a module or a function to apply"),

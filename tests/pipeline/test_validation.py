@@ -96,6 +96,7 @@ ERRORS = [
     ("OP_NAME_MISSING", f"{OP}.operation", staged({"op_kind": "cpu"})),
     ("OP_NAME_UNKNOWN", f"{OP}.operation", staged(op("passthrough"))),
     ("OP_NAME_UNKNOWN", f"{OP}.operation", staged(op("abs", kind="cpu"))),
+    ("OP_INPUTS_INVALID", f"{OP}.input_keys", staged(op("abs", input_keys=["*"]))),
     ("SHADER_SOURCE_MISSING", f"{OP}.wgsl", staged(shader(" \n"))),
     ("EXPRESSION_MISSING", f"{OP}.named_arguments", staged({"op_kind": "expression_cpu"})),
     ("EXPRESSION_INVALID", f"{OP}.named_arguments.output", staged(expression("pow(x)"))),
@@ -202,7 +203,7 @@ def test_the_cases_are_all_the_codes_in_the_docs():
         )
     )
     assert documented == {case[0] for case in (*ERRORS, *WARNINGS)}
-    assert len({case[0] for case in ERRORS} - {"SCHEMA_INVALID", "JSON_INVALID"}) == 40
+    assert len({case[0] for case in ERRORS} - {"SCHEMA_INVALID", "JSON_INVALID"}) == 41
 
 
 def test_errors_come_in_the_order_of_the_format_and_keys_get_a_hint():
@@ -248,7 +249,10 @@ def test_any_unicode_and_line_ends_load_alike(tmp_path, encoding, newline):
         ('{"a": "open', "line 1, column 7: Unterminated string"),
         ("", "line 1, column 1"),
         ("[" * 100 + "]" * 100, "nests deeper"),
-        ("[" * 100_000, "recursion"),
+        ("[" * 100_000, "nests deeper"),
+        ("1" * 100_000, "does not fit in 64 bits"),
+        ('{"notes": "\\ud800"}', "half of a surrogate pair"),
+        ('{"\\udc00": 1}', "half of a surrogate pair"),
     ],
     ids=lambda x: x[:12],
 )

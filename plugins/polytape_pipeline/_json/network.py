@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import polytape as pt
-from polytape_pipeline import _parameters
+from polytape_pipeline import _parameters, _wiring
 from polytape_pipeline._asset import Access
 from polytape_pipeline._assets import AssetManager
 from polytape_pipeline._errors import names_of
@@ -25,6 +25,7 @@ from polytape_pipeline._json.sources import asset_of
 from polytape_pipeline._json.validation import autorun_order, valid, wired
 from polytape_pipeline._pipeline import Pipeline, engine_of, manager_of
 from polytape_pipeline._queue import Queue
+from polytape_pipeline._run.links import Link
 
 log = logging.getLogger("polytape")
 
@@ -41,7 +42,10 @@ class _Setting(NamedTuple):
 
 
 class Network:
-    """Its `pipelines` by id, the `assets` that they share, and the `report` with its warnings."""
+    """What `load_network` gives.
+
+    It has its `pipelines` by id, the `assets` that they share, and the `report` with its warnings.
+    """
 
     def __init__(self, document: Document, setting: _Setting) -> None:
         self._network, self.report = valid(document)
@@ -53,11 +57,10 @@ class Network:
         for link in self._network.inter_pipeline_links:
             if not link.autorun and link.mode.lower() != "latest":
                 log.warning("the mode %r is not latest_autorun, so its link only stores", link.mode)
-            pipelines[link.from_pipeline].link(
-                pipelines[link.to_pipeline],
-                output=link.from_output,
-                input=link.to_input,
-                autorun=link.autorun,
+            # Validation has checked them all at once, which `Pipeline.link` would do for each.
+            source, target = pipelines[link.from_pipeline], pipelines[link.to_pipeline]
+            source._runtime.links.add(
+                Link(link.from_output, target._runtime.links, link.to_input, link.autorun)
             )
         self.assets._declare(assets)
         self.pipelines: Mapping[str, Pipeline] = MappingProxyType(pipelines)
@@ -140,7 +143,7 @@ class Network:
         pipeline = Pipeline(
             given.id, [stage_of(x) for x in given.stages], assets=self.assets, **options
         )
-        pipeline._connections = wired(given, "", Report()).connections
+        pipeline._connections = _wiring.Connections(wired(given, "", Report()).connections)
         return pipeline
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -20,13 +22,22 @@ def apply_patch(document: Document, patch: Document) -> dict[str, Any]:
     pipeline = named(
         {x.id: x for x in network.pipelines}, changes.pipeline_id, "pipeline", "pipeline_id"
     )
+    stages = {stage.stage_id: stage for stage in pipeline.stages}
+    places = {stage.stage_id: k for k, stage in enumerate(pipeline.stages)}
+    ends: dict[str, list[tuple[schema.Connection, str]]] = defaultdict(list)
+    for connection, end in itertools.product(pipeline.connections, ("from_stage", "to_stage")):
+        ends[getattr(connection, end)].append((connection, end))
     for k, op in enumerate(changes.ops):
-        stages = {stage.stage_id: stage for stage in pipeline.stages}
         if isinstance(op, schema.ReplaceStage):
             old = named(stages, op.target_stage_id, "stage", f"ops[{k}].target_stage_id")
             if stages.get(op.stage.stage_id, old) is not old:
                 refuse(f"ops[{k}].stage.stage_id", f"another stage is called {op.stage.stage_id!r}")
-            _replace(pipeline, old, op.stage)
+            before, id = old.stage_id, op.stage.stage_id
+            del stages[before]
+            places[id] = places.pop(before)
+            stages[id] = pipeline.stages[places[id]] = op.stage
+            moved = ends.pop(before, [])
+            ends[id] += moved
             continue
         stage = named(stages, op.stage_id, "stage", f"ops[{k}].stage_id")
         if isinstance(op, schema.SetParam):
@@ -38,6 +49,9 @@ def apply_patch(document: Document, patch: Document) -> dict[str, Any]:
             stage.operations.insert(
                 count if op.index is None else min(max(op.index, 0), count), op.operation
             )
+    for id, found in ends.items():
+        for connection, end in found:
+            setattr(connection, end, id)
     return network.saved()
 
 
@@ -55,12 +69,3 @@ def named(known: Mapping[str, T], name: str, what: str, path: str) -> T:
 
 def refuse(path: str, message: str) -> NoReturn:
     raise NetworkError("the patch", Report([Issue("PATCH_INVALID", path, message)]))
-
-
-def _replace(pipeline: schema.Pipeline, old: schema.Stage, new: schema.Stage) -> None:
-    pipeline.stages = [new if stage is old else stage for stage in pipeline.stages]
-    for connection in pipeline.connections:
-        if connection.from_stage == old.stage_id:
-            connection.from_stage = new.stage_id
-        if connection.to_stage == old.stage_id:
-            connection.to_stage = new.stage_id

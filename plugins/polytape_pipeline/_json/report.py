@@ -8,7 +8,12 @@ from typing import Any
 
 import polytape as pt
 
+MOST_ISSUES = 100  # Errors, and as many warnings.
 _SHOWN = 20
+
+
+class Full(Exception):
+    """A report has all the errors that it takes, so checking ends."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,18 @@ class Issue:
 
 @dataclass
 class Report:
-    """A network with no `errors` is `ok`, and loads."""
+    """The first 100 `errors` of a network, and its first 100 `warnings`."""
 
     errors: list[Issue] = field(default_factory=list)
     warnings: list[Issue] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether it has no errors, so that the network loads."""
         return not self.errors
 
     def to_dict(self) -> dict[str, Any]:
+        """`ok`, `errors` and `warnings`, in JSON's types."""
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
@@ -43,9 +50,12 @@ class Report:
 
     def _error(self, code: str, path: str, message: str) -> None:
         self.errors.append(Issue(code, path, message))
+        if len(self.errors) == MOST_ISSUES:
+            raise Full
 
     def _warn(self, code: str, path: str, message: str) -> None:
-        self.warnings.append(Issue(code, path, message, "warning"))
+        if len(self.warnings) < MOST_ISSUES:
+            self.warnings.append(Issue(code, path, message, "warning"))
 
 
 class NetworkError(pt.PolytapeError, ValueError):

@@ -17,6 +17,10 @@ OP_KINDS = ("tensor_op", "cpu", "expression_cpu", "shader")
 SHAPE_OPS = ("fixed", "same_as", "reshape_flat", "concat_along", "broadcast_pair")
 INPUT_TYPES, OUTPUT_TYPES = ("flexible_input", "exact_input"), ("dynamic_output",)
 SOURCE_TYPES = ("embedded", "file", "url", "preloaded", "generated")
+MOST_IN_NETWORK = 10_000  # Pipelines, links or assets, and a patch's ops.
+MOST_IN_STAGE = 1_000  # Inputs, outputs, parameters or operations.
+MOST_KEYS = 256  # That an operation reads, or writes.
+MOST_AXES = 64
 
 
 def _shown(*choices: object, **schema: Any) -> WithJsonSchema:
@@ -29,6 +33,8 @@ Count = Annotated[Any, _shown(type="integer", minimum=1)]
 Text = Annotated[Any, _shown(type="string")]
 Bytes = Annotated[Any, _shown(anyOf=[{"type": "string"}, _BYTES])]
 Object = dict[str, Any]
+_IN_NETWORK, _IN_STAGE = Field(max_length=MOST_IN_NETWORK), Field(max_length=MOST_IN_STAGE)
+Keys = Annotated[list[str], Field(max_length=MOST_KEYS)]
 
 
 class Model(BaseModel):
@@ -84,7 +90,7 @@ class ShapeExpr(Model):
     """A shape: fixed, or from those of inputs."""
 
     op: Annotated[str, _shown(*SHAPE_OPS)]
-    shape: Annotated[Any, _shown(type="array", items=_SIZE)] = None
+    shape: Annotated[Any, _shown(type="array", items=_SIZE, maxItems=MOST_AXES)] = None
     input: Text = None
     inputs: Annotated[Any, _shown(type="array", items={"type": "string"}, minItems=1)] = None
     axis: Annotated[Any, _shown(type="integer", minimum=0)] = None
@@ -111,8 +117,8 @@ class Operation(Model):
     tag = "operation"
     op_kind: Annotated[str, _shown(*OP_KINDS)]
     operation: str | None = None
-    input_keys: list[str] = []
-    output_keys: list[str] = []
+    input_keys: Keys = []
+    output_keys: Keys = []
     arguments: Object = {}
     named_arguments: Object = {}
     wgsl: str | None = None
@@ -127,10 +133,10 @@ class Stage(Model):
     tag = "stage"
     stage_id: str
     stage_kind: Annotated[str, Field(examples=["DynamicStage"])]
-    inputs: list[Port] = []
-    outputs: list[Port] = []
-    parameters: Object = {}
-    operations: list[Operation] = []
+    inputs: Annotated[list[Port], _IN_STAGE] = []
+    outputs: Annotated[list[Port], _IN_STAGE] = []
+    parameters: Annotated[Object, _IN_STAGE] = {}
+    operations: Annotated[list[Operation], _IN_STAGE] = []
     assets: list[str] = []
     order: int | None = None
     execution_target: str | None = None
@@ -240,9 +246,9 @@ class Network(Model):
     json_schema: str | None = Field(None, alias="$schema")
     schema_version: Annotated[int, _shown(1)]
     notes: str | None = None
-    pipelines: list[Pipeline]
-    inter_pipeline_links: list[Link] = []
-    assets: list[Asset] = []
+    pipelines: Annotated[list[Pipeline], _IN_NETWORK]
+    inter_pipeline_links: Annotated[list[Link], _IN_NETWORK] = []
+    assets: Annotated[list[Asset], _IN_NETWORK] = []
 
 
 class SetParam(Model):
@@ -265,10 +271,13 @@ class ReplaceStage(Model):
     stage: Stage
 
 
+Change = Annotated[SetParam | AddOperation | ReplaceStage, Field(discriminator="op")]
+
+
 class Patch(Model):
     tag = "patch"
     pipeline_id: str
-    ops: list[Annotated[SetParam | AddOperation | ReplaceStage, Field(discriminator="op")]]
+    ops: Annotated[list[Change], _IN_NETWORK]
 
 
 def network_schema() -> Object:

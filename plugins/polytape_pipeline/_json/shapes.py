@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polytape_pipeline._errors import PortError, hint, is_integer, listed, unknown
-from polytape_pipeline._json.schema import SHAPE_OPS, ShapeExpr
+from polytape_pipeline._json.schema import MOST_AXES, SHAPE_OPS, ShapeExpr
 from polytape_pipeline._ports import Shape, ShapeRule
 from polytape_pipeline._steps.step import reference
 
@@ -18,7 +18,7 @@ def literal(expression: ShapeExpr | None) -> Shape | None:
     """Its shape, if that is a list of positive integers that is not empty."""
     shape = expression and expression.shape
     is_literal = isinstance(shape, list) and all(is_integer(x) and x > 0 for x in shape)
-    return tuple(shape) if shape and is_literal else None
+    return tuple(shape) if shape and is_literal and len(shape) <= MOST_AXES else None
 
 
 def problems(
@@ -66,6 +66,8 @@ def _unknown(name: Any, visible: Collection[str]) -> PortError:
 def _fixed(expression: ShapeExpr, parameters: Mapping[str, Any]) -> Shape:
     if not isinstance(expression.shape, list):
         raise PortError("a fixed shape needs a list of sizes as its shape", "SHAPE_EVAL_ERROR")
+    if len(expression.shape) > MOST_AXES:
+        raise PortError(f"a shape has at most {MOST_AXES} sizes", "SHAPE_EVAL_ERROR")
     sizes = []
     for size in expression.shape:
         found = reference(size)

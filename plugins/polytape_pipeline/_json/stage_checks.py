@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from polytape_pipeline._errors import ExpressionError, hint, is_number, listed, unknown
 from polytape_pipeline._json import schema, shapes
 from polytape_pipeline._json.report import Report
 from polytape_pipeline._steps import expression, parsing
 from polytape_pipeline._steps.registry import CPU_OPS, TENSOR_OPS
+from polytape_pipeline._steps.step import EVERYTHING
 
 _UNSUPPORTED = ("dynamic_cpu", "merge", "split")
 
@@ -19,13 +20,10 @@ def check_stage(stage: schema.Stage, path: str, report: Report) -> None:
         report._warn("STAGE_KIND_UNKNOWN", f"{path}.stage_kind", message)
     _check_ports(stage.inputs, schema.INPUT_TYPES, f"{path}.inputs", report)
     _check_ports(stage.outputs, schema.OUTPUT_TYPES, f"{path}.outputs", report)
-    for k, port in enumerate(stage.outputs):
-        if port.shape_expr is not None:
-            for error in shapes.problems(port.shape_expr, _visible(stage, port), stage.parameters):
-                report._error(str(error.code), f"{path}.outputs[{k}].shape_expr", str(error))
+    _check_shapes(stage, f"{path}.outputs", report)
+    numbers = dict.fromkeys(name for name, value in stage.parameters.items() if is_number(value))
     for k, operation in enumerate(stage.operations):
-        check = _BY_KIND.get(operation.op_kind, _refuse_kind)
-        check(operation, stage, f"{path}.operations[{k}]", report)
+        _check_operation(operation, numbers, f"{path}.operations[{k}]", report)
 
 
 def is_new(name: str, seen: set[str], what: str, path: str, report: Report) -> bool:
@@ -58,18 +56,42 @@ def _check_ports(
             report._error("PORT_DIMENSIONS_INVALID", path, message + ", or one is negative")
 
 
-def _visible(stage: schema.Stage, port: schema.Port) -> list[str]:
-    shaders = [x for x in stage.operations if x.op_kind == "shader" and port.name in x.output_keys]
-    names = [key for x in shaders or stage.operations for key in x.input_keys]
-    if not shaders:
-        names += ["input", *(x.name for x in stage.inputs)]
-        names += [key for x in stage.operations for key in x.output_keys]
-    return list(dict.fromkeys(names))
+def _check_shapes(stage: schema.Stage, path: str, report: Report) -> None:
+    """The shape of a shader's output comes from its inputs, and any other from any key."""
+    held = dict.fromkeys(key for x in stage.operations for key in x.input_keys)
+    held |= dict.fromkeys(["input", *(x.name for x in stage.inputs)])
+    held |= dict.fromkeys(key for x in stage.operations for key in x.output_keys)
+    shaders: dict[str, list[schema.Operation]] = {}
+    for operation in stage.operations:
+        for key in operation.output_keys if operation.op_kind == "shader" else ():
+            shaders.setdefault(key, []).append(operation)
+    for k, port in enumerate(stage.outputs):
+        if port.shape_expr is not None:
+            read = dict.fromkeys(key for x in shaders.get(port.name, ()) for key in x.input_keys)
+            visible = read if port.name in shaders else held
+            for error in shapes.problems(port.shape_expr, visible, stage.parameters):
+                report._error(str(error.code), f"{path}[{k}].shape_expr", str(error))
 
 
-def _refuse_kind(
-    operation: schema.Operation, stage: schema.Stage, path: str, report: Report
+def _check_operation(
+    operation: schema.Operation, numbers: Collection[str], path: str, report: Report
 ) -> None:
+    """`numbers` are the stage's numeric parameters."""
+    match operation.op_kind:
+        case "tensor_op" | "cpu":
+            _check_name(operation, path, report)
+        case "shader":
+            _check_shader(operation, path, report)
+        case "expression_cpu":
+            _check_expressions(operation, numbers, path, report)
+        case _:
+            _refuse_kind(operation, path, report)
+    if operation.op_kind != "cpu" and tuple(operation.input_keys) == EVERYTHING:
+        message = "only a cpu operation can read all keys: name those that this one reads"
+        report._error("OP_INPUTS_INVALID", f"{path}.input_keys", message)
+
+
+def _refuse_kind(operation: schema.Operation, path: str, report: Report) -> None:
     kind, path = operation.op_kind, f"{path}.op_kind"
     if not kind:
         report._error(
@@ -83,9 +105,7 @@ def _refuse_kind(
         report._error("OP_KIND_UNKNOWN", path, unknown("kind", kind, schema.OP_KINDS))
 
 
-def _check_name(
-    operation: schema.Operation, stage: schema.Stage, path: str, report: Report
-) -> None:
+def _check_name(operation: schema.Operation, path: str, report: Report) -> None:
     name, known = operation.operation, CPU_OPS if operation.op_kind == "cpu" else TENSOR_OPS
     if not name:
         report._error("OP_NAME_MISSING", f"{path}.operation", f"a {operation.op_kind} needs a name")
@@ -94,9 +114,7 @@ def _check_name(
         report._error("OP_NAME_UNKNOWN", f"{path}.operation", message)
 
 
-def _check_shader(
-    operation: schema.Operation, stage: schema.Stage, path: str, report: Report
-) -> None:
+def _check_shader(operation: schema.Operation, path: str, report: Report) -> None:
     if not (operation.wgsl or "").strip():
         report._error("SHADER_SOURCE_MISSING", f"{path}.wgsl", "a shader needs its source")
     if operation.arguments or operation.named_arguments:
@@ -106,24 +124,15 @@ def _check_shader(
 
 
 def _check_expressions(
-    operation: schema.Operation, stage: schema.Stage, path: str, report: Report
+    operation: schema.Operation, numbers: Collection[str], path: str, report: Report
 ) -> None:
     path, keys = f"{path}.named_arguments", operation.input_keys or ["input"]
     if not operation.named_arguments:
         report._error("EXPRESSION_MISSING", path, "it needs an expression for each output key")
-    bound = [name for name, value in stage.parameters.items() if is_number(value)]
-    bound += [*operation.arguments, *(key for key in keys if key != expression.primary_key(keys))]
+    bound = numbers, operation.arguments, expression.second_inputs(keys)
     for key, text in operation.named_arguments.items():
         try:
-            for message in expression.unknown_names(parsing.parse(str(text)), bound):
+            for message in expression.unknown_names(parsing.parse(str(text)), *bound):
                 report._error("EXPRESSION_UNKNOWN_NAME", f"{path}.{key}", message)
         except ExpressionError as error:
             report._error("EXPRESSION_INVALID", f"{path}.{key}", str(error))
-
-
-_BY_KIND: dict[str, Callable[[schema.Operation, schema.Stage, str, Report], None]] = {
-    "tensor_op": _check_name,
-    "cpu": _check_name,
-    "shader": _check_shader,
-    "expression_cpu": _check_expressions,
-}

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from polytape_pipeline import _asset, _queue, _wiring
 from polytape_pipeline._errors import AssetError, PortError, is_integer, unknown
 from polytape_pipeline._json import schema
 from polytape_pipeline._json.reading import Document, name_of, read
-from polytape_pipeline._json.report import NetworkError, Report
+from polytape_pipeline._json.report import Full, NetworkError, Report
 from polytape_pipeline._json.sources import source_of
 from polytape_pipeline._json.stage_checks import check_stage, is_new
 
 
-class Wired(NamedTuple):
+@dataclass
+class Wired:
     """A pipeline's stages by id, its sound connections, and the stage that runs last."""
 
     stages: dict[str, schema.Stage]
@@ -24,14 +27,18 @@ class Wired(NamedTuple):
 
     def reads(self, name: str) -> bool:
         """Whether a run's input of this name reaches a stage."""
-        fed = {(x.target, x.input) for x in self.connections}
-        targets = {x.target for x in self.connections}
-        return any(
-            any(port.name == name for port in stage.inputs) and (id, name) not in fed
-            if stage.inputs
-            else id not in targets
+        return name in self._unfed or None in self._unfed
+
+    @cached_property
+    def _unfed(self) -> set[str | None]:
+        """The names of the inputs that no connection feeds. None is a stage that takes any."""
+        fed = {(x.target, name) for x in self.connections for name in (x.input, None)}
+        return {
+            name
             for id, stage in self.stages.items()
-        )
+            for name in [port.name for port in stage.inputs] or [None]  # type: ignore[list-item]
+            if (id, name) not in fed
+        }
 
 
 def validate(document: Document) -> Report:
@@ -48,8 +55,13 @@ def valid(document: Document) -> tuple[schema.Network, Report]:
 
 
 def _checked(document: Document) -> tuple[schema.Network | None, Report]:
-    if (network := read(document, schema.Network, report := Report())) is None:
-        return None, report
+    if (network := read(document, schema.Network, report := Report())) is not None:
+        with suppress(Full):
+            _check(network, report)
+    return network, report
+
+
+def _check(network: schema.Network, report: Report) -> None:
     pipelines: dict[str, Wired] = {}
     seen: set[str] = set()
     for k, pipeline in enumerate(network.pipelines):
@@ -63,7 +75,6 @@ def _checked(document: Document) -> tuple[schema.Network | None, Report]:
         pipelines.setdefault(pipeline.id, wired(pipeline, f"{path}.connections", report))
     _check_links(network, pipelines, report)
     _check_assets(network, report)
-    return network, report
 
 
 def _check_queue(queue: schema.Queue, path: str, report: Report) -> None:
@@ -81,11 +92,12 @@ def wired(pipeline: schema.Pipeline, path: str, report: Report) -> Wired:
     stages: dict[str, schema.Stage] = {}
     for stage in pipeline.stages:
         stages.setdefault(stage.stage_id, stage)
+    outputs = {id: dict.fromkeys(x.name for x in stage.outputs) for id, stage in stages.items()}
+    inputs = {id: dict.fromkeys(x.name for x in stage.inputs) for id, stage in stages.items()}
     connections, fed = [], set()
     for k, given in enumerate(pipeline.connections):
-        output, input = (
-            _end(given, side, stages, f"{path}[{k}]", report) for side in ("from", "to")
-        )
+        output = _end(given, "from", outputs, f"{path}[{k}]", report)
+        input = _end(given, "to", inputs, f"{path}[{k}]", report)
         if input is not None:
             if (given.to_stage, input) in fed:
                 error = _wiring.fed_twice(given.to_stage, input)
@@ -107,22 +119,20 @@ def wired(pipeline: schema.Pipeline, path: str, report: Report) -> Wired:
 def _end(
     given: schema.Connection,
     side: str,
-    stages: Mapping[str, schema.Stage],
+    stages: Mapping[str, Collection[str]],
     path: str,
     report: Report,
 ) -> str | None:
-    """The port at one end of a connection."""
+    """The port at one end of a connection. `stages` has the ports of that side."""
     if (id := getattr(given, f"{side}_stage")) not in stages:
         message = unknown("stage", id, stages)
         report._error("CONNECTION_UNKNOWN_STAGE", f"{path}.{side}_stage", message)
         return None
-    key, ports, find = (
-        ("from_output", stages[id].outputs, _wiring.output_of)
-        if side == "from"
-        else ("to_input", stages[id].inputs, _wiring.input_of)
+    key, find = (
+        ("from_output", _wiring.output_of) if side == "from" else ("to_input", _wiring.input_of)
     )
     try:
-        return find(id, [port.name for port in ports], name := getattr(given, key))
+        return find(id, stages[id], name := getattr(given, key))
     except PortError as error:
         report._error(str(error.code), path if name is None else f"{path}.{key}", str(error))
         return None

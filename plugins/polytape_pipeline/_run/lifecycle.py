@@ -18,7 +18,7 @@ from polytape_pipeline._run.scheduler import Scheduler, beside
 from polytape_pipeline._run.staging import Staging
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._streams import MediaStream, Time
-from polytape_pipeline._threads import inside, thread
+from polytape_pipeline._threads import NAP, inside, thread
 from polytape_pipeline._values import Data, Values
 
 _GRACE = 2  # Seconds for a thread to end once its work is abandoned.
@@ -105,7 +105,7 @@ class Lifecycle:
 
     def put(self, stream: MediaStream, data: Mapping[str, Data], at: Time | None) -> bool:
         now = time.perf_counter()
-        values = {name: self._staging.value(x, copy=stream.copies) for name, x in data.items()}
+        values = {name: self._staging.value(x, copy=stream._copies) for name, x in data.items()}
         item = Item(stream.id, values, now - self._began if at is None and stream.live else at, now)
         if "tensor_update" in self._events.heard:
             shapes = {name: value.spec.shape for name, value in values.items()}
@@ -136,6 +136,8 @@ class Lifecycle:
     def wait(self, timeout: float | None) -> bool:
         if threading.current_thread() is self._thread:
             raise PipelineError("a pipeline's own listeners and steps cannot wait for it")
+        while timeout is None and not self.done.wait(NAP):
+            pass
         if (is_done := self.done.wait(timeout)) and self._thread.ident is not None:
             self._thread.join()
         return is_done

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from polytape_pipeline._streams import Time
 from polytape_pipeline._values import Value, Values
+from polytape_pipeline._wiring import reaches
 
 
 class Link(NamedTuple):
@@ -21,12 +22,17 @@ class Links:
     """While the pipeline runs, `autorun` queues a run on some inputs with a frame's time."""
 
     def __init__(self) -> None:
-        self.outgoing: list[Link] = []
+        self._outgoing: list[Link] = []
+        self._is_run = False  # By some link.
         # Each of these is replaced, and never changed.
         self.standing: Values = {}
         self._linked: Values = {}
         self.autorun: Callable[[Values, Time | None], object] | None = None
         self._lock = threading.Lock()
+
+    def add(self, link: Link) -> None:
+        self._outgoing.append(link)
+        link.target._is_run |= link.autorun
 
     def under(self, given: Values) -> Values:
         """A run's own inputs, and then the others that they do not replace."""
@@ -48,20 +54,19 @@ class Links:
             self._linked = {k: x for k, x in self._linked.items() if x is not used.get(k)}
 
     def forward(self, result: Values, time: Time | None) -> None:
-        links = [link for link in self.outgoing if link.output in result]
-        for link in links:  # All are set before any run can read one.
-            with link.target._lock:
-                link.target._linked = link.target._linked | {link.input: result[link.output]}
+        links = [link for link in self._outgoing if link.output in result]
+        given: dict[Links, Values] = {}
+        for link in links:
+            given.setdefault(link.target, {})[link.input] = result[link.output]
+        for target, own in given.items():  # All are set before any run can read one.
+            with target._lock:
+                target._linked = target._linked | own
         for target in dict.fromkeys(link.target for link in links if link.autorun):
-            own = {link.input: result[link.output] for link in links if link.target is target}
             if (autorun := target.autorun) is not None:
-                autorun(target.under(own), time)
+                autorun(target.under(given[target]), time)
 
     def runs(self, other: Links) -> bool:
         """Whether a run of this pipeline leads to one of the other, or they are the same."""
-        found, pending = {self}, [self]
-        while pending:
-            new = {link.target for link in pending.pop().outgoing if link.autorun} - found
-            found |= new
-            pending += new
-        return other in found
+        return (other is self or other._is_run) and reaches(
+            self, other, lambda links: (x.target for x in links._outgoing if x.autorun)
+        )

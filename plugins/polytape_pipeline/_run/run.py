@@ -45,6 +45,9 @@ class Run:
         self._batch: Batch | None = None
         self._unfinished: list[tuple[Stage, Step | None, str | None, float]] = []
         self._held: list[Values] = []
+        # Results since the last flush, which alone can be pending: to keep, and to feed stages.
+        self._to_keep: list[Values] = []
+        self._to_feed: list[Values] = []
         self._scope: Values = {}
         self._position = 0
         self.stream: str | None = None
@@ -123,6 +126,7 @@ class Run:
                 raise
             if self._runtime.benchmark:
                 batch.engine.synchronize()
+        self._to_keep, self._to_feed = [], []
         self._settle()
 
     def report(self, error: BaseException) -> None:
@@ -144,7 +148,7 @@ class Run:
         self._events.emit("stage_error", stage=self.stage.id, operation=step, **where)
 
     def _wanted(self, also: Values) -> Iterator[Value]:
-        for values in (also, *self._held, *self.kept.values()):
+        for values in (also, *self._held, *self._to_keep, *self._to_feed):
             yield from values.values()
         if self._scope and self.stage is not None:
             yield from self.stage._wanted(self._scope, self._position)
@@ -166,14 +170,14 @@ class Run:
     def _by_connections(self, inputs: Values) -> Going[Values]:
         outputs: dict[str, Values] = {}
         result: Values = {}
-        depth = len(self._held)
         self._held.append(inputs)
         for route in self._plan.each:
             scope = self._fed(route.stage, inputs, outputs) if route.takes(self.stream) else None
             result = {} if scope is None else (yield from self._stage(route.stage, scope))
             outputs[route.stage.id] = result
-            self._held.append(result)
-        del self._held[depth:]
+            self._to_feed.append(result)
+        self._held.pop()
+        self._to_feed = []
         return result
 
     def _fed(self, stage: Stage, inputs: Values, outputs: dict[str, Values]) -> Values | None:
@@ -212,6 +216,7 @@ class Run:
         self._scope = {}
         if self._runtime.keep is None or stage.id in self._runtime.keep:
             self.kept[stage.id, self.stream] = result
+            self._to_keep.append(result)
         self._unfinished.append((stage, None, self.stream, began))
         if self._batch is None or self._runtime.benchmark:
             self.flush(result)
@@ -229,7 +234,7 @@ class Run:
             if port.name in scope:
                 self._check(stage, check, scope[port.name])
             elif port.required:
-                given = self._held[0 if self._plan.feeds else -1]
+                given = self._held[-1]
                 raise PortError(f"the input {port.name!r} is missing; there are: {listed(given)}")
 
     def _check(self, stage: Stage, check: Check, value: Value) -> None:

@@ -172,7 +172,9 @@ class Tapes:
             read = len(node.keys) + len(step.referred)
             specs = [x if isinstance(x, Spec) else spec_of(x) for x in found[read:]]
             given = step.given(node.keys, found[:read], specs, batch.snapshots[node.stage])
-            made += map(_recordable, step.record(given, _Lender(self, batch, node, state)))
+            recorded = step.record(given, _Lender(self, batch, node, state))
+            assert len(recorded) == len(step.written), "later slots would shift"
+            made += map(_recordable, recorded)
         batch.failed = None
         self.recordings += 1
         return [made[slot] for slot in results]

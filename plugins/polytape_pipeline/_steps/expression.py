@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,18 +58,22 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def unknown_names(postfix: Postfix, bound: Collection[str]) -> list[str]:
+def unknown_names(postfix: Postfix, *bound: Collection[str]) -> Iterator[str]:
     """A message for each."""
-    known = [*_OWN, *bound]
-    return [
-        f"{name!r} is no numeric parameter, argument or second input; {hint(name, known)}"
-        for name in names_in(postfix)
-        if name not in known
-    ]
+    for name in names_in(postfix):
+        if not any(name in names for names in (_OWN, *bound)):
+            advice = hint(name, [other for names in (_OWN, *bound) for other in names])
+            yield f"{name!r:.60} is no numeric parameter, argument or second input; {advice}"
 
 
-def primary_key(keys: Sequence[str]) -> str:
+def _primary_key(keys: Sequence[str]) -> str:
     return "input" if "input" in keys else keys[0]
+
+
+def second_inputs(keys: Sequence[str]) -> Collection[str]:
+    found = dict.fromkeys(keys)
+    del found[_primary_key(keys)]
+    return found
 
 
 class Expression(DeviceStep):
@@ -92,13 +96,13 @@ class Expression(DeviceStep):
         return list(self._parsed)
 
     def check(self, declared: Mapping[str, Parameter]) -> None:
-        bound = [name for name, known in declared.items() if known.kind in _NUMBERS]
-        bound += [key for key in self.inputs if key != primary_key(self.inputs)]
+        bound = dict.fromkeys(name for name, known in declared.items() if known.kind in _NUMBERS)
+        bound |= dict.fromkeys(second_inputs(self.inputs))
         for postfix in self._parsed.values():
             if hidden := [name for name in names_in(postfix) if name in _OWN and name in bound]:
                 raise ExpressionError(f"{hidden[0]!r} has its own meaning here: rename yours")
-            if unknown := unknown_names(postfix, [*bound, *self._arguments]):
-                raise ExpressionError(unknown[0])
+            for message in unknown_names(postfix, bound, self._arguments):
+                raise ExpressionError(message)
 
     def uses(
         self, declared: Mapping[str, Parameter], ports: Mapping[str, Output]
@@ -108,7 +112,7 @@ class Expression(DeviceStep):
 
     def record(self, given: Given, tape: Recording) -> Sequence[Any]:
         inputs = {key: as_tensor(x) for key, x in zip(given.keys, given.inputs, strict=True)}
-        x = inputs.pop(primary_key(given.keys))
+        x = inputs.pop(_primary_key(given.keys))
         has_doubles = "float64" in tape.engine.limits.dtypes
 
         def floats(y: pt.Tensor) -> pt.Tensor:

@@ -36,7 +36,7 @@ Postfix = list[float | str | Apply]
 def parse(text: str) -> Postfix:
     """Numbers, names, and what is applied to them."""
     if len(text) > LONGEST:
-        raise ExpressionError(f"an expression has at most {LONGEST} characters, not {len(text)}")
+        raise ExpressionError(f"an expression has at most {LONGEST:,} characters")
     parser = _Parser(text)
     parser.choice()
     parser.expect("", "an operator")
@@ -59,11 +59,11 @@ class _Parser:
         if self._depth > DEEPEST:
             self._refuse(f"it nests deeper than {DEEPEST}")
         choices = 0
-        self._binary(0)
+        self._binary()
         while self._take("?"):
             self.choice()
             self.expect(":", "':'")
-            self._binary(0)
+            self._binary()
             choices += 1
         self.found += [Apply("?", 3)] * choices
         self._depth -= 1
@@ -72,12 +72,18 @@ class _Parser:
         if not self._take(symbol):
             self._unexpected(wanted)
 
-    def _binary(self, least: int) -> None:
-        self._unary()
-        while (level := _PRECEDENCE.get(symbol := self._token, -1)) >= least:
+    def _binary(self) -> None:
+        """With a stack and not a call for each precedence, which would triple the depth."""
+        waiting: list[Apply] = []
+        while True:
+            self._unary()
+            level = _PRECEDENCE.get(self._token, -1)
+            while waiting and _PRECEDENCE[waiting[-1].name] >= level:
+                self.found.append(waiting.pop())
+            if level < 0:
+                return
+            waiting.append(Apply(self._token, 2))
             self._advance()
-            self._binary(level + 1)
-            self.found.append(Apply(symbol, 2))
 
     def _unary(self) -> None:
         prefixes = []
@@ -101,7 +107,7 @@ class _Parser:
 
     def _call(self, name: str, start: int) -> None:
         if name not in FUNCTIONS:
-            self._refuse(f"no function is called {name!r} ({hint(name, FUNCTIONS)})", start)
+            self._refuse(f"no function is called {name!r:.60} ({hint(name, FUNCTIONS)})", start)
         operands = 0
         while self._take(",") if operands else self._token != ")":
             self.choice()
@@ -123,10 +129,9 @@ class _Parser:
 
     def _unexpected(self, wanted: str) -> NoReturn:
         advice = ": use pow(a, b)" * (self._token in ("**", "^"))
-        self._refuse(
-            f"it needs {wanted}, and {f'has {self._token!r}' if self._token else 'ends'}{advice}"
-        )
+        found = f"has {self._token!r:.60}" if self._token else "ends"
+        self._refuse(f"it needs {wanted}, and {found}{advice}")
 
     def _refuse(self, reason: str, start: int | None = None) -> NoReturn:
         column = 1 + (self._start if start is None else start)
-        raise ExpressionError(f"at column {column} of {self._text!r:.80}, {reason}")
+        raise ExpressionError(f"at column {column} of {self._text[:80]!r:.80}, {reason}")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import is_number, name_of
+from polytape_pipeline._errors import is_number, name_of, plain
 
 log = logging.getLogger("polytape")
 
@@ -27,7 +27,7 @@ def _with_number(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]
         x = floats(x)
         if isinstance(number, pt.Tensor):
             return function(x, floats(number)).astype(x.dtype)
-        if not is_number(number):
+        if not is_number(number := plain(number)):
             raise pt.DTypeError(f"it takes a number, not {number!r:.60}")
         return function(x, float(number))
 

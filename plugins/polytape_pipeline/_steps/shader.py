@@ -14,7 +14,7 @@ from polytape_pipeline._errors import PortError, count, listed
 from polytape_pipeline._parameters import Parameter
 from polytape_pipeline._ports import Output, ShapeRule, sizes
 from polytape_pipeline._steps import wrapping
-from polytape_pipeline._steps.directives import Template, with_constants
+from polytape_pipeline._steps.directives import Template, named_by, with_constants
 from polytape_pipeline._steps.step import DeviceStep, Given, Recording, keywords_of, reference
 from polytape_pipeline._values import as_tensor
 
@@ -61,8 +61,8 @@ class Shader(DeviceStep):
         names = {x[1] for x in map(reference, self._constants.values()) if x}
         for rule in (self._grid, *(self._shape_of(key, ports) for key in self.outputs)):
             names.update(_as_rule(rule).parameters(declared))
-        names.update(re.findall(r"\w+", self._source))
-        return {name: True for name in declared if name in names or f"{{{name}}}" in self._source}
+        names.update(named_by(self._source, declared))
+        return {name: True for name in names if name in declared}
 
     def record(self, given: Given, tape: Recording) -> Sequence[Any]:
         template, threads = self._template()

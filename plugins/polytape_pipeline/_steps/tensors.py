@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from polytape.plugin import Spec
 from polytape_media import Frame
 from polytape_pipeline._errors import PortError, is_number, listed, one_of, unknown
 from polytape_pipeline._parameters import Parameter
-from polytape_pipeline._ports import Output
+from polytape_pipeline._ports import Output, sizes
 from polytape_pipeline._steps.registry import TENSOR_OPS, floats
 from polytape_pipeline._steps.step import (
     EVERYTHING,
@@ -178,6 +179,8 @@ class Merge(DeviceStep):
         outputs: Sequence[str],
     ) -> None:
         super().__init__(one_of(how, MERGES, "a merge"), inputs, outputs)
+        if len(outputs) != 1:
+            raise pt.ArgumentError(f"a merge has one output, not {listed(outputs)}")
         if (weights is not None) != (how == "weighted_average"):
             raise pt.ArgumentError("weighted_average takes weights, and no other merge does")
         if weights is not None and not (
@@ -219,20 +222,21 @@ class Split(DeviceStep):
     """A part for each output along an axis: of these sizes, or else of equal ones."""
 
     def __init__(
-        self, axis: int, sizes: Sequence[int] | None, inputs: Sequence[str], outputs: Sequence[str]
+        self, axis: int, parts: Sequence[int] | None, inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
         super().__init__("split", inputs, outputs)
-        if len(inputs) != 1 or not outputs or (sizes is not None and len(sizes) != len(outputs)):
+        parts = None if parts is None else sizes(parts, "split")
+        if len(inputs) != 1 or not outputs or (parts is not None and len(parts) != len(outputs)):
             raise pt.ArgumentError("split takes one input, and a size for each of its outputs")
-        self._axis, self._sizes = axis, sizes
+        self._axis, self._sizes = axis, parts
 
     def record(self, given: Given, tape: Recording) -> Sequence[Any]:
         x = pt.moveaxis(as_tensor(given.inputs[0]), self._axis, 0)
-        sizes = self._sizes or [len(x) // len(self.outputs)] * len(self.outputs)
-        if sum(sizes) != len(x):
-            raise pt.ShapeError(f"parts of {listed(sizes)} do not make the {len(x)} of its axis")
-        parts = (x[sum(sizes[:k]) : sum(sizes[: k + 1])] for k in range(len(sizes)))
-        return [pt.moveaxis(part, 0, self._axis) for part in parts]
+        parts = self._sizes or [len(x) // len(self.outputs)] * len(self.outputs)
+        if sum(parts) != len(x):
+            raise pt.ShapeError(f"parts of {listed(parts)} do not make the {len(x)} of its axis")
+        spans = itertools.pairwise(itertools.accumulate(parts, initial=0))
+        return [pt.moveaxis(x[start:end], 0, self._axis) for start, end in spans]
 
 
 class History(DeviceStep):
