@@ -12,7 +12,7 @@ import numpy as np
 
 import polytape as pt
 from polytape_commands._opcodes import OPCODES
-from polytape_commands._parse import SCALARS, Bytes, as_bytes
+from polytape_commands._parse import MOST_NAMES, SCALARS, Bytes, as_bytes
 from polytape_commands._table import Field, Opcode
 
 _TYPES: dict[str, Any] = {"int": numbers.Integral, "float": numbers.Real, "bool": bool | np.bool_}
@@ -27,10 +27,10 @@ class Slot(NamedTuple):
 
 
 def _packed(wire: str, value: Any, what: str) -> bytes:
-    if type(value) is not _PLAIN[wire] and (
-        not isinstance(value, _TYPES[wire]) or (wire != "bool" and isinstance(value, bool))
-    ):
-        raise pt.DTypeError(f"{what} must be of the type {wire}, and is {value!r}")
+    if type(value) is not _PLAIN[wire]:
+        value = value[()] if isinstance(value, np.ndarray) else value
+        if not isinstance(value, _TYPES[wire]) or (wire != "bool" and isinstance(value, bool)):
+            raise pt.DTypeError(f"{what} must be of the type {wire}, and is {value!r:.60}")
     try:
         return SCALARS[wire].pack(_PLAIN[wire](value))
     except (OverflowError, struct.error):
@@ -80,6 +80,7 @@ class CommandBuffer:
         return self
 
     def clear(self) -> None:
+        """Remove all commands and slots."""
         self._data.clear()
         self._slots.clear()
 
@@ -129,7 +130,9 @@ class CommandBuffer:
         if field.wire == "names":
             if isinstance(value, str) or not isinstance(value, Iterable):
                 raise pt.DTypeError(f"{what} is a list of names, not {value!r}")
-            self.put_int(len(names := list(value)))
+            if len(names := list(value)) > MOST_NAMES:
+                raise pt.ArgumentError(f"{what} has at most {MOST_NAMES:,} names")
+            self.put_int(len(names))
             for name in names:
                 self._put_operand(Field("name"), name, what)
         elif field.wire != "name":

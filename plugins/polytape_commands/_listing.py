@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from polytape_commands._opcodes import OPCODES
-from polytape_commands._parse import Bytes, Command, as_bytes, parse
+from polytape_commands._parse import Bytes, Command, as_bytes, check_size, parse
 
 
 def decode(data: Bytes) -> str:
     """A line for each command: its byte offset, its opcode and its operands."""
     data = as_bytes(data)
     width = len(str(len(data)))
-    return "\n".join(f"{command.offset:>{width}}  {command.text()}" for command in parse(data))
+    return "\n".join(f"{x.offset:>{width}}  {x.text()}" for _, x in parse([data]))
 
 
 def _described(command: Command) -> dict[str, Any]:
@@ -36,5 +36,6 @@ def inspect_file(path: Path) -> tuple[str, dict[str, Any]] | None:
     with path.open("rb") as file:
         if len(data := file.read(4)) < 4 or int.from_bytes(data, "little") not in OPCODES:
             return None
+        check_size(path.stat().st_size)
         data += file.read()
-    return decode(data), {"bytes": len(data), "commands": list(map(_described, parse(data)))}
+    return decode(data), {"bytes": len(data), "commands": [_described(x) for _, x in parse([data])]}

@@ -78,13 +78,19 @@ def _markov_count(sequence: Tensor, *, order: int, num_states: int) -> Tensor:
     return counts.astype(pt.float32).reshape(-1, num_states)
 
 
-def _checked(states: Any, count: int, name: str) -> Any:
-    """States that are known on the host must be in range."""
-    if not isinstance(states, Tensor) and np.asarray(states).dtype.kind in "uif":
-        given = np.asarray(states)
-        if (wrong := given[~((given > -1) & (given < count))]).size:
-            raise pt.IndexingError(f"{name}: {wrong[0]} is not one of {count} states")
-    return states
+def _array(given: Any, name: str) -> Any:
+    try:
+        return given if isinstance(given, Tensor) else np.asarray(given)
+    except ValueError as error:
+        raise pt.ShapeError(f"{name}: {given!r:.60} is no array: {error}") from None
+
+
+def _check_states(states: Any, count: int, name: str) -> None:
+    """Those that are known on the host must be in range."""
+    given = _array(states, name)
+    is_known = isinstance(given, np.ndarray) and given.dtype.kind in "uif"
+    if is_known and (wrong := given[~((given > -1) & (given < count))]).size:
+        raise pt.IndexingError(f"{name}: {wrong[0]} is not one of {count} states")
 
 
 @_markov_count.function
@@ -95,7 +101,7 @@ def markov_count(sequence: Any, order: int, num_states: int) -> Tensor:
     """
     order, num_states = (int(n) if isinstance(n, np.integer) else n for n in (order, num_states))
     table_shape(order, num_states)
-    sequence = _checked(sequence, num_states, "markov_count")
+    _check_states(sequence, num_states, "markov_count")
     return _markov_count.apply(sequence, order=order, num_states=num_states)
 
 
@@ -178,9 +184,8 @@ def markov_predict(histories: Any, probabilities: Any) -> Tensor:
 
     A state out of range is an error in host data, and in a tensor gives NaN.
     """
-    shape = probabilities.shape if isinstance(probabilities, Tensor) else np.shape(probabilities)
-    if len(shape) == 2:
-        _checked(histories, shape[1], "markov_predict")
+    if len(shape := _array(probabilities, "markov_predict").shape) == 2:
+        _check_states(histories, shape[1], "markov_predict")
     return _markov_predict.apply(histories, probabilities)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsBytes
 
 import numpy as np
@@ -14,6 +15,10 @@ from polytape_commands._table import Field, Opcode
 
 Bytes = bytes | bytearray | memoryview | SupportsBytes
 SCALARS = {"int": struct.Struct("<i"), "float": struct.Struct("<f"), "bool": struct.Struct("<B")}
+MOST_BYTES = 64 << 20  # These two are of all the buffers of one call.
+MOST_COMMANDS = 250_000
+MOST_NAMES = 65_536  # In one list.
+_SHORTEST = 6  # The bytes of an opcode and an empty name.
 _SHOWN = 8
 
 
@@ -60,8 +65,10 @@ def error_at(at: Command | int, reason: object, buffer: int | None = None) -> Co
 def as_bytes(data: Bytes) -> bytes:
     if hasattr(data, "__bytes__"):
         return data.__bytes__()
-    if isinstance(data, bytearray | memoryview) or getattr(data, "dtype", None) == np.uint8:
+    if isinstance(data, bytearray | memoryview):
         return bytes(data)
+    if getattr(data, "dtype", None) == np.uint8:
+        return np.asarray(data).tobytes()  # `bytes` would take one with no axes for a length.
     raise pt.DTypeError(f"commands are a CommandBuffer or bytes, not {type(data).__name__}")
 
 
@@ -92,12 +99,35 @@ class _Reader:
             return self.name() or (None if field.optional else "")
         if field.wire != "names":
             return self.scalar(field.wire)
-        if (count := self.scalar("int")) < 0:
-            raise ValueError(f"has a count of {count}")
+        if not 0 <= (count := self.scalar("int")) <= MOST_NAMES:
+            raise ValueError(f"has a count of {count}, and a list has 0 to {MOST_NAMES:,} names")
         return [self.name() for _ in range(count)]
 
 
-def parse(data: bytes, buffer: int | None = None) -> Iterator[Command]:
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise error_at(MOST_BYTES, f"commands have at most {MOST_BYTES:,} bytes, not {size:,}")
+
+
+def parse(buffers: Sequence[bytes]) -> Iterator[tuple[int | None, Command]]:
+    """Each command, after the number of its buffer if there are several.
+
+    Too many are refused before the first is given, and so before a caller has kept any.
+    """
+    check_size(size := sum(map(len, buffers)))
+    if size > MOST_COMMANDS * _SHORTEST:
+        for buffer, command in itertools.islice(_all_of(buffers), MOST_COMMANDS, None):
+            raise error_at(command, f"one call takes at most {MOST_COMMANDS:,} commands", buffer)
+    return _all_of(buffers)
+
+
+def _all_of(buffers: Sequence[bytes]) -> Iterator[tuple[int | None, Command]]:
+    for number, data in enumerate(buffers):
+        buffer = number if len(buffers) > 1 else None
+        yield from ((buffer, command) for command in _commands(data, buffer))
+
+
+def _commands(data: bytes, buffer: int | None) -> Iterator[Command]:
     reader = _Reader(data)
     while (start := reader.offset) < len(data):
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,9 @@ class Structure:
     def __init__(self, buffers: Sequence[bytes]) -> None:
         self.commands: list[Placed] = []
         fixed, live, end, count = ["<"], ["<"], 0, 0
-        for start, _, command in _commands(buffers):
+        starts = list(itertools.accumulate(map(len, buffers), initial=0))
+        for buffer, command in parse(buffers):
+            start = starts[buffer or 0]
             self.commands.append(Placed(command, start, {}))
             for name, field in command.opcode.fields.items():
                 if field.live and not _is_baked(command.operands[name], field.baked):
@@ -38,7 +40,7 @@ class Structure:
                     live.append(f"{offset - end}x{'Hh' if field.wire == 'int' else 'f'}")
                     self.commands[-1].scalars[name] = count
                     end, count = offset + 4, count + 1 + (field.wire == "int")
-        rest = sum(map(len, buffers)) - end
+        rest = starts[-1] - end
         self._fixed = struct.Struct("".join(fixed) + f"{rest}s")
         self._read = struct.Struct("".join(live)).unpack_from
         self._pack = struct.Struct(f"={count}f").pack
@@ -54,15 +56,8 @@ class Structure:
 
 def error_in(buffers: Sequence[bytes], number: int, reason: object) -> CommandError:
     """The command is read again, since a structure shows the scalars of its first buffers."""
-    _, buffer, command = next(itertools.islice(_commands(buffers), number, None))
+    buffer, command = next(itertools.islice(parse(buffers), number, None))
     return error_at(command, reason, buffer)
-
-
-def _commands(buffers: Sequence[bytes]) -> Iterator[tuple[int, int | None, Command]]:
-    starts = itertools.accumulate(map(len, buffers), initial=0)
-    for number, (start, data) in enumerate(zip(starts, buffers, strict=False)):
-        buffer = number if len(buffers) > 1 else None
-        yield from ((start, buffer, command) for command in parse(data, buffer))
 
 
 def _is_baked(value: float, baked: tuple[float, ...]) -> bool:

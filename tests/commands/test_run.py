@@ -8,7 +8,7 @@ import polytape_commands as pc
 from polytape_commands import CommandBuffer, Slot
 from tests.commands.cases import CASES
 from tests.commands.oracle import CODES, pack
-from tests.support import close, normal, open_engine
+from tests.support import close, normal, open_engine, python
 
 
 def load(engine, **arrays):
@@ -116,7 +116,8 @@ def test_it_is_free_of_autocast_and_refused_inside_jit(reference):
         (b"\x64\0\0\0\1\0a\2\0b", "ADD", r"ADD\(a='a'\): the operand b is cut off"),
         (b"\x0a\0\0\0\1\0\xff", "ZERO_GRAD", "t is not UTF-8"),
         (b"\xc0\2\0\0\xff\xff\xff\xff", "STACK_ROWS", "count of -1"),
-        (b"\xc0\2\0\0\xff\xff\xff\x7f", "STACK_ROWS", "cut off"),
+        (b"\xc0\2\0\0\xff\xff\xff\x7f", "STACK_ROWS", "0 to 65,536 names"),
+        (b"\xc0\2\0\0\0\0\1\0", "STACK_ROWS", "cut off"),
         (b"\xc8\0\0\0" + b"\1\0a" * 3 + b"\2", "MATMUL", "trans_a is a bool"),
         (CommandBuffer().add("a", "nowhere", "a"), "ADD", "no tensor is called 'nowhere'"),
         (CommandBuffer().add("a", "b", "a"), "ADD", r"b must have the shape \(2, 3\).*\(3, 2\)"),
@@ -205,3 +206,23 @@ def test_a_target_out_of_range_sends_no_gradient_back(gpu):
     load(gpu, g=np.ones(4), x=np.zeros((4, 2)), t=[-1, 2, np.nan, -0.5], dx=np.ones((4, 2)))
     pc.run(gpu, CommandBuffer().cross_entropy_backward("g", "x", "t", "dx"))
     assert gpu.retrieve("dx").tolist() == [[1, 1]] * 3 + [[0.5, 1.5]]
+
+
+def test_a_tensor_can_have_any_name(reference):
+    load(reference, scalars=[1], x=[2], y=[0])
+    for _ in range(2):
+        pc.run(reference, CommandBuffer().add_scalar("scalars", "scalars", 3).relu("scalars", "x"))
+    assert [reference.retrieve(name).item() for name in ("scalars", "x", "y")] == [7, 7, 0]
+
+
+def test_python_exits_with_commands_queued(backend):
+    code = f"""
+import numpy as np, polytape as pt, polytape_commands as pc
+engine = pt.Engine("{backend}", tune="off")
+engine.load("a", np.zeros(1 << 18, np.float32))
+for _ in range(50):
+    pc.run(engine, pc.CommandBuffer().tanh("a", "a"))
+"""
+    open_engine(backend).close()
+    done = python("-c", code)
+    assert done.returncode == 0 and "Traceback" not in done.stderr
