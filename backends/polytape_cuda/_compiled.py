@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import cupy
 import numpy as np
 from cuda.bindings import driver
 
-from polytape import ArgumentError, CompileError, DeviceError
+from polytape import ArgumentError, CompileError
 from polytape.plugin import Cache
 from polytape.raw import Code, Span, c_parameter, check_threads, local_parameter
-from polytape_cuda import _nvrtc, _signatures
+from polytape_cuda import _errors, _launches, _nvrtc, _signatures
 
 _THREADS = 256
-_DYNAMIC_SHARED_BYTES = 8  # The number of a function's attribute.
 
 
 class CompiledShader:
@@ -23,12 +21,7 @@ class CompiledShader:
 
     def __init__(self, code: Code, architecture: str, properties: dict, cache: Cache) -> None:
         cubin, symbol, signature = _nvrtc.compile_shader(code, architecture, cache)
-        self._module = cupy.cuda.function.Module()
-        try:
-            self._module.load(cubin)
-            self._function = self._module.get_function(symbol)
-        except cupy.cuda.driver.CUDADriverError as error:
-            raise CompileError(f"the CUDA driver refused it: {error}") from None
+        self._function = _launches.load(cubin, symbol)
         self._handle = driver.CUfunction(self._function.ptr)
         sizes = _argument_sizes(self._handle, len(signature.arguments))
         self.parameters = [
@@ -46,7 +39,7 @@ class CompiledShader:
         self.grid: Any = tuple(properties["maxGridSize"])
         self._room = properties["sharedMemPerBlockOptin"] - self._attribute("SHARED_SIZE_BYTES")
         if self._shared:
-            cupy.cuda.driver.funcSetAttribute(self._function.ptr, _DYNAMIC_SHARED_BYTES, self._room)
+            _launches.allow_shared_bytes(self._function, self._room)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -78,7 +71,7 @@ class CompiledShader:
                     value[0] = addresses[x.window]
             (status,) = driver.cuLaunchKernel(self._handle, *sizes, addresses[-1], table, 0)
             if status != driver.CUresult.CUDA_SUCCESS:
-                raise DeviceError(f"the CUDA device refused the shader: {status.name}")
+                raise _errors.ours(int(status), f"it refused the shader: {status.name}")
 
         return launch
 

@@ -11,10 +11,11 @@ from cupy.cuda import runtime
 from nvmath.bindings import cublas
 from nvmath.bindings import cublasLt as lt
 
-from polytape import CompileError
+from polytape import CompileError, OutOfMemoryError
 from polytape.plugin import Gemm, Strides
 
 _WORKSPACE_BYTES = 32 << 20
+_ALLOCATION_FAILED = 3  # A status of the library's.
 _TYPES = {
     "float16": runtime.CUDA_R_16F,
     "bfloat16": 14,  # CUDA_R_16BF, which CuPy does not name.
@@ -35,6 +36,8 @@ def _refusals() -> Iterator[None]:
     try:
         yield
     except lt.cuBLASLtError as error:
+        if error.status == _ALLOCATION_FAILED:
+            raise OutOfMemoryError(f"the CUDA device has no room for cuBLASLt: {error}") from None
         raise CompileError(f"cuBLASLt refused the product: {error}") from None
 
 
@@ -44,8 +47,13 @@ class Blas:
     def __init__(self) -> None:
         self._owned = ExitStack()
         self._plans: dict[Gemm, Callable[..., None]] = {}
-        self._handle = self._own(lt.create(), lt.destroy)
-        self._workspace = self._own(runtime.malloc(_WORKSPACE_BYTES), runtime.free)
+        try:
+            self._workspace = self._own(runtime.malloc(_WORKSPACE_BYTES), runtime.free)
+            with _refusals():
+                self._handle = self._own(lt.create(), lt.destroy)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._owned.close()

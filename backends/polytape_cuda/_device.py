@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import logging
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -23,17 +27,17 @@ from polytape.plugin import (
     Source,
     Window,
 )
-from polytape_cuda import _launches, _nvrtc, _uploads
+from polytape_cuda import _errors, _launches, _nvrtc, _uploads
 from polytape_cuda._dialect import CudaDialect, OverlappingDialect
 from polytape_cuda._exchange import CudaExchange
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
 
+log = logging.getLogger("polytape")
+
 _ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
-_OUT_OF_MEMORY = 2  # In the runtime's and the driver's numbering alike.
 _OVERLAP_DRIVER = 12030  # From CUDA 12.3 on, a graph keeps the overlap of captured launches.
-_DYNAMIC_SHARED_BYTES = 8  # The number of a function's attribute.
 _LARGE = 1 << 30  # Multiplications.
 
 
@@ -54,24 +58,43 @@ def list_devices() -> list[DeviceInfo]:
     ]
 
 
-class _Current:
-    """Makes a device current for a block, and turns the driver's errors into ours."""
+class _Current(threading.local):
+    """Makes a device current for a block, and turns the driver's errors into ours.
+
+    Each thread has a current device of its own, and a finalizer may come here on any.
+    """
 
     def __init__(self, index: int) -> None:
         self._index = index
         self._before: list[int] = []
 
     def __enter__(self) -> None:
-        self._before.append(runtime.getDevice())
-        runtime.setDevice(self._index)
+        try:
+            before = runtime.getDevice()
+            runtime.setDevice(self._index)  # The first time, this takes memory for a context.
+        except _ERRORS as error:
+            raise _errors.ours(error.status, error) from None
+        self._before.append(before)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: Any, traceback: object) -> None:
         if (before := self._before.pop()) != self._index:
             runtime.setDevice(before)
         if isinstance(error, _ERRORS):
-            if getattr(error, "status", None) == _OUT_OF_MEMORY:
-                raise OutOfMemoryError(str(error)) from None
-            raise DeviceError(f"the CUDA device failed, and may be lost: {error}") from None
+            raise _errors.ours(error.status, error) from None
+
+
+@dataclass(frozen=True, eq=False)
+class _Product:
+    """The handle of a cuBLASLt call. `library` loads that at its first use."""
+
+    library: Callable[[], Any]
+    gemm: Gemm
+
+    def planned(self) -> Callable[..., None]:
+        return self.library().plan(self.gemm)
+
+    def __call__(self, *addresses: int) -> None:
+        self.planned()(*addresses)
 
 
 class CudaDevice(KernelDevice):
@@ -89,9 +112,7 @@ class CudaDevice(KernelDevice):
             self._properties = properties = runtime.getDeviceProperties(info.index)
             self._stream, self._capturing = cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
             self._uploader = _uploads.Uploader(self._stream)
-        self.exchange = CudaExchange(
-            info.index, self._stream, functools.partial(_Current, info.index)
-        )
+        self.exchange = CudaExchange(info.index, self._stream, self._current)
         version = properties["major"], properties["minor"]
         # Hopper's own instructions, such as wgmma, need the target that no later GPU runs.
         self.architecture = "sm_{}{}".format(*version) + "a" * (version == (9, 0))
@@ -119,7 +140,8 @@ class CudaDevice(KernelDevice):
             return runtime.malloc(size)
 
     def free(self, buffer: int) -> None:
-        with self._current:
+        # Only a lost device fails here, and then says so at its next use.
+        with suppress(DeviceError), self._current:
             self._stream.synchronize()
             runtime.free(buffer)
 
@@ -140,9 +162,10 @@ class CudaDevice(KernelDevice):
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
         target, source, size = window.buffer + window.offset, data.ctypes.data, len(data)
         with self._current:
+            event = None
             if size <= _uploads.LARGEST and runtime.pointerGetAttributes(source).type:
                 event = self._uploader.start(target, source, size)
-            else:
+            if event is None:
                 self._move(target, source, size)
                 event = self._stream.record(cupy.cuda.Event(disable_timing=True))
 
@@ -178,8 +201,8 @@ class CudaDevice(KernelDevice):
         return functools.partial(self.exchange.mark(), True)
 
     def close(self) -> None:
-        self.synchronize()
-        with self._current:
+        with suppress(DeviceError), self._current:  # A lost device closes too.
+            self._stream.synchronize()
             self._uploader.close()
             if self._blas is not None:
                 self._blas.close()
@@ -200,16 +223,7 @@ class CudaDevice(KernelDevice):
             for source, cubin in zip(
                 sources, _nvrtc.compile_all(sources, self.architecture, cache), strict=True
             ):
-                module = cupy.cuda.function.Module()
-                try:
-                    module.load(cubin)
-                    function = module.get_function(source.name)
-                    if source.local_bytes:
-                        driver.funcSetAttribute(
-                            function.ptr, _DYNAMIC_SHARED_BYTES, source.local_bytes
-                        )
-                except driver.CUDADriverError as error:
-                    raise CompileError(f"the CUDA driver refused it: {error}") from None
+                function = _launches.load(cubin, source.name, source.local_bytes)
                 waits = OverlappingDialect.WAIT in source.text
                 kernels.append(_launches.Loaded(function, source, waits))
         return kernels
@@ -232,9 +246,9 @@ class CudaDevice(KernelDevice):
             try:
                 with self._current:
                     self._library().plan(gemm)
-            except CompileError:
+            except (CompileError, OutOfMemoryError):
                 return None
-        return lambda *addresses: self._library().plan(gemm)(*addresses)
+        return _Product(self._library, gemm)
 
     def _library(self) -> Any:
         if self._blas is None:
@@ -242,11 +256,18 @@ class CudaDevice(KernelDevice):
                 from polytape_cuda._cublaslt import Blas
 
                 self._blas = Blas()
+            except (*_ERRORS, OutOfMemoryError):
+                raise
             except Exception as error:  # nvmath has many ways to say that a library is missing.
                 raise CompileError(f"cuBLASLt does not load: {error}") from None
         return self._blas
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
+        # A product that finds no room for its workspace must fail now, not halfway through a step.
+        for launch in launches:
+            if isinstance(launch.kernel, _Product):
+                with self._current:
+                    launch.kernel.planned()
         stream = self._stream
         calls, graph, runs = [_launches.plain(launch, stream) for launch in launches], None, 0
 
@@ -255,8 +276,9 @@ class CudaDevice(KernelDevice):
             with self._current:
                 # Capturing pays only for several launches that run again. The first run also
                 # lets libraries load their kernels, which they may not do during a capture.
-                if runs == 1 and len(calls) > 1:
-                    graph = _launches.capture(launches, self._capturing)
+                # One that has failed is tried again at each power of two.
+                if graph is None and len(calls) > 1 and runs.bit_count() == 1:
+                    graph = self._captured(launches)
                 runs += 1
                 if graph is not None:
                     graph.launch(stream)
@@ -265,3 +287,14 @@ class CudaDevice(KernelDevice):
                         call()
 
         return replay
+
+    def _captured(self, launches: Sequence[Launch]) -> Any:
+        """None if there is no room for a graph, or another thread has spoilt the capture.
+
+        Nothing has run then, and plain launches will meet any other cause again.
+        """
+        try:
+            return _launches.capture(launches, self._capturing)
+        except (*_ERRORS, CompileError, DeviceError) as error:
+            log.info("a CUDA graph was not captured: %s", error)
+            return None

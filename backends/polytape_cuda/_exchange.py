@@ -14,6 +14,7 @@ from cupy.cuda import runtime
 
 from polytape import ArgumentError
 from polytape.plugin import Exchange, Shared, View, Window
+from polytape_cuda._launches import no_capture
 
 _DLPACK_CUDA = 2
 _LEGACY, _UNORDERED = 1, -1  # The protocols' numbers for the default stream, and for none.
@@ -36,9 +37,7 @@ class CudaExchange(Exchange):
 
     alignment = 256  # cuBLASLt's plans count on it.
 
-    def __init__(
-        self, index: int, stream: Any, current: Callable[[], AbstractContextManager[object]]
-    ) -> None:
+    def __init__(self, index: int, stream: Any, current: AbstractContextManager[object]) -> None:
         self.place, self.stream = (_DLPACK_CUDA, index), stream.ptr
         self._stream, self._current = stream, current
 
@@ -49,14 +48,14 @@ class CudaExchange(Exchange):
         return address
 
     def holds(self, address: int) -> bool:
-        with self._current():
+        with self._current:
             found = runtime.pointerGetAttributes(address)
         anywhere = found.type in (_HOST_MEMORY, _MANAGED_MEMORY)
         return anywhere or bool(found.type and found.device == self.place[1])
 
     def gather(self, view: View, window: Window) -> None:
         target, (shape, dtype) = self.address(window), view.spec
-        with self._current():
+        with self._current:
             if view.is_dense:
                 size, kind = view.spec.nbytes, runtime.memcpyDefault
                 runtime.memcpyAsync(target, view.address, size, kind, self.stream)
@@ -84,21 +83,21 @@ class CudaExchange(Exchange):
             self._order(stream, self.stream)
 
     def _order(self, first: int, second: int) -> None:
-        with self._current():
+        with self._current:
             event = cupy.cuda.Event(disable_timing=True)
             runtime.eventRecord(event.ptr, first)
             runtime.streamWaitEvent(second, event.ptr)
 
     def wait_for_all(self) -> None:
-        with self._current():
+        with self._current, no_capture:
             runtime.deviceSynchronize()
 
     def mark(self) -> Callable[[bool], bool]:
-        with self._current():
+        with self._current:
             event = self._stream.record(cupy.cuda.Event(disable_timing=True))
 
         def passed(wait: bool) -> bool:
-            with self._current():
+            with self._current:
                 if wait:
                     event.synchronize()
                 return event.done
@@ -107,7 +106,7 @@ class CudaExchange(Exchange):
 
     def share(self, size: int) -> Shared | None:
         size += -size % _PAGE
-        with self._current():
+        with self._current:
             mapping = self._kept(runtime.malloc(size), size, runtime.free)
             runtime.memsetAsync(mapping.address, 0, size, self.stream)
             self._stream.synchronize()
@@ -119,7 +118,7 @@ class CudaExchange(Exchange):
         return Shared(mapping.address, handle, mapping)
 
     def attach(self, handle: bytes, size: int) -> Shared:
-        with self._current():
+        with self._current:
             if handle[_HANDLE_BYTES:] != self._bus():
                 raise ArgumentError(
                     f"the shared memory is on the GPU at {handle[_HANDLE_BYTES:]!r}, and this "
@@ -146,7 +145,7 @@ class CudaExchange(Exchange):
 
         def finish() -> None:
             if os.getpid() == process:
-                with current():
+                with current, no_capture:
                     runtime.deviceSynchronize()  # Other libraries may have work queued on it.
                     release(address)
 

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cupy
 import numpy as np
 from cuda.bindings import driver
 
-from polytape import DeviceError
+from polytape import CompileError
 from polytape.plugin import Launch, Source
+from polytape_cuda import _errors
+
+# To wait for the whole device while any thread captures is an error, and spoils the capture.
+no_capture = threading.RLock()
+_DYNAMIC_SHARED_BYTES = 8  # The number of a function's attribute.
 
 
 class Loaded(NamedTuple):
@@ -19,6 +26,25 @@ class Loaded(NamedTuple):
     function: Any
     source: Source
     waits: bool
+
+
+def load(cubin: bytes, symbol: str, shared_bytes: int = 0) -> Any:
+    """CuPy's function, which keeps its module loaded."""
+    module = cupy.cuda.function.Module()
+    try:
+        module.load(cubin)
+        function = module.get_function(symbol)
+        if shared_bytes:
+            allow_shared_bytes(function, shared_bytes)
+    except cupy.cuda.driver.CUDADriverError as error:
+        if error.status == _errors.OUT_OF_MEMORY or error.status in _errors.LOST:
+            raise _errors.ours(error.status, error) from None
+        raise CompileError(f"the CUDA driver refused it: {error}") from None
+    return function
+
+
+def allow_shared_bytes(function: Any, size: int) -> None:
+    cupy.cuda.driver.funcSetAttribute(function.ptr, _DYNAMIC_SHARED_BYTES, size)
 
 
 def plain(launch: Launch, stream: Any) -> Callable[[], None]:
@@ -34,14 +60,15 @@ def plain(launch: Launch, stream: Any) -> Callable[[], None]:
 
 def capture(launches: Sequence[Launch], stream: Any) -> Any:
     """A graph of the launches, in which each overlaps the one before it if both are ours."""
-    stream.begin_capture()
-    try:
-        ours = False
-        for launch in launches:
-            after_ours, ours = ours, isinstance(launch.kernel, Loaded) and launch.kernel.waits
-            _early(launch, stream) if ours and after_ours else plain(launch, stream)()
-    finally:
-        graph = stream.end_capture()
+    with no_capture:
+        stream.begin_capture()  # In CuPy's relaxed mode, which lets other threads allocate.
+        try:
+            ours = False
+            for launch in launches:
+                after_ours, ours = ours, isinstance(launch.kernel, Loaded) and launch.kernel.waits
+                _early(launch, stream) if ours and after_ours else plain(launch, stream)()
+        finally:
+            graph = stream.end_capture()
     return graph
 
 
@@ -62,4 +89,4 @@ def _early(launch: Launch, stream: Any) -> None:
     kernel = driver.CUfunction(function.ptr)
     (status,) = driver.cuLaunchKernelEx(config, kernel, pointers.ctypes.data, 0)
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"the CUDA device refused the kernel {source.name}: {status.name}")
+        raise _errors.ours(int(status), f"it refused the kernel {source.name}: {status.name}")

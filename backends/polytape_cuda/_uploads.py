@@ -8,6 +8,8 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
+from polytape_cuda import _errors
+
 LARGEST = 32 << 20
 
 
@@ -26,12 +28,20 @@ class Uploader:
         self._landings = [_Landing(cupy.cuda.Event(disable_timing=True)) for _ in range(2)]
 
     def start(self, target: int, source: int, size: int) -> Any:
-        """Gives the event after which the source may change. Later work sees the bytes."""
+        """Gives the event after which the source may change. Later work sees the bytes.
+
+        None if the device has no room for a landing, and nothing has been queued.
+        """
         self._landings.reverse()
         landing, main, side = self._landings[0], self._main, self._side
         if landing.size < size:
             self._free(landing)
-            landing.address, landing.size = runtime.malloc(size), size
+            try:
+                landing.address, landing.size = runtime.malloc(size), size
+            except runtime.CUDARuntimeError as error:
+                if error.status != _errors.OUT_OF_MEMORY:
+                    raise
+                return None
         side.wait_event(landing.emptied)
         runtime.memcpyAsync(landing.address, source, size, runtime.memcpyHostToDevice, side.ptr)
         main.wait_event(arrived := side.record(cupy.cuda.Event(disable_timing=True)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import pyopencl as cl
 from polytape import ArgumentError, CompileError
 from polytape.plugin import Window
 from polytape.raw import Code, Parameter, Span, c_parameter, check_threads, local_parameter
+from polytape_opencl import _programs
 
 _THREADS = 256
 _SPACE = cl.kernel_arg_address_qualifier
@@ -23,7 +23,7 @@ class CompiledShader:
         self._context, self._device = context, device
         program = _built(context, code, options)
         names = [name for name in program.kernel_names.split(";") if name]
-        self._kernel = kernel = cl.Kernel(program, code.choose(names))
+        self._kernel = kernel = _programs.kernel(program, code.choose(names))
         self.parameters = [_parameter(kernel, i, code.source) for i in range(kernel.num_args)]
         self._local = {p.name for p in self.parameters if _space(kernel, p.slot[1]) == _SPACE.LOCAL}
         info = cl.kernel_work_group_info
@@ -100,11 +100,9 @@ def _built(context: Any, code: Code, options: Sequence[str]) -> Any:
     """From the source each time, since a binary does not tell its arguments' names."""
     macros = [f"-D{name}={value}" for name, value in code.macros]
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            program = cl.Program(context, code.source)
-            return program.build([*options, "-cl-kernel-arg-info", *macros], cache_dir=False)
-    except cl.Error as error:
+        program = cl.Program(context, code.source)
+        return _programs.built(program, [*options, "-cl-kernel-arg-info", *macros])
+    except CompileError as error:
         log = re.sub(r"\S*(\.cl|<kernel>|<source>):", "source:", str(error))
         log = log.rpartition(">:\n")[2].partition("(options:")[0]
         line = re.search(r"source:(\d+):\d+[^\n]*error|error: source:(\d+)", log)

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 
-from polytape import CompileError, DeviceError, OutOfMemoryError
+from polytape import CompileError, DeviceError
 from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Limits, Replay, Source, Window
-from polytape_opencl import _chains
+from polytape_opencl import _chains, _errors, _programs
 from polytape_opencl._dialect import NvidiaDialect, OpenClDialect
 from polytape_opencl._launches import enqueuer
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
-
-log = logging.getLogger("polytape")
 
 
 def _found() -> list[Any]:
@@ -55,22 +51,17 @@ def list_devices() -> list[DeviceInfo]:
     return infos
 
 
-def _ours(error: Exception) -> Exception:
-    if isinstance(error, cl.MemoryError):
-        return OutOfMemoryError(str(error))
-    return DeviceError(f"the OpenCL device failed, and may be lost: {error}")
-
-
-@contextmanager
-def _errors() -> Iterator[None]:
+def _in_parallel(function: Callable[..., Any], *items: Sequence[Any]) -> list[Any]:
     try:
-        yield
-    except cl.Error as error:
-        raise _ours(error) from None
+        with futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            results = pool.map(function, *items)
+    except RuntimeError:  # Python starts no pool once its main thread has ended.
+        results = map(function, *items)
+    return list(results)
 
 
 def _wait(event: Any) -> None:
-    with _errors():
+    with _errors.translated():
         event.wait()
 
 
@@ -81,7 +72,7 @@ class OpenClDevice(KernelDevice):
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         self._identity = f"opencl {info.name} {info.driver} {self._options}"
-        with _errors():
+        with _errors.translated():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
             self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _chains.BYTES)
@@ -112,21 +103,36 @@ class OpenClDevice(KernelDevice):
         )
 
     def allocate(self, size: int) -> Any:
-        with _errors():
-            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
-            # A driver finds the memory only at first use; a failure is better had now.
-            cl.enqueue_fill_buffer(self._queue, buffer, np.uint32(0), 0, 16)
-            return buffer
+        with suppress(cl.Error):
+            return self._new_buffer(size)
+        # Freed memory comes back only when its work has ended. This raises if the device is lost.
+        self.synchronize()
+        try:
+            return self._new_buffer(size)
+        except cl.Error as error:
+            if (status := _errors.status_of(error)) == cl.status_code.OUT_OF_RESOURCES:
+                status = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+            raise _errors.ours(status, error) from None
+
+    def _new_buffer(self, size: int) -> Any:
+        """A driver finds the memory only at first use, and a failure is better had now.
+
+        PoCL aborts the process if it finds none then, so on a CPU it is asked for host memory.
+        """
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * self.limits.cpu
+        buffer = cl.Buffer(self._context, flags, size)
+        cl.enqueue_fill_buffer(self._queue, buffer, np.uint32(0), 0, 16)
+        return buffer
 
     def free(self, buffer: Any) -> None:
         buffer.release()
 
     def write(self, window: Window, data: np.ndarray) -> None:
-        with _errors():
+        with _errors.translated():
             cl.enqueue_copy(self._queue, window.buffer, data, dst_offset=window.offset)
 
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
-        with _errors():
+        with _errors.translated():
             event = cl.enqueue_copy(
                 self._queue, window.buffer, data, dst_offset=window.offset, is_blocking=False
             )
@@ -137,7 +143,7 @@ class OpenClDevice(KernelDevice):
         """The mapping of a buffer in host memory, which the array keeps alive."""
         if self.limits.cpu or not 0 < size <= self.limits.buffer_bytes:
             return np.empty(size, np.uint8)
-        with _errors():
+        with _errors.translated():
             buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
             flags = cl.map_flags.READ | cl.map_flags.WRITE
             return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (size,), np.uint8)[0]
@@ -147,11 +153,11 @@ class OpenClDevice(KernelDevice):
         return data
 
     def read_into(self, window: Window, data: np.ndarray) -> None:
-        with _errors():
+        with _errors.translated():
             cl.enqueue_copy(self._queue, data, window.buffer, src_offset=window.offset)
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
-        with _errors():
+        with _errors.translated():
             for source, target in pairs:
                 offsets = {"src_offset": source.offset, "dst_offset": target.offset}
                 cl.enqueue_copy(
@@ -159,35 +165,32 @@ class OpenClDevice(KernelDevice):
                 )
 
     def synchronize(self) -> None:
-        with _errors():
+        with _errors.translated():
             self._queue.finish()
 
     def fence(self) -> Callable[[], object]:
-        with _errors():
+        with _errors.translated():
             event = cl.enqueue_marker(self._queue)
             self._queue.flush()
         return partial(_wait, event)
 
     def close(self) -> None:
-        self.synchronize()
+        with suppress(DeviceError):  # A lost device closes too.
+            self.synchronize()
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
         """On a CPU one program for all, since a build costs much the same however small it is."""
-        with warnings.catch_warnings(record=True) as messages:
-            warnings.simplefilter("always")
+        with _errors.translated():
             if self.limits.cpu:
                 programs = [self._program(sources, cache)] * len(sources)
             else:
-                with ThreadPoolExecutor(os.cpu_count()) as pool:
-                    programs = list(pool.map(lambda one: self._program([one], cache), sources))
-        for message in messages:
-            log.debug("OpenCL: %s", message.message)
+                programs = _in_parallel(lambda one: self._program([one], cache), sources)
         return list(zip(programs, sources, strict=True))
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
         from polytape_opencl._compiled import CompiledShader  # Most programs have no shader.
 
-        with _errors():
+        with _errors.translated():
             return CompiledShader(self._context, self._device, code, self._options)
 
     def _program(self, sources: Sequence[Source], cache: Cache) -> Any:
@@ -195,28 +198,23 @@ class OpenClDevice(KernelDevice):
         key, program = f"{self._identity}\n{text}", None
         if binary := cache.get(key):
             with suppress(CompileError, cl.Error):
-                program = self._build(cl.Program(self._context, [self._device], [binary]))
+                stored = cl.Program(self._context, [self._device], [binary])
+                program = _programs.built(stored, self._options)
         if program is None:
-            program = self._build(cl.Program(self._context, text))
+            program = _programs.built(cl.Program(self._context, text), self._options)
             # PoCL would compile every kernel again to make a binary, and has a cache of its own.
             if not self.limits.cpu:
                 cache.put(key, bytes(program.binaries[0]))
         return program
 
-    def _build(self, program: Any) -> Any:
-        try:
-            return program.build(self._options, cache_dir=False)
-        except cl.Error as error:
-            raise CompileError(f"the OpenCL compiler refused it: {error}") from None
-
     def prepare(self, launches: Sequence[Launch]) -> Replay:
-        with _errors():
+        with _errors.translated():
             enqueue = enqueuer(self._queue, launches, self._counters)
 
         def replay() -> None:
             try:
                 enqueue()
             except cl.Error as error:
-                raise _ours(error) from None
+                raise _errors.ours(_errors.status_of(error), error) from None
 
         return replay

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from polytape import DeviceError
 from polytape.plugin import Launch
-from polytape_opencl import _chains
+from polytape_opencl import _chains, _errors, _programs
 
 _Sizes = ctypes.c_size_t * 2
 
@@ -65,7 +64,7 @@ def _generated(queue: Any, launches: Sequence[Launch], counters: Any) -> Callabl
         for kernel, arguments in prepared:
             if status := enqueue(*arguments, 0, None, None):
                 reason = cl.status_code.to_string(status, "error %d")
-                raise DeviceError(f"the OpenCL device refused {kernel.function_name}: {reason}")
+                raise _errors.ours(status, f"it refused {kernel.function_name}: {reason}")
 
     return directly
 
@@ -73,7 +72,7 @@ def _generated(queue: Any, launches: Sequence[Launch], counters: Any) -> Callabl
 def _call(launch: Launch, counters: Any) -> tuple[Any, tuple[int, int], tuple[int, int]]:
     """A kernel object of the launch's own, with its global and local sizes."""
     (program, source), windows, scalars, (across, down) = launch
-    kernel = cl.Kernel(program, source.name)
+    kernel = _programs.kernel(program, source.name)
     offsets = np.array([window.offset for window in windows], np.uint64)
     numbers = np.array([*scalars, *[0] * (2 - len(scalars) % 2)], np.int32)
     given = offsets.tobytes() + numbers.tobytes()

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import tempfile
+import threading
 from typing import Any
 
 import wgpu
@@ -24,10 +25,16 @@ FOR_SHADERS = (
     "shader-f16",
     "texture-adapter-specific-format-features",
 )
+_listing = threading.Lock()
+
+
+def adapters() -> list[Any]:
+    with _listing:  # Two threads would each make wgpu's one instance.
+        return _listed()
 
 
 @functools.cache
-def adapters() -> list[Any]:
+def _listed() -> list[Any]:
     """OpenGL lists the same GPUs again with fewer features, so it is only a last resort."""
     # Mesa complains on stderr if this is unset, though computing needs no such folder.
     unset = sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ
@@ -45,8 +52,8 @@ def adapters() -> list[Any]:
 def list_devices() -> list[DeviceInfo]:
     if not adapters():
         raise DeviceError(
-            "wgpu finds no adapter. Install the GPU's Vulkan driver or, for the CPU, llvmpipe: "
-            "apt install libvulkan1 mesa-vulkan-drivers"
+            "wgpu finds no adapter. Install the GPU's driver for Vulkan or Direct3D 12 or, for the "
+            "CPU on Linux, llvmpipe: apt install libvulkan1 mesa-vulkan-drivers"
         )
     return [
         DeviceInfo(
@@ -85,14 +92,15 @@ def limits(adapter: Any, info: DeviceInfo) -> Limits:
     cores = {"software": os.cpu_count() or 1, "discrete": 96}.get(info.kind, 16)
     # A workgroup that has started must go on while others wait for it, which not every GPU ensures.
     chained = is_nvidia(adapter) and is_vulkan(adapter) and _chains.FEATURE in present
+    # Metal counts the uniform with the scalars among its buffers, and wgpu's table of their sizes.
+    spare = 2 if adapter.info["backend_type"] == "Metal" else 1
     return Limits(
         threads=min(
             own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]
         ),
         local_bytes=own["max-compute-workgroup-storage-size"] - _chains.LOCAL_BYTES * chained,
         grid=own["max-compute-workgroups-per-dimension"],
-        # Metal counts the uniform with the scalars among its buffers.
-        bindings=max(min(own["max-storage-buffers-per-shader-stage"] - 1, 128), 8),
+        bindings=max(min(own["max-storage-buffers-per-shader-stage"] - spare, 128), 8),
         scalars=1024,
         binding_bytes=own["max-storage-buffer-binding-size"] // 256 * 256,
         buffer_bytes=own["max-buffer-size"] // 256 * 256,

@@ -20,6 +20,10 @@ SUBMISSION_BYTES = 1 << 20  # About what NVIDIA's driver keeps for one.
 _WRITE_BYTES = 16 << 10  # The least that a write counts for.
 
 
+def _nothing(encoder: Any) -> None:
+    pass
+
+
 class Batcher:
     """Whatever else uses the queue, or waits for it, must `flush` first."""
 
@@ -37,8 +41,7 @@ class Batcher:
             if self._held >= _MOST or time.perf_counter() - self._submitted_at > _SECONDS:
                 self._submit()
             elif not self._watched:
-                threading.Thread(target=self._watch, name="polytape-webgpu", daemon=True).start()
-                self._watched = True
+                self._start_watching()
 
     def flush(self, last: Callable[[Any], None] | None = None) -> int | None:
         """Submit what is held, and `last` after it. Gives the submission, if there was one."""
@@ -52,12 +55,19 @@ class Batcher:
             self._submitted_at = 0.0  # The caller is about to wait, and leave the GPU idle.
             return submission
 
+    def send(self) -> int | None:
+        """As `flush`, but there is always a submission, which takes pending writes along.
+
+        wgpu's `queue.submit([])` would do that too, but aborts the process if the device is lost.
+        """
+        return self.flush(_nothing)
+
     def count(self, nbytes: int) -> None:
         """What the driver keeps for a write or a submission that has just gone to the queue."""
         with self._lock:
             self._kept_bytes += max(nbytes, _WRITE_BYTES)
             if self._kept_bytes >= _STRETCH_BYTES:
-                self._encode(lambda encoder: None)
+                self._encode(_nothing)
                 self._submit()
 
     def _encode(self, encode: Callable[[Any], None]) -> None:
@@ -78,6 +88,13 @@ class Batcher:
             return submission
         finally:
             self._submitted_at = time.perf_counter()
+
+    def _start_watching(self) -> None:
+        try:
+            threading.Thread(target=self._watch, name="polytape-webgpu", daemon=True).start()
+            self._watched = True
+        except RuntimeError:  # Python starts no thread while it exits.
+            self._submit()
 
     def _watch(self) -> None:
         """Sends off the end of a burst, and ends with it."""

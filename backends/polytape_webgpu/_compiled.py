@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import wgpu
 
 from polytape import ArgumentError, CompileError
 from polytape.plugin import Window
-from polytape.raw import Code, Parameter, Span, check_threads
-from polytape_webgpu import _native, _rewriting, _textures, _wgsl_types
-from polytape_webgpu.reflection import Declaration, Module
-
-
-class _Variable(NamedTuple):
-    """`layout` is its entry in a bind group's layout, and `size` its type's, if that is known."""
-
-    declaration: Declaration
-    parameter: Parameter
-    layout: dict[str, Any]
-    size: int = 0
+from polytape.raw import Code, Span
+from polytape_webgpu import _errors, _interface, _native, _rewriting, _textures
 
 
 class CompiledShader:
@@ -33,39 +20,33 @@ class CompiledShader:
 
     def __init__(self, device: Any, code: Code) -> None:
         self._device, self._code, limits = device, code, device.limits
-        self._source = _rewriting.without_subgroups_directive(code.source)
-        self._modules = {frozenset[str](): self._module(self._source)}
-        module = Module(self._source, dict(code.constants))
-        self._entry = code.choose([found.name for found in module.of("fn", "compute")])
-        self._constants, reached = _overrides(module, code), module.reached(self._entry)
-        local = [d for d in module.of("var") if d.space[:1] == ("workgroup",) and d.name in reached]
-        if local:
-            _check_local_memory(module, local, limits["max-compute-workgroup-storage-size"])
-            entry = module.declarations[self._entry]
-            self._source = _rewriting.with_zeroing(self._source, module, entry, local)
-            module, self._modules = Module(self._source, dict(code.constants)), {}
-        variables = [_variable(module, d, d.name in reached) for d in module.of("var", "binding")]
-        variables.sort(key=lambda variable: variable.parameter.slot)
+        source = _rewriting.without_subgroups_directive(code.source)
+        module = self._module(source)
+        self._source, self._entry, self._constants, variables, self.threads = _interface.read(
+            source, code, limits
+        )
+        self._modules = {frozenset[str](): module} if self._source == source else {}
         self.parameters = [variable.parameter for variable in variables]
         self._used = [variable for variable in variables if variable.parameter.used]
         stored = ((v.parameter.name, v.layout.get("storage_texture")) for v in self._used)
         self._stored = {name for name, x in stored if x and x["access"] != "read-only"}
-        sizes = module.integers(module.declarations[self._entry].attributes["workgroup_size"])
-        x, y, z, *_ = *(sizes or [1]), 1, 1
-        self.threads = (x, y, z) if sizes else None
         self.grid: Any = (limits["max-compute-workgroups-per-dimension"],) * 3
         self._pipelines: dict[object, tuple[Any, list[Any]]] = {}
-        if sizes:  # wgpu does not check a size that comes from an override.
-            each: Any = tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz")
-            check_threads((x, y, z), each, limits["max-compute-invocations-per-workgroup"])
         self._pipeline(frozenset(), frozenset())
 
     def call(self, arguments: Mapping[str, Any], grid: tuple[int, int, int]) -> Call:
         return Call(self, arguments, grid)
 
-    def bound(self, call: Call, windows: Sequence[Window]) -> _native.Dispatch:
-        """A dispatch that is known to be valid: an error in a shared encoder loses all its work."""
-        resources = {v.parameter.name: self._resource(v, call, windows) for v in self._used}
+    def bound(
+        self, call: Call, windows: Sequence[Window], holding: Callable[[bytes], Window]
+    ) -> _native.Dispatch:
+        """A dispatch that is known to be valid: an error in a shared encoder loses all its work.
+
+        `holding` puts bytes on the device.
+        """
+        resources = {
+            v.parameter.name: self._resource(v, call, windows, holding) for v in self._used
+        }
         buffers = [v.parameter for v in self._used if v.parameter.kind == "buffer"]
         written = [resources[p.name]["buffer"] for p in buffers if p.writable]
         # One buffer, such as an arena, cannot be bound as read-only and as writable at once.
@@ -97,7 +78,13 @@ class CompiledShader:
             ) from None
         return dispatch
 
-    def _resource(self, variable: _Variable, call: Call, windows: Sequence[Window]) -> Any:
+    def _resource(
+        self,
+        variable: _interface.Variable,
+        call: Call,
+        windows: Sequence[Window],
+        holding: Callable[[bytes], Window],
+    ) -> Any:
         value = call.arguments[variable.parameter.name]
         if variable.parameter.kind == "resource":
             return value._resource(variable.layout)
@@ -107,9 +94,7 @@ class CompiledShader:
         size += -size % 4
         if isinstance(value, Span):
             return windows[value.window]._replace(size=size)._asdict()
-        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.STORAGE
-        buffer = self._device.create_buffer_with_data(data=value.ljust(size, b"\0"), usage=usage)
-        return Window(buffer, 0, size)._asdict()
+        return holding(value.ljust(size, b"\0"))._asdict()
 
     def _module(self, source: str) -> Any:
         try:  # The comment keeps wgpu from guessing at another language.
@@ -160,68 +145,6 @@ class Call(NamedTuple):
 
 
 def _cause(error: Exception) -> str:
+    """What is wrong with the shader. If it is the device that has failed, this raises."""
+    _errors.raise_if_of_the_device(error)
     return re.sub(r"^.*?In wgpu\w+\s*(Shader '' )?", "", str(error), flags=re.DOTALL).strip()
-
-
-def _overrides(module: Module, code: Code) -> dict[str, float]:
-    """By the keys that wgpu takes: an override with an id goes by that."""
-    known, found = {d.name: d for d in module.of("override")}, {}
-    for name, value in code.constants:
-        if name not in known:
-            raise ArgumentError(
-                f"the shader has no override {name!r}; it has: {', '.join(known) or 'none'}"
-            )
-        declared = known[name].type or known[name].rest.lstrip("= ").strip()
-        if re.fullmatch(r"[iu]32|\d+[iu]?", declared) and value != int(value):
-            raise ArgumentError(f"the override {name!r} is an integer, and got {value}")
-        number = module.integers(known[name].attributes.get("id", ""))
-        found[str(number[0]) if number else name] = float(value)
-    return found
-
-
-def _check_local_memory(module: Module, local: list[Declaration], limit: int) -> None:
-    """wgpu leaves this to the driver, which may lose the device over it."""
-    size = sum(type.size for d in local if (type := module.layout(d.type)))
-    if size > limit:
-        raise CompileError(
-            f"the shader needs {size} bytes of workgroup memory, and the device has {limit}"
-        )
-
-
-def _variable(module: Module, declaration: Declaration, used: bool) -> _Variable:
-    name = declaration.name
-    numbers = module.integers("{group},{binding}".format(**declaration.attributes))
-    if numbers is None:
-        raise CompileError(f"the @group and @binding of {name} must be plain arithmetic")
-    slot = numbers[0], numbers[1]
-    if not declaration.space:
-        layout, convert = _textures.binding(name, module.resolved(declaration.type))
-        return _Variable(declaration, Parameter(name, slot, "resource", convert, used=used), layout)
-    type, is_uniform = module.layout(declaration.type), declaration.space[0] == "uniform"
-    writable = declaration.space[1:] == ("read_write",)
-    kind = "uniform" if is_uniform else "storage" if writable else "read-only-storage"
-    convert = functools.partial(_host_value, name, type, is_uniform)
-    parameter = Parameter(name, slot, "buffer", convert, writable, used=used)
-    if type is not None:
-        element = type.innermost
-        dtypes = tuple({dtype: None for _, dtype in element.leaves()})
-        triples = element is not type and element.shape[-1:] == (3,)
-        shape: dict[str, Any] = {"unit": element.size, "least": type.extent, "padded": triples}
-        parameter = replace(parameter, dtypes=dtypes, is_struct=bool(element.members), **shape)
-    return _Variable(declaration, parameter, {"buffer": {"type": kind}}, type.size if type else 0)
-
-
-def _host_value(name: str, type: _wgsl_types.Type | None, is_uniform: bool, value: Any) -> Any:
-    """An array is bound as a tensor would be. Only a uniform of numbers takes its values."""
-    if isinstance(value, bytes | bytearray):
-        return bytes(value)
-    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
-        if type is not None:
-            _wgsl_types.check_records(type, value.dtype, name)
-        return value.tobytes()
-    is_numeric = is_uniform and type is not None and type.innermost.dtype is not None
-    if isinstance(value, np.ndarray) and not is_numeric:
-        return value
-    if type is None:
-        raise ArgumentError(f"the layout of {name!r} is not known: bind a tensor or bytes")
-    return _wgsl_types.packed(type, value, name)

@@ -14,6 +14,7 @@ from typing import Any
 import wgpu
 
 import polytape as pt
+from polytape_webgpu import _errors
 
 _USAGE = wgpu.TextureUsage
 _SPARES, _SPARE_BYTES = 8, 32 << 20  # A frame of 4K in RGBA fits.
@@ -28,7 +29,8 @@ class Image:
         usage = _USAGE.TEXTURE_BINDING | _USAGE.COPY_SRC | _USAGE.COPY_DST
         try:
             self.texture = gpu.create_texture(usage=usage | _USAGE.STORAGE_BINDING, **options)
-        except wgpu.GPUValidationError:  # Shaders cannot write every format.
+        except wgpu.GPUValidationError as error:  # Shaders cannot write every format.
+            _errors.raise_if_of_the_device(error)
             self.texture = gpu.create_texture(usage=usage, **options)
 
     def view(self, dimension: str) -> Any:

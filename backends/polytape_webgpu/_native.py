@@ -11,13 +11,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from polytape import DeviceError
 from polytape.plugin import Window
+from polytape_webgpu import _errors
 
 NULL = ffi.NULL
+_STAGING = lib.WGPUBufferUsage_MapWrite | lib.WGPUBufferUsage_CopySrc
 # A pipeline, its bind groups with their numbers, and the grid.
 Dispatch = tuple[Any, tuple[tuple[int, Any], ...], tuple[int, int, int]]
 
@@ -27,7 +29,11 @@ def encoder(device: Any) -> Any:
 
 
 def submit(device: Any, encoder: Any) -> int:
-    """Gives the submission, for `wait`. Submitting a command buffer twice aborts the process."""
+    """Gives the submission, for `wait`.
+
+    An error in submitting aborts the process, as for a command buffer's second time or on a lost
+    device. Finishing the encoder raises for the latter first.
+    """
     try:
         commands = libf.wgpuCommandEncoderFinish(encoder, NULL)
         submission = libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands])
@@ -63,6 +69,22 @@ def encode_copies(pairs: Sequence[tuple[Window, Window]], encoder: Any) -> None:
     for source, target in pairs:
         ends = (source.buffer._internal, source.offset, target.buffer._internal, target.offset)
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *ends, source.size)
+
+
+def can_stage(device: Any, nbytes: int) -> bool:
+    """Whether there is room for the buffer that wgpu makes for a write of this size."""
+    descriptor = ffi.new("WGPUBufferDescriptor *")
+    descriptor.size, descriptor.usage = nbytes, _STAGING
+    try:
+        lib.wgpuBufferRelease(libf.wgpuDeviceCreateBuffer(device._internal, descriptor))
+    except wgpu.GPUError:
+        return False
+    return True
+
+
+def write(device: Any, buffer: Any, offset: int, data: np.ndarray) -> None:
+    queue, source = device.queue._internal, ffi.from_buffer(data)
+    libf.wgpuQueueWriteBuffer(queue, buffer._internal, offset, source, len(source))
 
 
 def wait(device: Any, submission: int | None = None) -> None:
@@ -101,7 +123,7 @@ def _mapped(device: Any, buffer: Any, size: int) -> Iterator[Any]:
         while not status[0]:
             wait(device)
         if status[0] != lib.WGPUMapAsyncStatus_Success:
-            raise DeviceError("the WebGPU device is lost: a buffer cannot be read")
+            raise _errors.LostError("a buffer cannot be read")
         yield lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size)
     finally:
         lib.wgpuBufferUnmap(buffer._internal)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from polytape_webgpu.reflection import Declaration, Module, split_array, without_comments
+from polytape_webgpu._declarations import Declaration, Module, members
+from polytape_webgpu.reflection import without_comments
 
 _INDEX = "local_invocation_index"
+_ENABLE = re.compile(r"\benable\s([\w\s,]++)(;?)")
 _OWN = "polytape_"  # Before the names that are added.
 
 
 def without_subgroups_directive(source: str) -> str:
     """naga has subgroups, and refuses the directive that the standard asks for."""
-    for directive in reversed([*re.finditer(r"\benable\s([\w\s,]+);", without_comments(source))]):
+    for directive in reversed([*_ENABLE.finditer(without_comments(source))]):
         names = re.findall(r"\w+", directive[1])
-        if "subgroups" in names:
+        if directive[2] and "subgroups" in names:
             others = ", ".join(name for name in names if name != "subgroups")
             source = _replaced(source, directive.span(), f"enable {others};" * bool(others))
     return source
@@ -31,11 +33,10 @@ def with_zeroing(source: str, module: Module, entry: Declaration, local: list[De
     """Workgroup memory starts as zeros, which wgpu-native leaves undone. All threads share that."""
     sizes = (f"u32({size})" for size in _arguments(entry.attributes["workgroup_size"]))
     lines = [f"fn {_OWN}zero({_OWN}thread: u32) {{", f"let {_OWN}threads = {' * '.join(sizes)};"]
-    lines += [line for x in local for line in _zeroing(module, x.name, x.type, 0)]
+    lines += [line for x in local for line in _zeroing(module, x.name, x.type)]
     signature, thread = entry.rest.partition("{")[0], None
-    for name, attributes, type in module.members(signature.rpartition(")")[0]):
-        struct = module.declarations.get(module.resolved(type))
-        fields = [(f"{name}.{n}", a) for n, a, _ in module.members(struct.rest)] if struct else []
+    for name, attributes, type in members(signature.rpartition(")")[0]):
+        fields = [(f"{name}.{n}", a) for n, a, _ in module.opened(type).members]
         for field, given in [(name, attributes), *fields]:
             thread = field if given.get("builtin", "").strip(", \t\r\n") == _INDEX else thread
     body, opening = entry.rest_start + len(signature) + 1, entry.rest_start + 1
@@ -46,21 +47,23 @@ def with_zeroing(source: str, module: Module, entry: Declaration, local: list[De
     return "\n".join([source, *lines, "}"])
 
 
-def _zeroing(module: Module, place: str, type: str, depth: int) -> Iterator[str]:
+def _zeroing(
+    module: Module, place: str, type: str, depth: int = 0, loops: int = 0
+) -> Iterator[str]:
     """The threads take the elements of an outermost array in turn, and the first takes the rest."""
-    name, _, inner = (type := module.resolved(type)).removesuffix(">").partition("<")
-    if name in module.declarations:
-        for member, _, own in module.members(module.declarations[name].rest):
-            yield from _zeroing(module, f"{place}.{member}", own, depth)
+    type, name, element, length, own = module.opened(type, depth)
+    if own:
+        for member in own:
+            yield from _zeroing(module, f"{place}.{member.name}", member.type, depth + 1, loops)
     elif name == "array":
-        (element, count), i = split_array(inner), f"{_OWN}i{depth}"
-        start, step = ("0u", "1u") if depth else (f"{_OWN}thread", f"{_OWN}threads")
-        yield f"for (var {i} = {start}; {i} < u32({count}); {i} += {step}) {{"
-        yield from _zeroing(module, f"{place}[{i}]", element, depth + 1)
+        i = f"{_OWN}i{loops}"
+        start, step = ("0u", "1u") if loops else (f"{_OWN}thread", f"{_OWN}threads")
+        yield f"for (var {i} = {start}; {i} < u32({length}); {i} += {step}) {{"
+        yield from _zeroing(module, f"{place}[{i}]", element, depth + 1, loops + 1)
         yield "}"
     else:
         store = f"atomicStore(&{place}, 0);" if name == "atomic" else f"{place} = {type}();"
-        yield store if depth else f"if {_OWN}thread == 0 {{ {store} }}"
+        yield store if loops else f"if {_OWN}thread == 0 {{ {store} }}"
 
 
 def _arguments(text: str) -> list[str]:

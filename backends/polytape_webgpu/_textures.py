@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -80,12 +81,18 @@ class Texture(Resource):
             self.shape = (*self._size[2:] * (depth is not None), self.height, self.width, channels)
             self._filterable = "32float" not in format or "float32-filterable" in gpu.features
             options = {"size": self._size, "dimension": dimension, "format": format}
-            spares, nbytes = Spares.of(self.device), math.prod(self.shape) * self.dtype.itemsize
-            spare = spares.take(options)
-            self._handle = spare or Image(gpu, options)
-            self._hand_on = spares.keep_after(self, self._handle, nbytes)
+            spare = Spares.of(self.device).take(options)
+            self._handle = spare or self._new_image(gpu, options)
+            nbytes = math.prod(self.shape) * self.dtype.itemsize
+            self._hand_on = Spares.of(self.device).keep_after(self, self._handle, nbytes)
         self._made()
         return spare is not None
+
+    def _new_image(self, gpu: Any, options: dict[str, Any]) -> Image:
+        with contextlib.suppress(pt.OutOfMemoryError):
+            return self._driver.with_room(lambda: Image(gpu, options))
+        self.device.clear_caches()  # That frees the pool and the spare images.
+        return self._driver.with_room(lambda: Image(gpu, options))
 
     @classmethod
     def from_array(
@@ -142,8 +149,10 @@ class Texture(Resource):
                 "rows_per_image": self.height,
             }
             with self._driver.queued() as gpu:
-                gpu.queue.write_texture(target, np.ascontiguousarray(data), layout, self._size)
-                self._driver.submit([], data.nbytes)
+                data = np.ascontiguousarray(data)
+                self._driver.check_staging(data.nbytes // self._row * self._pitch)
+                gpu.queue.write_texture(target, data, layout, self._size)
+                self._driver.send_written(data.nbytes)
 
     def read(self) -> np.ndarray:
         """A copy on the host."""
@@ -180,7 +189,7 @@ class Texture(Resource):
     def _copy(self, encode: Callable[[Any], None]) -> None:
         with self._driver.queued() as gpu:
             encode(encoder := gpu.create_command_encoder())
-            self._driver.submit([encoder.finish()])
+            self._driver.submit(encoder.finish())
 
     def _resource(self, layout: dict[str, Any]) -> Any:
         (entry,) = layout.values()
@@ -189,12 +198,14 @@ class Texture(Resource):
     def _release(self) -> None:
         image, self._handle = self._handle, None
         if not self._hand_on():
-            with self._driver.queued():  # To submit work on a destroyed texture aborts the process.
-                image.texture.destroy()
+            self._driver.free(image.texture)  # To submit work on it afterwards aborts the process.
 
 
 class Sampler(Resource):
-    """`filter` can also be "nearest", and `address` "repeat" or "mirror-repeat"."""
+    """How a shader reads a texture between its texels and beyond its edges.
+
+    `filter` can also be "nearest", and `address` "repeat" or "mirror-repeat".
+    """
 
     kind, backend = "sampler", "webgpu"
 
@@ -245,7 +256,7 @@ def binding(name: str, type: str) -> tuple[dict[str, Any], Callable[[Any], Resou
     view = base.removeprefix("texture_").removeprefix("storage_").replace("_", "-")
     if type == "sampler":
         return {"sampler": {"type": "filtering"}}, lambda value: _sampler(name, value)
-    if view not in _VIEWS:
+    if view not in _VIEWS or (is_storage and len(arguments) < 2):
         raise pt.CompileError(f"{name} is a {type}, and only colour textures can be bound")
     if is_storage:
         entry = {"format": arguments[0], "access": _ACCESS.get(arguments[1], arguments[1])}

@@ -153,3 +153,13 @@ def test_a_users_compile_error_shows_the_line(nvrtc, broken):
     code = Code.checked(GELU["cuda"].replace("0.044715f", broken), None, None, None)
     with pytest.raises(pt.CompileError, match=r"at line 6: out\[i\]"):
         nvrtc.compile_shader(code, "sm_90", DiskCache())
+
+
+def test_a_damaged_or_misplaced_cubin_never_reaches_the_driver(nvrtc, tmp_path):
+    sources = [Source(name, f"__global__ void {name}() {{}}", 1, 0, 0) for name in "abc"]
+    cubins = nvrtc.compile_all(sources, "sm_90", cache := DiskCache(tmp_path))
+    first, second, third = (path for _, _, path in cache.entries())
+    third.write_bytes(first.read_bytes())
+    first.write_bytes(first.read_bytes()[:-100])
+    second.write_bytes(second.read_bytes().replace(b"ELF", b"ELK"))
+    assert nvrtc.compile_all(sources, "sm_90", cache) == cubins

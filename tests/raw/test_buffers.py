@@ -93,7 +93,7 @@ def test_freeing_gives_the_memory_back(engine):
         (lambda b: b.copy_from(pt.Buffer(5, pt.int32)), "5 elements from 0"),
         (lambda b: b.copy_from(pt.Buffer(1, pt.int32, device=pt.Engine("cpu"))), "another engine"),
         (lambda b: pt.jit(b.read)(), "recorded"),
-        (lambda b: pt.Buffer(2**62), "do not fit|no room"),
+        (lambda b: pt.Buffer(2**58), "do not fit|no room"),
     ],
 )
 def test_mistakes_are_named_and_change_nothing(reference, call, message):

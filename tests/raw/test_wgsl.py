@@ -218,3 +218,17 @@ def test_directives_and_narrow_types_as_other_hosts_take_them(webgpu):
 def test_what_cannot_run_is_refused_when_it_is_made(webgpu, source, message):
     with pytest.raises(pt.CompileError, match=message):
         Shader(source)
+
+
+@pytest.mark.parametrize(
+    "size",
+    ["-7 / 2 + 5", "-7 % 4 + 5", "u32(1f / 2 * 4)", "u32(WIDE / 2 * 4) - 4", "u32(n / 2 * 2)"],
+)
+def test_sizes_are_worked_out_as_the_device_does(webgpu, size):
+    source = f"""const WIDE: f32 = 3; override n = 1u; // A line can also end so:\u2028
+        @compute @workgroup_size({size}) fn main(@builtin(local_invocation_index) i: u32) {{
+            out[i] = f32(n); }}"""
+    out = pt.zeros(8)
+    kernel = Shader(OUT + source.replace("\u2028\n", "\u2028"), constants={"n": 3.0}).bind(out)
+    kernel.dispatch()
+    assert kernel.threads == (2, 1, 1) and out.tolist() == [3, 3, 0, 0, 0, 0, 0, 0]

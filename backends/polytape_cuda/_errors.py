@@ -1,0 +1,17 @@
+"""CUDA's errors as ours. The runtime and the driver give these the same numbers."""
+
+from __future__ import annotations
+
+from polytape import DeviceError, OutOfMemoryError
+
+OUT_OF_MEMORY = 2
+# Bad memory cells, a kernel's fault or its timeout: every later call in the process fails too.
+LOST = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+
+
+def ours(status: int, cause: object) -> DeviceError:
+    if status == OUT_OF_MEMORY:
+        return OutOfMemoryError(f"the CUDA device is out of memory: {cause}")
+    if status in LOST:
+        return DeviceError(f"the CUDA device is lost until this process ends: {cause}")
+    return DeviceError(f"the CUDA device failed, and may be lost: {cause}")

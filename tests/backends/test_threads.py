@@ -1,0 +1,67 @@
+"""What the drivers make hard about threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import polytape as pt
+from tests.support import open_engine, python
+
+LATE = """
+import sys, threading
+import polytape as pt
+
+def work():
+    threading.main_thread().join()
+    with pt.Engine(sys.argv[1], strict=True, tune="off") as engine:
+        engine._memory.limits = engine.limits.__class__()  # As a GPU, which compiles in parallel.
+        print((pt.asarray([1]) + 1).item())
+
+threading.Thread(target=work).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_thread_compiles_after_the_main_one_has_ended(engines, backend):
+    engines(backend)
+    done = python("-c", LATE, backend)
+    assert (done.stdout, done.stderr, done.returncode) == ("2\n", "", 0)
+
+
+def test_webgpu_sends_its_work_off_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with open_engine("webgpu") as engine:
+        total = pt.zeros(1)
+        step = pt.jit(lambda: total.assign(total + 1))
+        for thread in threading.enumerate():
+            if thread.name == "polytape-webgpu":
+                thread.join()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        for _ in range(50):
+            step()
+            assert not engine._memory._batcher._held
+        assert total.item() == 50
+
+
+@pytest.mark.slow
+def test_fences_and_other_engines_do_not_disturb_a_replay(backend):
+    """On CUDA each new replay is a capture, during which no thread may wait for the device."""
+
+    def work(engine):
+        with engine.activate(), ThreadPoolExecutor(1) as other:
+            for _ in range(5):
+                x = pt.zeros((64, 64))
+                step = pt.jit(lambda x=x: x.assign(x.mean(0) + x.mean(1, keepdims=True) - x + 1))
+                for count in range(1, 21):
+                    step()
+                    waiting = other.submit(engine._memory.fence())
+                    assert (x.numpy() == count).all()
+                    waiting.result()
+                    if engine._memory.exchange is not None:
+                        engine._memory.exchange.wait_for_all()
+
+    with open_engine(backend) as one, open_engine(backend) as two, ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, (one, two)))
