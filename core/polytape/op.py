@@ -102,7 +102,7 @@ def elementwise(
     scale: Function | None = None,
     inline: bool = False,
 ) -> Callable[[Function], Op]:
-    """Decorates an expression over kernel scalars; keyword arguments are attributes.
+    """Decorates an expression over kernel scalars; keyword-only parameters are attributes.
 
     Operands are broadcast and promoted, and integers become float32 for an op of floats only.
     `result` is the result's dtype, or gives it for the operands', if the two differ. A `rule` of
@@ -138,10 +138,17 @@ def elementwise(
 
 @functools.lru_cache(maxsize=1024)
 def _check_call(expression: Function, operands: int, attrs: tuple[str, ...]) -> None:
+    signature = inspect.signature(expression)
     try:
-        inspect.signature(expression).bind(*range(operands), **dict.fromkeys(attrs))
+        signature.bind(*range(operands), **dict.fromkeys(attrs))
     except TypeError as error:
         raise DTypeError(str(error)) from None
+    for parameter in list(signature.parameters.values())[operands:]:
+        if (parameter.kind, parameter.default) == (
+            parameter.POSITIONAL_OR_KEYWORD,
+            parameter.empty,
+        ):
+            raise DTypeError(f"{parameter.name!r} is an operand, and is given by position")
 
 
 def composite(

@@ -8,13 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import Spec, as_array, as_dtype, int32, kind, named, uint32, widened
+from polytape._base.dtypes import (
+    Spec,
+    as_array_like,
+    as_dtype,
+    float32,
+    int32,
+    kind,
+    named,
+    uint32,
+    widened,
+)
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.named import seed_words
 from polytape._ops import random as ops
-from polytape._ops.arguments import as_integer, as_integers
+from polytape._ops.arguments import as_integer, as_integers, unboxed
 from polytape._tensor import context
+from polytape._tensor.dispatch import host_array
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 __all__ = [
@@ -34,7 +45,7 @@ def manual_seed(seed: int) -> None:
     """Restart the random numbers of every engine, open now or later, from a seed."""
     if context.recording.get() is not None:
         raise RecordingError("manual_seed would not be replayed: call it outside the jit function")
-    ops.restart(seed)
+    ops.restart(unboxed(seed))
 
 
 def get_rng_state(device: Engine | None = None) -> np.ndarray:
@@ -44,7 +55,7 @@ def get_rng_state(device: Engine | None = None) -> np.ndarray:
 
 def set_rng_state(new_state: ArrayLike, device: Engine | None = None) -> None:
     """Go on from where `get_rng_state` was called, on that or any other engine."""
-    words = as_array(new_state)
+    words = as_array_like(new_state, uint32)
     if (words.shape, words.dtype) != ((3,), uint32):
         raise DTypeError(f"a random state is uint32[3], not {Spec(words.shape, words.dtype)}")
     for tensor, word in zip(ops.state_of(device or current_engine()), words, strict=True):
@@ -63,15 +74,21 @@ def _draw(seed: Seed) -> Sequence[ArrayLike]:
     if seed is None:
         return ops.next_draw()
     if not isinstance(seed, Tensor):
-        return *seed_words(seed), np.uint32(0)
+        return *seed_words(unboxed(seed)), np.uint32(0)
     if seed.ndim or kind(seed.dtype) not in "ui":
         raise DTypeError(f"a seed is one integer, not {seed.spec}")
     wide = seed.astype(widened(seed.dtype))
     return wide.astype(uint32), (wide >> 16 >> 16).astype(uint32), np.uint32(0)
 
 
+def _parameter(given: Any) -> Any:
+    """A tensor, a Python number, or an array that keeps the result in float32."""
+    given = unboxed(given)
+    return given if isinstance(given, Tensor | int | float) else host_array(given, float32)
+
+
 def _scaled(drawn: Tensor, scale: Any, shift: Any) -> Tensor:
-    plain = all(isinstance(x, int | float | np.integer | np.floating) for x in (scale, shift))
+    plain = all(isinstance(x, int | float) for x in (scale, shift))
     if not (plain and abs(scale) > 1e-30 * abs(shift)):
         return drawn * scale + shift
     if (scale, shift) == (1, 0):
@@ -83,7 +100,7 @@ def uniform(
     shape: int | Sequence[int] = (), low: float = 0.0, high: float = 1.0, *, seed: Seed = None
 ) -> Tensor:
     """float32 numbers spread evenly from `low` up to `high`."""
-    sizes = as_integers(shape, "uniform: the shape")
+    sizes, low, high = as_integers(shape, "uniform: the shape"), _parameter(low), _parameter(high)
     return _scaled(ops.uniform(*_draw(seed), shape=sizes), high - low, low)
 
 
@@ -91,8 +108,8 @@ def normal(
     shape: int | Sequence[int] = (), mean: float = 0.0, std: float = 1.0, *, seed: Seed = None
 ) -> Tensor:
     """float32 numbers from a normal distribution."""
-    sizes = as_integers(shape, "normal: the shape")
-    if not isinstance(std, Tensor) and not std >= 0:
+    sizes, mean, std = as_integers(shape, "normal: the shape"), _parameter(mean), _parameter(std)
+    if not isinstance(std, Tensor) and not np.all(std >= 0):
         raise ArgumentError(f"normal: std cannot be negative, and is {std}")
     return _scaled(ops.normal(*_draw(seed), shape=sizes), std, mean)
 

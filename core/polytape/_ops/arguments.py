@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 
 from polytape._base.dtypes import Shape
 from polytape._base.errors import ArgumentError, AxisError, DTypeError, ShapeError
+from polytape._base.op import MAX_RANK
 from polytape._tensor.context import recording
 from polytape._tensor.tensor import Axes, Tensor
 
 Integers = tuple[int, ...]
+MAX_ELEMENTS = 2**59 - 1  # So that 63 bits count the bytes, in any dtype.
 
 
 def as_integers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
@@ -46,6 +49,11 @@ def as_integer(given: int, what: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise ArgumentError(f"{what} must be at least {least}, and is {number}")
     return number
+
+
+def unboxed(given: Any) -> Any:
+    """A NumPy scalar or 0-d array as a Python number, which does not widen the tensor it meets."""
+    return given.item() if isinstance(given, np.generic | np.ndarray) and not given.ndim else given
 
 
 def as_number(given: Any, what: str) -> Any:
@@ -88,8 +96,13 @@ def check_integers(*attributes: Any) -> None:
 
 def check_shape(shape: Shape) -> None:
     check_integers(shape)
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"a tensor has at most {MAX_RANK} axes")
     if min(shape, default=0) < 0:
         raise ShapeError(f"sizes cannot be negative, and got {shape}")
+    # NumPy cannot make even an empty array whose other sizes are too large.
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ShapeError(f"a tensor has fewer than 2**59 elements, and {shape} is too large")
 
 
 def check_axes(axes: tuple[int, ...], shape: Shape) -> None:
@@ -99,5 +112,5 @@ def check_axes(axes: tuple[int, ...], shape: Shape) -> None:
 
 
 def check_type(attribute: Any, *types: type) -> None:
-    if not isinstance(attribute, types):
+    if not isinstance(attribute, types) or (type(attribute) is bool and bool not in types):
         raise DTypeError(f"{attribute!r} is not of the type {types[0].__name__}")

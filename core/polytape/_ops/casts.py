@@ -99,13 +99,13 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return wrapper
 
 
-@op.elementwise(reference=np.copy, kinds="buifc", rule=lambda x: x)
+@op.elementwise(reference=np.copy, kinds="buifc", rule=lambda x, /: x)
 def copy(x: Scalar) -> Scalar:
     """The same elements. The compiler adds one where a value needs memory of its own."""
     return x
 
 
-@op.elementwise(reference=np.copy, rule=lambda x: x)
+@op.elementwise(reference=np.copy, rule=lambda x, /: x)
 def laid_out(x: Scalar) -> Scalar:
     """The same elements, which the compiler stores in this order before they are read."""
     return x

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_axes, as_axis, as_integer
 from polytape._ops.casts import widened
@@ -16,6 +18,7 @@ from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
+MAX_OPERANDS = 64  # The search for the best pair grows with the cube of their number.
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -87,6 +90,8 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     if len(inputs.split(",")) != len(operands):
         raise ArgumentError(f"einsum: {subscripts!r} does not name {len(operands)} operands")
+    if len(operands) > MAX_OPERANDS:
+        raise ArgumentError(f"einsum takes at most {MAX_OPERANDS} operands, not {len(operands)}")
     tensors = together(*promoted(*operands))
     # One product of halves accumulates in float32 by itself, and a chain must not round between.
     chain = map(widened, tensors) if len(tensors) > 2 else tensors
@@ -107,13 +112,15 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     terms = [_Term(broadcast_to(x, [sizes.get(n, 1) for n in names]), names) for x, names in terms]
 
     def kept(pair: tuple[int, int]) -> set[Hashable]:
-        return {*wanted, *(n for i, term in enumerate(terms) if i not in pair for n in term.labels)}
+        """Those of the pair's labels that another term or the result has."""
+        own = [*terms[pair[0]].labels, *terms[pair[1]].labels]
+        return {label for label in own if counts[label] > own.count(label)}
 
     def size_of(pair: tuple[int, int]) -> int:
-        labels = kept(pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels}
-        return math.prod(sizes.get(label, 1) for label in labels)
+        return math.prod(sizes.get(label, 1) for label in kept(pair))
 
     while len(terms) > 1:
+        counts = Counter([*wanted, *(label for term in terms for label in term.labels)])
         i, j = pair = min(((i, j) for j in range(len(terms)) for i in range(j)), key=size_of)
         terms[i] = _contract(terms[i], terms[j], kept(pair))
         del terms[j]
@@ -124,7 +131,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: Any = 2) -> Tensor:
     """The sum of products over the last `axes` of `x1` and the first of `x2`, or over two lists."""
     a, b = together(*promoted(x1, x2))
-    if not isinstance(axes, Sequence):
+    if not (isinstance(axes, Sequence) or np.ndim(axes)):
         count = as_integer(axes, "tensordot: axes", 0)
         axes = range(-count, 0), range(count)
     if len(axes) != 2:

@@ -29,6 +29,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class FloatInfo:
+    """The range and precision of a floating-point dtype, as Python numbers."""
+
     bits: int
     eps: float
     max: float
@@ -89,15 +91,19 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 class _Info:
     def capabilities(self) -> dict[str, Any]:
+        """Which of the standard's optional features there are."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> Engine:
+        """The current engine."""
         return current_engine()
 
     def devices(self) -> tuple[Engine, ...]:
+        """The open engines, the current one first."""
         return tuple(dict.fromkeys((current_engine(), *open_engines())))
 
     def default_dtypes(self, *, device: Engine | None = None) -> dict[str, DType]:
+        """What Python's numbers and positions become, on any device."""
         floats = {"real floating": float32, "complex floating": complex64}
         return {**floats, "integral": int32, "indexing": int32}
 

@@ -20,7 +20,6 @@ from polytape._ops.arguments import (
     check_axes,
     check_choice,
     check_integers,
-    check_shape,
 )
 from polytape._ops.creation import zeros
 from polytape._ops.gather import gather
@@ -108,8 +107,8 @@ def _(grad: Tensor, *parts: Tensor, axis: int) -> Any:
 
 def _split_rule(x: Spec, *, axis: int, sizes: tuple[int, ...]) -> list[Spec]:
     check_axes((axis,), x.shape)
-    check_shape(sizes)
-    if len(sizes) < 2 or sum(sizes) != x.shape[axis]:
+    check_integers(sizes)
+    if len(sizes) < 2 or min(sizes) < 0 or sum(sizes) != x.shape[axis]:
         raise ShapeError(f"{sizes} are not parts of the axis {axis} of {x.shape}")
     return [Spec(resized(x.shape, axis, size), x.dtype) for size in sizes]
 

@@ -82,7 +82,7 @@ def _(grad: Tensor, a: Tensor, b: Tensor) -> Any:
     return lambda: grad @ b.mT, lambda: a.mT @ grad
 
 
-def _linear_rule(x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
+def _linear_rule(x: Spec, weight: Spec, bias: Spec | None = None, /) -> Spec:
     if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ShapeError(
             f"the input {x.shape} and the weight {weight.shape} must be (..., in_features) "

@@ -167,6 +167,7 @@ def _(grad: Tensor, x: Tensor, *, dtype: DType) -> Tensor:
 
 def dequantize_rule(codes: Spec, *scales: Spec, format: str, columns: int, dtype: DType) -> Spec:
     check_type(columns, int)
+    check_type(format, str)
     if format == HALF:
         op.check_kinds("f", codes)
         fits = not scales and codes.shape[-1:] == (columns,)

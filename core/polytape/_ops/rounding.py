@@ -11,6 +11,7 @@ from polytape import kernel as k
 from polytape import op
 from polytape._base.dtypes import DType, Spec, bool_, finfo, float64, is_half, kind
 from polytape._base.errors import DTypeError
+from polytape._ops.arguments import check_type
 from polytape._ops.creation import zeros_like
 from polytape._ops.logic import where
 from polytape._tensor.dispatch import as_tensor, promoted
@@ -66,6 +67,7 @@ def _(grad: Tensor, x1: Tensor, x2: Tensor) -> Any:
 
 
 def _nextafter_rule(x1: Spec, x2: Spec, *, dtype: DType) -> Spec:
+    check_type(dtype, np.dtype)
     if op.check_kinds("f", x1, x2) != dtype:
         raise DTypeError(f"the attribute {dtype!r} is not the operands' dtype, {x1.dtype}")
     return Spec(op.broadcast_shapes(x1.shape, x2.shape), x1.dtype)

@@ -125,7 +125,7 @@ def _(grad: Tensor, x: Tensor, *, axis: int) -> Tensor:
     return where(zeros == 0, before, where(first, _sums_from_the_end(terms, axis), 0))
 
 
-def _segment_rule(x: Spec, starts: Spec, *, axis: int) -> Spec:
+def _segment_rule(x: Spec, starts: Spec, /, *, axis: int) -> Spec:
     if starts != Spec(x.shape, bool_):
         raise ShapeError(f"the starts of the segments of {x} must be bools, not {starts}")
     return _rule(x, axis=axis)
@@ -174,7 +174,8 @@ def diff(
     axis = as_axis(axis, shape, "diff")
     parts = [part if part.ndim else broadcast_to(part, resized(shape, axis, 1)) for part in given]
     x = concat(parts, axis=axis)
-    for _ in range(as_integer(n, "diff: n", 0)):
+    # Once the axis is empty, more rounds change nothing.
+    for _ in range(min(as_integer(n, "diff: n", 0), x.shape[axis])):
         later, earlier = narrowed(x, axis, slice(1, None)), narrowed(x, axis, slice(-1))
         x = later != earlier if x.dtype == bool_ else later - earlier
     return x

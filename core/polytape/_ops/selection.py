@@ -77,6 +77,8 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> T
 
 
 class UniqueAll(NamedTuple):
+    """What `unique_all` gives."""
+
     values: Tensor
     indices: Tensor
     inverse_indices: Tensor
@@ -84,11 +86,15 @@ class UniqueAll(NamedTuple):
 
 
 class UniqueCounts(NamedTuple):
+    """What `unique_counts` gives."""
+
     values: Tensor
     counts: Tensor
 
 
 class UniqueInverse(NamedTuple):
+    """What `unique_inverse` gives."""
+
     values: Tensor
     inverse_indices: Tensor
 

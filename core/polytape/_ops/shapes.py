@@ -160,9 +160,10 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     """The shape that these broadcast to."""
-    return op.broadcast_shapes(
-        *[as_integers(s, "broadcast_shapes: a shape") for s in shapes or [()]]
-    )
+    found = [as_integers(shape, "broadcast_shapes: a shape") for shape in shapes or [()]]
+    for shape in found:
+        check_shape(shape)
+    return op.broadcast_shapes(*found)
 
 
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:

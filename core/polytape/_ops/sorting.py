@@ -89,6 +89,8 @@ def sort(
 
 
 class TopK(NamedTuple):
+    """The elements that `topk` chose, and their positions."""
+
     values: Tensor
     indices: Tensor
 

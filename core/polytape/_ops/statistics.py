@@ -146,7 +146,7 @@ def _position(record: op.Op, x: ArrayLike, axis: int | None, keepdims: bool) -> 
     x = x.astype(int32) if kind(x.dtype) == "b" else x
     if axis is not None:
         return reduced(record, x, axis, keepdims)
-    return record.apply(x.reshape(x.size), axes=(0,)).reshape([1] * x.ndim * keepdims)
+    return record.apply(x.reshape(x.size), axes=(0,)).reshape([1] * x.ndim if keepdims else [])
 
 
 @_position_op(np.argmax)

@@ -11,8 +11,8 @@ import numpy as np
 from polytape import kernel as k
 from polytape import op
 from polytape._base.dtypes import DType, Spec
-from polytape._base.errors import ArgumentError, ShapeError
-from polytape._ops.arguments import as_float, check_type
+from polytape._base.errors import ShapeError
+from polytape._ops.arguments import as_float, check_choice, check_type, unboxed
 from polytape._ops.arithmetic import clip
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import erf, exp, logaddexp, tanh
@@ -81,8 +81,7 @@ def _gelu(x: Tensor, *, exact: bool) -> Tensor:
 @_gelu.function
 def gelu(input: ArrayLike, approximate: str = "none") -> Tensor:
     """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
-    if approximate not in ("none", "tanh"):
-        raise ArgumentError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}")
+    check_choice(approximate, ("none", "tanh"), "gelu: approximate")
     return _gelu.apply(input, exact=approximate == "none")
 
 
@@ -188,7 +187,7 @@ def _(grad: Tensor, x: Tensor, *, slope: float) -> Tensor:
 @casts_to_float32
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above the threshold."""
-    x = _floats(input)
+    x, beta, threshold = _floats(input), unboxed(beta), unboxed(threshold)
     return where(x * beta > threshold, x, logaddexp(x * beta, 0) / beta)
 
 
@@ -207,7 +206,7 @@ def hardtanh(
     input: ArrayLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     """`x` held between two numbers. Unlike `clip`, it has no gradient at them."""
-    x = as_tensor(input)
+    x, min_val, max_val = as_tensor(input), unboxed(min_val), unboxed(max_val)
     held = where((x <= min_val) | (x >= max_val), clip(x.detach(), min_val, max_val), x)
     return finished(input, held, inplace)
 

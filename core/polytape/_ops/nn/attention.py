@@ -15,7 +15,7 @@ from polytape._base.errors import DTypeError, ShapeError
 from polytape._device import Limits
 from polytape._kernel.index import flatten, unflatten
 from polytape._ops.arguments import as_float, check_type
-from polytape._ops.nn.dropout import as_probability, dropout_, kept_scale
+from polytape._ops.nn.dropout import as_probability, check_probability, dropout_, kept_scale
 from polytape._ops.random import check_draw, fraction, next_draw, sample_draw
 from polytape._ops.selection import repeat
 from polytape._ops.shapes import resized
@@ -52,7 +52,7 @@ def _rule(
 ) -> Spec:
     check_type(causal, bool)
     check_type(scale, float)
-    check_type(dropout, float)
+    check_probability(dropout)
     shapes = f"the query {q.shape}, the key {key.shape} and the value {v.shape}"
     if (
         min(len(x.shape) for x in (q, key, v)) < 2

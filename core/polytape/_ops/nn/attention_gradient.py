@@ -12,7 +12,6 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Spec, bool_, is_half
 from polytape._base.errors import ShapeError
-from polytape._ops.arguments import check_type
 from polytape._ops.casts import widened
 from polytape._ops.elementary import exp
 from polytape._ops.logic import where
@@ -71,9 +70,8 @@ def _by_scores(
 
 
 def _rule(
-    grad: Spec, q: Spec, key: Spec, v: Spec, result: Spec, *, causal: bool, scale: float
+    grad: Spec, q: Spec, key: Spec, v: Spec, result: Spec, /, *, causal: bool, scale: float
 ) -> list[Spec]:
-    check_type(causal, bool)
     expected = attention_.rule(q, key, v, causal=causal, scale=scale, dropout=0.0)
     if not (grad == result == expected and q.shape[:-2] == key.shape[:-2] == v.shape[:-2]):
         raise ShapeError(f"{grad} and {result} do not come from {q}, {key} and {v}, head for head")

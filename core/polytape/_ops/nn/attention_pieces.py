@@ -13,6 +13,7 @@ import numpy as np
 
 from polytape import op
 from polytape._base.dtypes import DType, Spec, bool_, float32, widened
+from polytape._base.errors import ShapeError
 from polytape._base.op import Template
 from polytape._device import Limits
 from polytape._ops.arithmetic import maximum
@@ -30,6 +31,8 @@ assert isinstance(attention_.lowering, Template)
 
 def _rule(*operands: Spec, scale: float) -> list[Spec]:
     shape, dtype = attention_.rule(*operands, scale=scale, **_PLAIN)
+    if not shape[-1]:
+        raise ShapeError("the values have no features")
     return [Spec(shape, widened(dtype)), Spec((*shape[:-1], 2), widened(dtype))]  # type: ignore[arg-type]
 
 
@@ -65,6 +68,7 @@ def _in_pieces(limits: Limits, *operands: Tensor, scale: float, **attrs: Any) ->
     count = keys // piece if piece and keys % piece == 0 else 0
     if (
         attrs != _PLAIN
+        or not width
         or widened(spec.dtype) != float32
         or not (1 < count <= _PIECES and queries < 4)
         or not 0 < math.prod(batch) * queries * count <= 2 * limits.cores

@@ -205,8 +205,7 @@ def _convolve(
     grid = Grid.of(name, rank, weight.shape[2:], stride, 0 if by_name else padding, dilation)  # type: ignore[arg-type]
     if by_name:
         check_padding_name(padding, grid.strides, name)
-    if padding == "same":
-        grid = grid.same()
+        grid = grid.same() if padding == "same" else grid
     if output_padding is None:
         y = convolution(batch, weight, groups=groups, **grid.attrs)
     else:

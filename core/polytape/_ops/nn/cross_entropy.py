@@ -11,7 +11,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
-from polytape._ops.arguments import check_type
+from polytape._ops.arguments import as_integer, check_type, unboxed
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import exp, log
 from polytape._ops.logic import where
@@ -30,7 +30,12 @@ def _pick_rule(scores: Spec, labels: Spec, *, ignore_index: int) -> Spec:
         raise ShapeError(
             f"takes (N, C) scores and (N,) labels, not {scores.shape} and {labels.shape}"
         )
-    op.check_kinds("i", labels)
+    bounds = np.iinfo(op.check_kinds("i", labels))
+    if not bounds.min <= ignore_index <= bounds.max or scores.shape[1] > bounds.max:
+        raise DTypeError(
+            f"labels of {labels.dtype} cannot hold {scores.shape[1]} classes "
+            f"and an ignore_index of {ignore_index}"
+        )
     return Spec(labels.shape, op.check_kinds("f", scores))
 
 
@@ -134,7 +139,8 @@ def _problem(
         return x.reshape(math.prod(shape), classes)
 
     target = rows(target) if soft else target.reshape(target.size)
-    target = target if soft or target.dtype in (int32, int64) else target.astype(int64)
+    if not soft and target.dtype not in (int32, int64):
+        target = target.astype(int32 if target.dtype.itemsize < 4 else int64)
     return _Problem(rows(widened(scores)), target, next(iter(weights), None), shape, scores.dtype)
 
 
@@ -153,9 +159,9 @@ def cross_entropy(
 
     A label out of range is an error if it is given on the host, and else makes the loss NaN.
     """
-    if not 0 <= label_smoothing <= 1:
+    if not 0 <= (label_smoothing := unboxed(label_smoothing)) <= 1:
         raise ArgumentError(f"cross_entropy: label_smoothing is from 0 to 1, not {label_smoothing}")
-    ignore_index = int(ignore_index)
+    ignore_index = as_integer(ignore_index, "cross_entropy: ignore_index")
     problem = _problem("cross_entropy", input, target, weight, ignore_index)
     scores, target, weight, shape, dtype = problem
     if kind(target.dtype) == "f":
@@ -183,7 +189,7 @@ def nll_loss(
     """`cross_entropy` with class labels, for scores that are log-probabilities already."""
     if kind((labels := as_operand(target)).dtype) == "f":
         raise DTypeError(f"nll_loss: the labels must be integers, not {labels.dtype}")
-    ignore_index = int(ignore_index)
+    ignore_index = as_integer(ignore_index, "nll_loss: ignore_index")
     problem = _problem("nll_loss", input, labels, weight, ignore_index)
     losses = _pick(-problem.scores, problem.target, ignore_index=ignore_index)
     losses, total = problem.weighted(losses, ignore_index)

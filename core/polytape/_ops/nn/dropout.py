@@ -32,10 +32,14 @@ def kept_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-def _rule(x: Spec, *words: Spec, p: float) -> Spec:
-    check_draw(words, x.shape)
+def check_probability(p: float) -> None:
     if not (isinstance(p, float) and 0 <= p <= 1):
         raise ShapeError(f"{p!r} is not a probability")
+
+
+def _rule(x: Spec, *words: Spec, p: float) -> Spec:
+    check_draw(words, x.shape)
+    check_probability(p)
     return Spec(x.shape, op.check_kinds("f", x))
 
 

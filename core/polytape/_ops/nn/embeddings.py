@@ -55,7 +55,8 @@ def _rope_rule(x: Spec, positions: Spec, *, base: Base, interleaved: bool) -> Sp
     check_type(base, float, tuple)
     check_type(interleaved, bool)
     op.check_kinds("ui", positions)
-    if not x.shape or x.shape[-1] % 2 or not (isinstance(base, tuple) or base > 0):
+    # The frequencies reach nearly 1 / base, which must be finite.
+    if not x.shape or x.shape[-1] % 2 or not (isinstance(base, tuple) or base > 1e-300):
         raise ShapeError(
             f"needs an even last axis and a positive base, and got {x.shape} and {base}"
         )

@@ -11,7 +11,14 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, finfo
 from polytape._base.dtypes import widened as wide_dtype
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
-from polytape._ops.arguments import as_float, as_integer, as_integers, check_axes, check_type
+from polytape._ops.arguments import (
+    as_float,
+    as_integer,
+    as_integers,
+    check_axes,
+    check_type,
+    unboxed,
+)
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import sqrt
 from polytape._ops.shapes import along
@@ -179,6 +186,7 @@ def batch_norm(
 ) -> Tensor:
     """Normalizes each channel: in training by the batch, which updates the running figures."""
     x = _input(input, running_mean, running_var, weight, bias)
+    momentum, eps = unboxed(momentum), unboxed(eps)
     channels, axes = _channels(x, "batch_norm"), (0, *range(2, x.ndim))
     given = [figure for figure in (running_mean, running_var) if figure is not None]
     what = "batch_norm: running_mean and running_var"

@@ -11,7 +11,14 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32
 from polytape._base.errors import ArgumentError, ShapeError
-from polytape._ops.arguments import Integers, check_integers, check_shape, check_type
+from polytape._ops.arguments import (
+    Integers,
+    as_integer,
+    as_integers,
+    check_integers,
+    check_shape,
+    check_type,
+)
 from polytape._ops.arithmetic import extremes
 from polytape._ops.casts import in_float32
 from polytape._ops.gather import NOWHERE, gather, take_along_axis
@@ -94,19 +101,25 @@ def _(grad: Tensor, x: Tensor, *, result: Tensor, **attrs: Any) -> Tensor:
 
 def _divisors(shape: Shape, grid: Grid, counted: Integers) -> np.ndarray:
     """How many of each window's elements are in the input, or in `counted` elements around it."""
-    inside = np.pad(np.ones(shape[-grid.rank :]), [(n, n) for n in counted], constant_values=1)
-    before, after = (
-        tuple(np.subtract(ends, counted).tolist()) for ends in (grid.before, grid.after)
-    )
-    return grid._replace(before=before, after=after).host_windows(inside).sum(_taps(grid))
+    found = np.ones(())
+    for n, count, extra, size, stride, dilation, before, _ in zip(
+        shape[-grid.rank :], grid.counts(shape), counted, *grid, strict=True
+    ):
+        starts = np.arange(count) * stride - before
+        first, end = (
+            np.clip(-((starts - edge) // dilation), 0, size) for edge in (-extra, n + extra)
+        )
+        found = np.multiply.outer(found, end - first)
+    return found
 
 
 def _average_rule(x: Spec, *, counted: Integers, divisor: int, **attrs: Any) -> Spec:
     spec = _rule(x, "f", attrs)
     check_type(divisor, int)
     check_integers(counted)
-    if not all(0 <= n <= most for n, most in zip(counted, attrs["before"], strict=True)):
-        raise ShapeError(f"{counted} is more than the padding")
+    pairs = zip(counted, before := attrs["before"], strict=False)
+    if len(counted) != len(before) or not all(0 <= n <= most for n, most in pairs):
+        raise ShapeError(f"{counted} is not a part of the padding, {before}")
     return spec
 
 
@@ -144,9 +157,8 @@ def _grid(
     ceil_mode: bool,
 ) -> Grid:
     plane = with_batch(x, rank, name).shape[2:]
-    grid = Grid.of(
-        name, rank, size, size if stride in (None, (), []) else stride, padding, dilation
-    )
+    strides = () if stride is None else as_integers(stride, f"{name}: the stride")
+    grid = Grid.of(name, rank, size, strides or size, padding, dilation)
     if any(2 * pad > size for pad, size in zip(grid.before, grid.sizes, strict=True)):
         raise ArgumentError(
             f"{name}: the padding {padding} is more than half of the kernel, {size}"
@@ -197,7 +209,8 @@ def _average_pooling(rank: int) -> Callable[..., Tensor]:
         if divisor_override == 0:
             raise ArgumentError(f"{function.__name__}: divisor_override cannot be 0")
         counted = grid.before if count_include_pad else (0,) * rank
-        return average_pool(x, counted=counted, divisor=divisor_override or 0, **grid.attrs)
+        divisor = as_integer(divisor_override or 0, f"{function.__name__}: divisor_override")
+        return average_pool(x, counted=counted, divisor=divisor, **grid.attrs)
 
     function.__name__ = function.__qualname__ = f"avg_pool{rank}d"
     return function

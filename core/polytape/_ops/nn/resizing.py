@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,9 +41,10 @@ def _sources(size: int, count: int, step: float, method: str) -> np.ndarray:
 def _rule(x: Spec, *, shape: Shape, steps: Steps, method: str) -> Spec:
     check_shape(shape)
     check_choice(method, _METHODS, "the method")
+    check_type(steps, tuple)
     for step in steps:
         check_type(step, float)
-    fits = 0 < len(shape) == len(steps) <= len(x.shape) and all(0 < s < math.inf for s in steps)
+    fits = 0 < len(shape) == len(steps) <= len(x.shape) and all(0 < s < 2**63 for s in steps)
     if not fits or 0 in (*shape, *x.shape[-len(shape) :]):
         raise ShapeError(
             f"cannot resize the last axes of {x.shape} to {shape} by the steps {steps}"
@@ -109,7 +109,7 @@ def interpolate(
     if size is not None:
         shape, factors = per_axis(size, rank, "interpolate: the size", 1), None
     else:
-        given: Any = np.ravel(scale_factor)  # type: ignore[arg-type]
+        given: Any = np.ravel(scale_factor).astype(float)  # type: ignore[arg-type]
         if len(given) not in (1, rank) or not ((given * plane >= 1) & np.isfinite(given)).all():
             raise ArgumentError(f"interpolate: cannot scale {plane} by {scale_factor}")
         shape = tuple(np.floor(given * plane).astype(int).tolist())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +19,13 @@ from polytape._ops.logic import where
 from polytape._ops.reductions import host_accumulator
 from polytape._ops.shapes import permute_dims, view_samples
 from polytape._ops.slices import padded
+from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Index
 
 Sizes = int | Sequence[int]
+MAX_PLANE = 2**31 - 1  # Elements of one padded channel, and of a step: int32 counts them.
 
 
 class Grid(NamedTuple):
@@ -82,34 +84,42 @@ class Grid(NamedTuple):
         spans = tuple(a + n + b for n, (a, b) in zip(shape[-self.rank :], self.widths, strict=True))
         if any(span < extent for span, extent in zip(spans, self.extents, strict=True)):
             raise ShapeError(f"a window of {self.extents} is larger than the padded input, {spans}")
+        if max(math.prod(spans), *self.strides, *self.dilations, *self.before) > MAX_PLANE:
+            raise ShapeError(f"{self} over {shape} reaches across 2**31 elements or more")
         return tuple(
             (n - e) // s + 1 for n, e, s in zip(spans, self.extents, self.strides, strict=True)
         )
 
-    def taps(self, counts: Integers) -> list[tuple[Integers, tuple[Any, ...]]]:
-        """For the references: each place in a window, and where it is in the padded input."""
-        axes = list(zip(self.dilations, self.strides, counts, strict=True))
-        return [
-            (
-                tap,
-                (
-                    ...,
-                    *(
-                        slice(i * d, i * d + (n - 1) * s + 1, s)
-                        for i, (d, s, n) in zip(tap, axes, strict=True)
-                    ),
-                ),
-            )
-            for tap in itertools.product(*map(range, self.sizes))
-        ]
+    def taps(self, shape: Shape) -> Iterator[tuple[Any, Any]]:
+        """For the references: each place in a window, as an index into `windows` and into `shape`.
+
+        Both leave out the windows that have padding there.
+        """
+        counts, axes = self.counts(shape), []
+        for n, count, size, stride, dilation, before, _ in zip(
+            shape[-self.rank :], counts, *self, strict=True
+        ):
+            found = []
+            for tap in range(size):
+                start = tap * dilation - before
+                first, end = (
+                    max(ceil_div(-start, stride), 0),
+                    min(ceil_div(n - start, stride), count),
+                )
+                if first < end:
+                    elements = slice(start + first * stride, start + (end - 1) * stride + 1, stride)
+                    found.append((tap, slice(first, end), elements))
+            axes.append(found)
+        for each in itertools.product(*axes):
+            taps, chosen, places = zip(*each, strict=True)
+            yield (..., *taps, *chosen), (..., *places)
 
     def host_windows(self, x: np.ndarray, fill: Any = 0) -> np.ndarray:
         """For the references: what `windows` gives."""
-        counts, lead = self.counts(x.shape), x.shape[: x.ndim - self.rank]
-        grown = [(0, 0)] * len(lead) + [(a, max(b, 0)) for a, b in self.widths]
-        wide = np.pad(x, grown, constant_values=fill)
-        found = np.stack([wide[where_] for _, where_ in self.taps(counts)], len(lead))
-        return found.reshape(*lead, *self.sizes, *counts)
+        found = np.full((*x.shape[: -self.rank], *self.sizes, *self.counts(x.shape)), fill, x.dtype)
+        for in_windows, in_input in self.taps(x.shape):
+            found[in_windows] = x[in_input]
+        return found
 
 
 def per_axis(given: Sizes, rank: int, what: str, least: int) -> Integers:
@@ -173,13 +183,10 @@ def _overlap_rule(x: Spec, *, shape: Shape, **attrs: Any) -> Spec:
 
 def overlap_reference(x: np.ndarray, *, shape: Shape, **attrs: Any) -> np.ndarray:
     grid = Grid(**attrs)
-    lead, spans = x.shape[: -2 * grid.rank], np.add(shape, np.maximum(grid.widths, 0).sum(1))
-    total = np.zeros((*lead, *spans), host_accumulator(x.dtype))
-    taps_first = np.moveaxis(x, range(len(lead), len(lead) + grid.rank), range(grid.rank))
-    for tap, where_ in grid.taps(grid.counts(shape)):
-        total[where_] += taps_first[tap].astype(total.dtype)
-    inside: Any = (..., *(slice(a, a + n) for a, n in zip(grid.before, shape, strict=True)))
-    return total[inside]
+    total = np.zeros((*x.shape[: -2 * grid.rank], *shape), host_accumulator(x.dtype))
+    for in_windows, in_input in grid.taps(shape):
+        total[in_input] += x[in_windows].astype(total.dtype)
+    return total
 
 
 def _overlap_samples(rng: np.random.Generator, dtype: Any) -> Any:
@@ -212,6 +219,8 @@ def overlap_add(x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
         if all(before < span for before, span in zip(grid.before, spans, strict=True)):
             return padded(whole, [(-before, size + before - span) for before, size, span in ends])
     block = (*grid.sizes, *counts)
+    if math.prod(block) >= 2**29:
+        raise ShapeError(f"overlap_add: the windows of one channel, {block}, are too many")
     places: Any = 0
     for axis, size in enumerate(shape):
         taps = np.arange(grid.sizes[axis])[:, None]
@@ -225,8 +234,6 @@ def overlap_add(x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
         apart = [1] * (2 * rank)
         apart[axis], apart[rank + axis] = table.shape
         places = as_tensor(table.astype(int32).reshape(apart)) + places
-    if math.prod(block) >= 2**29:
-        raise ShapeError(f"overlap_add: the windows of one channel, {block}, are too many")
     terms = gather.apply(x.reshape(*lead, math.prod(block)), places, axis=len(lead))
     return where(places >= 0, terms, 0).sum(range(len(lead), len(lead) + rank), dtype=x.dtype)
 
