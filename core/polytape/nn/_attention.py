@@ -50,8 +50,10 @@ class MultiheadAttention(Layer):
         device: Engine | None = None,
         dtype: Any = None,
     ) -> None:
-        widths = [embed_dim if given is None else given for given in (None, kdim, vdim)]
-        self._sizes(1, embed_dim=embed_dim, num_heads=num_heads, kdim=widths[1], vdim=widths[2])
+        kdim, vdim = (embed_dim if given is None else given for given in (kdim, vdim))
+        self._sizes(1, embed_dim=embed_dim, num_heads=num_heads, kdim=kdim, vdim=vdim)
+        embed_dim, num_heads = self.embed_dim, self.num_heads
+        widths = [embed_dim, self.kdim, self.vdim]
         if embed_dim % num_heads:
             raise ArgumentError(f"{_NAME}: {embed_dim} features do not make {num_heads} heads")
         self.head_dim = embed_dim // num_heads

@@ -24,9 +24,10 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tens
     return [(p, grad) for p in dict.fromkeys(given) if (grad := p.grad) is not None]
 
 
-def _check_limit(limit: float | Tensor, what: str) -> None:
-    if not isinstance(limit, Tensor) and not as_float(limit, what) >= 0:
+def _limit(limit: float | Tensor, what: str) -> float | Tensor:
+    if not isinstance(limit, Tensor) and not (limit := as_float(limit, what)) >= 0:
         raise ArgumentError(f"{what} cannot be negative, and is {limit}")
+    return limit
 
 
 @no_grad()
@@ -37,7 +38,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
 ) -> Tensor:
     """Scale the gradients down to this norm of them all, and return the norm that they had."""
-    _check_limit(max_norm, "max_norm")
+    max_norm = _limit(max_norm, "max_norm")
     order = math.inf if norm_type == "inf" else as_float(norm_type, "norm_type")
     if not order > 0:
         raise ArgumentError(f"norm_type must be positive, and is {norm_type}")
@@ -60,6 +61,6 @@ def clip_grad_norm_(
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float | Tensor) -> None:
     """Hold each element of the gradients within plus or minus a value."""
-    _check_limit(clip_value, "clip_value")
+    clip_value = _limit(clip_value, "clip_value")
     for parameter, grad in _gradients(parameters):
         parameter.grad = clip(grad, -clip_value, clip_value).astype(grad.dtype)

@@ -14,11 +14,37 @@ T = TypeVar("T", Module, Parameter)
 
 
 class _Container(Module, Generic[T]):
+    """The items are attributes. A list of their names spares a look-up the search for them."""
+
     _kind: type = Module
 
-    def _items(self) -> dict[str, T]:
+    def _names(self) -> list[str]:
         context.watch(self, "_revision")
-        return self._members(self._kind)
+        if "_order" not in vars(self):
+            vars(self)["_order"] = list(self._members(self._kind))
+        return vars(self)["_order"]
+
+    def _items(self) -> dict[str, T]:
+        return {name: vars(self)[name] for name in self._names()}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        known, was_item = name in vars(self), isinstance(vars(self).get(name), self._kind)
+        super().__setattr__(name, value)
+        if "_order" in vars(self) and isinstance(value, self._kind) != was_item:
+            if known:
+                del vars(self)["_order"]
+            else:
+                vars(self)["_order"].append(name)
+
+    def __delattr__(self, name: str) -> None:
+        was_item = isinstance(vars(self).get(name), self._kind)
+        super().__delattr__(name)
+        if "_order" in vars(self) and was_item:
+            vars(self)["_order"].remove(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A shallow copy must not share the list."""
+        return {name: x for name, x in super().__getstate__().items() if name != "_order"}
 
     def _put(self, name: str, item: T | ArrayLike) -> None:
         if self._kind is Parameter and not isinstance(item, Parameter | Module | None):
@@ -28,7 +54,7 @@ class _Container(Module, Generic[T]):
         self._add(name, item, self._kind)
 
     def __len__(self) -> int:
-        return len(self._items())
+        return len(self._names())
 
 
 class _List(_Container[T]):
@@ -37,7 +63,7 @@ class _List(_Container[T]):
 
     def _name(self, position: int) -> str:
         try:
-            return list(self._items())[position]
+            return self._names()[position]
         except (IndexError, TypeError):
             raise IndexingError(f"{position!r} is not a position among {len(self)} items") from None
 
@@ -56,15 +82,15 @@ class _List(_Container[T]):
         self._put(self._name(position), item)
 
     def __delitem__(self, position: int | slice) -> None:
-        gone = (
-            list(self._items())[position] if isinstance(position, slice) else [self._name(position)]
-        )
+        gone = {*self._names()[position]} if isinstance(position, slice) else {self._name(position)}
         self._fill([item for name, item in self._items().items() if name not in gone])
 
     def append(self, item: T) -> Self:
+        """Add an item at the end."""
         return self.extend([item])
 
     def extend(self, items: Iterable[T]) -> Self:
+        """Add several items at the end."""
         number = len(self)
         for item in list(items):
             while str(number) in vars(self):
@@ -73,6 +99,7 @@ class _List(_Container[T]):
         return self
 
     def insert(self, position: int, item: T) -> None:
+        """Put an item before a position. All are numbered afresh."""
         items: list[Any] = list(self.append(item))
         last = items.pop()
         items.insert(position, last)
@@ -118,9 +145,13 @@ class _Dict(_Container[T], MutableMapping[str, T]):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __getitem__(self, key: str) -> T:
-        if key not in (items := self._items()):
-            raise UnknownNameError(f"{type(self).__name__} has no {key!r}, but {list(items)}")
-        return items[key]
+        if key not in self:
+            raise UnknownNameError(f"{type(self).__name__} has no {key!r}, but {self._names()}")
+        return vars(self)[key]
+
+    def __contains__(self, key: Any) -> bool:
+        context.watch(self, "_revision")
+        return isinstance(vars(self).get(key), self._kind)
 
     def __setitem__(self, key: str, item: T) -> None:
         self._put(key, item)
@@ -130,7 +161,7 @@ class _Dict(_Container[T], MutableMapping[str, T]):
         delattr(self, key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._items())
+        return iter(list(self._names()))
 
 
 class ModuleDict(_Dict[Module]):

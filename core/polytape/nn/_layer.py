@@ -14,7 +14,7 @@ from polytape import random
 from polytape._base.dtypes import Shape, Spec, as_dtype, float32
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.storage import Storage
-from polytape._ops.arguments import as_integer, as_integers
+from polytape._ops.arguments import as_integer, as_integers, unboxed
 from polytape._ops.creation import asarray, on
 from polytape._tensor.context import setting
 from polytape._tensor.dispatch import together
@@ -30,8 +30,13 @@ class Layer(Module):
     """Its plain attributes are options: they are printed, and a recording follows their changes."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        value = value if name in self._buffers else unboxed(value)
         old = vars(self).get(name, value)
-        if name[0] != "_" and isinstance(value, _OPTION | None) and repr(old) != repr(value):
+        if (
+            name[0] != "_"
+            and isinstance(value, _OPTION | np.ndarray | None)
+            and repr(old) != repr(value)
+        ):
             self._revise()
         super().__setattr__(name, value)
 

@@ -16,6 +16,8 @@ from polytape._tensor.recorder import Recorded
 from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import ArrayLike, Tensor
 
+MAX_DEPTH = 100  # Of modules within modules, each of which takes a few of Python's frames.
+
 
 class Parameter(Tensor):
     """A tensor that a module trains."""
@@ -48,6 +50,7 @@ class Module:
     _revision = 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The work that calling the module does."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +58,11 @@ class Module:
             for module in self.modules():  # Some, such as lists, are used and never called.
                 context.watch(module, "_revision")
             self._tensors()  # Names them, for the tape.
-        return self.forward(*args, **kwargs)
+        try:
+            return self.forward(*args, **kwargs)
+        except RecursionError:
+            self._walk()  # It names the cause, if that is the nesting. A call is too hot to walk.
+            raise
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
@@ -100,11 +107,16 @@ class Module:
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and, through their own `train`, in the modules inside."""
         self.training = mode
-        for child in self.children():
-            child.train(mode)
+        try:
+            for child in self.children():
+                child.train(mode)
+        except RecursionError:
+            self._walk()
+            raise
         return self
 
     def eval(self) -> Self:
+        """`train(False)`: dropout is off, and batch norm uses its running figures."""
         return self.train(False)
 
     def _add(self, name: str, value: Any, wanted: type) -> None:
@@ -121,9 +133,11 @@ class Module:
         setattr(self, name, value)
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """As setting the attribute, with a check of the name."""
         self._add(name, module, Module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """As setting the attribute, with a check of the name."""
         self._add(name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: ArrayLike | None, persistent: bool = True) -> None:
@@ -135,32 +149,49 @@ class Module:
     def _members(self, wanted: type) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, wanted)}
 
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    def _walk(self, prefix: str = "") -> list[tuple[str, Module]]:
         """A module that is shared comes under each of its names."""
-        yield prefix, self
-        for name, child in self._members(Module).items():
-            yield from child._walk(_joined(prefix, name))
+        found, stack = [], [(prefix, self, 0)]
+        while stack:
+            path, module, depth = stack.pop()
+            if depth > MAX_DEPTH:
+                raise ArgumentError(
+                    f"the modules in {type(self).__name__} are nested more than {MAX_DEPTH} deep, "
+                    f"or one holds itself, from {path[:40]!r} on: for a long chain, use one "
+                    "Sequential"
+                ) from None
+            found.append((path, module))
+            for name, child in reversed(module._members(Module).items()):
+                stack.append((_joined(path, name), child, depth + 1))
+        return found
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Each module that this one holds itself, once, with its name."""
         return _first_names(self._members(Module))
 
     def children(self) -> Iterator[Module]:
+        """Each module that this one holds itself, once."""
         return (child for _, child in self.named_children())
 
     def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all inside it, each once, with its dotted name."""
         return _first_names(dict(self._walk(prefix)))
 
     def modules(self) -> Iterator[Module]:
+        """This module and all inside it, each once."""
         return (module for _, module in self.named_modules())
 
     def get_submodule(self, target: str) -> Module:
         """The module with this dotted name."""
-        if (found := dict(self._walk()).get(target)) is None:
-            raise UnknownNameError(f"{type(self).__name__} has no module called {target!r}")
+        found: Any = self
+        for name in str(target).split(".") if target != "" else ():
+            if not isinstance(found := vars(found).get(name), Module):
+                raise UnknownNameError(f"{type(self).__name__} has no module called {target!r}")
         return found
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call a function on each module inside, and then on this one."""
+        self._walk()  # Refuses what is too deep to recurse into.
         for child in list(self.children()):
             child.apply(fn)
         fn(self)
@@ -186,16 +217,20 @@ class Module:
         return ((name, x) for name, x in found if isinstance(x, Parameter))
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Each parameter once. With `recurse`, those of the modules inside too."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Each buffer once, with its dotted name."""
         found = _first_names(self._tensors(recurse=recurse))
         return ((name, x) for name, x in found if not isinstance(x, Parameter))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Each buffer once. With `recurse`, those of the modules inside too."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def zero_grad(self) -> None:
+        """Forget the gradients of all parameters."""
         for parameter in self.parameters():
             parameter.grad = None
 
@@ -252,9 +287,15 @@ class Module:
         )
 
     def extra_repr(self) -> str:
+        """The options that `repr` shows. A subclass may override it."""
         return ""
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._walk()  # Refuses what is too deep for `copy.deepcopy`.
+        return vars(self)
+
     def __repr__(self) -> str:
+        self._walk()  # Refuses what is too deep to recurse into.
         lines = [f"\n({name}): {child!r}" for name, child in self._members(Module).items()]
         inside = "".join(lines).replace("\n", "\n  ") + "\n" * bool(lines)
         return f"{type(self).__name__}({self.extra_repr()}{inside})"

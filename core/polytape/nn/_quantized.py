@@ -54,7 +54,7 @@ class QuantizedWeight(Layer, Quantized):
         device = device or (given.device if isinstance(given, Tensor) else None)
         matrix = _within_range(np.asarray(given).reshape(len(given), -1), format)
         whole = matrix.shape[1] + -matrix.shape[1] % GROUP_STEP
-        self.group = None if format == HALF else min(group or whole, whole)
+        self.group = None if format == HALF else min(int(group or whole), whole)
         parts = [matrix] if self.group is None else pack(matrix, FORMATS[format], self.group)
         for name, part in zip((format, "scales"), parts, strict=False):
             self.register_buffer(name, asarray(part, device=device))
@@ -67,10 +67,12 @@ class QuantizedWeight(Layer, Quantized):
 
     @property
     def device(self) -> Engine:
+        """The engine that holds the codes."""
         return self._parts()[0].device
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the unpacked weight."""
         return len(self.shape)
 
     @property

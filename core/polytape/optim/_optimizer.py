@@ -14,6 +14,7 @@ import numpy as np
 from polytape._base.dtypes import common, float32, int32, kind, real_dtype
 from polytape._base.dtypes import widened as wide_dtype
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError
+from polytape._ops.arguments import unboxed
 from polytape._ops.casts import widened
 from polytape._ops.creation import asarray
 from polytape._tensor import context
@@ -26,7 +27,6 @@ log = logging.getLogger("polytape")
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Options = Mapping[str, Any]
 State = dict[str, Any]
-_NUMBER = int | float | np.integer | np.floating
 
 
 class Group(UserDict[str, Any]):
@@ -42,6 +42,7 @@ class Group(UserDict[str, Any]):
         return self._rate.get() if name == "lr" else self.data[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
+        value = value if name == "params" else _plain(value)
         if name == "lr":
             if not isinstance(value, Tensor):
                 check_numbers({name: value}, name)
@@ -51,7 +52,7 @@ class Group(UserDict[str, Any]):
         self._optimizer._check({**self.data, name: value})
         if name not in self.data or name == "params" or repr(self.data[name]) != repr(value):
             self.data[name] = value
-            self._optimizer._revise()
+            self._optimizer._revise(self)
 
     def copy(self) -> Any:
         return dict(self)
@@ -60,9 +61,20 @@ class Group(UserDict[str, Any]):
         return repr({**self, "params": [p.name or str(p.spec) for p in self["params"]]})
 
 
+def _plain(option: Any) -> Any:
+    """With Python's numbers for NumPy's, whose float64 would become the dtype of the update."""
+    if isinstance(option, np.ndarray) and option.shape == (2,):  # As `betas` are.
+        return tuple(option.tolist())
+    return type(option)(map(unboxed, option)) if type(option) in (tuple, list) else unboxed(option)
+
+
+def _plain_options(options: Options) -> dict[str, Any]:
+    return {name: x if name == "params" else _plain(x) for name, x in options.items()}
+
+
 def check_numbers(options: Options, *names: str) -> None:
     for name in names:
-        if not isinstance(value := options[name], _NUMBER):
+        if not isinstance(value := unboxed(options[name]), int | float):
             raise DTypeError(f"{name} must be a number, not {value!r}")
         if not value >= 0:
             raise ArgumentError(f"{name} cannot be negative, and got {value}")
@@ -81,7 +93,7 @@ class Optimizer:
             raise DTypeError(
                 "an optimizer takes an iterable of tensors, such as model.parameters()"
             )
-        self.defaults = dict(defaults)
+        self.defaults = _plain_options(defaults)
         self.param_groups: list[Group] = []
         self._state: dict[Tensor, State] = {}
         self._revision = 0
@@ -106,12 +118,12 @@ class Optimizer:
             raise DTypeError("an optimizer takes leaf tensors, such as those of model.parameters()")
         if not self._takes_complex and any(kind(p.dtype) == "c" for p in params):
             raise DTypeError(f"{type(self).__name__} takes no complex parameters: train the parts")
-        if len(set(params) - self.state.keys()) < len(params):
+        if len(set(params)) < len(params) or any(p in self._state for p in params):
             raise ArgumentError("a parameter was given to the optimizer twice")
-        options = {**self.defaults, **param_group}
+        options = {**self.defaults, **_plain_options(param_group)}
         self._check(options)
-        self.param_groups.append(Group(self, params, options))
-        self._revise()
+        self.param_groups.append(group := Group(self, params, options))
+        self._revise(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients or, with `set_to_none=False`, fill those that exist with zeros."""
@@ -193,7 +205,7 @@ class Optimizer:
                 raise ArgumentError(
                     f"the group {i} has {len(group['params'])} parameters, and got {count}"
                 )
-            self._check(merged := {**group.data, **options})
+            self._check(merged := {**group.data, **_plain_options(options)})
             found.append(merged)
         return found
 
@@ -217,11 +229,10 @@ class Optimizer:
                 state[name].name = f"{parameter.name or 'state'}.{name}"
         return state
 
-    def _revise(self) -> None:
+    def _revise(self, group: Group) -> None:
         self._revision += 1
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                self._state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
+        for parameter in group["params"]:
+            self._state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
 
     def _check(self, options: Options) -> None:
         check_keys(options, ["lr"], options, "a parameter group")

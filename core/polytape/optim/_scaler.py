@@ -47,6 +47,7 @@ class GradScaler:
         return outputs * self._scale if self._enabled else outputs
 
     def get_scale(self) -> float:
+        """The factor on the loss now. Reading it waits for the device."""
         return self._scale.item() if self._enabled else 1.0
 
     @context.no_grad()
@@ -101,10 +102,12 @@ class GradScaler:
         self._overflows.assign(0)
 
     def state_dict(self) -> dict[str, Any]:
+        """The scale, the options and the count of good steps, under PyTorch's keys."""
         options = dict(zip(_OPTIONS, self._options, strict=True))
         return {"scale": self._scale.item(), **options, "_growth_tracker": self._good_steps.item()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take what `state_dict` gave. If a key or a value is wrong, nothing changes."""
         check_keys(state_dict, ("scale", *_OPTIONS, "_growth_tracker"))
         options = _checked(*(state_dict[name] for name in _OPTIONS))
         tensors = {"scale": self._scale, "_growth_tracker": self._good_steps}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from polytape._base.dtypes import float32, int32
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError
-from polytape._ops.arguments import as_integer
+from polytape._ops.arguments import as_integer, unboxed
 from polytape._ops.elementary import sin
 from polytape._ops.logic import where
 from polytape._tensor import context
@@ -46,6 +47,7 @@ class LRScheduler:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A recording has the options baked in, and must notice a change."""
+        value = unboxed(value)
         if name in vars(self) and name in self._options() and repr(vars(self)[name]) != repr(value):
             vars(self)["_revision"] = self._revision + 1
         super().__setattr__(name, value)
@@ -143,7 +145,7 @@ class LambdaLR(LRScheduler):
         # As a float, since integer tensors wrap, and have no negative powers.
         epoch = epoch.astype(float32) if isinstance(epoch, Tensor) else epoch
         try:
-            return self.base_lrs[group] * self.lr_lambdas[group](epoch)
+            return self.base_lrs[group] * unboxed(self.lr_lambdas[group](epoch))
         except RecordingError:
             raise RecordingError(
                 "inside a jit function, lr_lambda gets the step as a tensor: write it with "
@@ -170,7 +172,7 @@ class MultiStepLR(LRScheduler):
 
     def __init__(self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1) -> None:
         given = [as_integer(milestone, "a milestone", 0) for milestone in milestones]
-        self.milestones = {milestone: given.count(milestone) for milestone in given}
+        self.milestones = dict(Counter(given))
         self.gamma = _number("gamma", gamma)
         super().__init__(optimizer)
 
@@ -250,13 +252,15 @@ class SequentialLR(LRScheduler):
         self._milestones = [as_integer(milestone, "a milestone", 0) for milestone in milestones]
         if len(self._milestones) != len(self._schedulers) - 1:
             raise ArgumentError(
-                f"{len(schedulers)} schedules need one milestone fewer: {milestones}"
+                f"{len(self._schedulers)} schedules need one milestone fewer: {milestones}"
             )
         if self._milestones != sorted(self._milestones):
             raise ArgumentError(f"the milestones must rise, and are {milestones}")
         if any(getattr(each, "optimizer", None) is not optimizer for each in self._schedulers):
             raise ArgumentError("each of the schedules must be of this optimizer")
-        if own := [each for each in schedulers if type(each).get_lr is not LRScheduler.get_lr]:
+        if own := [
+            each for each in self._schedulers if type(each).get_lr is not LRScheduler.get_lr
+        ]:
             raise ArgumentError(
                 f"{type(own[0]).__name__} has a get_lr of its own, which cannot be part of a "
                 "sequence: use a LambdaLR"
