@@ -20,6 +20,7 @@ T = TypeVar("T")
 THREAD = ir.Name("thread_id", int32)
 WORKGROUP = ir.Name("group_id", int32)
 _INDEX_LIMIT = 2**31
+MAX_BLOCKS = 60  # Loops and branches within each other. The printer recurses into them.
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
@@ -66,11 +67,19 @@ class Builder:
         token = _current.set(self)
         try:
             yield
+        except RecursionError:
+            # Scalars are flat statements, but an index holds those that it was divided from.
+            raise CompileError(
+                "the kernel's index arithmetic, or its own code, nests too deeply: "
+                "index(scalar(i), count) ends a chain of // and %"
+            ) from None
         finally:
             _current.reset(token)
 
     @contextmanager
     def block(self, statement: ir.Loop | ir.Branch) -> Iterator[None]:
+        if len(self._blocks) > MAX_BLOCKS:
+            raise CompileError(f"a kernel's loops and branches nest at most {MAX_BLOCKS} deep")
         self.add(statement)
         self._blocks.append(statement.body)
         self._known.append({})

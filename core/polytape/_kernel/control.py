@@ -61,7 +61,7 @@ def below(position: Index, count: int) -> Iterator[Index]:
     """Run the block only where `position < count`, and give the position with that bound."""
     condition = is_below(position, count)
     with when(condition):
-        yield position if condition is None else position.assume_below(count)
+        yield position if condition is None else position._assume_below(count)
 
 
 def masked(condition: Scalar | None, value: Scalar, otherwise: Scalar | float) -> Scalar:
@@ -115,9 +115,11 @@ class Variable:
         self._assign(initial, declare=True)
 
     def get(self) -> Scalar:
+        """Its value at this point of the kernel."""
         return from_parts([Scalar(current().emit("copy", x.dtype, x)) for x in self._names])
 
     def set(self, value: Scalar) -> None:
+        """Give it a value of the dtype that it began with."""
         self._assign(value, declare=False)
 
     def _assign(self, value: Scalar, *, declare: bool) -> None:

@@ -166,12 +166,12 @@ class Index:
         low, high = (min(max(end, 0), count - 1) for end in (self.low, self.high))
         return Index(low) if low == high else Index(0, {Bounded(self, low, high, True): 1})
 
-    def assume_below(self, count: int) -> Index:
+    def _assume_below(self, count: int) -> Index:
         """The same index, for use where a branch has shown it to be below `count`."""
         high = min(self.high, count - 1)
         return Index(0, {Bounded(self, min(self.low, high), high, False): 1})
 
-    def stride(self, symbol: Index) -> int:
+    def _stride(self, symbol: Index) -> int:
         """The factor on a symbol where it appears plainly, else 0."""
         return self.terms.get(next(iter(symbol.terms)), 0)
 

@@ -211,20 +211,25 @@ class Dialect(ABC):
         return not (self.kernel.locals or self.kernel.starts)
 
     def type(self, dtype: DType, width: int = 1) -> str:
+        """The language's name for a dtype, or for a vector of `width` of it."""
         if (name := self.TYPES.get(_name(dtype))) is None:
             raise UnsupportedError(f"kernels have no {dtype} on this device")
         return name if width == 1 else self.VECTOR_TYPE.format(name)
 
     def local_name(self, local: ir.Local) -> str:
+        """The name of an array in workgroup memory."""
         return f"local_{_name(local.dtype)}x{local.width}_{local.number}"
 
     def scalar(self, position: int) -> str:
+        """The expression for one of the launch's run-time integers."""
         return f"scalar{position}"
 
     def let(self, name: str, dtype: DType, value: str) -> str:
+        """The statement that defines a value which never changes."""
         return f"const {self.type(dtype)} {name} = {value};"
 
     def variable(self, name: str, dtype: DType, value: str) -> str:
+        """The statement that declares a variable and sets it."""
         return f"{self.type(dtype)} {name} = {value};"
 
     def unpack(self, vector: str, targets: Sequence[ir.Name]) -> list[str]:
@@ -233,6 +238,7 @@ class Dialect(ABC):
         return [" ".join(self.let(t.text, t.dtype, f"{vector}.{lane}") for t, lane in lanes)]
 
     def number(self, value: np.generic) -> str:
+        """A literal, in parentheses if it is negative."""
         dtype = value.dtype
         self.type(dtype)
         if kind(dtype) == "b":
@@ -246,6 +252,7 @@ class Dialect(ABC):
         return f"({text})" if text.startswith("-") else text
 
     def term(self, term: ir.Term) -> str:
+        """The expression for a name, a literal or a run-time integer."""
         if isinstance(term, ir.Name):
             return term.text
         if isinstance(term, ir.Argument):
@@ -255,6 +262,7 @@ class Dialect(ABC):
         return text
 
     def expression(self, let: ir.Let) -> str:
+        """The right side of a definition, by its format in `OPS`."""
         dtype, result = let.arguments[-1].dtype, let.target.dtype
         if (form := self._forms.get((let.op, dtype, result))) is None:
             form = self._forms[let.op, dtype, result] = self._form(let.op, dtype, result)

@@ -46,6 +46,7 @@ class Scalar:
 
     @property
     def dtype(self) -> DType:
+        """Of 32 bits or more, or bool."""
         return self.term.dtype
 
     @property

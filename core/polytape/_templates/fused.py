@@ -93,7 +93,7 @@ def contiguous(body: Graph, roots: Iterable[Element], symbol: Index) -> bool:
     if not reads:
         return True
     _, flat = max(reads, key=lambda element: body.values[element[0]].size)
-    return abs(flat.stride(symbol)) == 1
+    return abs(flat._stride(symbol)) == 1
 
 
 class Fused:
@@ -140,7 +140,7 @@ class Fused:
         element, lane = self._request(value, flat)
         return element(lane)
 
-    def prefetch(self, elements: Iterable[Element]) -> None:
+    def _prefetch(self, elements: Iterable[Element]) -> None:
         """Start the loads that these elements will need, so that other work hides their wait."""
 
         def follow(command: Command) -> bool:
@@ -202,7 +202,7 @@ def expression(graph: Graph, command: Command, operands: Sequence[Scalar]) -> Sc
     assert isinstance(op.lowering, Elementwise)
     try:
         result = op.lowering.expression(*operands, **command.attrs)
-    except TypeError as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise CompileError(
             f"the expression of {op.name} can use only polytape.kernel on its scalars: {error}"
         ) from error

@@ -45,7 +45,7 @@ def block_of(size: int, block: Index, count: int) -> Iterator[tuple[Index, Index
     """Run for each position below `size` in a block of `count`: its offset there, and itself."""
     with k.loop((size - block * count).clamp(count + 1)) as offset:
         position = block * count + offset
-        yield offset, position if position.high < size else position.assume_below(size)
+        yield offset, position if position.high < size else position._assume_below(size)
 
 
 def across(size: int, block: Index, count: int) -> Iterator[tuple[Index, Index]]:

@@ -131,7 +131,7 @@ def _strided(factor: Factor, *, stored: bool) -> tuple[int, Strides] | None:
     if found is None:
         return None
     value, flat = found
-    batch, outer, inner = (flat.stride(symbol) for symbol in symbols)
+    batch, outer, inner = (flat._stride(symbol) for symbol in symbols)
     if flat != symbols[0] * batch + symbols[1] * outer + symbols[2] * inner:
         return None
     # An axis of one element has no stride of its own.

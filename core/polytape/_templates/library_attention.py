@@ -87,7 +87,7 @@ def _rows(body: Graph, value: int, batch: list[int], *, stored: bool) -> Rows | 
     if found is None:
         return None
     value, flat = found
-    stride = flat.stride(row)
+    stride = flat._stride(row)
     start = flat - row * stride - column
     text = _in_c(start)
     if text is None or (start + row * stride) % _ALIGNMENT != Index() or flat.high >= 2**31:

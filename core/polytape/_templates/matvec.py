@@ -156,11 +156,11 @@ class _Kernel:
         runs = [lane + start for start in range(0, self.runs, shape.lanes)]
         weights = [[self._terms(self.matrix, row, run) for row in rows] for run in runs]
         every = [element for of_run in weights for of_row in of_run for element in of_row]
-        fused.prefetch(every)
+        fused._prefetch(every)
         # The thread that will finish a row asks for its bias now.
         places = [k.thread() + start for start in range(0, self.block, self.threads)]
         finished = [(first + place).clamp(count) for place in places]
-        fused.prefetch((value, row) for row in finished for value in product.body.outputs)
+        fused._prefetch((value, row) for row in finished for value in product.body.outputs)
         # Weights that are few enough to wait in registers can be unpacked ahead as well.
         read = leaves(product.body, every[:1])
         if (
@@ -199,7 +199,7 @@ class _Kernel:
         mine = [(k.thread() + start).clamp(quads) for start in range(0, quads, self.threads)]
         made = [[self.vector.element(Index(), Index(), q * 4 + i) for i in range(4)] for q in mine]
         if self.staged:
-            fused.prefetch(element for quad in made for element in quad)
+            fused._prefetch(element for quad in made for element in quad)
         if self.norm:
             self.norm.fold(fused, Index())
         if not self.staged:

@@ -148,7 +148,7 @@ class Tiled:
             sides = (self.a, tile_m), (self.b, tile_n)
             step += split * self.steps
             lines = [(side, line) for side, i in sides for line in side.share(batch, i, step)]
-            fused.prefetch(element for _, line in lines for element in line.elements)
+            fused._prefetch(element for _, line in lines for element in line.elements)
             return lines
 
         def stage(lines: list[tuple[Tile, Line]], step: Index) -> None:
