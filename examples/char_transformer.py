@@ -41,12 +41,11 @@ class Transformer(nn.Module):
 
 def read(path: Path, least: int) -> tuple[list[str], np.ndarray]:
     """The alphabet, and the text as positions in it."""
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
-    if len(text := text.replace("\r\n", "\n")) < least:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+    if len(text) < least:
         raise ValueError(f"{path} has {len(text)} characters, and this --context needs {least}")
     codes, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     return list(map(chr, codes)), tokens.astype(np.int32)
