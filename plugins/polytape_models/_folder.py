@@ -129,7 +129,8 @@ class Settings:
     def _checked(self, key: str, value: Any, kind: type) -> Any:
         if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return float(value)
-        if kind is float or type(value) is not kind or (kind is int and not 0 < value <= _LARGEST):
+        is_beyond = kind is int and isinstance(value, int) and not 0 < value <= _LARGEST
+        if kind is float or type(value) is not kind or is_beyond:
             wanted = _WANTED.get(kind, f"a {kind.__name__}")
             raise ModelError(f"{self.where}: {key!r} must be {wanted}, and is {value!r:.40}")
         return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,12 @@ def load(
     engine = device or pt.current_engine()
     engine = engine if isinstance(engine, pt.Engine) else pt.Engine(engine)
     # What is allocated on the host and never written takes no memory.
-    with pt.Engine("reference", pool_bytes=0):
+    with pt.Engine("reference", pool_bytes=0), ExitStack() as stack:
         if quantize is not None:  # Bad options are refused before anything is downloaded.
             nn.quantize(nn.Linear(1, 1), quantize, group=group)
         folder = Folder(model)
         plan = _plan(folder)  # Settings that are refused cost no download of the weights.
-        weights = Weights(folder, plan.place)
+        weights = stack.enter_context(closing(Weights(folder, plan.place)))
         weights.check_size(plan)
         module = nn.utils.skip_init(plan.build)
         if isinstance(module, LanguageModel):

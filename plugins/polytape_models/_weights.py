@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"F32", "F16", "BF16", "F64"}
 _SHOWN = 4
 _FEW_WEIGHTS = 1 << 20
+# What has been read stays in memory until its file is closed, and opening one reads all its header.
+_MAPPED_BYTES, _OPEN_FILES = 16 << 20, 16
 
 
 class Place(NamedTuple):
@@ -50,9 +52,10 @@ class Weights:
     def __init__(self, folder: Folder, place: Callable[[str], Place | None]) -> None:
         self._folder = folder
         self._entries: dict[str, _Entry] = {}
+        self._stack, self._opened, self._mapped = ExitStack(), dict[str, Any](), 0
         for file in _files(folder):
-            with self._open(file) as stored:
-                for name in stored.offset_keys():
+            with closing(self):
+                for name in (stored := self._open(file)).offset_keys():
                     if (found := place(name)) is None:
                         continue
                     if found.key in self._entries:
@@ -62,18 +65,26 @@ class Weights:
                         file, name, part.get_dtype(), tuple(part.get_shape()), found.transposed
                     )
 
-    @contextmanager
-    def _open(self, file: str) -> Iterator[Any]:
-        with (self._folder.path / file).open("rb") as raw:
-            if raw.read(64).startswith(b"version https://git-lfs"):
-                raise ModelError(f"{self._folder}/{file} is a Git LFS pointer: run git lfs pull")
-        try:
-            with safetensors.safe_open(self._folder.path / file, framework="np") as stored:
-                yield stored
-        except safetensors.SafetensorError as error:
-            raise ModelError(
-                f"{self._folder}/{file} is truncated, damaged or no safetensors file: {error}"
-            ) from None
+    def close(self) -> None:
+        self._stack.close()
+        self._opened.clear()
+        self._mapped = 0
+
+    def _open(self, file: str) -> Any:
+        if file not in self._opened:
+            with (self._folder.path / file).open("rb") as raw:
+                if raw.read(64).startswith(b"version https://git-lfs"):
+                    raise ModelError(
+                        f"{self._folder}/{file} is a Git LFS pointer: run git lfs pull"
+                    )
+            try:
+                stored = safetensors.safe_open(self._folder.path / file, framework="np")
+            except safetensors.SafetensorError as error:
+                raise ModelError(
+                    f"{self._folder}/{file} is truncated, damaged or no safetensors file: {error}"
+                ) from None
+            self._opened[file] = self._stack.enter_context(stored)
+        return self._opened[file]
 
     def check_size(self, plan: Plan) -> None:
         """Building costs time and memory. A smaller misfit is left to `check`, which names it."""
@@ -114,10 +125,14 @@ class Weights:
 
     def read(self, key: str) -> np.ndarray:
         entry = self._entries[key]
+        if entry.dtype not in _FLOATS:
+            raise ModelError(f"{self._folder}: {entry.name} is {entry.dtype}, and not floats")
         if entry.dtype == "BF16":
             np.dtype(pt.bfloat16)  # From then on, NumPy knows it by its name.
-        with self._open(entry.file) as stored:
-            array = stored.get_tensor(entry.name)
+        array = self._open(entry.file).get_tensor(entry.name)
+        self._mapped += array.nbytes
+        if self._mapped > _MAPPED_BYTES or len(self._opened) > _OPEN_FILES:
+            self.close()
         return array.T if entry.transposed else array
 
 

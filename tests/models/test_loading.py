@@ -6,6 +6,7 @@ import sys
 import huggingface_hub
 import numpy as np
 import pytest
+import safetensors
 
 import polytape as pt
 import polytape_models as models
@@ -162,6 +163,19 @@ def test_nothing_is_built_for_sizes_that_the_files_do_not_bear_out(name, changes
 def test_json_that_python_cannot_read_is_named(file, text, folder):
     (path := shard(folder("gpt2")) / file).write_text(text)
     refused(path.parent, f"{file} is truncated or damaged")
+
+
+def test_a_header_is_not_read_again_for_each_tensor(folder, monkeypatch):
+    opened, open_file = [], safetensors.safe_open
+
+    def counted(path, **options):
+        opened.append(path)
+        return open_file(path, **options)
+
+    path = folder("gpt2")
+    monkeypatch.setattr(safetensors, "safe_open", counted)
+    models.load(path)
+    assert len(opened) == 2
 
 
 def test_a_picture_is_not_blown_up_on_the_settings_word(folder):
