@@ -78,10 +78,8 @@ def _resampled(x: np.ndarray, *, axis: int, count: int, line: Sequence[int]) -> 
 def _resample_samples(rng: np.random.Generator, dtype: np.dtype) -> Iterator[op.Sample]:
     cases = {"up": (0, 12, (10, -7, 24)), "down": (1, 3, (3, 1, 1)), "beyond": (1, 16, (7, -20, 9))}
     for name, (axis, count, line) in cases.items():
-        x, attrs = (
-            op.random_array(rng, (5, 7, 3), dtype),
-            {"axis": axis, "count": count, "line": line},
-        )
+        x = op.random_array(rng, (5, 7, 3), dtype)
+        attrs = {"axis": axis, "count": count, "line": line}
         yield op.Sample(name, (x,), attrs, smooth=True, exact=True)
 
 

@@ -81,10 +81,8 @@ def resize(
     if mode != "nearest" and x.dtype.kind in "bui":
         raise pt.UnsupportedError(f"mode={mode!r} is not supported for {x.dtype}")
     axes = axes_of(axes or range(x.ndim), x.ndim)
-    old, crops = (
-        [x.shape[axis] for axis in axes],
-        coordinate_transformation_mode.startswith("tf_crop"),
-    )
+    old = [x.shape[axis] for axis in axes]
+    crops = coordinate_transformation_mode.startswith("tf_crop")
     counts, factors = _targets(old, scales, sizes, keep_aspect_ratio_policy)
     region = roi.reshape(2, -1).tolist() if crops and roi is not None and roi.size else None
     plans = map(
