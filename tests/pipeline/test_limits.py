@@ -89,6 +89,8 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
         (1000, lambda n: staged(inputs=[*map(port, ids(n))])),
         (1000, lambda n: staged(outputs=[*map(output, ids(n))])),
         (1000, lambda n: staged(parameters=dict.fromkeys(ids(n), 1))),
+        (1000, lambda n: staged(assets=ids(n))),
+        (64, lambda n: staged(op("abs", workgroup_size=[1] * n))),
         (256, lambda n: staged(op("abs", input_keys=ids(n)))),
         (256, lambda n: staged(op("abs", output_keys=ids(n)))),
         (64, lambda n: staged(outputs=[output("a", op="fixed", shape=[1] * n)])),
@@ -113,7 +115,12 @@ def test_a_report_ends_at_100_issues_and_its_hints_are_short():
     report = validate(network(pipeline(*stages, connections=wires)))
     assert (len(report.errors), len(report.warnings)) == (100, 100)
     assert report.errors[0].message.endswith("n39 and 460 more")
-    assert len(validate(network(*[{}] * 500)).errors) == 100
+
+
+def test_errors_past_those_of_a_report_take_no_memory():
+    document = network(pipeline(*[{}] * 20_000), inter_pipeline_links=[link("p", "p")])
+    with little_memory():
+        assert len(validate(document).errors) == 100
 
 
 def chain(count):

@@ -90,7 +90,7 @@ def _typed(data: Any, model: type[M], report: Report) -> M | None:
         message = f"the only schema_version is 1, and this is {version}"
         report._error("UNSUPPORTED_SCHEMA_VERSION", "schema_version", message)
     try:
-        found = model.model_validate(data)
+        found = model.model_validate(data, context=schema.Patience())
     except pydantic.ValidationError as invalid:
         for error in invalid.errors(include_url=False):
             location = [x for x in error["loc"] if x not in _PATCH_OPS]

@@ -7,9 +7,10 @@ the JSON Schema.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from polytape_pipeline import _asset, _queue
 
@@ -18,7 +19,7 @@ SHAPE_OPS = ("fixed", "same_as", "reshape_flat", "concat_along", "broadcast_pair
 INPUT_TYPES, OUTPUT_TYPES = ("flexible_input", "exact_input"), ("dynamic_output",)
 SOURCE_TYPES = ("embedded", "file", "url", "preloaded", "generated")
 MOST_IN_NETWORK = 10_000  # Pipelines, links or assets, and a patch's ops.
-MOST_IN_STAGE = 1_000  # Inputs, outputs, parameters or operations.
+MOST_IN_STAGE = 1_000  # Inputs, outputs, parameters, operations or assets.
 MOST_KEYS = 256  # That an operation reads, or writes.
 MOST_AXES = 64
 
@@ -37,23 +38,40 @@ _IN_NETWORK, _IN_STAGE = Field(max_length=MOST_IN_NETWORK), Field(max_length=MOS
 Keys = Annotated[list[str], Field(max_length=MOST_KEYS)]
 
 
+@dataclass
+class Patience:
+    """The errors after which no more objects are checked, as pydantic would keep millions.
+
+    Each object around an error counts it again, so this is some times what a report takes.
+    """
+
+    left: int = 1000
+
+
 class Model(BaseModel):
     """`tag` is saved as its `type`."""
 
     model_config = ConfigDict(strict=True, extra="allow")
     tag: ClassVar[str | None] = None
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _checked(cls, given: Any, check: Any, info: Any) -> Any:
         """A null is an absent key, but where a field takes it as a value."""
-        if not isinstance(given, dict):
+        patience = info.context or Patience()
+        if patience.left <= 0:
             return given
-        return {
-            key: x
-            for key, x in given.items()
-            if (x is not None or key == "value") and not (key == "type" and cls.tag)
-        }
+        if isinstance(given, dict):
+            given = {
+                key: x
+                for key, x in given.items()
+                if (x is not None or key == "value") and not (key == "type" and cls.tag)
+            }
+        try:
+            return check(given)
+        except ValidationError as invalid:
+            patience.left -= invalid.error_count()
+            raise
 
     def saved(self) -> Object:
         """Without unknown keys, and without optional ones that are empty or as by default."""
@@ -123,7 +141,7 @@ class Operation(Model):
     named_arguments: Object = {}
     wgsl: str | None = None
     shader_parameters: Object = {}
-    workgroup_size: list[int] = []
+    workgroup_size: Annotated[list[int], Field(max_length=MOST_AXES)] = []
     dart_code: str | None = None
 
 
@@ -137,7 +155,7 @@ class Stage(Model):
     outputs: Annotated[list[Port], _IN_STAGE] = []
     parameters: Annotated[Object, _IN_STAGE] = {}
     operations: Annotated[list[Operation], _IN_STAGE] = []
-    assets: list[str] = []
+    assets: Annotated[list[str], _IN_STAGE] = []
     order: int | None = None
     execution_target: str | None = None
     resource: Object = {}
@@ -200,13 +218,11 @@ class Link(Model):
     target: LinkTarget | None = Field(None, alias="to")
     mode: Annotated[str, Field(examples=["latest", "latest_autorun"])] = "latest"
 
-    @model_validator(mode="after")
-    def _flattened(self) -> Link:
+    def model_post_init(self, context: Any, /) -> None:
         if self.source is not None:
             self.from_pipeline, self.from_output = self.source.pipeline, self.source.output
         if self.target is not None:
             self.to_pipeline, self.to_input = self.target.pipeline, self.target.input
-        return self
 
     @property
     def autorun(self) -> bool:
