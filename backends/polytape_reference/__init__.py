@@ -8,6 +8,7 @@ import numpy as np
 
 from polytape.plugin import DeviceInfo, Graph, hookimpl, interpret
 
+__all__: list[str] = []
 POLYTAPE_API = 1
 
 

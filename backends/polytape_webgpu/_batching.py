@@ -33,6 +33,7 @@ class Batcher:
         self._held, self._submitted_at, self._watched = 0, 0.0, False
         self._failure: Exception | None = None
         self._kept_bytes = 0
+        self._may_be_written = False  # Since the last submission.
         self._stretch_end: int | None = None
 
     def add(self, encode: Callable[[Any], None]) -> None:
@@ -53,6 +54,7 @@ class Batcher:
                 self._encode(last)
             submission = self._submit() if self._held else None
             self._submitted_at = 0.0  # The caller is about to wait, and leave the GPU idle.
+            self._may_be_written = True
             return submission
 
     def send(self) -> int | None:
@@ -62,9 +64,15 @@ class Batcher:
         """
         return self.flush(_nothing)
 
+    def finish(self) -> None:
+        """Wait for all work and writes."""
+        self.flush(_nothing if self._may_be_written else None)
+        _native.wait(self._device)
+
     def count(self, nbytes: int) -> None:
         """What the driver keeps for a write or a submission that has just gone to the queue."""
         with self._lock:
+            self._may_be_written = True
             self._kept_bytes += max(nbytes, _WRITE_BYTES)
             if self._kept_bytes >= _STRETCH_BYTES:
                 self._encode(_nothing)
@@ -77,7 +85,7 @@ class Batcher:
         encode(self._encoder)
 
     def _submit(self) -> int:
-        self._held = 0
+        self._held, self._may_be_written = 0, False
         try:
             submission = _native.submit(self._device, self._encoder)
             self._kept_bytes += SUBMISSION_BYTES

@@ -152,15 +152,12 @@ class Module:
         if name not in self._values:
             if (found := self.declarations.get(name)) is None:
                 raise Unknown
-            if initial := found.rest.partition("=")[2].strip():
-                try:
-                    value = _arithmetic.values(initial, self._value, room)[0]
-                except Unknown:
-                    if name not in self._constants:
-                        raise
-                    value = self._constants[name]
-            elif (value := self._constants.get(name)) is None:
-                raise Unknown
+            try:
+                value = _arithmetic.values(found.rest.partition("=")[2], self._value, room)[0]
+            except Unknown:
+                if name not in self._constants:
+                    raise
+                value = self._constants[name]
             declared = self.opened(found.type).name
             is_float = declared.startswith("f") if declared else isinstance(value, float)
             self._values[name] = (float if is_float else int)(self._constants.get(name, value))

@@ -159,8 +159,7 @@ class WebGpuDevice(KernelDevice):
 
     def synchronize(self) -> None:
         with _errors.translated():
-            self._batcher.send()
-            _native.wait(self._device)
+            self._batcher.finish()
 
     def close(self) -> None:
         with suppress(_errors.LostError):

@@ -38,6 +38,7 @@ class Texture(Resource):
 
     Its data has the shape (height, width, channels), with `depth` before that if it is given.
     That counts the slices of a texture of the `dimension` "3d", or the layers of one of "2d".
+    It tells its `width`, `height`, `format` and `dimension`, and its data's `shape` and `dtype`.
     """
 
     kind, backend = "texture", "webgpu"
@@ -107,7 +108,7 @@ class Texture(Resource):
 
         The format follows from the dtype and the channels: bytes are `unorm`.
         """
-        data = data if isinstance(data, pt.Tensor) else np.asarray(data)
+        data = _given(data, FORMATS[format][0] if format in FORMATS else None, device)
         shape = (*data.shape, 1) if data.ndim == 2 else data.shape
         fitting = [name for name, found in FORMATS.items() if found == (data.dtype, *shape[-1:])]
         if len(shape) not in (3, 4) or not (fitting or format):
@@ -129,7 +130,7 @@ class Texture(Resource):
 
     def write(self, data: Any) -> None:
         """Fill it from an array or, on the device, from a tensor of its shape and dtype."""
-        data = data if isinstance(data, pt.Tensor) else np.asarray(data)
+        data = _given(data, self.dtype, self.device)
         if data.dtype != self.dtype:
             raise pt.DTypeError(f"a texture of {self.format} takes {self.dtype}, not {data.dtype}")
         if self.shape not in (data.shape, (*data.shape, 1)):
@@ -230,6 +231,16 @@ class Sampler(Resource):
 
     def _resource(self, layout: dict[str, Any]) -> Any:
         return self._handle
+
+
+def _given(data: Any, dtype: np.dtype | None, device: pt.Engine | None) -> pt.Tensor | np.ndarray:
+    """Only a list is converted to `dtype`."""
+    if isinstance(data, list | tuple):
+        return pt.asarray(data, dtype=dtype, device=device)
+    if isinstance(data, pt.Tensor):
+        return data
+    array = np.asarray(data)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _checked_size(given: tuple[int, int, int], dimension: str, gpu: Any) -> tuple[int, ...]:

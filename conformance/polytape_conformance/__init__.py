@@ -1,4 +1,8 @@
-"""The conformance suite: holds any backend to the reference, and any op to its own record."""
+"""The conformance suite: holds any backend to the reference, and any op to its own record.
+
+It is used through `polytape conform` and the `conformance` fixture of pytest, and has no names to
+import. `docs/conformance.md` is the guide.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections.abc import Callable
 
 from polytape.plugin import hookimpl
 
+__all__: list[str] = []
 POLYTAPE_API = 1
 
 

@@ -12,6 +12,7 @@ from rich.progress import track
 
 import polytape as pt
 from polytape.console import DeviceOption, JsonOption, print_json
+from polytape.plugin import write_atomically
 from polytape_conformance import _suite
 
 
@@ -54,7 +55,7 @@ def conform(
         "cases": list(map(asdict, outcomes)),
     }
     if file is not None:
-        file.write_text(json.dumps(report, indent=2))
+        write_atomically(file, [json.dumps(report, indent=2).encode()])
     if as_json and file is None:
         print_json(report)
     else:

@@ -11,6 +11,8 @@ from typing import Any
 
 from polytape_conformance._cases.samples import DTYPES
 
+__all__: list[str] = []
+
 _FAMILIES = {"f": "floats", "i": "signed", "u": "unsigned", "c": "complex", "b": "bool"}
 _HEAD = """# Support matrix
 
@@ -86,7 +88,7 @@ def main(paths: Sequence[str]) -> None:
     try:
         if not paths:
             raise ValueError("none was named")
-        sys.stdout.write(render([json.loads(Path(path).read_text()) for path in paths]))
+        sys.stdout.write(render([json.loads(Path(path).read_bytes()) for path in paths]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f"the arguments must be reports of `polytape conform --json FILE`: {error!r}")
 

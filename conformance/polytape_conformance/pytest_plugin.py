@@ -14,6 +14,8 @@ from typing import Any
 
 import pytest
 
+__all__: list[str] = []
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("polytape")

@@ -172,3 +172,12 @@ def test_few_and_small_textures_are_kept_and_only_until_the_caches_are_cleared()
         assert [image() is not None for image in images] == [False] * 4 + [True] * 8 + [False]
         engine.clear_caches()
         assert not any(image() for image in images)
+
+
+def test_a_texture_takes_arrays_as_people_have_them(webgpu):
+    image = np.arange(6, dtype=np.float32).reshape(2, 3)
+    frozen, strided = np.broadcast_to(image, (2, 3)), np.repeat(image, 2, 1)[:, ::2]
+    for given in (image.astype(">f4"), np.asfortranarray(image), strided, frozen, image.tolist()):
+        (written := Texture(3, 2, "r32float")).write(given)
+        for texture in (written, Texture.from_array(given)):
+            assert texture.format == "r32float" and np.array_equal(texture.read()[..., 0], image)

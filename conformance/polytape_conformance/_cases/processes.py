@@ -93,5 +93,6 @@ def freed_host_memory_is_given_back(subject: Subject) -> None:
 
 
 if os.name == "posix":
-    CASES(fork)
+    if sys.platform != "darwin":  # Apple's frameworks do not start in a forked child.
+        CASES(fork)
     CASES(freed_host_memory_is_given_back)

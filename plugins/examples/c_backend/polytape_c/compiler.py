@@ -51,6 +51,7 @@ class Compiler:
 
     def _build(self, text: str, path: Path) -> None:
         command = [*self._command, *_FLAGS, "-x", "c", "-", "-o", str(path), "-lm"]
-        done = subprocess.run(command, input=text, capture_output=True, text=True)
+        done = subprocess.run(command, input=text.encode(), capture_output=True)
         if done.returncode:
-            raise CompileError(f"the C compiler refused it: {done.stderr[:2000]}")
+            log = done.stderr.decode(errors="replace")
+            raise CompileError(f"the C compiler refused it: {log[:2000]}")
