@@ -16,6 +16,7 @@ from polytape._compiler.lower import Lowered
 from polytape._compiler.materialize import materialize
 from polytape._compiler.recompute import recompute
 from polytape._compiler.schedule import Schedule, schedule
+from polytape._compiler.shorten import shorten
 from polytape._compiler.siblings import join_siblings
 from polytape._compiler.simplify import simplify
 from polytape._compiler.sink import sink
@@ -26,7 +27,8 @@ from polytape._tape.graph import Graph
 
 def compile_graph(graph: Graph, state: int, target: Target, options: Options) -> Schedule:
     """Compile a graph whose last `state` inputs stay on the device from run to run."""
-    graph = materialize(arrange(simplify(decompose(graph, target)), target.limits))
+    graph = shorten(simplify(decompose(graph, target)))
+    graph = materialize(arrange(graph, target.limits))
     usage, costs, limits = Usage(graph), Costs(graph), target.limits
     traffic = Traffic(sink(fuse(usage, limits), usage, costs, limits), usage, limits)
     join_siblings(traffic)

@@ -45,7 +45,7 @@ def _behind(traffic: Traffic, home: Cluster, values: set[int]) -> list[Command]:
     for command in reversed(home.commands):
         if command.result in needed:
             found.append(command)
-            needed |= traffic.usage.reads(command)
+            needed.update(traffic.usage.reads(command))
     return found
 
 

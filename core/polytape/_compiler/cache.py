@@ -16,7 +16,7 @@ from polytape._base.files import write_atomically
 log = logging.getLogger("polytape")
 
 _DEFAULT_BYTES = 512 << 20
-_ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.entry|\.[0-9a-f]{32}\.partial")  # The second, after a kill.
 
 
 class DiskCache:
@@ -27,7 +27,8 @@ class DiskCache:
 
     def __init__(self, directory: Path | None = None, max_bytes: int | None = None) -> None:
         chosen = directory or os.environ.get("POLYTAPE_CACHE_DIR")
-        self.directory = Path(chosen or platformdirs.user_cache_dir("polytape", appauthor=False))
+        chosen = chosen or platformdirs.user_cache_dir("polytape", appauthor=False)
+        self.directory = Path(os.path.expanduser(chosen))
         self.max_bytes = _configured_bytes() if max_bytes is None else max_bytes
         self._room = 0  # What can be written before the directory has to be measured again.
 

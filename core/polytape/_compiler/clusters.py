@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
 from polytape._base.op import Elementwise, Gather
-from polytape._compiler.materialize import is_view
+from polytape._compiler.materialize import is_view, reorders
 from polytape._device import Limits
 from polytape._kernel.index import Index
 from polytape._tape.graph import Command, Graph
 from polytape._templates.fused import is_literal
 
 MAX_COMMANDS = 256
+MAX_VIEWS = 24  # One behind another in a kernel. Each nests its index arithmetic deeper.
 
 
 @dataclass(eq=False)
@@ -42,10 +43,21 @@ class Usage:
         self.graph = graph
         self.results = set(graph.results)
         self.commands = [command for command in graph.commands if not is_view(command)]
-        self._reads: dict[Command, frozenset[int]] = {}
+        self.position = {command: i for i, command in enumerate(graph.commands)}
         self._base: dict[int, int | None] = {}
+        self._views: dict[int, int] = {}
         for command in filter(is_view, graph.commands):
-            self._base[command.result] = self.base(*command.operands) if command.operands else None
+            self._base[command.result] = None
+            for operand in command.operands:
+                self._base[command.result] = self.base(operand)
+                self._views[command.result] = self._views.get(operand, 0) + reorders(command)
+        self._reads = {command: self._by_base(command) for command in self.commands}
+        self._indirect = {
+            command
+            for command in self.commands
+            if isinstance(command.op.lowering, Gather)
+            or any(map(self._views.get, command.operands))
+        }
         self.users: dict[int, set[Command]] = defaultdict(set)
         for command in self.commands:
             for value in self.reads(command):
@@ -60,12 +72,22 @@ class Usage:
 
     def base(self, value: int) -> int | None:
         """The stored value that this one is a view of, if any."""
-        return self._base.get(value, None if is_literal(self.graph, value) else value)
+        if value in self._base:
+            return self._base[value]
+        return None if is_literal(self.graph, value) else value
 
-    def reads(self, command: Command) -> frozenset[int]:
-        if (found := self._reads.get(command)) is None:
-            bases = (self.base(value) for value in command.operands)
-            found = self._reads[command] = frozenset(base for base in bases if base is not None)
+    def reads(self, command: Command) -> Set[int]:
+        return self._reads[command].keys()
+
+    def slots(self, command: Command, value: int) -> Sequence[int]:
+        """The positions among the command's operands of the value and its views."""
+        return self._reads[command].get(value, ())
+
+    def _by_base(self, command: Command) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for slot, operand in enumerate(command.operands):
+            if (base := self.base(operand)) is not None:
+                found.setdefault(base, []).append(slot)
         return found
 
     def size(self, value: int) -> int:
@@ -82,7 +104,26 @@ class Usage:
     def fit(self, commands: list[Command], limits: Limits) -> bool:
         """Whether one kernel can take them, with a binding to spare for scratch memory."""
         reads, escapes = self.boundary(commands)
-        return len(commands) <= MAX_COMMANDS and len(reads) + len(escapes) < limits.bindings
+        return len(reads) + len(escapes) < limits.bindings and self.is_modest(commands)
+
+    def is_modest(self, commands: Collection[Command]) -> bool:
+        """Whether a kernel of them is short enough to trace and to compile."""
+        return len(commands) <= MAX_COMMANDS and self.depth(commands) <= MAX_VIEWS
+
+    def depth(self, commands: Collection[Command]) -> int:
+        """The most views and gathers on any way through these commands."""
+        if self._indirect.isdisjoint(commands):
+            return 0
+        depths: dict[int | None, int] = {}
+        for command in sorted(commands, key=self.position.__getitem__):
+            ways = (depths.get(self.base(v), 0) + self._views.get(v, 0) for v in command.operands)
+            depth = max(ways, default=0) + isinstance(command.op.lowering, Gather)
+            depths.update(dict.fromkeys(command.results, depth))
+        return max(depths.values(), default=0)
+
+    def is_wide(self, command: Command, limits: Limits) -> bool:
+        """Whether it alone takes up all bindings, as the join of a long list does."""
+        return len(self._reads[command]) >= limits.bindings
 
 
 def is_elementwise(command: Command) -> bool:

@@ -28,17 +28,17 @@ _TILE = 32  # A matmul reads a factor about once for this many rows or columns o
 
 def evaluations(usage: Usage, value: int, user: Command) -> int:
     """How many elements of the value the user reads, with repeats."""
-    reads = [usage.size(view) * (usage.base(view) == value) for view in user.operands]
+    reads = {slot: usage.size(user.operands[slot]) for slot in usage.slots(user, value)}
     if isinstance(user.op.lowering, Contraction):
         *_, m, n = usage.graph.values[user.result].shape
-        return reads[0] * ceil_div(n, _TILE) + reads[1] * ceil_div(m, _TILE)
+        return reads.get(0, 0) * ceil_div(n, _TILE) + reads.get(1, 0) * ceil_div(m, _TILE)
     if isinstance(user.op.lowering, Gather):
-        return usage.size(user.result) * sum(map(bool, reads))
+        return usage.size(user.result) * sum(map(bool, reads.values()))
     if isinstance(user.op.lowering, Template) and (times := user.op.lowering.reads):
         if callable(times):
             times = times(*(usage.graph.values[operand] for operand in user.operands))
-        return sum(size * times[min(i, len(times) - 1)] for i, size in enumerate(reads))
-    return max(reads)
+        return sum(size * times[min(i, len(times) - 1)] for i, size in reads.items())
+    return max(reads.values(), default=0)
 
 
 def demand(usage: Usage, commands: Sequence[Command], stored: Iterable[int]) -> Counter[int]:

@@ -21,6 +21,8 @@ from polytape._tensor.tensor import Tensor
 
 
 class _Expander(Recorder):
+    _max_length = math.inf
+
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._limits = target.limits

@@ -7,7 +7,7 @@ elements that it computes itself, which the index arithmetic shows. Levels rule 
 from __future__ import annotations
 
 from polytape._base.op import Contraction, Gather, Reduction
-from polytape._compiler.clusters import Cluster, Usage, any_position, is_elementwise
+from polytape._compiler.clusters import MAX_VIEWS, Cluster, Usage, any_position, is_elementwise
 from polytape._compiler.materialize import is_view
 from polytape._device import Limits
 from polytape._kernel.index import Index
@@ -58,15 +58,17 @@ class _Fuser:
         if not is_elementwise(command) or command.result in usage.results:
             return False
         (user, *others), size = usage.users[command.result], usage.size(command.result)
-        views = [value for value in user.operands if usage.base(value) == command.result]
+        views = {user.operands[slot] for slot in usage.slots(user, command.result)}
         return (
             not others
             and (is_elementwise(user) or isinstance(user.op.lowering, Reduction))
             and not (isinstance(user.op.lowering, Gather) and user.operands[0] in views)
-            and all(usage.size(view) <= size for view in views)
+            # Else each step of a stencil would multiply the work of those before it.
+            and sum(map(usage.size, views)) <= size
             and sum(value in self.home and usage.size(value) >= size for value in reads) <= 1
             and len(reads) * len(user.operands) <= self.limits.bindings - 2
             and len(unit) < _MAX_WAITING
+            and usage.depth([*unit, user]) <= MAX_VIEWS
         )
 
     def _empty_cluster(self, command: Command) -> Cluster:

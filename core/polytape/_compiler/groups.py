@@ -36,7 +36,7 @@ def ordered_groups(traffic: Traffic) -> list[Group]:
     def start(cluster: Cluster) -> int:
         """Work that it only repeats does not make a cluster early, and nor does a factor's."""
         own = [c for c in cluster.commands if all(traffic.home[v] is cluster for v in c.results)]
-        return traffic.position[next((c for c in own if c.op.has_kernels), own[0])]
+        return traffic.usage.position[next((c for c in own if c.op.has_kernels), own[0])]
 
     groups = [Group(*body_of(c, traffic)) for c in sorted(traffic.clusters, key=start)]
     return [groups[i] for i in _order(groups, traffic.usage.graph)]
@@ -51,7 +51,7 @@ def body_of(cluster: Cluster, traffic: Traffic) -> tuple[Graph, tuple[int, ...],
         if view is not None and is_view(view) and view not in commands:
             commands.add(view)
             stack += view.operands
-    ordered = sorted(commands, key=traffic.position.__getitem__)
+    ordered = sorted(commands, key=traffic.usage.position.__getitem__)
     operands = (value for command in ordered for value in command.operands)
     inputs = tuple(dict.fromkeys(value for value in operands if value in cluster.reads))
     outputs = tuple(traffic.stores(cluster))

@@ -70,6 +70,7 @@ def lower(body: Graph, candidate: Candidate, limits: Limits, *, any_size: bool =
             raise UnsupportedError(f"kernels have no {dtype} on this device")
     pointwise = [isinstance(step, Part) and step.pointwise for step in candidate.steps] == [True]
     work: list[ir.Routine | Call] = []
+    memory = [Memory(value, spec.dtype, spec.size) for value, spec in enumerate(specs)]
     for step in candidate.steps:
         if isinstance(step, Call):
             if any(specs[v].nbytes > limits.binding_bytes for v in (*step.reads, *step.writes)):
@@ -80,10 +81,11 @@ def lower(body: Graph, candidate: Candidate, limits: Limits, *, any_size: bool =
                 )
             work.append(step)
         else:
-            work += _pieces(step, specs, limits, any_size=any_size and pointwise)
+            work += _pieces(step, specs, memory, limits, any_size=any_size and pointwise)
+    inputs = set(body.inputs)
     for routine in work:
         if isinstance(routine, ir.Routine) and any(
-            access.writes and value in body.inputs for value, access in routine.accesses.items()
+            access.writes and value in inputs for value, access in routine.accesses.items()
         ):
             raise CompileError(f"the kernel {candidate.name} writes to one of its operands")
     by_rows = [isinstance(step, Part) and step.by_rows for step in candidate.steps] == [True]
@@ -105,7 +107,7 @@ def padded(size: int, multiple: int = 16) -> int:
 
 
 def _pieces(
-    part: Part, specs: Sequence[Spec], limits: Limits, *, any_size: bool
+    part: Part, specs: Sequence[Spec], memory: Sequence[Memory], limits: Limits, *, any_size: bool
 ) -> list[ir.Routine]:
     """The part as one routine or, if a tensor passes a binding or the work the grid, as several."""
     pieces, pending = list[ir.Routine](), [(0, part.workgroups)]
@@ -117,10 +119,9 @@ def _pieces(
             continue
         routine = ir.Routine(part.threads, count)
         with Builder(routine, any_size=any_size).active():
-            memory = [Memory(value, spec.dtype, spec.size) for value, spec in enumerate(specs)]
             part.emit(memory, Index.symbol(WORKGROUP, count) + first)
         if any_size and len(routine.arguments) + len(routine.accesses) >= limits.scalars:
-            return _pieces(part, specs, limits, any_size=False)
+            return _pieces(part, specs, memory, limits, any_size=False)
         _check(routine, limits)
         sizes = [window(access, specs[v], limits)[1] for v, access in routine.accesses.items()]
         # A grid of two axes has spare workgroups, which takes a branch around the whole kernel.

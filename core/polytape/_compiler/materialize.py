@@ -15,6 +15,11 @@ def is_view(command: Command) -> bool:
     return isinstance(command.op.lowering, IndexMap | Position)
 
 
+def reorders(command: Command) -> bool:
+    """Whether it is a view that does more than change the shape."""
+    return isinstance(command.op.lowering, IndexMap) and command.op.lowering.source is not None
+
+
 def takes_fused(command: Command) -> bool:
     """Whether this is an op with kernels of its own that compute their operands on the way in."""
     lowering = command.op.lowering

@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from polytape._base.op import Contraction, Elementwise, Gather, IndexMap, Reduction
-from polytape._compiler.clusters import MAX_COMMANDS
+from polytape._base.op import Contraction, Elementwise, Gather, Reduction
+from polytape._compiler.clusters import MAX_COMMANDS, MAX_VIEWS
 from polytape._compiler.cost import is_layout
 from polytape._compiler.groups import Group
 from polytape._compiler.lower import Step
-from polytape._compiler.materialize import is_patch
+from polytape._compiler.materialize import is_patch, reorders
 from polytape._compiler.schedule import Schedule
 from polytape._compiler.work import values_of
 from polytape._device import Limits
@@ -146,8 +146,10 @@ class Reasons:
         if made == read == "reduction" and _rows(first) != _rows(second):
             return "its reader reduces along other axes"
         views, _ = _reached(second, reader.value)
-        moves = [c for c in second.commands if _reorders(c) and c.result in views]
+        moves = [c for c in second.commands if reorders(c) and c.result in views]
         size = first.values[writer.value].size
+        if sum(map(reorders, (*first.commands, *second.commands))) > MAX_VIEWS:
+            return f"a kernel looks through at most {MAX_VIEWS} views in a row"
         if any(command.op.name != "broadcast_to" for command in moves):
             return "it is read across its order, or only in part"
         if moves and (made is None or max(spec.size for spec in first.values) != _size(second)):
@@ -174,10 +176,6 @@ class Reasons:
 
 def _has_own_kernels(command: Command) -> bool:
     return not (is_pointwise(command) or isinstance(command.op.lowering, Reduction | Contraction))
-
-
-def _reorders(command: Command) -> bool:
-    return isinstance(command.op.lowering, IndexMap) and command.op.lowering.source is not None
 
 
 def _reached(body: Graph, value: int) -> tuple[set[int], set[int]]:

@@ -18,6 +18,9 @@ from polytape._templates.fused import is_pointwise, leaves
 _SMALL = 4096  # So few elements cost a launch, and next to nothing else.
 _SHARERS = 128
 _DEPTH = 24  # Of the commands between a value and what it is computed from.
+# Kernels in a row whose work one may repeat. A decoder gains up to here, and without a bound each
+# step of a recurrence would redo all those before it.
+_HOMES = 5
 
 
 class _Way(NamedTuple):
@@ -30,11 +33,11 @@ class _Way(NamedTuple):
 
 def recompute(traffic: Traffic, costs: Costs) -> None:
     """From last to first, so that a value which comes to be stored gets its own turn."""
-    usage = traffic.usage
+    usage, repeats = traffic.usage, dict[tuple[Cluster, Command], int]()
     for command in reversed(usage.commands):
         value = command.result if _is_cheap(command) else None
         if value is not None and value not in usage.results and traffic.readers[value]:
-            _Trial(traffic, costs, command).settle()
+            _Trial(traffic, costs, command, repeats).settle()
 
 
 def _is_cheap(command: Command) -> bool:
@@ -42,8 +45,16 @@ def _is_cheap(command: Command) -> bool:
 
 
 class _Trial:
-    def __init__(self, traffic: Traffic, costs: Costs, command: Command) -> None:
-        self.traffic, self.costs, self.command = traffic, costs, command
+    """`repeats` says, of a command that a cluster has adopted, how many kernels back it is."""
+
+    def __init__(
+        self,
+        traffic: Traffic,
+        costs: Costs,
+        command: Command,
+        repeats: dict[tuple[Cluster, Command], int],
+    ) -> None:
+        self.traffic, self.costs, self.command, self.repeats = traffic, costs, command, repeats
         self.usage, self.graph = traffic.usage, traffic.usage.graph
         self.home = traffic.home[command.result]
         self.inside = set(self.home.commands)
@@ -52,7 +63,9 @@ class _Trial:
 
     def settle(self) -> None:
         traffic, value = self.traffic, self.command.result
-        ways = {}
+        ways, back = {}, {reader: self._back(reader) for reader in traffic.readers[value]}
+        if max(back.values()) > _HOMES:
+            return
         for reader in traffic.readers[value]:
             if (way := self._way(reader)) is None:
                 return
@@ -66,7 +79,17 @@ class _Trial:
         ):
             for reader, way in ways.items():
                 traffic.adopt(reader, way.commands)
+                self.repeats.update({(reader, command): back[reader] for command in way.commands})
             traffic.prune(self.home)
+
+    def _users(self, reader: Cluster) -> list[Command]:
+        return [c for c in reader.commands if self.command.result in self.usage.reads(c)]
+
+    def _back(self, reader: Cluster) -> int:
+        return max(
+            self.repeats.get((reader, user), 0) + (user not in self.inside)
+            for user in self._users(reader)
+        )
 
     def _launch(self) -> int:
         """This value's share of the launch that is saved if its home has nothing left to do."""
@@ -86,7 +109,9 @@ class _Trial:
 
     def _way(self, reader: Cluster) -> _Way | None:
         usage, value = self.usage, self.command.result
-        users = [command for command in reader.commands if value in usage.reads(command)]
+        if usage.is_wide(reader.commands[-1], self.traffic.limits):
+            return None
+        users = self._users(reader)
         closed = reader.kind == "opaque" and not (self.small and takes_fused(reader.commands[-1]))
         if (
             closed

@@ -24,6 +24,8 @@ def sink(clusters: list[Cluster], usage: Usage, costs: Costs, limits: Limits) ->
         if len(readers) != 1 or not usage.results.isdisjoint(escapes):
             continue
         (reader,), (size,) = readers, cluster.positions
+        if usage.is_wide(reader.commands[0], limits):
+            continue
         repeats = sum(evaluations(usage, value, user) for value, user in uses) - size
         if (
             (reader.kind != "opaque" or takes_fused(reader.commands[0]))

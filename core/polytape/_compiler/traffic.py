@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from polytape._compiler.clusters import MAX_COMMANDS, Cluster, Usage
+from polytape._compiler.clusters import Cluster, Usage
 from polytape._device import Limits
 from polytape._tape.graph import Command
 
@@ -15,7 +15,6 @@ class Traffic:
 
     def __init__(self, clusters: list[Cluster], usage: Usage, limits: Limits) -> None:
         self.usage, self.limits, self._clusters = usage, limits, clusters
-        self.position = {command: i for i, command in enumerate(usage.graph.commands)}
         self.home = {
             v: cluster for cluster in clusters for c in cluster.commands for v in c.results
         }
@@ -41,7 +40,7 @@ class Traffic:
         """Whether one kernel can take more commands and stores, with a binding for scratch."""
         commands = {*cluster.commands, *added}
         bindings = len(self._loads(commands)) + len(self.stores(cluster)) + stores
-        return len(commands) <= MAX_COMMANDS and bindings < self.limits.bindings
+        return bindings < self.limits.bindings and self.usage.is_modest(commands)
 
     def adopt(self, cluster: Cluster, added: Iterable[Command]) -> None:
         """Have the cluster compute these for itself. Call `prune` on their home afterwards."""
@@ -64,7 +63,7 @@ class Traffic:
             for command in reversed(cluster.commands):
                 if not live.isdisjoint(command.results):
                     kept.append(command)
-                    live |= self.usage.reads(command)
+                    live.update(self.usage.reads(command))
             self._set(cluster, kept)
             pending += [self.home[v] for v in before - cluster.reads if not self.is_stored(v)]
 
@@ -73,7 +72,7 @@ class Traffic:
         return read.difference(value for command in commands for value in command.results)
 
     def _set(self, cluster: Cluster, commands: Iterable[Command]) -> None:
-        cluster.commands = sorted(commands, key=self.position.__getitem__)
+        cluster.commands = sorted(commands, key=self.usage.position.__getitem__)
         before, cluster.reads = cluster.reads, self._loads(cluster.commands)
         for value in before - cluster.reads:
             del self.readers[value][cluster]
