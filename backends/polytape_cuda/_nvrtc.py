@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable, Sequence
-from concurrent import futures
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvrtc
 
 from polytape import CompileError
-from polytape.plugin import Cache, Source
+from polytape.plugin import Cache, Source, in_parallel
 from polytape_cuda import _signatures
 from polytape_cuda._signatures import Signature
 
@@ -31,7 +29,7 @@ def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> l
     keys = [f"nvrtc {version()} {options}\n{source.text}" for source in sources]
     cubins = [cache.get(key) or b"" for key in keys]
     missing = [i for i, cubin in enumerate(cubins) if not cubin]
-    built = _in_parallel(lambda i: _built(sources[i].text, options)[0], missing)
+    built = in_parallel(lambda i: _built(sources[i].text, options)[0], missing)
     for i, cubin in zip(missing, built, strict=True):
         cubins[i] = cubin
         cache.put(keys[i], cubin)
@@ -58,15 +56,6 @@ def compile_shader(code: Code, architecture: str, cache: Cache) -> tuple[bytes, 
         cache.put(key, found)
     symbol, _, cubin = found.partition(b"\0")
     return cubin, symbol.decode(), kernels[code.choose(list(kernels))]
-
-
-def _in_parallel(function: Callable[..., Any], *items: Sequence[Any]) -> list[Any]:
-    try:
-        with futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            results = pool.map(function, *items)
-    except RuntimeError:  # Python starts no pool once its main thread has ended.
-        results = map(function, *items)
-    return list(results)
 
 
 def _headers() -> str | None:

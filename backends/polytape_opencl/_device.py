@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +11,17 @@ import numpy as np
 import pyopencl as cl
 
 from polytape import CompileError, DeviceError
-from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Limits, Replay, Source, Window
+from polytape.plugin import (
+    Cache,
+    DeviceInfo,
+    KernelDevice,
+    Launch,
+    Limits,
+    Replay,
+    Source,
+    Window,
+    in_parallel,
+)
 from polytape_opencl import _chains, _errors, _programs
 from polytape_opencl._dialect import NvidiaDialect, OpenClDialect
 from polytape_opencl._launches import enqueuer
@@ -50,15 +58,6 @@ def list_devices() -> list[DeviceInfo]:
             "cannot write its cache, which POCL_CACHE_DIR moves"
         )
     return infos
-
-
-def _in_parallel(function: Callable[..., Any], *items: Sequence[Any]) -> list[Any]:
-    try:
-        with futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            results = pool.map(function, *items)
-    except RuntimeError:  # Python starts no pool once its main thread has ended.
-        results = map(function, *items)
-    return list(results)
 
 
 def _wait(event: Any) -> None:
@@ -185,7 +184,7 @@ class OpenClDevice(KernelDevice):
             if self.limits.cpu:
                 programs = [self._program(sources, cache)] * len(sources)
             else:
-                programs = _in_parallel(lambda one: self._program([one], cache), sources)
+                programs = in_parallel(lambda one: self._program([one], cache), sources)
         return list(zip(programs, sources, strict=True))
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +12,16 @@ import numpy as np
 import wgpu
 
 from polytape import CompileError, DeviceError, OutOfMemoryError
-from polytape.plugin import Cache, DeviceInfo, KernelDevice, Launch, Replay, Source, Window
+from polytape.plugin import (
+    Cache,
+    DeviceInfo,
+    KernelDevice,
+    Launch,
+    Replay,
+    Source,
+    Window,
+    in_parallel,
+)
 from polytape_webgpu import _adapters, _chains, _errors, _native, _pinned
 from polytape_webgpu._batching import SUBMISSION_BYTES, Batcher
 from polytape_webgpu._dialect import NvidiaDialect, WgslDialect
@@ -25,15 +32,6 @@ if TYPE_CHECKING:
 _USAGE = wgpu.BufferUsage
 _PIECE_BYTES = 32 << 20  # Transfers go through staging memory, at most this much at a time.
 _LEAST_STAGING_BYTES = 1 << 16
-
-
-def _in_parallel(function: Callable[..., Any], *items: Sequence[Any]) -> list[Any]:
-    try:
-        with futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            results = pool.map(function, *items)
-    except RuntimeError:  # Python starts no pool once its main thread has ended.
-        results = map(function, *items)
-    return list(results)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -173,7 +171,7 @@ class WebGpuDevice(KernelDevice):
         with _errors.translated():
             layouts = [self._layout(s.slots + _is_chain(s), s.scalars > 0) for s in sources]
         # A GPU's driver compiles on the calling thread, and a software one when it runs.
-        return list((map if self.limits.cpu else _in_parallel)(self._compile, sources, layouts))
+        return list((map if self.limits.cpu else in_parallel)(self._compile, sources, layouts))
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
         from polytape_webgpu._compiled import CompiledShader  # Most programs have no shader.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -90,10 +89,7 @@ class Texture(Resource):
         return spare is not None
 
     def _new_image(self, gpu: Any, options: dict[str, Any]) -> Image:
-        with contextlib.suppress(pt.OutOfMemoryError):
-            return self._driver.with_room(lambda: Image(gpu, options))
-        self.device.clear_caches()  # That frees the pool and the spare images.
-        return self._driver.with_room(lambda: Image(gpu, options))
+        return self._with_room(lambda: self._driver.with_room(lambda: Image(gpu, options)))
 
     @classmethod
     def from_array(

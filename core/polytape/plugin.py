@@ -4,7 +4,7 @@ from polytape._base.dlpack import View
 from polytape._base.dtypes import Spec
 from polytape._base.extras import import_extra
 from polytape._base.files import write_atomically
-from polytape._base.tree import take_apart
+from polytape._base.parallel import in_parallel
 from polytape._device import (
     Backend,
     Cache,
@@ -33,6 +33,7 @@ from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
 from polytape._tensor.context import gradient_hook, is_recording
 from polytape._tensor.recorder import recorded_as, stands_for
+from polytape._tensor.tensor import take_apart
 
 __all__ = [
     "API_VERSION",
@@ -72,6 +73,7 @@ __all__ = [
     "gradient_hook",
     "hookimpl",
     "import_extra",
+    "in_parallel",
     "interpret",
     "is_recording",
     "library_attention",

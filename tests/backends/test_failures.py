@@ -121,7 +121,8 @@ def no_memory():
 def test_a_kernel_that_found_no_room_is_compiled_again(webgpu, monkeypatch, no_memory):
     x = pt.asarray([1.0, 2])
     for work in (lambda: x * x, lambda: Shader(GELU["webgpu"])):
-        failing(monkeypatch, webgpu._memory._device, "create_compute_pipeline", no_memory)
+        device = webgpu._memory._device
+        failing(monkeypatch, device, "create_compute_pipeline", no_memory, times=3)
         with pytest.raises(pt.OutOfMemoryError):
             work()
     assert (x * x).tolist() == [1, 4]
@@ -176,7 +177,7 @@ for call in (
     except pt.DeviceError as error:
         print("device is lost, so open a new engine" in str(error) or error)
 texture.free()
-engine._pool.close()
+engine.close()
 with pt.Engine("webgpu"):
     print(pt.asarray([1]).item() == 1)
 """

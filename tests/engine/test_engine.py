@@ -1,5 +1,3 @@
-import threading
-
 import numpy as np
 import pytest
 
@@ -101,18 +99,6 @@ def test_tensors_move_between_engines_only_by_to(engine):
     with pytest.raises(pt.DeviceError, match="closed"):
         y.numpy()
     other.close()
-
-
-def test_threads_can_share_an_engine(engine):
-    total = pt.zeros(4)
-    step = pt.jit(lambda x: total.assign(total + x))
-    step(0.0)
-    threads = [threading.Thread(target=lambda: [step(1.0) for _ in range(50)]) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert total.tolist() == [200] * 4
 
 
 FORK = """

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 def paused() -> Iterator[None]:
     """For work that makes many objects which all stay alive, and would be scanned over and over."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # Else another thread may have paused it, and will start it again.
+        gc.disable()
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytape._base.errors import DTypeError
+from polytape._base.errors import DTypeError, ShapeError
 
 DType = np.dtype
 Shape = tuple[int, ...]
+MAX_RANK = 32
 
 bool_ = np.dtype("bool")
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
@@ -38,10 +40,12 @@ class Spec(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -144,9 +148,11 @@ def finfo(dtype: DType) -> Any:
 
 def is_plain(given: Any) -> bool:
     """Whether these are Python's own numbers, which have no dtype, or lists of them."""
-    while isinstance(given, list | tuple) and given:
+    for _ in range(64):  # NumPy's most axes. A list may hold itself.
+        if not (isinstance(given, list | tuple) and given):
+            break
         given = given[0]
-    return not hasattr(given, "__array__") and not isinstance(given, memoryview)
+    return not hasattr(given, "__array__") and not isinstance(given, memoryview | array.array)
 
 
 def as_array_like(given: Any, dtype: DType) -> np.ndarray:
@@ -163,17 +169,27 @@ def as_array_like(given: Any, dtype: DType) -> np.ndarray:
 def as_array(given: Any, dtype: DType | None = None) -> np.ndarray:
     """A C-ordered host array. Python floats and ints become float32 and int32."""
     if type(given) is np.ndarray and dtype is None and given.dtype in _NUMPY_OWN:
-        return np.asarray(given, _NUMPY_OWN[given.dtype], "C")
+        found = np.asarray(given, _NUMPY_OWN[given.dtype], "C")
+    else:
+        found = _converted(given, dtype)
+    if found.ndim > MAX_RANK:
+        raise ShapeError(f"a tensor has at most {MAX_RANK} axes, and this has {found.ndim}")
+    return found
+
+
+def _converted(given: Any, dtype: DType | None) -> np.ndarray:
     try:
+        if isinstance(given, np.ndarray) and np.any(getattr(given, "_mask", False)):
+            raise ValueError("some of its elements are masked: choose their value with filled()")
         if dtype is None:
-            array = np.asarray(given)
-            dtype = as_dtype(array.dtype)
+            found = np.asarray(given)
+            dtype = as_dtype(found.dtype)
             if is_plain(given):
                 narrowed = {float64: float32, int64: int32, complex128: complex64}
                 dtype = narrowed.get(dtype, dtype)
-                if dtype == int32 and array.size and not np.array_equal(array, array.astype(dtype)):
+                if dtype == int32 and found.size and not np.array_equal(found, found.astype(dtype)):
                     raise OverflowError("the values do not fit in int32; pass a dtype")
-            given = array
+            given = found
         with np.errstate(over="ignore"):
             return np.asarray(given, dtype=dtype, order="C")
     except (TypeError, ValueError, OverflowError) as error:

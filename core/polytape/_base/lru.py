@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -10,7 +11,7 @@ V = TypeVar("V")
 
 
 class Lru(Generic[K, V]):
-    """Keeps the `capacity` entries that were used last."""
+    """Keeps the `capacity` entries that were used last. Threads can share one."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -22,13 +23,17 @@ class Lru(Generic[K, V]):
     def get(self, key: K) -> V | None:
         value = self._entries.get(key)
         if value is not None:
-            self._entries.move_to_end(key)
+            try:  # noqa: SIM105  (`suppress` would take longer than all the rest)
+                self._entries.move_to_end(key)
+            except KeyError:  # Another thread has just dropped it.
+                pass
         return value
 
     def put(self, key: K, value: V) -> V:
         self._entries[key] = value
-        while len(self._entries) > self.capacity:
-            self._entries.popitem(last=False)
+        with suppress(KeyError):
+            while len(self._entries) > self.capacity:
+                self._entries.popitem(last=False)
         return value
 
     def clear(self) -> None:

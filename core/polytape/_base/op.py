@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import DType, Spec
+from polytape._base.dtypes import MAX_RANK, DType, Spec
 from polytape._base.errors import DTypeError, PluginError, ShapeError
 
 Attrs = Mapping[str, Any]
-MAX_RANK = 32
 
 
 @dataclass(frozen=True)

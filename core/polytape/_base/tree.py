@@ -5,30 +5,46 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from polytape._base.errors import ArgumentError
+
 # A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("named", class,
 # *trees), ("object", class, what is fixed, *trees) or ("dict", keys, *trees): plain tuples, so that
 # it hashes and a tape can store it. An object has the methods of a JAX pytree.
 Tree = tuple[Any, ...]
 LEAF: Tree = ("leaf",)
+MAX_DEPTH = 32
 
 
-def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Tree:
+def check_depth(depth: int) -> int:
+    """The depth of a container's items."""
+    if depth >= MAX_DEPTH:
+        raise ArgumentError(
+            f"tuples, lists and dicts can be nested {MAX_DEPTH} deep, and these are deeper or "
+            "hold themselves"
+        )
+    return depth + 1
+
+
+def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int = 0) -> Tree:
     """Append the leaves of `nested` to `leaves`, and return what is left."""
     if is_leaf(nested):
         leaves.append(nested)
         return LEAF
-    if isinstance(nested, tuple | list):
-        children = [flatten(item, is_leaf, leaves) for item in nested]
-        if hasattr(nested, "_fields"):
-            return ("named", type(nested), *children)
-        return ("tuple" if isinstance(nested, tuple) else "list", *children)
-    if isinstance(nested, dict):
-        return ("dict", tuple(nested), *[flatten(v, is_leaf, leaves) for v in nested.values()])
-    if hasattr(type(nested), "tree_flatten"):
+    head: Tree
+    items: Iterable[Any] = nested
+    if isinstance(nested, tuple):
+        head = ("named", type(nested)) if hasattr(nested, "_fields") else ("tuple",)
+    elif isinstance(nested, list):
+        head = ("list",)
+    elif isinstance(nested, dict):
+        head, items = ("dict", tuple(nested)), nested.values()
+    elif hasattr(type(nested), "tree_flatten"):
         items, fixed = nested.tree_flatten()
-        return ("object", type(nested), fixed, *[flatten(item, is_leaf, leaves) for item in items])
-    # True == 1, so the type's name keeps the two apart.
-    return ("const", nested, type(nested).__name__)
+        head = ("object", type(nested), fixed)
+    else:  # True == 1, so the type's name keeps the two apart.
+        return ("const", nested, type(nested).__name__)
+    depth = check_depth(depth)
+    return (*head, *[flatten(item, is_leaf, leaves, depth) for item in items])
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
@@ -50,15 +66,6 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         case ("dict", tuple(keys), *children):
             return {k: unflatten(child, leaves) for k, child in zip(keys, children, strict=True)}
     raise ValueError(f"{tree!r} is not a tree")
-
-
-def take_apart(
-    nested: Any, is_leaf: Callable[[Any], bool]
-) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """The leaves in containers that `jit` knows, and a function that puts others in their place."""
-    leaves: list[Any] = []
-    tree = flatten(nested, is_leaf, leaves)
-    return leaves, lambda others: unflatten(tree, iter(others))
 
 
 def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:

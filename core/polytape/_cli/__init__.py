@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -22,6 +25,20 @@ _OWN: list[Callable[..., None]] = [
 ]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"polytape {version('polytape')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def application() -> typer.Typer:
     app = typer.Typer(
         help="Record tensor work once, and replay it on any GPU.",
@@ -29,6 +46,7 @@ def application() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_options)
     own = {command.__name__: command for command in _OWN}
     for command in (*_OWN, *installed().commands()):
         if own.get(name := command_name(command), command) is not command:
@@ -42,6 +60,8 @@ def application() -> typer.Typer:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has a narrow code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         application()(prog_name="polytape")
     except (PolytapeError, OSError) as error:

@@ -9,13 +9,12 @@ import typer
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import ArgumentError, TapeError
-from polytape._base.tree import take_apart
 from polytape._cli.arrays import InputOption, ShapeOption, examples, read_inputs, write_npz
 from polytape._cli.tapes import describe
 from polytape._engine.engine import Engine
 from polytape._engine.extensions import load, takes_inputs
 from polytape._tape.tape import Tape
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.tensor import take_apart
 from polytape.console import DeviceOption, JsonOption, print_json
 
 
@@ -45,7 +44,7 @@ def run(
         )
     with Engine(device) as engine:
         result = engine.run(tape, *(given[name] for name in tape.arguments))
-        tensors, _ = take_apart(result, lambda x: isinstance(x, Tensor))
+        tensors, _ = take_apart(result)
         found = [(name, x.numpy()) for name, x in zip(tape.outputs, tensors, strict=True)]
     arrays = dict(found)
     if len(arrays) != len(found):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from polytape._base.errors import GradientError
 from polytape._base.lru import Lru
@@ -31,14 +31,11 @@ class Backward:
         self._runners: Lru[tuple[int, ...], tuple[Runner, list[int]]] = Lru(_SUBSETS)
         position_of = {id(link.leaf): i for i, link in enumerate(links) if link.source is not None}
         self._seeds: dict[int, tuple[autograd.Edge, Tensor]] = {}
-        self._targets: dict[int, Tensor] = {}
-        for i, result in enumerate(results):
-            nodes, found = autograd.history([edge := result._edge()])
-            outside = {position_of[id(leaf)]: leaf for leaf in found if id(leaf) in position_of}
-            # Nothing flows back from a loss whose backward() has run.
-            if edge is not None and outside and all(node.pull for node in nodes):
-                self._seeds[i] = edge, recorder.tensor(recorder.builder.value(result.spec))
-                self._targets |= outside
+        edges = [result._edge() for result in results]
+        for i, edge in _flowing(edges, position_of.keys()):
+            self._seeds[i] = edge, recorder.tensor(recorder.builder.value(results[i].spec))
+        _, found = autograd.history(edge for edge, _ in self._seeds.values())
+        self._targets = {position_of[id(leaf)]: leaf for leaf in found if id(leaf) in position_of}
         self.outputs, self.leaves = list(self._seeds), list(self._targets)
         self.saved = list(range(len(inputs)))
         try:
@@ -87,3 +84,22 @@ class Backward:
             track([results[i] for i in self.outputs], leaves, pull).lasting = len(self.outputs) > 1
 
         return tie
+
+
+def _flowing(
+    edges: Sequence[autograd.Edge | None], leaves: Iterable[int]
+) -> Iterator[tuple[int, autograd.Edge]]:
+    """Those that lead to a leaf with such an id. None does from a loss whose backward() has run."""
+    reaching: set[object] = set(leaves)
+    spent: set[object] = set()
+
+    def end(edge: autograd.Edge | None) -> object:
+        return edge[0] if isinstance(edge, tuple) else id(edge)
+
+    for node in autograd.history(edges)[0]:
+        ends = set(map(end, node.edges))
+        if node.pull is None or not spent.isdisjoint(ends):
+            spent.add(node)
+        elif not reaching.isdisjoint(ends):
+            reaching.add(node)
+    return ((i, edge) for i, edge in enumerate(edges) if edge is not None and end(edge) in reaching)

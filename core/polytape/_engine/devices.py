@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import threading
 from dataclasses import dataclass
 
 from polytape._base.errors import DeviceError
@@ -29,6 +30,7 @@ class Listing:
 
 _listings: dict[str, tuple[int, Listing]] = {}
 _preference = 0
+lock = threading.RLock()  # Drivers are started, and devices opened, by one thread at a time.
 
 
 def backends() -> dict[str, Backend]:
@@ -39,19 +41,23 @@ def backends() -> dict[str, Backend]:
 
 def listing(backend: Backend) -> Listing:
     """Ask a backend once in each process."""
-    if backend.name not in _listings:
-        try:
-            devices = tuple(backend.devices())
-            problem = None if devices else "the backend lists none"
-        except DeviceError as error:
-            devices, problem = (), str(error)
-        except Exception as error:  # A broken driver must not hide the other backends.
-            devices, problem = (), f"{type(error).__name__}: {error}"
-        _listings[backend.name] = os.getpid(), Listing(backend.name, devices, problem)
+    with lock:
+        if backend.name not in _listings:
+            _listings[backend.name] = os.getpid(), _asked(backend)
     process, found = _listings[backend.name]
     if process != os.getpid() and any(info.kind != "host" for info in found.devices):
         return Listing(backend.name, (), FORKED)
     return found
+
+
+def _asked(backend: Backend) -> Listing:
+    try:
+        devices = tuple(backend.devices())
+    except DeviceError as error:
+        return Listing(backend.name, (), str(error))
+    except Exception as error:  # A broken driver must not hide the other backends.
+        return Listing(backend.name, (), f"{type(error).__name__}: {error}")
+    return Listing(backend.name, devices, None if devices else "the backend lists none")
 
 
 def devices() -> list[DeviceInfo]:

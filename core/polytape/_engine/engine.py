@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
+import functools
+import gc
 import logging
 import operator
-import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -32,8 +32,8 @@ from polytape._base.op import Attrs, IndexMap, Op
 from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
 from polytape._compiler.target import Options, Target, Tune, check_tune
-from polytape._device import DeviceInfo, KernelDevice, Limits, Memory, TapeDevice
-from polytape._engine import current, devices, extensions, handoff
+from polytape._device import DeviceInfo, KernelDevice, Limits, Memory, TapeDevice, optional
+from polytape._engine import current, devices, extensions, handoff, lifetime
 from polytape._engine.host_memory import HostMemory
 from polytape._engine.host_step import whole_graph
 from polytape._engine.loans import Loans
@@ -41,6 +41,7 @@ from polytape._engine.named import NamedTensors
 from polytape._engine.numbers import Numbers
 from polytape._engine.pool import MemoryUse, Pool
 from polytape._engine.program import Program
+from polytape._engine.repeats import Repeats, fingerprint
 from polytape._engine.runner import Runner
 from polytape._engine.scratch import Scratch
 from polytape._engine.storage import Storage, prepare_to_write, storage_of
@@ -60,8 +61,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("polytape")
 
 T = TypeVar("T")
-_open: weakref.WeakSet[Engine] = weakref.WeakSet()
 _opening = threading.RLock()
+_MANY_SHAPES = 1000  # Of one eager op.
 _RESHAPE = IndexMap(None)
 
 
@@ -92,12 +93,15 @@ class Engine(NamedTensors):
         self.device = devices.find(device.id if isinstance(device, DeviceInfo) else device)
         self.strict = strict
         self.tune = tune or ("quick" if self.device.kind in ("discrete", "integrated") else "off")
-        opened = devices.backends()[self.device.backend].open(self.device)
+        backend = devices.backends()[self.device.backend]
+        with devices.lock:
+            opened = backend.open(self.device)
         if wrap is not None and not isinstance(opened, TapeDevice):
             opened = wrap(opened)
         self._memory: Memory = HostMemory() if isinstance(opened, TapeDevice) else opened
         self.limits = _overridden(self._memory.limits, limits or {})
         self._pool = Pool(self._memory, self.limits, pool_bytes)
+        self._pool.make_room = functools.partial(_make_room, weakref.ref(self))
         self._loans = Loans(getattr(self._memory, "exchange", None))
         self._place = HOST if self._loans.exchange is None else self._loans.exchange.place
         self._eager: Lru[object, tuple[Runner, Sequence[Spec]]] = Lru(cache_size)
@@ -119,9 +123,11 @@ class Engine(NamedTensors):
         self._random: list[Tensor] = []
         self._lock = threading.RLock()
         self._unusable: str | None = None
+        self._last_thread: int | None = None  # The one that may go on while the process ends.
+        self._repeats = Repeats()
         self._release = weakref.finalize(self, self._pool.close)
         self._release.atexit = False
-        _open.add(self)
+        lifetime.opened(self)
 
     def compile(
         self, tape: Tape | bytes, *, tune: Tune | None = None, candidate: str | None = None
@@ -149,7 +155,10 @@ class Engine(NamedTensors):
 
     def run(self, tape: Tape | bytes, *inputs: ArrayLike) -> Any:
         """Run a tape once, from its stored state. Only named tensors keep what it writes."""
-        return self.compile(tape, tune="off")(*inputs)
+        program = self.compile(tape, tune="off")
+        why = "each `run` compiles it. Keep the program that `compile` gives"
+        self._repeats.note(fingerprint(program._graph), "one tape", why)
+        return program(*inputs)
 
     def memory(self) -> MemoryUse:
         """What this engine holds on the device."""
@@ -185,7 +194,7 @@ class Engine(NamedTensors):
             raise ShapeError(f"sizes cannot be negative, and got {spec.shape}")
         with self._guard():
             try:
-                data = self._memory.pinned(spec.nbytes)
+                data = optional(self._memory, "pinned")(spec.nbytes)
             except (MemoryError, OverflowError, ValueError) as error:
                 raise OutOfMemoryError(f"the host has no room for {spec}: {error}") from None
             if not wait:
@@ -221,7 +230,8 @@ class Engine(NamedTensors):
         """Free everything. Its tensors and programs cannot be used afterwards."""
         with self._lock:
             if self._unusable is None:
-                self.clear_caches()
+                with suppress(DeviceError):  # A device that is lost must still close.
+                    self.clear_caches()
                 for resource in list(self._resources):
                     resource.free()
                 self._unusable = "it is closed: read results inside its `with` block"
@@ -240,7 +250,7 @@ class Engine(NamedTensors):
             current.pop()
 
     def __enter__(self) -> Self:
-        self._guard()
+        self._check_open()
         current.push(self)
         return self
 
@@ -251,14 +261,25 @@ class Engine(NamedTensors):
     def __repr__(self) -> str:
         return f"Engine({self.device.id!r})"
 
-    def _guard(self) -> AbstractContextManager[object]:
-        """The lock to hold while using the device, if it can be used."""
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """For using the device. Where a microsecond counts, take `_lock` and call `_check`."""
+        with self._lock:
+            self._check()
+            yield
+
+    def _check(self) -> None:
+        """Under the lock, since another thread may close the engine while this one waits for it."""
+        if self._unusable or self._last_thread:
+            self._check_open()
+        if self._loans.unsettled:
+            self._loans.settle()
+
+    def _check_open(self) -> None:
+        if self._last_thread not in (None, threading.get_ident()):
+            raise SystemExit
         if self._unusable:
             raise DeviceError(f"{self} cannot be used: {self._unusable}")
-        if self._loans.unsettled:
-            with self._lock:
-                self._loans.settle()
-        return self._lock
 
     def _check_owner(self, tensor: Tensor) -> None:
         owner = tensor._data.executor
@@ -283,7 +304,8 @@ class Engine(NamedTensors):
             if self._target is None:
                 return Runner(self, whole_graph(graph), state, resident=False)
             options = Options(tune or self.tune, self.strict, candidate, any_size=eager)
-            schedule = compile_graph(extensions.rewrite(graph), state, self._target, options)
+            make = functools.partial(compile_graph, extensions.rewrite(graph), state, self._target)
+            schedule = self._pool.with_room(lambda: make(options), "more kernels")
             return Runner(self, schedule, state, resident=not eager)
 
     def _apply(
@@ -301,6 +323,9 @@ class Engine(NamedTensors):
             known = self._eager.get(key)
             if known is None:
                 graph = single(op, types, attrs, specs)
+                if self._target is not None:
+                    why = "its shapes or its arguments keep changing. Pad tensors to a few shapes"
+                    self._repeats.note(op, f"the op {op.name}", why, _MANY_SHAPES)
                 known = self._eager.put(key, (self._runner(graph, 0, "off", eager=True), specs))
             return known[0].launch(operands, ())
 
@@ -314,25 +339,28 @@ class Engine(NamedTensors):
             else:
                 return None
         with self._lock:
-            if self._unusable or (known := self._eager.get(tuple(key))) is None:
+            if self._unusable or self._last_thread or not (known := self._eager.get(tuple(key))):
                 return None
             runner, specs = known
             found = runner.launch(operands, ())
         return [Tensor(specs[0], found[0])] if len(found) == 1 else list(map(Tensor, specs, found))
 
     def _upload(self, array: np.ndarray) -> Storage:
-        with self._guard():
+        with self._lock:
+            self._check()
             storage = Storage(self, array.nbytes)
             storage.write(array)
             return storage
 
     def _read(self, tensor: Tensor) -> np.ndarray:
-        with self._guard():
+        with self._lock:
+            self._check()
             return storage_of(tensor).read(tensor.spec)
 
     def _assign(self, tensor: Tensor, value: Operand) -> None:
         """State is written where it is, to keep replays valid. Other tensors only change hands."""
-        with self._guard():
+        with self._lock:
+            self._check()
             target = storage_of(tensor)
             if isinstance(value, Tensor):
                 self._check_owner(value)
@@ -354,32 +382,27 @@ class Engine(NamedTensors):
         return handoff.cuda_interface(self, tensor)
 
 
+def _make_room(needy: weakref.ref[Engine]) -> None:
+    """Drop all that is only kept: garbage, plugins' caches, and the pools of idle engines."""
+    if (engine := needy()) is not None:
+        engine._numbers.clear()
+        engine._kept.clear()
+    gc.collect()
+    for other in lifetime.open_engines():
+        if other._target is not None and other._lock.acquire(blocking=False):
+            try:
+                if other._unusable is None:
+                    other._pool.release_cached()
+                    other._memory.synchronize()
+            finally:
+                other._lock.release()
+
+
 def _overridden(limits: Limits, changes: Mapping[str, Any]) -> Limits:
     known = [field.name for field in dataclasses.fields(limits)]
     if unknown := changes.keys() - known:
         raise ArgumentError(f"no limit is called {min(unknown)!r}; there are: {', '.join(known)}")
     return dataclasses.replace(limits, **changes)
-
-
-def open_engines() -> list[Engine]:
-    return [engine for engine in _open if engine._unusable is None]
-
-
-@atexit.register
-def _finish_work() -> None:
-    """llvmpipe crashes the process if it is torn down with work in flight."""
-    for engine in open_engines():
-        with suppress(DeviceError):
-            engine.synchronize()
-
-
-def _after_fork() -> None:
-    for engine in _open:
-        engine._lock = threading.RLock()
-        if engine._target is not None:
-            engine._unusable = devices.FORKED
-            engine._release.detach()
-            engine._loans = Loans(None)
 
 
 def use(device: str | DeviceInfo | Engine | None = None) -> Engine:
@@ -394,5 +417,3 @@ def current_engine() -> Engine:
 
 
 context.default.engine = current_engine
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

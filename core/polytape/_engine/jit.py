@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 from polytape._base.dtypes import as_array
@@ -14,7 +15,7 @@ from polytape._base.errors import ArgumentError, RecordingError
 from polytape._base.lru import Lru
 from polytape._base.tree import LEAF, Tree, flatten, unflatten
 from polytape._compiler.target import Tune, check_tune
-from polytape._engine import current
+from polytape._engine import current, repeats
 from polytape._engine.program import Program, snapshot
 from polytape._engine.recording import Recording
 from polytape._engine.runner import Runner
@@ -22,6 +23,8 @@ from polytape._tape.tape import Tape
 from polytape._tensor import context
 from polytape._tensor.dispatch import Operand, as_operand, as_tensor
 from polytape._tensor.tensor import Tensor
+
+log = logging.getLogger("polytape")
 
 _VARIANTS = 8  # Recordings for one kind of call, which differ in flags such as `training`.
 
@@ -39,8 +42,17 @@ def _flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[An
             positional.append(LEAF)
         else:
             positional.append(flatten(x, _is_input, leaves))
-    keywords = flatten(kwargs, _is_input, leaves) if kwargs else ("dict", ())
+    keywords = flatten(kwargs, _is_input, leaves, -1) if kwargs else ("dict", ())
     return ("tuple", tuple(positional), keywords)
+
+
+@dataclass(eq=False)
+class _History:
+    """How often a function has been recorded, and its last call. Its bound methods share this."""
+
+    count: int = 0
+    call: dict[str, str] = field(default_factory=dict)
+    warned: bool = False
 
 
 @dataclass(eq=False)
@@ -50,16 +62,19 @@ class _Entry:
 
 
 class Jit:
-    """A function under `jit`."""
+    """A function under `jit`. Call it as the function itself."""
 
     def __init__(self, function: Callable[..., Any], tune: Tune | None, cache_size: int) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {type(function).__name__}")
         check_tune(tune)
+        if not isinstance(cache_size, int) or cache_size < 1:
+            raise ArgumentError(f"cache_size is a positive integer, not {cache_size!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._tune = function, tune
         self._entries: Lru[object, list[_Entry]] = Lru(cache_size)
         self._bound: tuple[object, ...] = ()
+        self._history = _History()
 
     def __get__(self, instance: object, owner: type | None = None) -> Jit:
         if instance is None or self._bound:
@@ -115,7 +130,7 @@ class Jit:
         args = (*self._bound, *args)
         tree = _flatten_call(args, kwargs, leaves)
         # Copies, so that each argument is an input of its own even if two are one tensor.
-        arguments = [copy.copy(as_operand(x)) for x in leaves]
+        arguments = [copy.copy(x) if isinstance(x, Tensor) else as_operand(x) for x in leaves]
         return self._entry(tree, arguments), arguments, _names(self._function, args, kwargs)
 
     def _entry(self, tree: Tree, arguments: list[Operand]) -> _Entry:
@@ -140,19 +155,52 @@ class Jit:
         for entry in entries:
             if entry.recording.holds(arguments):
                 return entry
+        self._note_recording(tree, arguments, entries)
         entry = _Entry(Recording(self._function, tree, arguments))
         # Recording may have opened the default engine.
         self._entries.put((*key[:-1], engine or current.chosen()), [entry, *entries][:_VARIANTS])
         return entry
 
+    def _note_recording(self, tree: Tree, arguments: list[Operand], stale: list[_Entry]) -> None:
+        """A method is recorded for each instance, which is no fault while all of them are kept."""
+        history, room = self._history, self._entries.capacity
+        if history.warned:
+            return
+        given = _by_name(self._function, *unflatten(tree, iter(arguments)))
+        before, history.call = history.call, repeats.outline(given, _is_input)
+        owner = next(iter(given)) if self._bound else ""
+        if before and before.get(owner) != history.call.get(owner) and len(self._entries) < room:
+            return
+        history.count += 1
+        if history.count < max(repeats.OFTEN, room // 4):
+            return
+        history.warned = True
+        why = (stale and stale[0].recording.change()) or repeats.difference(before, history.call)
+        if self._bound and before.get(owner) != history.call.get(owner):
+            why = f"{owner!r} was {before.get(owner)}, and more instances call it than cache_size"
+        why = why or "its cache was cleared, or its engine or a mode such as no_grad has changed"
+        log.warning(
+            "%s has been recorded %d times, which is slow: %s", self._name, history.count, why
+        )
+
+    @property
+    def _name(self) -> str:
+        name = getattr(self._function, "__qualname__", type(self._function).__name__)
+        return name.rpartition("<locals>.")[2]
+
     def _compile(self, entry: _Entry, arguments: list[Operand]) -> Runner:
         graph, engine = entry.recording.graph, entry.recording.engine
+        if self._history.count == 1 and not self._bound:
+            kind = getattr(self._function, "__code__", None), repeats.fingerprint(graph)
+            why = "it is given to jit anew for each call. Do that once, and keep the result"
+            engine._repeats.note(kind, self._name, why)
         entry.runner = engine._runner(graph, len(graph.inputs) - len(arguments), self._tune)
         return entry.runner
 
 
-def _names(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple:
-    """A name for each run-time input: its parameter's, numbered if that holds several."""
+def _by_name(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     try:
         parameters = inspect.signature(function).parameters.values()
         known = [
@@ -160,9 +208,13 @@ def _names(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
         ]
     except (TypeError, ValueError):
         known = []
-    given = {known[i] if i < len(known) else f"arg{i}": x for i, x in enumerate(args)} | kwargs
+    return {known[i] if i < len(known) else f"arg{i}": x for i, x in enumerate(args)} | kwargs
+
+
+def _names(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple:
+    """A name for each run-time input: its parameter's, numbered if that holds several."""
     names = []
-    for name, value in given.items():
+    for name, value in _by_name(function, args, kwargs).items():
         leaves: list[Any] = []
         flatten(value, _is_input, leaves)
         names += [name] if _is_input(value) else [f"{name}.{i}" for i in range(len(leaves))]

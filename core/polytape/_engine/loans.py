@@ -5,9 +5,11 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polytape._base.dlpack import View
+from polytape._base.errors import DeviceError
 from polytape._base.lru import Lru
 from polytape._device import Exchange, Window
 from polytape._engine.pool import Block
@@ -112,8 +114,9 @@ class Loans:
 
     def close(self, engine: Engine) -> None:
         """What others still hold outlives the engine, and is freed when they let go."""
-        engine._memory.synchronize()
-        self.settle()
+        with suppress(DeviceError):  # A device that is lost must still close.
+            engine._memory.synchronize()
+            self.settle()
         self._in_flight.clear()
         self._open = self.unsettled = False
         for storage in self._lent:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from polytape._base.errors import OutOfMemoryError
-from polytape._device import Limits, Memory
+from polytape._base.errors import DeviceError, OutOfMemoryError
+from polytape._device import Limits, Memory, optional
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Pool:
 
     def __init__(self, memory: Memory, limits: Limits, capacity: int) -> None:
         self.capacity = capacity
+        self.make_room: Callable[[], object] = lambda: None  # Lets go of what others only keep.
         # A finalizer can run at any moment, so all that it does is append here.
         self.returned: deque[Block] = deque()
         self._memory = memory
@@ -70,7 +73,7 @@ class Pool:
     def use(self) -> MemoryUse:
         self._collect()
         figures = self._live_bytes, self._cached_bytes, self._peak_bytes, self._allocations
-        return MemoryUse(len(self._live), *figures, self._memory.used_bytes())
+        return MemoryUse(len(self._live), *figures, optional(self._memory, "used_bytes")())
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -95,22 +98,33 @@ class Pool:
         self._collect()
         self._trim(0)
 
+    def with_room(self, make: Callable[[], T], what: str) -> T:
+        """What `make` gives, at a later try if the device has no room until caches are released."""
+        with suppress(OutOfMemoryError):
+            return make()
+        self.release_cached()
+        self._memory.synchronize()
+        with suppress(OutOfMemoryError):
+            return make()
+        self.make_room()
+        self.release_cached()
+        self._memory.synchronize()
+        try:
+            return make()
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"the device has no room for {what} beside the {self._live_bytes} bytes that this "
+                f"engine holds ({error}): free tensors, or use smaller ones"
+            ) from None
+
     def close(self) -> None:
         self.returned.extend(self._live)
-        self.release_cached()
+        with suppress(DeviceError):  # What a lost device held is gone already.
+            self.release_cached()
         self._memory.close()
 
     def _allocate(self, size: int) -> Any:
-        try:
-            buffer = self._memory.allocate(size)
-        except OutOfMemoryError as error:
-            if not self._cached:
-                raise OutOfMemoryError(
-                    f"the device has no room for {size} bytes beside the {self._live_bytes} "
-                    f"that this engine holds: {error}"
-                ) from None
-            self._trim(0)
-            return self._allocate(size)
+        buffer = self.with_room(lambda: self._memory.allocate(size), f"{size} bytes")
         self._allocations += 1
         return buffer
 

@@ -20,7 +20,7 @@ from polytape._tape.graph import prune
 from polytape._tensor import changes
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.recorder import Link, Recorder, value_of
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.tensor import Tensor, is_tensor
 
 
 class Recording:
@@ -67,13 +67,13 @@ class Recording:
             result = function(*given[0], **given[1])
         finally:
             self._bindings.refuse_moves()
-        flatten(given, _is_tensor, after)
+        flatten(given, is_tensor, after, -2)  # Each argument starts at the depth 0.
         if list(map(id, after)) != list(map(id, inputs)):
             raise RecordingError(
                 "a replay cannot put tensors into a list or dict that is passed to it: "
                 "use assign() on the tensors that are there, or return the new ones"
             )
-        self.result = flatten(result, _is_tensor, found)
+        self.result = flatten(result, is_tensor, found)
         return [tensor._live() for tensor in found]
 
     def _finish(self, recorder: Recorder, links: list[Link], outputs: list[Tensor]) -> None:
@@ -150,6 +150,18 @@ class Recording:
             self._checked = stamp
         return True
 
+    def change(self) -> str | None:
+        """Why it no longer holds, where that is not the arguments."""
+        for owner, name, expected in self._watches:
+            if getattr(owner, name) != expected:
+                what = "an option" if name.startswith("_") else f"the {name!r}"
+                return f"{what} of a {type(owner).__name__} keeps changing"
+        if moved := self._bindings.moved():
+            return f"{moved[0]} now means another tensor. Use {moved[0]}.assign(...)"
+        if self._of_captured() != self._conditions[1]:
+            return "a tensor that it closes over has gained or lost a gradient or a history"
+        return None
+
     def state(self, arguments: Sequence[Operand]) -> list[Tensor]:
         """The state for one run. A gradient is a new tensor, so an earlier one keeps its value."""
         if not self._grads_kept:
@@ -200,7 +212,3 @@ class Recording:
             if tensor._origin is origin:
                 tensor._origin = None
         return results
-
-
-def _is_tensor(x: object) -> bool:
-    return isinstance(x, Tensor)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self, TypeVar
 
 from polytape._base.errors import ArgumentError, DeviceError, DTypeError, RecordingError
 from polytape._device import Window
@@ -11,6 +12,8 @@ from polytape._engine.engine import Engine, current_engine
 from polytape._engine.storage import prepare_to_write, storage_of
 from polytape._tensor.context import recording
 from polytape._tensor.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class Resource:
@@ -57,9 +60,17 @@ class Resource:
     def _release(self) -> None:
         """Let go of what it holds."""
 
-    def _use(self) -> AbstractContextManager[object]:
-        """The lock to hold while using the device, if it and this can be used."""
-        lock = self.device._guard()
+    @contextmanager
+    def _use(self) -> Iterator[None]:
+        """For using the device, if it and this can be used."""
+        with self.device._lock:
+            self.device._check()
+            self._check()
+            yield
+
+    def _check(self) -> None:
+        """Raise unless it can be used."""
+        self.device._check_open()
         if self.freed:
             raise ArgumentError(f"this {self.kind} has been freed")
         if recording.get() is not None:
@@ -67,7 +78,10 @@ class Resource:
                 f"a {self.kind} cannot be used while a jit function is recorded: use tensors, "
                 "and make an op of a shader with as_op"
             )
-        return lock
+
+    def _with_room(self, make: Callable[[], T]) -> T:
+        """What `make` gives, at a later try if it is out of memory until caches are released."""
+        return self.device._pool.with_room(make, f"a {self.kind}")
 
     @property
     def _driver(self) -> Any:

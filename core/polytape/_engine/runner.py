@@ -78,7 +78,8 @@ class Runner:
 
         A `lasting` sequence of state is kept and recognized, so it must never be changed.
         """
-        with self.engine._guard():
+        with self.engine._lock:
+            self.engine._check()
             if self._slab and not self._state.knows(state) and (shared := self._shared(state)):
                 return self._run_on_copies(arguments, state, shared)
             if self._written or self._written_state:
@@ -232,7 +233,8 @@ class Runner:
             else:
                 assert self.engine._target is not None
                 launches = [dispatch.link(schedule.kernels, address) for dispatch in segment]
-                replays.append(self.engine._target.device.prepare(launches))
+                prepare = functools.partial(self.engine._target.device.prepare, launches)
+                replays.append(self.engine._pool.with_room(prepare, "a replay"))
         for port in self._staging.keys() - self._staged:
             self._seen[port].add(ports[port].block)
             if len(self._seen[port]) > _ADDRESSES:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from polytape._base.dtypes import Spec
+from polytape._base.errors import OutOfMemoryError
 from polytape._compiler.lower import padded
 from polytape._device import Limits, Window, optional
 from polytape._engine.pool import Block
@@ -91,13 +92,22 @@ class Storage(Data):
         return Window(self.block.buffer, self.block.offset, padded(self.nbytes or 1))
 
     def write(self, array: np.ndarray) -> None:
-        if self.nbytes:
-            self.executor._memory.write(self.window, as_bytes(array))
+        if not self.nbytes:
+            return
+        memory, data = self.executor._memory, as_bytes(array)
+        try:
+            return memory.write(self.window, data)
+        except OutOfMemoryError:  # A driver may need memory of its own for the transfer.
+            pass
+        self.executor._pool.with_room(lambda: memory.write(self.window, data), "an upload")
 
     def start_write(self, array: np.ndarray, waits: list[Callable[[], object]]) -> None:
         """As `write`, but the array must not change until what is added to `waits` has returned."""
         upload, data = optional(self.executor._memory, "upload"), as_bytes(array)
-        wait, unwaited = upload(self.window, data), self.executor._unwaited
+        try:
+            wait, unwaited = upload(self.window, data), self.executor._unwaited
+        except OutOfMemoryError:
+            return self.write(array)
         keep = unwaited.started if data in unwaited else waits.append
         keep(lambda: (wait(), data))  # The bytes may be a copy, which has to last as long.
 

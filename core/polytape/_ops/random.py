@@ -19,7 +19,8 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, int32, uint32, uint64
 from polytape._base.errors import DTypeError
 from polytape._base.op import Decomposition, Elementwise
-from polytape._engine.engine import Engine, current_engine, open_engines
+from polytape._engine.engine import Engine, current_engine
+from polytape._engine.lifetime import open_engines
 from polytape._engine.named import seed_words
 from polytape._kernel.scalar import compute
 from polytape._ops.arguments import check_shape, check_type

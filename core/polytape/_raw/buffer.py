@@ -129,7 +129,7 @@ class Buffer(Resource):
             self._driver.copy([(part, _part(target, start, moved))])
 
     def _held(self) -> Tensor:
-        self._use()
+        self._check()
         assert self._tensor is not None
         return self._tensor
 
@@ -195,7 +195,7 @@ def after_queued(engine: Engine, then: Callable[[], T]) -> Coroutine[Any, Any, T
         wait = optional(engine._memory, "fence")()
 
     def finish() -> T:
-        engine._guard()
+        engine._check_open()
         wait()
         return then()
 

@@ -50,9 +50,10 @@ class Shader(Resource):
     ) -> None:
         super().__init__(device)
         self._code = Code.checked(source, entry, threads, constants)
-        assert self.device._target is not None
+        target = self.device._target
+        assert target is not None
         with self.device._guard():
-            self._compiled = compiled(self._code, self.device._target)
+            self._compiled = self._with_room(lambda: compiled(self._code, target))
         self.threads = self._compiled.threads
         if self._code.threads not in (None, self.threads):
             raise ArgumentError(f"the source has {self.threads} threads, and not {threads}")
@@ -98,7 +99,9 @@ class Shader(Resource):
 
     def dispatch(self, x: int = 1, y: int = 1, z: int = 1) -> None:
         """Queue so many workgroups. Later work on the engine, or a read, sees what they write."""
-        with self._use():
+        with self.device._lock:
+            self.device._check()
+            self._check()
             grid = checked_grid((x, y, z), self._compiled.grid)
             values = [self._value(parameter) for parameter in self._used]
             if 0 in grid:
@@ -186,7 +189,7 @@ class Shader(Resource):
                 value = Span(len(windows) - 1, value.spec.nbytes)
             arguments[parameter.name] = value
         launch = Launch(self._compiled.call(arguments, grid), tuple(windows), (), (1, 1))
-        replay = self._driver.prepare([launch])
+        replay = self._with_room(lambda: self._driver.prepare([launch]))
         # A replay holds its textures' memory, so it goes when they do.
         kept = [item for item in self._replays.items() if not any(map(_is_gone, item[0]))]
         self._replays = dict([*kept[1 - _REPLAYS :], (key, replay)])

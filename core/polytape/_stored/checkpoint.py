@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polytape._base.errors import CheckpointError, DTypeError, PolytapeError, RecordingError
-from polytape._base.tree import flatten
 from polytape._engine.engine import Engine
 from polytape._stored import encoding, route
 from polytape._stored.tensors import File, read, save_safetensors
 from polytape._tensor import context
 from polytape._tensor.restore import assign_all
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.tensor import Tensor, take_apart
 from polytape.random import get_rng_state, set_rng_state
 
 VERSION = 1
@@ -42,8 +41,7 @@ def _holder(name: str, part: Any) -> _Holder | None:
 
 def _random(states: Iterable[Any]) -> _Holder:
     """The random state of the engine that the parts are on, or else of the current one."""
-    tensors: list[Tensor] = []
-    flatten(list(states), lambda x: isinstance(x, Tensor), tensors)
+    tensors = [tensor for state in states for tensor in take_apart(state)[0]]
     engine: Engine | None = tensors[0].device if tensors else None
     return _Holder(lambda: get_rng_state(engine), lambda state: set_rng_state(state, engine))
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from polytape._base.errors import CheckpointError, DTypeError
+from polytape._base.tree import check_depth
 from polytape._stored.tensors import storable
 
 
@@ -16,7 +17,7 @@ def checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+def encode(value: Any, path: str, arrays: dict[str, np.ndarray], depth: int = 0) -> Any:
     """JSON's own for what it has. The rest is an object with one of the keys below."""
     if isinstance(value, np.bool_ | np.integer | np.floating):
         return value.item()
@@ -27,13 +28,16 @@ def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
             path += "_"
         array = arrays[path] = storable(path, value)
         return {"tensor": path, "shape": array.shape, "crc32": checksum(array)}
+    depth = check_depth(depth)
     if isinstance(value, list | tuple):
-        items = [encode(item, f"{path}.{i}", arrays) for i, item in enumerate(value)]
+        items = [encode(item, f"{path}.{i}", arrays, depth) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):
         if odd := [key for key in value if not isinstance(key, int | str)]:
             raise DTypeError(f"{path} has the key {odd[0]!r}, which is no string or integer")
-        return {"dict": [[key, encode(x, f"{path}.{key}", arrays)] for key, x in value.items()]}
+        return {
+            "dict": [[key, encode(x, f"{path}.{key}", arrays, depth)] for key, x in value.items()]
+        }
     raise DTypeError(
         f"{path} is a {type(value).__name__}, and a checkpoint holds only tensors, numbers, "
         "strings, None, and lists, tuples and dicts of these"

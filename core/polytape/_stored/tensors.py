@@ -42,7 +42,7 @@ def save_safetensors(
         raise DTypeError("the keys and the values of metadata are strings")
     arrays = {name: storable(name, value) for name, value in tensors.items()}
     data = safetensors.numpy.save(arrays, dict(metadata) if metadata else None)
-    write_atomically(Path(path).resolve(), [data], sync=True)
+    write_atomically(path, [data])
 
 
 def load_safetensors(path: File) -> dict[str, np.ndarray]:

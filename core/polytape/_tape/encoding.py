@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from polytape._base.dtypes import Spec
+from polytape._base.dtypes import MAX_RANK, Spec
 from polytape._base.errors import TapeError
-from polytape._base.op import MAX_RANK, Op
+from polytape._base.op import Op
 from polytape._base.registry import registry
 from polytape._base.tree import portable
 from polytape._tape.contents import Contents, State
-from polytape._tape.graph import Command, Graph
+from polytape._tape.graph import MAX_LENGTH, Command, Graph
 from polytape._tape.origin import Origin
 from polytape._tape.wire import Reader, Writer
 
@@ -23,6 +23,7 @@ VERSION = 1
 _HEADER = struct.Struct("<8sIQQ")  # magic, version, bytes of the tables, bytes of the file
 _CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 64
+_MAX_TABLES = 1 << 28  # Bytes. Decoded, they take up to some twenty times as much.
 
 
 def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
@@ -60,7 +61,7 @@ def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
         array(state.data)
     out.count(len(graph.constants))
     for value, contents in graph.constants.items():
-        out.count(value)
+        out.number("I", value)
         array(contents)
     out.count(len(graph.commands))
     for command in graph.commands:
@@ -68,6 +69,7 @@ def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
     if origins and any(command.origin for command in graph.commands):
         _encode_origins(graph.commands, out)
 
+    _check_tables(len(out.data))
     gap = _padding(_HEADER.size + len(out.data))
     total = _HEADER.size + len(out.data) + len(gap) + data_size + _CHECKSUM.size
     pieces = [_HEADER.pack(MAGIC, VERSION, len(out.data), total), bytes(out.data), gap, *data]
@@ -81,14 +83,21 @@ def decode(file: memoryview) -> Contents:
     """The tape in `file`, not yet verified. Its arrays are read-only views of `file`."""
     tables, data = _sections(file)
     ops = [_find_op(tables.text(), tables.text()) for _ in tables.each()]
+    taken = 0
     values = tuple(_decode_spec(tables) for _ in tables.each())
 
     def array(value: int) -> np.ndarray:
+        nonlocal taken
         offset = tables.number("Q")
         if value >= len(values) or offset + values[value].nbytes > len(data) or offset % _ALIGNMENT:
             raise TapeError(f"the data of %{value} is not inside the file")
+        if offset < taken:  # Else a small file could ask for its data a million times over.
+            raise TapeError(f"the data of %{value} does not lie behind that before it")
         shape, dtype = spec = values[value]
-        return np.frombuffer(data, np.uint8, spec.nbytes, offset).view(dtype).reshape(shape)
+        taken, raw = offset + spec.nbytes, np.frombuffer(data, np.uint8, spec.nbytes, offset)
+        if dtype.kind == "b" and raw.max(initial=0) > 1:
+            raise TapeError(f"the bools of %{value} are not all 0 or 1")
+        return raw.view(dtype).reshape(shape)
 
     inputs, outputs, targets, sources = (tables.numbers("I") for _ in range(4))
     if len(set(targets)) != len(targets) or len(targets) != len(sources):
@@ -101,9 +110,12 @@ def decode(file: memoryview) -> Contents:
     )
     constants = {}
     for _ in tables.each():
-        value = tables.number("I")
+        if (value := tables.number("I")) in constants:
+            raise TapeError(f"the constant %{value} is defined twice")
         constants[value] = array(value)
-    blocks = [tables.block() for _ in tables.each()]
+    if len(positions := tables.each()) > MAX_LENGTH:
+        raise TapeError(f"a tape has at most {MAX_LENGTH} commands, and this has {len(positions)}")
+    blocks = [tables.block() for _ in positions]
     origins = _decode_origins(tables, len(blocks))
     tables.finish()
     pairs = zip(blocks, origins, strict=True)
@@ -115,6 +127,11 @@ def decode(file: memoryview) -> Contents:
 
 def _padding(size: int) -> bytes:
     return bytes(-size % _ALIGNMENT)
+
+
+def _check_tables(size: int) -> None:
+    if size > _MAX_TABLES:
+        raise TapeError(f"a tape's tables have at most {_MAX_TABLES} bytes, and these have {size}")
 
 
 def _sections(file: memoryview) -> tuple[Reader, memoryview]:
@@ -131,20 +148,22 @@ def _sections(file: memoryview) -> tuple[Reader, memoryview]:
     if total != len(file):
         fault = "is truncated" if total > len(file) else "has bytes after its end"
         raise TapeError(f"the tape {fault}: it has {len(file)} bytes and should have {total}")
+    _check_tables(tables_size)
     body = file[: -_CHECKSUM.size]
     if (zlib.crc32(body),) != _CHECKSUM.unpack(file[-_CHECKSUM.size :]):
         raise TapeError("the tape is damaged: its checksum does not match")
-    end = _HEADER.size + tables_size
+    if (end := _HEADER.size + tables_size) > len(body):
+        raise TapeError("the tape's tables run past its end")
     return Reader(body[_HEADER.size : end]), body[end + len(_padding(end)) :]
 
 
 def _find_op(name: str, plugin: str) -> Op:
     op = registry.find(name)
     if op is None:
-        source = f"install or upgrade the plugin {plugin!r}"
+        source = f"install or upgrade the plugin {plugin!r:.80}"
         if not plugin:
             source = "it came from no plugin, so pass it to polytape.op.register first"
-        raise TapeError(f"the tape uses the op {name!r}, which is not registered: {source}")
+        raise TapeError(f"the tape uses the op {name!r:.80}, which is not registered: {source}")
     return op
 
 
@@ -158,7 +177,7 @@ def _decode_spec(tables: Reader) -> Spec:
 
 def _encode_command(command: Command, op: int) -> bytearray:
     out = Writer()
-    out.count(op)
+    out.number("I", op)
     out.numbers("I", command.operands)
     out.numbers("I", command.results)
     out.count(len(command.attrs))

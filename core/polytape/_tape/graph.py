@@ -12,6 +12,8 @@ from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, Op
 from polytape._tape.origin import Origin
 
+MAX_LENGTH = 1 << 20  # The commands of a tape.
+
 
 @dataclass(frozen=True, eq=False)
 class Command:
@@ -25,6 +27,7 @@ class Command:
 
     @property
     def result(self) -> int:
+        """The first result, which for most ops is the only one."""
         return self.results[0]
 
 
@@ -71,10 +74,12 @@ class GraphBuilder:
         self.origin: Origin | None = None
 
     def value(self, spec: Spec) -> int:
+        """A new value of this type, as for an input."""
         self.values.append(spec)
         return len(self.values) - 1
 
     def constant(self, array: np.ndarray) -> int:
+        """A new value with these contents."""
         value = self.value(Spec(array.shape, array.dtype))
         self.constants[value] = array
         return value
@@ -82,6 +87,7 @@ class GraphBuilder:
     def command(
         self, op: Op, operands: Sequence[int], attrs: Attrs, specs: Sequence[Spec] | None = None
     ) -> tuple[int, ...]:
+        """Add a command, and give its results. Their `specs` are by default the rule's."""
         if specs is None:
             specs = op.infer([self.values[value] for value in operands], attrs)
         results = tuple(map(self.value, specs))
@@ -91,6 +97,7 @@ class GraphBuilder:
     def finish(
         self, inputs: Iterable[int], outputs: Iterable[int], updates: Mapping[int, int]
     ) -> Graph:
+        """The graph of all that has been added."""
         return Graph(
             tuple(self.values),
             tuple(self.commands),

@@ -42,7 +42,7 @@ class Tape(Contents):
 
         With `origins`, it keeps the file name, line and function that recorded each command.
         """
-        write_atomically(Path(path).resolve(), encoding.encode(self, origins=origins), sync=True)
+        write_atomically(path, encoding.encode(self, origins=origins))
 
     def __reduce__(self) -> tuple[Callable[[bytes], Tape], tuple[bytes]]:
         """It is pickled as its bytes, which name the ops and hold no code."""
@@ -58,7 +58,8 @@ class Tape(Contents):
 def load(path: str | os.PathLike[str]) -> Tape:
     """Read and verify a tape file. A large one is mapped into memory, not copied."""
     with Path(path).open("rb") as file:
-        large = os.fstat(file.fileno()).st_size >= _MAP_FROM
+        # Windows would not let a later save replace a file that is mapped.
+        large = os.fstat(file.fileno()).st_size >= _MAP_FROM and os.name != "nt"
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
     try:
         return _open(memoryview(data))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import TapeError
-from polytape._base.tree import unflatten
+from polytape._base.tree import Tree, flatten, portable, unflatten
 from polytape._tape.contents import Contents
 from polytape._tape.graph import Graph
 from polytape._tape.origin import MAX_TEXT
@@ -27,12 +27,16 @@ def verify(tape: Contents) -> None:
     for state, value in zip(tape.state, graph.inputs[len(tape.arguments) :], strict=True):
         if Spec(state.data.shape, state.data.dtype) != graph.values[value]:
             raise TapeError(f"the data of the state {state.name!r} is not {graph.values[value]}")
-    outputs = iter(graph.outputs)
+    _verify_result(portable(tape.result), len(graph.outputs))
+
+
+def _verify_result(result: Tree, outputs: int) -> None:
+    marks, found = [object() for _ in range(outputs)], list[object]()
     try:
-        unflatten(tape.result, outputs)
+        flatten(unflatten(result, iter(marks)), lambda x: type(x) is object, found)
     except (ValueError, TypeError, StopIteration, RuntimeError):
         raise TapeError("the form of the result does not fit the outputs") from None
-    if list(outputs):
+    if found != marks:
         raise TapeError("the form of the result leaves outputs out")
 
 
@@ -61,7 +65,7 @@ def verify_graph(graph: Graph) -> None:
         try:
             expected = command.op.infer(operands, command.attrs)
         except Exception as error:  # A rule may be handed any attributes at all.
-            raise TapeError(f"{where}: {error}") from None
+            raise TapeError(f"{where}: {error!s:.500}") from None
         if specs(command.results, where) != expected:
             raise TapeError(f"{where}: the result should be {', '.join(map(str, expected))}")
     specs(graph.results, "outputs")

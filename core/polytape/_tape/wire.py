@@ -11,7 +11,14 @@ import numpy as np
 from polytape._base.dtypes import NAMES, DType, named
 from polytape._base.errors import TapeError
 
-_MAX_DEPTH = 32
+_MAX_DEPTH = 64
+_MAX_ITEMS = 1 << 22  # Of a list.
+
+
+def _checked(count: int) -> int:
+    if count > _MAX_ITEMS:
+        raise TapeError(f"a list on a tape has at most {_MAX_ITEMS} items, and one has {count}")
+    return count
 
 
 class Writer:
@@ -24,17 +31,20 @@ class Writer:
         self.data += struct.pack(f"<{code}", value)
 
     def count(self, value: int) -> None:
-        self.number("I", value)
+        self.number("I", _checked(value))
 
     def numbers(self, code: str, values: Sequence[int]) -> None:
-        self.data += struct.pack(f"<I{len(values)}{code}", len(values), *values)
+        self.data += struct.pack(f"<I{len(values)}{code}", _checked(len(values)), *values)
 
     def block(self, data: bytes | bytearray) -> None:
-        self.count(len(data))
+        self.number("I", len(data))
         self.data += data
 
     def text(self, value: str) -> None:
-        self.block(value.encode())
+        try:
+            self.block(value.encode())
+        except UnicodeEncodeError:
+            raise TapeError(f"a tape cannot store {value!r:.80}, which is no Unicode") from None
 
     def tagged(self, value: Any, depth: int = 0) -> None:
         """A letter for the type, then the value."""
@@ -58,7 +68,7 @@ class Writer:
                     self.tagged(item, depth + 1)
             case _:
                 raise TapeError(
-                    f"a tape cannot store {value!r}: it takes None, bools, 64-bit integers, "
+                    f"a tape cannot store {value!r:.80}: it takes None, bools, 64-bit integers, "
                     f"floats, strings, dtypes, and tuples of these up to {_MAX_DEPTH} deep"
                 )
 
@@ -88,10 +98,10 @@ class Reader:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
     def each(self) -> range:
-        return range(self.number("I"))
+        return range(_checked(self.number("I")))
 
     def numbers(self, code: str) -> tuple[int, ...]:
-        count = self.number("I")
+        count = len(self.each())
         return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(f"<{code}")))
 
     def block(self) -> memoryview:
@@ -106,7 +116,7 @@ class Reader:
     def dtype(self) -> DType:
         name = self.text()
         if name not in NAMES:
-            raise TapeError(f"unknown dtype {name!r}")
+            raise TapeError(f"unknown dtype {name!r:.80}")
         return named(name)
 
     def tagged(self, depth: int = 0) -> Any:

@@ -13,7 +13,7 @@ from polytape._base.dlpack import HOST
 from polytape._base.dtypes import Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
-from polytape._tape.graph import GraphBuilder
+from polytape._tape.graph import MAX_LENGTH, GraphBuilder
 from polytape._tape.origin import Origin, shown
 from polytape._tensor.autograd import passing_on
 from polytape._tensor.context import Data, Executor, recording, setting
@@ -60,6 +60,7 @@ class Recorder:
     """Builds a graph. A real tensor that the code touches becomes state, by reference."""
 
     _place = HOST
+    _max_length = float(MAX_LENGTH)
 
     def __init__(self) -> None:
         self.engine: Executor | None = None
@@ -167,6 +168,11 @@ class Recorder:
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[Data]:
+        if len(self.builder.commands) >= self._max_length:
+            raise RecordingError(
+                f"a tape has at most {MAX_LENGTH} commands, and Python's loops are unrolled: "
+                "call a shorter jit function in the loop"
+            )
         values = [self._operand(x).value for x in operands]
         origin = self.builder.origin = self._origin()
         return [Recorded(self, v, origin) for v in self.builder.command(op, values, attrs, specs)]

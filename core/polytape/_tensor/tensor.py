@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from polytape._base import dlpack
 from polytape._base.dtypes import DType, Shape, Spec, as_array, as_array_like, kind, promote
 from polytape._base.errors import DeviceError, DTypeError, GradientError, RecordingError, ShapeError
-from polytape._base.tree import flatten, unflatten
+from polytape._base.tree import check_depth, flatten, unflatten
 from polytape._tensor import autograd, changes
 from polytape._tensor.context import Data, Executor, grad_enabled, no_grad, recording
 from polytape._tensor.methods import Methods, call
@@ -19,11 +19,30 @@ ArrayLike: TypeAlias = "Tensor | np.ndarray | np.generic | complex | Sequence[An
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def check_list(given: ArrayLike) -> None:
+def is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor)
+
+
+def take_apart(
+    nested: Any, is_leaf: Callable[[Any], bool] = is_tensor
+) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """The tensors in containers that `jit` knows, and a function that puts others in their place.
+
+    With `is_leaf`, it is whatever that accepts.
+    """
+    leaves: list[Any] = []
+    tree = flatten(nested, is_leaf, leaves)
+    return leaves, lambda others: unflatten(tree, iter(others))
+
+
+def check_list(given: ArrayLike, depth: int = 0) -> None:
     """A list is read on the host, where a tensor loses its history and a recorded one is not."""
-    for item in given if isinstance(given, list | tuple) else ():
+    if not isinstance(given, list | tuple):
+        return
+    depth = check_depth(depth)
+    for item in given:
         if isinstance(item, list | tuple):
-            check_list(item)
+            check_list(item, depth)
         elif isinstance(item, Tensor) and recording.get() is not None:
             raise RecordingError("a list of tensors cannot be recorded: use polytape.stack")
         elif isinstance(item, Tensor) and grad_enabled.get() and item._edge() is not None:
@@ -91,18 +110,22 @@ class Tensor(Methods):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as NumPy has it."""
         return self.spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.spec.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.spec.size
 
     @property
@@ -287,9 +310,8 @@ class Tensor(Methods):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy's functions, such as `np.mean`, work on host copies."""
-        tensors: list[Tensor] = []
-        tree = flatten((args, kwargs), lambda x: isinstance(x, Tensor), tensors)
-        args, kwargs = unflatten(tree, (tensor.numpy() for tensor in tensors))
+        tensors, rebuild = take_apart((args, kwargs))
+        args, kwargs = rebuild(tensor.numpy() for tensor in tensors)
         return function(*args, **kwargs)
 
     def __copy__(self) -> Tensor:

@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Literal, overload
 
 from polytape._base.dtypes import Spec
@@ -75,7 +74,7 @@ class Profile(Sequence[KernelTime]):
         """Write a Chrome trace, which Perfetto and chrome://tracing open."""
         events = trace_events(self.device, self)
         trace = {"traceEvents": events, "displayTimeUnit": "ns", "otherData": self._totals()}
-        write_atomically(Path(path).resolve(), [json.dumps(trace).encode()], sync=False)
+        write_atomically(path, [json.dumps(trace).encode()], sync=False)
 
     def _totals(self) -> dict[str, Any]:
         return {
