@@ -117,11 +117,11 @@ class Probe(NamedTuple):
 
 _CACHES = {"POLYTAPE_CACHE_DIR": "{}/polytape", "CUPY_CACHE_DIR": "{}/cupy"}
 _CACHES |= {"POCL_CACHE_DIR": "{}/pocl", "MESA_SHADER_CACHE_DIR": "{}/mesa"}
-_NO_DRIVER_CACHE = {"CUDA_CACHE_DISABLE": "1", "__GL_SHADER_DISK_CACHE": "0"}
+EMPTY_CACHES = _CACHES | {"CUDA_CACHE_DISABLE": "1", "__GL_SHADER_DISK_CACHE": "0"}
 
 PROBES = {
     "first-call": [
-        Probe("first-call-cold", first_call, _CACHES | _NO_DRIVER_CACHE),
+        Probe("first-call-cold", first_call, EMPTY_CACHES),
         Probe("first-call-warm", first_call, _CACHES),
     ],
     "import": [Probe("import", imports, {})],

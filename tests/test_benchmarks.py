@@ -125,3 +125,10 @@ def test_the_all_reduce_benchmark_checks_its_result_and_prints_its_table():
     done = mpiexec(2, "-m", "benchmarks.all_reduce", "mlp", "--seconds", 0, "--no-peer")
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1].startswith("| mlp on reference | 0.9 | 2 |")
+
+
+@pytest.mark.slow
+def test_the_scaling_benchmark_checks_its_results_and_prints_its_table():
+    done = python("-m", "benchmarks.scaling", "--device", "reference", "--shrink", 100, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "| reference | Products and tanh, ten times as many | 1,000 |" in done.stdout
