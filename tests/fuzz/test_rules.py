@@ -36,6 +36,8 @@ def test_what_a_rule_takes_can_be_run_and_compiled(random, size):
         ("nextafter", floats((2,), (2,)), {"dtype": "float32"}),
         ("dequantize", floats((2, 1)), {"format": "float16", "columns": True, "dtype": pt.float32}),
         ("broadcast_to", floats(()), {"shape": (0, 2**62, 2**62)}),
+        ("argsort", floats((2**31 + 1,)), {"axis": 0, "descending": False}),
+        ("searchsorted", floats((2**31,), ()), {"right": True}),
         ("split", floats((2,)), {"axis": 0, "sizes": (3, -1)}),
         ("pick", [*floats((2, 130)), Spec((2,), pt.int8)], {"ignore_index": 0}),
         ("cross_entropy", [*floats((2, 3)), Spec((2,), pt.int32)], {"ignore_index": 2**32}),
@@ -55,6 +57,13 @@ def test_what_a_rule_takes_can_be_run_and_compiled(random, size):
 )
 def test_a_command_that_could_not_run_is_refused(name, specs, attrs):
     assert rules.verified(registry[name], specs, attrs) is None
+
+
+def test_an_axis_beyond_32_bits_is_no_kernels():
+    specs = [*floats((2**40, 6)), Spec((), pt.int32)]
+    graph = rules.verified(registry["gather"], specs, {"axis": 0})
+    with pytest.raises(pt.CompileError):
+        rules.compile_graph(graph, 0, rules.TARGETS[0], rules.Options(strict=True))
 
 
 def test_the_fuzzer_starts_from_commands_that_are_taken():

@@ -73,6 +73,11 @@ def test_kernels_read_arrays_of_any_layout(engine):
         close(pt.matmul(array(M), array(M.T)), M @ M.T)
 
 
+def test_a_vector_meets_one_matrix_of_many(gpu):
+    x, layers = normal(1, 64), normal(60, 16, 64)
+    close(pt.jit(lambda x, layers: F.linear(x, layers[7]))(x, layers), x @ layers[7].T)
+
+
 def test_narrow_labels_need_no_64_bit_integers(reference):
     tape = pt.jit(F.cross_entropy).tape(M[:2], LABELS[0].astype(np.uint8))
     assert "int64" not in str(tape)

@@ -41,8 +41,11 @@ def literal(value: Any, dtype: DType) -> ir.Literal:
 
 
 def _literal(value: Any, dtype: DType) -> ir.Literal:
-    with np.errstate(over="ignore"):
-        return ir.Literal(np.asarray(value, dtype).tobytes(), dtype)
+    try:
+        with np.errstate(over="ignore"):
+            return ir.Literal(np.asarray(value, dtype).tobytes(), dtype)
+    except OverflowError:
+        raise CompileError(f"the kernel needs the number {value}, beyond {dtype}") from None
 
 
 class Builder:

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import Shape
+from polytape._base.dtypes import MAX_RANK, Shape
 from polytape._base.errors import ArgumentError, AxisError, DTypeError, ShapeError
-from polytape._base.op import MAX_RANK
 from polytape._tensor.context import recording
 from polytape._tensor.tensor import Axes, Tensor
 

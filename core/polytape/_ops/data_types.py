@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from polytape._base import dtypes
-from polytape._base.dtypes import DType, as_dtype, complex64, float32, int32
+from polytape._base.dtypes import MAX_RANK, DType, as_dtype, complex64, float32, int32
 from polytape._base.errors import ArgumentError, DTypeError
-from polytape._base.op import MAX_RANK
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.lifetime import open_engines
 from polytape._tensor.methods import PYTHON_NUMBERS

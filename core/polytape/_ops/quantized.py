@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +23,6 @@ from polytape._base.dtypes import (
     widened,
 )
 from polytape._base.errors import DTypeError, ShapeError
-from polytape._base.op import Elementwise
 from polytape._ops import packing
 from polytape._ops.arguments import check_type
 from polytape._ops.packing import FORMATS, Format
@@ -67,12 +65,6 @@ def beside(weight: Quantized, *operands: ArrayLike) -> list[Tensor]:
     return together(weight._parts()[0], *found)[1:]
 
 
-def _inline(unpacker: op.Op) -> op.Op:
-    assert isinstance(unpacker.lowering, Elementwise)
-    unpacker.lowering = replace(unpacker.lowering, inline=True)
-    return unpacker
-
-
 def _format(name: Any) -> Format:
     check_type(name, str)
     if name not in FORMATS:
@@ -111,8 +103,9 @@ def _unpack_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sampl
     yield op.Sample("any-slot", operands, {"format": "fp4", "dtype": dtype}, smooth=True)
 
 
-@_inline
-@op.elementwise(reference=_unpack_reference, rule=_unpack_rule, samples=_unpack_samples)
+@op.elementwise(
+    reference=_unpack_reference, rule=_unpack_rule, samples=_unpack_samples, inline=True
+)
 def unpack(
     word: k.Scalar, slot: k.Scalar, scale: k.Scalar, *, format: str, dtype: DType
 ) -> k.Scalar:
@@ -153,8 +146,9 @@ def _half_rule(x: Spec, *, dtype: DType) -> Spec:
     return Spec(x.shape, _float(dtype))
 
 
-@_inline
-@op.elementwise(reference=lambda x, *, dtype: x, rule=_half_rule, samples=_half_samples)
+@op.elementwise(
+    reference=lambda x, *, dtype: x, rule=_half_rule, samples=_half_samples, inline=True
+)
 def unpack_float(x: k.Scalar, *, dtype: DType) -> k.Scalar:
     """`astype` between floats, for a weight that is never to be stored converted."""
     return x.astype(dtype)

@@ -23,9 +23,15 @@ from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Candidate
 
 
+def _check_length(length: int) -> None:
+    if length >= 2**31:
+        raise ShapeError(f"positions are int32, and cannot count an axis of {length}")
+
+
 def _sort_rule(x: Spec, *, axis: int, descending: bool) -> Spec:
     check_axes((axis,), x.shape)
     check_type(descending, bool)
+    _check_length(x.shape[axis])
     return Spec(x.shape, op.check_kinds("buif", x))
 
 
@@ -110,6 +116,7 @@ def _search_rule(x1: Spec, x2: Spec, *, right: bool) -> Spec:
     op.check_kinds("uif", x1, x2)
     if len(x1.shape) != 1:
         raise ShapeError(f"searches a vector, and got {x1.shape}")
+    _check_length(x1.size)
     return Spec(x2.shape, int32)
 
 

@@ -59,6 +59,7 @@ def matvec_candidates(body: Graph, limits: Limits) -> list[Candidate]:
     bits = max(8 * max((body.values[v].nbytes for v, _ in read), default=1) // _size(matrix), 1)
     # Enough for each thread that its loads keep memory busy, unless threads would be too few.
     share = min(max(_size(matrix) // (limits.cores * 512), 24), 1536 // max(bits, 8))
+    share = max(share, 2)  # A small slice of a large tensor seems to have very many bits.
     shapes = dict.fromkeys(_shape(product, bits, n, limits) for n in (share, share * 2, share // 2))
     return [_Kernel(product, shape, limits).candidate() for shape in shapes]
 

@@ -72,6 +72,14 @@ def _rule(
     return Spec((*batch, q.shape[-2], v.shape[-1]), dtype)
 
 
+def host_masked(scores: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray:
+    """For the references: -inf where a mask hides a score, even one that is NaN."""
+    for mask in masks:
+        bias = np.where(mask, 0, -np.inf) if mask.dtype == bool_ else mask.astype(np.float64)
+        scores = np.where(bias == -np.inf, bias, scores + bias)
+    return scores
+
+
 def _reference(*operands: np.ndarray, causal: bool, scale: float, dropout: float) -> np.ndarray:
     (q, key, v), (masks, words) = (
         (x.astype(np.float64) for x in operands[:3]),
@@ -80,9 +88,7 @@ def _reference(*operands: np.ndarray, causal: bool, scale: float, dropout: float
     batch = _batch(q.shape, key.shape, v.shape)
     key, v = (x.repeat(n, -3) if (n := group_of(q.shape, x.shape)) > 1 else x for x in (key, v))
     scores = np.broadcast_to(q @ key.mT * scale, (*batch, q.shape[-2], key.shape[-2]))
-    for mask in (*masks, *[np.tri(*scores.shape[-2:], dtype=bool_)] * causal):
-        bias = np.where(mask, 0, -np.inf) if mask.dtype == bool_ else mask.astype(np.float64)
-        scores = np.where(bias == -np.inf, bias, scores + bias)
+    scores = host_masked(scores, [*masks, *[np.tri(*scores.shape[-2:], dtype=bool_)] * causal])
     seen = scores != -np.inf
     weights = np.where(seen, np.exp(scores - scores.max(-1, keepdims=True)), 0)
     weights = np.where(seen, weights / weights.sum(-1, keepdims=True), 0)

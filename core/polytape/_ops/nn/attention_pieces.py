@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Spec, bool_, float32, widened
+from polytape._base.dtypes import DType, Spec, float32, widened
 from polytape._base.errors import ShapeError
 from polytape._base.op import Template
 from polytape._device import Limits
 from polytape._ops.arithmetic import maximum
 from polytape._ops.elementary import exp
 from polytape._ops.logic import where
-from polytape._ops.nn.attention import attention_, group_of
+from polytape._ops.nn.attention import attention_, group_of, host_masked
 from polytape._ops.shapes import broadcast_to, moveaxis
 from polytape._templates.decoding import piece_of
 from polytape._tensor.tensor import Tensor
@@ -41,9 +41,7 @@ def _reference(*operands: np.ndarray, scale: float) -> list[np.ndarray]:
     q, key = (x.astype(np.float64) for x in operands[:2])
     key = key.repeat(group, -3) if (group := group_of(q.shape, key.shape)) > 1 else key
     scores = np.broadcast_to(q @ key.mT * scale, (*result.shape[:-1], key.shape[-2]))
-    for mask in operands[3:]:
-        bias = np.where(mask, 0, -np.inf) if mask.dtype == bool_ else mask.astype(np.float64)
-        scores = np.where(bias == -np.inf, bias, scores + bias)
+    scores = host_masked(scores, operands[3:])
     top = scores.max(-1, keepdims=True)
     total = np.where(scores != -np.inf, np.exp(scores - top), 0).sum(-1, keepdims=True)
     return [result * total, np.concatenate([top, total], -1)]
