@@ -16,7 +16,7 @@ import polytape as pt
 try:
     from matplotlib.figure import Figure
 except ImportError:
-    sys.exit("The loss plot needs matplotlib. In Polytape's folder: pip install '.[examples]'")
+    sys.exit('The loss plot needs matplotlib. In Polytape\'s folder: pip install ".[examples]"')
 
 
 def positive(text: str) -> int:

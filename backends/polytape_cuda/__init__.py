@@ -8,15 +8,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from polytape import DeviceError
-from polytape.plugin import (
-    Candidate,
-    DeviceInfo,
-    Graph,
-    KernelDevice,
-    Limits,
-    hookimpl,
-    library_matmul,
-)
+from polytape.kernel import Candidate
+from polytape.plugin import DeviceInfo, Graph, KernelDevice, Limits, hookimpl, library_matmul
 from polytape_cuda._attention import flash
 from polytape_cuda._dialect import CudaDialect
 
@@ -41,7 +34,7 @@ def _driver() -> ModuleType:
         raise DeviceError(
             f"CuPy or cuda-bindings cannot be imported ({str(error).strip().splitlines()[0]}). "
             "Install the cuda12 or cuda13 extra: "
-            "pip install '.[cuda13]' in Polytape's source folder"
+            'pip install ".[cuda13]" in Polytape\'s source folder'
         ) from None
     return _device
 

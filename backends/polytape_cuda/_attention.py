@@ -10,16 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polytape.plugin import (
-    Call,
-    Candidate,
-    Graph,
-    KernelDevice,
-    Limits,
-    Source,
-    Spec,
-    library_attention,
-)
+from polytape.kernel import Candidate
+from polytape.op import Spec
+from polytape.plugin import Call, Graph, KernelDevice, Limits, Source, library_attention
 from polytape_cuda._dialect import CudaDialect
 
 _HALVES = {"float16": "f16", "bfloat16": "bf16"}

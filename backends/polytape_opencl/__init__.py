@@ -29,7 +29,7 @@ def _driver() -> ModuleType:
     except ImportError as error:
         raise DeviceError(
             f"pyopencl cannot be imported ({error}). Install the opencl extra: "
-            "pip install '.[opencl]' in Polytape's source folder"
+            'pip install ".[opencl]" in Polytape\'s source folder'
         ) from None
     return _device
 

@@ -54,7 +54,7 @@ def list_devices() -> list[DeviceInfo]:
     if not infos:
         raise DeviceError(
             "no OpenCL driver is installed. Install the GPU vendor's or, for the CPU, PoCL: "
-            "apt install pocl-opencl-icd, or pip install 'pyopencl[pocl]'. PoCL also hides if it "
+            'apt install pocl-opencl-icd, or pip install "pyopencl[pocl]". PoCL also hides if it '
             "cannot write its cache, which POCL_CACHE_DIR moves"
         )
     return infos

@@ -81,9 +81,11 @@ class Launch(NamedTuple):
 class Cache(Protocol):
     """Bytes on disk by key. An entry may vanish at any time."""
 
-    def get(self, key: str) -> bytes | None: ...
+    def get(self, key: str) -> bytes | None:
+        """Exactly what was put under the key, or None."""
 
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes) -> None:
+        """Keep the bytes if that is possible. It never fails."""
 
 
 class Shared(NamedTuple):
@@ -107,7 +109,8 @@ class Exchange(Protocol):
     stream: int | None
     alignment: int
 
-    def address(self, window: Window) -> int: ...
+    def address(self, window: Window) -> int:
+        """Where the window starts, as other libraries take it."""
 
     def buffer(self, address: int, size: int) -> Any:
         """A buffer over memory from elsewhere. It is never freed."""
@@ -224,4 +227,5 @@ class Backend(Protocol):
     def devices(self) -> Sequence[DeviceInfo]:
         """At least one device, or a DeviceError with the reason and the remedy."""
 
-    def open(self, info: DeviceInfo) -> KernelDevice | TapeDevice: ...
+    def open(self, info: DeviceInfo) -> KernelDevice | TapeDevice:
+        """A device of its own for one engine, or a DeviceError."""

@@ -21,6 +21,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 
 
 def print_json(data: Any) -> None:
+    """As strict JSON, which has no NaN or infinity."""
     typer.echo(json.dumps(data, indent=2, allow_nan=False))
 
 

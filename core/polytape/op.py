@@ -1,4 +1,4 @@
-"""Defining ops. Each decorator makes a callable record; `docs/extending.md` has examples."""
+"""Defining ops. Each decorator makes a callable record; see `docs/writing-an-op.md`."""
 
 from __future__ import annotations
 
@@ -144,10 +144,8 @@ def _check_call(expression: Function, operands: int, attrs: tuple[str, ...]) -> 
     except TypeError as error:
         raise DTypeError(str(error)) from None
     for parameter in list(signature.parameters.values())[operands:]:
-        if (parameter.kind, parameter.default) == (
-            parameter.POSITIONAL_OR_KEYWORD,
-            parameter.empty,
-        ):
+        is_required = parameter.default is parameter.empty
+        if is_required and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             raise DTypeError(f"{parameter.name!r} is an operand, and is given by position")
 
 

@@ -1,7 +1,6 @@
-"""What the author of a backend or another plugin needs. `docs/extending.md` is the guide."""
+"""What the author of a backend or another plugin needs. `docs/plugins.md` is the guide."""
 
 from polytape._base.dlpack import View
-from polytape._base.dtypes import Spec
 from polytape._base.extras import import_extra
 from polytape._base.files import write_atomically
 from polytape._base.parallel import in_parallel
@@ -28,7 +27,7 @@ from polytape._kernel.printer import Chaining, Dialect, Source
 from polytape._stored.route import CheckpointRoute, route_checkpoints
 from polytape._tape.graph import Command, Graph, GraphBuilder
 from polytape._tape.interpreter import interpret
-from polytape._templates.candidate import Call, Candidate
+from polytape._templates.candidate import Call
 from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
 from polytape._tensor.context import gradient_hook, is_recording
@@ -40,7 +39,6 @@ __all__ = [
     "Backend",
     "Cache",
     "Call",
-    "Candidate",
     "Chaining",
     "CheckpointRoute",
     "Command",
@@ -63,7 +61,6 @@ __all__ = [
     "Shared",
     "Slot",
     "Source",
-    "Spec",
     "Strides",
     "TapeDevice",
     "View",

@@ -1,4 +1,4 @@
-"""What a backend needs to run kernels in its own language. `docs/extending.md` is the guide."""
+"""What a backend needs to run kernels in its own language. See `docs/writing-a-backend.md`."""
 
 from polytape._engine.resources import Resource
 from polytape._raw.contract import Code, Compiled, Parameter, Span

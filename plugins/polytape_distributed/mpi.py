@@ -87,7 +87,7 @@ def all_reduce(x: Any, reduction: Literal["mean", "sum"] = "sum") -> pt.Tensor:
 def broadcast(value: _T) -> _T:
     """Rank 0's value, on every rank. It is tensors, and anything that can be pickled."""
     _refuse_recording("broadcast")
-    tensors, rebuild = take_apart(value, lambda x: isinstance(x, pt.Tensor))
+    tensors, rebuild = take_apart(value)
     received = _job.broadcast(rebuild(map(_Sent, tensors)) if tensors else value, "at a broadcast")
     return received if rank else value
 

@@ -103,9 +103,9 @@ def _fill(surface: pt.Tensor, frame: Frame) -> None:
     surface.assign(frame.convert("bgra32").planes[0].data)
 
 
-def _spec(width: int, height: int) -> plugin.Spec:
+def _spec(width: int, height: int) -> pt.op.Spec:
     shape = whole(height, "the height", 1, LARGEST), whole(width, "the width", 1, LARGEST), 4
-    return plugin.Spec(shape, pt.uint8)
+    return pt.op.Spec(shape, pt.uint8)
 
 
 def _checked(device: pt.Engine | None) -> pt.Engine | None:

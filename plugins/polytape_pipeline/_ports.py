@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import polytape as pt
-from polytape.plugin import Spec
+from polytape.op import Spec
 from polytape_pipeline._errors import PortError, count, name_of, plain
 
 Shape = tuple[int, ...]

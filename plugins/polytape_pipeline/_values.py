@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape.plugin import Spec
+from polytape.op import Spec
 from polytape_media import Frame
 
 Data = np.ndarray | pt.Tensor | Frame

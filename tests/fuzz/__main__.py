@@ -2,7 +2,7 @@
 
 A target is a module of this package with `MODULES`, the prefixes of the code whose coverage guides
 the search, `seeds()`, some valid inputs, and `check(data)`, which raises only for a fault of ours.
-It may also have `WORDS`, the tokens of its format. Flags go to libFuzzer.
+It may also have `WORDS`, the tokens of its format, and `FLAGS`. Flags go to libFuzzer.
 """
 
 import importlib
@@ -41,7 +41,7 @@ def main(name, *flags):
     (folder / "words").write_text("".join(f'"{word}"\n' for word in words) or '"0"\n')
     instrument(target.MODULES)
     own = [f"-dict={folder / 'words'}", f"-artifact_prefix={folder}/", str(corpus)]
-    atheris.Setup([sys.argv[0], *FLAGS, *own, *flags], target.check)
+    atheris.Setup([sys.argv[0], *FLAGS, *getattr(target, "FLAGS", ()), *own, *flags], target.check)
     atheris.Fuzz()
 
 

@@ -26,6 +26,7 @@ from polytape_cuda._dialect import OverlappingDialect
 from polytape_opencl._dialect import OpenClDialect
 
 MODULES = ("polytape._ops", "polytape.op")
+FLAGS = ["-max_len=32", "-len_control=0"]
 SMALL = 1 << 17  # Elements. A larger tensor is work that the tape has asked for.
 DTYPES = [named(name) for name in NAMES]
 SIZES = [0, 1, 2, 3, 4, 5, 8, 17, 64, 130, 300, 2**31, 2**40]

@@ -151,6 +151,5 @@ def test_onnx_is_imported_only_to_read_a_model(path):
             pt.load("m.onnx")
     """
     done = python("-c", code, cwd=path.parent)
-    assert (
-        done.stdout == "['y']\n" and "Install the onnx extra: pip install '.[onnx]'" in done.stderr
-    )
+    assert done.stdout == "['y']\n"
+    assert 'Install the onnx extra: pip install ".[onnx]"' in done.stderr

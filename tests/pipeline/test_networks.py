@@ -292,4 +292,4 @@ print(p.Pipeline("p", [p.StageBuilder("s").op("abs").build()]).run_once(-1).nump
 p.validate
 """
     done = python("-c", code)
-    assert done.stdout == "1\n" and "pip install '.[pipeline]'" in done.stderr
+    assert done.stdout == "1\n" and 'pip install ".[pipeline]"' in done.stderr

@@ -11,6 +11,7 @@ import pytest
 import polytape as pt
 from polytape._tape import tape as tape_module
 from tests.support import batch, close, normal, trainer
+from tests.tape.every_op import data_for, digest
 
 STORED = Path(__file__).parent / "data" / "version1.tape"
 STORED_LOSSES = [0.885697, 0.798981, 0.72252]  # What the process that saved it went on to compute.
@@ -50,6 +51,13 @@ def test_the_listing_names_arguments_state_and_ops(tape):
 def test_the_stored_version_1_tape_trains_as_it_did(engine):
     step = engine.compile(pt.load(STORED))
     close([step(*batch(6, 4, 3)).item() for _ in range(3)], STORED_LOSSES)
+
+
+def test_every_op_of_version_1_takes_and_gives_what_it_did(reference):
+    tape = pt.load(STORED.with_name("version1-ops.tape"))
+    inputs = (data_for(tape.graph.values[value]) for value in tape.graph.inputs)
+    for name, result, expected, size in reference.run(tape, *inputs):
+        assert abs(digest(result)[0] - expected) <= 1e-5 * size, name
 
 
 def test_results_keep_their_form(reference):

@@ -130,3 +130,10 @@ def test_deeper_ones_are_refused(reference, tmp_path, given):
     ):
         with pytest.raises(pt.PolytapeError):
             use(given)
+
+
+def test_an_empty_tensor_takes_no_work_however_long_its_other_axes(engine):
+    empty = np.empty((0, 2**30), np.float32)
+    for function in (pt.sort, pt.nn.functional.softmax, pt.fft.fft):
+        arguments = (-1,) if function is pt.nn.functional.softmax else ()
+        assert pt.jit(function)(empty, *arguments).shape == empty.shape

@@ -17,5 +17,5 @@ def import_extra(
     except ImportError as cause:
         raise error(
             f"{name or module} cannot be imported ({cause}). Install the {extra} extra: "
-            f"pip install '.[{extra}]' in Polytape's source folder"
+            f'pip install ".[{extra}]" in Polytape\'s source folder'
         ) from None

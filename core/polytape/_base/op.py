@@ -162,14 +162,17 @@ class Op:
 
     @property
     def differentiable(self) -> bool:
+        """Whether it has a gradient rule, or inherits one from its decomposition."""
         return self.gradient_rule is not None or isinstance(self.lowering, Decomposition)
 
     @property
     def is_elementwise(self) -> bool:
+        """Whether it is an expression over one element of each operand."""
         return isinstance(self.lowering, Elementwise)
 
     @property
     def is_inline(self) -> bool:
+        """Whether each reader computes it anew, rather than have it stored."""
         return isinstance(self.lowering, Elementwise) and self.lowering.inline
 
     @property

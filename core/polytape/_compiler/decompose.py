@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from polytape._base.dtypes import Spec
-from polytape._base.errors import PluginError
+from polytape._base.errors import OutOfMemoryError, PluginError
 from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op
 from polytape._compiler.target import Target
 from polytape._tape.graph import Graph, single
@@ -35,6 +35,8 @@ class _Expander(Recorder):
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[context.Data]:
         tensors = [as_tensor(x, self) for x in operands]
+        if not any(spec.size for spec in specs):  # `simplify` removes it.
+            return super()._apply(op, tensors, attrs, specs)
         if isinstance(op.lowering, Elementwise):
             tensors = [call("broadcast_to", x, specs[0].shape) for x in tensors]
         if isinstance(op.lowering, Gather) and tensors[0].spec.nbytes > self._binding_bytes:
@@ -74,7 +76,10 @@ def decompose(graph: Graph, target: Target) -> Graph:
             builder.origin = command.origin
             operands = [expander.tensor(new[value]) for value in command.operands]
             specs = [graph.values[value] for value in command.results]
-            found = expander._apply(command.op, operands, command.attrs, specs)
+            try:
+                found = expander._apply(command.op, operands, command.attrs, specs)
+            except MemoryError as error:  # Some ops build a table as long as an axis.
+                raise OutOfMemoryError(f"{command.op.name}: {error}") from None
             for value, spec, data in zip(command.results, specs, found, strict=True):
                 new[value] = value_of(Tensor(spec, data))
             in_place = getattr(command.op.lowering, "in_place", None)

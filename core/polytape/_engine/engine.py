@@ -143,7 +143,7 @@ class Engine(NamedTensors):
         if candidate not in (None, *runner.schedule.offered):
             offered = ", ".join(runner.schedule.offered) or "none"
             raise ArgumentError(f"no candidate is called {candidate!r}; this tape has: {offered}")
-        return Program(runner, tape.graph, tape.arguments, self._bind(tape.state), tape.result)
+        return Program(runner, tape.graph, tape.arguments, self._bind(tape.state), tape._result)
 
     def try_compile(self, tape: Tape | bytes, *, tune: Tune | None = None) -> Program | None:
         """As `compile`, with None in place of an error, which is logged."""

@@ -55,6 +55,7 @@ class Resource:
         self.free()
 
     def _made(self) -> None:
+        """From here on the engine counts it, and frees it when it closes."""
         self.device._resources.add(self)
 
     def _release(self) -> None:

@@ -47,6 +47,8 @@ class Local:
 
 @dataclass(unsafe_hash=True, slots=True)
 class Let:
+    """Defines `target` as an op of a dialect's `OPS` on these arguments."""
+
     target: Name
     op: str
     arguments: tuple[Term, ...]

@@ -17,7 +17,7 @@ import numpy as np
 
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, int32, uint32, uint64
-from polytape._base.errors import DTypeError
+from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import Decomposition, Elementwise
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.lifetime import open_engines
@@ -45,8 +45,9 @@ def restart(seed: int) -> None:
 
 def state_of(engine: Engine) -> list[Tensor]:
     """The key's two words and the counter of the engine's next draw."""
-    if not engine._random:
-        engine._random = [engine._tensor(*pair) for pair in zip(_NAMES, _start, strict=True)]
+    with engine._lock:
+        if not engine._random:
+            engine._random = [engine._tensor(*pair) for pair in zip(_NAMES, _start, strict=True)]
     return engine._random
 
 
@@ -54,12 +55,14 @@ def next_draw(beside: Tensor | None = None) -> list[Tensor]:
     """The words of a fresh draw, on a tensor's engine or else the current one."""
     recorder = context.recording.get()
     engine: Any = recorder.engine if recorder else None if beside is None else beside.device
-    *key, counter = state_of(engine if isinstance(engine, Engine) else current_engine())
+    engine = engine if isinstance(engine, Engine) else current_engine()
+    *key, counter = state_of(engine)
     if stream := context.random_stream.get():
         # Scattered by an odd factor, so that no stream has the key of a nearby seed.
         key[1] = key[1] ^ np.uint32(stream * 0x9E3779B9 % 2**32)
-    words = [*key, counter.detach()]
-    counter += 1
+    with engine._lock:  # Else two threads could get the same draw.
+        words = [*key, counter.detach()]
+        counter += 1
     return words
 
 
@@ -86,8 +89,10 @@ def host_positions(shape: Shape) -> np.ndarray:
 
 def check_draw(words: tuple[Spec, ...], shape: Shape) -> None:
     check_shape(shape)
-    if list(words) != [Spec((), uint32)] * 3 or math.prod(shape) > 2**32:
-        raise DTypeError("takes three uint32 scalars, and makes at most 2**32 numbers")
+    if list(words) != [Spec((), uint32)] * 3:
+        raise DTypeError("takes three uint32 scalars")
+    if math.prod(shape) > 2**32:
+        raise ShapeError(f"one draw has at most 2**32 numbers, and {shape} is more")
 
 
 def sample_draw(rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -54,6 +54,7 @@ class Buffer(Resource):
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:

@@ -30,6 +30,7 @@ class Code:
         threads: int | Sequence[int] | None,
         constants: Mapping[str, Any] | None,
     ) -> Code:
+        """The code for a user's arguments, or an error that names the wrong one."""
         if not isinstance(source, str):
             raise DTypeError(f"the source is a string, not {type(source).__name__}: read it first")
         if "\0" in source:

@@ -101,6 +101,7 @@ def local_parameter(name: str, position: int) -> Parameter:
 
 
 def check_threads(threads: Triple, each: Triple, total: int) -> None:
+    """Raise unless a workgroup fits the limits for `each` axis and in `total`."""
     if math.prod(threads) > total or any(n > limit for n, limit in zip(threads, each, strict=True)):
         raise ArgumentError(
             f"a workgroup of {threads} threads is beyond this kernel's limits: {each} on the "

@@ -24,9 +24,9 @@ class State:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contents:
-    """The graph's inputs are the `arguments`, then the `state`; its outputs fill `result`."""
+    """The graph's inputs are the `arguments`, then the `state`; its outputs fill a tree."""
 
     graph: Graph
     arguments: tuple[str, ...]
     state: tuple[State, ...]
-    result: Tree
+    _result: Tree

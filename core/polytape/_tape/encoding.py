@@ -51,7 +51,7 @@ def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
         out.numbers("Q", spec.shape)
     for values in (graph.inputs, graph.outputs, [*graph.updates], [*graph.updates.values()]):
         out.numbers("I", values)
-    out.tagged(portable(tape.result))
+    out.tagged(portable(tape._result))
     out.count(len(tape.arguments))
     for name in tape.arguments:
         out.text(name)

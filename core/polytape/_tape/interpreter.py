@@ -24,6 +24,8 @@ def evaluate(
 
     It can overwrite them only if they are `spare`.
     """
+    if not (op.effects or any(spec.size for spec in specs)):  # Their other axes may be huge.
+        return [np.empty(*spec) for spec in specs]
     protected = _copy if op.in_place else _read_only
     # Infinities and NaN are results here, as they are on a device.
     with np.errstate(all="ignore"):

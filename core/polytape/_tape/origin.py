@@ -23,11 +23,11 @@ class Origin(NamedTuple):
         place = f"{self.file}:{self.line} " if self.file else ""
         return f"{place}{self.function}{' (backward)' * self.backward}"
 
-    @property
-    def is_sound(self) -> bool:
-        """Whether it is bounded, names no directory, and is safe to print on a terminal."""
-        texts = all(text == shown(text) for text in (self.file, self.function))
-        return texts and 0 <= self.line <= MAX_LINE and not {"/", "\\"} & set(self.file)
+
+def is_sound(origin: Origin) -> bool:
+    """Whether it is bounded, names no directory, and is safe to print on a terminal."""
+    texts = all(text == shown(text) for text in (origin.file, origin.function))
+    return texts and 0 <= origin.line <= MAX_LINE and not {"/", "\\"} & set(origin.file)
 
 
 def shown(text: str) -> str:

@@ -24,7 +24,7 @@ class Tape(Contents):
     @property
     def outputs(self) -> tuple[str, ...]:
         """A name for each tensor of the result: its key, or `output`, `output.0` and so on."""
-        return tuple(leaf_names(portable(self.result)))
+        return tuple(leaf_names(portable(self._result)))
 
     def to_bytes(self, *, origins: bool = True) -> bytes:
         """The bytes that `save` writes."""
@@ -70,4 +70,4 @@ def load(path: str | os.PathLike[str]) -> Tape:
 def _open(data: memoryview) -> Tape:
     contents = encoding.decode(data)
     verify(contents)
-    return Tape(contents.graph, contents.arguments, contents.state, contents.result)
+    return Tape(contents.graph, contents.arguments, contents.state, contents._result)

@@ -9,14 +9,14 @@ from polytape._base.errors import TapeError
 from polytape._base.tree import Tree, flatten, portable, unflatten
 from polytape._tape.contents import Contents
 from polytape._tape.graph import Graph
-from polytape._tape.origin import MAX_TEXT
+from polytape._tape.origin import MAX_TEXT, is_sound
 
 
 def verify(tape: Contents) -> None:
     """Raise a TapeError unless the graph is sound and the names and state fit it."""
     graph = tape.graph
     verify_graph(graph)
-    if not all(origin.is_sound for origin in {c.origin for c in graph.commands} if origin):
+    if not all(is_sound(origin) for origin in {c.origin for c in graph.commands} if origin):
         raise TapeError(
             f"an origin names a directory, or is not printable text of up to {MAX_TEXT} characters"
         )
@@ -27,7 +27,7 @@ def verify(tape: Contents) -> None:
     for state, value in zip(tape.state, graph.inputs[len(tape.arguments) :], strict=True):
         if Spec(state.data.shape, state.data.dtype) != graph.values[value]:
             raise TapeError(f"the data of the state {state.name!r} is not {graph.values[value]}")
-    _verify_result(portable(tape.result), len(graph.outputs))
+    _verify_result(portable(tape._result), len(graph.outputs))
 
 
 def _verify_result(result: Tree, outputs: int) -> None:

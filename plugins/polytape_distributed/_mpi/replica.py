@@ -98,5 +98,5 @@ class Replica:
 
 
 def _on_host(nested: Any) -> Any:
-    tensors, rebuild = take_apart(nested, lambda x: isinstance(x, pt.Tensor))
+    tensors, rebuild = take_apart(nested)
     return rebuild(tensor.numpy() for tensor in tensors)

@@ -73,7 +73,7 @@ class Step:
 
     def _combined(self, result: Any, combining: Combining) -> Any:
         """Results lose their history, since a `backward()` outside would not be averaged."""
-        tensors, rebuild = take_apart(result, lambda x: isinstance(x, pt.Tensor))
+        tensors, rebuild = take_apart(result)
         losses, put_back = take_apart([x.detach() for x in tensors], _is_loss)
         if losses or self._plan.replica.statistics():
             losses = self._figures(combining, losses)

@@ -75,7 +75,7 @@ class Predictor:
         model, signature = self._model, self._recipe.signature
         inputs = {name: filled(x[chosen], signature.rows) for name, x in columns.items()}
         result = model(*inputs.values()) if isinstance(model, pt.Program) else model(inputs)
-        tensors, _ = take_apart(result, lambda x: isinstance(x, pt.Tensor))
+        tensors, _ = take_apart(result)
         found = dict(zip(self._outputs, tensors, strict=True))
         for name in signature.outputs:
             check_output(name, found[name].shape, signature.rows)

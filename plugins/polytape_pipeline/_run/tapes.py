@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import polytape as pt
-from polytape.plugin import Spec
+from polytape.op import Spec
 from polytape_media import Frame
 from polytape_pipeline._parameters import Setting, Snapshot
 from polytape_pipeline._ports import Output

@@ -9,7 +9,7 @@ from typing import Any
 
 import polytape as pt
 import polytape_webgpu
-from polytape.plugin import Spec
+from polytape.op import Spec
 from polytape_pipeline._errors import PortError, count, listed
 from polytape_pipeline._parameters import Parameter
 from polytape_pipeline._ports import Output, ShapeRule, sizes

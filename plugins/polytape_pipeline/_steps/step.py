@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import polytape as pt
-from polytape.plugin import Spec
+from polytape.op import Spec
 from polytape_pipeline._errors import listed
 from polytape_pipeline._parameters import Parameter, Snapshot
 from polytape_pipeline._ports import Output

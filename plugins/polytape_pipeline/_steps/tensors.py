@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import polytape as pt
-from polytape.plugin import Spec
+from polytape.op import Spec
 from polytape_media import Frame
 from polytape_pipeline._errors import PortError, is_number, listed, one_of, unknown
 from polytape_pipeline._parameters import Parameter
