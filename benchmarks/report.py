@@ -16,7 +16,7 @@ from benchmarks.chart import draw
 from benchmarks.results import Run
 from benchmarks.tables import BLOCKS
 
-_PAGES = "README.md", "docs/performance.md"
+_PAGE = "docs/performance.md"
 _CHART = "docs/speed.svg"
 _MARKED = re.compile(r"(<!-- benchmarks:(\S+) -->)(?:(?!<!--).)*(<!-- /benchmarks -->)", re.DOTALL)
 
@@ -42,15 +42,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         runs = [Run.read(path) for path in options.files]
         if any(run.shrink > 1 for run in runs):
             raise ValueError("a run with --shrink is a trial, and its figures are not for the docs")
-        paths = [options.root / page for page in _PAGES]
-        pages = {path: filled(path.read_text(encoding="utf-8"), runs) for path in paths}
+        path = options.root / _PAGE
+        text = filled(path.read_text(encoding="utf-8"), runs)
     except TypeError as error:
         parser.error(f"a file is not from this version of `python -m benchmarks`: {error}")
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    for path, text in pages.items():
-        path.write_text(text, encoding="utf-8")
-        print(f"{path}: {text.count('<!-- benchmarks:')} tables")
+    path.write_text(text, encoding="utf-8")
+    print(f"{path}: {text.count('<!-- benchmarks:')} tables")
     if runs[0].compared():
         draw(runs[0], options.root / _CHART)
         print(options.root / _CHART)

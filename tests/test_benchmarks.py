@@ -94,14 +94,15 @@ def test_the_report_marks_misses_and_takes_a_peer_at_its_best(tmp_path):
     run.workloads["cnn-train"] = results
     run.write(tmp_path / "run.json")
     (tmp_path / "docs").mkdir()
-    pages = {"ratios": tmp_path / "README.md", "first-calls": tmp_path / "docs/performance.md"}
-    for block, page in pages.items():
-        page.write_text(f"Before\n<!-- benchmarks:{block} -->\nold\n<!-- /benchmarks -->\nAfter\n")
+    blocks = [
+        f"<!-- benchmarks:{x} -->\nold\n<!-- /benchmarks -->\n" for x in ("ratios", "first-calls")
+    ]
+    (page := tmp_path / "docs/performance.md").write_text(f"Before\n{''.join(blocks)}After\n")
     report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
-    text = pages["ratios"].read_text()
+    text = page.read_text()
     assert "| cnn-train | 0.80 (1.1) **miss** | 0.80 (0.6) | **failed** |" in text
     assert text.startswith("Before") and text.endswith("After\n") and "old" not in text
-    assert "Not measured" in pages["first-calls"].read_text()
+    assert "Not measured" in text
     assert "cnn-train" in (tmp_path / "docs/speed.svg").read_text()
 
 
