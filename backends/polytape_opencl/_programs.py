@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sqlite3
+import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import pyopencl as cl
@@ -13,10 +15,35 @@ from polytape import CompileError
 from polytape_opencl import _errors
 
 
+class _Quiet:
+    """Hides pyopencl's warning of a compiler's output, for as long as any thread builds.
+
+    The filters are the whole process's, so each thread cannot set and restore its own.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._builders, self._filters = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._builders:
+                hidden = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+                self._filters.enter_context(hidden)
+            self._builders += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._builders -= 1
+            if not self._builders:
+                self._filters.close()
+
+
+_quiet = _Quiet()
+
+
 def built(program: Any, options: Sequence[str]) -> Any:
     """The program, or a CompileError with the compiler's log."""
-    # The filters are the whole process's, so other threads' warnings must go on passing.
-    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+    with _quiet:
         try:
             return program.build(list(options), cache_dir=False)
         except cl.Error as error:

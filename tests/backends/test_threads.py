@@ -1,7 +1,9 @@
 """What the drivers make hard about threads."""
 
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -65,3 +67,28 @@ def test_fences_and_other_engines_do_not_disturb_a_replay(backend):
 
     with open_engine(backend) as one, open_engine(backend) as two, ThreadPoolExecutor(2) as pool:
         list(pool.map(work, (one, two)))
+
+
+def test_an_opencl_build_stays_quiet_when_one_that_began_before_it_ends(engines, recwarn):
+    engines("opencl")
+    import pyopencl as cl
+
+    from polytape_opencl._programs import built
+
+    begun, both = threading.Event(), threading.Event()
+
+    def first(*arguments, **options):
+        begun.set()
+        both.wait()
+
+    def second(*arguments, **options):
+        both.set()
+        other.result()
+        cl.compiler_output("a note")
+
+    filters = list(warnings.filters)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(built, SimpleNamespace(build=first), [])
+        begun.wait()
+        built(SimpleNamespace(build=second), [])
+    assert not recwarn and warnings.filters == filters
