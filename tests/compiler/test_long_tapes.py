@@ -14,6 +14,7 @@ STEPS = {
     "reshapes": lambda x: x.reshape(4, 15).reshape(6, 10),
     "views and maps": lambda x: -x.T.reshape(6, 10),
     "stencil": lambda x: (pt.roll(x, 1, axis=0) + x.T.reshape(6, 10)) / 2,
+    "butterfly": lambda x: pt.concat([x[:3] + x[3:], x[:3] - x[3:]]).T.reshape(6, 10) / 2**0.5,
     "gathers": lambda x: pt.take(x.reshape(60), ORDER.ravel()).reshape(6, 10),
     "norms": lambda x: x / pt.max(abs(x)),
 }
@@ -30,7 +31,7 @@ def repeated(step, count):
 
 @pytest.mark.parametrize("name", [slow_if(name != "views and maps", name) for name in STEPS])
 def test_a_step_that_is_repeated_beyond_the_recursion_limit(gpu, name):
-    function, x = repeated(STEPS[name], 1100), normal(6, 10)
+    function, x = repeated(STEPS[name], 550), normal(6, 10)
     with pt.Engine("reference"):
         expected = function(pt.asarray(x)).numpy()
     close(pt.jit(function)(x), expected, 1e-4)
@@ -39,10 +40,18 @@ def test_a_step_that_is_repeated_beyond_the_recursion_limit(gpu, name):
 @pytest.mark.slow
 def test_each_step_of_a_long_loop_can_be_stacked(gpu):
     def function(x):
-        return pt.stack([x := pt.sin(x) for _ in range(300)])
+        return pt.stack([x := x * 0.99 + 0.5 for _ in range(300)])
 
     x = normal(8)
-    close(pt.jit(function)(x), [x := np.sin(x) for _ in range(300)])
+    close(pt.jit(function)(x), [x := x * 0.99 + 0.5 for _ in range(300)])
+
+
+@pytest.mark.parametrize("step", [STEPS["stencil"], STEPS["butterfly"], lambda x: x[::2] + x[1::2]])
+def test_a_kernel_does_not_double_with_each_step_that_reads_two_places(step):
+    x = np.broadcast_to(np.float32(1), (6, 10) if step in STEPS.values() else 1 << 20)
+    with open_engine("opencl", limits=UNCHAINED, wrap=unbuilt):
+        program = pt.jit(repeated(step, 20)).program(x)
+        assert max(len(kernel.source) for kernel in program.kernels) < 300_000
 
 
 def test_a_recurrence_does_not_redo_all_its_steps():

@@ -80,7 +80,7 @@ def test_a_result_cannot_lose_an_output_under_a_repeated_key(reference):
 
 
 def test_a_huge_tensor_takes_no_memory_until_the_tape_is_run(reference):
-    tape = pt.jit(lambda x: pt.broadcast_to(x, (2**40, 2)) + 1).tape(X)
+    tape = pt.jit(lambda x: pt.broadcast_to(x, (2**56, 2)) + 1).tape(X)
     program = reference.compile(tape.to_bytes())
     assert reference.memory().peak_bytes < 1024
     with pytest.raises(pt.OutOfMemoryError):

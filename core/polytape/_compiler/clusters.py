@@ -107,19 +107,28 @@ class Usage:
         return len(reads) + len(escapes) < limits.bindings and self.is_modest(commands)
 
     def is_modest(self, commands: Collection[Command]) -> bool:
-        """Whether a kernel of them is short enough to trace and to compile."""
-        return len(commands) <= MAX_COMMANDS and self.depth(commands) <= MAX_VIEWS
+        """Whether a kernel of them is short enough to trace and to compile.
 
-    def depth(self, commands: Collection[Command]) -> int:
-        """The most views and gathers on any way through these commands."""
-        if self._indirect.isdisjoint(commands):
-            return 0
-        depths: dict[int | None, int] = {}
-        for command in sorted(commands, key=self.position.__getitem__):
-            ways = (depths.get(self.base(v), 0) + self._views.get(v, 0) for v in command.operands)
-            depth = max(ways, default=0) + isinstance(command.op.lowering, Gather)
-            depths.update(dict.fromkeys(command.results, depth))
-        return max(depths.values(), default=0)
+        A command is traced once for each way through views by which its result is read.
+        """
+        if len(commands) > MAX_COMMANDS or self._indirect.isdisjoint(commands):
+            return len(commands) <= MAX_COMMANDS
+        ways: dict[int | None, set[tuple[int, ...]]] = defaultdict(set)
+        depths: dict[int | None, int] = defaultdict(int)
+        traced = 0
+        for command in sorted(commands, key=self.position.__getitem__, reverse=True):
+            result = command.results[0] if command.results else None
+            own = (is_elementwise(command) and ways[result]) or {()}
+            if (traced := traced + len(own)) > MAX_COMMANDS:
+                return False
+            for slot, view in enumerate(command.operands):
+                picked = slot == 0 and isinstance(command.op.lowering, Gather)
+                base, steps = self.base(view), self._views.get(view, 0) + picked
+                if base is not None:
+                    step = command.result if picked else view
+                    ways[base].update([(*way, step) for way in own] if steps else own)
+                    depths[base] = max(depths[base], depths[result] + steps)
+        return max(depths.values(), default=0) <= MAX_VIEWS
 
     def is_wide(self, command: Command, limits: Limits) -> bool:
         """Whether it alone takes up all bindings, as the join of a long list does."""

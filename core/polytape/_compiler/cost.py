@@ -38,7 +38,7 @@ def evaluations(usage: Usage, value: int, user: Command) -> int:
         if callable(times):
             times = times(*(usage.graph.values[operand] for operand in user.operands))
         return sum(size * times[min(i, len(times) - 1)] for i, size in reads.items())
-    return max(reads.values(), default=0)
+    return sum(map(usage.size, {user.operands[slot] for slot in reads}))
 
 
 def demand(usage: Usage, commands: Sequence[Command], stored: Iterable[int]) -> Counter[int]:

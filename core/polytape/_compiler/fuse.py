@@ -7,7 +7,7 @@ elements that it computes itself, which the index arithmetic shows. Levels rule 
 from __future__ import annotations
 
 from polytape._base.op import Contraction, Gather, Reduction
-from polytape._compiler.clusters import MAX_VIEWS, Cluster, Usage, any_position, is_elementwise
+from polytape._compiler.clusters import Cluster, Usage, any_position, is_elementwise
 from polytape._compiler.materialize import is_view
 from polytape._device import Limits
 from polytape._kernel.index import Index
@@ -68,7 +68,7 @@ class _Fuser:
             and sum(value in self.home and usage.size(value) >= size for value in reads) <= 1
             and len(reads) * len(user.operands) <= self.limits.bindings - 2
             and len(unit) < _MAX_WAITING
-            and usage.depth([*unit, user]) <= MAX_VIEWS
+            and usage.is_modest([*unit, user])
         )
 
     def _empty_cluster(self, command: Command) -> Cluster:
