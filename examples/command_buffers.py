@@ -3,7 +3,7 @@
 Usage: python examples/command_buffers.py [DEVICE]
 """
 
-import sys
+import argparse
 
 import numpy as np
 
@@ -47,7 +47,10 @@ def make_room(engine: pt.Engine, rows: int) -> None:
 
 
 (train, held_out), rng, step = load_digits(seed=0), np.random.default_rng(0), 0
-with pt.Engine(sys.argv[1] if sys.argv[1:] else None) as engine:
+parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+parser.add_argument("device", nargs="?")
+
+with pt.Engine(parser.parse_args().device) as engine:
     for seed, (name, shape) in enumerate(WEIGHTS.items()):
         for prefix in ("", "d_", "m_", "v_"):
             engine.load(prefix + name, np.zeros(shape, np.float32))

@@ -3,7 +3,7 @@
 Usage: python examples/train_and_resume.py [FIRST_DEVICE [SECOND_DEVICE]]
 """
 
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -13,14 +13,18 @@ import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
 
-first, second = (*sys.argv[1:], None, None)[:2]
+parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+parser.add_argument("first", nargs="?", help="the device that trains")
+parser.add_argument("second", nargs="?", help="the device that goes on")
+options = parser.parse_args()
+
 points = np.random.default_rng(0).standard_normal((256, 2), np.float32)
 labels = (points[:, 0] * points[:, 1] > 0).astype(np.int32)
 
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder) / "step.tape"
 
-    with pt.Engine(first) as engine:
+    with pt.Engine(options.first) as engine:
         pt.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2))
         optimizer = optim.AdamW(model.parameters(), lr=0.01)
@@ -38,7 +42,7 @@ with tempfile.TemporaryDirectory() as folder:
         print(f"after 50 steps on {engine.device.id}: {loss:.4f}")
         step.tape(points, labels).save(path)
 
-    with pt.Engine(second) as engine:
+    with pt.Engine(options.second) as engine:
         program = engine.compile(pt.load(path))
         for _ in range(50):
             loss = program(points, labels)

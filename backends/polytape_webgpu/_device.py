@@ -34,6 +34,11 @@ _PIECE_BYTES = 32 << 20  # Transfers go through staging memory, at most this muc
 _LEAST_STAGING_BYTES = 1 << 16
 
 
+# The devices of closed engines, by adapter, for later ones. Vulkan's loader and NVIDIA's driver can
+# crash if one thread destroys a device while another makes one.
+_idle: dict[int, list[Any]] = {}
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """wgpu warns against kernels that work on mappable buffers, and ours only copy from them."""
     return "MAPPABLE_PRIMARY_BUFFERS" not in record.getMessage()
@@ -58,8 +63,9 @@ class WebGpuDevice(KernelDevice):
         features = _adapters.features(adapter) + [_pinned.FEATURE] * pins
         features += [name for name in _adapters.FOR_SHADERS if name in adapter.features]
         logging.getLogger("wgpu").addFilter(_is_news)
+        self._idle = _idle.setdefault(info.index, [])
         try:
-            self._device = adapter.request_device_sync(
+            self._device = (self._idle and self._idle.pop()) or adapter.request_device_sync(
                 required_features=features, required_limits=adapter.limits
             )
         except (RuntimeError, wgpu.GPUError) as error:
@@ -110,7 +116,7 @@ class WebGpuDevice(KernelDevice):
                     self.synchronize()
 
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
-        if not self._pinned or (source := self._pinned.window(data)) is None:
+        if self._pinned is None or (source := self._pinned.window(data)) is None:
             self.write(window, data)
             return lambda: None
         with _errors.translated():
@@ -161,10 +167,10 @@ class WebGpuDevice(KernelDevice):
 
     def close(self) -> None:
         with suppress(_errors.LostError):
-            self.synchronize()
-        self._staging.destroy()
-        if not self._pinned:  # Else that would take the arrays' memory. It goes when they do.
-            self._device.destroy()
+            self.free(self._counters.buffer)
+            self._staging.destroy()
+            self.synchronize()  # Only this gives the memory back.
+            self._idle.append(self._device)
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
         """wgpu gives no machine code to keep, so the disk cache is left to the driver's own."""

@@ -25,10 +25,6 @@ class Pinned:
         self._device = device
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def __bool__(self) -> bool:
-        """Whether any of the arrays is alive."""
-        return bool(self._owners)
-
     def new(self, size: int) -> np.ndarray:
         usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_SRC
         buffer = self._device.create_buffer(size=size + -size % 8 + 8, usage=usage)
@@ -41,6 +37,8 @@ class Pinned:
 
     def window(self, data: np.ndarray) -> Window | None:
         """Where these bytes are in one of the buffers, if they are and a copy can start there."""
+        if not self._owners:
+            return None
         address = data.ctypes.data
         for start, owner in self._owners.items():
             if 0 <= address - start < len(owner) and address % 4 == 0:

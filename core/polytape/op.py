@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from polytape._raw.contract import Code
 from polytape._raw.ops import code_op
 from polytape._tensor.dispatch import TensorOp as Op
 from polytape._tensor.dispatch import apply_promoted, promoted
+from polytape._tensor.tensor import Tensor
 
 __all__ = [
     "Op",
@@ -92,6 +93,12 @@ def _define(
     return op
 
 
+if TYPE_CHECKING:
+
+    class _OfOneResult(Op):
+        def __call__(self, *args: Any, **kwargs: Any) -> Tensor: ...
+
+
 def elementwise(
     *,
     reference: Function,
@@ -101,7 +108,7 @@ def elementwise(
     rule: Rule | None = None,
     scale: Function | None = None,
     inline: bool = False,
-) -> Callable[[Function], Op]:
+) -> Callable[[Function], _OfOneResult]:
     """Decorates an expression over kernel scalars; keyword-only parameters are attributes.
 
     Operands are broadcast and promoted, and integers become float32 for an op of floats only.
@@ -111,7 +118,7 @@ def elementwise(
     An `inline` op unpacks something: its readers compute it anew, whatever that costs.
     """
 
-    def decorate(expression: Function) -> Op:
+    def decorate(expression: Function) -> _OfOneResult:
         arity = inspect.unwrap(expression).__code__.co_argcount
 
         def usual_rule(*operands: Spec, **attrs: Any) -> Spec:
@@ -131,7 +138,7 @@ def elementwise(
                 op.function(lambda *xs, **attrs: apply_promoted(op, xs, attrs, least))
             else:
                 op.function(lambda *xs, **attrs: op.apply(*promoted(*xs, at_least=least), **attrs))
-        return op
+        return cast("_OfOneResult", op)
 
     return decorate
 

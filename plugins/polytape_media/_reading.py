@@ -7,6 +7,7 @@ import logging
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, Self
 
 import av
@@ -17,6 +18,16 @@ from polytape_media._files import FilePath, Seconds, explained, path_of, seconds
 log = logging.getLogger("polytape")
 
 _SLACK = 0.5  # Seconds by which a whole file may end before its header says.
+
+
+def _open(path: Path) -> Any:
+    options: dict[str, Any] = {}
+    if av.__version__.startswith("18."):  # It fails on old files' titles, which are seldom UTF-8.
+        options["metadata_errors"] = "replace"
+    if "%" in str(path) and path.suffix[1:].lower() in av.ContainerFormat("image2", "w").extensions:
+        # FFmpeg would take a name with %d for many pictures.
+        options |= {"format": "image2", "container_options": {"pattern_type": "none"}}
+    return av.open(f"file:{path}", **options)  # Else a name with a colon is an address.
 
 
 class Input:
@@ -45,15 +56,8 @@ class Input:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        with (
-            explained(self.path, "read"),
-            av.open(
-                f"file:{self.path}",  # Else FFmpeg takes a name with a colon for an address,
-                container_options={"pattern_type": "none"},  # and one with %d for many pictures.
-                metadata_errors="replace",  # Old files' titles are seldom UTF-8.
-            ) as container,
-        ):
-            stream = container.streams.best(self._kind)  # type: ignore[arg-type]
+        with explained(self.path, "read"), _open(self.path) as container:
+            stream = container.streams.best(self._kind)
             if stream is None or stream.codec_context is None:
                 raise MediaError(f"{self.path} has no {self._kind} that can be decoded")
             yield container, stream

@@ -92,3 +92,11 @@ def test_an_opencl_build_stays_quiet_when_one_that_began_before_it_ends(engines,
         begun.wait()
         built(SimpleNamespace(build=second), [])
     assert not recwarn and warnings.filters == filters
+
+
+def test_a_closed_webgpu_engines_device_serves_the_next_and_no_other():
+    with open_engine("webgpu") as first:
+        (kept := first.pinned(4))[:] = 7
+    with open_engine("webgpu") as second, open_engine("webgpu") as third:
+        assert first._memory._device is second._memory._device is not third._memory._device
+        assert (pt.asarray(kept, device=second) + 1).tolist() == [8] * 4

@@ -8,7 +8,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, Generic, TypeVar, overload
 
 from polytape._base.dtypes import as_array
 from polytape._base.errors import ArgumentError, RecordingError
@@ -26,6 +26,7 @@ from polytape._tensor.tensor import Tensor
 
 log = logging.getLogger("polytape")
 
+R = TypeVar("R")
 _VARIANTS = 8  # Recordings for one kind of call, which differ in flags such as `training`.
 
 
@@ -61,10 +62,10 @@ class _Entry:
     runner: Runner | None = None
 
 
-class Jit:
+class Jit(Generic[R]):
     """A function under `jit`. Call it as the function itself."""
 
-    def __init__(self, function: Callable[..., Any], tune: Tune | None, cache_size: int) -> None:
+    def __init__(self, function: Callable[..., R], tune: Tune | None, cache_size: int) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {type(function).__name__}")
         check_tune(tune)
@@ -76,7 +77,7 @@ class Jit:
         self._bound: tuple[object, ...] = ()
         self._history = _History()
 
-    def __get__(self, instance: object, owner: type | None = None) -> Jit:
+    def __get__(self, instance: object, owner: type | None = None) -> Jit[R]:
         if instance is None or self._bound:
             return self
         method = object.__new__(type(self))
@@ -84,13 +85,13 @@ class Jit:
         method._bound = (instance,)
         return method
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Jit:
+    def __deepcopy__(self, memo: dict[int, object]) -> Jit[R]:
         """A copy of a model gets recordings of its own."""
         twin = Jit(copy.deepcopy(self._function, memo), self._tune, self._entries.capacity)
         twin._bound = copy.deepcopy(self._bound, memo)
         return twin
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
         leaves: list[Any] = []
         tree = _flatten_call(self._bound + args, kwargs, leaves)
         if context.recording.get() is not None:
@@ -237,12 +238,12 @@ def _named(state: Sequence[Tensor]) -> dict[str, Tensor]:
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, tune: Tune | None = ..., cache_size: int = ...
-) -> Jit: ...
+    function: Callable[..., R], /, *, tune: Tune | None = ..., cache_size: int = ...
+) -> Jit[R]: ...
 @overload
 def jit(
     *, tune: Tune | None = ..., cache_size: int = ...
-) -> Callable[[Callable[..., Any]], Jit]: ...
+) -> Callable[[Callable[..., R]], Jit[R]]: ...
 def jit(
     function: Callable[..., Any] | None = None, /, *, tune: Tune | None = None, cache_size: int = 32
 ) -> Any:
