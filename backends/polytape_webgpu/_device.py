@@ -166,10 +166,12 @@ class WebGpuDevice(KernelDevice):
             self._batcher.finish()
 
     def close(self) -> None:
-        with suppress(_errors.LostError):
-            self.free(self._counters.buffer)
+        with suppress(_errors.LostError), _errors.translated():
+            self.synchronize()
+            self._counters.buffer.destroy()
             self._staging.destroy()
-            self.synchronize()  # Only this gives the memory back.
+            self._batcher.send()  # Memory comes back only with a submission.
+            self.synchronize()
             self._idle.append(self._device)
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:

@@ -148,5 +148,22 @@ def lines():
     return [*_python(), *_commands(typer.main.get_command(application()), "polytape"), *ops]
 
 
+def undocumented():
+    """The public functions, classes and methods that have no docstring."""
+
+    def lacks(x):
+        written = x.__doc__ if isinstance(x, type) else inspect.getdoc(x)
+        return not written or written.startswith(f"{getattr(x, '__name__', '?')}(")
+
+    kinds = property | classmethod | staticmethod | functools.cached_property
+    for name, x, _ in exported():
+        if callable(x) and _is_ours(x) and lacks(x):
+            yield name
+        for key, member in members(x).items() if isinstance(x, type) else ():
+            is_code = inspect.isfunction(member) or isinstance(member, kinds)
+            if is_code and not key.startswith("__") and lacks(getattr(x, key)):
+                yield f"{name}.{key}"
+
+
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in lines()), encoding="utf-8")

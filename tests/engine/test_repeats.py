@@ -58,6 +58,12 @@ def test_jit_inside_the_loop_is_named(reference, caplog):
     assert "given to jit anew" in only_warning(caplog)
 
 
+def test_twins_that_are_all_kept_are_no_fault(reference, caplog):
+    for step in [pt.jit(pt.negative) for _ in range(30)]:
+        step(X)
+    assert not caplog.messages
+
+
 def test_run_in_a_loop_is_named(reference, caplog):
     tape = pt.jit(lambda x: x + 1).tape(X)
     for _ in range(30):

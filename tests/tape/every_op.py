@@ -13,10 +13,11 @@ from polytape._base.dtypes import kind
 
 
 def data_for(spec):
-    """The same with every NumPy: fractions in a fixed disorder, or small integers in order."""
+    """The same with every NumPy. Integers and vectors are in order, as a search needs them."""
     positions = np.arange(spec.size).reshape(spec.shape)
     if kind(spec.dtype) in "fc":
-        return np.asarray(0.1 + 0.8 * (positions * 0.6180339887 % 1), spec.dtype)
+        fractions = 0.1 + 0.8 * (positions * 0.6180339887 % 1)
+        return np.asarray(np.sort(fractions) if positions.ndim == 1 else fractions, spec.dtype)
     return np.asarray(positions * 3 // max(spec.size, 1), spec.dtype)
 
 

@@ -52,7 +52,7 @@ def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             plain = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, plain, allow_pickle=False)
-    write_atomically(path, [data.getbuffer()])
+    write_atomically(path, [data.getvalue()])
 
 
 def _pairs(options: list[str] | None, usage: str) -> dict[str, str]:

@@ -193,8 +193,9 @@ class Jit(Generic[R]):
         graph, engine = entry.recording.graph, entry.recording.engine
         if self._history.count == 1 and not self._bound:
             kind = getattr(self._function, "__code__", None), repeats.fingerprint(graph)
-            why = "it is given to jit anew for each call. Do that once, and keep the result"
-            engine._repeats.note(kind, self._name, why)
+            if engine._repeats.is_replaced(kind, self):
+                why = "it is given to jit anew each time. Keep the result, or what holds that"
+                engine._repeats.note(kind, self._name, why)
         entry.runner = engine._runner(graph, len(graph.inputs) - len(arguments), self._tune)
         return entry.runner
 

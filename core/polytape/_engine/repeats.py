@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,12 @@ class Repeats:
 
     def __init__(self) -> None:
         self._counts: Lru[Hashable, int] = Lru(_KINDS)
+        self._in_use: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
+
+    def is_replaced(self, kind: Hashable, holder: object) -> bool:
+        """False if what holds the last of this kind is still alive, as a twin beside this one."""
+        before, self._in_use[kind] = self._in_use.get(kind), holder
+        return before is None
 
     def note(self, kind: Hashable, what: str, why: str, often: int = OFTEN) -> None:
         if self._counts.put(kind, (self._counts.get(kind) or 0) + 1) == often:
