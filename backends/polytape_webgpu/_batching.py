@@ -24,6 +24,21 @@ def _nothing(encoder: Any) -> None:
     pass
 
 
+class _Postponed(threading.local):
+    actions: list[Callable[[], None]] | None = None
+
+
+_postponed = _Postponed()
+
+
+def outside_submission(action: Callable[[], None]) -> None:
+    """For a finalizer that flushes: it may run on a batcher's thread, which then has the lock."""
+    if _postponed.actions is None:
+        action()
+    else:
+        _postponed.actions.append(action)
+
+
 class Batcher:
     """Whatever else uses the queue, or waits for it, must `flush` first."""
 
@@ -106,15 +121,18 @@ class Batcher:
 
     def _watch(self) -> None:
         """Sends off the end of a burst, and ends with it."""
-        while True:
+        time.sleep(2 * _SECONDS)
+        while time.perf_counter() - self._submitted_at <= _SECONDS:
             time.sleep(2 * _SECONDS)
-            if time.perf_counter() - self._submitted_at <= _SECONDS:
-                continue
-            with self._lock:
-                self._watched = False
-                try:
-                    if self._held:
-                        self._submit()
-                except Exception as error:
-                    self._failure = error
-                return
+        actions: list[Callable[[], None]] = []
+        _postponed.actions = actions
+        with self._lock:
+            self._watched = False
+            try:
+                if self._held:
+                    self._submit()
+            except Exception as error:
+                self._failure = error
+        _postponed.actions = None
+        for action in actions:
+            action()

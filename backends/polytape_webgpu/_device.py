@@ -23,7 +23,7 @@ from polytape.plugin import (
     in_parallel,
 )
 from polytape_webgpu import _adapters, _chains, _errors, _native, _pinned
-from polytape_webgpu._batching import SUBMISSION_BYTES, Batcher
+from polytape_webgpu._batching import SUBMISSION_BYTES, Batcher, outside_submission
 from polytape_webgpu._dialect import NvidiaDialect, WgslDialect
 
 if TYPE_CHECKING:
@@ -98,6 +98,9 @@ class WebGpuDevice(KernelDevice):
                 raise OutOfMemoryError(f"the WebGPU device has no room to stage {nbytes} bytes")
 
     def free(self, buffer: Any) -> None:
+        outside_submission(partial(self._destroy, buffer))
+
+    def _destroy(self, buffer: Any) -> None:
         with suppress(_errors.LostError), _errors.translated():
             self._batcher.send()  # A write that is still pending would fail.
         buffer.destroy()
@@ -166,6 +169,9 @@ class WebGpuDevice(KernelDevice):
             self._batcher.finish()
 
     def close(self) -> None:
+        outside_submission(self._retire)
+
+    def _retire(self) -> None:
         with suppress(_errors.LostError), _errors.translated():
             self.synchronize()
             self._counters.buffer.destroy()

@@ -23,6 +23,32 @@ def work():
 threading.Thread(target=work).start()
 """
 
+COLLECTED = """
+import gc, threading, weakref
+import polytape as pt
+from polytape_webgpu import _batching, _native
+
+def submit(*arguments, real=_native.submit):
+    if threading.current_thread().name == "polytape-webgpu":
+        dropped.wait()
+        gc.collect()
+    return real(*arguments)
+
+gc.disable()
+engine, dropped = pt.Engine("webgpu"), threading.Event()
+engine.cycle, idle, alive = engine, engine._memory._idle, weakref.ref(engine)
+x = pt.ones(4, device=engine)
+(x + x).numpy()
+_native.submit, _batching._SECONDS = submit, 0.2
+while not engine._memory._batcher._held:
+    x + x
+del engine, x
+(watcher,) = [thread for thread in threading.enumerate() if thread.name == "polytape-webgpu"]
+dropped.set()
+watcher.join(20)
+print(watcher.is_alive(), len(idle), alive() is None)
+"""
+
 
 @pytest.mark.slow
 def test_a_thread_compiles_after_the_main_one_has_ended(engines, backend):
@@ -100,3 +126,10 @@ def test_a_closed_webgpu_engines_device_serves_the_next_and_no_other():
     with open_engine("webgpu") as second, open_engine("webgpu") as third:
         assert first._memory._device is second._memory._device is not third._memory._device
         assert (pt.asarray(kept, device=second) + 1).tolist() == [8] * 4
+
+
+def test_an_engine_can_be_collected_while_its_last_work_is_sent_off(engines):
+    """That is on a thread of the backend's. Stuck there, the collector would never run again."""
+    engines("webgpu")
+    done = python("-c", COLLECTED)
+    assert (done.stdout, done.stderr, done.returncode) == ("False 1 True\n", "", 0)
