@@ -17,6 +17,7 @@ import polytape as pt
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._files import TensorReader, decode_model, read_model
 from polytape_onnx._graph import Graph
+from polytape_onnx._limits import SequenceReads
 from polytape_onnx._outline import Outline, outline
 from polytape_onnx._ports import Port, admitted, example
 from polytape_onnx._record import record
@@ -195,7 +196,7 @@ def _run(
     for name, shape, dtype, data in kind.fixed:
         inputs[name] = Value(array=np.frombuffer(data, dtype).reshape(shape))
     with pt.autocast(enabled=False):  # A model says which dtype each of its values has.
-        results = record(graph, inputs, values)
+        results = record(graph, inputs, values, SequenceReads())
     outputs = {}
     for name, value in zip(graph.outputs, results, strict=True):
         if not isinstance(value, Value):

@@ -16,7 +16,7 @@ from polytape.plugin import recorded_as
 from polytape_onnx._errors import ModelError, within
 from polytape_onnx._functions import expand
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
-from polytape_onnx._limits import check_parts
+from polytape_onnx._limits import SequenceReads, check_parts
 from polytape_onnx._table import DATA_ROLES, Ints, Role
 from polytape_onnx._values import FOLDED_ELEMENTS, Folding, Item, Value
 
@@ -48,6 +48,7 @@ def record(
     graph: Graph,
     inputs: Mapping[str, Item | None],
     stored: Sequence[Value],
+    reads: SequenceReads,
     outer: _Scope | None = None,
 ) -> list[Item | None]:
     """The graph's outputs. A branch also sees the names of the `outer` graph."""
@@ -58,7 +59,9 @@ def record(
         # A branch's own nodes say more than the `If` that holds them.
         named = nullcontext() if isinstance(node.work, Branch) else recorded_as(str(node))
         with within(node), named:
-            results = _node(node, [scope.get(name) for name in node.inputs], stored, scope)
+            given = [scope.get(name) for name in node.inputs]
+            reads.add(sum(len(x) for x in given if isinstance(x, list)))
+            results = _node(node, given, stored, reads, scope)
             if any(node.outputs[len(results) :]):
                 raise ModelError(f"it has {len(node.outputs)} outputs, and gives {len(results)}")
         own.update({name: x for name, x in zip(node.outputs, results, strict=False) if name})
@@ -66,7 +69,11 @@ def record(
 
 
 def _node(
-    node: Node, given: list[Item | None], stored: Sequence[Value], scope: _Scope
+    node: Node,
+    given: list[Item | None],
+    stored: Sequence[Value],
+    reads: SequenceReads,
+    scope: _Scope,
 ) -> Sequence[Item | None]:
     match node.work:
         case Convert():
@@ -75,13 +82,13 @@ def _node(
             condition = _single(given[0]).known()
             if condition.size != 1:
                 raise ModelError(f"its condition has the shape {condition.shape}")
-            return record(then if condition.item() else otherwise, {}, stored, scope)
+            return record(then if condition.item() else otherwise, {}, stored, reads, scope)
         case Expand():
             specs = [None if x is None else _single(x).spec for x in given]
             body, stored = expand(node.work, specs)
         case Call(body):
             pass
-    return record(body, dict(zip(body.inputs, given, strict=False)), stored)
+    return record(body, dict(zip(body.inputs, given, strict=False)), stored, reads)
 
 
 def _convert(work: Convert, given: list[Item | None]) -> list[Item]:

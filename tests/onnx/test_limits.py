@@ -144,6 +144,26 @@ def test_recording_does_no_work_in_step_with_a_size_that_is_only_named(shape, no
         model.tape()
 
 
+def test_the_reads_of_sequences_are_counted_over_a_whole_recording(monkeypatch):
+    def inserting(count):
+        nodes = "\n".join(f"s{i + 1} = local.Append(s{i}, x)" for i in range(count))
+        text = f"""g (float[2] x) => (float[n] y) {{
+            s0 = SequenceConstruct(x)
+            {nodes}
+            y = ConcatFromSequence<axis = 0>(s{count})
+        }}
+        <domain: "local", opset_import: ["": 18]> Append (s, x) => (t) {{
+            t = SequenceInsert(s, x)
+        }}"""
+        return polytape_onnx.load(parse(text))
+
+    monkeypatch.setattr("polytape_onnx._limits.MOST_SEQUENCE_ITEMS", 1000)
+    for _ in range(2):
+        assert inserting(30)(x=[1, 2])["y"].tolist() == [1, 2] * 31
+    with pytest.raises(pt.UnsupportedError, match="items in the sequences that its nodes read"):
+        inserting(32).tape()
+
+
 def test_a_damaged_model_gives_only_our_errors():
     model, _ = one_node("Conv", 18, [normal(1, 1, 3), normal(1, 1, 2)], auto_pad="VALID")
     data = model.SerializeToString()

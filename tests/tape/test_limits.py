@@ -103,6 +103,13 @@ def test_a_loop_that_never_ends_is_refused_while_it_is_recorded(reference, monke
         pt.jit(forever)(X)
 
 
+def test_few_commands_with_many_results_are_refused_too(reference, monkeypatch):
+    monkeypatch.setattr(Recorder, "_max_values", 100)
+    assert len(pt.jit(pt.unstack)(np.ones(40))) == 40
+    with pytest.raises(pt.RecordingError, match="and 4194304 values"):
+        pt.jit(lambda x: [pt.unstack(x) for _ in range(3)])(np.ones(40))
+
+
 def test_containers_can_be_nested_32_deep(reference, tmp_path):
     for tape in (
         pt.jit(lambda x: x).tape(nested(32, X)),

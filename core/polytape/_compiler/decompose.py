@@ -21,7 +21,7 @@ from polytape._tensor.tensor import Tensor
 
 
 class _Expander(Recorder):
-    _max_length = math.inf
+    _max_length = _max_values = math.inf
 
     def __init__(self, target: Target) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from polytape._base.op import Attrs, Op
 from polytape._tape.origin import Origin
 
 MAX_LENGTH = 1 << 20  # The commands of a tape.
+MAX_ITEMS = 1 << 22  # Its values, and the items of any other list in its file.
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,14 +10,14 @@ import numpy as np
 
 from polytape._base.dtypes import NAMES, DType, named
 from polytape._base.errors import TapeError
+from polytape._tape.graph import MAX_ITEMS
 
 _MAX_DEPTH = 64
-_MAX_ITEMS = 1 << 22  # Of a list.
 
 
 def _checked(count: int) -> int:
-    if count > _MAX_ITEMS:
-        raise TapeError(f"a list on a tape has at most {_MAX_ITEMS} items, and one has {count}")
+    if count > MAX_ITEMS:
+        raise TapeError(f"a list on a tape has at most {MAX_ITEMS} items, and one has {count}")
     return count
 
 

@@ -13,7 +13,7 @@ from polytape._base.dlpack import HOST
 from polytape._base.dtypes import Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
-from polytape._tape.graph import MAX_LENGTH, GraphBuilder
+from polytape._tape.graph import MAX_ITEMS, MAX_LENGTH, GraphBuilder
 from polytape._tape.origin import Origin, shown
 from polytape._tensor.autograd import passing_on
 from polytape._tensor.context import Data, Executor, recording, setting
@@ -60,7 +60,7 @@ class Recorder:
     """Builds a graph. A real tensor that the code touches becomes state, by reference."""
 
     _place = HOST
-    _max_length = float(MAX_LENGTH)
+    _max_length, _max_values = float(MAX_LENGTH), float(MAX_ITEMS)
 
     def __init__(self) -> None:
         self.engine: Executor | None = None
@@ -168,10 +168,13 @@ class Recorder:
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[Data]:
-        if len(self.builder.commands) >= self._max_length:
+        if (
+            len(self.builder.commands) >= self._max_length
+            or len(self.builder.values) + len(specs) > self._max_values
+        ):
             raise RecordingError(
-                f"a tape has at most {MAX_LENGTH} commands, and Python's loops are unrolled: "
-                "call a shorter jit function in the loop"
+                f"a tape has at most {MAX_LENGTH} commands and {MAX_ITEMS} values, and Python's "
+                "loops are unrolled: call a shorter jit function in the loop"
             )
         values = [self._operand(x).value for x in operands]
         origin = self.builder.origin = self._origin()
