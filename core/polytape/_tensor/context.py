@@ -81,6 +81,8 @@ grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 half_dtype: ContextVar[DType | None] = ContextVar("half_dtype", default=None)  # Of `autocast`.
 random_stream: ContextVar[int] = ContextVar("random_stream", default=0)
 gradient_hooks: ContextVar[tuple[GradientHook, ...]] = ContextVar("gradient_hooks", default=())
+# The data-parallel replicas that share a batch. It is hashable, and selects the recording.
+replicas: ContextVar[Any] = ContextVar("replicas", default=None)
 
 
 def executor() -> Executor:
@@ -90,7 +92,13 @@ def executor() -> Executor:
 
 def modes() -> object:
     """The settings that decide what a function records."""
-    return grad_enabled.get(), half_dtype.get(), random_stream.get(), gradient_hooks.get()
+    return (
+        grad_enabled.get(),
+        half_dtype.get(),
+        random_stream.get(),
+        gradient_hooks.get(),
+        replicas.get(),
+    )
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from polytape._base.tree import check_depth, flatten, unflatten
 from polytape._tensor import autograd, changes
 from polytape._tensor.context import Data, Executor, grad_enabled, no_grad, recording
 from polytape._tensor.methods import Methods, call
+from polytape._tensor.narrowing import stored_as
 
 ArrayLike: TypeAlias = "Tensor | np.ndarray | np.generic | complex | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
@@ -180,11 +181,7 @@ class Tensor(Methods):
         sizes = zip(source.shape[::-1], shape[::-1], strict=False)
         if source.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
             raise ShapeError(f"cannot assign the shape {source.shape} to {shape}")
-        return (
-            source.astype(self.dtype)
-            if isinstance(source, Tensor)
-            else as_array(source, self.dtype)
-        )
+        return stored_as(source, self.dtype)
 
     def _fit(self, value: ArrayLike) -> Tensor | np.ndarray:
         if type(value) is np.ndarray and (value.shape, value.dtype) == self.spec:
