@@ -175,6 +175,15 @@ def test_bad_arguments_are_named(reference):
             make()
 
 
+def test_a_step_with_no_gradients_is_refused_unless_all_is_frozen(reference):
+    model = nn.Linear(2, 2)
+    optimizer = optim.SGD(model.parameters())
+    model.to(pt.float64)(pt.ones(2)).sum().backward()
+    with pytest.raises(pt.GradientError, match=r"no gradients.*Module\.to"):
+        optimizer.step()
+    optim.SGD(nn.Linear(2, 2).requires_grad_(False).parameters()).step()
+
+
 def test_changing_an_option_reaches_a_recorded_step(reference):
     w = pt.asarray([1.0], requires_grad=True)
     optimizer = optim.SGD([w], lr=0.5)

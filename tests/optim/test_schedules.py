@@ -1,5 +1,7 @@
 """The schedules against PyTorch's, from the host and inside `jit`."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -30,9 +32,13 @@ SCHEDULES = {
 }
 
 
-def prepared(library, name):
+def two_groups(library=pt):
     groups = [{"params": [library.ones(1)]}, {"params": [library.ones(1)], "lr": 0.3}]
-    optimizer = library.optim.SGD(groups, lr=0.1)
+    return library.optim.SGD(groups, lr=0.1)
+
+
+def prepared(library, name):
+    optimizer = two_groups(library)
     return optimizer, SCHEDULES[name](library.optim.lr_scheduler, optimizer)
 
 
@@ -81,6 +87,92 @@ def test_a_state_dict_resumes_a_schedule(reference, name, wrap):
     for old, new in zip((first[0], *first[1]), (second[0], *second[1]), strict=True):
         new.load_state_dict(old.state_dict())
     assert rates(*second, 10, wrap) == rates(*first, 10, wrap)
+
+
+def saved_run(name, steps=6, *, with_rates=True):
+    """The state dicts, and the rates that follow. Those of version 1 checkpoints have no rates."""
+    optimizer, schedules = prepared(pt, name)
+    rates(optimizer, schedules, steps)
+    states = [
+        {key: x for key, x in schedule.state_dict().items() if with_rates or key != "_last_lr"}
+        for schedule in schedules
+    ]
+    return optimizer.state_dict(), states, rates(optimizer, schedules, 10)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("with_rates", [True, False])
+def test_a_schedule_resumes_in_any_order_of_making_and_loading(reference, name, with_rates):
+    for steps, place in itertools.product((0, 2, 6), range(3)):
+        saved, states, expected = saved_run(name, steps, with_rates=with_rates)
+        optimizer, order = two_groups(), ["make", "load"]
+        order.insert(place, "optimizer")
+        for action in order:
+            if action == "optimizer":
+                optimizer.load_state_dict(saved)
+            elif action == "make":
+                schedules = SCHEDULES[name](lr_scheduler, optimizer)
+            else:
+                for schedule, state in zip(schedules, states, strict=True):
+                    schedule.load_state_dict(state)
+        assert rates(optimizer, schedules, 10) == expected, (steps, order)
+
+
+@pytest.mark.parametrize("with_rates", [True, False])
+def test_two_schedules_can_each_be_made_and_loaded_in_turn(reference, with_rates):
+    saved, states, expected = saved_run("two_at_once", 3, with_rates=with_rates)
+    (optimizer := two_groups()).load_state_dict(saved)
+    (decay := lr_scheduler.StepLR(optimizer, 4, 0.5)).load_state_dict(states[1])
+    (warm := lr_scheduler.LinearLR(optimizer, 0.2)).load_state_dict(states[0])
+    assert rates(optimizer, [warm, decay], 10) == expected
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_that_is_loaded_alone_brings_its_rates_or_is_refused(reference, name):
+    (_, states, expected), (optimizer, schedules) = saved_run(name), prepared(pt, name)
+    for schedule, state in zip(schedules, states, strict=True):
+        schedule.load_state_dict(state)
+    assert rates(optimizer, schedules, 10) == expected
+    schedules[0].load_state_dict(saved_run(name, with_rates=False)[1][0])
+    with pytest.raises(pt.ArgumentError, match="load the optimizer's state too"):
+        schedules[0].step()
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("made_first", [False, True])
+def test_a_schedule_that_is_not_loaded_with_its_optimizer_is_refused(reference, name, made_first):
+    optimizer, schedules = prepared(pt, name) if made_first else (two_groups(), [])
+    optimizer.load_state_dict(saved_run(name)[0])
+    schedules = schedules or SCHEDULES[name](lr_scheduler, optimizer)
+    for step in (schedules[0].step, pt.jit(schedules[0].step)):
+        with pytest.raises(pt.ArgumentError, match="load the schedule's state too"):
+            step()
+
+
+def test_a_new_schedule_can_follow_a_loaded_one_or_start_from_the_loaded_rates(reference):
+    saved, (state,), _ = saved_run("step", 3)
+    optimizer, (old,) = prepared(pt, "step")
+    optimizer.load_state_dict(saved), old.load_state_dict(state)
+    (other := two_groups()).load_state_dict(saved)
+    for group in other.param_groups:
+        del group["initial_lr"]
+    for each in (optimizer, other):
+        found = rates(each, [lr_scheduler.ExponentialLR(each, 0.5)], 2)
+        assert found == pytest.approx([0.01, 0.03, 0.005, 0.015])
+
+
+def test_checkpoints_resume_a_later_schedule_and_a_failed_load_changes_nothing(reference, tmp_path):
+    optimizer, (schedule,) = prepared(pt, "warm_up")
+    first = rates(optimizer, [schedule], 6)
+    pt.save_checkpoint(path := tmp_path / "run", optimizer=optimizer, schedule=schedule, x=0)
+    expected = rates(optimizer, [schedule])
+    pt.load_checkpoint(path, optimizer=(optimizer := two_groups()))
+    pt.load_checkpoint(path, schedule=(schedule := warm_up(lr_scheduler, optimizer)[0]))
+    assert rates(optimizer, [schedule]) == expected
+    optimizer, (schedule,) = prepared(pt, "warm_up")
+    with pytest.raises(pt.CheckpointError):
+        pt.load_checkpoint(path, optimizer=optimizer, x=pt.ones(2), schedule=schedule)
+    assert rates(optimizer, [schedule], 6) == first
 
 
 def test_a_schedule_never_records_a_step_again(reference):

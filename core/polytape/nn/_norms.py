@@ -9,6 +9,7 @@ from polytape._base.dtypes import Shape, float32, int32
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import as_integers, check_shape
+from polytape._ops.casts import widened
 from polytape._tensor.dispatch import as_operand
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
@@ -47,6 +48,12 @@ class _BatchNorm(_Affine):
         self.register_buffer("running_mean", make.full(num_features, 0) if tracked else None)
         self.register_buffer("running_var", make.full(num_features, 1) if tracked else None)
         self.register_buffer("num_batches_tracked", make.full((), 0, int32) if tracked else None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The running statistics are at least float32, as a half would round updates away."""
+        if name in ("running_mean", "running_var") and isinstance(value, Tensor):
+            value = widened(value)
+        super().__setattr__(name, value)
 
     def forward(self, input: ArrayLike) -> Tensor:
         x, training = as_operand(input), self.training

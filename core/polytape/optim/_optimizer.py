@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import logging
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import common, float32, int32, kind, real_dtype
+from polytape._base.dtypes import common, float32, int32, is_half, kind, real_dtype
 from polytape._base.dtypes import widened as wide_dtype
-from polytape._base.errors import ArgumentError, DTypeError, RecordingError
+from polytape._base.errors import ArgumentError, DTypeError, GradientError, RecordingError
 from polytape._ops.arguments import unboxed
-from polytape._ops.casts import widened
 from polytape._ops.creation import asarray
 from polytape._tensor import context
 from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import Tensor
 from polytape.optim._dial import Dial
-
-log = logging.getLogger("polytape")
+from polytape.optim._master import (
+    Float32State,
+    MasterWeight,
+    float32_copies,
+    on_parameters,
+    step_on_float32_copies,
+)
+from polytape.optim._resuming import Resumption
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Options = Mapping[str, Any]
-State = dict[str, Any]
+State = MutableMapping[str, Any]
+
+_MASTER = "master_weight"  # Its key in a state dict.
 
 
 class Group(UserDict[str, Any]):
@@ -39,6 +46,8 @@ class Group(UserDict[str, Any]):
         self._rate = Dial("lr", float(options["lr"]), dtype, params[0].device)
 
     def __getitem__(self, name: str) -> Any:
+        if name == "params" and (copies := float32_copies(self._optimizer._masters)):
+            return [copies.get(parameter, parameter) for parameter in self.data[name]]
         return self._rate.get() if name == "lr" else self.data[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -84,6 +93,7 @@ class Optimizer:
     """All state is made with the optimizer, so that the first step can be recorded like any.
 
     A subclass passes its options, `lr` among them, fills `state[parameter]`, and overrides `step`.
+    In there, `param_groups` and `state` give the master weights of half-precision parameters.
     """
 
     _takes_complex = True
@@ -97,7 +107,8 @@ class Optimizer:
         self.param_groups: list[Group] = []
         self._state: dict[Tensor, State] = {}
         self._revision = 0
-        self._warned = False
+        self._masters: dict[Tensor, MasterWeight] = {}
+        self._resumption = Resumption()
         given: list[Any] = list(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
@@ -105,6 +116,9 @@ class Optimizer:
     @property
     def state(self) -> Mapping[Tensor, State]:
         """A dict for each parameter. Recordings hold its tensors: write to them by `assign`."""
+        if copies := float32_copies(self._masters):
+            copied = {copies.get(p, p): own for p, own in self._state.items()}
+            return MappingProxyType(copied)
         return MappingProxyType(self._state)
 
     def add_param_group(self, param_group: Options) -> None:
@@ -128,6 +142,9 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients or, with `set_to_none=False`, fill those that exist with zeros."""
         context.watch(self, "_revision")
+        on_parameters(self._masters, lambda: self._zero_grad(set_to_none), updates=False)
+
+    def _zero_grad(self, set_to_none: bool) -> None:
         for parameter in self.state:
             if set_to_none:
                 parameter.grad = None
@@ -138,20 +155,37 @@ class Optimizer:
         """Update each parameter that has a gradient. A closure is called first, for the loss."""
         context.watch(self, "_revision")
         loss = None if closure is None else closure()
+        on_parameters(self._masters, self._step, updates=True)
+        return loss
+
+    def _step(self) -> None:
         found = [(p, p.grad, group) for group in self.param_groups for p in group["params"]]
-        if all(grad is None for _, grad, _ in found) and not self._warned:
-            self._warned = True
-            log.warning(
-                "step() found no gradients: call backward() first, and make the optimizer after "
-                "anything that replaces parameters, such as Module.to"
+        if all(grad is None for _, grad, _ in found) and any(p.requires_grad for p, _, _ in found):
+            raise GradientError(
+                "step() found no gradients, and would train nothing: call it after backward() and "
+                "before zero_grad(), and make the optimizer after anything that replaces "
+                "parameters, such as Module.to"
             )
         with context.as_written():
             for parameter, grad, group in found:
                 if grad is not None:
-                    grad = widened(-grad if group.get("maximize") else grad)
-                    state, rate = self.state[parameter], group._rate.tensor
-                    parameter.assign(self._updated(widened(parameter), grad, rate, state, group))
-        return loss
+                    self._update(parameter, grad, group)
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+        master = self._masters.get(parameter)
+        value = parameter if master is None else master.read()
+        grad = grad if master is None else master.widened_grad(grad)
+        grad = -grad if group.get("maximize") else grad
+        value = self._updated(value, grad, group._rate.tensor, self._state[parameter], group)
+        if master is None:
+            parameter.assign(value)
+        else:
+            master.write(value)
+
+    def _whole_state(self, parameter: Tensor) -> dict[str, Any]:
+        """All that a step keeps for a parameter, with its master weight."""
+        master = self._masters.get(parameter)
+        return {**self.state[parameter], **({} if master is None else {_MASTER: master.weight})}
 
     def state_dict(self) -> dict[str, Any]:
         """The options and the state as they are now, with each parameter as its number."""
@@ -159,8 +193,8 @@ class Optimizer:
         return {
             "state": {
                 numbers[p]: {n: x.detach() if isinstance(x, Tensor) else x for n, x in own.items()}
-                for p, own in self.state.items()
-                if own
+                for p in self.state
+                if (own := self._whole_state(p))
             },
             "param_groups": [
                 {**group, "params": [numbers[p] for p in group["params"]]}
@@ -178,7 +212,11 @@ class Optimizer:
         for group, options in zip(self.param_groups, saved, strict=True):
             for parameter, number in zip(group["params"], options["params"], strict=True):
                 states[parameter] = own = self._completed(parameter, options)
-                given = self._checked_state(state_dict["state"].get(number), own, options, number)
+                kept, weight = _without_master(state_dict["state"].get(number))
+                if (master := self._masters.get(parameter)) is not None:
+                    weight = np.zeros(*master.weight.spec) if weight is None else weight
+                    pairs[f"state.{number}.{_MASTER}"] = master.weight, weight
+                given = self._checked_state(kept, own, options, number)
                 for name, value in given.items():
                     if isinstance(own.get(name), Tensor):
                         pairs[f"state.{number}.{name}"] = own[name], value
@@ -186,7 +224,10 @@ class Optimizer:
                         array = hasattr(value, "__array__")
                         own[name] = asarray(value, device=parameter.device) if array else value
         assign_all(pairs)
+        self._resumption.optimizer_loads(self.param_groups, saved)
         for group, options in zip(self.param_groups, saved, strict=True):
+            if "initial_lr" not in options:
+                group.pop("initial_lr", None)
             group["lr"] = options["lr"]
             changes = {name: x for name, x in options.items() if name not in ("params", "lr")}
             self._revision += any(repr(group.get(name)) != repr(x) for name, x in changes.items())
@@ -205,7 +246,8 @@ class Optimizer:
                 raise ArgumentError(
                     f"the group {i} has {len(group['params'])} parameters, and got {count}"
                 )
-            self._check(merged := {**group.data, **_plain_options(options)})
+            kept = {name: x for name, x in group.data.items() if name != "initial_lr"}
+            self._check(merged := kept | _plain_options(options))
             found.append(merged)
         return found
 
@@ -232,6 +274,11 @@ class Optimizer:
     def _revise(self, group: Group) -> None:
         self._revision += 1
         for parameter in group["params"]:
+            if is_half(parameter.dtype) and parameter not in self._masters:
+                self._masters[parameter] = MasterWeight(parameter)
+                self._state[parameter] = Float32State()
+                if type(self).step is not Optimizer.step:
+                    vars(self)["step"] = functools.partial(step_on_float32_copies, self)
             self._state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
 
     def _check(self, options: Options) -> None:
@@ -247,6 +294,13 @@ class Optimizer:
     ) -> Tensor:
         """A parameter's value after one step, which also updates its state."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+
+def _without_master(saved: Any) -> tuple[Any, Any]:
+    """A parameter's saved state, and apart from it the master weight, if there is one."""
+    if not isinstance(saved, Mapping):
+        return saved, None
+    return {name: x for name, x in saved.items() if name != _MASTER}, saved.get(_MASTER)
 
 
 def decayed(grad: Tensor, value: Tensor, options: Options) -> Tensor:

@@ -13,6 +13,7 @@ from polytape._ops.logic import isfinite, where
 from polytape._tensor import context
 from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import Tensor
+from polytape.optim._master import loss_scale
 from polytape.optim._optimizer import Optimizer
 
 _OPTIONS = ("growth_factor", "backoff_factor", "growth_interval")
@@ -58,6 +59,9 @@ class GradScaler:
         self._advance(optimizer, None, "unscale_")
         for parameter in optimizer.state:
             if (grad := parameter.grad) is not None:
+                master = optimizer._masters.get(parameter)
+                if master is not None and master.scaled_grad is not None:
+                    master.scaled_grad.assign(grad)
                 parameter.grad = grad = (grad * (1 / self._scale)).astype(grad.dtype)
                 self._overflows += ~isfinite(grad).all()
 
@@ -71,12 +75,13 @@ class GradScaler:
         self._advance(optimizer, "unscale_", "step")
         before = [
             (x, x.detach())
-            for parameter, state in optimizer.state.items()
+            for parameter in optimizer.state
             if parameter.grad is not None
-            for x in (parameter, *state.values())
+            for x in (parameter, *optimizer._whole_state(parameter).values())
             if isinstance(x, Tensor)
         ]
-        optimizer.step()
+        with context.setting(loss_scale, self._scale):
+            optimizer.step()
         overflowed = self._overflows > 0
         for tensor, old in before:
             tensor.assign(where(overflowed, old, tensor))

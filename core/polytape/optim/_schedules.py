@@ -19,6 +19,7 @@ from polytape._tensor.restore import check_keys
 from polytape._tensor.tensor import Tensor
 from polytape.optim._dial import Dial
 from polytape.optim._optimizer import Optimizer, check_numbers
+from polytape.optim._resuming import Position
 
 Number = Any  # A Python number, or a tensor of one.
 
@@ -41,9 +42,12 @@ class LRScheduler:
             raise DTypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
         context.refuse_recording("a schedule")
         self.optimizer, groups = optimizer, optimizer.param_groups
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
         self._epoch = Dial("last_epoch", 0, int32, groups[0]["params"][0].device)
-        self._apply()
+        self._position = Position(self._epoch)
+        starts = optimizer._resumption.schedule_starts(groups, self._position)
+        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
+        if starts:
+            self._set_rates(self.get_lr())
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A recording has the options baked in, and must notice a change."""
@@ -60,13 +64,16 @@ class LRScheduler:
     def step(self) -> None:
         """Go on to the next rates. Nothing is compiled again, inside a `jit` function or out."""
         context.watch(self, "_revision")
+        context.watch(self._position, "problem")
+        if (problem := self._position.problem) is not None:
+            raise ArgumentError(f"{type(self).__name__} cannot step, as {problem}")
         if len(self.base_lrs) != len(self.optimizer.param_groups):
             raise ArgumentError("the optimizer has gained a group since its schedule was made")
         self._epoch.set(self.last_epoch + 1)
-        self._apply()
+        self._set_rates(self.get_lr())
 
-    def _apply(self) -> None:
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+    def _set_rates(self, rates: Sequence[Number]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
     def get_lr(self) -> list[Number]:
@@ -93,12 +100,18 @@ class LRScheduler:
         return {n: x for n, x in vars(self).items() if n[0] != "_" and _is_plain(x)}
 
     def state_dict(self) -> dict[str, Any]:
-        """The count of steps and the options. The rates are in the optimizer's state dict."""
-        return {**copy.deepcopy(self._options()), "last_epoch": self.last_epoch}
+        """The options, the count of steps and the rates."""
+        progress = {"last_epoch": self.last_epoch, "_last_lr": self.get_last_lr()}
+        return copy.deepcopy(self._options()) | progress
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """If a key is missing, nothing changes."""
+        """If a key is missing, nothing changes. The rates of a loaded optimizer stay."""
         self._check_state(state_dict)
+        resumption, groups = self.optimizer._resumption, self.optimizer.param_groups
+        self._set_rates(resumption.schedule_loads(groups, self._position, state_dict))
+        self._load(state_dict)
+
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
         for name in self._options():
             setattr(self, name, copy.deepcopy(state_dict[name]))
         self._epoch.set(int(state_dict["last_epoch"]))
@@ -292,10 +305,10 @@ class SequentialLR(LRScheduler):
         ]
         return state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
+        super()._load(state_dict)
         for each, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
-            each.load_state_dict({**state, "last_epoch": 0})
+            each._load({**state, "last_epoch": 0})
 
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         super()._check_state(state_dict)
