@@ -12,6 +12,14 @@ class ModelError(PolytapeError, ValueError):
     """An ONNX model or its external data is missing a part, damaged or inconsistent."""
 
 
+def text_of(value: str | bytes, what: str) -> str:
+    """Protobuf gives bytes for an attribute's string, and for any other that is not UTF-8."""
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise ModelError(f"{what}, {value!r:.60}, is not UTF-8: export the model again") from None
+
+
 @contextmanager
 def within(place: object) -> Iterator[None]:
     """Put the place before the message of any of Polytape's errors."""

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from polytape.op import Spec
-from polytape_onnx._errors import ModelError, within
+from polytape_onnx._errors import ModelError, text_of, within
 from polytape_onnx._limits import MOST_AXES, MOST_FILE_BYTES, MOST_REREADS, at_most
 from polytape_onnx._ports import dtype_of
 
@@ -66,8 +66,8 @@ class TensorReader:
                 raise ModelError("a size is negative")
             data = None
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                # For a text that is not UTF-8, protobuf gives bytes.
-                data = self._external(spec, {e.key: str(e.value) for e in tensor.external_data})
+                entries = {x.key: text_of(x.value, f"its {x.key}") for x in tensor.external_data}
+                data = self._external(spec, entries)
             try:
                 if data is not None:
                     return data.view(spec.dtype).reshape(spec.shape)

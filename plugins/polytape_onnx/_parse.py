@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from onnx.defs import OpSchema
 
 import polytape as pt
 from polytape_onnx import _ops  # noqa: F401  It fills the table.
-from polytape_onnx._errors import ModelError, within
+from polytape_onnx._errors import ModelError, text_of, within
 from polytape_onnx._files import TensorReader
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
 from polytape_onnx._inlining import FunctionKey, check_inlining
@@ -83,6 +83,7 @@ class Parser:
     def _graph(self, proto: GraphProto, context: Context, outer: _Names) -> Graph:
         if proto.sparse_initializer:
             self.refused.add("sparse initializers")
+        _check_unique((tensor.name for tensor in proto.initializer), "initializer")
         stored = {tensor.name: self._store(tensor.name, tensor) for tensor in proto.initializer}
         inputs, outputs = ([port.name for port in ports] for ports in (proto.input, proto.output))
         sparse = dict.fromkeys(tensor.values.name for tensor in proto.sparse_initializer)
@@ -121,6 +122,7 @@ class Parser:
                     raise ModelError(f"nothing before it makes its input {missing[0]!r}")
                 if again := [x for x in proto.output if x and x in defined]:
                     raise ModelError(f"something before it also makes {again[0]!r}")
+                _check_unique((attribute.name for attribute in proto.attribute), "attribute")
                 subgraphs = {
                     attribute.name: self._graph(attribute.g, context, defined)
                     for attribute in proto.attribute
@@ -209,7 +211,8 @@ class Parser:
 
 
 def _attribute(attribute: AttributeProto, converter: Converter, reader: TensorReader) -> Any:
-    name, value = attribute.name, _plain(onnx.helper.get_attribute_value(attribute))
+    name = attribute.name
+    value = _plain(onnx.helper.get_attribute_value(attribute), name)
     if name not in converter.hints:
         raise pt.UnsupportedError(f"the attribute {name}")
     if not converter.takes(name, value):
@@ -219,10 +222,15 @@ def _attribute(attribute: AttributeProto, converter: Converter, reader: TensorRe
     return reader.read(name, value) if isinstance(value, TensorProto) else value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, name: str) -> Any:
     if isinstance(value, list):
-        return tuple(map(_plain, value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return tuple(_plain(item, name) for item in value)
+    return text_of(value, f"its attribute {name}") if isinstance(value, bytes) else value
+
+
+def _check_unique(names: Iterable[str], what: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ModelError(f"it has the {what} {repeated[0]!r} twice")
 
 
 def _trimmed(names: Sequence[str]) -> tuple[str, ...]:

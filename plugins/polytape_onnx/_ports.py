@@ -10,7 +10,7 @@ import onnx
 
 import polytape as pt
 from polytape.op import Spec
-from polytape_onnx._errors import ModelError
+from polytape_onnx._errors import ModelError, text_of
 from polytape_onnx._limits import MOST_AXES, at_most
 
 _NAMES = (
@@ -71,10 +71,21 @@ def _array(port: Port, given: Any) -> np.ndarray:
         if port.dtype is not None and not hasattr(given, "__array__"):
             takers = _TAKERS.get(array.dtype.kind, "")
             if port.dtype.kind in takers or not array.size:
-                return np.asarray(given, port.dtype)
+                return _converted(array, port.dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise pt.DTypeError(f"the input {port.name!r} is {port}: {error}") from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _converted(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats are rounded, and no number leaves the dtype's range."""
+    with np.errstate(over="ignore"):
+        converted = numbers.astype(dtype)
+    is_exact = dtype.kind in "bui"
+    lost = converted != numbers if is_exact else np.isinf(converted) & np.isfinite(numbers)
+    if lost.any():
+        raise OverflowError(f"{numbers[lost][0]} is out of bounds for {dtype}")
+    return converted
 
 
 def port_of(info: onnx.ValueInfoProto, *, typed: bool) -> Port:
@@ -88,7 +99,7 @@ def port_of(info: onnx.ValueInfoProto, *, typed: bool) -> Port:
     sizes = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else str(size.dim_param) or "?"
+        else text_of(size.dim_param, f"a size of {info.name!r}") or "?"
         for size in tensor.shape.dim
     )
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None

@@ -153,3 +153,30 @@ def test_onnx_is_imported_only_to_read_a_model(path):
     done = python("-c", code, cwd=path.parent)
     assert done.stdout == "['y']\n"
     assert 'Install the onnx extra: pip install ".[onnx]"' in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("good", "message"),
+    [
+        (b"ij->ji", "Einsum 'y': its attribute equation"),
+        (b"rows", "a size of 'x'"),
+        (b"weights", "its location"),
+    ],
+)
+def test_a_string_that_is_not_utf8_is_named(good, message, path):
+    text = 'g (float[rows, 8] x) => (y) { h = MatMul(x, a)\ny = Einsum<equation="ij->ji">(h) }'
+    onnx.save(
+        parse(text, a=A), path, save_as_external_data=True, location="weights2", size_threshold=0
+    )
+    path.write_bytes(path.read_bytes().replace(good, b"\xff" + good[1:]))
+    with pytest.raises(ModelError, match=f"{message}.* is not UTF-8"):
+        polytape_onnx.load(path)
+
+
+def test_neither_of_two_values_for_one_name_is_passed_over(reference):
+    model = parse(TEXT, a=A, b=B)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(B, "a"))
+    with pytest.raises(ModelError, match="the initializer 'a' twice"):
+        polytape_onnx.load(model)
+    with pytest.raises(ModelError, match="the attribute 'axis' twice"):
+        polytape_onnx.load(parse("g (float[2, 2] x) => (y) { y = Softmax<axis=0, axis=1>(x) }"))

@@ -383,3 +383,18 @@ def test_bfloat16_weights_and_constant_nodes_are_state(reference):
     model = polytape_onnx.load(proto.SerializeToString())
     assert model(x=[2, 2, 2])["y"].tolist() == [2, 4, 6]
     assert [state.name for state in model.tape().state] == ["gain"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        ("float16", [70000]),
+        ("float", [1e39]),
+        ("int32", [np.array(2**40)]),
+        ("uint8", [np.int8(-1)]),
+    ],
+)
+def test_numbers_that_an_input_cannot_hold_are_refused(kind, given, reference):
+    model = polytape_onnx.load(parse(f"g ({kind}[1] x) => (y) {{ y = Identity(x) }}"))
+    with pytest.raises(pt.DTypeError, match="out of bounds"):
+        model(x=given)
