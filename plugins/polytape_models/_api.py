@@ -1,5 +1,6 @@
 """The public names."""
 
+from polytape_models._chat import ChatPrompt
 from polytape_models._classifier import Classifier, Prediction
 from polytape_models._folder import ModelError
 from polytape_models._generator import Generator
@@ -14,6 +15,7 @@ from polytape_models._tokenizer import Tokenizer
 __all__ = [
     "GPT2",
     "Cache",
+    "ChatPrompt",
     "Classifier",
     "GPT2Config",
     "Generator",

@@ -27,7 +27,14 @@ class Classifier:
         if not isinstance(model, ResNet):
             raise pt.DTypeError(f"a {type(model).__name__} does not classify pictures")
         self._model = model
-        self._run = pt.jit(lambda x: F.softmax(model(x)[0].astype(pt.float32)), tune=tune)
+
+        def probabilities(x: pt.Tensor) -> pt.Tensor:
+            logits = model(x)[0].astype(pt.float32)
+            is_independent = model.config.multi_label or logits.size == 1
+            shares = F.sigmoid(logits) if is_independent else F.softmax(logits)
+            return pt.where(pt.isfinite(logits.max()), shares, math.nan)
+
+        self._run = pt.jit(probabilities, tune=tune)
 
     def __call__(self, image: Any, top: int = 5) -> list[Prediction]:
         """The likeliest classes of a file, a Pillow image, or uint8 (height, width, 3)."""

@@ -1,10 +1,11 @@
 """`polytape generate` and `polytape classify`."""
 
+import json
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,12 +24,20 @@ def generate(
     model: Annotated[str, typer.Argument(help=_MODEL)],
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     device: DeviceOption = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 128,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most new tokens: the model's limit, or 128.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="The model's, or 0.8. 0 takes the likeliest token.")
+    ] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Draw from so many tokens.")] = None,
     top_p: Annotated[
-        float, typer.Option(min=0, max=1, help="Draw from the fewest that are so likely.")
-    ] = 1.0,
+        float | None, typer.Option(min=0, max=1, help="Draw from the fewest that are so likely.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=JSON", help="Replaces one of generation_config.json."),
+    ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
     dtype: _Dtype = "float32",
     quantize: _Format = None,
@@ -45,22 +54,21 @@ def generate(
             made.append(token)
             yield token
 
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= dict(map(_setting, settings or ()))
+    options["seed"] = secrets.randbits(32) if seed is None else seed
     start = time.perf_counter()
     with pt.Engine(device) as engine:
         network = models.load(model, dtype=dtype, quantize=quantize)
         generator, tokenizer = models.Generator(network), models.Tokenizer(model)
         given = tokenizer.chat(prompt) if chat else tokenizer.encode(prompt)
-        seed = secrets.randbits(32) if seed is None else seed
-        tokens = generator.generate(
-            given, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-        )
+        tokens = generator.generate(given, max_tokens, **options)
         pieces = []
         for piece in tokenizer.stream(timed(tokens), after=given):
             pieces.append(piece)
             if not as_json:
                 typer.echo(piece, nl=False, color=True)
-    full = len(given) + len(made) > network.context
-    ended = "max-tokens" if len(made) == max_tokens else "context" if full else "stop-token"
+    ended = generator.ended
     rate = (len(made) - 1) / (times[-1] - times[0]) if len(made) > 1 else None
     if as_json:
         counts = {"prompt_tokens": len(given), "tokens_per_second": rate, "ended": ended}
@@ -72,6 +80,14 @@ def generate(
     report += f"; the first after {times[0] - start:.1f} s" if times else ""
     report += f"; the context of {network.context} is full" if ended == "context" else ""
     typer.echo(report, err=True)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise pt.ArgumentError(f"--set takes NAME=JSON, as in num_beams=1, not {text!r}") from None
 
 
 def classify(

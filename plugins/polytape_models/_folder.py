@@ -16,7 +16,13 @@ from polytape.plugin import import_extra
 
 Source = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_SETTINGS = ("config", "generation_config", "preprocessor_config")
+_SETTINGS = (
+    "config",
+    "generation_config",
+    "preprocessor_config",
+    "processor_config",
+    "adapter_config",
+)
 _REQUIRED: Any = object()
 _LARGEST = 2**31 - 1  # Positions and tokens are int32.
 _WANTED = {int: "a positive integer below 2**31", float: "a number"}
@@ -49,6 +55,11 @@ class Folder:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def source(self) -> Source:
+        """What opens this folder again, from any working directory."""
+        return self.name if self._on_hub else self.path
+
     def fetch(self, *files: str) -> None:
         """Download those of the files that the hub has, and the cache lacks."""
         if not self._on_hub:
@@ -71,6 +82,12 @@ class Folder:
 
     def has(self, file: str) -> bool:
         return os.path.isfile(self.path / file)
+
+    def text(self, file: str) -> str:
+        try:
+            return (self.path / file).read_text(encoding="utf-8")
+        except UnicodeDecodeError as error:
+            raise ModelError(f"{self}/{file} is not UTF-8: {error}. Save it as UTF-8") from None
 
     def settings(self, file: str, *, optional: bool = False) -> Settings:
         where = f"{self}/{file}"

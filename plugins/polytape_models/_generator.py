@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import polytape as pt
+from polytape_models._chat import ChatPrompt
 from polytape_models._folder import ModelError
+from polytape_models._generation_config import DEFAULT_TOKENS, GenerationRules
 from polytape_models._language import Cache, LanguageModel, count_of
-from polytape_models._sampling import NO_TOKEN, choose
+from polytape_models._sampling import NO_TOKEN, adjusted, choose
+from polytape_models._tokenizer import Tokenizer
 
 _CHUNKS = 16, 64, 256  # A prompt is padded to one of these lengths, or cut into the last.
-_COLDEST = 1e-20  # A GPU may take a far smaller temperature for zero, and divide by it.
 
 
 class Generator:
@@ -33,10 +33,17 @@ class Generator:
         self._feed = pt.jit(self._advance, tune=tune)
         self._choose = pt.jit(self._pick, tune=tune)
         self._text = object()
+        self._ended: str | None = None
+        self._tokenizer: Tokenizer | None = None
+
+    @property
+    def ended(self) -> str | None:
+        """Why the latest text ended: "max-tokens", "stop-token", "stop-string" or "context"."""
+        return self._ended
 
     @property
     def logits(self) -> pt.Tensor:
-        """Those that the latest token was chosen from, in float32."""
+        """The model's for the latest token, in float32, before any bias or penalty."""
         if self._cache is None:
             raise pt.ArgumentError("there are no logits before the first call of generate")
         return self._logits.detach()
@@ -44,42 +51,63 @@ class Generator:
     def generate(
         self,
         prompt: Sequence[int] | np.ndarray,
-        max_tokens: int = 128,
+        max_tokens: int | None = None,
         *,
-        temperature: float = 0.8,
+        temperature: float | None = None,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
         seed: int | None = None,
         stop: Iterable[int] | int | None = None,
+        **settings: Any,
     ) -> Iterator[int]:
         """Compiles and reads the prompt at once. Each new token is computed as it is asked for.
 
         They end after `max_tokens`, when the context is full, or before one of `stop`, by default
-        the model's `stop_tokens`. With no `seed`, one is drawn from the engine's random numbers.
+        the `stop_tokens` of the model and of a chat's prompt. What is left out follows the model's
+        `generation_config`, whose other entries the `settings` replace. With no `seed`, one is
+        drawn from the engine's random numbers.
         """
         model = self._model
         tokens = model._on_host(prompt)
         if tokens.ndim != 1 or not tokens.size:
             raise pt.ShapeError(f"a prompt is a list of one token or more, not {tokens.shape}")
         model._check_length(len(tokens), "a prompt")
+        named = {
+            "max_new_tokens": None if max_tokens is None else count_of(max_tokens, "max_tokens", 0),
+            "temperature": temperature,
+            "top_k": None if top_k is None else count_of(top_k, "top_k"),
+            "top_p": top_p,
+        }
+        settings |= {key: value for key, value in named.items() if value is not None}
+        rules = GenerationRules(model, settings, len(tokens), self._stop_tokens(prompt, stop))
+        if rules.stop_strings and self._tokenizer is None:
+            if model._source is None:
+                raise pt.ArgumentError("stop_strings need the tokenizer of a model that load gave")
+            self._tokenizer = Tokenizer(model._source)
         # The last token is never fed back, and so needs no place in the context.
-        count = min(count_of(max_tokens, "max_tokens", 0), model.context - len(tokens) + 1)
-        options = _options(temperature, top_k, top_p, model.vocabulary)
-        listed = [*stop] if np.iterable(stop) else [stop]
-        ends = frozenset(model.stop_tokens if stop is None else model._on_host(listed).tolist())
+        count = min(rules.max_tokens, model.context - len(tokens) + 1)
+        # A model's own limit is often its whole context, for which the cache grows only on demand.
+        expected = min(count, DEFAULT_TOKENS) if max_tokens is None else count
         start = None if seed is None else np.random.SeedSequence(count_of(seed, "seed", 0))
         self._text = text = object()
+        self._ended = None
         with model.device.activate(), pt.no_grad():
-            self._make_room(len(tokens) + max(count - 1, 0))
+            self._make_room(len(tokens) + max(expected - 1, 0))
             if start is not None:
                 self._seed.assign(start.generate_state(1)[0])
-            elif options:
+            elif rules.sampling:
                 self._seed.assign(pt.random.integers((), 0, 2**32, dtype=pt.uint32))
             self._read(tokens)
-            self._choose.program(*options)
+            self._choose.program(rules.adjustments(tokens.tolist()), *rules.sampling)
             if count > 1:
                 self._feed.program()
-        return self._tokens(text, count, options, ends)
+        return self._tokens(text, tokens.tolist(), count, rules)
+
+    def _stop_tokens(self, prompt: object, stop: Iterable[int] | int | None) -> Sequence[int]:
+        if stop is not None:
+            return self._model._on_host([*stop] if np.iterable(stop) else [stop]).tolist()
+        of_chat = prompt.stop_tokens if isinstance(prompt, ChatPrompt) else ()
+        return (*self._model.stop_tokens, *of_chat)
 
     def _make_room(self, length: int) -> None:
         model, old = self._model, self._cache
@@ -101,9 +129,11 @@ class Generator:
         assert self._cache is not None
         size = next((size for size in _CHUNKS if size >= len(prompt)), _CHUNKS[-1])
         size = min(size, self._cache.capacity)
-        self._cache.position.assign(0)
-        for first in range(0, len(prompt), size):
+        for start in range(0, len(prompt), size):
+            # The last chunk repeats some tokens where its padding would pass the cache's end.
+            first = min(start, self._cache.capacity - size)
             chunk = prompt[first : first + size]
+            self._cache.position.assign(first)
             self._feed(np.pad(chunk, (0, size - len(chunk))), np.int32(len(chunk)))
 
     def _advance(self, chunk: pt.Tensor | None = None, count: pt.Tensor | None = None) -> None:
@@ -117,40 +147,46 @@ class Generator:
             self._logits.assign(model(chunk, cache, only=count - 1))
             cache.position.assign(end)
 
-    def _pick(self, *options: pt.Tensor) -> None:
-        self._token.assign(choose(self._logits, self._seed, *options))
+    def _pick(self, adjustments: pt.Tensor | None, *options: pt.Tensor) -> None:
+        logits = self._logits if adjustments is None else adjusted(self._logits, adjustments)
+        self._token.assign(choose(logits, self._seed, *options))
 
     def _tokens(
-        self, text: object, count: int, options: Sequence[Any], stop: Collection[int]
+        self, text: object, tokens: list[int], count: int, rules: GenerationRules
     ) -> Iterator[int]:
+        ended = "max-tokens" if count == rules.max_tokens else "context"
         for number in range(count):
             if text is not self._text:
                 raise pt.ArgumentError(
                     "this Generator has begun another text: use one for each text in progress"
                 )
-            with self._model.device.activate(), pt.no_grad():
-                if number:
-                    self._feed()
-                self._choose(*options)
-                token = self._token.item()
-            if token == NO_TOKEN:
-                raise ModelError(
-                    f"the model's logits are not finite: its weights are damaged, or it overflows "
-                    f"in {self._model.dtype}"
-                )
-            if token in stop:
-                return
+            token = self._next(tokens, rules, is_first=not number)
+            if token in rules.stop_tokens:
+                ended = "stop-token"
+                break
+            tokens.append(token)
             yield token
+            if self._tokenizer and rules.ends_with_stop_string(tokens, self._tokenizer):
+                ended = "stop-string"
+                break
+        if text is self._text:
+            self._ended = ended
 
-
-def _options(temperature: float, top_k: int | None, top_p: float, vocabulary: int) -> list[Any]:
-    """The run-time inputs of `choose`. Those that are left out cost nothing."""
-    if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
-        raise pt.ArgumentError(f"the temperature is a number from 0 up, not {temperature!r}")
-    if not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
-        raise pt.ArgumentError(f"top_p is above 0 and at most 1, not {top_p!r}")
-    kept = vocabulary if top_k is None else min(count_of(top_k, "top_k"), vocabulary)
-    if not temperature:
-        return []
-    cuts = [np.int32(kept), float(top_p)] if kept < vocabulary or top_p < 1 else []
-    return [min(max(float(temperature), _COLDEST), 1 / _COLDEST), *cuts]
+    def _next(self, tokens: list[int], rules: GenerationRules, *, is_first: bool) -> int:
+        assert self._cache is not None
+        with self._model.device.activate(), pt.no_grad():
+            if len(tokens) > self._cache.capacity:
+                self._make_room(len(tokens))
+                self._read(np.array(tokens, np.int32))
+            elif not is_first:
+                self._feed()
+            self._choose(rules.adjustments(tokens), *rules.sampling)
+            token: int = self._token.item()
+        if token != NO_TOKEN:
+            return token
+        if np.isfinite(self._logits.numpy()).all():
+            raise ModelError("the generation settings rule out every token: ban fewer of them")
+        raise ModelError(
+            f"the model's logits are not finite: its weights are damaged, or it overflows "
+            f"in {self._model.dtype}"
+        )

@@ -20,6 +20,13 @@ _ACTIVATIONS: dict[str, Any] = {
     "gelu": F.gelu,
     "relu": F.relu,
 }
+# Transformers also takes the names that other architectures use, and prefers them.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +120,7 @@ def plan(settings: Settings) -> Plan:
         name: settings.get(name, int if default is None else type(default), default)
         for name, default in vars(GPT2Config()).items()
     }
+    given |= {name: settings.get(key, int) for key, name in _ALIASES.items() if key in settings}
     config = GPT2Config(**given)
     width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
     rows = config.vocab_size + config.n_positions + config.n_layer * (4 * width + 2 * inner)

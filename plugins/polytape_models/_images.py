@@ -22,11 +22,13 @@ class Preprocessing:
     """Scales the shorter side to `size / crop`, cuts out the middle square, and normalizes.
 
     A middle between two pixels goes to the even one as in torchvision or, with `floor`, the first.
+    With `stretch`, the whole picture is scaled to the square, and nothing is cut.
     """
 
     size: int = 224
     crop: float = 0.875
     floor: bool = False
+    stretch: bool = False
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -45,7 +47,7 @@ class Preprocessing:
         picture = _rgb(image)
         short, box = int(self.size / self.crop), []
         for side in picture.size:
-            scaled = short * side // min(picture.size)
+            scaled = self.size if self.stretch else short * side // min(picture.size)
             start = (math.floor if self.floor else round)((scaled - self.size) / 2)
             box.append((start * side / scaled, (start + self.size) * side / scaled))
         corners = [*zip(*box, strict=True)]
@@ -106,29 +108,33 @@ def of_timm(settings: Settings) -> Preprocessing:
 
 
 def of_transformers(settings: Settings) -> Preprocessing:
+    """With no settings at all, those that Microsoft's ResNets were trained with."""
+    if not settings.values:
+        return Preprocessing(floor=True, interpolation="bicubic")
     for key in ("image_processor_type", "feature_extractor_type"):
         if not (kind := settings.get(key, str, "ConvNext")).startswith("ConvNext"):
             raise ModelError(f"{settings.where}: Polytape has only ConvNext's, and not {kind}")
     for step in ("do_resize", "do_rescale", "do_normalize"):
         settings.choice(step, [True])
+    for step in ("do_center_crop", "do_pad", "default_to_square"):
+        settings.choice(step, [False])
     settings.choice("rescale_factor", [1 / 255])
     if isinstance(settings.values.get("size"), dict):
         size = settings.section("size").get("shortest_edge", int)
     else:
-        size = settings.get("size", int, 224)
-    if size >= 384:  # From there on, transformers squashes the picture and does not crop it.
-        raise ModelError(f"{settings.where}: only sizes below 384 are prepared, not {size}")
+        size = settings.get("size", int, 384)
     return Preprocessing(
         size=size,
         crop=settings.get("crop_pct", float, 0.875),
         floor=True,
+        stretch=size >= 384,
         interpolation=_FILTERS[settings.choice("resample", [3, 2, 1, 0])],
-        mean=_per_channel(settings, "image_mean", Preprocessing.mean),
-        std=_per_channel(settings, "image_std", Preprocessing.std),
+        mean=_per_channel(settings, "image_mean"),
+        std=_per_channel(settings, "image_std"),
     )
 
 
-def _per_channel(settings: Settings, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+def _per_channel(settings: Settings, key: str) -> tuple[float, ...]:
     if isinstance(settings.values.get(key), int | float):
         return (settings.get(key, float),) * 3
-    return settings.several(key, float, 3, default)
+    return settings.several(key, float, 3, [0.5] * 3)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 import polytape as pt
 from polytape import nn
 from polytape.nn import functional as F
+from polytape_models._folder import Source
 
 
 def count_of(given: Any, what: str, least: int = 1) -> int:
@@ -84,7 +86,9 @@ class LanguageModel(nn.Module):
     vocabulary: int
     context: int
     stop_tokens: tuple[int, ...] = ()
+    generation_config: Mapping[str, Any] = MappingProxyType({})
     lm_head: nn.Linear | None
+    _source: Source | None = None  # Where its tokenizer is.
     _cache_shape: tuple[int, int, int]  # Layers, heads and depth.
     _window: int | None = None
 

@@ -136,7 +136,11 @@ def plan(settings: Settings) -> Plan:
     settings.choice("use_sliding_window", [False])
     sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
     flags = "attention_bias", "mlp_bias", "tie_word_embeddings"
-    rope = settings.section("rope_scaling" if "rope_scaling" in settings else "rope_parameters")
+    rope = settings.section("rope_scaling")
+    if not rope.values:
+        rope = settings.section("rope_parameters")
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise ModelError(f"{rope.where}: Polytape has no RoPE settings for each type of layer")
     for section in (settings, rope):
         section.choice("partial_rotary_factor", [1])
     window = 4096 if kind == "mistral" else None
@@ -161,13 +165,15 @@ def plan(settings: Settings) -> Plan:
         raise ModelError(
             f"{settings.where}: a head has at most {_DEEPEST_HEAD} features, not {config._depth}"
         )
-    config = replace(config, rope_frequencies=_scaled_frequencies(rope, config))
+    config = replace(config, rope_frequencies=_scaled_frequencies(settings, rope, config))
     heads, count = config.num_attention_heads + config._shared_heads, config.num_hidden_layers
     rows = config.vocab_size + count * (2 * heads * config._depth + 3 * config.intermediate_size)
     return Plan(lambda: Llama(config), place, count, rows * config.hidden_size)
 
 
-def _scaled_frequencies(rope: Settings, config: LlamaConfig) -> tuple[float, ...] | None:
+def _scaled_frequencies(
+    settings: Settings, rope: Settings, config: LlamaConfig
+) -> tuple[float, ...] | None:
     kind = rope.choice(
         "rope_type" if "rope_type" in rope else "type", ["default", "linear", "llama3"]
     )
@@ -178,7 +184,8 @@ def _scaled_frequencies(rope: Settings, config: LlamaConfig) -> tuple[float, ...
     plain = config.rope_theta ** (-np.arange(0, config._depth, 2) / config._depth)
     kept = np.zeros_like(plain)
     if kind == "llama3":  # Pairs that turn often within the original context are not slowed.
-        turns = plain / (2 * math.pi) * rope.get("original_max_position_embeddings", int)
+        key = "original_max_position_embeddings"
+        turns = plain / (2 * math.pi) * (settings if key in settings else rope).get(key, int)
         ends = [rope.get(f"{end}_freq_factor", float) for end in ("low", "high")]
         kept = np.interp(turns, ends, [0, 1])
     return tuple((plain * (kept + (1 - kept) / factor)).tolist())

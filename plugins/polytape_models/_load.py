@@ -13,6 +13,7 @@ import polytape as pt
 from polytape import nn
 from polytape_models import _gpt2, _llama, _resnet_files
 from polytape_models._folder import Folder, ModelError, Settings, Source
+from polytape_models._generation_config import configure
 from polytape_models._language import LanguageModel
 from polytape_models._weights import Plan, Weights
 
@@ -49,7 +50,7 @@ def load(
         weights.check_size(plan)
         module = nn.utils.skip_init(plan.build)
         if isinstance(module, LanguageModel):
-            module.stop_tokens = _stop_tokens(folder)
+            configure(module, folder)
             if module.lm_head is None:
                 table = next(key for key, x in module.named_modules() if x is module._embedding)
                 weights.drop_copy("lm_head.weight", f"{table}.weight")
@@ -68,6 +69,13 @@ def _plan(folder: Folder) -> Plan:
             f"{folder} is stored in another library's quantized format: load the plain model, "
             "and quantize that"
         )
+    settings.choice("transformers_weights", ["model.safetensors", "model.safetensors.index.json"])
+    settings.choice("is_causal", [True])
+    if folder.has("adapter_config.json"):
+        raise ModelError(
+            f"{folder} has an adapter_config.json, and adapters are not implemented: merge it into "
+            "the weights with PEFT's merge_and_unload, or remove the file to run the base model"
+        )
     kind = settings.get("model_type", str, None) or settings.get("architecture", str, None)
     read: Callable[[Settings], Plan]
     if kind in _LANGUAGES:
@@ -75,7 +83,11 @@ def _plan(folder: Folder) -> Plan:
     elif kind in _resnet_files.TIMM:
         read = _resnet_files.of_timm
     elif kind == "resnet":
-        pictures = folder.settings("preprocessor_config.json", optional=True)
+        pictures = folder.settings("processor_config.json", optional=True).section(
+            "image_processor"
+        )
+        if not pictures.values:
+            pictures = folder.settings("preprocessor_config.json", optional=True)
         read = functools.partial(_resnet_files.of_transformers, preprocessing=pictures)
     else:
         known = ", ".join([*_LANGUAGES, "resnet", *_resnet_files.TIMM])
@@ -94,17 +106,6 @@ def _plan(folder: Folder) -> Plan:
             f"{settings.where}: a model has at most {_MOST_LAYERS} layers, not {plan.layers}"
         )
     return plan
-
-
-def _stop_tokens(folder: Folder) -> tuple[int, ...]:
-    for file in ("generation_config.json", "config.json"):
-        if "eos_token_id" in (settings := folder.settings(file, optional=True)):
-            given = settings.values["eos_token_id"]
-            tokens = tuple(given) if isinstance(given, list) else (given,)
-            if any(type(token) is not int for token in tokens):
-                raise ModelError(f"{settings.where}: 'eos_token_id' holds integers, not {given!r}")
-            return tokens
-    return ()
 
 
 def _fill(
@@ -135,6 +136,7 @@ def _fill(
 def _converted(array: np.ndarray, dtype: np.dtype, key: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         converted = array.astype(dtype, copy=False)
-    if dtype == pt.float16 and not np.isfinite(converted).all():
-        raise ModelError(f"{key} has a weight that float16 cannot hold: use bfloat16 or float32")
+    if converted is not array and (np.isinf(converted) & np.isfinite(array)).any():
+        wider = "float64" if array.dtype == pt.float64 else "bfloat16 or float32"
+        raise ModelError(f"{key} has a weight that {dtype} cannot hold: use {wider}")
     return converted

@@ -16,6 +16,7 @@ class ResNetConfig:
     """The defaults are ResNet-18's. A stage has `depths` blocks, and gives `widths` channels.
 
     A bottleneck block works on `bottleneck` times its channels, in `groups`. None is a basic one.
+    With `multi_label`, a picture can be of any number of the classes.
     """
 
     depths: tuple[int, ...] = (2, 2, 2, 2)
@@ -25,6 +26,7 @@ class ResNetConfig:
     groups: int = 1
     num_classes: int = 1000
     labels: tuple[str, ...] = field(default=(), repr=False)
+    multi_label: bool = False
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
     def __post_init__(self) -> None:

@@ -42,12 +42,14 @@ def of_timm(settings: Settings) -> Plan:
     for section in (settings, arguments):
         section.choice("global_pool", ["avg"])
     arguments.choice("in_chans", [3])
-    trained = settings.section("pretrained_cfg")
+    # Older files hold the preprocessing at the top level, and call the names `labels`.
+    trained = settings.section("pretrained_cfg") if "pretrained_cfg" in settings else settings
+    names = "label_names" if "label_names" in settings else "labels"
     classes = settings.get("num_classes", int, 1000)
-    if isinstance(settings.values.get("label_names"), dict):
-        labels = _by_number(settings.section("label_names"))
+    if isinstance(settings.values.get(names), dict):
+        labels = _by_number(settings.section(names))
     else:
-        labels = settings.several("label_names", str, default=())
+        labels = settings.several(names, str, default=())
     if not labels and classes == 1000:
         text = (resources.files(__package__) / "data" / "imagenet.txt").read_text(encoding="utf-8")
         labels = tuple(text.splitlines())
@@ -77,6 +79,7 @@ def of_transformers(settings: Settings, preprocessing: Settings) -> Plan:
         bottleneck=None if layers == "basic" else 1 / 4,
         num_classes=len(names.values) or settings.get("num_labels", int, 2),
         labels=_by_number(names),
+        multi_label=settings.get("problem_type", str, None) == "multi_label_classification",
         preprocessing=_images.of_transformers(preprocessing),
     )
     return _plan(config)

@@ -10,12 +10,19 @@ from polytape.nn import functional as F
 NO_TOKEN = -1
 
 
+def adjusted(logits: pt.Tensor, rows: pt.Tensor) -> pt.Tensor:
+    """With a bias added to each logit, and then a repetition penalty that lowers it."""
+    scores, penalty = logits + rows[0], rows[1]
+    return pt.where(scores < 0, scores * penalty, scores / penalty)
+
+
 def choose(
     logits: pt.Tensor,
     seed: pt.Tensor,
     temperature: pt.Tensor | None = None,
     top_k: pt.Tensor | None = None,
     top_p: pt.Tensor | None = None,
+    min_p: pt.Tensor | None = None,
 ) -> pt.Tensor:
     """The likeliest token or, with a temperature, one that is drawn. The seed moves on.
 
@@ -26,6 +33,8 @@ def choose(
         scores = (logits - peak) / temperature
         if top_k is not None and top_p is not None:
             scores = pt.where(scores >= _least_kept(scores, top_k, top_p), scores, -math.inf)
+        if min_p is not None:
+            scores = pt.where(pt.exp(scores) >= min_p, scores, -math.inf)
         # With Gumbel's noise, each score is the largest as often as its softmax says.
         scores = scores - pt.log(-pt.log(pt.random.uniform(scores.shape, seed=seed)))
         seed.assign(seed + 1)

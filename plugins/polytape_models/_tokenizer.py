@@ -1,55 +1,83 @@
-"""Text to tokens and back, and a model's chat template."""
+"""Text to tokens and back, as transformers' AutoTokenizer does it for the same folder."""
 
 from __future__ import annotations
 
-import datetime
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 import polytape as pt
-from polytape_models._folder import Folder, ModelError, Source, library
+from polytape_models._added_tokens import read_added_tokens, stored_tokens
+from polytape_models._chat import TEMPLATE_FILES, ChatPrompt, render
+from polytape_models._folder import Folder, ModelError, Settings, Source, library
 from polytape_models._language import count_of
+from polytape_models._tokenizer_classes import tokenizer_class
 
-_TEMPLATE = "chat_template.jinja"
-# Transformers' own tag, which only marks what is trained on.
-_MARK = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_NOT_IMPLEMENTED = {"fast_tokenizer_files": [], "init_inputs": [], "fix_mistral_regex": False}
+_CLEAN_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
+# Each of those is a space and at most three more characters, so none reaches past such a start.
+_SETTLED = re.compile(r".*[^ ]{3}", re.DOTALL)
 
 
 class Tokenizer:
-    """The tokenizer.json of a model in a folder, or with a name on Hugging Face."""
+    """The tokenizer of a model in a folder, or with a name on Hugging Face.
 
-    def __init__(self, model: Source) -> None:
-        tokenizers = library("tokenizers")
+    The `overrides` take the place of what its tokenizer_config.json says.
+    """
+
+    def __init__(self, model: Source, **overrides: Any) -> None:
         self._folder = folder = Folder(model)
-        folder.fetch(
-            "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE
-        )
+        folder.fetch(*_FILES, *TEMPLATE_FILES)
         stored = folder.settings("tokenizer.json")
-        self._settings = folder.settings("tokenizer_config.json", optional=True)
-        self._settings.choice("split_special_tokens", [False])
+        given = folder.settings("tokenizer_config.json", optional=True)
+        given = Settings({**given.values, **overrides}, given.where)
+        for key, neutral in _NOT_IMPLEMENTED.items():
+            given.choice(key, [neutral])
+        kind = tokenizer_class(stored, given, folder.settings("config.json", optional=True))
+        padding = {"pad_token": stored.section("padding").get("pad_token", str, None)}
+        added = read_added_tokens(folder, stored, given, {**padding, **kind.defaults})
+        self._settings = given
+        self._special = {name: token["content"] for name, token in added.named.items()}
+
         # A prompt must never be cut or padded in silence.
-        plain = {**stored.values, "padding": None, "truncation": None}
-        first = stored.section("pre_tokenizer").values
-        if first.get("type") == "ByteLevel" and "add_prefix_space" in self._settings:
-            spaced = self._settings.get("add_prefix_space", bool)
-            plain["pre_tokenizer"] = {**first, "add_prefix_space": spaced}
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(plain))
-            self._own = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # Before its version 1, the library raises just this class.
-            raise ModelError(f"{stored.where} is damaged: {error}") from None
+        pipeline = {**stored.values, "padding": None, "truncation": None}
+        if kind.pipeline is not None:
+            kept = None if kind.template else stored.values.get("post_processor")
+            pipeline = {"version": "1.0", "added_tokens": [], "post_processor": kept}
+            pipeline |= kind.pipeline(
+                stored, Settings({**given.values, **self._special}, given.where)
+            )
+        tokens = added.to_add(stored_tokens(Settings(pipeline, stored.where)).values())
+        if kind.resets_flags:
+            special = (*added.named.values(), *added.extra)
+            tokens += [{"content": token["content"], "special": True} for token in special]
+        self._splits = given.get("split_special_tokens", bool, False)
+        self._own = _built(pipeline, tokens, stored.where)
+        self._before, self._after = (self._id_of(name) for name in kind.template or (None, None))
+        is_bpe = "merges" in stored.section("model")
+        self._cleans = given.get("clean_up_tokenization_spaces", bool, False) and (
+            not is_bpe or given.get(_CLEAN_BPE, bool, False)
+        )
+
+    def _id_of(self, name: str | None) -> list[int]:
+        """Of a special token such as `eos_token`, if there is one."""
+        return [self._own.token_to_id(self._special[name])] if name in self._special else []
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the model expects. No text at all gives its first token."""
-        tokens = self._encoded(text, add_special_tokens=True)
-        first = self._folder.settings("config.json", optional=True) if not tokens else None
-        if first is not None and type(token := first.values.get("bos_token_id")) is int:
-            return [token]
-        return tokens
+        tokens = self._before + self._encoded(text, add_special_tokens=True) + self._after
+        if tokens:
+            return tokens
+        for file in ("generation_config.json", "config.json"):
+            first = self._folder.settings(file, optional=True).values.get("bos_token_id")
+            if type(first) is int:
+                return [first]
+        return []
 
     def _encoded(self, text: str, **options: bool) -> list[int]:
         if not isinstance(text, str):
@@ -58,6 +86,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise pt.ArgumentError(f"the text is no valid Unicode: {error}") from None
+        if hasattr(self._own, "encode_special_tokens"):  # Since version 1, it is an argument.
+            self._own.encode_special_tokens = self._splits
+        else:
+            options["encode_special_tokens"] = self._splits
         try:
             return [int(token) for token in self._own.encode(text, **options).ids]
         except Exception as error:  # As for a character with no token, where none is for unknowns.
@@ -65,67 +97,69 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, without special tokens."""
-        return self._own.decode(_numbers(tokens), skip_special_tokens=True)
+        text = self._decoded(tokens)
+        return _cleaned(text) if self._cleans else text
+
+    def _decoded(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        return self._own.decode(_numbers(tokens), skip_special_tokens=not special)
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text in pieces as the tokens come, never a part of a character.
 
         `after` is the prompt, which some tokenizers need to place the first space.
         """
+        pieces = self._pieces(tokens, after)
+        return _cleaned_pieces(pieces) if self._cleans else pieces
+
+    def _pieces(self, tokens: Iterable[int], after: Sequence[int]) -> Iterator[str]:
         window = _numbers(after)  # All of it, since a part may begin within a character.
-        done, shown = len(window), self.decode(window)
+        done, shown = len(window), self._decoded(window)
         for token in tokens:
             window.append(token)
-            text = self.decode(window)
+            text = self._decoded(window)
             if len(text) > len(shown) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield text[len(shown) :]
                 window = window[done:]
-                done, shown = len(window), self.decode(window)
-        if rest := self.decode(window)[len(shown) :]:
+                done, shown = len(window), self._decoded(window)
+        if rest := self._decoded(window)[len(shown) :]:
             yield rest
 
-    def chat(self, messages: str | Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], **variables: Any) -> ChatPrompt:
         """A conversation, up to where the model answers. A string is the user's one message.
 
         The template also gets the `variables`, such as `tools` or `add_generation_prompt=False`.
+        A Generator ends its answer at this tokenizer's `eos_token`, as well as at the model's.
         """
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
-            raise pt.ArgumentError("messages are a list of dicts with a 'role' and a 'content'")
-        template = _MARK.sub(lambda m: m[1] + ("endif" if m[2] else "if true"), self._template())
-        # A template is a stranger's code. The sandbox bounds what it reaches, and not its time.
-        sandbox = library("jinja2.sandbox").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-        helpers = {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
-        given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
-        given["messages"] = messages
-        try:
-            text = sandbox.from_string(template).render(self._special_tokens() | helpers | given)
-        except Exception as error:
-            raise ModelError(f"the chat template of {self._folder} failed: {error}") from None
-        return self._encoded(text, add_special_tokens=False)
+        text = render(self._folder, self._settings, messages, **self._special | variables)
+        return ChatPrompt(self._encoded(text, add_special_tokens=False), self._id_of("eos_token"))
 
-    def _template(self) -> str:
-        if self._folder.has(_TEMPLATE):
-            return (self._folder.path / _TEMPLATE).read_text(encoding="utf-8", errors="replace")
-        found = self._settings.values.get("chat_template")
-        if isinstance(found, list):
-            named = (x for x in found if isinstance(x, dict) and x.get("name") == "default")
-            found = next(named, {}).get("template")
-        if not isinstance(found, str):
-            raise ModelError(f"{self._folder} has no chat template: give it a plain prompt")
-        return found
 
-    def _special_tokens(self) -> dict[str, Any]:
-        older = self._folder.settings("special_tokens_map.json", optional=True)
-        return {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in (*older.values.items(), *self._settings.values.items())
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+def _built(pipeline: Any, tokens: Iterable[Mapping[str, Any]], where: str) -> Any:
+    tokenizers = library("tokenizers")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(pipeline))
+        tokenizer.add_tokens([tokenizers.AddedToken(**token) for token in tokens])
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # Before its version 1, the library raises just this class.
+        raise ModelError(f"{where} is damaged, or does not fit its settings: {error}") from None
+
+
+def _cleaned(text: str) -> str:
+    """Without the spaces before punctuation and in contractions."""
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
+
+
+def _cleaned_pieces(pieces: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for piece in pieces:
+        held += piece
+        if settled := _SETTLED.match(held):
+            yield _cleaned(settled[0])
+            held = held[settled.end() :]
+    if held:
+        yield _cleaned(held)
 
 
 def _numbers(tokens: Iterable[int]) -> list[int]:
@@ -135,11 +169,3 @@ def _numbers(tokens: Iterable[int]) -> list[int]:
     if max(numbers, default=0) >= 2**32:  # The library's own limit.
         raise pt.IndexingError(f"no tokenizer has the token {max(numbers)}")
     return numbers
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and {"role", "content"} <= message.keys()
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(reason)

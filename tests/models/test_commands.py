@@ -7,7 +7,7 @@ from PIL import Image
 
 import polytape as pt
 import polytape_models as models
-from tests.models.folders import write_tokenizer
+from tests.models.folders import weights_of, write_tokenizer
 from tests.support import close, python
 
 PIXELS = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)
@@ -44,10 +44,40 @@ def test_classify_lists_the_likeliest_classes(folder, reference, tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     done = polytape("classify", tmp_path / "a.png", "--model", path, "--top", 3, "--json")
     found = json.loads(done.stdout)["classes"]
-    prepare = models.Preprocessing(size=32, floor=True, interpolation="bicubic")
+    halves = (0.5,) * 3  # The defaults of transformers.
+    prepare = models.Preprocessing(
+        size=32, floor=True, interpolation="bicubic", mean=halves, std=halves
+    )
     shares = pt.nn.functional.softmax(models.load(path)(prepare(PIXELS)[None])[0]).numpy()
     assert [x["label"] for x in found] == [f"class {n}" for n in np.argsort(-shares)[:3]]
     close([x["probability"] for x in found], np.sort(shares)[:-4:-1])
+
+
+@pytest.mark.parametrize("classes", [1, 7])
+def test_independent_classes_get_a_sigmoid(classes, folder, reference):
+    weights = weights_of("basic")
+    weights |= {
+        key: x[:classes] / 1000 for key, x in weights.items() if key.startswith("classifier")
+    }
+    settings = (
+        {"id2label": {"0": "cat"}}
+        if classes == 1
+        else {"problem_type": "multi_label_classification"}
+    )
+    model = models.load(folder("basic", weights, **settings))
+    logits = model(model.config.preprocessing(PIXELS)[None])[0].numpy()
+    found = models.Classifier(model)(PIXELS, top=7)
+    close([x.probability for x in found], 1 / (1 + np.exp(np.sort(-logits))))
+
+
+def test_a_processors_settings_come_first_and_large_pictures_are_not_cropped(folder, reference):
+    (path := folder("basic")).joinpath("preprocessor_config.json").write_text('{"size": 32}')
+    (path / "processor_config.json").write_text('{"image_processor": {"size": 400, "resample": 2}}')
+    scaled = np.asarray(Image.fromarray(PIXELS).resize((400, 400), Image.Resampling.BILINEAR))
+    close(models.load(path).config.preprocessing(PIXELS), scaled.transpose(2, 0, 1) / 127.5 - 1)
+    (path / "processor_config.json").write_text('{"image_processor": {"do_center_crop": true}}')
+    with pytest.raises(models.ModelError, match="do_center_crop"):
+        models.load(path)
 
 
 def test_a_timm_model_gets_imagenets_labels(reference, tmp_path):
@@ -62,6 +92,10 @@ def test_a_timm_model_gets_imagenets_labels(reference, tmp_path):
     assert classify(PIXELS, top=1)[0][:2] == (1, "goldfish, Carassius auratus")
     model.fc = pt.nn.Linear(512, 2)
     assert {x.label for x in classify(PIXELS)} == {"0", "1"}
+    older = {"architecture": "resnet18", "input_size": [3, 40, 40], "labels": ["x"] * 1000}
+    (tmp_path / "config.json").write_text(json.dumps(older))
+    config = models.load(tmp_path).config
+    assert (config.preprocessing.size, config.labels[0]) == (40, "x")
 
 
 @pytest.mark.parametrize(("floor", "left"), [(False, 10), (True, 9)])

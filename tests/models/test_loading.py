@@ -10,7 +10,7 @@ import safetensors
 
 import polytape as pt
 import polytape_models as models
-from tests.models.folders import PICTURES, TOKENS, weights_of, write, write_tokenizer
+from tests.models.folders import LLAMA3, PICTURES, TOKENS, weights_of, write, write_tokenizer
 from tests.support import close, normal, python
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -107,6 +107,29 @@ def test_weights_that_do_not_fit_are_named(folder):
     refused(folder("gpt2", weights | {"ln_f.weight": weights[NORM]}), "ln_f.weight twice")
     huge = weights | {NORM: weights[NORM] * 1e6}
     refused(folder("gpt2", huge), "ln_f.weight has a weight that float16", dtype="float16")
+    huge = weights | {NORM: np.full(16, 1e300)}
+    refused(folder("gpt2", huge), "float32 cannot hold: use float64")
+
+
+def test_an_adapter_is_not_passed_over(folder):
+    (path := folder("gpt2") / "adapter_config.json").write_text("{}")
+    refused(path.parent, "adapters are not implemented")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "usual"),
+    [
+        ("gpt2", {"num_attention_heads": 4}, {"n_head": 4}),
+        ("llama", {"rope_scaling": {}, "rope_parameters": LLAMA3}, {"rope_scaling": LLAMA3}),
+        (
+            "llama3",
+            {"original_max_position_embeddings": 8},
+            {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8}},
+        ),
+    ],
+)
+def test_other_spellings_of_a_setting_are_followed(name, changes, usual, folder):
+    assert models.load(folder(name, **changes)).config == models.load(folder(name, **usual)).config
 
 
 @pytest.mark.parametrize(
@@ -129,6 +152,9 @@ def test_weights_that_do_not_fit_are_named(folder):
             {"model_type": None, "architecture": "resnet18", "model_args": {"aa_layer": "blur"}},
             "does not have aa_layer",
         ),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "each type of layer"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("basic", {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
     ],
