@@ -182,6 +182,8 @@ class AssetManager:
                         f"the asset {name!r} has {len(data)} bytes, and is no {wanted}"
                     )
                 data = np.frombuffer(data, wanted)
+            if dtype is not None and dtype.kind in "biu" and not _fits(np.asarray(data), dtype):
+                raise AssetError(f"the asset {name!r} has values that {dtype} cannot hold")
             found = entry.tensors[engine, dtype] = pt.asarray(data, dtype=dtype, device=engine)
         return (found if shape is None else found.reshape(shape)).detach()
 
@@ -268,6 +270,11 @@ class AssetManager:
             if excess > 0 and entry.nbytes and not entry.holders:
                 excess -= entry.nbytes
                 self.remove(name)
+
+
+def _fits(array: np.ndarray, dtype: np.dtype) -> bool:
+    with np.errstate(invalid="ignore"):
+        return array.dtype == dtype or np.array_equal(array.astype(dtype), array)
 
 
 def _from_npy(data: bytes) -> np.ndarray:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import polytape as pt
+from polytape_pipeline import _dataflow
 from polytape_pipeline._asset import Asset
 from polytape_pipeline._errors import PortError, hint, name_of, names_of
 from polytape_pipeline._parameters import Parameter
@@ -108,7 +109,7 @@ class StageBuilder:
         """Arithmetic on each element `x`, as in a network's `expression_cpu`."""
         keys, written = self._reads(inputs), self._writes(outputs)
         texts = dict.fromkeys(written, name_of(text, "an expression"))
-        return self._add(Expression(texts, "expression", keys, written, {}))
+        return self._add(Expression(texts, "expression", keys, written, {}, pads=False))
 
     def model(self, source: Any, *, inputs: Keys = None, outputs: Keys = None) -> Self:
         """A tape or an ONNX model: its path, or a `Tape`, a `Program` or a `Model`."""
@@ -211,7 +212,7 @@ class StageBuilder:
                     f"{hint(unknown[0], parameters)}"
                 )
         inputs = self._input_ports()
-        return Stage(
+        stage = Stage(
             self._id,
             self._steps,
             inputs=inputs,
@@ -221,6 +222,16 @@ class StageBuilder:
             on_start=self._hooks["on_start"],
             on_stop=self._hooks["on_stop"],
         )
+        name = stage._result_names[0]
+        is_guess = len(stage._last) > 1 or (stage._last and stage._last_key is None)
+        if len(stage.outputs) == 1 and name not in stage._written and is_guess:
+            raise PortError(
+                f"no step of {self._id!r} writes {name!r}; {hint(name, stage._written)}"
+            )
+        for _, error in _dataflow.unread_steps(stage):
+            error.add_note("A function that is called only for its effects needs outputs=().")
+            raise error
+        return stage
 
     def _input_ports(self) -> list[Input]:
         """A stage that declares its inputs can read no others."""

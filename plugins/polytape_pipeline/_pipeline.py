@@ -6,13 +6,14 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 import polytape as pt
 from polytape.plugin import chosen_engine
-from polytape_pipeline import _wiring
+from polytape_pipeline import _planning, _wiring
 from polytape_pipeline._asset import Asset
 from polytape_pipeline._assets import AssetManager
 from polytape_pipeline._errors import (
@@ -30,7 +31,7 @@ from polytape_pipeline._events import Event, Events, Listener
 from polytape_pipeline._queue import Join, Queue
 from polytape_pipeline._results import Outbox, Result, Results
 from polytape_pipeline._run.lifecycle import Lifecycle
-from polytape_pipeline._run.links import Link
+from polytape_pipeline._run.links import Link, dependencies_first
 from polytape_pipeline._run.run import Run, to_the_end
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
 from polytape_pipeline._run.tapes import Tapes
@@ -85,8 +86,10 @@ class Pipeline:
         self._unwatch: dict[str, Callable[[], object]] = {}
         self._connections = _wiring.Connections()
         self._streams: dict[str, MediaStream] = {}
+        self._targets: list[Pipeline] = []  # Of its autorun links.
         self._preloaded: Sequence[Asset] = ()
         self._outboxes: list[Outbox] = []
+        self._refusal: Callable[[], Exception] | None = None  # Why its network cannot run.
         self._planned: Plan | None = None
         self._lifecycle: Lifecycle | None = None
         self._lock, self._is_closed = threading.RLock(), False
@@ -207,11 +210,14 @@ class Pipeline:
             raise PortError(
                 f"{self.id!r} and {target.id!r} would run each other", "LINK_AUTORUN_CYCLE"
             )
-        if stages := self._plan().stages:
-            _wiring.output_of(stages[-1].id, [port.name for port in stages[-1].outputs], output)
+        if routes := self._ordered_routes():
+            _wiring.output_of(routes[-1].stage.id, routes[-1].stage._result_names, output)
         if target._routes and not any(x._could_read(input) for x in target.stages.values()):
             raise PortError(f"no stage of {target.id!r} reads {input!r}", "LINK_UNKNOWN_TO_INPUT")
-        own.add(Link(output, theirs, name_of(input, "an input's name"), autorun))
+        name_of(input, "an input's name")
+        if autorun and self.running:
+            target.start()
+        self._link(target, output, input, autorun=autorun)
 
     def set_input(self, name: str, data: Any) -> None:
         """A standing input, for each run that has none of that name."""
@@ -230,6 +236,8 @@ class Pipeline:
         if stream.id in self._streams:
             raise pt.ArgumentError(f"the pipeline {self.id!r} has a stream {stream.id!r} already")
         if self._lifecycle is not None and self.running:
+            if self._lifecycle.join is None:
+                _planning.check_merge_by_arrival(self._plan(), [*self._streams.values(), stream])
             self._lifecycle.add(stream)
         self._streams[stream.id] = stream
         return stream
@@ -279,26 +287,18 @@ class Pipeline:
         return result
 
     def start(self) -> Self:
-        """Load assets, start the stages and then the streams. It does nothing if it is running."""
-        with self._lock:
-            self._check_open()
-            if self._lifecycle is not None and self.running:
-                if self._lifecycle.is_stopping:
-                    raise PipelineError(f"the pipeline {self.id!r} is stopping: wait() for that")
-                return self
-            plan = self._plan()
-            for name in plan.named_streams() - self._streams.keys():
-                log.warning(
-                    "the pipeline %r names the stream %r, and has none so far", self.id, name
+        """Load assets, start the stages and then the streams. It does nothing if it is running.
+
+        It first starts the pipelines that its autorun links lead to.
+        """
+        pipelines = dependencies_first(self, _targets_to_start)
+        for target in pipelines[:-1]:
+            if target._lifecycle is not None and not target.running and target._streams:
+                raise PipelineError(
+                    f"{self.id!r} runs {target.id!r}, which has stopped and has streams of its "
+                    f"own: start {target.id!r} again first, or let this start both from the outset"
                 )
-            if self._queue.strategy == "batched" and plan.merged and plan.merged[0].join:
-                raise pt.ArgumentError("a join takes frames by their times, and cannot be batched")
-            lifecycle = Lifecycle(self._runtime, plan, self._queue, self._outboxes, self._stall)
-            self._lifecycle = lifecycle
-        try:
-            lifecycle.open(self, self._preloaded, list(self._streams.values()))
-        finally:
-            self._outboxes = [x for x in self._outboxes if not (x.is_attached or x.is_over)]
+        start_all(pipelines)
         return self
 
     def results(self, *, limit: int | None = 4, errors: str = "raise") -> Results:
@@ -383,6 +383,33 @@ class Pipeline:
         self._named |= {asset.name: asset for asset in route.stage.assets}
         self._has_merged |= route.merged
 
+    def _link(self, target: Pipeline, output: str, input: str, *, autorun: bool) -> None:
+        self._runtime.links.add(Link(output, target._runtime.links, input, autorun))
+        if autorun:
+            self._targets.append(target)
+
+    def _open(self, streams: Sequence[MediaStream]) -> Lifecycle | None:
+        """All of a start but for that of the streams. None if it is running already."""
+        with self._lock:
+            self._check_open()
+            if self._lifecycle is not None and self.running:
+                if self._lifecycle.is_stopping:
+                    raise PipelineError(f"the pipeline {self.id!r} is stopping: wait() for that")
+                return None
+            plan = self._plan()
+            _planning.check_named_streams(self.id, plan, streams)
+            join = _planning.join_of(plan, streams)
+            if self._queue.strategy == "batched" and join:
+                raise pt.ArgumentError("a join takes frames by their times, and cannot be batched")
+            lifecycle = self._lifecycle = Lifecycle(
+                self._runtime, plan, self._queue, join, self._outboxes, self._stall
+            )
+        try:
+            lifecycle.open(self, self._preloaded, streams)
+        finally:
+            self._outboxes = [x for x in self._outboxes if not (x.is_attached or x.is_over)]
+        return lifecycle
+
     def _release(self, timeout: float | None) -> bool:
         runtime = self._runtime
         is_later = self._lifecycle and self._lifecycle.afterwards(lambda: runtime.release(0))
@@ -393,7 +420,8 @@ class Pipeline:
         is_lossless = self._queue.strategy in ("process_all", "batched") or any(
             not x.live for x in streams
         )
-        return is_lossless and (lifecycle.has_frames or any(x._pulls for x in streams))
+        has_begun = lifecycle.has_frames or any(x._pulls for x in streams)
+        return lifecycle.has_file_frames or (is_lossless and has_begun)
 
     def _start_for_results(self) -> None:
         if self._lifecycle is None:
@@ -405,18 +433,20 @@ class Pipeline:
 
     def _plan(self) -> Plan:
         if self._planned is None:
+            if self._refusal is not None:
+                raise self._refusal()
             for id in self._runtime.keep or ():
                 self._stage(id)
-            edges = self._connections.edges
-            routes = [self._routes[id] for id in _wiring.ordered(self._routes, edges)]
-            first = next((k for k, route in enumerate(routes) if route.merged), len(routes))
-            if edges and routes[first:]:
-                raise PortError("a pipeline cannot have both connections and a merged stage")
-            feeds: dict[str, list[_wiring.Connection]] = {}
-            for connection in self._connections.all:
-                feeds.setdefault(connection.target, []).append(connection)
-            self._planned = Plan(routes[:first], routes[first:], feeds)
+            self._planned = _planning.plan_of(
+                self._ordered_routes(),
+                self._connections.all,
+                self._runtime.links.outgoing,
+                self._runtime.keep or (),
+            )
         return self._planned
+
+    def _ordered_routes(self) -> list[Route]:
+        return [self._routes[id] for id in _wiring.ordered(self._routes, self._connections.edges)]
 
     def _stage(self, id: str) -> Stage:
         if id not in self._routes:
@@ -433,6 +463,27 @@ class Pipeline:
         if self.running:
             raise PipelineError(f"the pipeline {self.id!r} is running: stop it to change {what}")
         self._planned = None
+
+
+def _targets_to_start(pipeline: Pipeline) -> Sequence[Pipeline]:
+    return () if pipeline.running else pipeline._targets
+
+
+def start_all(pipelines: Iterable[Pipeline]) -> None:
+    """Start these, which come before those whose links run them. An error undoes it.
+
+    All are open before any stream starts, so that none ends before its sources have begun.
+    """
+    with ExitStack() as undo:
+        opened = []
+        for pipeline in pipelines:
+            streams = list(pipeline._streams.values())
+            if (lifecycle := pipeline._open(streams)) is not None:
+                undo.callback(lifecycle.stop, drain=False, timeout=None)
+                opened.append((lifecycle, streams))
+        for lifecycle, streams in opened:
+            lifecycle.start_streams(streams)
+        undo.pop_all()
 
 
 def engine_of(device: pt.Engine | str | None) -> pt.Engine | None:

@@ -8,11 +8,13 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
 import polytape as pt
 from polytape_pipeline._errors import count, duration, one_of
 from polytape_pipeline._streams import Time
+from polytape_pipeline._threads import NAP, never
 from polytape_pipeline._values import Values
 
 log = logging.getLogger("polytape")
@@ -67,13 +69,19 @@ class Removed(Exception):
 
 @dataclass(eq=False, slots=True)
 class Item:
-    """A frame, a link's run (which has no stream), or the `error` that has ended a stream."""
+    """A frame, a link's run (which has no stream), or an `error` that takes the place of either.
+
+    Only a `live` one may be dropped by a queue. `linked` has the inputs that its frame has set
+    through links so far, by their target.
+    """
 
     stream: str | None
     values: Values
     time: Time | None
     arrived: float
     error: BaseException | None = None
+    live: bool = False
+    linked: Mapping[object, Values] | None = None
     index: int = 0
     order: int = 0
 
@@ -93,6 +101,7 @@ class Inbox:
         self.open: set[str] = set()  # The streams that have not ended.
         self._leaving: set[str | None] = set()
         self.waiting = 0
+        self.is_idle = True  # Nothing is running, and nothing can run until another frame comes.
 
     @property
     def is_closed(self) -> bool:
@@ -105,32 +114,36 @@ class Inbox:
     def has_frames_of(self, stream: str) -> bool:
         return bool(self._lanes.get(stream))
 
-    def put(self, item: Item, *, live: bool, waits: bool = True) -> list[tuple[Item, str]]:
-        """What is dropped for it, which may be itself. One that never `waits` passes the limit."""
+    def put(self, item: Item, must_hurry: Callable[[], bool] = never) -> list[tuple[Item, str]]:
+        """What is dropped for it, which may be itself.
+
+        A producer that `must_hurry` exceeds the limit instead of waiting for room.
+        """
         strategy, dropped = self._queue.strategy, []
         with self.changed:
             lane = self._lanes[item.stream]
             if item.error is None:
                 item.index = next(self._numbers[item.stream])
-            else:
+            elif item.stream is not None:
                 self._numbers.pop(item.stream, None)
                 self._leaving.discard(item.stream)
             if self._closed:
                 return [(item, "stopped")]
-            if item.error is None and self._is_full(lane):
-                if not live or strategy in ("batched", "process_all"):
-                    if waits:
-                        self._wait_for_room(lane, item)
+            if (item.error is None or item.stream is None) and self._is_full(lane):
+                if not item.live or strategy in ("batched", "process_all"):
+                    self._wait_for_room(lane, item, must_hurry)
                     if self._discards:
                         return [(item, "stopped")]
                 elif strategy == "drop_on_overrun":
                     return [(item, "overrun")]
-                else:
-                    dropped.append((lane.popleft(), "replaced"))
+                elif oldest := next((other for other in lane if other.live), None):
+                    lane.remove(oldest)
+                    dropped.append((oldest, "replaced"))
                     self.waiting -= 1
             item.order = next(self._order)
             lane.append(item)
             self.waiting += 1
+            self.is_idle = False
             self.changed.notify()
         return dropped
 
@@ -144,6 +157,7 @@ class Inbox:
         """Take no more. Producers that wait get their frames in, unless all are discarded."""
         with self.changed:
             self._closed, self._discards = True, self._discards or discard
+            self.is_idle = False
             found = [item for lane in self._lanes.values() for item in lane] if discard else []
             if discard:
                 self._lanes.clear()
@@ -214,11 +228,13 @@ class Inbox:
         least = queue.batch_size if queue.strategy == "batched" else 1
         return self.waiting >= max(queue.max_total_items, least)
 
-    def _wait_for_room(self, lane: deque[Item], item: Item) -> None:
+    def _wait_for_room(self, lane: deque[Item], item: Item, must_hurry: Callable[[], bool]) -> None:
         self._blocked += 1
         try:
-            while self._is_full(lane) and not (self._closed or item.stream in self._leaving):
-                self._room.wait(LONG_WAIT)
+            while self._is_full(lane):
+                if self._closed or item.stream in self._leaving or must_hurry():
+                    break
+                self._room.wait(NAP)
                 is_late = time.perf_counter() - item.arrived >= LONG_WAIT
                 absent = [x for x in self.open if self._join and not self._lanes[x]]
                 if is_late and absent and not self._has_warned:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +17,7 @@ from polytape_media import Frame
 from polytape_pipeline._errors import listed, unknown
 from polytape_pipeline._queue import LONG_WAIT
 from polytape_pipeline._streams import Time
-from polytape_pipeline._threads import NAP
+from polytape_pipeline._threads import NAP, never
 from polytape_pipeline._values import Value, Values, detached
 
 if TYPE_CHECKING:
@@ -82,8 +83,8 @@ class Result(Mapping[str, Any]):
             data = value.copies.get(self._engine)
             images = _as_bytes(value.on(None) if data is None else data)
             pairs = zip(images, self.times, strict=True) if self._stacked else [(images, self.time)]
-            for image, time in pairs:
-                writer.write(image, time)
+            for image, at in pairs:
+                writer.write(image, at)
 
     def _value(self, name: str | None) -> Value:
         if name is None:
@@ -113,10 +114,14 @@ class Outbox:
         self._wakers: list[Callable[[], object]] = []
         self._has_warned = self.is_over = self.is_attached = False
 
-    def put(self, item: Result | BaseException) -> None:
+    def put(self, item: Result | BaseException, must_hurry: Callable[[], bool] = never) -> None:
+        """A pipeline that `must_hurry` exceeds the limit instead of waiting for the reader."""
         with self._changed:
-            while self._limit is not None and len(self._items) >= self._limit:
-                if not self._changed.wait(LONG_WAIT) and not self._has_warned:
+            began = None
+            while self._limit is not None and len(self._items) >= self._limit and not must_hurry():
+                began = began or time.monotonic()
+                self._changed.wait(NAP)
+                if time.monotonic() - began >= LONG_WAIT and not self._has_warned:
                     self._has_warned = True
                     log.warning("a pipeline waits until its results are read, or closed")
             if not self.is_over:

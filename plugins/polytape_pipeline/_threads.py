@@ -25,6 +25,10 @@ class _Inside(threading.local):
 inside = _Inside()
 
 
+def never() -> bool:
+    return False
+
+
 def thread(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
     """It has its maker's current engine, and does not keep Python from ending."""
     run = contextvars.copy_context().run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -125,11 +125,18 @@ def copied(data: Data) -> Data:
     return mapped(data, lambda x: x.copy() if isinstance(x, np.ndarray) else x)
 
 
-def primary(values: Mapping[str, Value]) -> str | None:
-    """The name of the one value that stands for all: `output`, `input`, or else the first."""
-    if "output" in values:
+def primary(names: Collection[str]) -> str | None:
+    """The name of the one value that stands for all: `output`, `input`, or else an only one."""
+    if "output" in names:
         return "output"
-    return "input" if "input" in values else next(iter(values), None)
+    if "input" in names:
+        return "input"
+    return next(iter(names)) if len(names) == 1 else None
+
+
+def is_default_key(key: str) -> bool:
+    """Whether it is what a value is called when nobody has named it."""
+    return key in ("input", "output") or (key.startswith("temp_") and key[5:].isdigit())
 
 
 def _read_only(data: Any) -> np.ndarray:

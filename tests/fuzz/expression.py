@@ -12,7 +12,10 @@ from tests.pipeline.test_expressions import CASES
 MODULES = ["polytape_pipeline._steps.parsing", "polytape_pipeline._steps.expression"]
 WORDS = [f"{name}(".encode() for name in FUNCTIONS]
 WORDS += b"|| && == != <= >= ? : , ( ) - ! % pi tau x i n gain on other 1e39 1e999 1e-50 .5".split()
-INPUTS = {"input": np.float32([[-2, 0, 1], [np.nan, np.inf, 3]]), "other": np.int64([2**40, -1])}
+INPUTS = {
+    "input": np.float32([[-2, 0, 1], [np.nan, np.inf, 3]]),
+    "other": np.int64([2**40, -1] * 3),
+}
 
 
 def seeds():

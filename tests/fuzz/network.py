@@ -17,7 +17,7 @@ import numpy as np
 
 import polytape as pt
 from polytape_pipeline import NetworkError, apply_patch, load_network, network_schema, validate
-from polytape_pipeline._json.report import MOST_ISSUES
+from polytape_pipeline._json.report import MOST_ISSUES, RUN_ERRORS
 from polytape_pipeline._ports import ShapeRule
 from polytape_pipeline._steps.registry import CPU_OPS, TENSOR_OPS
 from tests.pipeline.support import (
@@ -41,7 +41,7 @@ HEAD = stage(
     op("sum", named_arguments={"axis": "param:axis"}, input_keys=["a"], output_keys=["b"]),
     op("add", "tensor:b", input_keys=["input", "b"], output_keys=["a", "temp_1"]),
     expression("x * gain + k + b", arguments={"k": "size:a"}, input_keys=["a", "b"]),
-    op("debug_info", kind="cpu", named_arguments={"k": "shape:a"}),
+    op("debug_info", kind="cpu", input_keys=["output", "temp_1"], named_arguments={"k": "shape:a"}),
     inputs=[port("input", min_dimensions=1), port("k", required=False)],
     outputs=[output("a", op="concat_along", inputs=["a", "b"]), output("output")],
     parameters={"axis": -1, "gain": 2.0, "taps": [1, 2.5], "on": True, "n": 2},
@@ -66,7 +66,7 @@ SET = {"op": "set_param", "stage_id": "head", "name": "gain", "value": 3}
 ADD = {"op": "add_operation", "stage_id": "tail", "operation": op("abs"), "index": 1}
 REPLACE = {"op": "replace_stage", "target_stage_id": "tail", "stage": stage("new", op("sqrt"))}
 PATCHES = [{"pipeline_id": "front", "ops": ops} for ops in ([SET], [SET, ADD, REPLACE])]
-INPUTS = dict.fromkeys(["input", "samples"], np.float32([1, -2, 0, 4]))
+INPUTS = dict.fromkeys(["input", "samples", "k"], np.float32([1, -2, 0, 4]))
 
 
 def _places(tree):
@@ -153,7 +153,7 @@ def _check(document, patch):
             apply_patch(document, patch)
         return
     with loaded:
-        assert report.ok and loaded.mermaid().encode()
+        assert all(x.code in RUN_ERRORS for x in report.errors) and loaded.mermaid().encode()
         saved = json.loads(json.dumps(loaded.document, allow_nan=False))
         with load_network(saved) as again:
             assert again.document == saved and again.mermaid() == loaded.mermaid()

@@ -32,6 +32,22 @@ def listed(result):
     return {name: result.numpy(name).tolist() for name in result}
 
 
+def numbers(results):
+    return [result.numpy().item() for result in results]
+
+
+def outcomes(results):
+    """Each result's number, or the error in its place."""
+    found = []
+    while True:
+        try:
+            found.append(next(results).numpy().item())
+        except StopIteration:
+            return found
+        except Exception as error:
+            found.append(error)
+
+
 def heard(pipeline, kinds="*"):
     events = []
     pipeline.on(kinds, events.append)

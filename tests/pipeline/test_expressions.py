@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape_pipeline import ExpressionError, StageBuilder
+from polytape_pipeline import ExpressionError, PortError, StageBuilder
 from tests.pipeline.support import X, expression, listed, port, run, run_json, stage
 from tests.support import close
 
@@ -69,8 +69,14 @@ def test_names_are_looked_up_in_order(reference):
         inputs={"input": X, "short": [1, 1], "long": np.ones(9)},
     )
     assert found.numpy().tolist() == np.float32([25513.57, 25513.57, 25513.07, 25513.07]).tolist()
-    longer = StageBuilder("s").expression("x + other", inputs=["input", "other"])
-    assert listed(run(longer, {"input": X, "other": np.arange(9)})) == {"output": [1, 3, 5, 7]}
+
+
+def test_the_builder_neither_cuts_nor_pads_another_input(reference):
+    builder = StageBuilder("s").expression("x + other", inputs=["input", "other"])
+    assert listed(run(builder, {"input": X, "other": np.arange(4)})) == {"output": [1, 3, 5, 7]}
+    for other in ([1], np.arange(9)):
+        with pytest.raises(PortError, match="as many elements"):
+            run(builder, {"input": X, "other": other})
 
 
 @pytest.mark.parametrize(

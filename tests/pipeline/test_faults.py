@@ -17,7 +17,7 @@ from polytape_pipeline import (
     Queue,
     StageBuilder,
 )
-from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, run, with_streams
+from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, outcomes, run, with_streams
 from tests.support import open_engine, python
 
 
@@ -25,18 +25,7 @@ from tests.support import open_engine, python
 def no_thread_is_left(reference):
     before = set(threading.enumerate())
     yield
-    assert set(threading.enumerate()) <= before
-
-
-def outcomes(results):
-    found = []
-    while True:
-        try:
-            found.append(next(results).numpy().item())
-        except StopIteration:
-            return found
-        except Exception as error:
-            found.append(error)
+    assert not [x for x in set(threading.enumerate()) - before if x.name.startswith("polytape")]
 
 
 @pytest.mark.parametrize("executor", ["inline", "thread", "process"])

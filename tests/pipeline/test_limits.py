@@ -85,13 +85,13 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
             10_000,
             lambda n: network(pipeline(stage("s")), inter_pipeline_links=[link("p", "p")] * n),
         ),
-        (1000, lambda n: staged(*[op("abs")] * n)),
+        (1000, lambda n: staged(*[op("abs", output_keys=["input"])] * n)),
         (1000, lambda n: staged(inputs=[*map(port, ids(n))])),
         (1000, lambda n: staged(outputs=[*map(output, ids(n))])),
         (1000, lambda n: staged(parameters=dict.fromkeys(ids(n), 1))),
         (1000, lambda n: staged(assets=ids(n))),
         (64, lambda n: staged(op("abs", workgroup_size=[1] * n))),
-        (256, lambda n: staged(op("abs", input_keys=ids(n)))),
+        (256, lambda n: staged(PASS | {"input_keys": ids(n)})),
         (256, lambda n: staged(op("abs", output_keys=ids(n)))),
         (64, lambda n: staged(outputs=[output("a", op="fixed", shape=[1] * n)])),
         (20_000, lambda n: staged(expression("x".ljust(n)))),
@@ -151,7 +151,9 @@ def links_to_a_long_pipeline(count):
 
 
 def wide_stage(count):
-    operations = [expression(f"x + {id}", output_keys=[id]) for id in ids(count)]
+    operations = [
+        expression("", output_keys=[id], named_arguments={id: f"x + {id}"}) for id in ids(count)
+    ]
     outputs = [output(id, op="same_as", input=id) for id in ids(count)]
     load_network(staged(*operations, outputs=outputs, parameters=dict.fromkeys(ids(count), 1)))
 

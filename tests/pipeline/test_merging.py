@@ -1,8 +1,17 @@
 import numpy as np
 import pytest
 
+import polytape as pt
 from polytape_media import Audio
-from polytape_pipeline import IterableStream, Join, Pipeline, PortError, Queue, StageBuilder
+from polytape_pipeline import (
+    IterableStream,
+    Join,
+    Pipeline,
+    PipelineError,
+    PortError,
+    Queue,
+    StageBuilder,
+)
 from polytape_pipeline._run.merging import Latest
 from tests.pipeline.support import X, heard, listed, with_streams
 
@@ -86,7 +95,7 @@ def test_a_join_waits_only_until_its_timeout(reference):
         assert next(results).streams == ("a",)
 
 
-def test_a_failed_merge_passes_the_first_stream_on_and_run_once_raises(reference):
+def test_a_failed_merge_raises_in_a_stream_as_in_run_once(reference):
     with mixer(Join(), "weighted_average", {"a": 3}) as pipeline:
         assert listed(pipeline.run_once({"stream_a": X, "stream_b": -X})) == {
             "output": (X + 0.5).tolist()
@@ -96,16 +105,45 @@ def test_a_failed_merge_passes_the_first_stream_on_and_run_once_raises(reference
         errors = heard(pipeline, "error")
         pipeline.add_stream(IterableStream("a", [Audio(X, 1, 0)]))
         pipeline.add_stream(timed("b", 1, [0]))
-        assert [listed(x) for x in pipeline.results()] == [{"output": (2 * X + 0.5).tolist()}]
+        with pytest.raises(PortError, match="one shape"):
+            next(pipeline.results())
     assert [(x.kind, x.stage) for x in errors] == [("stage_error", "mix")]
 
 
-def test_frames_with_no_time_are_joined_by_their_numbers(reference, caplog):
-    with mixer(Join(), "weighted_average", {"stream_a": 1, "typo": 2}) as pipeline:
+@pytest.mark.parametrize("merged", [Join(), True])
+def test_files_with_no_time_are_joined_by_their_numbers(reference, merged):
+    with mixer(merged) as pipeline:
         pipeline.add_stream(IterableStream("a", range(50)))
         pipeline.add_stream(IterableStream("b", range(50)))
         found = [(x.time, x.numpy()) for x in pipeline.results()]
-    assert found == [(None, 2 * k + 0.5) for k in range(50)] and "the stream 'typo'" in caplog.text
+    assert found == [(None, 4 * k + 0.5) for k in range(50)]
+
+
+def test_a_file_is_not_merged_by_arrival_with_a_live_stream(reference):
+    with mixer() as pipeline:
+        with_streams(pipeline, "camera"), pipeline.add_stream(file := IterableStream("file", [1]))
+        with pytest.raises(PipelineError, match="would skip frames of 'file'"):
+            pipeline.start()
+        pipeline.remove_stream("file"), pipeline.start()
+        with pytest.raises(PipelineError, match="would skip frames of 'file'"):
+            pipeline.add_stream(file)
+
+
+def test_a_merge_does_not_guess_among_a_streams_values(reference):
+    pipeline = Pipeline("p", [StageBuilder("halves").split(["a", "b"]).build()])
+    pipeline.add_stage(StageBuilder("mix").merge().build(), merged=True)
+    with pytest.raises(PortError, match="call one of a, b 'output'"):
+        pipeline.run_once({"stream_x": X})
+
+
+def test_wrong_settings_of_a_merge_are_named(reference, caplog):
+    with mixer(Join(), "weighted_average", {"stream_left": 1, "rigth": 2}) as pipeline:
+        pipeline.add_stream(IterableStream("left", [1]))
+        pipeline.add_stream(IterableStream("right", [1]))
+        with pytest.raises(pt.UnknownNameError, match="did you mean 'right'"):
+            pipeline.start()
+        with_streams(pipeline, "live"), pipeline.start()
+        assert "the stream 'rigth', and has none so far" in caplog.text
     with pytest.raises(TypeError, match="such as Join"):
         mixer(Join)
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from polytape_pipeline import (
-    IterableStream,
     NetworkError,
     PortError,
     Queue,
@@ -49,7 +48,7 @@ def test_a_stored_network_of_version_1_runs(engine, engines):
     engines("webgpu")
     with load_network(STORED) as loaded:
         front, back = loaded.pipelines.values()
-        assert not loaded.report.warnings and back.queue == Queue("latest_only")
+        assert not loaded.report.warnings and back.queue == Queue("process_all")
         assert front.queue == Queue(
             "latest_n", max_items_per_stream=2, max_total_items=5, batch_size=3
         )
@@ -180,42 +179,10 @@ def test_a_patch_applies_live_or_by_rebuilding(engine):
             assert new.assets is old.assets and new.pipelines["p"].engine is engine
 
 
-def test_ports_take_their_own_names_from_the_pool_and_then_the_fallbacks(reference):
-    def second(name, *operations):
-        return run_json(
-            DOUBLE, stage("s", *operations, inputs=[port(name)]), inputs={"input": X, "k": -X}
-        )
-
-    assert listed(second("input", op("addScalar", 1))) == {"output": [2, 3, 4, 5]}
-    assert listed(second("other", op("add", "tensor:k", input_keys=["other"]))) == {
-        "output": [1, 2, 3, 4]
-    }
-    assert listed(run_json(DOUBLE, stage("empty"), inputs={"any": X})) == {"output": [2, 4, 6, 8]}
+def test_a_stage_needs_no_input_and_each_of_its_outputs(reference):
     assert listed(run_json(DOUBLE | {"operations": []}, inputs={})) == {}
     with pytest.raises(PortError, match="must give 'b'"):
         run_json(stage("s", op("abs", output_keys=["a"]), outputs=[output("a"), output("b")]))
-
-
-def test_what_stands_in_or_is_ignored_is_logged(reference, caplog):
-    unwritten = expression("x + 1", output_keys=["w"]) | {"named_arguments": {"u": "x + 1"}}
-    summed = op("sum", input_keys=["bg"], output_keys=["sum"], named_arguments={"axes": 0})
-    found = run_json(
-        stage("s", summed, unwritten, inputs=[port("fg"), port("bg")]), inputs={"fg": X}
-    )
-    assert listed(found) == {"output": X.tolist()}
-    for message in (
-        "no argument 'axes'",
-        "no 'bg', and takes 'fg'",
-        "not written 'w', and gives 'fg'",
-    ):
-        assert message in caplog.text
-
-
-def test_a_streams_stage_gets_the_last_result_as_its_input(reference):
-    document = network(pipeline(DOUBLE, stage("s", op("addScalar", 1), inputs=[port("input")])))
-    with load_network(document) as loaded:
-        loaded.pipelines["p"].add_stream(IterableStream("a", [X]))
-        assert [listed(x) for x in loaded.pipelines["p"].results()] == [{"output": [3, 5, 7, 9]}]
 
 
 def test_with_connections_an_unfed_stage_reads_the_runs_inputs(reference):
@@ -229,9 +196,9 @@ def test_with_connections_an_unfed_stage_reads_the_runs_inputs(reference):
 
 
 def test_a_tensor_op_runs_for_each_input(reference):
-    each = op("multiplyScalar", "size:a", input_keys=["a", "b", "input"], output_keys=["x", "y"])
+    each = op("multiplyScalar", "size:a", input_keys=["a", "input"], output_keys=["x", "y"])
     ports = {"inputs": [port("a")], "outputs": [output("x"), output("y")]}
-    found = run_json(stage("s", each, **ports), inputs={"a": [1, 2], "b": [0], "input": [5]})
+    found = run_json(stage("s", each, **ports), inputs={"a": [1, 2], "input": [5]})
     assert listed(found) == {"x": [2, 4], "y": [10]}
     for name in ("param:gone", "tensor:gone", "shape:gone"):
         with pytest.raises(ValueError, match="'gone'"):
@@ -244,7 +211,7 @@ def test_the_contract_of_a_cpu_op(engine, caplog):
     @register_cpu_op("test_contract")
     def contract(arrays, shapes, parameters):
         seen.update(arrays=list(arrays), shapes=shapes, parameters=parameters)
-        flat = arrays["absent"].ravel().astype(np.uint8)
+        flat = arrays["temp_10"].ravel().astype(np.uint8)
         return {
             "like": flat,
             "told": flat,
@@ -257,7 +224,7 @@ def test_the_contract_of_a_cpu_op(engine, caplog):
     custom = op(
         "test_contract",
         kind="cpu",
-        input_keys=["absent", "input"],
+        input_keys=["temp_10", "input"],
         named_arguments={"b": 2, "c": 2},
     )
     temporaries = [op("addScalar", k, output_keys=[f"temp_{k}"]) for k in (10, 2)]
@@ -273,11 +240,9 @@ def test_the_contract_of_a_cpu_op(engine, caplog):
         [[1, 2], [3, 4]],
         [11],
     ]
-    assert (
-        found["like"].dtype == np.uint8 and "holds no 'absent', and reads 'temp_10'" in caplog.text
-    )
+    assert found["like"].dtype == np.uint8
     assert seen["parameters"] == {"a": 1, "b": 2, "c": 3, "d": (2, 2)}
-    assert seen["shapes"] == {"absent": (2, 2), "input": (2, 2)}
+    assert seen["shapes"] == {"temp_10": (2, 2), "input": (2, 2)}
     with caplog.at_level(logging.INFO, "polytape"):
         assert listed(run_json(stage("s", op("debug_info", kind="cpu")))) == {"output": X.tolist()}
     assert "input is float32 of (4,), from 1.0 to 4.0" in caplog.text

@@ -82,7 +82,7 @@ def test_a_key_that_is_written_in_place_never_goes_stale(engine):
     builder = StageBuilder("s").cpu(lambda x: x * 2, outputs="x").cpu(np.copy, outputs="old")
     for step, function in [("apply", in_place), ("cpu", lambda x: x * 10), ("apply", in_place)]:
         getattr(builder, step)(function, inputs="x", outputs="x")
-    builder.apply(in_place, inputs="input", outputs="one")
+    builder.apply(in_place, inputs="input", outputs=())
     builder.cpu(lambda *all: all, inputs=["x", "old", "input"], outputs=["x", "old", "same"])
     given = pt.asarray(X)
     expected = {"x": [31, 51, 71, 91], "old": [2, 4, 6, 8], "same": [1, 2, 3, 4]}
@@ -143,6 +143,40 @@ def test_each_built_in_op(engine):
     for found, case in zip(run(builder, {"x": x, "y": y, **inputs}).values(), cases, strict=True):
         assert found.dtype == pt.float32 and found.shape == case[3].shape, case[0]
         close(found, case[3], 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "other", "added", "multiplied"),
+    [
+        ("uint8", "uint8", "float32", "float32"),
+        ("int8", "uint8", "float32", "float32"),
+        ("int16", "int16", "float32", "int64"),
+        ("uint16", "uint8", "float32", "float32"),
+        ("int32", "int32", "int64", "int64"),
+        ("uint32", "uint32", "int64", "float64"),
+        ("int64", "uint64", "float64", "float64"),
+    ],
+)
+def test_ops_on_integers_do_not_wrap(engine, dtype, other, added, multiplied):
+    first, second = np.iinfo(dtype), np.iinfo(other)
+    x = np.array([first.max, first.min, first.max, first.min], dtype)
+    y = np.array([second.max, second.max, second.min, second.min], other)
+    builder = StageBuilder("s")
+    for name in ("add", "subtract", "multiply"):
+        builder.op(name, "tensor:y", inputs="x", outputs=name).output(name)
+    builder.op("abs", inputs="x", outputs="abs").output("abs")
+    result = run(builder, {"x": x, "y": y})
+    exact = x.astype(object), y.astype(object)
+    for name, expected in {"add": added, "subtract": added, "multiply": multiplied}.items():
+        wanted = getattr(np, name)(*exact).astype(expected)
+        np.testing.assert_array_equal(result.numpy(name), wanted, name, strict=True)
+    assert result.numpy("abs").tolist() == abs(exact[0]).tolist()
+
+
+def test_sums_of_integers_and_of_masks_do_not_wrap(engine):
+    assert run(StageBuilder("s").op("sum"), np.int32([2**31 - 1] * 2)).numpy() == 2**32 - 2
+    masks = run(StageBuilder("s").op("add", "tensor:input"), np.array([True, False]))
+    assert listed(masks) == {"output": [2, 0]}
 
 
 def test_parameters_change_live_without_a_new_recording(engine):
@@ -260,6 +294,16 @@ def test_each_stream_has_a_history_of_its_own(engine):
     assert pipeline.latest("s", "b")["output"].tolist() == [[0, 0], [0, 0], [9, 9]]
 
 
+def test_no_stream_loses_its_history_to_the_cache(reference):
+    with Pipeline("p", [StageBuilder("s").output(history=2).build()], tensor_cache=1) as pipeline:
+        streams = with_streams(pipeline, *"abc")
+        pipeline.start()
+        for value in (1, 2):
+            for stream in streams:
+                stream.push(value)
+    assert [pipeline.latest("s", id)["output"].tolist() for id in "abc"] == [[1, 2]] * 3
+
+
 def test_the_caches_are_bounded(reference, caplog):
     stage = StageBuilder("s").output(history=2).build()
     pipeline = Pipeline("p", [stage], shader_cache=3, tensor_cache=2)
@@ -324,6 +368,21 @@ def test_a_tape_a_model_and_a_module_are_steps_of_one_tape(engine, tmp_path):
     assert pipeline.stats().recordings == 1
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"inputs": ["b", "input"]}, "'b' would stand for the model's 'a'"),
+        ({"inputs": ["a", "b"], "outputs": ["product", "c"]}, "'product' would stand for"),
+        ({"inputs": ["a", "b"], "outputs": "prodcut"}, "did you mean 'product'"),
+    ],
+)
+def test_a_models_inputs_and_outputs_are_not_mixed_up(reference, tmp_path, keys, message):
+    onnx.save(onnx.parser.parse_model(ONNX), tmp_path / "model.onnx")
+    builder = StageBuilder("s").model(tmp_path / "model.onnx", **keys)
+    with pytest.raises(PortError, match=message):
+        run(builder, dict.fromkeys(keys["inputs"], X))
+
+
 def test_a_registered_tensor_op_gets_references(reference):
     @register_tensor_op("test_ramp")
     def ramp(x, slope, *, like, axis):
@@ -355,6 +414,7 @@ def test_a_registered_tensor_op_gets_references(reference):
         (lambda b: b.split(["a", "b"]).merge(outputs=()), "a merge has one output"),
         (lambda b: b.split(["a", "b"], sizes=[-1, 5]), "from 0 on, not -1"),
         (lambda b: b.op("sum", axes=0), "'axes'"),
+        (lambda b: b.op("fft", isRealInput="true"), "true or false"),
         (lambda b: b.parameter("tau", 0.5).expression("x * tau"), "'tau' has its own meaning"),
         (lambda b: b.model(abs), "give a module or a function to apply"),
         (lambda b: b.split(["a", "b", "c"]), "do not make the 4"),
@@ -376,14 +436,19 @@ def test_random_stages_give_what_numpy_gives_step_by_step(reference, keep):
             for name in [name for name in pool if name != "input" and rng.random() < 0.5]:
                 builder.input(name)
                 held[name] = pool[name]
+            unread = set()
             for _ in range(rng.randint(1, 5)):
                 a, b, key = rng.choice([*held]), rng.choice([*held]), rng.choice(["input", *"abc"])
+                if key in unread - {a, b}:
+                    a = key
+                unread = unread - {a, b} | {key}
                 step = rng.choice([builder.apply, builder.apply, builder.cpu])
                 step(lambda x, y: x * 2 - y + 1, inputs=[a, b], outputs=key)
                 held[key] = held[a] * 2 - held[b] + 1
             name, other = f"out{number}", rng.choice([*held])
             builder.op("addScalar", 0, inputs=other, outputs=name).output(name)
-            builder.op("addScalar", 0, inputs=key, outputs="output").output("output")
+            rest = sorted(unread - {key})
+            builder.apply(lambda x, *rest: x + 0, inputs=[key, *rest], outputs="output").output()
             pool[name], last = held[other], held[key]
             stages.append(builder.build())
         found = Pipeline("p", stages, keep=keep).run_once(X)

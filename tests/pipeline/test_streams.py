@@ -18,16 +18,12 @@ from polytape_pipeline import (
     Queue,
     StageBuilder,
 )
-from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, with_streams
+from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, numbers, with_streams
 from tests.support import close
 
 
 def scale(id, factor):
     return StageBuilder(id).op("multiplyScalar", factor).build()
-
-
-def numbers(results):
-    return [result.numpy().item() for result in results]
 
 
 @pytest.mark.parametrize(
@@ -368,13 +364,14 @@ def test_a_file_is_not_shared_halfway_and_inputs_set_by_hand_last(reference):
     with Pipeline("b", [add]) as b, Pipeline("a") as a:
         with pytest.raises(PortError, match="reads 'bais'"):
             a.link(b, input="bais")
-        a.link(b, autorun=True), b.set_input("bias", 100)
+        b.set_input("bias", 100)
         b.add_stream(a.add_stream(IterableStream("file", itertools.count())))
         held = a.results(limit=1)
         a.start()
         with pytest.raises(PipelineError, match="would miss its first frames"):
             b.start()
         a.stop(), held.close(), a.remove_stream("file"), b.remove_stream("file")
+        a.link(b, autorun=True)
         results = b.results()
         b.start()
         for k in range(3):

@@ -167,6 +167,17 @@ ERRORS = [
         )
     ],
 ]
+ABS = stage("a", op("abs"))
+NAMED = [stage(id, op("abs"), outputs=[output(id)]) for id in "xy"]
+RUN_ERRORS = [
+    ("OP_RESULT_UNUSED", OP, staged(op("abs"), op("abs"))),
+    ("OP_ARGUMENTS_INVALID", OP, staged(op("sum", named_arguments={"axes": 0}))),
+    ("OP_ARGUMENTS_INVALID", OP, staged(op("addScalar"))),
+    ("STAGE_RESULT_UNUSED", S, connected(connection("b", "c"), stages=[ABS, B, stage("c")])),
+    ("STAGE_RESULT_UNUSED", S, connected(stages=[ABS, TWO_IN])),
+    ("STAGE_INPUT_AMBIGUOUS", "pipelines[0].stages[1]", connected(stages=[*NAMED, TWO_IN])),
+    ("LINK_MODE_UNKNOWN", f"{L}[0].mode", linked(link("p", "q", mode="autorun"))),
+]
 WARNINGS = [
     ("STAGE_KIND_UNKNOWN", f"{S}.stage_kind", staged(stage_kind="Other")),
     ("ARGUMENTS_UNUSED", OP, staged(shader("x", arguments={"a": 1}))),
@@ -188,6 +199,17 @@ def test_each_error_has_its_code_and_path_and_stops_loading(code, path, document
     assert raised.value.report == report
 
 
+@pytest.mark.parametrize(("code", "path", "document"), RUN_ERRORS, ids=[x[0] for x in RUN_ERRORS])
+def test_an_error_of_data_flow_lets_it_load_and_stops_it_running(reference, code, path, document):
+    report = validate(document)
+    assert [(x.code, x.path) for x in report.errors] == [(code, path)] and not report.ok
+    with load_network(document) as loaded:
+        for attempt in (loaded.start, loaded.pipelines["p"].run_once):
+            with pytest.raises(NetworkError, match=code) as raised:
+                attempt()
+            assert raised.value.report == loaded.report == report
+
+
 @pytest.mark.parametrize(("code", "path", "document"), WARNINGS, ids=[x[0] for x in WARNINGS])
 def test_each_warning_has_its_code_and_path_and_lets_it_load(code, path, document, caplog):
     report = validate(document)
@@ -202,7 +224,7 @@ def test_the_cases_are_all_the_codes_in_the_docs():
             r"`([A-Z]+(?:_[A-Z]+)+)`", page.partition("## Validation")[2].partition("\n## ")[0]
         )
     )
-    assert documented == {case[0] for case in (*ERRORS, *WARNINGS)}
+    assert documented == {case[0] for case in (*ERRORS, *RUN_ERRORS, *WARNINGS)}
     assert len({case[0] for case in ERRORS} - {"SCHEMA_INVALID", "JSON_INVALID"}) == 41
 
 

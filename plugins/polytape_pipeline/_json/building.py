@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import logging
-
 from polytape_pipeline._json import schema, shapes
 from polytape_pipeline._parameters import Parameter
 from polytape_pipeline._ports import Input, Output
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._steps.cpu import CpuOp
 from polytape_pipeline._steps.expression import Expression
-from polytape_pipeline._steps.registry import TENSOR_OPS
 from polytape_pipeline._steps.shader import Shader
-from polytape_pipeline._steps.step import EVERYTHING, Step, keywords_of
+from polytape_pipeline._steps.step import EVERYTHING, Step
 from polytape_pipeline._steps.tensors import TensorOp
-
-log = logging.getLogger("polytape")
 
 
 def stage_of(given: schema.Stage) -> Stage:
@@ -25,7 +20,7 @@ def stage_of(given: schema.Stage) -> Stage:
         inputs=[_input(port) for port in given.inputs],
         outputs=[Output(x.name, x.shape_expr and shapes.rule(x.shape_expr)) for x in given.outputs],  # type: ignore[arg-type]
         parameters=[Parameter(name, value) for name, value in given.parameters.items()],
-        loose=True,
+        from_json=True,
     )
 
 
@@ -57,8 +52,4 @@ def _step(given: schema.Operation) -> Step:
         return CpuOp(name, inputs or EVERYTHING, outputs, named)
     arguments = given.arguments.get("args", [])
     arguments = arguments if isinstance(arguments, list) else [arguments]
-    taken = keywords_of(TENSOR_OPS[name], 1, named)
-    for key in named.keys() - taken:
-        log.warning("%s has no argument %r, which is ignored", name, key)
-    named = {key: named[key] for key in taken}
     return TensorOp(name, inputs or ["input"], outputs or ["output"], arguments, named)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -18,14 +19,13 @@ from polytape_pipeline._errors import names_of
 from polytape_pipeline._json import patches, schema
 from polytape_pipeline._json.building import stage_of
 from polytape_pipeline._json.mermaid import mermaid
-from polytape_pipeline._json.reading import Document
-from polytape_pipeline._json.report import Report
+from polytape_pipeline._json.reading import Document, name_of
+from polytape_pipeline._json.report import NetworkError, Report
 from polytape_pipeline._json.saving import save_network
 from polytape_pipeline._json.sources import asset_of
 from polytape_pipeline._json.validation import autorun_order, valid, wired
-from polytape_pipeline._pipeline import Pipeline, engine_of, manager_of
+from polytape_pipeline._pipeline import Pipeline, engine_of, manager_of, start_all
 from polytape_pipeline._queue import Queue
-from polytape_pipeline._run.links import Link
 
 log = logging.getLogger("polytape")
 
@@ -44,7 +44,8 @@ class _Setting(NamedTuple):
 class Network:
     """What `load_network` gives.
 
-    It has its `pipelines` by id, the `assets` that they share, and the `report` with its warnings.
+    It has its `pipelines` by id, the `assets` that they share, and its validation `report`.
+    If that has errors, its pipelines raise them when they are run.
     """
 
     def __init__(self, document: Document, setting: _Setting) -> None:
@@ -52,16 +53,15 @@ class Network:
         self._setting, self.assets = setting, setting.assets
         assets = [asset_of(x, setting.folder, setting.access) for x in self._network.assets]
         pipelines = {x.id: self._pipeline(x) for x in self._network.pipelines}
+        refusal = functools.partial(NetworkError, name_of(document, "the network"), self.report)
         for pipeline in pipelines.values():
             pipeline._preloaded = assets
+            if not self.report.ok:
+                pipeline._refusal = refusal
         for link in self._network.inter_pipeline_links:
-            if not link.autorun and link.mode.lower() != "latest":
-                log.warning("the mode %r is not latest_autorun, so its link only stores", link.mode)
             # Validation has checked them all at once, which `Pipeline.link` would do for each.
             source, target = pipelines[link.from_pipeline], pipelines[link.to_pipeline]
-            source._runtime.links.add(
-                Link(link.from_output, target._runtime.links, link.to_input, link.autorun)
-            )
+            source._link(target, link.from_output, link.to_input, autorun=link.autorun)
         self.assets._declare(assets)
         self.pipelines: Mapping[str, Pipeline] = MappingProxyType(pipelines)
         self._order = [pipelines[id] for id in autorun_order(self._network)]
@@ -104,10 +104,7 @@ class Network:
 
     def start(self) -> Self:
         """Start all pipelines, each before those whose links run it. After an error none runs."""
-        with ExitStack() as started:
-            for pipeline in reversed(self._order):
-                started.callback(pipeline.start().stop, drain=False)
-            started.pop_all()
+        start_all(reversed(self._order))
         return self
 
     def stop(self, *, drain: bool = True) -> None:
@@ -133,9 +130,7 @@ class Network:
 
     def _pipeline(self, given: schema.Pipeline) -> Pipeline:
         options = {
-            "queue": Queue(
-                **{"strategy": "latest_only", **(given.queue or schema.Queue()).saved()}
-            ),
+            "queue": Queue(**(given.queue or schema.Queue()).saved()),
             "benchmark": given.enable_benchmarking,
             "debug": given.debug_enabled,
             **self._setting.options,
@@ -170,6 +165,6 @@ def load_network(
     )
     options["device"] = engine_of(device)
     network = Network(document, _Setting(folder, access, manager_of(assets), options))
-    for warning in network.report.warnings:
-        log.warning("%s at %s: %s", warning.code, warning.path, warning.message)
+    for issue in (*network.report.errors, *network.report.warnings):
+        log.warning("%s at %s: %s", issue.code, issue.path, issue.message)
     return network

@@ -10,6 +10,14 @@ import polytape as pt
 
 MOST_ISSUES = 100  # Errors, and as many warnings.
 _SHOWN = 20
+# Saved networks can have these errors. They still load, to be read and patched, but do not run.
+RUN_ERRORS = (
+    "OP_RESULT_UNUSED",
+    "OP_ARGUMENTS_INVALID",
+    "STAGE_RESULT_UNUSED",
+    "STAGE_INPUT_AMBIGUOUS",
+    "LINK_MODE_UNKNOWN",
+)
 
 
 class Full(Exception):
@@ -38,7 +46,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether it has no errors, so that the network loads."""
+        """Whether it has no errors, so that the network loads and runs."""
         return not self.errors
 
     def to_dict(self) -> dict[str, Any]:

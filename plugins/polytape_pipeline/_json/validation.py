@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from polytape_pipeline import _asset, _queue, _wiring
+import polytape as pt
+from polytape_pipeline import _asset, _dataflow, _queue, _wiring
 from polytape_pipeline._errors import AssetError, PortError, is_integer, unknown
 from polytape_pipeline._json import schema
+from polytape_pipeline._json.building import stage_of
 from polytape_pipeline._json.reading import Document, name_of, read
-from polytape_pipeline._json.report import Full, NetworkError, Report
+from polytape_pipeline._json.report import RUN_ERRORS, Full, NetworkError, Report
 from polytape_pipeline._json.sources import source_of
 from polytape_pipeline._json.stage_checks import check_stage, is_new
+from polytape_pipeline._steps.tensors import TensorOp
+
+_MODES = ("latest", "latest_autorun")
 
 
 @dataclass
@@ -42,14 +47,14 @@ class Wired:
 
 
 def validate(document: Document) -> Report:
-    """Check the network in a file or a dict. Nothing is built, loaded or compiled."""
+    """Check the network in a file or a dict. Nothing is loaded, compiled or run."""
     return _checked(document)[1]
 
 
 def valid(document: Document) -> tuple[schema.Network, Report]:
-    """The network with its warnings, or a NetworkError."""
+    """The network with its report, or a NetworkError if it cannot be built."""
     network, report = _checked(document)
-    if network is None or not report.ok:
+    if network is None or any(x.code not in RUN_ERRORS for x in report.errors):
         raise NetworkError(name_of(document, "the network"), report)
     return network, report
 
@@ -75,6 +80,33 @@ def _check(network: schema.Network, report: Report) -> None:
         pipelines.setdefault(pipeline.id, wired(pipeline, f"{path}.connections", report))
     _check_links(network, pipelines, report)
     _check_assets(network, report)
+    if report.ok:
+        for k, pipeline in enumerate(network.pipelines):
+            _check_data_flow(pipeline, pipelines[pipeline.id], f"pipelines[{k}]", report)
+        for k, link in enumerate(network.inter_pipeline_links):
+            if link.mode.lower() not in _MODES:
+                message = unknown("mode", link.mode, _MODES)
+                report._error("LINK_MODE_UNKNOWN", f"inter_pipeline_links[{k}].mode", message)
+
+
+def _check_data_flow(pipeline: schema.Pipeline, wiring: Wired, path: str, report: Report) -> None:
+    """No result or argument is dropped. The pipeline has no other errors."""
+    stages = {x.stage_id: stage_of(x) for x in pipeline.stages}
+    paths = {id: f"{path}.stages[{k}]" for k, id in enumerate(stages)}
+    for id, stage in stages.items():
+        for k, step in enumerate(stage._steps):
+            try:
+                if isinstance(step, TensorOp):
+                    step.check({})
+            except pt.ArgumentError as error:
+                report._error("OP_ARGUMENTS_INVALID", f"{paths[id]}.operations[{k}]", str(error))
+        for k, unread in reversed(list(_dataflow.unread_steps(stage))):
+            advice = "; an operation reads 'input' unless it has input_keys"
+            report._error(str(unread.code), f"{paths[id]}.operations[{k}]", f"{unread}{advice}")
+    order = _wiring.ordered(stages, [(x.source, x.target) for x in wiring.connections])
+    found = _dataflow.miswired_stages([stages[id] for id in order], wiring.connections)
+    for stage, miswired in reversed(list(found)):
+        report._error(str(miswired.code), paths[stage.id], str(miswired))
 
 
 def _check_queue(queue: schema.Queue, path: str, report: Report) -> None:

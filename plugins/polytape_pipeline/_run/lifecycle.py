@@ -5,21 +5,21 @@ from __future__ import annotations
 import atexit
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from polytape_pipeline._asset import Asset
 from polytape_pipeline._errors import PipelineError
-from polytape_pipeline._queue import Inbox, Item, Queue, Removed
+from polytape_pipeline._queue import Inbox, Item, Join, Queue, Removed
 from polytape_pipeline._results import Outbox
 from polytape_pipeline._run.runtime import Plan, Runtime
-from polytape_pipeline._run.scheduler import Scheduler, beside
+from polytape_pipeline._run.scheduler import POLL, Scheduler, beside
 from polytape_pipeline._run.staging import Staging
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._streams import MediaStream, Time
-from polytape_pipeline._threads import NAP, inside, thread
-from polytape_pipeline._values import Data, Values
+from polytape_pipeline._threads import NAP, inside, never, thread
+from polytape_pipeline._values import Data
 
 _GRACE = 2  # Seconds for a thread to end once its work is abandoned.
 _running: set[Lifecycle] = set()
@@ -29,13 +29,26 @@ class Lifecycle:
     """It is the `Sink` of its streams. Its own thread winds it up, however it comes to stop."""
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, queue: Queue, outboxes: Iterable[Outbox], stall: float
+        self,
+        runtime: Runtime,
+        plan: Plan,
+        queue: Queue,
+        join: Join | None,
+        outboxes: Iterable[Outbox],
+        stall: float,
     ) -> None:
         self._runtime, self._plan, self._events = runtime, plan, runtime.events
-        self._inbox = Inbox(queue, plan.merged[0].join if plan.merged else None)
+        self._inbox, self.join = Inbox(queue, join), join
         self._outboxes: list[Outbox] = []
         self._scheduler = Scheduler(
-            runtime, plan, self._inbox, self._outboxes, stacks=queue.stack, stall=stall
+            runtime,
+            plan,
+            self._inbox,
+            self._outboxes,
+            join=join,
+            stacks=queue.stack,
+            stall=stall,
+            must_hurry=self.must_hurry,
         )
         self._staging, self._first = Staging(runtime.engine), list(outboxes)
         self._thread = thread(runtime.id, self._main)
@@ -45,15 +58,25 @@ class Lifecycle:
         self._cleanup = ExitStack()
         self._afterwards: list[Callable[[], object]] = []
         self._began, self._pending = time.perf_counter(), 0
-        self._is_stopping = self._is_over = self.has_frames = False
+        self._is_stopping = self._is_over = self.has_frames = self.has_file_frames = False
+        self._flushes = 0
         self._streams_stopped, self.done = threading.Event(), threading.Event()
 
     @property
     def is_stopping(self) -> bool:
         return self._is_stopping
 
+    @property
+    def has_frames_to_come(self) -> bool:
+        """Whether a stream is open or a frame is under way."""
+        return not self._is_over and (bool(self._inbox.open) or not self._inbox.is_idle)
+
+    def must_hurry(self) -> bool:
+        """Whether a stop waits for its frames, so that they must not wait for a reader."""
+        return self._is_stopping or self._flushes > 0
+
     def open(self, pipeline: Any, assets: Sequence[Asset], streams: Sequence[MediaStream]) -> None:
-        """Assets, then stages, then streams. After an error, all is as before."""
+        """Assets, then stages. After an error, all is as before. `start_streams` comes next."""
         try:
             with ExitStack() as cleanup:
                 self._prepare(pipeline, assets, cleanup)
@@ -66,16 +89,17 @@ class Lifecycle:
         for outbox in self._first:
             self.subscribe(outbox)
         self._expect(streams)
-        self._runtime.links.autorun = self._autorun
+        self._runtime.links.started = self
         self._events.emit("pipeline_start", stages=len(self._plan.stages), streams=len(streams))
         _running.add(self)
         self._thread.start()
+
+    def start_streams(self, streams: Sequence[MediaStream]) -> None:
         try:
             for stream in streams:
                 self._start(stream)
         except BaseException as error:
             self._events.emit("pipeline_error", error=error, raised=True)
-            self.stop(drain=False, timeout=None)
             raise
 
     def subscribe(self, outbox: Outbox) -> None:
@@ -106,25 +130,42 @@ class Lifecycle:
     def put(self, stream: MediaStream, data: Mapping[str, Data], at: Time | None) -> bool:
         now = time.perf_counter()
         values = {name: self._staging.value(x, copy=stream._copies) for name, x in data.items()}
-        item = Item(stream.id, values, now - self._began if at is None and stream.live else at, now)
+        at = now - self._began if at is None and stream.live else at
+        item = Item(stream.id, values, at, now, live=stream.live)
         if "tensor_update" in self._events.heard:
             shapes = {name: value.spec.shape for name, value in values.items()}
             self._events.emit(
                 "tensor_update", stream=stream.id, shapes=shapes, frame_time=item.time
             )
-        return self._queue(item, live=stream.live)
+        return self.enqueue(item, never)
+
+    def enqueue(self, item: Item, must_hurry: Callable[[], bool]) -> bool:
+        """Queue a stream's frame or a link's run. False if it is dropped."""
+        if item.error is None:
+            self.has_frames = True
+            self.has_file_frames = self.has_file_frames or not item.live
+            self._runtime.meter.count("received")
+        dropped = self._inbox.put(item, lambda: must_hurry() or self._is_own_thread())
+        for other, reason in dropped:
+            self._scheduler.drop(other, reason)
+        return not dropped or dropped[0][0] is not item
 
     def end(self, stream: MediaStream, error: BaseException | None) -> None:
         if error is not None:
             if not isinstance(error, Removed):
                 self._events.emit("stream_error", stream=stream.id, error=error)
-            self._inbox.put(Item(stream.id, {}, None, time.perf_counter(), error), live=False)
+            self._inbox.put(Item(stream.id, {}, None, time.perf_counter(), error))
         with self._inbox.changed:
+            self._inbox.is_idle = False
             self._inbox.open.discard(stream.id)
             self._inbox.changed.notify()
 
     def stop(self, *, drain: bool, timeout: float | None) -> None:
         """Code that the pipeline may be waiting for, such as a listener, only asks it to stop."""
+        if drain and not (inside.depth or self._is_stopping):
+            with self._hurrying():
+                for source in self._runtime.links.upstream():
+                    source.flush(timeout)
         self._ask_to_stop(drain=drain)
         finished = self._scheduler.finished
         while not inside.depth and not self.done.wait(timeout):
@@ -132,6 +173,19 @@ class Lifecycle:
                 self._give_up(timeout)
         if not inside.depth and self._thread.ident is not None:
             self._thread.join()
+
+    def flush(self, timeout: float | None) -> None:
+        """Wait for the frames that have come so far, unless none finishes in `timeout` seconds."""
+        scheduler, since = self._scheduler, time.monotonic()
+        finished = scheduler.finished
+        # `pending` misses a run that is being taken and one that is being delivered.
+        goal = finished + scheduler.pending + 2
+        with self._hurrying():
+            while not self._inbox.is_idle and finished <= goal and not self.done.wait(POLL):
+                if finished != scheduler.finished:
+                    finished, since = scheduler.finished, time.monotonic()
+                elif timeout is not None and time.monotonic() - since > timeout:
+                    return
 
     def wait(self, timeout: float | None) -> bool:
         if threading.current_thread() is self._thread:
@@ -211,19 +265,21 @@ class Lifecycle:
         finally:
             self._streams_stopped.set()
 
-    def _autorun(self, inputs: Values, at: Time | None) -> None:
-        self._queue(Item(None, inputs, at, time.perf_counter()), live=True)
-
-    def _queue(self, item: Item, *, live: bool) -> bool:
-        self.has_frames = True
-        self._runtime.meter.count("received")
-        is_own = inside.depth and (
+    def _is_own_thread(self) -> bool:
+        """Its own steps and listeners would wait for themselves."""
+        return inside.depth > 0 and (
             threading.current_thread() is self._thread or self._runtime.executors.has_this_thread()
         )
-        dropped = self._inbox.put(item, live=live, waits=not is_own)
-        for other, reason in dropped:
-            self._scheduler.drop(other, reason)
-        return not dropped or dropped[0][0] is not item
+
+    @contextmanager
+    def _hurrying(self) -> Iterator[None]:
+        with self._lock:
+            self._flushes += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._flushes -= 1
 
     def _ask_to_stop(self, *, drain: bool) -> None:
         with self._lock:
@@ -233,7 +289,7 @@ class Lifecycle:
             for outbox in self._outboxes:  # Few frames are left, and their reader may have gone.
                 outbox.lift_limit()
         if is_first:
-            self._pending, self._runtime.links.autorun = self._scheduler.pending, None
+            self._pending = self._scheduler.pending
         for stream in list(self._streams.values()):
             stream._detach(self)
         if not drain:

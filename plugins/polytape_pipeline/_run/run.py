@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -13,11 +13,12 @@ from polytape_media import Frame
 from polytape_pipeline import _parameters
 from polytape_pipeline._errors import PortError, listed
 from polytape_pipeline._parameters import Snapshot
+from polytape_pipeline._ports import Input
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
 from polytape_pipeline._run.tapes import Batch
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._steps.step import EVERYTHING, DeviceStep, HostStep, Step
-from polytape_pipeline._steps.tensors import Check, Colours, Merge, Stack
+from polytape_pipeline._steps.tensors import Check, Colours, Stack
 from polytape_pipeline._values import Value, Values, primary
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Run:
         self._to_feed: list[Values] = []
         self._scope: Values = {}
         self._position = 0
+        self._returned: list[Collection[str]] = []  # By the stage's steps that name no outputs.
         self.stream: str | None = None
         self.stage: Stage | None = None
         self.step: Step | None = None
@@ -69,6 +71,8 @@ class Run:
     def each(self, inputs: Values, stream: str | None) -> Going[Values]:
         """The stages before any merge."""
         self.stream = stream
+        if self._plan.optional:
+            self._plan.check_names(inputs)
         if self._plan.feeds:
             result = yield from self._by_connections(inputs)
         else:
@@ -80,14 +84,6 @@ class Run:
         """The stages from the merge on."""
         self.stream = None
         self.flush(inputs)
-        stage = self._plan.merged[0].stage
-        if self._streaming and stage._takes_all and isinstance(step := stage._steps[0], Merge):
-            try:
-                step.admit({name: value.spec for name, value in inputs.items()})
-            except PortError as error:
-                self.stage, self.step = stage, step
-                self.report(error)
-                inputs = dict(list(inputs.items())[:1])
         return (yield from self._in_order(self._plan.merged, inputs))
 
     def whole(self, inputs: Values) -> Going[Values]:
@@ -154,12 +150,12 @@ class Run:
             yield from self.stage._wanted(self._scope, self._position)
 
     def _in_order(self, routes: Sequence[Route], inputs: Values) -> Going[Values]:
-        pool, result = dict(inputs), inputs
+        pool, result, claimed = dict(inputs), inputs, self._plan.claimed
         self._held.append(pool)
         for route in routes:
             if route.takes(self.stream):
-                stage = route.stage
-                scope = stage._scope(pool, result, streaming=self._streaming)
+                stage = self.stage = route.stage
+                scope = stage._binding.scope(pool, result, claimed, is_first=result is inputs)
                 result = (yield from self._stage(stage, scope)) or result
                 pool.update(result)
         self._held.pop()
@@ -168,14 +164,15 @@ class Run:
         )
 
     def _by_connections(self, inputs: Values) -> Going[Values]:
-        outputs: dict[str, Values] = {}
+        outputs: dict[str, Values] = {}  # Of the stages that have not been skipped.
         result: Values = {}
         self._held.append(inputs)
         for route in self._plan.each:
             scope = self._fed(route.stage, inputs, outputs) if route.takes(self.stream) else None
-            result = {} if scope is None else (yield from self._stage(route.stage, scope))
-            outputs[route.stage.id] = result
-            self._to_feed.append(result)
+            result = {}
+            if scope is not None:
+                result = outputs[route.stage.id] = yield from self._stage(route.stage, scope)
+                self._to_feed.append(result)
         self._held.pop()
         self._to_feed = []
         return result
@@ -185,13 +182,12 @@ class Run:
         feeds = self._plan.feeds.get(stage.id, [])
         scope = {x.name: inputs[x.name] for x in stage.inputs if x.name in inputs}
         for feed in feeds:
-            if feed.output in outputs[feed.source]:
-                scope[feed.input] = outputs[feed.source][feed.output]
-            elif self._streaming:
+            if feed.source not in outputs:
                 return None
-            else:
+            if feed.output not in outputs[feed.source]:
                 self.stage = stage
                 raise PortError(f"the stage {feed.source!r} gave no {feed.output!r}")
+            scope[feed.input] = outputs[feed.source][feed.output]
         return scope if feeds or stage.inputs else dict(inputs)
 
     def _stage(self, stage: Stage, scope: Values) -> Going[Values]:
@@ -202,12 +198,15 @@ class Run:
             self._events.emit("stage_start", stage=stage.id, stream=self.stream)
         if stage.inputs:
             self._admit(stage, scope)
+        if stage._from_json and "input" not in scope:
+            stage._binding.add_alias(scope)
         for self._position, step in enumerate(stage._steps):
             self.step = step
             yield from self._step(stage, step, scope)
             self._go_on()
         self.step, self._position = None, len(stage._steps)
-        result = self._scope = stage._result(scope)
+        result = self._scope = stage._result(scope, self._returned)
+        self._returned.clear()
         for name, value in list(result.items()) if stage.outputs else ():
             if name in stage._output_checks:
                 self._check(stage, stage._output_checks[name], value)
@@ -224,18 +223,30 @@ class Run:
         return result
 
     def _admit(self, stage: Stage, scope: Values) -> None:
-        assets, engine = self._runtime.assets, self._runtime.engine
         for port, check in stage._input_checks:
-            if port.asset is not None and (port.required or port.asset in assets):
-                shape = port.shape and [-1 if size is None else size for size in port.shape]
-                scope[port.name] = Value(
-                    assets.tensor(port.asset, port.dtype, shape, device=engine)
-                )
+            if port.asset is not None and (port.required or self._expects(port.asset)):
+                scope[port.name] = self._asset(port, port.asset)
             if port.name in scope:
                 self._check(stage, check, scope[port.name])
             elif port.required:
                 given = self._held[-1]
                 raise PortError(f"the input {port.name!r} is missing; there are: {listed(given)}")
+
+    def _expects(self, asset: str) -> bool:
+        """Whether an optional asset is loaded, or would be by a start that has not happened."""
+        assets, started = self._runtime.assets, self._runtime.links.started
+        if asset in assets:
+            return True
+        declared = assets._declared.get(asset)
+        is_stopped = not self._streaming and (started is None or started.is_stopping)
+        return is_stopped and declared is not None and declared.strategy == "preload"
+
+    def _asset(self, port: Input, name: str) -> Value:
+        """Flat data takes the port's shape. An array keeps its own, which the port then checks."""
+        tensor = self._runtime.assets.tensor(name, port.dtype, device=self._runtime.engine)
+        if port.shape is not None and (tensor.ndim <= 1 or tensor.size == 1):
+            tensor = tensor.reshape([-1 if size is None else size for size in port.shape])
+        return Value(tensor)
 
     def _check(self, stage: Stage, check: Check, value: Value) -> None:
         if value.pending:
@@ -261,7 +272,9 @@ class Run:
             scope.update(zip(step.written, self._defer(stage, step, keys, values), strict=True))
         else:
             assert isinstance(step, HostStep)
-            scope.update((yield from self._on_host(stage, step, keys, values)))
+            scope.update(written := (yield from self._on_host(stage, step, keys, values)))
+            if stage._from_json and not step.written:
+                self._returned.append(written.keys())
         if heard:
             self._unfinished.append((stage, step, self.stream, began))
             if self._batch is None:
@@ -318,7 +331,12 @@ class Run:
 
 
 def main_value(values: Values) -> Value | None:
-    return None if (name := primary(values)) is None else values[name]
+    """What a stream gives to a merge."""
+    if (name := primary(values)) is None and values:
+        raise PortError(
+            f"a merge takes one value of a stream: call one of {listed(values)} 'output'"
+        )
+    return None if name is None else values[name]
 
 
 def to_the_end(going: Going[T]) -> T:

@@ -6,12 +6,14 @@ import logging
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import polytape as pt
 from polytape_pipeline._assets import AssetManager
+from polytape_pipeline._errors import PortError, hint
 from polytape_pipeline._events import Events
-from polytape_pipeline._queue import Join
+from polytape_pipeline._queue import Item, Join
 from polytape_pipeline._results import Result
 from polytape_pipeline._run.executors import Executors
 from polytape_pipeline._run.links import Links
@@ -39,16 +41,37 @@ class Route(NamedTuple):
         )
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     """The stages that run for each stream, in order, and those that run once after the merge."""
 
     each: Sequence[Route]
     merged: Sequence[Route]
     feeds: dict[str, list[Connection]]  # By target.
 
-    @property
+    @cached_property
     def stages(self) -> list[Stage]:
         return [route.stage for route in (*self.each, *self.merged)]
+
+    @cached_property
+    def claimed(self) -> set[str]:
+        """The names other than `input` that its stages read."""
+        return {name for stage in self.stages for name in stage._binding.names}
+
+    @cached_property
+    def optional(self) -> set[str]:
+        """The inputs that a run can leave out. None count if a stage reads whatever it is given."""
+        stages = self.stages
+        if any(stage._binding.sees_all for stage in stages):
+            return set()
+        ports = (x for stage in stages for x in stage.inputs if x.asset is None)
+        return {port.name for port in ports if not port.required}
+
+    def check_names(self, inputs: Collection[str]) -> None:
+        """An input that nothing reads, beside an optional one that is absent, is misspelled."""
+        unread = [name for name in inputs if name != "input" and name not in self.claimed]
+        if unread and len(inputs) > 1 and (absent := sorted(self.optional.difference(inputs))):
+            raise PortError(f"no stage reads the input {unread[0]!r}; {hint(unread[0], absent)}")
 
     def named_streams(self) -> set[str]:
         """By its routes, and by the weights of its merge."""
@@ -98,13 +121,15 @@ class Runtime:
         result: Result | None,
         seconds: float,
         timings: Mapping[str, float],
+        items: Sequence[Item] = (),
     ) -> None:
-        """Note a run's end. One that only waits to be merged has no result."""
+        """Note the end of a run of these frames. One that only waits to be merged has no result."""
         for (stage, stream), outputs in kept.items():
             self.latest[stage, stream] = self.latest[stage, None] = outputs
         self.meter.time(seconds, timings)
         if result is not None:
-            self.links.forward(result._values, result.time)
+            if self.links.outgoing:
+                self.links.forward(result._values, result.time, items)
             if self.events.heard:
                 for kind in ("run_complete", "benchmark")[: 1 + self.benchmark]:
                     details = {"result": result, "seconds": seconds, "stages": timings}

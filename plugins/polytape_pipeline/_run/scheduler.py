@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -16,6 +16,8 @@ from polytape_pipeline._run.run import Abandoned, Going, Run, main_value
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
 from polytape_pipeline._steps.step import HostStep, Step
 from polytape_pipeline._values import Values
+
+POLL = 0.005  # Seconds between looks at a linked pipeline's progress.
 
 
 @dataclass(eq=False)
@@ -47,12 +49,14 @@ class Scheduler:
         inbox: Inbox,
         outboxes: list[Outbox],
         *,
+        join: Join | None,
         stacks: bool,
         stall: float,
+        must_hurry: Callable[[], bool],
     ) -> None:
         self._runtime, self._plan, self._inbox, self._outboxes = runtime, plan, inbox, outboxes
         self._stacks, self._stall = stacks, stall
-        self._join: Join | None = plan.merged[0].join if plan.merged else None
+        self._join, self._must_hurry = join, must_hurry
         self._jobs: deque[_Job] = deque()
         self._depth = 1 + sum(step.workers + 1 for step in beside([*plan.each, *plan.merged]))
         if self._join and beside(plan.each):  # Groups of other streams would take other ways.
@@ -72,7 +76,7 @@ class Scheduler:
         return next((job.run.stage.id for job in list(self._jobs) if job.run.stage), None)
 
     def work(self) -> None:
-        """Until the queue is closed and empty, or all streams have ended."""
+        """Until the queue is closed and empty, or all streams have ended, upstream ones too."""
         while (job := self._next()) is not None:
             began = time.perf_counter()
             self._advance(job)
@@ -105,14 +109,21 @@ class Scheduler:
                     items, due = inbox.take(now)
                     if items:
                         break
-                has_ended = inbox.is_closed or (self.has_streams and not inbox.open)
-                if has_ended and inbox.is_empty and not self._jobs:
-                    return None
+                if not self._jobs:
+                    inbox.is_idle = due == math.inf
+                    has_ended = inbox.is_closed or (self.has_streams and not inbox.open)
+                    if has_ended and inbox.is_empty:
+                        if inbox.is_closed or not self._is_fed():
+                            return None
+                        due = now + POLL
                 inbox.changed.wait(None if due == math.inf else due - now)
         job = _Job(items, Run(self._runtime, self._plan, lambda: self.is_abandoned))
         job.going = self._going(job)
         self._jobs.append(job)
         return job
+
+    def _is_fed(self) -> bool:
+        return any(source.has_frames_to_come for source in self._runtime.links.upstream())
 
     def _resumable(self) -> _Job | None:
         taken = set()
@@ -148,10 +159,11 @@ class Scheduler:
             job.error = first.error
             return None
         if first.stream is None:
+            given = links.with_feedback(first.values)
             try:
-                return (yield from run.whole(first.values))
+                return (yield from run.whole(given))
             finally:
-                links.use_up(first.values)
+                links.use_up(given)
         if self._join and self._join.unmatched == "drop" and len(items) < len(self.streams):
             job.error = _Unmatched()
             return None
@@ -186,13 +198,15 @@ class Scheduler:
             return self._forget(first.stream)
         if job.error is not None:
             runtime.meter.count("failed", len(items) * (first.error is None))
+            runtime.links.forward_error(job.error, live=first.live)
         else:
             kept = {key: self._result(job, x, key[1]) for key, x in job.run.kept.items()}
             delivered = self._result(job, job.outputs, None) if job.outputs else None
             runtime.meter.count("completed", len(items))
-            runtime.complete(kept, delivered, time.perf_counter() - first.arrived, job.run.timings)
+            seconds = time.perf_counter() - first.arrived
+            runtime.complete(kept, delivered, seconds, job.run.timings, items)
         for outbox in list(self._outboxes) if delivered is not None else ():
-            outbox.put(delivered)  # type: ignore[arg-type]
+            outbox.put(delivered, self._must_hurry)  # type: ignore[arg-type]
 
     def _result(self, job: _Job, values: Values, stream: str | None) -> Result:
         items = job.items

@@ -192,9 +192,15 @@ class Tapes:
         for key in [key for key, tape in self._tapes.items() if name in tape.state]:
             del self._tapes[key]
 
+    def _superseded(self) -> list[_StateName]:
+        """The state of shapes that a stream no longer has, the least recently used first."""
+        current = {name[:-1]: name for name in self._state}
+        return [name for name in self._state if current[name[:-1]] is not name]
+
     def _trim(self) -> None:
-        while len(self._state) > self._tensor_capacity:
-            self._drop_state(next(iter(self._state)))
+        excess = len(self._state) - self._tensor_capacity
+        for name in self._superseded()[:excess] if excess > 0 else ():
+            self._drop_state(name)
             if not self._has_warned:
                 self._has_warned = True
                 log.warning("a history or a shader's output starts again: raise tensor_cache")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import count, one_of, unknown
-from polytape_pipeline._steps.registry import CPU_OPS
+from polytape_pipeline._errors import PortError, count, listed, one_of, unknown
+from polytape_pipeline._steps.registry import CPU_OPS, PASSING_OPS
 from polytape_pipeline._steps.step import Given, HostStep, keywords_of
 from polytape_pipeline._values import Data, admitted, copied
 
@@ -65,6 +65,10 @@ class CpuOp(HostStep):
             raise pt.ArgumentError(unknown("CPU op", name, CPU_OPS))
         self.function, self._named = CPU_OPS[name], named
 
+    @property
+    def written(self) -> Sequence[str]:
+        return self.outputs or (("output",) if self.name in PASSING_OPS else ())
+
     def run(self, function: Callable[..., Any], given: Given) -> Mapping[str, Data]:
         arrays = dict(zip(given.keys, given.inputs, strict=True))
         shapes = {key: x.shape for key, x in arrays.items()}
@@ -76,9 +80,14 @@ class CpuOp(HostStep):
         for key, x in result.items():
             if not key.endswith("_shape"):
                 data = _shaped(key, _owned(x, key, given), result, shapes)
-                if key == "input" and data.shape != shapes.get(key, data.shape):
+                is_reshaped = key == "input" and data.shape != shapes.get(key, data.shape)
+                if is_reshaped and key not in self.outputs:
                     key = f"derived_input_{'x'.join(map(str, data.shape))}"
                 written[key] = data
+        if len(self.outputs) == 1 and written.keys() == {"output"}:
+            return {self.outputs[0]: written["output"]}
+        if missing := [key for key in self.outputs if key not in written]:
+            raise PortError(f"it must give {missing[0]!r}, and gave {listed(written)}")
         return written
 
 

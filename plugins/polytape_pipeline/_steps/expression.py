@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import ExpressionError, hint, is_number
+from polytape_pipeline._errors import ExpressionError, PortError, hint, is_number
 from polytape_pipeline._parameters import Parameter
 from polytape_pipeline._ports import Output
 from polytape_pipeline._steps.parsing import Apply, Postfix, names_in, parse
@@ -77,7 +77,10 @@ def second_inputs(keys: Sequence[str]) -> Collection[str]:
 
 
 class Expression(DeviceStep):
-    """An expression for each key that it writes, of the element `x` of the primary input."""
+    """An expression for each key that it writes, of the element `x` of the primary input.
+
+    With `pads`, as in a network, other inputs are cut or padded with zeros to its size.
+    """
 
     def __init__(
         self,
@@ -86,10 +89,12 @@ class Expression(DeviceStep):
         inputs: Sequence[str],
         outputs: Sequence[str],
         arguments: Mapping[str, Any],
+        *,
+        pads: bool = True,
     ) -> None:
         super().__init__(name, inputs, outputs, arguments.values())
         self._parsed = {key: parse(text) for key, text in texts.items()}
-        self._arguments = arguments
+        self._arguments, self._pads = arguments, pads
 
     @property
     def written(self) -> Sequence[str]:
@@ -123,6 +128,12 @@ class Expression(DeviceStep):
             return y.astype(pt.float64 if is_wide and has_doubles else pt.float32)
 
         def elements(y: pt.Tensor) -> pt.Tensor:
+            if y.size != x.size and not self._pads:
+                raise PortError(
+                    f"an expression's inputs must have as many elements, and got {x.shape} and "
+                    f"{y.shape}: use apply() to broadcast",
+                    "SHAPE_INCOMPATIBLE",
+                )
             flat = floats(y).reshape(-1)[: x.size]
             return pt.concat([flat, pt.zeros(x.size - flat.size, dtype=flat.dtype)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -18,6 +19,39 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def floats(x: pt.Tensor) -> pt.Tensor:
     return x.astype(pt.float32) if x.dtype.kind in "biu" else x
+
+
+def _exact(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
+    """Converts integer operands to a dtype that holds every possible result, so that none wraps.
+
+    That is float32 for 8-bit frames, int64 for most wider integers, and float64 beyond it.
+    """
+
+    def apply(*operands: pt.Tensor) -> pt.Tensor:
+        if any(x.dtype.kind not in "biu" for x in operands):
+            return function(*operands)
+        largest = [_largest_magnitude(x.dtype) for x in operands]
+        bound = math.prod(largest) if function is pt.multiply else sum(largest)
+        dtype = pt.float32 if bound <= 2**24 else pt.int64 if bound < 2**63 else pt.float64
+        return function(*(x.astype(dtype) for x in operands))
+
+    return apply
+
+
+def _largest_magnitude(dtype: np.dtype) -> int:
+    return 1 if dtype.kind == "b" else max(np.iinfo(dtype).max, -np.iinfo(dtype).min)
+
+
+def _abs(x: pt.Tensor) -> pt.Tensor:
+    """The absolute value of the most negative integer fits only in the unsigned dtype."""
+    if x.dtype.kind != "i":
+        return pt.abs(x)
+    unsigned = pt.abs(x).astype(np.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return unsigned.astype({4: pt.int64, 8: pt.uint64}.get(x.dtype.itemsize, pt.float32))
+
+
+def _sum(x: pt.Tensor, axis: Any) -> pt.Tensor:
+    return pt.sum(x, axis=axis, dtype=pt.int64 if x.dtype in (pt.int32, pt.uint32) else None)
 
 
 def _with_number(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
@@ -58,8 +92,10 @@ def _normalize(x: pt.Tensor) -> pt.Tensor:
 
 def _fft(x: pt.Tensor, /, *, isRealInput: bool = False) -> pt.Tensor:
     """Over all axes. Complex numbers are pairs: interleaved in one axis, or else the last axis."""
+    if not isinstance(isRealInput, bool):
+        raise pt.DTypeError(f"isRealInput is true or false, not {isRealInput!r:.60}")
     x, is_flat = floats(x), x.ndim == 1
-    if x.dtype.kind != "c" and isRealInput is not True and not (is_flat and x.size % 2):
+    if x.dtype.kind != "c" and not isRealInput and not (is_flat and x.size % 2):
         if not is_flat and x.shape[-1:] != (2,):
             raise pt.ShapeError(
                 f"the last axis of {x.shape} is no pair of a real and an imaginary part: "
@@ -75,12 +111,14 @@ def _fft(x: pt.Tensor, /, *, isRealInput: bool = False) -> pt.Tensor:
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 TENSOR_OPS: dict[str, Callable[..., Any]] = {
     **{f"{name}Scalar": _with_number(getattr(pt, name)) for name in _ARITHMETIC},
-    **{name: _with_tensor(getattr(pt, name)) for name in _ARITHMETIC},
+    **{name: _with_tensor(_exact(getattr(pt, name))) for name in ("add", "subtract", "multiply")},
+    "divide": _with_tensor(pt.divide),
     "max": _with_tensor(pt.maximum),
     "min": _with_tensor(pt.minimum),
-    **{x: _alone(getattr(pt, x)) for x in ("abs", "sqrt", "exp", "log", "sin", "cos", "tanh")},
+    "abs": _alone(_abs),
+    **{x: _alone(getattr(pt, x)) for x in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
     "normalize": _alone(_normalize),
-    "sum": _along(pt.sum),
+    "sum": _along(_sum),
     "mean": _along(pt.mean),
     "fft": _fft,
 }
@@ -102,6 +140,7 @@ def _debug_info(arrays: Arrays, shapes: Mapping[str, Any], parameters: Mapping[s
 
 
 CPU_OPS: dict[str, Callable[..., Any]] = {"passthrough": _passthrough, "debug_info": _debug_info}
+PASSING_OPS = frozenset(CPU_OPS)  # These give their first input as `output`.
 
 
 def register_tensor_op(name: str) -> Callable[[F], F]:

@@ -84,6 +84,11 @@ class Step:
     def reads(self) -> tuple[str, ...]:
         return (*self.inputs, *self.referred, *self.measured)
 
+    @property
+    def written(self) -> Sequence[str]:
+        """The keys that it is known to write, in order."""
+        return self.outputs
+
     def given(
         self, keys: Sequence[str], data: Sequence[Any], specs: Sequence[Spec], parameters: Snapshot
     ) -> Given:
@@ -119,10 +124,6 @@ class DeviceStep(Step):
 
     backend: str | None = None  # The only one that can run it.
     keeps_state = False
-
-    @property
-    def written(self) -> Sequence[str]:
-        return self.outputs
 
     def uses(
         self, declared: Mapping[str, Parameter], ports: Mapping[str, Output]

@@ -25,7 +25,7 @@ from polytape_pipeline._steps.step import (
     keywords_of,
     reference,
 )
-from polytape_pipeline._values import as_tensor, detached, spec_of
+from polytape_pipeline._values import as_tensor, detached, is_default_key, spec_of
 
 _FOLDS = {"sum": pt.add, "maximum": pt.maximum, "minimum": pt.minimum}
 MERGES = ("average", *_FOLDS, "first", "last", "weighted_average")
@@ -153,8 +153,14 @@ class Model(DeviceStep):
             )
         else:
             names = given.keys if set(given.keys) == set(model.inputs) else model.inputs
+            _check_order(given.keys, list(names))
             result = model(dict(zip(names, inputs, strict=True)))
         if isinstance(result, Mapping) and not result.keys() >= set(self.outputs):
+            _check_order(self.outputs, list(result))
+            named = [key for key in self.outputs if not is_default_key(key)]
+            if named and len(result) > len(self.outputs):
+                absent = next(key for key in self.outputs if key not in result)
+                raise PortError(unknown("output of the model", absent, result))
             result = list(result.values())
         several = isinstance(result, list | tuple)
         return self.named(tuple(result[: len(self.outputs)]) if several else result)
@@ -166,6 +172,16 @@ class Model(DeviceStep):
             return polytape_onnx.load(self._source, device=engine)
         is_tape = isinstance(self._source, pt.Tape)
         return engine.compile(self._source, tune="off") if is_tape else self._source
+
+
+def _check_order(keys: Sequence[str], names: Sequence[str]) -> None:
+    """Keys that go by position must not carry the name of another position."""
+    for key, name in zip(keys, names, strict=False):
+        if key != name and key in names and not is_default_key(key):
+            raise PortError(
+                f"{key!r} would stand for the model's {name!r}: use the model's own names "
+                f"({listed(names)}), or their order"
+            )
 
 
 class Merge(DeviceStep):
@@ -209,6 +225,7 @@ class Merge(DeviceStep):
         if self.name in _FOLDS:
             terms = [floats(x) for x in inputs] if self.name == "sum" else inputs
             return [functools.reduce(_FOLDS[self.name], terms)]
+        self._check_weights(given.keys)
         weights = [
             self.weights.get(key, self.weights.get(key.removeprefix("stream_"), 1))
             for key in given.keys
@@ -216,6 +233,13 @@ class Merge(DeviceStep):
         total = sum(weights) or 1
         terms = [floats(x) * (w / total) for x, w in zip(inputs, weights, strict=True)]
         return [functools.reduce(pt.add, terms)]
+
+    def _check_weights(self, keys: Sequence[str]) -> None:
+        """A stream may be absent from one frame, so a start checks the names of streams."""
+        if len(keys) > 1 and not any(key.startswith("stream_") for key in keys):
+            unused = [name for name in self.weights if name not in keys]
+            if unused and any(key not in self.weights for key in keys):
+                raise PortError(f"the weight {unused[0]!r} is for none of {listed(keys)}")
 
 
 class Split(DeviceStep):
