@@ -84,12 +84,13 @@ def _normalized(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str, A
     """Copies without their Nones, and with any reasoning under each name that templates read."""
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
-    if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
+    listed = list(messages) if isinstance(messages, Sequence) else []
+    if not (listed and all(map(_is_message, listed))):
         raise pt.ArgumentError(
             "messages are a list of dicts with a 'role', and a 'content' or 'tool_calls'"
         )
     chat = []
-    for given in messages:
+    for given in listed:
         message = {key: value for key, value in given.items() if value is not None}
         if reasoning := [message[key] for key in _REASONING if key in message]:
             message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}

@@ -55,6 +55,7 @@ def generate(
             yield token
 
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options["max_tokens"] = max_tokens
     options |= dict(map(_setting, settings or ()))
     options["seed"] = secrets.randbits(32) if seed is None else seed
     start = time.perf_counter()
@@ -62,7 +63,7 @@ def generate(
         network = models.load(model, dtype=dtype, quantize=quantize)
         generator, tokenizer = models.Generator(network), models.Tokenizer(model)
         given = tokenizer.chat(prompt) if chat else tokenizer.encode(prompt)
-        tokens = generator.generate(given, max_tokens, **options)
+        tokens = generator.generate(given, **options)
         pieces = []
         for piece in tokenizer.stream(timed(tokens), after=given):
             pieces.append(piece)
