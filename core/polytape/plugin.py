@@ -32,6 +32,7 @@ from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
 from polytape._tensor.context import gradient_hook, is_recording
 from polytape._tensor.recorder import recorded_as, stands_for
+from polytape._tensor.replicas import Replicas, recorded_so_far, shares_data, sharing_batch
 from polytape._tensor.tensor import take_apart
 
 __all__ = [
@@ -58,6 +59,7 @@ __all__ = [
     "PlainAttention",
     "Procedure",
     "Replay",
+    "Replicas",
     "Shared",
     "Slot",
     "Source",
@@ -77,8 +79,11 @@ __all__ = [
     "library_matmul",
     "prefer_device",
     "recorded_as",
+    "recorded_so_far",
     "route_checkpoints",
     "share",
+    "shares_data",
+    "sharing_batch",
     "stands_for",
     "take_apart",
     "write_atomically",

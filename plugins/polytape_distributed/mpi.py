@@ -13,7 +13,8 @@ from polytape_distributed._mpi.combining import Plan, deferring
 from polytape_distributed._mpi.job import JobError
 from polytape_distributed._mpi.joining import join
 from polytape_distributed._mpi.replica import Replica
-from polytape_distributed._mpi.step import Step, current_share
+from polytape_distributed._mpi.shards import Share
+from polytape_distributed._mpi.step import Step, running
 
 __all__ = [
     "JobError",
@@ -39,19 +40,24 @@ local_rank: int = _job.local_rank  # Among the ranks of this machine.
 def data_parallel(
     *parts: Any,
     shard: bool = True,
-    reduction: Literal["mean", "sum"] = "mean",
+    reduction: Literal["mean", "sum"] | None = None,
+    per_rank_statistics: bool = False,
     bucket_bytes: int = BUCKET_BYTES,
 ) -> Callable[[_F], _F]:
     """Give every rank rank 0's parts, and decorate a step so that it trains them together.
 
     With `shard`, each rank takes its rows of the arrays that the step is called with. Gradients
-    and scalar results are combined as the loss combines rows, by its `reduction`.
+    and scalar results are combined as the loss combines rows, by its `reduction`, by default a
+    mean. With `per_rank_statistics`, batch norm and the like see only the rank's own rows.
     """
     _refuse_recording("data_parallel")
-    mean = _is_mean(reduction)
+    if reduction is not None:
+        _is_mean(reduction)
     if not isinstance(bucket_bytes, int) or bucket_bytes < 1:
         raise pt.ArgumentError(f"bucket_bytes is a positive integer, not {bucket_bytes!r}")
-    plan = Plan(_job, Replica(parts), bool(shard), mean, bucket_bytes)
+    plan = Plan(
+        _job, Replica(parts), bool(shard), reduction, bool(per_rank_statistics), bucket_bytes
+    )
     if size > 1:
         plan.replica.broadcast(_job, random=plan.shard)
 
@@ -67,7 +73,7 @@ def data_parallel(
 
 
 def no_sync() -> AbstractContextManager[None]:
-    """Here `backward()` sends nothing. The next one outside averages all that has been added up."""
+    """Here `backward()` sends no gradients. The next one outside averages all that has added up."""
     return nullcontext() if size == 1 else deferring()
 
 
@@ -75,13 +81,17 @@ def all_reduce(x: Any, reduction: Literal["mean", "sum"] = "sum") -> pt.Tensor:
     """The sum or the mean of a tensor over the ranks, also under `jit`. Bools are counted.
 
     In a step, a mean weighs the ranks by their rows, and a sum leaves out those that have none.
+    Gradients flow back through it to every rank.
     """
     mean, tensor = _is_mean(reduction), x if isinstance(x, pt.Tensor) else pt.asarray(x)
     if pt.isdtype(tensor.dtype, ("bool", "integral")) and (mean or tensor.dtype == pt.bool):
         tensor = tensor.astype(pt.float32 if mean else pt.int32)
     if size == 1:
         return tensor.astype(tensor.dtype)
-    return summed(_job, [tensor], [current_share(_job).weight(mean)], f"a {reduction}")[0]
+    step = running.get()
+    share, loss_weight = (Share(1, size), 1.0) if step is None else (step.share, step.weight)
+    weights = [share.weight(mean)]
+    return summed(_job, [tensor], weights, f"a {reduction}", loss_weight=loss_weight)[0]
 
 
 def broadcast(value: _T) -> _T:

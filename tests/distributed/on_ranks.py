@@ -4,6 +4,7 @@ Each rank also trains alone on the whole batch, on the reference, for the right 
 """
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -47,14 +48,14 @@ def trains_as_one(make, batches, form="above jit", tolerance=1e-5, **options):
     with pt.Engine("reference"):
         model, _, step = make()
         expected = [float(step(*map(pt.asarray, rows))) for rows in batches]
-        weights = [x.numpy().astype(np.float32) for x in model.parameters()]
+        weights = [x.numpy().astype(np.float32) for x in model.state_dict().values()]
     model, optimizer, step = make()
     for parameter in model.parameters():
         parameter.assign(parameter.numpy() + mpi.rank)
     optimizer.param_groups[0]["lr"] *= 1 + mpi.rank
     step = FORMS[form](mpi.data_parallel(model, optimizer, **options), step)
     close([float(step(*rows)) for rows in batches], expected, tolerance)
-    for parameter, right in zip(model.parameters(), weights, strict=True):
+    for parameter, right in zip(model.state_dict().values(), weights, strict=True):
         close(parameter.numpy().astype(np.float32), right, tolerance)
     return step
 
@@ -108,8 +109,9 @@ def the_sum_runs_between_compiled_segments():
     if pt.current_engine().device.kind != "host":
         program = step.program(*batch(8, 6, 3))
         on_host = [not isinstance(x, tuple) for x in program._runner.schedule.segments]
-        assert program.host_steps == ["mpi_all_reduce"] * 3
-        assert on_host[:4] == [False, True, True, False]
+        # The loss and its gradient, two buckets, and the result.
+        assert program.host_steps == ["mpi_all_reduce"] * 5
+        assert on_host[:7] == [False, True, False, True, False, True, True]
 
 
 @check
@@ -133,6 +135,132 @@ def clipping_sees_the_whole_gradient():
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
     trains_as_one(stepping(lambda m, x, y: F.cross_entropy(m(x), y), clip), batches_of(9, 9))
+
+
+def normed(loss_of, **options):
+    def make():
+        pt.manual_seed(0)
+        norms = nn.BatchNorm2d(2, **options), nn.BatchNorm1d(4, **options)
+        layers = nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 2, 1), norms[0], nn.Tanh(), nn.Flatten()
+        model = nn.Sequential(*layers, nn.Linear(12, 4), norms[1], nn.Linear(4, 3))
+        optimizer = optim.SGD(model.parameters(), lr=0.05)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (loss := loss_of(model(x), y)).backward()
+            optimizer.step()
+            return loss
+
+        return model, optimizer, step
+
+    return make
+
+
+def skewed(*labels):
+    """Batches whose rows differ from rank to rank. The first ranks get the ignored labels."""
+    rows = [normal(len(y), 6, seed=len(y)) + np.arange(len(y), dtype="f")[:, None] for y in labels]
+    return list(zip(rows, map(np.int32, labels), strict=True))
+
+
+IGNORED = [-100] * 4 + [0, 1, 2, 2], [0, -100, 1, 1, 2], [-100, 2, 0]
+WEIGHTS = np.float32([0.2, 1, 3])
+
+
+@check
+@on_devices
+def batch_norm_and_weighted_losses_are_those_of_the_whole_batch():
+    def loss_of(scores, y):
+        return F.cross_entropy(scores, y, WEIGHTS, label_smoothing=0.1)
+
+    trains_as_one(normed(loss_of), skewed(*[IGNORED[0]] * 3), tolerance=1e-4)
+    if pt.current_engine().device.kind == "host":
+        for form, momentum in zip(FORMS, (0.1, None, 0.5), strict=True):
+            trains_as_one(normed(loss_of, momentum=momentum), skewed(*IGNORED), form, 1e-4)
+
+
+@check
+def batch_norm_needs_two_values_in_the_whole_batch():
+    norm, x = nn.BatchNorm1d(2, momentum=1.0), normal(2, 2)
+    step = mpi.data_parallel(norm)(norm)
+    step(x)
+    close(norm.running_var, x.var(0, ddof=1))
+    with pytest.raises(pt.ShapeError, match="more than one value"):
+        step(x[:1])
+
+
+@check
+def losses_can_be_combined_in_any_way():
+    def loss_of(model, x, y):
+        scores = model(x)
+        likelihood = F.nll_loss(F.log_softmax(scores, 1), y, WEIGHTS)
+        penalty = (model[0].weight ** 2).sum() * 0.01 + (scores**2).mean()
+        spread = pt.sqrt(F.mse_loss(scores, x[:, :3]))
+        return likelihood * F.cross_entropy(scores, y) + spread + penalty
+
+    for form in FORMS:
+        trains_as_one(stepping(loss_of), skewed(*IGNORED, [1]), form, 1e-4)
+
+
+@check
+def means_and_sums_mix_in_a_summed_loss():
+    def loss_of(scores, y):
+        total = F.cross_entropy(scores, y, WEIGHTS, reduction="sum")
+        return total * 0.1 + F.cross_entropy(scores, y) + F.l1_loss(scores, 0.0)
+
+    for form in FORMS:
+        trains_as_one(normed(loss_of), skewed(*IGNORED), form, 1e-4, reduction="sum")
+
+
+@check
+def a_summed_loss_needs_to_be_declared():
+    make = stepping(lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") / len(y))
+    trains_as_one(make, batches_of(8, 5), reduction="mean")
+    with pytest.raises(pt.ArgumentError, match='cross_entropy has reduction="sum"'):
+        trains_as_one(make, batches_of(8))
+
+
+@check
+def own_batches_of_any_size_make_one_batch():
+    ((x, y),) = skewed(IGNORED[0])
+    own = slice(None) if mpi.rank == 1 else slice(0)
+    *_, alone = normed(F.cross_entropy)()
+    model, optimizer, step = normed(F.cross_entropy)()
+    step = mpi.data_parallel(model, optimizer, shard=False)(pt.jit(step))
+    close([step(x[own], y[own]).item() for _ in range(3)], [alone(x, y).item() for _ in range(3)])
+
+
+@check
+def a_statistic_of_a_ranks_rows_is_refused_unless_it_is_all_reduced():
+    def masked(model, x, y, over_ranks=lambda x: x):
+        losses = F.cross_entropy(model(x), y, reduction="none")
+        return over_ranks(losses.sum()) / over_ranks((y >= 0).sum())
+
+    def reduced(model, x, y):
+        together = pt.current_engine() is engine
+        return masked(model, x, y, mpi.all_reduce) if together else masked(model, x, y)
+
+    engine = pt.current_engine()
+    for form in FORMS:
+        trains_as_one(stepping(reduced), skewed(*IGNORED, [1]), form)
+    for form in ("above jit", "below jit"):
+        model, optimizer, step = stepping(masked)()
+        with pytest.raises(pt.GradientError, match=r"the sum at on_ranks.py:\d+ .*all_reduce"):
+            FORMS[form](mpi.data_parallel(model, optimizer), step)(*batch(8, 6, 3))
+        parallel = mpi.data_parallel(model, optimizer, per_rank_statistics=True)
+        assert FORMS[form](parallel, step)(*batch(8, 6, 3)).item() > 0
+
+
+@check
+def a_write_to_an_argument_reaches_all_its_rows():
+    def step(state, seen, x):
+        state += x
+        seen.assign(x > 0)
+
+    for form, rows in itertools.product(FORMS.values(), (5, 1)):
+        x, state, seen = normal(rows), pt.ones(rows), pt.zeros(rows, dtype=pt.bool)
+        form(mpi.data_parallel(pt.ones(1)), step)(state, seen, pt.asarray(x))
+        close(state, x + 1)
+        assert seen.tolist() == (x > 0).tolist()
 
 
 @check
@@ -194,9 +322,13 @@ def gradients_can_be_added_up_before_they_are_sent():
         for _ in range(2):
             *firsts, final = batches_of(8, 5, 1, 7)
             part(*firsts[0], last=False)
-            with mpi.no_sync(), mock.patch.object(Job, "sum", side_effect=AssertionError):
+            with (
+                mpi.no_sync(),
+                mock.patch.object(Job, "sum", autospec=True, side_effect=Job.sum) as sums,
+            ):
                 for x, y in firsts:
                     part(x, y, last=False)
+            assert all(call.args[1].size == 2 for call in sums.call_args_list)  # Losses and counts.
             part(*final, last=True)
             both(*batches_of(9, 9))
         return np.concatenate([x.numpy() for x in optimizer.state], None)
@@ -249,12 +381,12 @@ def ranks_can_bring_their_own_data():
 
 
 @check
-def running_statistics_are_shared():
+def per_rank_statistics_are_averaged():
     x = normal(3 * mpi.size + 1, 2)
     for form in FORMS.values():
         norm = nn.BatchNorm1d(2, momentum=1.0)
-        step = form(mpi.data_parallel(norm), lambda x, norm=norm: norm(x))
-        step(x)
+        step = form(mpi.data_parallel(norm, per_rank_statistics=True), lambda x, norm=norm: norm(x))
+        close(step(x).mean(0), [0, 0])
         norm.eval()
         step(x + 1)
         close(norm.running_mean, x.mean(0))
@@ -310,7 +442,8 @@ def ranks_that_are_out_of_step_are_told():
     with pytest.raises(mpi.JobError, match="1 gradients"):
         step()
     step = mpi.data_parallel(a)(lambda x: (a * x).mean())
-    step(normal(8))
+    for _ in range(3):  # The batches are compared at each of these.
+        step(normal(8))
     with pytest.raises(mpi.JobError, match=r"for 8 rows.*for 9 rows"):
         step(normal(8 + mpi.rank))
     with pytest.raises(mpi.JobError, match=r"rank 1 .*float32\[2\].*float32\[1\]"):
@@ -318,20 +451,31 @@ def ranks_that_are_out_of_step_are_told():
 
 
 @check
-def mistakes_that_would_train_on_get_a_warning():
+def mistakes_that_would_train_on_are_refused():
     model, optimizer, step = mlp()
     parallel = mpi.data_parallel(model, optimizer)
-    with warns("different batches", [0]):
-        step = parallel(step)
-        step(*batch(8, 6, 3, mpi.rank)), step(*batch(8, 6, 3, mpi.rank))
+    step = parallel(step)
+    with pytest.raises(mpi.JobError, match="ranks 0 and 1 were given different batches"):
+        step(*batch(8, 6, 3, mpi.rank))
     optimizer.param_groups[0]["lr"] = 0.01 if mpi.rank == 1 else 0.3
-    with warns("parted from rank 0's: 0.weight (float32[9, 6]) and 3 more", [1]):
+    with pytest.raises(mpi.JobError, match=r"rank 1's .* 0.weight \(float32\[9, 6\]\) and 3 more"):
         for rows in batches_of(*[8] * 9):
             step(*rows)
+    mpi.data_parallel(model)
+    total = pt.zeros(())
+    step = mpi.data_parallel(total)(lambda x: total.assign(mpi.rank % 2).shape)
+    with warns("parted from rank 0's: a tensor (float32[])", range(1, mpi.size, 2)):
+        step(normal(8)), step(normal(8)), step(normal(8))
     lstm = nn.LSTM(2, 2)
     with warns("LSTM without batch_first=True", [0]):
         mpi.data_parallel(lstm)(lambda x, labels: None)(normal(8, 5, 2), normal(8))
         mpi.data_parallel(lstm)(lambda x, labels: None)(normal(8, 5, 2), normal(8, 5))
+    attention = nn.MultiheadAttention(2, 1)
+    for layer in (lstm, lambda x: attention(x, x, x)):
+        step = mpi.data_parallel(pt.ones(1))
+        with pytest.raises(pt.ShapeError, match="batch_first=True"):
+            step(layer)(normal(8, 5, 2))
+        step(lambda x, layer=layer: layer(pt.moveaxis(x, 0, 1)))(normal(8, 5, 2))
 
 
 @check

@@ -19,6 +19,7 @@ from polytape._ops.ranges import coordinate
 from polytape._ops.shapes import broadcast_to, moveaxis
 from polytape._ops.slices import padded
 from polytape._tensor.dispatch import together
+from polytape._tensor.replicas import current_replicas
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
 from polytape.nn._basic import Linear
@@ -90,6 +91,8 @@ class MultiheadAttention(Layer):
         inputs = self.out_proj._here(query, key, value)
         batched, time = inputs[0].ndim == 3, int(self.batch_first)
         self._check(inputs, time if batched else 0)
+        if batched and not time and (replicas := current_replicas()) is not None:
+            replicas.check_time_first(inputs[0].shape, _NAME)
         projected = self._project(inputs, query is key and key is value)
         q, k, v = (moveaxis(x, time, 1) if batched else x[None] for x in projected)
         masks = self._masks(q, k, attn_mask, key_padding_mask, batched)

@@ -13,6 +13,7 @@ from polytape._ops.joining import concat, stack, unstack
 from polytape._ops.nn.dropout import as_probability
 from polytape._ops.shapes import moveaxis
 from polytape._tensor.dispatch import together
+from polytape._tensor.replicas import current_replicas
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
 from polytape.nn._layer import Factory, Layer
@@ -176,6 +177,8 @@ class _Stack(_Recurrent):
         """The last layer's h at each step, and the final state of each layer and direction."""
         x = self._input(input, 3)
         time = int(self.batch_first and x.ndim == 3)
+        if x.ndim == 3 and not time and (replicas := current_replicas()) is not None:
+            replicas.check_time_first(x.shape, type(self).__name__)
         if not x.shape[time]:
             raise ShapeError(f"{type(self).__name__}: the input {x.shape} has no steps")
         x, count = moveaxis(x, time, 0), self.num_layers * len(self._suffixes(0))

@@ -16,6 +16,7 @@ from polytape._ops.casts import widened
 from polytape._ops.creation import asarray
 from polytape._ops.logic import where
 from polytape._tensor import context
+from polytape._tensor.replicas import shares_data
 from polytape._tensor.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ def _snapshot(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b if a is None or b is None else a._data is b._data
+    return a is b if a is None or b is None else shares_data(a, b)
 
 
 def float32_copies(masters: Mapping[Tensor, MasterWeight]) -> Mapping[Tensor, Tensor]:

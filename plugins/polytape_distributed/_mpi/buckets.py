@@ -20,14 +20,19 @@ def summed(
     weights: Sequence[float],
     what: str,
     bucket_bytes: int = BUCKET_BYTES,
+    loss_weight: float = 1.0,
 ) -> list[pt.Tensor]:
-    """Each tensor times this rank's weight for it, added up. Halves travel as float32."""
+    """Each tensor times this rank's weight for it, added up. Halves travel as float32.
+
+    `loss_weight` is the factor on this rank's loss, which the gradients of the sums need.
+    """
     terms = [x.astype(_wide(x.dtype), copy=False) for x in tensors]
     terms = [x if weight == 1 else x * weight for x, weight in zip(terms, weights, strict=True)]
     buckets = _buckets(terms, bucket_bytes)
     # All are packed before the first is sent, so that the device's work stays in one piece.
     packed = [_packed([terms[i] for i in bucket]) for bucket in buckets]
-    sums = [mpi_all_reduce.apply(x, rank=job.rank, ranks=job.size, what=what) for x in packed]
+    attrs = {"rank": job.rank, "ranks": job.size, "what": what, "weight": float(loss_weight)}
+    sums = [mpi_all_reduce.apply(x, **attrs) for x in packed]
     found = {}
     for bucket, flat in zip(buckets, sums, strict=True):
         ends = itertools.accumulate(tensors[i].size for i in bucket)

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import polytape as pt
 from polytape import nn
-from polytape.plugin import gradient_hook, stands_for
+from polytape.plugin import gradient_hook, recorded_so_far, stands_for
 from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.buckets import summed
 from polytape_distributed._mpi.job import Job
 from polytape_distributed._mpi.replica import Replica
 from polytape_distributed._mpi.shards import Share
+from polytape_distributed._mpi.statistics import per_rank_statistic
 
 _deferring: ContextVar[bool] = ContextVar("deferring", default=False)
 # The numbers of the tensors whose `.grad` has ever been a rank's own. The right one is then the
@@ -47,27 +48,94 @@ class Plan:
     job: Job
     replica: Replica
     shard: bool
-    mean: bool
+    reduction: Literal["mean", "sum"] | None
+    per_rank_statistics: bool
     bucket_bytes: int
+
+    @property
+    def mean(self) -> bool:
+        return self.reduction != "sum"
 
 
 @dataclass(frozen=True)
 class Combining:
-    """For one call of a step. It is the gradient hook, and so its fields select a recording."""
+    """For one call of a step. As its gradient hook and its `Replicas`, it selects a recording.
+
+    The whole loss is the sum of the ranks' losses, each times its `weight`.
+    """
 
     plan: Plan
     share: Share
     deferred: int = field(default_factory=lambda: 0 if _deferring.get() else len(_deferred))
+    # Of this rank's shards of the arguments, and the shards themselves if they are being recorded.
+    shapes: frozenset[tuple[int, ...]] = field(default=frozenset(), compare=False)
+    recorded: tuple[pt.Tensor, ...] = field(default=(), compare=False)
 
     @property
     def weight(self) -> float:
         return self.share.weight(self.plan.mean)
+
+    @property
+    def shares_statistics(self) -> bool:
+        return not self.plan.per_rank_statistics
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.share.total if self.plan.shard else None
+
+    def add_up(self, tensors: Sequence[pt.Tensor], what: str) -> list[pt.Tensor]:
+        return self._summed(list(tensors), [self.share.weight(mean=False)] * len(tensors), what)
+
+    def loss(
+        self, total: pt.Tensor, count: pt.Tensor, reduction: Literal["mean", "sum"], name: str
+    ) -> pt.Tensor:
+        if reduction == "sum":
+            if self.plan.reduction is None:
+                raise pt.ArgumentError(
+                    f'{name} has reduction="sum", so data_parallel must be told how the ranks\' '
+                    'losses combine: give it reduction="sum" too or, if the step divides the loss '
+                    'by the number of its rows, reduction="mean"'
+                )
+            return total
+        if self.plan.mean:
+            total, count = self.add_up([total, count], f"the mean of {name}")
+        else:  # The ranks' shares of the mean are added up later.
+            (count,) = self.add_up([count], f"the count of {name}")
+        return total / count
+
+    def check_time_first(self, shape: tuple[int, ...], layer: str) -> None:
+        if shape[0] != shape[1] and any(own[:2] == shape[:2] for own in self.shapes):
+            raise pt.ShapeError(
+                f"{layer} takes (time, batch, ...) and got {shape}, of which data_parallel has "
+                "split the first axis: put the batch's axis first and pass batch_first=True, or "
+                "pass shard=False and give each rank its own data"
+            )
+
+    def _check_statistics(self, gradients: list[pt.Tensor], parts: list[pt.Tensor]) -> None:
+        """While recording, refuse gradients whose average is not that of one process."""
+        if self.plan.per_rank_statistics or self.share.rows < 2:  # One row has no telling axis.
+            return
+        known = self.recorded or parts
+        if (graph := recorded_so_far([*known, *gradients])) is None:
+            return
+        shards = set(graph.outputs[: len(known)])
+        if not self.recorded:  # They are the arguments of their shapes that are no parts.
+            shards = {v for v in graph.inputs if graph.values[v].shape in self.shapes} - shards
+        if (command := per_rank_statistic(graph, shards)) is not None:
+            raise pt.GradientError(
+                f"the gradients depend on the {command.op.name} at {command.origin}, which sees "
+                "only this rank's rows, so the ranks would not train the model of one process: "
+                "pass sums over the rows through mpi.all_reduce, as in all_reduce(loss.sum()) / "
+                "all_reduce(mask.sum()), or give data_parallel per_rank_statistics=True"
+            )
 
     def __call__(
         self, tensors: list[pt.Tensor], gradients: list[pt.Tensor], added: bool
     ) -> list[pt.Tensor]:
         numbers = [_number(tensor, added) for tensor in tensors]
         own = {n: g for n, g in zip(numbers, gradients, strict=True) if n is not None}
+        parts = [x for n, x in zip(numbers, tensors, strict=True) if n is not None]
+        self._check_statistics(list(own.values()), parts)
         if added and _deferring.get():
             _deferred.update(own)
             found = {n: g * (self.weight * self.plan.job.size) for n, g in own.items()}
@@ -91,14 +159,14 @@ class Combining:
         found = self._summed([terms[number] for number in numbers], weights, what)
         return dict(zip(numbers, found, strict=True))
 
+    def own_statistics(self) -> list[pt.Tensor]:
+        """The running statistics that a step updates from this rank's rows alone."""
+        return self.plan.replica.statistics() if self.plan.per_rank_statistics else []
+
     def figures(self, losses: Sequence[pt.Tensor]) -> list[pt.Tensor]:
-        """The combined losses. The norms' running figures travel with them."""
-        statistics = self.plan.replica.statistics()
-        weights = [self.weight] * len(losses) + [self.share.weight(mean=True)] * len(statistics)
-        found = self._summed([*losses, *statistics], weights, "a step's results")
-        for tensor, value in zip(statistics, found[len(losses) :], strict=True):
-            tensor.assign(value)
-        return found[: len(losses)]
+        """The combined losses. The rank's own running statistics are averaged with them."""
+        plan, what = self.plan, self._named("a step's results")
+        return _figures(plan.job, losses, self.own_statistics(), self.share, plan.mean, what)
 
     def numbers(self, losses: Sequence[Any]) -> list[Any]:
         """As `figures`, for losses that the step has read from the device itself."""
@@ -110,8 +178,28 @@ class Combining:
         ]
 
     def _summed(self, xs: list[pt.Tensor], weights: list[float], what: str) -> list[pt.Tensor]:
-        what += f" for {self.share.total} rows" * self.plan.shard
-        return summed(self.plan.job, xs, weights, what, self.plan.bucket_bytes)
+        what = self._named(what)
+        return summed(self.plan.job, xs, weights, what, self.plan.bucket_bytes, self.weight)
+
+    def _named(self, what: str) -> str:
+        """The ranks compare this text, and so notice if their batches differ in size."""
+        return f"{what} for {self.share.total} rows" if self.plan.shard else what
+
+
+@pt.jit(tune="off", cache_size=128)
+def _figures(
+    job: Job,
+    losses: Sequence[pt.Tensor],
+    statistics: Sequence[pt.Tensor],
+    share: Share,
+    mean: bool,
+    what: str,
+) -> list[pt.Tensor]:
+    weights = [share.weight(mean)] * len(losses) + [share.weight(mean=True)] * len(statistics)
+    found = summed(job, [*losses, *statistics], weights, what)
+    for tensor, value in zip(statistics, found[len(losses) :], strict=True):
+        tensor.assign(value)
+    return found[: len(losses)]
 
 
 def _number(tensor: pt.Tensor, added: bool) -> int | None:

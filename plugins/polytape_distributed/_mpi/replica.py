@@ -58,7 +58,7 @@ class Replica:
             )
 
     def statistics(self) -> list[pt.Tensor]:
-        """The running figures that a step updates from this rank's rows alone."""
+        """The running statistics of the batch norms that are training."""
         norms = [norm for norm in self._norms.values() if norm.training]
         return [x for norm in norms for x in (norm.running_mean, norm.running_var) if x is not None]
 

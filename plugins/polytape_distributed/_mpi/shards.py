@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-import zlib
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import polytape as pt
-from polytape.plugin import take_apart
+from polytape.plugin import shares_data, take_apart
 from polytape_distributed._mpi import copies
-from polytape_distributed._mpi.job import Job
+from polytape_distributed._mpi.buckets import summed
+from polytape_distributed._mpi.job import Job, JobError
 
 log = logging.getLogger("polytape")
 
@@ -52,29 +50,52 @@ class Batch:
                 f"0, and got {shapes}: close over those that are not of the batch, {_OTHERWISE}"
             )
         (self._total,) = lengths
+        self.shards: list[Any] = []
+        self._rows = slice(0)
+        self._unwritten: dict[int, pt.Tensor] = {}
 
     def split(self, job: Job) -> tuple[Any, Share]:
         """The arguments with this rank's rows. The first ranks get those that are left over."""
         each, left = divmod(self._total, job.size)
         rows, start = each + (job.rank < left), job.rank * each + min(job.rank, left)
         # With no rows it must still take part, so it works on one that counts for nothing.
-        chosen = slice(start, start + rows) if rows else slice(1)
-        return self._rebuild(x[chosen] for x in self._arrays), Share(rows, self._total)
+        self._rows = slice(start, start + rows)
+        self.shards = [x[self._rows if rows else slice(1)] for x in self._arrays]
+        self._unwritten = {
+            i: x.detach() for i, x in enumerate(self.shards) if isinstance(x, pt.Tensor)
+        }
+        return self._rebuild(self.shards), Share(rows, self._total)
 
-    def check(self, job: Job, time_first: str | None) -> None:
-        """Warn if the ranks do not split one and the same batch, or may split it along time."""
+    @pt.no_grad()
+    def write_back(self, job: Job) -> None:
+        """Give a tensor whose shards the step wrote to the new rows of all the ranks."""
+        for i, before in self._unwritten.items():
+            if not shares_data(shard := self.shards[i], before):
+                tensor = self._arrays[i]
+                dtype = pt.uint8 if tensor.dtype == pt.bool else tensor.dtype
+                whole = pt.zeros_like(tensor, dtype=dtype)
+                whole[self._rows] = shard[: self._rows.stop - self._rows.start].astype(dtype)
+                (whole,) = summed(job, [whole], [1], "an argument that the step wrote to")
+                tensor.assign(whole.astype(tensor.dtype))
+
+    def check_alike(self, job: Job) -> None:
+        """Raise unless the ranks split one and the same batch."""
+        first, *others = job.gather([copies.sample(x) for x in self._arrays], "comparing batches")
+        for rank, samples in enumerate(others, 1):
+            if len(samples) != len(first) or any(map(copies.differ, samples, first)):
+                raise JobError(
+                    f"the ranks 0 and {rank} were given different batches to split, so rows would "
+                    "be repeated or left out: seed the shuffling or hand its generator to "
+                    f"data_parallel, {_OTHERWISE}"
+                )
+
+    def check_layout(self, job: Job, time_first: str | None) -> None:
+        """Warn if the batch may be split along time. The layers refuse it where that is certain."""
         seconds = {tuple(x.shape[1:2]) for x in self._arrays}
         if time_first and len(seconds) == 1 and seconds != {()} and job.rank == 0:
             log.warning(
                 "the batch is split on its first axis, which for a %s without batch_first=True is "
                 "time: put the batch's axis first, %s",
                 time_first,
-                _OTHERWISE,
-            )
-        own = [zlib.crc32(np.asarray(x).tobytes()) for x in self._arrays]
-        if any(other != own for other in job.gather(own, "at a first step")) and job.rank == 0:
-            log.warning(
-                "the ranks were given different batches to split, so rows will be repeated or "
-                "left out: seed the shuffling or hand its generator to data_parallel, %s",
                 _OTHERWISE,
             )

@@ -12,19 +12,13 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape.plugin import gradient_hook, is_recording, take_apart
+from polytape.plugin import gradient_hook, is_recording, sharing_batch, take_apart
 from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.combining import Combining, Plan
-from polytape_distributed._mpi.job import Job
 from polytape_distributed._mpi.shards import Batch, Share
 
 _COMPARED_EVERY = 1024  # Steps. Before that, the copies are compared at each power of two.
-_share: ContextVar[Share | None] = ContextVar("share", default=None)
-
-
-def current_share(job: Job) -> Share:
-    """This rank's, of the batch of the step that is running. Outside one, all ranks are equal."""
-    return _share.get() or Share(1, job.size)
+running: ContextVar[Combining | None] = ContextVar("running", default=None)  # The call of a step.
 
 
 class Step:
@@ -33,7 +27,6 @@ class Step:
     def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._plan = function, plan
-        self._figures = pt.jit(Combining.figures, tune="off")
         self._calls = itertools.count()
 
     def __get__(self, instance: object, owner: type | None = None) -> Step:
@@ -49,34 +42,46 @@ class Step:
         return getattr(self._function, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _share.get() is not None:
+        if running.get() is not None:
             raise pt.ArgumentError("one data_parallel step calls another: decorate only the outer")
         job, batch = self._plan.job, Batch((args, kwargs)) if self._plan.shard else None
         if not is_recording():
             self._check(batch, next(self._calls))
-        (args, kwargs), share = batch.split(job) if batch else ((args, kwargs), current_share(job))
-        combining, token = Combining(self._plan, share), _share.set(share)
+        (args, kwargs), share = batch.split(job) if batch else ((args, kwargs), Share(1, job.size))
+        shards = batch.shards if batch else []
+        combining = Combining(
+            self._plan,
+            share,
+            shapes=frozenset(tuple(x.shape) for x in shards),
+            recorded=tuple(x for x in shards if is_recording() and isinstance(x, pt.Tensor)),
+        )
+        token = running.set(combining)
         try:
-            with gradient_hook(combining), pt.random.stream(job.rank):
+            with gradient_hook(combining), sharing_batch(combining), pt.random.stream(job.rank):
                 result = self._function(*args, **kwargs)
         finally:
-            _share.reset(token)
+            running.reset(token)
+        if batch:
+            batch.write_back(job)
         return self._combined(result, combining)
 
     def _check(self, batch: Batch | None, calls: int) -> None:
         """For mistakes that would else train on in silence."""
         job, replica = self._plan.job, self._plan.replica
         if calls == 0 and batch:
-            batch.check(job, replica.time_first)
-        if calls.bit_count() == 1 or (calls and calls % _COMPARED_EVERY == 0):
-            copies.compare(job, replica.tensors)
+            batch.check_layout(job, replica.time_first)
+        if calls.bit_count() == 1 or calls % _COMPARED_EVERY == 0:
+            if batch:
+                batch.check_alike(job)
+            if calls:
+                copies.compare(job, replica.tensors)
 
     def _combined(self, result: Any, combining: Combining) -> Any:
         """Results lose their history, since a `backward()` outside would not be averaged."""
         tensors, rebuild = take_apart(result)
         losses, put_back = take_apart([x.detach() for x in tensors], _is_loss)
-        if losses or self._plan.replica.statistics():
-            losses = self._figures(combining, losses)
+        if losses or combining.own_statistics():
+            losses = combining.figures(losses)
         result = rebuild(put_back(losses))
         numbers, rebuild = take_apart(result, _is_number)
         return rebuild(combining.numbers(numbers)) if numbers and not is_recording() else result

@@ -18,6 +18,7 @@ from polytape._ops.casts import widened
 from polytape._ops.elementary import log, log1p, logaddexp
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.replicas import current_replicas
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 _FLOOR = -100.0  # Of a logarithm, as in PyTorch, so that a certain mistake has a finite loss.
@@ -28,8 +29,14 @@ def reduced_loss(
 ) -> Tensor:
     """The losses, their sum, or that over `total`, which is by default their number."""
     check_choice(reduction, ("mean", "sum", "none"), f"{name}: reduction")
-    found = losses if reduction == "none" else losses.sum()
-    found = found / (losses.size if total is None else total) if reduction == "mean" else found
+    if reduction == "none":
+        return losses.astype(dtype, copy=False)
+    found, count = losses.sum(), losses.size if total is None else total
+    if (replicas := current_replicas()) is not None:
+        weights = together(*promoted(found, count))[1]
+        found = replicas.loss(found, weights, "mean" if reduction == "mean" else "sum", name)
+    elif reduction == "mean":
+        found = found / count
     return found.astype(dtype, copy=False)
 
 

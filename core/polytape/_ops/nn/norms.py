@@ -19,12 +19,14 @@ from polytape._ops.arguments import (
     check_type,
     unboxed,
 )
+from polytape._ops.arithmetic import maximum
 from polytape._ops.casts import in_float32, widened
 from polytape._ops.elementary import sqrt
 from polytape._ops.shapes import along
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
-from polytape._tensor.dispatch import together
+from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.replicas import Replicas, current_replicas
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -193,18 +195,41 @@ def batch_norm(
     if len(given) != 2 and (given or not training):
         raise ArgumentError(f"{what} come together, and are needed unless training")
     running = [widened(_parameter(figure, x, channels, what, 1)) for figure in given]
+    replicas, statistics = current_replicas(), None
     if not training:
         y = (x - running[0]) * (1 / sqrt(running[1] + eps))
     else:
         if not all(isinstance(figure, Tensor) for figure in given):
             raise DTypeError(f"{what} are updated in training, and so must be tensors")
-        if math.prod(x.shape[axis] for axis in axes) == 1:
+        replicas = replicas if replicas is not None and replicas.shares_statistics else None
+        is_whole = replicas is None or replicas.batch_size == 1
+        if is_whole and math.prod(x.shape[axis] for axis in axes) == 1:
             raise ShapeError(f"batch_norm: training needs more than one value a channel: {x.shape}")
-        y = _layer_norm.apply(widened(x), axes=axes, eps=as_float(eps, "eps"))
+        if replicas is None:
+            y = _layer_norm.apply(widened(x), axes=axes, eps=as_float(eps, "eps"))
+        else:
+            y, statistics = _synchronized(widened(x), axes, as_float(eps, "eps"), replicas)
     y = _scaled(y, weight, bias, channels, "batch_norm", 1).astype(x.dtype)
-    if training and given and x.size:
+    if training and given and (x.size or statistics):
         with no_grad():
-            found = widened(x).mean(axes), widened(x).var(axes, correction=1)
+            found = statistics or (widened(x).mean(axes), widened(x).var(axes, correction=1))
             for figure, new in zip(given, found, strict=True):
                 figure.assign(widened(figure) * (1 - momentum) + new * momentum)
     return y
+
+
+def _synchronized(
+    x: Tensor, axes: tuple[int, ...], eps: float, replicas: Replicas
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Synchronized batch norm: the result, and the mean and unbiased variance over all replicas."""
+    with no_grad():
+        own = together(*promoted(x.sum(axes), math.prod(x.shape[axis] for axis in axes)))
+        total, count = replicas.add_up(own, "batch norm's means")
+        shift = total / count
+    # The result is the same for any shift, so the gradient needs only the second exchange.
+    shifted = x - along(shift, 1, x.ndim)
+    moments = [shifted.sum(axes), (shifted * shifted).sum(axes)]
+    mean, square = (s / count for s in replicas.add_up(moments, "batch norm's variances"))
+    variance = maximum(square - mean * mean, 0)
+    y = (shifted - along(mean, 1, x.ndim)) * along(1 / sqrt(variance + eps), 1, x.ndim)
+    return y, (shift + mean, variance * (count / (count - 1)))

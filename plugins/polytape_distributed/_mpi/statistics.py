@@ -1,0 +1,132 @@
+"""Finds gradients that depend on a statistic of one rank's rows, by dataflow analysis of a tape.
+
+Averaging the ranks' gradients is exact for a loss that is linear in sums over the rows:
+
+    (x * mask).mean()                right
+    (x * mask).sum() / mask.sum()    wrong, since each rank divides by its own count
+
+The batch axis is followed from the step's arguments. Where it is lost, nothing is reported.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from polytape import PolytapeError
+from polytape.op import Spec
+from polytape.plugin import Command, Graph
+from polytape_distributed._mpi.op import mpi_all_reduce
+
+_PROBE = 1_000_003  # A size that shape inference carries to the result's batch axis.
+_ADDITIVE = {"add", "subtract", "negative", "astype", "copy", "concat"}
+_ALONG_AXES = {
+    *("softmax", "log_softmax", "layer_norm", "rms_norm"),
+    *("cumulative_sum", "cumulative_prod"),
+}
+
+
+class _Rows(NamedTuple):
+    """A value of this rank's rows, which lie along `axis` if that is known."""
+
+    axis: int | None
+
+
+class _Partial(NamedTuple):
+    """A value that is linear in a sum over this rank's rows."""
+
+    source: Command
+
+
+class _Statistic(NamedTuple):
+    """A value that one process would compute from other rows too."""
+
+    source: Command
+
+
+_Kind = _Rows | _Partial | _Statistic | None  # With None, all ranks have the same value.
+
+
+def per_rank_statistic(graph: Graph, shards: Iterable[int]) -> Command | None:
+    """The command that makes one on which an output depends. The values `shards` are the rows."""
+    kinds: dict[int, _Kind] = dict.fromkeys(shards, _Rows(0))
+    for command in graph.commands:
+        if command.op is not mpi_all_reduce and any(kinds.get(v) for v in command.operands):
+            kind = _result_kind(graph, command, [kinds.get(v) for v in command.operands])
+            kinds.update(dict.fromkeys(command.results, kind))
+    found = (kinds.get(value) for value in graph.outputs)
+    return next((kind.source for kind in found if isinstance(kind, _Statistic)), None)
+
+
+def _result_kind(graph: Graph, command: Command, operands: list[_Kind]) -> _Kind:
+    for kind in operands:
+        if isinstance(kind, _Statistic):
+            return kind
+    for kind in operands:
+        if isinstance(kind, _Partial):
+            return _after_partial(command, operands, kind)
+    axes = {
+        i: x.axis for i, x in enumerate(operands) if isinstance(x, _Rows) and x.axis is not None
+    }
+    is_backward = command.origin is None or command.origin.backward
+    if is_backward or not axes or len(command.results) > 1:
+        return _Rows(None)
+    specs = [graph.values[value] for value in command.operands]
+    return _after_rows(command, specs, graph.values[command.result], axes)
+
+
+def _after_partial(command: Command, operands: list[_Kind], partial: _Partial) -> _Kind:
+    name, own = command.op.name, [kind for kind in operands if kind is not None]
+    if name in _ADDITIVE or (name == "where" and operands[0] is None):
+        rows = [kind for kind in own if isinstance(kind, _Rows)]
+        if any(kind.axis is not None for kind in rows):
+            return _Statistic(partial.source)
+        return _Rows(None) if rows else partial
+    scales = name == "multiply" or (name == "divide" and operands[1] is None)
+    if len(own) == 1 and (scales or not command.op.is_elementwise):
+        return partial
+    return _Statistic(partial.source)
+
+
+def _after_rows(command: Command, specs: list[Spec], result: Spec, axes: dict[int, int]) -> _Kind:
+    """`axes` has the batch axis of each operand for which it is known."""
+    name, attrs = command.op.name, command.attrs
+    if 0 in axes and axes[0] in attrs.get("axes", (attrs.get("axis"),)):
+        if name in ("sum", "mean"):
+            return _Partial(command)
+        if name in _ALONG_AXES or ("axes" in attrs and len(result.shape) < len(specs[0].shape)):
+            return _Statistic(command)
+    found = _batch_axes(command, specs, result, axes)
+    if found is None:
+        return _Rows(None)
+    if len(found) > 1:  # Each row is paired with the others.
+        return _Statistic(command)
+    if found:
+        return _Rows(found.pop())
+    return _Partial(command) if name == "matmul" else _Rows(None)
+
+
+def _batch_axes(
+    command: Command, specs: list[Spec], result: Spec, axes: Mapping[int, int]
+) -> set[int] | None:
+    """The result's axes that run over the rows, or None if that cannot be told."""
+    name, shape = command.op.name, result.shape
+    if command.op.is_elementwise or name in ("broadcast_to", "slice"):
+        moved = {i: axis + len(shape) - len(specs[i].shape) for i, axis in axes.items()}
+        whole = all(shape[moved[i]] == specs[i].shape[axis] for i, axis in axes.items())
+        return set(moved.values()) if whole else None
+    if name == "reshape":
+        before = math.prod(specs[0].shape[: axes[0]])
+        starts = [i for i, size in enumerate(shape) if size > 1 and math.prod(shape[:i]) == before]
+        size = specs[0].shape[axes[0]]
+        return {starts[0]} if starts and size and shape[starts[0]] % size == 0 else None
+    probes = list(specs)
+    for i, axis in axes.items():
+        sizes, dtype = specs[i]
+        probes[i] = Spec((*sizes[:axis], _PROBE, *sizes[axis + 1 :]), dtype)
+    try:
+        (probed,) = command.op.infer(probes, command.attrs)
+    except PolytapeError:
+        return None
+    return {axis for axis, size in enumerate(probed.shape) if size == _PROBE}

@@ -1,0 +1,71 @@
+"""Which losses have gradients that are not the average of the ranks'."""
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from polytape import nn
+from polytape.nn import functional as F
+from polytape.plugin import gradient_hook, recorded_so_far
+from polytape_distributed._mpi.statistics import per_rank_statistic
+
+# Every axis has the batch's size, so that no size tells the batch axis from another.
+X, Y = np.ones((4, 4, 4), np.float32), np.ones((4, 4), np.int32)
+
+
+def source(loss_of):
+    """The op that is blamed. `loss_of` gets scores, labels and a trained scalar."""
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.LayerNorm(4), nn.Dropout(), nn.Linear(4, 4))
+    scale, found = nn.Parameter(pt.ones(())), []
+
+    def hook(tensors, gradients, added):
+        graph = recorded_so_far(gradients)
+        found.append(per_rank_statistic(graph, graph.inputs))
+        return gradients
+
+    with gradient_hook(hook):
+        pt.jit(lambda x, y: loss_of(model(x), y, scale).backward()).tape(X, Y)
+    return found[0] and found[0].op.name
+
+
+def tokens(z, y):
+    return F.cross_entropy(z.reshape(-1, 4), y.reshape(-1), reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("op", "loss_of"),
+    [
+        ("sum", lambda z, y, s: tokens(z, y).sum() / (y > 0).sum()),
+        ("sum", lambda z, y, s: (z[:, 1:] ** 2).sum() / pt.clip((y[:, 1:] > 0).sum(), 1, None)),
+        ("mean", lambda z, y, s: pt.sqrt((z * z).mean())),
+        ("mean", lambda z, y, s: ((z - z.mean(0)) ** 2).mean()),
+        ("mean", lambda z, y, s: (pt.moveaxis(z, 0, 2).mean(2) ** 2).mean()),
+        ("var", lambda z, y, s: (z / z.std()).mean()),
+        ("max", lambda z, y, s: z.max()),
+        ("softmax", lambda z, y, s: (F.softmax(z, 0) ** 2).mean()),
+        ("matmul", lambda z, y, s: F.cross_entropy(z[:, 0] @ z[:, 1].T, pt.arange(4))),
+        ("matmul", lambda z, y, s: ((z[:, 0].T @ z[:, 1]) ** 2).mean()),
+        ("subtract", lambda z, y, s: ((z[:, None] - z[None]) ** 2).mean()),
+    ],
+)
+def test_a_statistic_of_the_rows_is_found(reference, op, loss_of):
+    assert source(loss_of) == op
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda z, y, s: (tokens(z, y) * (y.reshape(-1) > 0)).mean(),
+        lambda z, y, s: ((z.sum(2) * y).sum(1) / y.sum(1)).mean(),
+        lambda z, y, s: pt.exp(-s) * (z * z).mean() + s + (z * s).sum() / len(z),
+        lambda z, y, s: (z * z).mean() / pt.sqrt(s * s + 1),
+        lambda z, y, s: (F.softmax(z @ z.mT, -1) ** 2).mean(),
+        lambda z, y, s: (pt.moveaxis(z, 0, 1).mean(0) ** 2).mean(),
+        lambda z, y, s: pt.stack([pt.sqrt((row * row).sum()) for row in z]).mean(),
+        lambda z, y, s: pt.sqrt((pt.stack([z, z * 2, z, z]) ** 2).sum(0)).mean(),
+        lambda z, y, s: (nn.functional.scaled_dot_product_attention(z, z, z) ** 2).mean(),
+        lambda z, y, s: z.mean() + (z / z.max()).sum().detach(),
+    ],
+)
+def test_a_loss_that_is_linear_in_sums_over_the_rows_passes(reference, loss_of):
+    assert source(loss_of) is None
