@@ -40,24 +40,21 @@ local_rank: int = _job.local_rank  # Among the ranks of this machine.
 def data_parallel(
     *parts: Any,
     shard: bool = True,
-    reduction: Literal["mean", "sum"] | None = None,
-    per_rank_statistics: bool = False,
+    reduction: Literal["mean", "sum"] = "mean",
     bucket_bytes: int = BUCKET_BYTES,
+    per_rank_statistics: bool = False,
 ) -> Callable[[_F], _F]:
     """Give every rank rank 0's parts, and decorate a step so that it trains them together.
 
     With `shard`, each rank takes its rows of the arrays that the step is called with. Gradients
-    and scalar results are combined as the loss combines rows, by its `reduction`, by default a
-    mean. With `per_rank_statistics`, batch norm and the like see only the rank's own rows.
+    and scalar results are combined as the loss combines rows, by its `reduction`.
+    With `per_rank_statistics`, batch norm and the like see only the rank's own rows.
     """
     _refuse_recording("data_parallel")
-    if reduction is not None:
-        _is_mean(reduction)
+    mean = _is_mean(reduction)
     if not isinstance(bucket_bytes, int) or bucket_bytes < 1:
         raise pt.ArgumentError(f"bucket_bytes is a positive integer, not {bucket_bytes!r}")
-    plan = Plan(
-        _job, Replica(parts), bool(shard), reduction, bool(per_rank_statistics), bucket_bytes
-    )
+    plan = Plan(_job, Replica(parts), bool(shard), mean, bool(per_rank_statistics), bucket_bytes)
     if size > 1:
         plan.replica.broadcast(_job, random=plan.shard)
 

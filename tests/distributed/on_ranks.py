@@ -213,8 +213,9 @@ def means_and_sums_mix_in_a_summed_loss():
 
 @check
 def a_summed_loss_needs_to_be_declared():
-    make = stepping(lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") / len(y))
-    trains_as_one(make, batches_of(8, 5), reduction="mean")
+    make = stepping(lambda m, x, y: F.cross_entropy(m(x), y, reduction="none").sum() / len(y))
+    trains_as_one(make, batches_of(8, 5))
+    make = stepping(lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum"))
     with pytest.raises(pt.ArgumentError, match='cross_entropy has reduction="sum"'):
         trains_as_one(make, batches_of(8))
 
@@ -251,6 +252,7 @@ def a_statistic_of_a_ranks_rows_is_refused_unless_it_is_all_reduced():
 
 
 @check
+@on_devices
 def a_write_to_an_argument_reaches_all_its_rows():
     def step(state, seen, x):
         state += x

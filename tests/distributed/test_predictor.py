@@ -53,6 +53,14 @@ def test_files_are_read_before_any_worker_starts(tmp_path):
         close(worker()({"x": normal(5, 3)})["y"], normal(5, 3) @ WEIGHT)
 
 
+@pytest.mark.parametrize("large", [1e5, 100_000])
+def test_a_number_that_overflows_the_models_floats_is_refused(large):
+    worker = predictor(tape_of(lambda x: -x, np.float16([1])))()
+    assert worker({"x": [np.inf, 0.5]})["output"].tolist() == [-np.inf, -0.5]
+    with pytest.raises(pt.DTypeError, match="holds 100000"):
+        worker({"x": [1, large]})
+
+
 def test_columns_are_converted_chosen_and_kept():
     def function(ids):
         return ids.astype(pt.bfloat16), ids.sum()

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 from polytape._base.dtypes import Shape
+from polytape._base.op import Op
 from polytape._tape.graph import Graph
 from polytape._tensor import context
 from polytape._tensor.recorder import value_of
@@ -15,6 +16,10 @@ from polytape._tensor.tensor import Tensor
 
 class Replicas(Protocol):
     """Processes that each run a step on their part of a batch. Equal ones share a recording."""
+
+    @property
+    def collective(self) -> Op:
+        """The op behind `add_up`. It has effects, but all the replicas may repeat it together."""
 
     @property
     def shares_statistics(self) -> bool:

@@ -109,9 +109,6 @@ class LRScheduler:
         self._check_state(state_dict)
         resumption, groups = self.optimizer._resumption, self.optimizer.param_groups
         self._set_rates(resumption.schedule_loads(groups, self._position, state_dict))
-        self._load(state_dict)
-
-    def _load(self, state_dict: Mapping[str, Any]) -> None:
         for name in self._options():
             setattr(self, name, copy.deepcopy(state_dict[name]))
         self._epoch.set(int(state_dict["last_epoch"]))
@@ -305,10 +302,12 @@ class SequentialLR(LRScheduler):
         ]
         return state
 
-    def _load(self, state_dict: Mapping[str, Any]) -> None:
-        super()._load(state_dict)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        rates = self.get_last_lr()
         for each, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
-            each._load({**state, "last_epoch": 0})
+            each.load_state_dict({**state, "last_epoch": 0})
+        self._set_rates(rates)  # A part that is not active has older ones.
 
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         super()._check_state(state_dict)

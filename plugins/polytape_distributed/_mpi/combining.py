@@ -13,10 +13,12 @@ import numpy as np
 
 import polytape as pt
 from polytape import nn
+from polytape.op import Op
 from polytape.plugin import gradient_hook, recorded_so_far, stands_for
 from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.buckets import summed
 from polytape_distributed._mpi.job import Job
+from polytape_distributed._mpi.op import mpi_all_reduce
 from polytape_distributed._mpi.replica import Replica
 from polytape_distributed._mpi.shards import Share
 from polytape_distributed._mpi.statistics import per_rank_statistic
@@ -48,13 +50,9 @@ class Plan:
     job: Job
     replica: Replica
     shard: bool
-    reduction: Literal["mean", "sum"] | None
+    mean: bool
     per_rank_statistics: bool
     bucket_bytes: int
-
-    @property
-    def mean(self) -> bool:
-        return self.reduction != "sum"
 
 
 @dataclass(frozen=True)
@@ -76,6 +74,10 @@ class Combining:
         return self.share.weight(self.plan.mean)
 
     @property
+    def collective(self) -> Op:
+        return mpi_all_reduce
+
+    @property
     def shares_statistics(self) -> bool:
         return not self.plan.per_rank_statistics
 
@@ -90,11 +92,11 @@ class Combining:
         self, total: pt.Tensor, count: pt.Tensor, reduction: Literal["mean", "sum"], name: str
     ) -> pt.Tensor:
         if reduction == "sum":
-            if self.plan.reduction is None:
+            if self.plan.mean:
                 raise pt.ArgumentError(
-                    f'{name} has reduction="sum", so data_parallel must be told how the ranks\' '
-                    'losses combine: give it reduction="sum" too or, if the step divides the loss '
-                    'by the number of its rows, reduction="mean"'
+                    f'{name} has reduction="sum", and data_parallel would average the ranks\' '
+                    'sums: give it reduction="sum" too or, for a mean over the rows, write '
+                    f'{name}(..., reduction="none").sum() / len(x)'
                 )
             return total
         if self.plan.mean:

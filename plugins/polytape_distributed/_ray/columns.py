@@ -32,8 +32,13 @@ def column(batch: Mapping[str, Any], wanted: Input) -> np.ndarray:
         raise pt.DTypeError(
             f"the column {wanted.name!r} holds {array.dtype}, and the model takes {wanted.dtype}"
         )
-    converted = array.astype(wanted.dtype)
-    if wanted.dtype.kind in "ui" and (lost := array[converted != array]).size:
+    with np.errstate(over="ignore"):
+        converted = array.astype(wanted.dtype)
+    if wanted.dtype.kind in "ui":
+        lost = array[converted != array]
+    else:
+        lost = array[np.isfinite(array) & ~np.isfinite(converted)]
+    if lost.size:
         raise pt.DTypeError(
             f"the column {wanted.name!r} holds {lost[0]}, which the model's {wanted.dtype} cannot"
         )
