@@ -20,4 +20,13 @@ def add_into(dest: np.ndarray, src: ArrayLike) -> None:
         raise pt.ShapeError(f"add_into: dest {dest.shape} and src {source.shape} differ in size")
     if not np.can_cast(source.dtype, dest.dtype, "same_kind"):
         raise pt.DTypeError(f"add_into: cannot add {source.dtype} into {dest.dtype}")
+    with np.errstate(over="ignore"):
+        narrowed = source.astype(dest.dtype)
+    lost = (
+        narrowed != source
+        if dest.dtype.kind in "ui"
+        else np.isfinite(source) > np.isfinite(narrowed)
+    )
+    if lost.any():
+        raise pt.DTypeError(f"add_into: the value {source[lost][0]} does not fit in {dest.dtype}")
     dest += source.reshape(dest.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def _markov_count(sequence: Tensor, *, order: int, num_states: int) -> Tensor:
     windows, cells = max(len(sequence) - order, 0), num_states ** (order + 1)
     digits = [sequence[start : start + windows] for start in range(order + 1)]
     places = _number(digits, num_states, (windows,))
-    counts = pt.scatter_add(pt.zeros(cells, dtype=pt.int32), places, 1)
+    counts = pt.scatter_add(pt.zeros(cells, dtype=pt.int32), places, 1, mode="drop")
     return counts.astype(pt.float32).reshape(-1, num_states)
 
 
@@ -85,23 +85,32 @@ def _array(given: Any, name: str) -> Any:
         raise pt.ShapeError(f"{name}: {given!r:.60} is no array: {error}") from None
 
 
-def _check_states(states: Any, count: int, name: str) -> None:
-    """Those that are known on the host must be in range."""
-    given = _array(states, name)
+def _check_states(states: Any, count: int, name: str, mode: str, other: str) -> None:
+    """They must be in range, unless the `mode` is the `other` one."""
+    if mode not in ("raise", other):
+        raise pt.ArgumentError(f"{name}: mode is 'raise' or {other!r}, not {mode!r}")
+    if mode == other:
+        return
+    if isinstance(given := _array(states, name), Tensor):  # The device checks a lookup's indices.
+        wide = given.detach().astype(pt.float64 if given.dtype == pt.float64 else pt.float32)
+        rows = pt.where((wide > -1) & (wide < count), 0, count)
+        pt.take(np.zeros(count, np.bool_), rows)
     is_known = isinstance(given, np.ndarray) and given.dtype.kind in "uif"
     if is_known and (wrong := given[~((given > -1) & (given < count))]).size:
         raise pt.IndexingError(f"{name}: {wrong[0]} is not one of {count} states")
 
 
 @_markov_count.function
-def markov_count(sequence: Any, order: int, num_states: int) -> Tensor:
+def markov_count(
+    sequence: Any, order: int, num_states: int, *, mode: Literal["raise", "drop"] = "raise"
+) -> Tensor:
     """How often each history of `order` states is followed by each state, as a float32 table.
 
-    A state out of range is an error in host data. In a tensor, its windows are not counted.
+    A state out of range is an error or, with `mode="drop"`, leaves its windows uncounted.
     """
     order, num_states = (int(n) if isinstance(n, np.integer) else n for n in (order, num_states))
     table_shape(order, num_states)
-    _check_states(sequence, num_states, "markov_count")
+    _check_states(sequence, num_states, "markov_count", mode, "drop")
     return _markov_count.apply(sequence, order=order, num_states=num_states)
 
 
@@ -175,17 +184,19 @@ def _predict_samples(rng: np.random.Generator, dtype: Any) -> Iterator[Sample]:
 def _markov_predict(histories: Tensor, probabilities: Tensor) -> Tensor:
     digits = list(pt.unstack(histories.detach(), axis=-1))
     rows = _number(digits, probabilities.shape[1], histories.shape[:-1])
-    return pt.take(probabilities, rows, axis=0)
+    return pt.take(probabilities, rows, axis=0, mode="fill")
 
 
 @_markov_predict.function
-def markov_predict(histories: Any, probabilities: Any) -> Tensor:
+def markov_predict(
+    histories: Any, probabilities: Any, *, mode: Literal["raise", "fill"] = "raise"
+) -> Tensor:
     """The row of the table for each history of (..., order).
 
-    A state out of range is an error in host data, and in a tensor gives NaN.
+    A state out of range is an error or, with `mode="fill"`, gives NaN.
     """
     if len(shape := _array(probabilities, "markov_predict").shape) == 2:
-        _check_states(histories, shape[1], "markov_predict")
+        _check_states(histories, shape[1], "markov_predict", mode, "fill")
     return _markov_predict.apply(histories, probabilities)
 
 

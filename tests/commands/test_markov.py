@@ -8,8 +8,8 @@ from polytape_commands import markov_count, markov_normalize, markov_predict
 def test_a_chain_is_counted_and_looked_up_on_a_saved_tape(engine):
     @pt.jit
     def chain(sequence, histories):
-        counts = markov_count(sequence, 2, 3)
-        return counts, markov_predict(histories, markov_normalize(counts))
+        counts = markov_count(sequence, 2, 3, mode="drop")
+        return counts, markov_predict(histories, markov_normalize(counts), mode="fill")
 
     inputs = np.int32([0, 2, 1, 0, 2, 2, 7, 0, 2, 1, 0, 2, 1]), np.int32([[0, 2], [1, 1], [0, -1]])
     counts, chances = engine.run(chain.tape(*inputs).to_bytes(), *inputs)
@@ -20,6 +20,8 @@ def test_a_chain_is_counted_and_looked_up_on_a_saved_tape(engine):
 def test_bad_input_is_named(reference):
     for make, message in [
         (lambda: markov_count([0, 3], 1, 3), "3 is not one of 3 states"),
+        (lambda: markov_count(pt.asarray([0, 3]), 1, 3).numpy(), "out of range for an axis of 3"),
+        (lambda: markov_predict(pt.asarray([[-1.0]]), np.eye(3)).numpy(), "out of range"),
         (lambda: markov_count([[0, 1]], 1, 3), "vector"),
         (lambda: markov_count([0, 1], 40, 3), "no table"),
         (lambda: markov_predict([[0, 1]], np.eye(3)), r"needs a table of \(9, 3\)"),

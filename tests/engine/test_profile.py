@@ -54,10 +54,9 @@ def test_an_importer_names_its_commands_and_the_verifier_checks_names(opened):
 
 def test_only_what_is_touched_counts(opened):
     table, rows = pt.zeros((1000, 16)), np.array([3, 5], np.int32)
-    assert kernels(lambda i: table[i], rows)[0].bytes == 8 + 2 * 128
-    assert (
-        kernels(lambda i, x: table.__setitem__(i, x), rows, normal(2, 16))[0].bytes == 8 + 2 * 128
-    )
+    (read,) = kernels(lambda i: table[i % 1000], rows)
+    (write,) = kernels(lambda i, x: table.__setitem__(i % 1000, x), rows, normal(2, 16))
+    assert read.bytes == write.bytes == 8 + 2 * 128
     (product,) = kernels(pt.matmul, normal(4, 8), normal(8, 2))
     assert (product.bytes, product.flops) == (4 * (32 + 16 + 8), 2 * 4 * 8 * 2)
     causal = kernels(

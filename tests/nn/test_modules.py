@@ -45,10 +45,11 @@ def test_layer_norm_does_not_cancel():
     close(F.layer_norm([1e4, 10001, 10002, 10003], 4), [-1.34164, -0.44721, 0.44721, 1.34164])
 
 
-def test_a_label_out_of_range_is_an_error_on_the_host_and_nan_on_the_device():
+def test_a_label_out_of_range_is_an_error_on_the_host_and_on_the_device():
     with pytest.raises(IndexError, match="label 3 is not one of 3 classes"):
         F.cross_entropy(normal(2, 3), [0, 3])
-    assert np.isnan(F.cross_entropy(normal(2, 3), pt.asarray([0, 3])).item())
+    with pytest.raises(IndexError, match="a label is neither one of 3 classes"):
+        F.cross_entropy(normal(2, 3), pt.asarray([0, 3])).item()
 
 
 def test_a_shared_module_is_called_and_saved_under_each_name_and_visited_once():

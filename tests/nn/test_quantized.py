@@ -83,14 +83,16 @@ def test_groups_need_not_divide_a_row(group, scales, reference):
 
 
 def test_linear_and_embedding_give_the_unpacked_weights_results(engine):
-    x, bias, tokens = normal(2, 3, 43), normal(10), np.array([[9, 0], [10, -1]])
+    x, bias, tokens = normal(2, 3, 43), normal(10), np.array([[9, 0], [3, 9]])
     weights = [nn.QuantizedWeight(normal(10, 43), format, group=16) for format in FORMATS]
     both = pt.jit(lambda x, t: [(F.linear(x, w, bias), F.embedding(t, w)) for w in weights])
     for format, (y, rows) in zip(FORMATS, both(x, tokens), strict=True):
         with pt.Engine("reference"):
             plain = nn.QuantizedWeight(normal(10, 43), format, group=16).dequantize().numpy()
         close(y, x @ plain.T + bias)
-        np.testing.assert_array_equal(rows, [plain[[9, 0]], np.full((2, 43), np.nan)])
+        np.testing.assert_array_equal(rows, plain[tokens])
+    with pytest.raises(pt.IndexingError, match="embedding"):
+        both(x, tokens + 1)[0][1].numpy()
 
 
 @pytest.mark.parametrize("format", ["float16", "int4"])

@@ -118,7 +118,8 @@ def test_indices_stay_run_time_inputs(reference):
     program = reference.compile(model.tape())
     assert not model.fixed_inputs
     close(program([1, -1])["y"], WEIGHT[[1, -1]])
-    assert np.isnan(program([0, 8])["y"].numpy()[1]).all()
+    with pytest.raises(pt.IndexingError, match="Gather 'y'"):
+        program([0, 8])["y"].numpy()
 
 
 def test_a_shape_can_come_from_weights_and_large_constants(reference):

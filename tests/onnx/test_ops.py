@@ -99,8 +99,18 @@ def test_ceil_mode_does_not_count_what_passes_the_pads(reference):
 def test_an_index_out_of_range_does_not_reach_another_row(reference):
     x, updates = np.zeros((2, 2), np.float32), np.ones(2, np.float32)
     for reduction in ("none", "add", "max"):
-        found = run("ScatterND", 18, x, ints([0, 2], [1, -1]), updates, reduction=reduction)
-        assert found.tolist() == [[0, 0], [0, 1]]
+        found = run("ScatterND", 18, x, ints([0, -2], [1, -1]), updates, reduction=reduction)
+        assert found.tolist() == [[1, 0], [0, 1]]
+        with pytest.raises(pt.IndexingError, match="ScatterND 'y0'"):
+            run("ScatterND", 18, x, ints([0, 2], [1, -1]), updates, reduction=reduction)
+
+
+def test_an_update_past_the_end_of_a_cache_raises(reference):
+    cache, update = np.zeros((1, 3, 1), np.float32), np.ones((1, 2, 1), np.float32)
+    assert run("TensorScatter", 24, cache, update, ints(1)).ravel().tolist() == [0, 1, 1]
+    for start in (2, -1):
+        with pytest.raises(pt.IndexingError, match="TensorScatter 'y0'"):
+            run("TensorScatter", 24, cache, update, ints(start))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import polytape as pt
 from tests.support import BACKENDS, batch, close, python, trainer
@@ -58,3 +59,14 @@ def test_a_program_is_inlined_by_jit_and_still_writes_its_state(engine):
             [10 * old + 40] * 3,
         )
     assert program.state["total"].tolist() == [9] * 3 and total.tolist() == [1] * 3
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
+def test_a_gradient_does_not_vanish_in_a_program(reference, wrap):
+    program, w = pt.jit(pt.square).program(pt.ones(1)), pt.asarray([3.0], requires_grad=True)
+    loss = wrap(lambda w: (w + program(w)).sum())(w)
+    assert loss.item() == 12
+    with pytest.raises(pt.GradientError, match="through a Program"):
+        loss.backward()
+    wrap(lambda w: (w + program(w.detach())).sum())(w).backward()
+    assert w.grad.tolist() == [1]

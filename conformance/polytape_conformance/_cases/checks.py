@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import polytape as pt
-from polytape_conformance._compare import compare, widened
+from polytape_conformance._compare import compare, expect, widened
 from polytape_conformance._harness import Subject, soil
 
 
@@ -45,3 +45,23 @@ def agrees(
                 soil(engine, [eager.spec.nbytes])
                 compare(f"{way} by {name or 'default'}", compiled(*inputs).numpy(), gives, terms)
     return program
+
+
+def raises(
+    subject: Subject,
+    error: type[Exception],
+    function: Callable[..., pt.Tensor],
+    *inputs: np.ndarray,
+    **limits: Any,
+) -> None:
+    """Eager, fused and replayed, the read of the result raises, and the next read does not."""
+    with subject.engine(**limits).activate() as engine:
+        program = engine.compile(pt.jit(function).tape(*inputs).to_bytes())
+        for way in ("eager", "fused", "replayed"):
+            result = (function if way == "eager" else program)(*map(pt.asarray, inputs))
+            try:
+                result.numpy()
+            except error:
+                result.numpy()
+            else:
+                expect(False, f"{way}: the read raised no {error.__name__}")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from math import inf, nan
 
 import numpy as np
 
 import polytape as pt
 from polytape.nn import functional as F
-from polytape_conformance._cases.checks import agrees, floats, normal
+from polytape_conformance._cases.checks import agrees, floats, normal, raises
 from polytape_conformance._compare import compare, expect
 from polytape_conformance._harness import AS_GPU, Cases, Subject
 
@@ -152,10 +153,63 @@ def indices_out_of_range(subject: Subject) -> None:
         y[indices] = 9
         return y
 
-    agrees(subject, lambda x, i: x[i], x, indices, gives=[nan, 3, nan, nan, nan], guarded=True)
-    agrees(subject, lambda x, i: x[i], x.astype(np.int32), indices, gives=[0, 3, 0, 0, 0])
-    agrees(subject, written, x, indices, gives=[1, 2, 9], guarded=True)
-    agrees(subject, lambda x, i: pt.scatter_add(x, i, 1), x, indices, gives=[1, 2, 4], guarded=True)
+    fill = functools.partial(pt.take, mode="fill")
+    agrees(subject, fill, x, indices, gives=[nan, 3, nan, nan, nan], guarded=True)
+    agrees(subject, fill, x.astype(np.int32), indices, gives=[0, 3, 0, 0, 0])
+    agrees(
+        subject,
+        lambda x, i: pt.scatter_add(x, i, 1, mode="drop"),
+        x,
+        indices,
+        gives=[1, 2, 4],
+        guarded=True,
+    )
+    for function in (pt.take, written, lambda x, i: pt.scatter_add(x, i, 1)):
+        raises(subject, pt.IndexingError, function, x, indices, guarded=True)
+    agrees(subject, written, x, indices[1:2], gives=[1, 2, 9], guarded=True)
+
+
+@CASES
+def labels_out_of_range(subject: Subject) -> None:
+    scores, labels = normal(300, 3), np.arange(300, dtype=np.int32) % 3
+    labels[7] = -100
+    agrees(subject, F.cross_entropy, scores, labels, terms=300)
+    labels[-1] = 3
+    raises(subject, pt.IndexingError, pt.grad(F.cross_entropy), scores, labels)
+
+
+@CASES
+def integer_totals_are_right_or_raise(subject: Subject) -> None:
+    top = 2**31 - 1
+    agrees(subject, pt.sum, np.array([top, top, -top, -1, 1], np.int32), gives=top)
+    agrees(subject, lambda x: x.sum(dtype=pt.int32), np.array([top, 1], np.int32), gives=-top - 1)
+    for function in (pt.sum, pt.prod, pt.cumulative_sum, lambda x: x @ x):
+        raises(subject, pt.DTypeError, function, np.array([top, top, 2], np.int32))
+
+
+@CASES
+def assignment_does_not_narrow(subject: Subject) -> None:
+    def assigned(x: pt.Tensor) -> pt.Tensor:
+        return pt.zeros(2, dtype=pt.uint32).assign(x)
+
+    agrees(subject, assigned, np.array([0, 7], np.int32), gives=[0, 7])
+    raises(subject, pt.DTypeError, assigned, np.array([0, -7], np.int32))
+
+
+@CASES.needing("int64")
+def widening_keeps_the_sign(subject: Subject) -> None:
+    def function(x: pt.Tensor) -> pt.Tensor:
+        wide = x.astype(pt.int64)
+        tests = (
+            wide < 0,
+            wide <= -4,
+            wide > 1,
+            wide < 2**31,
+            x.astype(pt.uint64).astype(pt.int64) < 0,
+        )
+        return pt.stack([*tests, abs(wide), pt.maximum(wide, 0), wide // 3, wide % 3])
+
+    agrees(subject, function, np.array([-4, 4, 0, 2**31 - 1, -(2**31)], np.int32))
 
 
 @CASES

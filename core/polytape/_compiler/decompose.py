@@ -14,26 +14,33 @@ from polytape._compiler.target import Target
 from polytape._tape.graph import Graph, single
 from polytape._tape.origin import Origin
 from polytape._tensor import context
+from polytape._tensor.checks import Check
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.methods import call
 from polytape._tensor.recorder import Recorder, value_of
 from polytape._tensor.tensor import Tensor
 
 
-class _Expander(Recorder):
+class Rewriter(Recorder):
+    """Records the commands that a pass puts in another's place, with the builder's origin."""
+
     _max_length = _max_values = math.inf
 
+    def _origin(self) -> Origin | None:
+        return self.builder.origin
+
+
+class _Expander(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._limits = target.limits
         self._binding_bytes, self._offers = target.limits.binding_bytes, target.extra_candidates
 
-    def _origin(self) -> Origin | None:
-        return self.builder.origin
-
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[context.Data]:
+        if isinstance(op, Check):  # An op means what its reference does, which runs none.
+            return []
         tensors = [as_tensor(x, self) for x in operands]
         if not any(spec.size for spec in specs):  # `simplify` removes it.
             return super()._apply(op, tensors, attrs, specs)

@@ -31,9 +31,11 @@ from polytape._base.lru import Lru
 from polytape._base.op import Attrs, IndexMap, Op
 from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
+from polytape._compiler.checks import lower_checks
 from polytape._compiler.target import Options, Target, Tune, check_tune
 from polytape._device import DeviceInfo, KernelDevice, Limits, Memory, TapeDevice, optional
 from polytape._engine import current, devices, extensions, handoff, lifetime
+from polytape._engine.faults import Faults, report_unraised
 from polytape._engine.host_memory import HostMemory
 from polytape._engine.host_step import whole_graph
 from polytape._engine.loans import Loans
@@ -51,7 +53,9 @@ from polytape._tape.interpreter import interpret
 from polytape._tape.tape import Tape
 from polytape._tape.verify import verify
 from polytape._tensor import context
+from polytape._tensor.checks import Check
 from polytape._tensor.dispatch import Operand
+from polytape._tensor.origins import caller
 from polytape._tensor.recorder import Recorder, escaped
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -118,6 +122,7 @@ class Engine(NamedTensors):
                 opened, self.device.backend, self.limits, f"{identity} {shown}", *caches, offers
             )
         self._unwaited = Unwaited()
+        self._faults = Faults()
         self._scratch = Scratch(self._memory)
         self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._random: list[Tensor] = []
@@ -165,6 +170,7 @@ class Engine(NamedTensors):
         with self._lock:
             self._loans.settle()
             self._numbers.clear()  # They belong to no tensor, and should not count as live.
+            self._faults.release_spare()
             kinds = [resource.kind for resource in self._resources]
             counts = {f"live_{kind}s": kinds.count(kind) for kind in ("shader", "texture")}
             return dataclasses.replace(self._pool.use(), **counts)
@@ -202,11 +208,12 @@ class Engine(NamedTensors):
         return data.view(spec.dtype).reshape(spec.shape)
 
     def synchronize(self) -> None:
-        """Wait for all queued work."""
+        """Wait for all queued work, and raise if a check of this thread's has failed."""
         with self._guard():
             self._memory.synchronize()
             self._unwaited.finish()
             self._loans.settle()
+            self._faults.raise_pending()
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """For plugins: what `make` gave for this key, kept within `cache_size` like a kernel."""
@@ -222,14 +229,25 @@ class Engine(NamedTensors):
             self._numbers.clear()
             self._kept.clear()
             self._scratch.clear()
+            self._faults.release_spare()
             if self._target is not None:
                 self._target.kernels.clear()
             self._pool.release_cached()
 
     def close(self) -> None:
-        """Free everything. Its tensors and programs cannot be used afterwards."""
+        """Free everything. Its tensors and programs cannot be used afterwards.
+
+        It then raises the error of a failed check that no read has reported.
+        """
+        if errors := self._close():
+            report_unraised(errors[1:])
+            raise errors[0]
+
+    def _close(self) -> list[PolytapeError]:
+        errors = []
         with self._lock:
             if self._unusable is None:
+                errors = self._faults.drain()
                 with suppress(DeviceError):  # A device that is lost must still close.
                     self.clear_caches()
                 for resource in list(self._resources):
@@ -239,6 +257,7 @@ class Engine(NamedTensors):
                 self._loans.close(self)
                 self._release()
         current.forget(self)
+        return errors
 
     @contextmanager
     def activate(self) -> Iterator[Self]:
@@ -256,7 +275,10 @@ class Engine(NamedTensors):
 
     def __exit__(self, *exception: object) -> None:
         current.pop()
-        self.close()
+        if any(exception):  # It must not be replaced.
+            report_unraised(self._close())
+        else:
+            self.close()
 
     def __repr__(self) -> str:
         return f"Engine({self.device.id!r})"
@@ -301,12 +323,13 @@ class Engine(NamedTensors):
     ) -> Runner:
         check_tune(tune)
         with self._guard(), collector.paused():
+            graph, sites = lower_checks(graph, state)
             if self._target is None:
-                return Runner(self, whole_graph(graph), state, resident=False)
+                return Runner(self, whole_graph(graph), state, resident=False, sites=sites)
             options = Options(tune or self.tune, self.strict, candidate, any_size=eager)
             make = functools.partial(compile_graph, extensions.rewrite(graph), state, self._target)
             schedule = self._pool.with_room(lambda: make(options), "more kernels")
-            return Runner(self, schedule, state, resident=not eager)
+            return Runner(self, schedule, state, resident=not eager, sites=sites)
 
     def _apply(
         self, op: Op, operands: Sequence[Operand], attrs: Attrs, specs: Sequence[Spec]
@@ -318,12 +341,15 @@ class Engine(NamedTensors):
         if op.lowering == _RESHAPE and isinstance(operands[0], Tensor):
             return [storage_of(operands[0])]
         types = [Spec(x.shape, x.dtype) for x in operands]
-        key = (op, repr(attrs) if attrs else "", *types)
+        key: tuple[object, ...] = (op, repr(attrs) if attrs else "", *types)
+        origin = None
+        if isinstance(op, Check):  # Its error names the line, so each line has its own runner.
+            key += (origin := caller(),)
         with self._guard():
             known = self._eager.get(key)
             if known is None:
-                graph = single(op, types, attrs, specs)
-                if self._target is not None:
+                graph = single(op, types, attrs, specs, origin)
+                if self._target is not None and specs:
                     why = "its shapes or its arguments keep changing. Pad tensors to a few shapes"
                     self._repeats.note(op, f"the op {op.name}", why, _MANY_SHAPES)
                 known = self._eager.put(key, (self._runner(graph, 0, "off", eager=True), specs))
@@ -355,7 +381,14 @@ class Engine(NamedTensors):
     def _read(self, tensor: Tensor) -> np.ndarray:
         with self._lock:
             self._check()
+            if self._faults.pending:
+                return self._faults.read(storage_of(tensor), tensor.spec)
             return storage_of(tensor).read(tensor.spec)
+
+    def _raise_faults(self, tensor: Tensor) -> None:
+        """Raise what a read of this tensor would. It waits only if checks are pending."""
+        with self._guard():
+            self._faults.raise_pending(storage_of(tensor))
 
     def _assign(self, tensor: Tensor, value: Operand) -> None:
         """State is written where it is, to keep replays valid. Other tensors only change hands."""
@@ -376,9 +409,11 @@ class Engine(NamedTensors):
                 tensor._hold(self._upload(value))
 
     def _export(self, tensor: Tensor, *request: Any) -> Any:
+        self._raise_faults(tensor)
         return handoff.export(self, tensor, *request)
 
     def _cuda_interface(self, tensor: Tensor) -> dict[str, Any]:
+        self._raise_faults(tensor)
         return handoff.cuda_interface(self, tensor)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from polytape._base.errors import DeviceError
 from polytape._engine import devices
+from polytape._engine.faults import report_unraised
 from polytape._engine.loans import Loans
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def _finish_work() -> None:
     for engine in engines:
         engine._last_thread = threading.get_ident()
     for engine in engines:
-        with suppress(DeviceError):
+        with suppress(DeviceError), engine._guard():
+            report_unraised(engine._faults.drain())
             engine.synchronize()
 
 

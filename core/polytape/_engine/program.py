@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
-from polytape._base.dtypes import Spec, as_array_like
-from polytape._base.errors import ArgumentError, DTypeError, RecordingError, ShapeError
+from polytape._base.dtypes import Spec
+from polytape._base.errors import (
+    ArgumentError,
+    DTypeError,
+    GradientError,
+    RecordingError,
+    ShapeError,
+)
 from polytape._base.tree import Tree, unflatten
 from polytape._compiler.assemble import Dispatch
 from polytape._engine.profiling.kernels import Kernel, describe
@@ -16,8 +22,9 @@ from polytape._engine.runner import Runner
 from polytape._tape.contents import State
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
-from polytape._tensor.context import recording
-from polytape._tensor.dispatch import Operand, apply, as_tensor
+from polytape._tensor.context import grad_enabled, recording
+from polytape._tensor.dispatch import Operand, apply, as_tensor, track
+from polytape._tensor.narrowing import host_value
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -42,11 +49,16 @@ class Program:
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         if recording.get() is not None:
-            return self._inlined(inputs)
-        found = self._runner.run(self._fitted(inputs), self._tensors)
-        return unflatten(self._result, map(Tensor, self._outputs, found))
+            results = self._inlined(inputs)
+        else:
+            found = self._runner.run(self._fitted(inputs), self._tensors)
+            results = list(map(Tensor, self._outputs, found))
+        tracked = [x._live() for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+        if tracked and grad_enabled.get():
+            track(results, tracked, _refuse_gradient)
+        return unflatten(self._result, iter(results))
 
-    def _inlined(self, inputs: Sequence[ArrayLike]) -> Any:
+    def _inlined(self, inputs: Sequence[ArrayLike]) -> list[Tensor]:
         """Records the commands onto the tape of the `jit` function that has called it."""
         graph = self._graph
         given = dict(
@@ -58,7 +70,7 @@ class Program:
             values.update(zip(command.results, results, strict=True))
         for target, value in graph.updates.items():
             given[target].assign(values[value])
-        return unflatten(self._result, (as_tensor(values[v]).detach() for v in graph.outputs))
+        return [as_tensor(values[v]).detach() for v in graph.outputs]
 
     def _fitted(self, inputs: Sequence[ArrayLike]) -> list[Operand]:
         if len(inputs) != len(self._arguments):
@@ -73,7 +85,7 @@ class Program:
                 self._runner.engine._check_owner(given)
             x: Operand = given
         else:
-            x = as_array_like(given, spec.dtype)
+            x = host_value(given, spec.dtype)
         if x.shape != spec.shape or x.dtype != spec.dtype:
             error = ShapeError if x.shape != spec.shape else DTypeError
             raise error(
@@ -123,6 +135,13 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program: {len(self._dispatches())} kernels on {self._runner.engine.device.id}>"
+
+
+def _refuse_gradient(*_: object) -> NoReturn:
+    raise GradientError(
+        "a gradient cannot pass through a Program to its arguments: call a jit function instead, "
+        "or detach() the arguments"
+    )
 
 
 def snapshot(

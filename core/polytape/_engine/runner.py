@@ -13,6 +13,7 @@ import numpy as np
 from polytape._base.errors import ArgumentError
 from polytape._base.lru import Lru
 from polytape._compiler.assemble import Address
+from polytape._compiler.checks import ADDED_ARGUMENTS, WORD, Site
 from polytape._compiler.groups import Group
 from polytape._compiler.schedule import Schedule, touched
 from polytape._device import Replay
@@ -39,14 +40,25 @@ class Runner:
 
     A `resident` runner keeps its arenas, and a staging block for each small argument and output.
     Any other borrows memory for one run. The ports of a run are its arguments, its outputs and
-    the arenas that it borrows.
+    the arenas that it borrows. If the graph has checks, which have these `sites`, the runner
+    supplies its last two arguments itself.
     """
 
-    def __init__(self, engine: Engine, schedule: Schedule, state: int, *, resident: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        schedule: Schedule,
+        state: int,
+        *,
+        resident: bool,
+        sites: Sequence[Site] = (),
+    ) -> None:
         self.engine, self.schedule = engine, schedule
+        self._checks = engine._faults.register(engine, sites) if sites else None
         graph, specs = schedule.graph, schedule.specs
         self._arguments = len(graph.inputs) - state
-        given, held = graph.inputs[: self._arguments], graph.inputs[self._arguments :]
+        given = graph.inputs[: self._arguments - (ADDED_ARGUMENTS if sites else 0)]
+        held = graph.inputs[self._arguments :]
         self._places = (*graph.inputs, *graph.outputs)
         self._output_bytes = [specs[place].nbytes for place in graph.outputs]
         self._written = [i for i, place in enumerate(given) if place in graph.updates]
@@ -63,7 +75,7 @@ class Runner:
         self._borrows = not resident and any(schedule.memory.arenas)
         self._staging = {
             port: Storage(engine, specs[place].nbytes)
-            for port, place in enumerate((*given, *graph.outputs))
+            for port, place in (*enumerate(given), *enumerate(graph.outputs, self._arguments))
             if resident and port not in self._written and specs[place].nbytes <= _SMALL_BYTES
         }
         self._landing = dict(self._staging)
@@ -119,6 +131,11 @@ class Runner:
                 ports.append(
                     x._data if isinstance(x, Tensor) else self._uploaded(len(ports), x, waits)
                 )
+            faults = self.engine._faults
+            if faults.pending:
+                faults.follow(ports)
+            if self._checks:
+                ports += self._checks.stored, faults.word_for(self._checks)
             for nbytes in self._output_bytes:
                 outputs.append(Storage(self.engine, nbytes))
             ports += outputs
@@ -144,8 +161,16 @@ class Runner:
     def bind(
         self, arguments: Sequence[Tensor], state: Sequence[Tensor]
     ) -> tuple[list[Storage], list[Storage]]:
-        """The storage of every input, output and arena; and the outputs' alone. Nothing is run."""
-        inputs: list = [*self._separate(arguments, state), *state]
+        """The storage of every input, output and arena; and the outputs' alone. Nothing is run.
+
+        Checks get an error word that nothing reads.
+        """
+        given: list = list(self._separate(arguments, state))
+        if self._checks:
+            given += (
+                Tensor(WORD, self.engine._upload(np.zeros(*WORD))) for _ in range(ADDED_ARGUMENTS)
+            )
+        inputs = [*given, *state]
         prepare_to_write(map(state.__getitem__, self._written_state))
         outputs = [Storage(self.engine, nbytes) for nbytes in self._output_bytes]
         arenas = self._new_arenas() if self._arenas is None else self._arenas

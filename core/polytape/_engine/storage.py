@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -26,6 +27,11 @@ _versions = itertools.count()
 last_write = next(_versions)  # Changes whenever a storage gets a new version.
 
 
+def new_version() -> int:
+    """A version above that of every storage so far."""
+    return next(_versions)
+
+
 class Storage(Data):
     """A block from the pool, or a part of the storage `slab`.
 
@@ -47,6 +53,7 @@ class Storage(Data):
         "shares",
         "slab",
         "version",
+        "writer",
     )
     executor: Engine
     members: weakref.WeakSet[Storage]  # Of a slab: all that have been in it.
@@ -55,6 +62,7 @@ class Storage(Data):
     def __init__(self, engine: Engine, nbytes: int, block: Block | None = None) -> None:
         self.executor, self.holders, self.shares = engine, 0, 0
         self.nbytes, self.version = nbytes, next(_versions)
+        self.writer = threading.get_ident()  # The thread that gave it this version.
         self.tied = self.resident = self.rewritten = self.kept = False
         self.slab: Storage | None = None
         self.block = block or engine._pool.take(nbytes)
@@ -148,7 +156,7 @@ def prepare_to_write(tensors: Iterable[Tensor], *, repeatedly: bool = False) -> 
             tensor._hold(storage := storage.copy())
             storage.tied = repeatedly
         storage.version = last_write = next(_versions)
-        storage.resident = True
+        storage.writer, storage.resident = threading.get_ident(), True
         if repeatedly:
             storage.rewritten = True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -10,12 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polytape._base.dtypes import kind
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_axes, as_axis, as_integer
 from polytape._ops.casts import widened
+from polytape._ops.overflow import without_overflow
 from polytape._ops.shapes import broadcast_to, moveaxis, permute_dims
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.narrowing import stored_as
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 MAX_OPERANDS = 64  # The search for the best pair grows with the cube of their number.
@@ -41,7 +45,11 @@ class _Term(NamedTuple):
     def only(self, needed: set[Hashable]) -> _Term:
         """Summed over the other labels."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
-        x = self.x.sum(axes, dtype=self.x.dtype) if axes else self.x
+        x = self.x
+        if axes and kind(x.dtype) in "ui":
+            x = stored_as(x.sum(axes), x.dtype)
+        elif axes:
+            x = x.sum(axes, dtype=x.dtype)
         return _Term(x, [label for label in self.labels if label in needed])
 
 
@@ -53,7 +61,8 @@ def _contract(a: _Term, b: _Term, kept: set[Hashable]) -> _Term:
     right = [label for label in b.labels if label not in a.labels]
     x, y = a.grouped(batch, left, inner), b.grouped(batch, inner, right)
     labels, sizes = [*batch, *left, *right], a.sizes | b.sizes
-    return _Term((x @ y if inner else x * y).reshape([sizes[label] for label in labels]), labels)
+    product = x @ y if inner else without_overflow("a product of tensors", 1, operator.mul, x, y)
+    return _Term(product.reshape([sizes[label] for label in labels]), labels)
 
 
 def _labels(text: str, rank: int, what: str) -> list[Any]:

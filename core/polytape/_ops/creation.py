@@ -13,6 +13,7 @@ from polytape._engine.engine import Engine
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor import context
 from polytape._tensor.dispatch import as_tensor, host_array
+from polytape._tensor.narrowing import host_value, stored_as
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -78,8 +79,12 @@ def full_like(
 ) -> Tensor:
     """`full`, with the shape and, unless given, the dtype and the engine of `x`."""
     x = as_tensor(x)
-    dtype = x.dtype if dtype is None else dtype
-    return full(x.shape, fill_value, dtype=dtype, device=device or engine_of(x))
+    value: Any = fill_value
+    if dtype is None:
+        value = stored_as(
+            value if isinstance(value, Tensor) else host_value(value, x.dtype), x.dtype
+        )
+    return full(x.shape, value, dtype=dtype, device=device or engine_of(x))
 
 
 def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: Engine | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import DTypeError, IndexingError, ShapeError
 from polytape._base.op import Gather
 from polytape._device import Limits
-from polytape._ops.arguments import as_axis, check_axes, check_shape
+from polytape._ops.arguments import as_axis, check_axes, check_choice, check_shape
+from polytape._ops.checks import check_range
 from polytape._ops.creation import full
 from polytape._ops.logic import where
 from polytape._ops.ranges import coordinate
@@ -27,6 +28,7 @@ from polytape._tensor.dispatch import Operand, as_operand, as_tensor, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 NOWHERE = 2**31 - 1  # The row of an index that is out of range.
+ReadMode = Literal["raise", "fill"]
 
 
 def _row_rule(before: Spec, index: Spec, *, size: int) -> Spec:
@@ -56,18 +58,29 @@ def row_number(before: k.Scalar, index: k.Scalar, *, size: int) -> k.Scalar:
     return k.where(inside, before * size + row, NOWHERE)
 
 
-def checked(indices: ArrayLike, size: int, name: str) -> Operand:
-    """Integer indices. Those that are known on the host must be in range."""
+def checked(
+    indices: ArrayLike, size: int, name: str, mode: str = "raise", other: str = "fill"
+) -> Operand:
+    """Integer indices, which must be in range unless the `mode` is the `other` one.
+
+    Host data is checked at once, and a tensor by the device.
+    """
+    check_choice(mode, ("raise", other), f"{name}: mode")
     found = as_operand(indices)
     if isinstance(found, np.ndarray) and not found.size:
         return found.astype(int32)
     if kind(found.dtype) not in "ui":
         raise IndexingError(f"{name}: indices are integers, not {found.dtype}")
     if isinstance(found, Tensor):
+        if mode == "raise":
+            message = f"{name}: an index is out of range for an axis of {size}"
+            check_range(found, low=-size, high=size - 1, error=IndexingError, message=message)
         return found
-    if (wrong := found[(found < -size) | (found >= size)]).size:
-        raise IndexingError(f"{name}: the index {wrong[0]} is out of range for an axis of {size}")
-    return found.astype(int32)
+    outside = (found < -size) | (found >= size)
+    if mode == "raise" and outside.any():
+        wrong = found[outside][0]
+        raise IndexingError(f"{name}: the index {wrong} is out of range for an axis of {size}")
+    return np.where(outside, NOWHERE, found.astype(int32))
 
 
 def flat_rows(indices: Sequence[Operand], sizes: Sequence[int]) -> Operand:
@@ -184,14 +197,16 @@ def take_(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 @take_.function
-def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Tensor:
+def take(
+    x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None, mode: ReadMode = "raise"
+) -> Tensor:
     """The slices of `x` at these indices along an axis. A negative index counts from the end.
 
-    An index out of range is an error if it is host data, and in a tensor gives NaN, or 0.
+    An index out of range is an error or, with `mode="fill"`, gives NaN, or 0 for integers.
     """
     table = as_operand(x)
     axis = as_axis(axis, table.shape, "take")
-    return take_.apply(table, checked(indices, table.shape[axis], "take"), axis=axis)
+    return take_.apply(table, checked(indices, table.shape[axis], "take", mode), axis=axis)
 
 
 def rows_along(x: Tensor, indices: Operand, axis: int) -> Operand:
@@ -200,11 +215,16 @@ def rows_along(x: Tensor, indices: Operand, axis: int) -> Operand:
     return flat_rows(list(others), x.shape)
 
 
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1) -> Tensor:
-    """An element of `x` for each index, which says where along one axis. The others broadcast."""
+def take_along_axis(
+    x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1, mode: ReadMode = "raise"
+) -> Tensor:
+    """An element of `x` for each index, which says where along one axis. The others broadcast.
+
+    `mode` is as for `take`.
+    """
     x = together(x, indices)[0] if isinstance(indices, Tensor) else as_tensor(x)
     axis = as_axis(axis, x.shape, "take_along_axis")
-    found = checked(indices, x.shape[axis], "take_along_axis")
+    found = checked(indices, x.shape[axis], "take_along_axis", mode)
     pairs = zip(resized(x.shape, axis, 1), found.shape, strict=False)
     if found.ndim != x.ndim or any(a != b and 1 not in (a, b) for a, b in pairs):
         raise ShapeError(f"take_along_axis: indices of {found.shape} do not fit {x.shape}")

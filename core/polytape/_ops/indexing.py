@@ -11,10 +11,11 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import Shape, bool_, int32
 from polytape._base.errors import IndexingError, PolytapeError, ShapeError
+from polytape._ops.checks import check_range
 from polytape._ops.gather import checked, flat_rows, take_
 from polytape._ops.logic import where
 from polytape._ops.scans import cumulative_sum
-from polytape._ops.scatter import scatter, scattered
+from polytape._ops.scatter import scatter_, scattered
 from polytape._ops.selection import true_positions
 from polytape._ops.shapes import along, broadcast_to, moveaxis, resized
 from polytape._ops.slices import overlaid, overlay, slice_, sliced
@@ -156,15 +157,18 @@ def _set(x: Tensor, index: Any, value: ArrayLike) -> Tensor:
     else:
         part, rows = key.part(x), key.rows()
         values = fitted(resized(part.shape, key.axis, *rows.shape))
-        part = scattered(scatter, part, rows, values, key.axis)
+        part = scattered(scatter_, part, rows, values, key.axis)
     return x.assign(overlaid(x, key.restored(part), key.ranges, x.shape))
 
 
 def _set_masked(x: Tensor, mask: Tensor, axis: int, fitted: Any, given: Shape) -> Tensor:
-    """No shape depends on the mask, so this can be recorded, though its count is then unchecked."""
+    """No shape depends on the mask, so this can be recorded. The device then checks the count."""
     mask, after = mask.reshape(mask.size), x.ndim - 1 - axis
     count = given[-after - 1] if len(given) > after else 1
-    if count != 1 and recording.get() is None and (found := int(mask.sum())) != count:
+    if count != 1 and recording.get() is not None:
+        message = f"cannot assign {count} values by a mask that holds in more or fewer places"
+        check_range(mask.sum(), low=count, high=count, error=ShapeError, message=message)
+    elif count != 1 and (found := int(mask.sum())) != count:
         raise ShapeError(f"cannot assign {count} values by a mask that holds in {found} places")
     values = fitted(resized(x.shape, axis, count))
     if count != 1:

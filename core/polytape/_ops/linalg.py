@@ -14,6 +14,7 @@ from polytape._base.errors import ShapeError
 from polytape._base.op import Contraction
 from polytape._ops import quantized
 from polytape._ops.casts import widened
+from polytape._ops.overflow import without_overflow
 from polytape._tensor.autocast import casts_to_half
 from polytape._tensor.dispatch import promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -59,6 +60,10 @@ def _matmul_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sampl
 _matmul = op.Op("matmul", _matmul_rule, _matmul_reference, Contraction(), _matmul_samples, "uifc")
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return without_overflow("matmul", a.shape[-1] if a.ndim else 0, _matmul.apply, a, b)
+
+
 @_matmul.function
 @casts_to_half
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -73,8 +78,8 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         return matmul(a.reshape(1, a.size), b).reshape(*b.shape[:-2], b.shape[-1])
     if a.ndim > 2 and b.ndim == 2:  # One tall product, whose gradient needs no sum over batches.
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return _matmul.apply(rows, b).reshape(*a.shape[:-1], b.shape[-1])
-    return _matmul.apply(a, b)
+        return _product(rows, b).reshape(*a.shape[:-1], b.shape[-1])
+    return _product(a, b)
 
 
 @_matmul.gradient
@@ -146,7 +151,11 @@ def linear(input: ArrayLike, weight: quantized.Weight, bias: ArrayLike | None = 
     """`input @ weight.T + bias`."""
     biases = [] if bias is None else [bias]
     if not isinstance(weight, quantized.Quantized):
-        return _linear.apply(*promoted(input, weight, *biases))
+        operands = promoted(input, weight, *biases)
+        if kind(operands[0].dtype) not in "ui":
+            return _linear.apply(*operands)
+        terms = math.prod(operands[0].shape[-1:]) + 1
+        return without_overflow("linear", terms, _linear.apply, *together(*operands))
     x, *added = quantized.beside(weight, input, *biases)
     _linear.infer([x.spec, Spec(weight.shape, x.dtype), *(b.spec for b in added)], {})
     return sum(added, quantized_linear.apply(x, *weight._parts(), **weight._attrs()))

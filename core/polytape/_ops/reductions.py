@@ -30,8 +30,10 @@ from polytape._ops.arguments import Integers, as_axes, check_axes
 from polytape._ops.arithmetic import extremes
 from polytape._ops.casts import widened
 from polytape._ops.logic import where
+from polytape._ops.overflow import check_prod, check_reduction, check_sum
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor.autocast import casts_to_float32
+from polytape._tensor.checks import Check
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 
@@ -104,6 +106,18 @@ def accumulable(x: ArrayLike, dtype: Any) -> Tensor:
     return x if dtype is None else x.astype(dtype)
 
 
+def _accumulated(
+    record: op.Op, check: Check, x: ArrayLike, axis: Axes, dtype: Any, keepdims: bool
+) -> Tensor:
+    """Integers wrap only in a `dtype` that was asked for."""
+    x = as_tensor(x)
+    axes = tuple(sorted(as_axes(axis, x.shape, record.name)))
+    total = record.apply(accumulable(x, dtype), axes=axes)
+    if dtype is None:
+        check_reduction(check, record.name, x, total, axes)
+    return _restore(total, x.shape, axes) if keepdims else total
+
+
 def host_accumulator(dtype: DType) -> DType:
     """What the references add up in."""
     return {"f": float64, "c": complex128}.get(kind(dtype), dtype)
@@ -126,8 +140,11 @@ _sum = op.Op(
 @_sum.function
 @casts_to_float32
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    """The sum. Bools and narrow integers are counted in 32 bits."""
-    return reduced(_sum, accumulable(x, dtype), axis, keepdims)
+    """The sum. Bools and narrow integers are counted in 32 bits.
+
+    An integer sum that overflows is an error, unless `dtype` is given.
+    """
+    return _accumulated(_sum, check_sum, x, axis, dtype, keepdims)
 
 
 @_sum.gradient
@@ -198,8 +215,11 @@ _prod = op.Op(
 def prod(
     x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False
 ) -> Tensor:
-    """The product. Bools and narrow integers are multiplied in 32 bits."""
-    return reduced(_prod, accumulable(x, dtype), axis, keepdims)
+    """The product. Bools and narrow integers are multiplied in 32 bits.
+
+    An integer product that overflows is an error, unless `dtype` is given.
+    """
+    return _accumulated(_prod, check_prod, x, axis, dtype, keepdims)
 
 
 @_prod.gradient

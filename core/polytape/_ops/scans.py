@@ -17,13 +17,15 @@ from polytape._ops.arguments import as_axis, as_integer, check_axes
 from polytape._ops.casts import widened
 from polytape._ops.joining import concat, flip
 from polytape._ops.logic import where
+from polytape._ops.overflow import check_prod, check_reduction, check_sum
 from polytape._ops.reductions import accumulable, factors, host_accumulator
 from polytape._ops.shapes import broadcast_to, resized
 from polytape._ops.slices import narrowed, padded_along
 from polytape._tape.graph import Graph
 from polytape._templates.scan import scan_candidates
 from polytape._tensor.autocast import casts_to_float32
-from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.checks import Check
+from polytape._tensor.dispatch import as_tensor, promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Candidate
 
@@ -62,11 +64,13 @@ def _cumulative_sum(body: Graph, limits: Limits) -> list[Candidate]:
 
 
 def _accumulate(
-    record: op.Op, x: ArrayLike, axis: int | None, dtype: Any, initial: int | None
+    record: op.Op, check: Check, x: ArrayLike, axis: int | None, dtype: Any, initial: int | None
 ) -> Tensor:
-    x = accumulable(x, dtype)
+    x = as_tensor(x)
     axis = as_axis(axis, x.shape, record.name)
-    totals = record.apply(x, axis=axis)
+    totals = record.apply(accumulable(x, dtype), axis=axis)
+    if dtype is None:
+        check_reduction(check, record.name, x, totals, (axis,), running=True)
     return totals if initial is None else padded_along(totals, axis, 1, 0, initial)
 
 
@@ -75,8 +79,8 @@ def _accumulate(
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
-    """The running sum along an axis. Bools and narrow integers are counted in 32 bits."""
-    return _accumulate(_cumulative_sum, x, axis, dtype, 0 if include_initial else None)
+    """The running sum along an axis. Integers are counted, and checked, as by `sum`."""
+    return _accumulate(_cumulative_sum, check_sum, x, axis, dtype, 0 if include_initial else None)
 
 
 def _sums_from_the_end(x: Tensor, axis: int) -> Tensor:
@@ -111,8 +115,8 @@ def _cumulative_prod(body: Graph, limits: Limits) -> list[Candidate]:
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
-    """The running product along an axis. Bools and narrow integers are multiplied in 32 bits."""
-    return _accumulate(_cumulative_prod, x, axis, dtype, 1 if include_initial else None)
+    """The running product along an axis. Integers are multiplied, and checked, as by `prod`."""
+    return _accumulate(_cumulative_prod, check_prod, x, axis, dtype, 1 if include_initial else None)
 
 
 @_cumulative_prod.gradient

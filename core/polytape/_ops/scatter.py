@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from polytape._ops.gather import (
     take_,
 )
 from polytape._ops.logic import where
+from polytape._ops.overflow import without_overflow
 from polytape._ops.ranges import coordinate
 from polytape._ops.reductions import host_accumulator
 from polytape._ops.scans import segment_sums
@@ -46,6 +47,7 @@ from polytape._tensor.tensor import ArrayLike, Tensor
 
 _FEW = 4  # So many indices are compared with each row one by one, and not sorted.
 _PATCH_ROWS = 64
+WriteMode = Literal["raise", "drop"]
 
 
 def _rule(kinds: str) -> Any:
@@ -151,7 +153,7 @@ def _in_place(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tenso
     samples=_samples,
     kinds="buifc",
 )
-def scatter(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
+def scatter_(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
     """`x` with slices replaced. Of several for one row, the last stays."""
     if not (x.size and indices.size):
         return x
@@ -165,19 +167,19 @@ def scatter(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
     return where(spread_over(hit, x, axis), landed, x)
 
 
-scatter.lowering = replace(scatter.lowering, in_place=_in_place)  # type: ignore[type-var]
+scatter_.lowering = replace(scatter_.lowering, in_place=_in_place)  # type: ignore[type-var]
 
 
 @_patch.gradient
-@scatter.gradient
+@scatter_.gradient
 def _(grad: Tensor, x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Any:
     def of_values() -> Tensor:
         places, nothing = coordinate(indices.shape, 0) + 1, zeros(x.shape[axis], dtype=int32)
-        stayed = take_.apply(scatter(nothing, indices, places, axis=0), indices, axis=0) == places
+        stayed = take_.apply(scatter_(nothing, indices, places, axis=0), indices, axis=0) == places
         return where(spread_over(stayed, x, axis), take_.apply(grad, indices, axis=axis), 0)
 
     return (
-        lambda: scatter(grad, indices, zeros(values.shape, dtype=x.dtype), axis=axis),
+        lambda: scatter_(grad, indices, zeros(values.shape, dtype=x.dtype), axis=axis),
         None,
         of_values,
     )
@@ -202,27 +204,63 @@ def scattered(record: op.Op, x: Tensor, indices: Operand, values: ArrayLike, axi
     return record.apply(x, indices.reshape(indices.size), values, axis=axis)
 
 
-@_scatter_add.function
-def scatter_add(x: ArrayLike, indices: ArrayLike, values: ArrayLike, /, *, axis: int = 0) -> Tensor:
-    """`x` with `values` added at the indices along an axis. Repeated indices add up.
-
-    A vector of indices names whole slices, as in `take`. Indices with as many axes as `x` name
-    elements, as in `take_along_axis`. One that is out of range in a tensor adds nothing.
-    """
-    indices = as_operand(indices)
+def _by_indices(
+    record: op.Op, x: ArrayLike, indices: ArrayLike, values: ArrayLike, axis: int, mode: str
+) -> Tensor:
+    name, indices = record.name, as_operand(indices)
     x = together(x, *(given for given in (indices, values) if isinstance(given, Tensor)))[0]
-    axis = as_axis(axis, x.shape, "scatter_add")
-    indices = checked(indices, x.shape[axis], "scatter_add")
+    axis = as_axis(axis, x.shape, name)
+    indices = checked(indices, x.shape[axis], name, mode, "drop")
+
+    def written(x: Tensor, rows: Operand, values: Operand, axis: int) -> Tensor:
+        def write(x: Tensor, values: Tensor) -> Tensor:
+            return scattered(record, x, rows, values, axis)
+
+        x, values = together(x, values)
+        adds = record is _scatter_add
+        return without_overflow(name, rows.size + 1, write, x, values) if adds else write(x, values)
+
     if indices.ndim <= 1:
-        values = x._admit(values, resized(x.shape, axis, *indices.shape))
-        return scattered(_scatter_add, x, indices, values, axis)
+        return written(x, indices, x._admit(values, resized(x.shape, axis, *indices.shape)), axis)
     if indices.ndim != x.ndim or resized(indices.shape, axis) != resized(x.shape, axis):
         raise ShapeError(
-            f"scatter_add: indices are a vector, or have the shape {x.shape} but for the axis "
+            f"{name}: indices are a vector, or have the shape {x.shape} but for the axis "
             f"{axis}, and got {indices.shape}"
         )
     rows, values = rows_along(x, indices, axis), x._admit(values, indices.shape)
-    return scattered(_scatter_add, x.reshape(x.size), rows, values, 0).reshape(x.shape)
+    return written(x.reshape(x.size), rows, values, 0).reshape(x.shape)
+
+
+@_scatter_add.function
+def scatter_add(
+    x: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    /,
+    *,
+    axis: int = 0,
+    mode: WriteMode = "raise",
+) -> Tensor:
+    """`x` with `values` added at the indices along an axis. Repeated indices add up.
+
+    A vector of indices names whole slices, as in `take`. Indices with as many axes as `x` name
+    elements, as in `take_along_axis`. One that is out of range is an error or, with
+    `mode="drop"`, adds nothing.
+    """
+    return _by_indices(_scatter_add, x, indices, values, axis, mode)
+
+
+def scatter(
+    x: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    /,
+    *,
+    axis: int = 0,
+    mode: WriteMode = "raise",
+) -> Tensor:
+    """As `scatter_add`, but the values replace what is there. Of several, the last stays."""
+    return _by_indices(scatter_, x, indices, values, axis, mode)
 
 
 @_scatter_add.gradient

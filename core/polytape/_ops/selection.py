@@ -18,6 +18,7 @@ from polytape._ops.slices import padded
 from polytape._ops.sorting import argsort, searchsorted
 from polytape._tensor.context import recording
 from polytape._tensor.dispatch import as_operand, as_tensor, together
+from polytape._tensor.narrowing import stored_as
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -31,7 +32,7 @@ def _refuse_recording(what: str, remedy: str) -> None:
 
 def _expanded(counts: Tensor) -> Tensor:
     """Each position of a vector, as many times as its count says."""
-    ends = cumulative_sum(counts, dtype=int32)
+    ends = cumulative_sum(counts if counts.dtype == bool_ else stored_as(counts, int32))
     total = int(ends[-1]) if ends.size else 0
     return searchsorted(ends, coordinate((total,), 0, counts), side="right")
 

@@ -82,7 +82,7 @@ def argsort(
     samples=_order_samples,
 )
 def _sort(x: Tensor, *, axis: int, descending: bool) -> Tensor:
-    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis, mode="fill")
 
 
 @_sort.function
@@ -108,7 +108,7 @@ def topk(x: ArrayLike, k: int, /, *, axis: int = -1, largest: bool = True) -> To
     if k > x.shape[axis]:
         raise ShapeError(f"topk: the axis {axis} of {x.shape} does not have {k} elements")
     indices = narrowed(argsort(x, axis=axis, descending=largest), axis, slice(k))
-    return TopK(take_along_axis(x, indices, axis=axis), indices)
+    return TopK(take_along_axis(x, indices, axis=axis, mode="fill"), indices)
 
 
 def _search_rule(x1: Spec, x2: Spec, *, right: bool) -> Spec:

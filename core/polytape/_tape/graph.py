@@ -110,10 +110,15 @@ class GraphBuilder:
 
 
 def single(
-    op: Op, operands: Sequence[Spec], attrs: Attrs, results: Sequence[Spec] | None = None
+    op: Op,
+    operands: Sequence[Spec],
+    attrs: Attrs,
+    results: Sequence[Spec] | None = None,
+    origin: Origin | None = None,
 ) -> Graph:
     """The graph of one command, whose operands are its inputs."""
     builder = GraphBuilder()
+    builder.origin = origin
     inputs = [builder.value(spec) for spec in operands]
     return builder.finish(inputs, builder.command(op, inputs, attrs, results), {})
 

@@ -30,7 +30,8 @@ def listing(tape: Contents) -> str:
             f"{name}={value if isinstance(value, np.dtype) else repr(value)}"
             for name, value in command.attrs.items()
         ]
-        lines.append(f"{typed(command.results)} = {command.op.name}({', '.join(arguments)})")
+        results = f"{typed(command.results)} = " if command.results else ""
+        lines.append(f"{results}{command.op.name}({', '.join(arguments)})")
         if command.origin != origin:
             origin = command.origin
             lines[-1] += f"  # {origin or 'no origin'}"

@@ -1,13 +1,17 @@
-"""Loading a state dict: all of it or, if a key or a shape is wrong, none."""
+"""Loading a state dict: all of it or, if a key, a shape or a value does not fit, none."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from polytape._base.dtypes import as_array, is_plain
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
+from polytape._tensor.context import recording
 from polytape._tensor.dispatch import Operand
+from polytape._tensor.narrowing import stored_as
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 _SHOWN = 8
@@ -49,12 +53,29 @@ def _fitted(name: str, target: Tensor, value: ArrayLike) -> Operand:
         value = other.float() if str(other.dtype).endswith("bfloat16") else other
     try:
         if isinstance(value, Tensor) and value.device is target.device:
-            found: Operand = value.detach().astype(target.dtype)
+            found: Operand = _converted(value, target)
         else:
-            array = as_array(value)  # Given a dtype, NumPy would take None or text for a number.
-            found = as_array(value if is_plain(value) else array, target.dtype)
+            found = stored_as(_on_host(value), target.dtype)
     except DTypeError as error:
         raise DTypeError(f"{name!r}: {error}") from None
     if found.shape != target.shape:
         raise ShapeError(f"{name!r} has the shape {target.shape}, and got {found.shape}")
     return found
+
+
+def _converted(value: Tensor, target: Tensor) -> Tensor:
+    """A load waits for the device's check, so that it changes nothing if that fails."""
+    found = stored_as(value.detach(), target.dtype)
+    if value.dtype != target.dtype and recording.get() is None:
+        target.device._raise_faults(found)
+    return found
+
+
+def _on_host(value: ArrayLike) -> np.ndarray:
+    """Python's numbers keep all their digits."""
+    if isinstance(value, Tensor):
+        return value.numpy()
+    try:
+        return as_array(np.asarray(value) if is_plain(value) else value)
+    except ValueError as error:
+        raise DTypeError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None

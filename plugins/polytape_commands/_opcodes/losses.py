@@ -44,7 +44,10 @@ def _classes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 @opcode(2006)
 def cross_entropy_forward(logits: In, targets: In, loss: Out) -> None:
     """loss [B] = the cross-entropy of each row of logits [B,V] with its class in targets [B]"""
-    loss.set(F.cross_entropy(*_classes(logits, targets), reduction="none"))
+    logits, labels = _classes(logits, targets)
+    count = logits.shape[1]
+    losses = F.cross_entropy(logits, labels.clip(0, count - 1), reduction="none")
+    loss.set(pt.where(labels < count, losses, pt.nan))
 
 
 @opcode(2007)

@@ -28,7 +28,7 @@ def _row_number(x: Tensor, row: Bounded) -> Tensor:
 
 
 def _take_row(x: Tensor, out: Target, row: Bounded) -> None:
-    taken = pt.take(x, _row_number(x, row), axis=0)
+    taken = pt.take(x, _row_number(x, row), axis=0, mode="fill")  # The host checks the row.
     out.flat(taken.shape).set(taken)
 
 

@@ -24,7 +24,8 @@ def _keep_largest(x: Tensor, y: Target, idx: Target, size: int, stride: int) -> 
 
 def _add_at(g: Tensor, idx: Tensor, dx: Target) -> None:
     places = as_indices(shaped(idx, g.shape), size := dx.old.size).reshape(g.size)
-    dx.set(pt.scatter_add(dx.old.reshape(size), places, g.reshape(g.size)).reshape(dx.shape))
+    total = pt.scatter_add(dx.old.reshape(size), places, g.reshape(g.size), mode="drop")
+    dx.set(total.reshape(dx.shape))
 
 
 @opcode(810)

@@ -11,7 +11,7 @@ from polytape_commands._table import In, Out, Size, opcode
 def embedding_forward(indices: In, w: In, out: Out) -> None:
     """out = the rows of w [V,D] at the indices, and zeros for one out of range"""
     rows = as_indices(indices, len(w := ranked(w, 2)))
-    found = pt.where((rows < len(w))[..., None], pt.take(w, rows, axis=0), 0)
+    found = pt.where((rows < len(w))[..., None], pt.take(w, rows, axis=0, mode="fill"), 0)
     out.flat(found.shape).set(found)
 
 
@@ -20,7 +20,7 @@ def embedding_backward(g: In, indices: In, dw: Out) -> None:
     """dw[indices] += the rows of g"""
     count, width = ranked(dw.old, 2).shape
     rows = as_indices(indices, count).reshape(indices.size)
-    dw.set(pt.scatter_add(ranked(dw.old, 2), rows, flat(g, (indices.size, width))))
+    dw.set(pt.scatter_add(ranked(dw.old, 2), rows, flat(g, (indices.size, width)), mode="drop"))
 
 
 def _masked(x: Tensor, batch: int, heads: int, seq: int, fill: float) -> Tensor:
@@ -81,7 +81,8 @@ def rope_backward(
 def markov_count(seq: In, counts: Out, order: Size, num_states: Size) -> None:
     """counts, flat, += how often in seq each history is followed by each state"""
     shape = _markov.table_shape(order, num_states)
-    counts.flat(shape).add(_markov.markov_count(shaped(seq, (seq.size,)), order, num_states))
+    states = shaped(seq, (seq.size,))
+    counts.flat(shape).add(_markov.markov_count(states, order, num_states, mode="drop"))
 
 
 @opcode(902)
@@ -97,4 +98,4 @@ def markov_predict(histories: In, probs: In, out: Out, order: Size, num_states: 
     """out [B,num_states] = the row of probs for each of the histories [B,order]"""
     table = flat(probs, _markov.table_shape(order, num_states))
     rows = len(ranked(histories, 2, fewer=True))
-    out.set(_markov.markov_predict(shaped(histories, (rows, order)), table))
+    out.set(_markov.markov_predict(shaped(histories, (rows, order)), table, mode="fill"))

@@ -82,8 +82,7 @@ def _scatter(
     if reduction == "none":
         return _assigned(x, index, updates)
     flat, updates = x.reshape(x.size), updates.reshape(updates.size)
-    # An index that is out of range reads 0, and so becomes the place after the last.
-    places = x.size - pt.arange(x.size, 0, -1).reshape(x.shape)[index].reshape(updates.size)
+    places = pt.arange(x.size).reshape(x.shape)[index].reshape(updates.size)
     if reduction == "add":
         return pt.scatter_add(flat, places, updates).reshape(x.shape)
     # Of several updates to one place the last stays, and NaN is sorted last.
@@ -116,9 +115,12 @@ def tensor_scatter(
     ):
         raise pt.ShapeError(f"{update.shape} is no update to the axis {axis} of {cache.shape}")
     places = along(pt.arange(size), axis, cache.ndim)
+    if starts is not None and mode == "linear":
+        # This lookup changes no start that leaves room for the update, and raises for the others.
+        starts = pt.take(pt.arange(size - count + 1), pt.where(starts < 0, size + 1, starts))
     places = places if starts is None else places - along(starts, 0, cache.ndim)
     places = places % size if mode == "circular" else places
-    written = pt.take_along_axis(update, places, axis=axis)
+    written = pt.take_along_axis(update, places, axis=axis, mode="fill")
     return pt.where((places >= 0) & (places < count), written, cache)
 
 

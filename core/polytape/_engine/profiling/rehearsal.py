@@ -35,7 +35,7 @@ class Rehearsal:
         graph = self._schedule.graph
         # Binding moves what belongs in a slab, and prepared replays would lose its address.
         copied = {*graph.updates, *self._schedule.slab}
-        held = zip(graph.inputs[len(arguments) :], state, strict=True)
+        held = zip(graph.inputs[len(graph.inputs) - len(state) :], state, strict=True)
         self._ports, _ = runner.bind(
             [self._copy(x, salt) for salt, x in enumerate(arguments)],
             [self._copy(x) if place in copied else x for place, x in held],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from polytape._ops.nn.windows import (
     windows,
     with_batch,
 )
+from polytape._ops.overflow import without_overflow
 from polytape._ops.quantized import Quantized, Weight, beside
 from polytape._ops.shapes import along, moveaxis, permute_dims
 from polytape._tensor.autocast import casts_to_half
@@ -207,15 +209,23 @@ def _convolve(
         check_padding_name(padding, grid.strides, name)
         grid = grid.same() if padding == "same" else grid
     if output_padding is None:
-        y = convolution(batch, weight, groups=groups, **grid.attrs)
+        convolve = functools.partial(convolution, groups=groups, **grid.attrs)
     else:
         shape, grid = _transposed_shape(batch.shape[2:], grid, output_padding, name)
-        y = transposed_convolution(batch, weight, shape=shape, groups=groups, **grid.attrs)
-    if bias and bias[0].shape != y.shape[1:2]:
-        raise ShapeError(
-            f"{name}: the bias must have the shape {y.shape[1:2]}, not {bias[0].shape}"
+        convolve = functools.partial(
+            transposed_convolution, shape=shape, groups=groups, **grid.attrs
         )
-    y = y + along(bias[0], 1, y.ndim) if bias else y
+
+    def with_bias(batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = convolve(batch, weight)
+        if bias is not None and bias.shape != y.shape[1:2]:
+            raise ShapeError(
+                f"{name}: the bias must have the shape {y.shape[1:2]}, not {bias.shape}"
+            )
+        return y if bias is None else y + along(bias, 1, y.ndim)
+
+    terms = batch.shape[1] // groups * math.prod(grid.sizes) + 1
+    y = without_overflow(name, terms, with_bias, batch, weight, *bias)
     return y if batch is x else y[0]
 
 

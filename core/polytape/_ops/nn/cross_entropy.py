@@ -13,6 +13,7 @@ from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from polytape._ops.arguments import as_integer, check_type, unboxed
 from polytape._ops.casts import in_float32, widened
+from polytape._ops.checks import check_range
 from polytape._ops.elementary import exp, log
 from polytape._ops.logic import where
 from polytape._ops.nn.losses import reduced_loss
@@ -132,6 +133,11 @@ def _problem(
         wrong = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
         if wrong.size:
             raise IndexingError(f"{name}: the label {wrong[0]} is not one of {classes} classes")
+    elif not soft:
+        labels = target.astype(int32) if kind(target.dtype) == "b" else target
+        message = f"{name}: a label is neither one of {classes} classes nor the ignore_index"
+        valid = {"low": 0, "high": classes - 1, "ignore": ignore_index}
+        check_range(labels, **valid, error=IndexingError, message=message)
 
     def rows(x: Tensor) -> Tensor:
         if x.ndim > 2:
@@ -157,7 +163,7 @@ def cross_entropy(
 ) -> Tensor:
     """The cross-entropy of scores of (C,) or (N, C, ...) with class labels or probabilities.
 
-    A label out of range is an error if it is given on the host, and else makes the loss NaN.
+    A label out of range is an error.
     """
     if not 0 <= (label_smoothing := unboxed(label_smoothing)) <= 1:
         raise ArgumentError(f"cross_entropy: label_smoothing is from 0 to 1, not {label_smoothing}")

@@ -12,13 +12,15 @@ from polytape._base.dtypes import DType, Spec, float32, int32, uint32
 from polytape._base.errors import ArgumentError, IndexingError, ShapeError
 from polytape._ops.arguments import as_float, as_integer, check_type
 from polytape._ops.casts import in_float32
+from polytape._ops.checks import check_range
 from polytape._ops.elementary import cos, sin
-from polytape._ops.gather import NOWHERE, checked, take_
+from polytape._ops.gather import checked, take_
 from polytape._ops.joining import flip
 from polytape._ops.logic import where
 from polytape._ops.quantized import Quantized, Weight, dequantize
 from polytape._ops.ranges import coordinate
 from polytape._tensor.dispatch import as_operand, together
+from polytape._tensor.narrowing import stored_as
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 Base = float | tuple[float, ...]  # Of the frequencies, or the frequencies themselves.
@@ -27,20 +29,20 @@ Base = float | tuple[float, ...]  # Of the frequencies, or the frequencies thems
 def embedding(input: ArrayLike, weight: Weight, padding_idx: int | None = None) -> Tensor:
     """The weight's row for each token. The row `padding_idx` gets no gradient.
 
-    A token out of range, which a negative one is, is an error on the host and else gives NaN.
+    A token out of range, which a negative one is, is an error.
     """
     given = as_operand(input)
     table = weight if isinstance(weight, Quantized) else together(weight, given)[0]
     if len(table.shape) != 2:
         raise ShapeError(f"embedding: the weight must be a matrix, and is {table.shape}")
     count = table.shape[0]
-    tokens = checked(given, count, "embedding")
-    if isinstance(tokens, np.ndarray) and (tokens < 0).any():
+    if isinstance(given, Tensor):
+        tokens = checked(given, count, "embedding", "fill")
+        message = f"embedding: a token is negative, or not below the table's {count} rows"
+        check_range(given, low=0, high=count - 1, error=IndexingError, message=message)
+    elif ((tokens := checked(given, count, "embedding")) < 0).any():
         raise IndexingError(f"embedding: the token {tokens.min()} is negative")
-    if isinstance(tokens, Tensor) and tokens.dtype.kind == "i":
-        tokens = tokens if tokens.dtype.itemsize > 2 else tokens.astype(int32)
-        tokens = where(tokens < 0, NOWHERE, tokens)
-    if isinstance(table, Quantized):  # A missing row has NaN for its scales.
+    if isinstance(table, Quantized):
         parts = (take_.apply(part, tokens, axis=0) for part in table._parts())
         rows = dequantize.apply(*parts, **table._attrs(), dtype=table.dtype)
     else:
@@ -48,7 +50,7 @@ def embedding(input: ArrayLike, weight: Weight, padding_idx: int | None = None) 
     if padding_idx is None:
         return rows
     padding = int(checked(as_integer(padding_idx, "embedding: padding_idx"), count, "embedding"))
-    return where((tokens == padding % count)[..., None], rows.detach(), rows)
+    return where((tokens.astype(int32) == padding % count)[..., None], rows.detach(), rows)
 
 
 def _rope_rule(x: Spec, positions: Spec, *, base: Base, interleaved: bool) -> Spec:
@@ -144,7 +146,7 @@ def rope(
     if places.dtype.kind not in "ui":
         raise ArgumentError(f"rope: positions are integers, not {places.dtype}")
     if not places.ndim:
-        places = coordinate(x.shape[-2:-1], 0, x) + places.astype(int32)
+        places = coordinate(x.shape[-2:-1], 0, x) + stored_as(places, int32)
     turns: Base = as_float(base, "rope: base")
     if frequencies is not None:
         turns = tuple(as_float(number, "rope: a frequency") for number in frequencies)

@@ -269,7 +269,8 @@ def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
         bins = gather.apply(x, np.minimum(places, ends - 1).astype(int32), axis=axis)
         trailing = [1] * (x.ndim - 1 - axis)
         if largest:
-            x = take_along_axis(bins, bins.argmax(axis, keepdims=True), axis=axis).squeeze(axis)
+            found = bins.argmax(axis, keepdims=True)
+            x = take_along_axis(bins, found, axis=axis, mode="fill").squeeze(axis)
         else:
             total = where((places < ends).reshape(*places.shape, *trailing), bins, 0).sum(axis)
             x = total / (ends - starts).astype(x.dtype).reshape(-1, *trailing)

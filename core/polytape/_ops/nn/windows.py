@@ -16,6 +16,7 @@ from polytape._ops.arguments import Integers, as_integers, check_integers, check
 from polytape._ops.casts import in_float32
 from polytape._ops.gather import gather
 from polytape._ops.logic import where
+from polytape._ops.overflow import without_overflow
 from polytape._ops.reductions import host_accumulator
 from polytape._ops.shapes import permute_dims, view_samples
 from polytape._ops.slices import padded
@@ -268,4 +269,6 @@ def fold(
     if rows % area or columns != math.prod(counts):
         raise ShapeError(f"fold: needs (N, C * {area}, {math.prod(counts)}), and got {x.shape}")
     apart = x.reshape(*x.shape[:-2], rows // area, *grid.sizes, *counts)
-    return overlap_add(apart, shape=shape, **grid.attrs)
+    return without_overflow(
+        "fold", area, lambda x: overlap_add(x, shape=shape, **grid.attrs), apart
+    )

@@ -1,0 +1,148 @@
+"""Overflow checks for integer sums and products. None needs an integer wider than its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from polytape import op
+from polytape._base.dtypes import DType, Spec, float32, kind
+from polytape._base.errors import DTypeError, ShapeError
+from polytape._base.registry import registry
+from polytape._ops.arguments import Integers, check_axes, check_type
+from polytape._ops.checks import check
+from polytape._tensor.checks import Bounds, Check, bounds_of
+from polytape._tensor.tensor import Tensor
+
+
+def _bits(dtype: DType) -> int:
+    return 8 * dtype.itemsize
+
+
+def _range(dtype: DType) -> tuple[int, int]:
+    bounds = bounds_of(dtype)
+    assert bounds is not None
+    return bounds
+
+
+def _fits(low: int, high: int, dtype: DType) -> bool:
+    least, greatest = _range(dtype)
+    return least <= low and high <= greatest
+
+
+def _reduce(name: str, x: Tensor, axes: Integers, running: bool) -> Tensor:
+    """The op `sum` or `prod`, or its cumulative form, with no check."""
+    record: Any = registry[f"cumulative_{name}" if running else name]
+    return record.apply(x, axis=axes[0]) if running else record.apply(x, axes=axes)
+
+
+def _validate_reduction(x: Spec, total: Spec, *, axes: Integers, running: bool) -> None:
+    op.check_kinds("bui", x)
+    op.check_kinds("ui", total)
+    check_axes(axes, x.shape)
+    check_type(running, bool)
+    kept = tuple(size for axis, size in enumerate(x.shape) if running or axis not in axes)
+    if total.shape != kept or (running and len(axes) != 1) or _bits(total.dtype) < 32:
+        raise ShapeError(f"{total} is no reduction of {x} along {axes}")
+
+
+def _sum_fits(
+    specs: Sequence[Spec], bounds: Sequence[Bounds], *, axes: Integers, running: bool
+) -> bool:
+    (x, total), (low, high) = specs, bounds[0] or (0, 0)
+    terms = math.prod(x.shape[axis] for axis in axes)
+    return _fits(low * terms, high * terms, total.dtype)
+
+
+@check(validate=_validate_reduction, is_proved=_sum_fits)
+def check_sum(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Tensor:
+    """Fails where `total`, the sum of `x` modulo its dtype's range, is not the true sum.
+
+    The true `sum(x) >> s` exceeds `sum(x >> s)` by the carries, which are fewer than the terms.
+    A wrap adds a multiple of `2**(bits - s)` to it, and `s` is chosen to make that more than the
+    terms. The shifted sum is checked in the same way, until one is too small to wrap.
+    """
+    terms = math.prod(x.shape[axis] for axis in axes)
+    step = max(_bits(total.dtype) - 1 - terms.bit_length(), 1)
+    (low, high), x, failed = _range(x.dtype), x.astype(total.dtype), total != total
+    for _ in range(0, _bits(total.dtype), step):
+        if _fits(low * terms, high * terms, total.dtype):
+            break
+        x, low, high = x >> step, low >> step, high >> step
+        shifted = _reduce("sum", x, axes, running)
+        carries = (total >> step) - shifted
+        failed = failed | (carries < 0) | (carries > min(terms, _range(total.dtype)[1]))
+        total = shifted
+    return failed
+
+
+def _is_far(result: Tensor, estimate: Tensor) -> Tensor:
+    """A result that has wrapped is off by at least its dtype's whole range."""
+    return abs(estimate - result.astype(float32)) > 2.0 ** (_bits(result.dtype) - 1)
+
+
+def _product_fits(
+    specs: Sequence[Spec], bounds: Sequence[Bounds], *, axes: Integers, running: bool
+) -> bool:
+    (x, total), largest = specs, max(map(abs, bounds[0] or (0, 0)))
+    factors = min(math.prod(x.shape[axis] for axis in axes), 65)
+    return factors == 1 or largest**factors <= _range(total.dtype)[1]
+
+
+@check(validate=_validate_reduction, is_proved=_product_fits)
+def check_prod(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Tensor:
+    """As `check_sum`, for a product. Nothing cancels in one, so float32 estimates it well.
+
+    A zero among factors whose product is infinite makes the estimate NaN, which passes.
+    """
+    return _is_far(total, _reduce("prod", x.astype(float32), axes, running))
+
+
+def check_reduction(
+    record: Check, name: str, x: Tensor, total: Tensor, axes: Integers, *, running: bool = False
+) -> None:
+    """Queue `check_sum` or `check_prod` for the op of this name, if `total` is of integers."""
+    if kind(total.dtype) in "ui":
+        message = (
+            f"{name}: the result does not fit in {total.dtype}: pass a wider dtype=, or "
+            f"dtype={total.dtype} to let it wrap"
+        )
+        record(x, total, axes=axes, running=running, error=DTypeError, message=message)
+
+
+def _validate_estimate(result: Spec, estimate: Spec, magnitude: Spec, *, terms: int) -> None:
+    op.check_kinds("ui", result)
+    check_type(terms, int)
+    if not estimate == magnitude == Spec(result.shape, float32):
+        raise ShapeError(f"{estimate} and {magnitude} are no float32 estimates of {result}")
+
+
+def _cannot_wrap(specs: Sequence[Spec], bounds: Sequence[Bounds], *, terms: int) -> bool:
+    return bounds[0] != bounds_of(specs[0].dtype)
+
+
+@check(validate=_validate_estimate, is_proved=_cannot_wrap)
+def check_estimate(result: Tensor, estimate: Tensor, magnitude: Tensor, *, terms: int) -> Tensor:
+    """Fails where a sum of so many `terms` has wrapped, going by its estimate in float32.
+
+    It also fails where their absolute sum, `magnitude`, is so large that rounding could hide that.
+    """
+    rounding = magnitude * ((terms + 2) * 2.0**-24)
+    return _is_far(result, estimate) | (rounding > 2.0 ** (_bits(result.dtype) - 2))
+
+
+def without_overflow(
+    name: str, terms: int, function: Callable[..., Tensor], *operands: Tensor
+) -> Tensor:
+    """`function(*operands)`, a sum of up to so many products, with a check if it is of integers."""
+    result = function(*operands)
+    if kind(result.dtype) in "ui":
+        floats = [x.astype(float32) for x in operands]
+        message = (
+            f"{name}: the result, or its terms, are too large for {result.dtype}: convert the "
+            "operands to a wider dtype with astype"
+        )
+        estimates = function(*floats), function(*map(abs, floats))
+        check_estimate(result, *estimates, terms=terms, error=DTypeError, message=message)
+    return result
