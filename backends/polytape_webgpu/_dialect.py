@@ -153,11 +153,19 @@ class WgslDialect(Dialect):
         if let.op.startswith("shift") and dtype.itemsize == 8 and hasattr(count, "bits"):
             # wgpu cannot convert a constant of 64 bits.
             let = dataclasses.replace(let, arguments=(first, self._hidden(count)))
-        if let.op == "cast" and {first.dtype.kind, dtype.kind} == {"i", "u"}:
-            # wgpu widens by the target's sign, so widen first and change the sign afterwards.
-            resized = self.type(np.dtype(f"{first.dtype.kind}{dtype.itemsize}"))
-            return f"bitcast<{self.type(dtype)}>({resized}({self.term(first)}))"
+        if let.op == "cast" and {first.dtype.kind, dtype.kind} <= {"i", "u"}:
+            return self._integer_cast(first, dtype)
         return super().expression(let)
+
+    def _integer_cast(self, term: Any, dtype: np.dtype) -> str:
+        """wgpu widens by the target's sign, so resize first and change the sign afterwards."""
+        resized = np.dtype(f"{term.dtype.kind}{dtype.itemsize}")
+        text = f"{self.type(resized)}({self.term(term)})"
+        if term.dtype.kind == "i" and dtype.itemsize > term.dtype.itemsize:
+            # Mesa 22 turns the comparison of a sign extension with a constant into one of 32 bits,
+            # and gets the least int32 wrong in that. So it must not recognize the extension.
+            text = f"({text} | {self.type(resized)}(opaque))"
+        return text if resized == dtype else f"bitcast<{self.type(dtype)}>({text})"
 
     def _hidden(self, term: Any) -> Name:
         """Arithmetic on constants alone is an error where it overflows, so disguise them."""

@@ -1,6 +1,7 @@
 """Seeded random programs, compiled against interpreted.
 
 Every step is continuous in its operands, so that a rounding cannot change the answer by much.
+Integers of mixed widths are computed apart from the floats, and must be exact.
 """
 
 from __future__ import annotations
@@ -25,6 +26,11 @@ _ENGINES: list[dict[str, Any]] = [
     {"cpu": False, "cores": 132},
     TIGHT,
 ]
+_UNARY_OPS: Sequence[Any] = (pt.abs, pt.negative, pt.sign, pt.bitwise_invert, pt.sort)
+_BINARY_OPS: Sequence[Any] = (
+    *(pt.add, pt.subtract, pt.multiply, pt.floor_divide, pt.remainder),
+    *(pt.maximum, pt.minimum, pt.bitwise_and, pt.bitwise_or, pt.bitwise_xor),
+)
 _LARGE = 200  # Elements. Nothing grows from a tensor of so many.
 
 
@@ -154,6 +160,54 @@ class _Program:
         return old
 
 
+def _integer_program(seed: int, dtypes: Sequence[Any], *inputs: pt.Tensor) -> list[pt.Tensor]:
+    """10 to 30 steps over vectors of one length. It converts often, and all that it does wraps."""
+    rng, pool = random.Random(seed), list(inputs)
+
+    def step(x: pt.Tensor, y: pt.Tensor) -> pt.Tensor:
+        if {x.dtype.kind, y.dtype.kind} == {"i", "u"} and pt.uint64 in (x.dtype, y.dtype):
+            y = y.astype(x.dtype)
+        number = rng.choice(_edges(x.dtype))
+        other = rng.choice([y, number])
+        compared = rng.choice([pt.less, pt.less_equal, pt.greater, pt.greater_equal, pt.equal])
+        options: list[Callable[[], pt.Tensor]] = [
+            lambda: rng.choice(_BINARY_OPS)(x, other),
+            lambda: pt.where(compared(x, other), x, y),
+            lambda: compared(x, other).astype(x.dtype) + x,
+            lambda: rng.choice(_UNARY_OPS)(x),
+            lambda: rng.choice([pt.bitwise_left_shift, pt.bitwise_right_shift])(x, y % 70),
+            lambda: x - rng.choice([pt.max, pt.min])(y),
+            lambda: rng.choice([pt.sum, pt.cumulative_sum])(y, dtype=x.dtype) ^ x,
+            lambda: pt.take(x, y, mode="fill") + pt.take(x, y % len(x)),
+        ]
+        return rng.choices(options, [6, 4, 3, 2, 2, 1, 1, 1])[0]()
+
+    for _ in range(rng.randint(10, 30)):
+        x, y = rng.choice(pool[-4:]), rng.choice(pool)
+        pool.append(step(x.astype(rng.choice(dtypes)) if rng.random() < 0.6 else x, y))
+    return pool[len(inputs) + 3 :: 3] + pool[-1:]
+
+
+def _edges(dtype: Any) -> list[int]:
+    """Small numbers, and those at and beside the ends of each width, as far as they fit."""
+    ends = [sign * 2**bits for sign in (1, -1) for bits in (0, 2, 7, 8, 15, 16, 31, 32, 63, 64)]
+    bounds = np.iinfo(dtype)
+    return [x for end in ends for x in (end - 1, end, end + 1) if bounds.min <= x <= bounds.max]
+
+
+def _check_integers(seed: int, subject: Subject) -> None:
+    engine, rng = subject.engine(**_ENGINES[seed % len(_ENGINES)]), np.random.default_rng(seed)
+    dtypes = [np.dtype(name) for name in sorted(engine.limits.dtypes) if "int" in name]
+    inputs = [rng.choice(np.array(_edges(dtype), dtype), 12 + seed % 3) for dtype in dtypes]
+    function = functools.partial(_integer_program, seed, dtypes)
+    with subject.engine("reference").activate():
+        expected = [x.numpy() for x in function(*map(pt.asarray, inputs))]
+    with engine.activate():
+        found = [x.numpy() for x in pt.jit(function)(*inputs)]
+    for i, pair in enumerate(zip(found, expected, strict=True)):
+        compare(f"integer result {i}", *pair, exact=True)
+
+
 def _run(
     seed: int, dtype: Any, wrap: Callable[..., Any]
 ) -> tuple[list[np.ndarray], list[pt.Tensor]]:
@@ -184,3 +238,4 @@ def _check(seed: int, subject: Subject) -> None:
         found, _ = _run(seed, pt.float32, pt.jit)
     for i, pair in enumerate(zip(found, expected, strict=True)):
         compare(f"result {i}", *pair, terms=len(seen), scale=scale)
+    _check_integers(seed, subject)
