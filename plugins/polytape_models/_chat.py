@@ -84,7 +84,7 @@ def _normalized(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str, A
     """Copies without their Nones, and with any reasoning under each name that templates read."""
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
-    listed = list(messages) if isinstance(messages, Sequence) else []
+    listed: list[Any] = list(messages) if isinstance(messages, Sequence) else []
     if not (listed and all(map(_is_message, listed))):
         raise pt.ArgumentError(
             "messages are a list of dicts with a 'role', and a 'content' or 'tool_calls'"
