@@ -158,7 +158,7 @@ class LanguageModel(nn.Module):
         hidden = self._decode(tokens, Step(positions, cache, mask))
         if cache is None:
             return hidden
-        # Only the device knows the position, so a full cache shows as NaN and not as an error.
+        # A write past the cache's end raises at the next read. A negative position would wrap.
         fits = (cache.position >= 0) & (positions < cache.capacity)
         cache.position.assign(cache.position + length)
         return pt.where(fits[:, None], hidden, math.nan)

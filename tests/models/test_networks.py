@@ -34,13 +34,15 @@ def test_a_cache_gives_the_logits_of_the_whole_text(name, folder, reference):
     close(model(TOKENS[:, 8:11], cache, only=-1), model(TOKENS)[:, 10])
 
 
-def test_tokens_beyond_a_cache_give_nan(folder, reference):
-    model = models.load(folder("llama"))
-    cache = models.Cache(model, 6)
-    model(TOKENS[0, :4], cache)
-    logits = model(TOKENS[0, 4:8], cache).numpy()
-    close(logits[:2], model(TOKENS[0])[4:6])
-    assert np.isnan(logits[2:]).all()
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_token_beyond_a_cache_is_an_error(name, folder, engine):
+    model = models.load(folder(name))
+    cache = models.Cache(model, 3)
+    step = pt.jit(lambda token: model(token, cache).argmax(axis=-1))
+    for position in range(3):
+        step(TOKENS[0, position : position + 1]).item()
+    with pytest.raises(pt.IndexingError):
+        step(TOKENS[0, 3:4]).item()
 
 
 def test_a_decoding_step_goes_on_from_its_tape(folder, reference):
