@@ -174,6 +174,8 @@ def free_once_bound(kernel):
         (lambda k: k.bind(y=X), "may be written"),
         (lambda k: k.bind(y=pt.zeros(9, device=pt.Engine("cpu"))), "another engine"),
         (lambda k: k.bind(n=-1), "cannot hold"),
+        (lambda k: k.bind(gain=1e40), "cannot hold"),
+        (lambda k: pt.Buffer(1, pt.float16).write([1e6]), "cannot hold"),
         (lambda k: k.bind(n=1.5), "takes uint32"),
         (lambda k: k.bind(y=pt.asarray(X, requires_grad=True) * 2).dispatch(), "gradient"),
         (lambda k: pt.jit(k.dispatch)(), "as_op"),

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from polytape._base.dtypes import Spec, as_array, as_array_like, as_dtype, float32
+from polytape._base.dtypes import Spec, as_array, as_array_like, as_dtype, float32, is_plain, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from polytape._compiler.lower import padded
 from polytape._device import Window, optional
 from polytape._engine.engine import Engine
 from polytape._engine.resources import Resource
 from polytape._engine.storage import Storage, as_bytes
+from polytape._raw.values import numbers
 from polytape._tensor.methods import call
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -80,6 +81,8 @@ class Buffer(Resource):
             data = np.frombuffer(data, self.dtype)
         array = as_array_like(data, self.dtype)
         self._check_dtype(array.dtype)
+        if is_plain(data) and kind(self.dtype) == "f":
+            array = numbers(data, self.dtype, array.shape, "the buffer")  # It checks for overflow.
         start, size = _span(self, offset, array.size)
         with self._use():
             if size:

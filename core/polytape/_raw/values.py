@@ -28,7 +28,7 @@ _QUALIFIER = re.compile(r"\b(const|volatile|signed|_*restrict_*|__grid_constant_
 
 
 def numbers(value: Any, dtype: DType, shape: Shape, name: str) -> np.ndarray:
-    """Host numbers in a declared dtype and shape. No integer is rounded or wrapped."""
+    """Host numbers in a declared dtype and shape. No integer is wrapped, and no float overflows."""
     try:
         array = np.asarray(None if isinstance(value, Tensor) else value)
     except ValueError:
@@ -37,8 +37,13 @@ def numbers(value: Any, dtype: DType, shape: Shape, name: str) -> np.ndarray:
         raise DTypeError(f"{name} takes {dtype} from the host, and got {_brief(value)}")
     if array.shape != shape and not (array.ndim == 1 and array.size == math.prod(shape)):
         raise ShapeError(f"{name} takes numbers of the shape {shape}, and got {array.shape}")
-    converted = as_array(array, dtype).reshape(shape)
-    if kind(dtype) != "f" and converted.ravel().tolist() != array.ravel().tolist():
+    with np.errstate(over="ignore"):
+        converted = as_array(array, dtype).reshape(shape)
+    if kind(dtype) == "f":
+        fits = np.array_equal(np.isfinite(converted).ravel(), np.isfinite(array).ravel())
+    else:
+        fits = converted.ravel().tolist() == array.ravel().tolist()
+    if not fits:
         raise ArgumentError(f"{name} takes {dtype}, which cannot hold {_brief(value)}")
     return converted
 
