@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -11,14 +13,22 @@ import av
 import numpy as np
 
 import polytape as pt
+from polytape_media._channels import layout_of, mixed, samples_of
+from polytape_media._decoding import has_clock_changes, time_of
 from polytape_media._errors import MediaError, array_of, whole
 from polytape_media._files import FilePath, Seconds, seconds
 from polytape_media._reading import Input
 from polytape_media._writing import Output
 
-_LAYOUTS = ("mono", "stereo", "2.1", "4.0", "5.0", "5.1", "6.1", "7.1")
-_LEAD = Fraction(1, 2)  # A decoder needs some sound before the start to settle.
+_LEAD = Fraction(1, 2)  # A decoder and a resampler each need some sound before the start.
 _JITTER = Fraction(1, 50)  # Containers round times, so a smaller gap is none.
+_VORBIS_JITTER = Fraction(1, 10)  # Its times are off by a part of a block where the size changes.
+_CLOCK_CHANGE = 10  # Seconds. In a broadcast, a longer gap is a new clock, as it is to ffmpeg.
+# A seek is exact where times count samples, and where the decoder soon forgets what came before.
+# AAC, AC-3 and Opus do not: each carries the state of a noise generator or of a predictor.
+_EXACT_FORMATS = ("aiff", "flac", "mp3", "w64", "wav")
+_STATELESS_CODECS = ("flac", "mp3", "pcm_")
+_HEADROOM = math.sqrt(2)  # Lossy codecs and resampling overshoot full scale, by up to 3 dB.
 _PIECE = 1 << 16
 _HIGHEST_RATE = 1 << 20
 
@@ -33,7 +43,10 @@ class Audio:
 
 
 class AudioReader(Input):
-    """Iterates over a file's sound in pieces, from `start` seconds on, at any rate and channels."""
+    """Iterates over a file's sound in pieces, from `start` seconds on, at any rate and channels.
+
+    A gap in the times becomes silence. Damage is a `MediaError`, unless `skip_damage` is set.
+    """
 
     rate: int
     channels: int
@@ -45,40 +58,113 @@ class AudioReader(Input):
         rate: int | None = None,
         channels: int | None = None,
         start: Seconds | None = None,
+        skip_damage: bool = False,
     ) -> None:
-        super().__init__(path, "audio", start)
+        super().__init__(path, "audio", start, skip_damage)
         self.rate = self.rate if rate is None else checked_rate(rate)
-        if channels is not None:
+        if channels is not None and channels != self.channels:
             self.channels, self._layout = channels, layout_of(channels)
 
     def _describe(self, container: Any, stream: Any) -> None:
         context = stream.codec_context
-        self.rate, self.channels, self._layout = context.rate, context.channels, context.layout
+        self.rate, self.channels, self._layout = context.rate, context.channels, context.layout.name
+        first = self._first_frame(container, stream)
+        self._origin = (first and time_of(first)) or Fraction(0)
+        self._has_clock_changes = has_clock_changes(container)
+        self._can_seek = container.format.name in _EXACT_FORMATS and self.codec.startswith(
+            _STATELESS_CODECS
+        )
 
     def __iter__(self) -> Iterator[Audio]:
-        for frame in self._resampled():
-            samples = np.stack([np.frombuffer(p, np.float32, frame.samples) for p in frame.planes])
-            time = None if frame.pts is None else frame.pts * frame.time_base
-            if time is not None and self._start is not None and time < self._start:
-                early = round((self._start - time) * self.rate)
-                samples, time = samples[:, early:], time + Fraction(early, self.rate)
-            if samples.size:
-                yield Audio(samples, self.rate, time)
+        first = 0 if self._start is None else round((self._start - self._origin) * self.rate)
+        for position, time, samples in self._pieces():
+            early = max(first - position, 0)
+            if early < samples.shape[1]:
+                yield Audio(samples[:, early:], self.rate, time + Fraction(early, self.rate))
 
     def read(self) -> Audio:
         """All of it in one piece."""
         pieces = list(self) or [Audio(np.empty((self.channels, 0), np.float32), self.rate)]
         return Audio(np.concatenate([x.samples for x in pieces], 1), self.rate, pieces[0].time)
 
-    def _resampled(self) -> Iterator[Any]:
-        resampler, source = None, None
-        for frame in self._decoded(_LEAD):
-            if source != (source := (frame.format.name, frame.layout.name, frame.rate)):
-                yield from resampler.resample(None) if resampler else ()
-                resampler = av.AudioResampler("fltp", self._layout, self.rate)
-            assert resampler is not None
-            yield from resampler.resample(frame)
-        yield from resampler.resample(None) if resampler else ()
+    def _pieces(self) -> Iterator[tuple[int, Fraction, np.ndarray]]:
+        """Samples, with their position in a whole read and their time."""
+        position, origin = None, self._origin
+        for run, frames in itertools.groupby(self._runs(), key=lambda pair: pair[0]):
+            due = round((run.time - origin) * self.rate)
+            if position is None:
+                position = due if self._start else 0
+            gap = due - position
+            if gap < 0 or (self._has_clock_changes and gap > _CLOCK_CHANGE * self.rate):
+                origin, gap = run.time - Fraction(position, self.rate), 0
+            converted = self._converted((frame for _, frame in frames), run.layout)
+            for samples in itertools.chain(_silence(self.channels, gap), converted):
+                yield position, origin + Fraction(position, self.rate), samples
+                position += samples.shape[1]
+
+    def _runs(self) -> Iterator[tuple[_Run, Any]]:
+        """Each frame with its run. Within a run, samples are counted: containers round times."""
+        jitter = _VORBIS_JITTER if self.codec == "vorbis" else _JITTER
+        run, following = None, self._origin
+        for frame in self._frames():
+            time, kind = time_of(frame), (frame.format.name, frame.layout.name, frame.rate)
+            has_jumped = time is not None and (run is None or abs(time - following) > jitter)
+            if time is not None and has_jumped:
+                following = time
+            if run is None or has_jumped or kind != (run.format, run.layout, run.rate):
+                run = _Run(following, *kind)
+            yield run, frame
+            following += Fraction(frame.samples, frame.rate)
+
+    def _frames(self) -> Iterator[Any]:
+        """From the beginning, unless a seek gives the same samples."""
+        if self._start is None or not self._can_seek or self._start - self._origin <= _LEAD:
+            yield from (frame for frame, _ in self._decoded(None))
+            return
+        # Whole seconds after the origin, the resampler has the phase that it has in a whole read.
+        begin = self._origin + math.floor(self._start - self._origin - _LEAD)
+        for frame, _ in self._decoded(begin - _LEAD):
+            early = round((begin - (time_of(frame) or 0)) * frame.rate)
+            if early <= 0:
+                yield frame
+            elif early < frame.samples:
+                yield _without_first(frame, early, begin)
+
+    def _converted(self, frames: Iterable[Any], layout: str) -> Iterator[np.ndarray]:
+        resampler = av.AudioResampler("fltp", None, self.rate)
+        for frame in itertools.chain(frames, [None]):
+            for samples in map(samples_of, resampler.resample(frame)):
+                yield (
+                    samples
+                    if len(samples) == self.channels
+                    else mixed(samples, layout, self._layout)
+                )
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """Frames of one kind that follow one another with no gap."""
+
+    time: Fraction
+    format: str
+    layout: str
+    rate: int
+
+
+def _without_first(frame: Any, count: int, time: Fraction) -> Any:
+    rest = av.AudioFrame(frame.format, frame.layout, frame.samples - count)
+    width = frame.format.bytes * (1 if frame.format.is_planar else frame.layout.nb_channels)
+    for source, target in zip(frame.planes, rest.planes, strict=True):
+        kept = memoryview(source)[count * width : frame.samples * width]
+        memoryview(target)[: len(kept)] = kept
+    rest.rate, rest.time_base = frame.rate, frame.time_base
+    rest.pts = round(time / frame.time_base)
+    return rest
+
+
+def _silence(channels: int, count: int) -> Iterator[np.ndarray]:
+    for start in range(0, count, _PIECE):
+        yield np.zeros((channels, min(_PIECE, count - start)), np.float32)
 
 
 class Track:
@@ -88,6 +174,9 @@ class Track:
         self._stream, self._rate, self._channels = stream, rate, channels
         context = stream.codec_context
         context.layout = layout_of(channels)
+        if context.name == "libopus" and channels > 2:
+            # With FFmpeg's default mapping, five or seven channels come back in another order.
+            context.options = {"mapping_family": "1", **context.options}
         self._position, self._has_begun = 0, False
         rates = context.codec.audio_rates
         if rates and rate not in rates:  # PyAV resamples on the way in.
@@ -123,6 +212,12 @@ class Track:
             raise pt.ArgumentError(f"the file has the rate {self._rate}, and got {audio.rate}")
         if not np.isfinite(samples := np.atleast_2d(samples).astype(np.float32)).all():
             raise pt.ArgumentError("the samples are not all finite")
+        peak, context = np.abs(samples).max(initial=0), self._stream.codec_context
+        if peak > _HEADROOM and not context.format.name.startswith(("flt", "dbl")):
+            raise pt.ArgumentError(
+                f"the samples reach {peak:.3g}, and {context.name} would clip them: scale or "
+                "clip them to -1 to 1, or choose a codec of floats such as 'pcm_f32le'"
+            )
         return samples
 
     def _encoded(self, samples: np.ndarray) -> Iterator[Any]:
@@ -167,7 +262,3 @@ class AudioWriter(Output):
 
 def checked_rate(rate: int, what: str = "the rate") -> int:
     return whole(rate, what, 1, _HIGHEST_RATE)
-
-
-def layout_of(channels: int) -> str:
-    return _LAYOUTS[whole(channels, "the channels", 1, len(_LAYOUTS)) - 1]

@@ -11,6 +11,7 @@ import numpy as np
 import polytape as pt
 from polytape_media._errors import MediaError
 from polytape_media._frame import Frame
+from polytape_media._geometry import Orientation, orientation_of
 from polytape_media._planes import YUV, Plane
 
 NAMES = {
@@ -27,13 +28,15 @@ _MATRICES = {code: name for name, code in MATRIX_CODES.items()} | dict.fromkeys(
 )
 RANGE_CODES = {"limited": 1, "full": 2}
 _RANGES = {code: name for name, code in RANGE_CODES.items()}
+_AS_STORED = Orientation()
 
 
 def is_yuv(format: Any) -> bool:
     return not (format.is_rgb or format.has_palette) and len(format.components) > 2
 
 
-def from_av(frame: Any) -> Frame:
+def from_av(frame: Any, aspect: Fraction, orientation: Orientation = _AS_STORED) -> Frame:
+    """`aspect` is that of the stored pixels, and `orientation` for a frame that has none."""
     if not isinstance(frame, av.VideoFrame):
         raise pt.DTypeError(f"from_av takes an av.VideoFrame, not {type(frame).__name__}")
     theirs, matrix, range = frame.format, "bt709", "full"
@@ -46,11 +49,19 @@ def from_av(frame: Any) -> Frame:
     range = _RANGES.get(frame.color_range, range)
     time = None if frame.pts is None or not frame.time_base else frame.pts * frame.time_base
     tags: dict[str, Any] = {"primaries": frame.color_primaries, "transfer": frame.color_trc}
-    if theirs.name not in _FORMATS or any(plane.line_size < 0 for plane in frame.planes):
+    orientation = orientation_of(frame) or orientation
+    if orientation != _AS_STORED and is_yuv(theirs) and (frame.width % 2 or frame.height % 2):
+        # Flipping an odd length would move the pixels into other blocks of chroma.
+        frame = reformatted(frame, "rgba", matrix, range)
+    elif theirs.name not in _FORMATS or any(plane.line_size < 0 for plane in frame.planes):
         frame = reformatted(frame, _nearest(theirs), matrix, range)
     planes = [Plane(np.frombuffer(plane, np.uint8), plane.line_size) for plane in frame.planes]
-    size = frame.width, frame.height
-    return Frame(_FORMATS[frame.format.name], *size, planes, matrix, range, time=time, **tags)
+    format, size = _FORMATS[frame.format.name], (frame.width, frame.height)
+    if orientation != _AS_STORED:
+        planes = [Plane(orientation.apply(x)) for x in Frame(format, *size, planes)._host_planes()]
+        if orientation.transpose:
+            size, aspect = (frame.height, frame.width), 1 / aspect
+    return Frame(format, *size, planes, matrix, range, time=time, pixel_aspect=aspect, **tags)
 
 
 def _nearest(format: Any) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,16 @@ def whole(given: Any, what: str, least: int, most: int | None = None) -> int:
         bounds = f"at least {least}" if most is None else f"from {least} to {most}"
         raise pt.ArgumentError(f"{what} must be {bounds}, and is {number}")
     return number
+
+
+def checked_aspect(given: Any) -> Fraction:
+    try:
+        aspect = Fraction(math.fsum([given])).limit_denominator(1 << 16)
+    except (TypeError, ValueError, OverflowError):
+        aspect = Fraction(0)
+    if aspect <= 0:
+        raise pt.ArgumentError(f"pixel_aspect must be a positive number, not {given!r:.60}")
+    return aspect
 
 
 def array_of(given: Any, what: str) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import polytape as pt
 from polytape_media import _needing_av, _pixels
 from polytape_media._colour import MATRICES, RANGES
-from polytape_media._errors import choice, whole
+from polytape_media._errors import checked_aspect, choice, whole
 from polytape_media._fused import engine_of, fused
 from polytape_media._ops import rows_of
 from polytape_media._pixels import Layout
@@ -28,7 +28,8 @@ class Frame:
     """A frame refers to its planes' data, on the host or on a device, and reads it at each use.
 
     `matrix` and `range` say how luma and chroma give colours. `time` is in seconds. `primaries`
-    and `transfer` are code points of ITU-T H.273, which are only passed on.
+    and `transfer` are code points of ITU-T H.273, which are only passed on. `pixel_aspect` is the
+    sample aspect ratio: a pixel's width over its height, as it is shown.
     """
 
     def __init__(
@@ -43,12 +44,18 @@ class Frame:
         time: Fraction | float | None = None,
         primaries: int = _UNSPECIFIED,
         transfer: int = _UNSPECIFIED,
+        pixel_aspect: Fraction | float = 1,
     ) -> None:
         choice(format, FORMATS, "the format")
         size = whole(width, "the width", 1, LARGEST), whole(height, "the height", 1, LARGEST)
         self._buffers, places = placed(format, *size, planes)
         self._layout = Layout(format, *size, *_checked_colours(matrix, range), places)
-        self._tags = whole(primaries, "primaries", 0, 255), whole(transfer, "transfer", 0, 255)
+        # Every `jit` call hashes the tags, which is faster for integers than for a Fraction.
+        self._tags = (
+            whole(primaries, "primaries", 0, 255),
+            whole(transfer, "transfer", 0, 255),
+            (1, 1) if pixel_aspect == 1 else checked_aspect(pixel_aspect).as_integer_ratio(),
+        )
         self.time = time
 
     @classmethod
@@ -87,9 +94,12 @@ class Frame:
         return cls(format, width, height, planes, **options)
 
     @classmethod
-    def from_av(cls, frame: Any) -> Frame:
-        """A frame over a PyAV frame's planes, with its time and colour tags."""
-        return _needing_av("_av").from_av(frame)
+    def from_av(cls, frame: Any, *, pixel_aspect: Fraction | float | None = None) -> Frame:
+        """A frame over a PyAV frame's planes, or an upright copy, with its time and colour tags.
+
+        PyAV's frames have no pixel aspect: give the stream's `sample_aspect_ratio`.
+        """
+        return _needing_av("_av").from_av(frame, checked_aspect(pixel_aspect or 1))
 
     def to_av(self) -> Any:
         """A copy as a PyAV frame."""
@@ -131,6 +141,11 @@ class Frame:
         return self._tags[1]
 
     @property
+    def pixel_aspect(self) -> Fraction:
+        """A pixel's width over its height, as it is shown. It is 1 unless video is anamorphic."""
+        return Fraction(*self._tags[2])
+
+    @property
     def buffers(self) -> tuple[Data, ...]:
         """The distinct arrays or tensors that the planes lie in. A tape takes these."""
         return self._buffers
@@ -169,6 +184,7 @@ class Frame:
             "time": self.time,
             "primaries": self.primaries,
             "transfer": self.transfer,
+            "pixel_aspect": self.pixel_aspect,
         }
         return Frame(format, self.width, self.height, planes, *colours, **tags)
 

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 import polytape as pt
 from polytape.plugin import is_recording
-from polytape_media._errors import choice, whole
+from polytape_media._errors import checked_aspect, choice, whole
 from polytape_media._frame import Frame
 from polytape_media._fused import fused
 from polytape_media._ops import resample
@@ -69,10 +70,14 @@ def resize(image: Image, width: int, height: int, method: str = "bilinear") -> p
 def letterbox(
     image: Image, width: int, height: int, fill: Colour = 0, method: str = "bilinear"
 ) -> pt.Tensor:
-    """The image as large as fits with its proportions kept, in the middle of a field of `fill`."""
+    """The image as large as fits with its proportions kept, in the middle of a field of `fill`.
+
+    A frame's proportions are those that it is shown in, so the result has square pixels.
+    """
     size = _checked_size(image := _data(image), width, height, method, "letterbox")
     shape = _shape(image, "letterbox")
-    area = letterbox_area(shape[-2], shape[-3], *size)
+    aspect = image.pixel_aspect if isinstance(image, Frame) else 1
+    area = letterbox_area(shape[-2], shape[-3], *size, pixel_aspect=aspect)
     colour = _per_channel(fill, shape, "letterbox: fill")
     if isinstance(colour, np.ndarray) and not isinstance(image, Frame):
         dtype = image.dtype
@@ -84,14 +89,20 @@ def letterbox(
 
 
 def letterbox_area(
-    image_width: int, image_height: int, width: int, height: int
+    image_width: int,
+    image_height: int,
+    width: int,
+    height: int,
+    *,
+    pixel_aspect: Fraction | float = 1,
 ) -> tuple[int, int, int, int]:
     """Where `letterbox` puts an image of this size: left, top, width and height."""
     sizes = [
         whole(n, "letterbox_area: a size", 1) for n in (image_width, image_height, width, height)
     ]
-    scale = min(sizes[2] / sizes[0], sizes[3] / sizes[1])
-    across, down = (max(round(n * scale), 1) for n in sizes[:2])
+    shown = sizes[0] * float(checked_aspect(pixel_aspect)), sizes[1]
+    scale = min(sizes[2] / shown[0], sizes[3] / shown[1])
+    across, down = (max(round(n * scale), 1) for n in shown)
     return (sizes[2] - across) // 2, (sizes[3] - down) // 2, across, down
 
 

@@ -1,23 +1,23 @@
-"""Decoding one stream of a file."""
+"""What the readers share: opening a file, seeking, and what to do about damage."""
 
 from __future__ import annotations
 
 import itertools
 import logging
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
 import av
 
+from polytape_media._decoding import Decoder, time_of
 from polytape_media._errors import MediaError
 from polytape_media._files import FilePath, Seconds, explained, path_of, seconds
+from polytape_media._integrity import Damage
 
 log = logging.getLogger("polytape")
-
-_SLACK = 0.5  # Seconds by which a whole file may end before its header says.
 
 
 def _open(path: Path) -> Any:
@@ -33,8 +33,8 @@ def _open(path: Path) -> Any:
 class Input:
     """The main stream of one kind in a file. Each iteration opens it anew."""
 
-    def __init__(self, path: FilePath, kind: str, start: Seconds | None) -> None:
-        self.path, self._kind = path_of(path), kind
+    def __init__(self, path: FilePath, kind: str, start: Seconds | None, skip_damage: bool) -> None:
+        self.path, self._kind, self._skip_damage = path_of(path), kind, skip_damage
         self._start = None if start is None else seconds(start, "start")
         with self._opened() as (container, stream):
             self.codec: str = stream.codec_context.codec.canonical_name
@@ -62,37 +62,43 @@ class Input:
                 raise MediaError(f"{self.path} has no {self._kind} that can be decoded")
             yield container, stream
 
-    def _decoded(self, lead: Fraction = Fraction(0)) -> Iterator[Any]:
-        """From `lead` seconds before the start on, or earlier.
+    def _first_frame(self, container: Any, stream: Any) -> Any:
+        """None if there is none. Any damage is left for an iteration to report."""
+        return next(Decoder(self.path, container, stream, lambda damage: None).frames(), None)
 
-        In a file with no index, a seek may fail or miss the key frame, and is tried further back.
+    def _decoded(self, time: Fraction | None) -> Iterator[tuple[Any, Any]]:
+        """Each frame with its codec context, from one at `time` or earlier.
+
+        A seek may fail or miss the key frame, and is then tried further back.
         """
-        back = lead
-        while self._start and self._start > back:
-            frames = self._from(self._start - back)
-            with suppress(StopIteration, MediaError, PermissionError):
+        back = 0
+        while time and time > back:
+            frames = self._from(time - back)
+            try:
                 first = next(frames)
-                if first.pts is not None and first.pts * first.time_base <= self._start - lead:
+            except (StopIteration, MediaError, PermissionError):
+                pass
+            else:
+                found = time_of(first[0])
+                if found is not None and found <= time:
                     return itertools.chain([first], frames)
             frames.close()
             back = 4 * back + 1
         return self._from(None)
 
-    def _from(self, time: Fraction | None) -> Generator[Any]:
+    def _from(self, time: Fraction | None) -> Generator[tuple[Any, Any]]:
+        has_warned = False
+
+        def report(damage: Damage) -> None:
+            nonlocal has_warned
+            if not self._skip_damage:
+                raise MediaError(
+                    f"{self.path} {damage}. To read what is left of it, pass skip_damage=True"
+                ) from None
+            if not has_warned:
+                has_warned = True
+                log.warning("%s %s: the damage is skipped", self.path, damage)
+
         with self._opened() as (container, stream):
-            # A decoder's threads for whole frames would swallow its errors.
-            stream.codec_context.thread_type = "SLICE"
-            if time is not None:
-                container.seek(int(time / stream.time_base), stream=stream)
-            end = 0
-            for packet in container.demux():
-                if (at := packet.dts if packet.pts is None else packet.pts) is not None:
-                    end = max(end, (at + (packet.duration or 0)) * packet.time_base)
-                if packet.stream is stream:
-                    yield from packet.decode()
-            promised = (container.duration or 0) / av.time_base
-            if container.format.name == "avi" and stream.type == "video":
-                promised = stream.frames * stream.time_base
-            if end and end < promised - _SLACK:
-                message = "%s ends at %.2f s, and says that it has %.2f: it may have been cut short"
-                log.warning(message, self.path, end, promised)
+            for frame in Decoder(self.path, container, stream, report).frames(time):
+                yield frame, stream.codec_context

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -10,9 +12,18 @@ import polytape as pt
 from polytape_media import _av
 from polytape_media._audio import Audio, Track, checked_rate
 from polytape_media._colour import MATRICES, RANGES
-from polytape_media._errors import MediaError, choice
+from polytape_media._decoding import time_of
+from polytape_media._errors import MediaError, checked_aspect, choice
 from polytape_media._files import FilePath, Seconds, seconds
 from polytape_media._frame import Frame
+from polytape_media._geometry import (
+    Orientation,
+    aspect_of,
+    orientation_of,
+    square_size,
+    stores_aspect,
+)
+from polytape_media._images import resize
 from polytape_media._planes import YUV
 from polytape_media._reading import Input
 from polytape_media._writing import Output
@@ -21,44 +32,75 @@ _TICKS = 90_000  # In a second, at least. MPEG's clock holds the usual rates exa
 _COARSE_CLOCKS = {"mpeg4": 60_000, "mpeg1video": 1, "mpeg2video": 1}
 _BITS_A_PIXEL = 0.5
 _USUAL_FPS = Fraction(25)
+_PLACEHOLDER_COUNT = 1 << 30  # Of frames, in an AVI file that was written to a pipe.
 _EVEN_ONLY = ("libx264", "libx265", "libopenh264", "libsvtav1")
 _TAGGING = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "prores")  # They keep colour tags.
 
 
 class VideoReader(Input):
-    """Iterates over a file's frames in the order of their times, from `start` seconds on.
+    """Iterates over a file's frames, upright and in the order of their times, from `start` on.
 
     `frames`, `fps` and `duration` are None where the file does not tell. A frame with no time, or
-    none after the last one's, is put one frame after that.
+    none after the last one's, is put one frame after that. Damage is a `MediaError`, unless
+    `skip_damage` is set.
     """
 
-    def __init__(self, path: FilePath, *, start: Seconds | None = None) -> None:
-        super().__init__(path, "video", start)
+    def __init__(
+        self, path: FilePath, *, start: Seconds | None = None, skip_damage: bool = False
+    ) -> None:
+        super().__init__(path, "video", start, skip_damage)
 
     def _describe(self, container: Any, stream: Any) -> None:
-        self.width: int = stream.codec_context.width
-        self.height: int = stream.codec_context.height
+        context = stream.codec_context
+        self.width: int = context.width
+        self.height: int = context.height
         self.fps: Fraction | None = stream.guessed_rate or stream.average_rate
-        self.frames: int | None = stream.frames or None
+        self.frames: int | None = _frame_count(container, stream)
         self.has_audio = bool(container.streams.audio)
+        self.pixel_aspect = aspect_of(stream.sample_aspect_ratio)
+        # PyAV shows a stream's display matrix only on its frames.
+        first = self._first_frame(container, stream)
+        self._orientation = Orientation()
+        with suppress(MediaError):  # An iteration reports an angle that cannot be applied.
+            self._orientation = (first and orientation_of(first)) or Orientation()
+        # A container's ratio overrides the codec's, which may change within a broadcast.
+        is_overridden = self.pixel_aspect != aspect_of(context.sample_aspect_ratio)
+        self._aspect = self.pixel_aspect if is_overridden else None
+        if self._orientation.transpose:
+            self.width, self.height = self.height, self.width
+            self.pixel_aspect = 1 / self.pixel_aspect
 
     def __iter__(self) -> Iterator[Frame]:
         last: Any = None
-        for decoded in self._decoded():
-            decoded.pts = decoded.best_effort_timestamp  # Not every container has the true times.
-            frame = _av.from_av(decoded)
-            if frame.time is None or (last is not None and frame.time <= last):
-                frame.time = Fraction(0) if last is None else last + 1 / (self.fps or _USUAL_FPS)
-            last = frame.time
-            if self._start is None or last >= self._start:
+        for decoded, decoder in self._decoded(self._start):
+            time = time_of(decoded)
+            if time is None or (last is not None and time <= last):
+                time = Fraction(0) if last is None else last + 1 / (self.fps or _USUAL_FPS)
+            last = time
+            if self._start is None or time >= self._start:
+                aspect = self._aspect or aspect_of(decoder.sample_aspect_ratio)
+                frame = _av.from_av(decoded, aspect, self._orientation)
+                frame.time = time
                 yield frame
+
+
+def _frame_count(container: Any, stream: Any) -> int | None:
+    """A header also counts AVI's null frames, and those that an edit list or a cut hides."""
+    index, format = stream.index_entries, container.format.name
+    if not stream.frames or not format.startswith(("avi", "mov")):
+        return stream.frames or None
+    if not len(index) or (format == "avi" and index[-1].timestamp < stream.frames - 1):
+        return stream.frames if stream.frames < _PLACEHOLDER_COUNT else None
+    shown = itertools.dropwhile(lambda entry: not entry.is_keyframe, index)
+    return sum(not entry.is_discard for entry in shown) or None
 
 
 class VideoWriter(Output):
     """Writes frames, and sound if it has an `audio_rate`, to a file of its suffix's kind.
 
-    The first frame gives the size and the colour tags, unless `matrix` and `range` do. RGB is
-    written in the limited range. `options` are the encoder's.
+    The first frame gives the size, the colour tags and the pixel aspect, unless `matrix`, `range`
+    and `pixel_aspect` do. A file that cannot store the pixel aspect is resized to square pixels.
+    RGB is written in the limited range. `options` are the encoder's.
     """
 
     def __init__(
@@ -70,6 +112,7 @@ class VideoWriter(Output):
         options: Mapping[str, Any] | None = None,
         matrix: str | None = None,
         range: str | None = None,
+        pixel_aspect: Fraction | float | None = None,
         audio_rate: int | None = None,
         audio_channels: int = 2,
         audio_codec: str | None = None,
@@ -79,6 +122,7 @@ class VideoWriter(Output):
             raise pt.ArgumentError(f"fps must be above 0 and at most {_TICKS}, and is {fps}")
         self._matrix = matrix and choice(matrix, MATRICES, "the matrix")
         self._range = range and choice(range, RANGES, "the range")
+        self._given_aspect = None if pixel_aspect is None else checked_aspect(pixel_aspect)
         self._track: Track | None = None
         self._last: Fraction | None = None
         self._early: list[Any] = []  # Sound that came before the first frame, and so the header.
@@ -95,6 +139,7 @@ class VideoWriter(Output):
 
     def write(self, frame: Frame | Any, time: Seconds | None = None) -> None:
         """Add a frame, or what `Frame.from_array` takes: at `time`, its own, or after the last."""
+        has_aspect = isinstance(frame, Frame) and self._given_aspect is None
         frame = frame if isinstance(frame, Frame) else Frame.from_array(frame)
         time = frame.time if time is None else time
         following = Fraction(0) if self._last is None else self._last + 1 / self.fps
@@ -104,9 +149,14 @@ class VideoWriter(Output):
         with self._writing():
             if not (context := self._video.codec_context).is_open:
                 self._begin(frame)
-            if (frame.width, frame.height) != (context.width, context.height):
+            if (frame.width, frame.height) != self._size:
                 raise pt.ShapeError(
-                    f"{self.path} is {context.width}x{context.height}, and got {frame!r}: resize it"
+                    f"{self.path} is {self._size[0]}x{self._size[1]}, and got {frame!r}: resize it"
+                )
+            if has_aspect and frame.pixel_aspect != self._aspect:
+                raise MediaError(
+                    f"{self.path} has the pixel aspect {self._aspect}, and got a frame with "
+                    f"{frame.pixel_aspect}: letterbox the frames, or give the writer pixel_aspect"
                 )
             tick = round(time / context.time_base)
             if self._last is not None and tick <= round(self._last / context.time_base):
@@ -140,7 +190,7 @@ class VideoWriter(Output):
         usual = next((name for name in ("yuv420p", "rgb24") if name in known), known[0])
         context.pix_fmt = choice(self._pixels, known, "pix_fmt") if self._pixels else usual
         context.max_b_frames = 0  # With them, AVI loses times, and MP4 a varying rate's duration.
-        context.width, context.height = frame.width, frame.height
+        context.width, context.height = self._size = frame.width, frame.height
         suffix = self.path.suffix.lower()
         if context.name == "mjpeg":
             self._colours = "bt601", "full"  # JPEG has only this meaning.
@@ -154,9 +204,15 @@ class VideoWriter(Output):
             context.colorspace = _av.MATRIX_CODES[self._colours[0]]
             context.color_range = _av.RANGE_CODES[self._colours[1]]
         context.color_primaries, context.color_trc = frame.primaries, frame.transfer
+        self._aspect = self._given_aspect or frame.pixel_aspect
+        if self._aspect != 1:
+            if stores_aspect(self._container.format.name, context, self._aspect):
+                context.sample_aspect_ratio = self._aspect
+            else:
+                context.width, context.height = square_size(*self._size, self._aspect)
         if context.name not in _TAGGING:  # Those aim at a quality, and others at only 200 kbit/s.
             context.bit_rate = min(
-                int(_BITS_A_PIXEL * frame.width * frame.height * self.fps), 1 << 27
+                int(_BITS_A_PIXEL * context.width * context.height * self.fps), 1 << 27
             )
         ticks = (
             1 if suffix in (".avi", ".ogv", ".y4m") else _COARSE_CLOCKS.get(context.name, _TICKS)
@@ -167,9 +223,14 @@ class VideoWriter(Output):
 
     def _fitted(self, frame: Frame) -> Any:
         """As the encoder takes it. That is nearly always yuv420p, which the device makes."""
-        wanted = self._video.codec_context.format
+        context = self._video.codec_context
+        wanted = context.format
+        if (context.width, context.height) != self._size:
+            frame = Frame.from_array(resize(frame.to_rgba(), context.width, context.height))
         if wanted.name != "yuv420p":
-            return _av.reformatted(frame.convert("rgb24").to_av(), wanted.name, *self._colours)
+            has_alpha = any(component.is_alpha for component in wanted.components)
+            colours = frame.convert("rgba32" if has_alpha else "rgb24")
+            return _av.reformatted(colours.to_av(), wanted.name, *self._colours)
         if (frame.format, frame.matrix, frame.range) != ("yuv420p", *self._colours):
             frame = frame.convert("yuv420p", *self._colours)
         return frame.to_av()

@@ -321,15 +321,6 @@ def test_a_start_loses_no_frame_in_a_file_with_no_index(reference, tmp_path, nam
         ]
 
 
-@pytest.mark.parametrize("suffix", ["mkv", "avi"])
-def test_a_file_that_ends_early_is_reported(reference, tmp_path, caplog, suffix):
-    frames = [noise("rgb24", 64, 48, seed=i)[0] for i in range(60)]
-    written(path := tmp_path / f"clip.{suffix}", *frames, fps=25)
-    assert len(list(VideoReader(path))) == 60 and not caplog.text
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert 10 < len(list(VideoReader(path))) < 40 and "cut short" in caplog.text
-
-
 def test_a_varying_rate_keeps_its_duration_and_a_pixel_format_can_be_chosen(reference, tmp_path):
     frames = [Frame.from_array(picture(), time=time) for time in (0, 1, 2, 3, 10)]
     written(path := tmp_path / "clip.mp4", *frames, fps=25, options={"pix_fmt": "yuv444p"})
