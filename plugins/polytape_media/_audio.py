@@ -134,11 +134,7 @@ class AudioReader(Input):
         resampler = av.AudioResampler("fltp", None, self.rate)
         for frame in itertools.chain(frames, [None]):
             for samples in map(samples_of, resampler.resample(frame)):
-                yield (
-                    samples
-                    if len(samples) == self.channels
-                    else mixed(samples, layout, self._layout)
-                )
+                yield mixed(samples, layout, self._layout)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,8 @@ class Slices:
             self._numbers.follows(unit)
 
     def check(self, packet: bytes) -> None:
-        size = self._length_size
+        # Some muxers leave a packet's start codes in place of the lengths.
+        size = 0 if packet.startswith(b"\0\0\0\1") else self._length_size
         for unit in filter(
             None, _length_prefixed(packet, size) if size else packet.split(b"\0\0\1")
         ):
@@ -44,9 +45,12 @@ class Slices:
 
 def _length_prefixed(data: bytes, size: int) -> Iterator[bytes]:
     position = 0
-    while position < len(data):
+    while position + size < len(data):
         start = position + size
         position = start + int.from_bytes(data[position:start])
+        # A first key frame that is lost this way would pass for a stream that was cut after it.
+        if position > len(data) or position == size:
+            raise Damage("has a damaged frame")
         yield data[start:position]
 
 

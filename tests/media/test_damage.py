@@ -85,6 +85,15 @@ def test_zeros_inside_one_frame_are_an_error(clip, tmp_path, name, number):
         list(VideoReader(path))
 
 
+@pytest.mark.parametrize("fill", [b"\0", b"\x55"])
+def test_a_lost_first_frame_does_not_pass_for_a_cut(clip, tmp_path, fill):
+    data, (position, size) = bytearray(clip("h264.mp4").read_bytes()), packets(clip("h264.mp4"))[0]
+    data[position : position + size] = fill * size
+    (path := tmp_path / "a.mp4").write_bytes(data)
+    with pytest.raises(MediaError, match="damaged frame"):
+        list(VideoReader(path))
+
+
 def test_a_checksum_shows_one_flipped_byte(clip, tmp_path):
     with pytest.raises(MediaError, match="damaged cluster"):
         list(VideoReader(damaged(clip("hevc.mkv"), tmp_path, "flipped")))
