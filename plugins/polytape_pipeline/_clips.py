@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import logging
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import av
 import numpy as np
 from rich import progress
 from rich.console import Console
@@ -25,9 +26,6 @@ from polytape_pipeline._streams import IterableStream
 
 if TYPE_CHECKING:
     from polytape_pipeline._json.network import Network
-
-
-log = logging.getLogger("polytape")
 
 _USUAL_FPS = 25
 
@@ -57,22 +55,29 @@ def chain_of(network: Network, id: str | None) -> list[Pipeline]:
 class Clip:
     """A file's video, whose sound is only carried over, or else its sound."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, skip_damage: bool, keeps_audio: bool) -> None:
         self._video: Any = None
+        self._sound: Any = None
         try:
-            self._video = media.VideoReader(path)
-        except media.MediaError as error:
-            try:
-                self._sound: Any = media.AudioReader(path)
-            except media.MediaError:
-                raise error from None
-        else:
-            self._sound = media.AudioReader(path) if self._video.has_audio else None
+            self._video = media.VideoReader(path, skip_damage=skip_damage)
+        except media.MediaError:
+            if not _is_only_sound(path):
+                raise
+        if self._video is None or (self._video.has_audio and keeps_audio):
+            self._sound = media.AudioReader(path, skip_damage=skip_damage)
         self._pieces: Iterator[Any] = iter(())
         self._carried = -math.inf  # The time of the last piece of sound that has been written.
 
     def run(self, chain: Sequence[Pipeline], name: str | None, target: Path) -> int:
         """How many frames, or pieces of sound, it has written."""
+        try:
+            return self._run(chain, name, target)
+        except media.MediaError as error:
+            if "skip_damage" in str(error):
+                error.add_note("On the command line, that is --skip-damage.")
+            raise
+
+    def _run(self, chain: Sequence[Pipeline], name: str | None, target: Path) -> int:
         kind = "video" if self._video else "audio"
         # A link that only stores must not get ahead of those that run, so frames go one by one.
         turn = threading.Semaphore(0) if len(chain) > 1 else None
@@ -108,24 +113,32 @@ class Clip:
         video, sound = self._video, self._sound
         if video is None:
             return media.AudioWriter(path, sound.rate, len(np.atleast_2d(first.numpy(name))))
-        fps = video.fps or _USUAL_FPS
-        if sound is not None:
-            try:
-                writer = media.VideoWriter(
-                    path, fps, audio_rate=sound.rate, audio_channels=sound.channels
-                )
-                self._pieces = iter(sound)
-                return writer
-            except media.MediaError as error:
-                writer = media.VideoWriter(path, fps)
-                log.warning("the sound is left out: %s", error)
-                return writer
-        return media.VideoWriter(path, fps)
+        make = functools.partial(
+            media.VideoWriter, path, video.fps or _USUAL_FPS, pixel_aspect=video.pixel_aspect
+        )
+        if sound is None:
+            return make()
+        try:
+            writer = make(audio_rate=sound.rate, audio_channels=sound.channels)
+        except media.MediaError as error:
+            error.add_note("If the output cannot hold the clip's sound, give --no-audio.")
+            raise
+        self._pieces = iter(sound)
+        return writer
 
     def _carry(self, writer: Any, until: Any) -> None:
         while self._carried < until and (piece := next(self._pieces, None)) is not None:
             writer.write_audio(piece)
             self._carried = piece.time or 0
+
+
+def _is_only_sound(path: Path) -> bool:
+    """A video that cannot be decoded must not pass for a file of sound."""
+    try:
+        with av.open(f"file:{path}") as container:
+            return bool(container.streams.audio) and not container.streams.video
+    except av.FFmpegError:
+        return False
 
 
 def _in_turn(

@@ -74,6 +74,12 @@ def run(
     hosts: Annotated[
         list[str] | None, typer.Option("--allow-host", help="A host for its assets.")
     ] = None,
+    skip_damage: Annotated[
+        bool, typer.Option("--skip-damage", help="Leave out damaged frames instead of failing.")
+    ] = False,
+    no_audio: Annotated[
+        bool, typer.Option("--no-audio", help="Leave out a video's sound.")
+    ] = False,
     imports: ImportOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -92,7 +98,8 @@ def run(
         for setting in settings or ():
             _set(network, setting)
         began = time.perf_counter()
-        frames = Clip(source).run(chain_of(network, pipeline), result, target)
+        clip = Clip(source, skip_damage=skip_damage, keeps_audio=not no_audio)
+        frames = clip.run(chain_of(network, pipeline), result, target)
         seconds, id = time.perf_counter() - began, engine.device.id
     if as_json:
         print_json({"frames": frames, "seconds": seconds, "device": id, "output": str(target)})

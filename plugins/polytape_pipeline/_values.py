@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,6 +76,21 @@ class Value:
 
 
 Values = dict[str, Value]
+
+
+class Anamorphic(NamedTuple):
+    """The geometry of a frame whose pixels are not square, which its tensors do not carry."""
+
+    height: int
+    width: int
+    pixel_aspect: Fraction
+
+
+def anamorphic_of(data: Iterable[Data]) -> Anamorphic | None:
+    for frame in data:
+        if isinstance(frame, Frame) and (aspect := frame.pixel_aspect) != 1:
+            return Anamorphic(frame.height, frame.width, aspect)
+    return None
 
 
 def spec_of(data: Data) -> Spec:

@@ -1,6 +1,8 @@
 import json
+from fractions import Fraction
 from importlib.metadata import distribution
 
+import av
 import numpy as np
 import pytest
 
@@ -135,6 +137,40 @@ def test_a_clip_follows_autorun_links_and_keeps_its_sound(command, fade, tmp_pat
     np.testing.assert_allclose(levels, np.minimum(np.arange(70, 270, 10), 255), atol=3)
     sound = AudioReader(tmp_path / "out.mp4").read().samples
     assert sound.shape[1] >= 6400 and abs(sound[:, :6400].std() - 0.35) < 0.05
+
+
+def test_sound_is_left_out_only_when_that_is_asked(command, fade, tmp_path):
+    done = command("run", network(pipeline()), "-i", fade, "-o", "out.gif")
+    assert done.returncode == 1 and "--no-audio" in done.stderr
+    done = command("run", network(pipeline()), "-i", fade, "-o", "out.gif", "--no-audio")
+    assert done.stdout.startswith("20 frames in"), done.stderr
+
+
+def test_a_clip_keeps_its_orientation_and_pixel_aspect(command, tmp_path):
+    image = np.zeros((16, 32, 3), np.uint8)
+    image[:, 16:] = 200
+    with av.open(tmp_path / "in.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, width=32, height=16)
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        stream.set_display_rotation(90)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(image)), *stream.encode(None)])
+    done = command("run", network(pipeline(stage("s", op("abs")))), "-i", "in.mp4", "-o", "out.mp4")
+    assert done.returncode == 0, done.stderr
+    (frame,) = VideoReader(tmp_path / "out.mp4")
+    assert frame.pixel_aspect == Fraction(3, 4)
+    np.testing.assert_allclose(frame.to_rgb().numpy(), np.rot90(image), atol=12)
+
+
+def test_a_damaged_clip_fails_unless_damage_is_skipped(command, tmp_path):
+    with VideoWriter(clip := tmp_path / "in.mkv", 25) as writer:
+        for image in np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8):
+            writer.write(image)
+    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size * 2 // 3])
+    done = command("run", network(pipeline()), "-i", clip, "-o", "out.mp4")
+    assert done.returncode == 1 and "--skip-damage" in done.stderr
+    assert not (tmp_path / "out.mp4").exists()
+    done = command("run", network(pipeline()), "-i", clip, "-o", "out.mp4", "--skip-damage")
+    assert done.returncode == 0 and 0 < VideoReader(tmp_path / "out.mp4").frames < 20
 
 
 def test_sound_alone_goes_through_too(command, tmp_path):

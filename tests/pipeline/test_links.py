@@ -1,10 +1,12 @@
 """Frames cross a link without loss, whatever the order of starting and stopping."""
 
 import threading
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
+from polytape_media import Frame, VideoReader, VideoWriter
 from polytape_pipeline import (
     IterableStream,
     MediaStream,
@@ -164,6 +166,17 @@ def test_queued_runs_each_read_the_feedback_of_the_one_before(reference):
         assert a.start().wait(PATIENCE)
         gate.opened.set()
     assert numbers(results) == [1, 3, 6, 10]
+
+
+def test_a_written_result_keeps_the_pixel_aspect_of_its_frame(reference, tmp_path):
+    frame = Frame.from_array(np.zeros((16, 32, 3), np.uint8), pixel_aspect=Fraction(4, 3))
+    with chain() as loaded, VideoWriter(tmp_path / "a.mp4") as writer:
+        first, _, last = loaded.pipelines.values()
+        first.add_stream(IterableStream("file", [frame]))
+        results = last.results()
+        loaded.start()
+        next(results).write(writer)
+    assert VideoReader(tmp_path / "a.mp4").pixel_aspect == Fraction(4, 3)
 
 
 def test_a_link_is_checked_against_stages_that_are_added_later(reference):

@@ -107,6 +107,7 @@ class Links:
         for target in dict.fromkeys(link.target for link in links if link.autorun):
             inputs = target.under(linked[target])
             item = Item(None, inputs, at, time.perf_counter(), live=live, linked=linked)
+            item.anamorphic = items[0].anamorphic if items else None
             self._send(item, target, is_streamed=bool(items))
 
     def forward_error(self, error: BaseException, *, live: bool) -> None:
