@@ -40,13 +40,13 @@ class Binding:
         # The only port, if the steps call it `input`.
         self._alias = only if is_open and only not in free else None
         # The only port, if it takes an unnamed value. It does not if the steps read that too.
-        self._only = only if self._alias or "input" not in free else None
+        self.only = only if self._alias or "input" not in free else None
 
     @property
-    def may_take_previous(self) -> bool:
-        """Whether the previous result can reach it other than by name."""
+    def takes_previous(self) -> bool:
+        """Whether the previous result reaches it, other than by name or by its only port."""
         passes_through = not (self.has_ports or self._free)
-        return bool(self.reads_input or self._only or self.sees_all or passes_through)
+        return (self.reads_input and not self._alias) or self.sees_all or passes_through
 
     def chains_to(self, previous: Collection[str]) -> bool:
         """Whether `input` is the previous result. If that is read by name, it is the run's."""
@@ -105,10 +105,10 @@ class Binding:
         for name in self._ports:
             if (value := input if name == "input" else pool.get(name)) is not None:
                 scope[name] = value
-        if self._only and not scope and main in ("input", "output") and main not in self._certain:
+        if self.only and not scope and main in ("input", "output") and main not in self._certain:
             if unread := [x for x in pool if x not in claimed and not is_default_key(x)]:
-                raise PortError(f"the input {self._only!r} is missing; {hint(self._only, unread)}")
-            scope[self._only] = previous[main]
+                raise PortError(f"the input {self.only!r} is missing; {hint(self.only, unread)}")
+            scope[self.only] = previous[main]
         if self._is_open:
             if input is not None:
                 scope["input"] = input

@@ -57,24 +57,54 @@ def miswired_stages(
     there for `Pipeline.latest` alone.
     """
     connected = {x.source for x in connections}
-    live: set[str] = set()  # The names that the stages after `following` read.
-    for stage, following in reversed(list(itertools.pairwise(stages))):
-        results = stage._result_names
+    for stage, following, read_later in _with_later_reads(stages):
         if connections:
             is_read = stage.id in connected
         else:
-            live.difference_update(following._result_names)
-            if error := _ambiguity(stage, following, live):
+            if error := _ambiguity(stage, following, read_later):
                 yield following, error
-            live.update(following._binding.names)
-            is_read = following._binding.may_take_previous or not live.isdisjoint(results)
-        has_effects = any(isinstance(step, CpuOp) or not step.written for step in stage._steps[-1:])
-        if stage._steps and not (is_read or stage.outputs or has_effects or stage.id in watched):
+            is_read = bool(following._binding.only) or _is_read(stage, following, read_later)
+        if not is_read and _needs_reader(stage, watched):
             message = (
                 f"nothing reads the result of the stage {stage.id!r}: connect it to another stage, "
                 "or declare an output port to read it by latest()"
             )
             yield stage, PortError(message, "STAGE_RESULT_UNUSED")
+
+
+def sole_readers(stages: Sequence[Stage], watched: Collection[str]) -> dict[Stage, Stage]:
+    """Each stage whose only port is the one reader of the stage before it, with that stage.
+
+    A value of the port's own name would displace that result, which only a run can tell.
+    """
+    return {
+        following: stage
+        for stage, following, read_later in _with_later_reads(stages)
+        if _needs_reader(stage, watched) and not _is_read(stage, following, read_later)
+    }
+
+
+def _with_later_reads(stages: Sequence[Stage]) -> Iterator[tuple[Stage, Stage, set[str]]]:
+    """From the end: a stage, the next one, and the names that are still read after that one."""
+    live: set[str] = set()
+    for stage, following in reversed(list(itertools.pairwise(stages))):
+        live.difference_update(following._result_names)
+        yield stage, following, live
+        live.update(following._binding.names)
+
+
+def _is_read(stage: Stage, following: Stage, read_later: Collection[str]) -> bool:
+    binding = following._binding
+    by_name = (name in binding.names or name in read_later for name in stage._result_names)
+    return binding.takes_previous or any(by_name)
+
+
+def _needs_reader(stage: Stage, watched: Collection[str]) -> bool:
+    """One that ends in a CPU op, or in a step with no outputs, may be there for its effects."""
+    if not stage._steps or stage.outputs or stage.id in watched:
+        return False
+    last = stage._steps[-1]
+    return bool(last.written) and (not isinstance(last, CpuOp) or last.name == "passthrough")
 
 
 def _result_keys(stage: Stage) -> Sequence[str]:

@@ -291,7 +291,7 @@ class Pipeline:
 
         It first starts the pipelines that its autorun links lead to.
         """
-        pipelines = dependencies_first(self, _targets_to_start)
+        pipelines: list[Pipeline] = dependencies_first(self, _targets_to_start)
         for target in pipelines[:-1]:
             if target._lifecycle is not None and not target.running and target._streams:
                 raise PipelineError(

@@ -39,7 +39,8 @@ def plan_of(
     feeds: dict[str, list[_wiring.Connection]] = {}
     for connection in connections:
         feeds.setdefault(connection.target, []).append(connection)
-    return Plan(routes[:first], routes[first:], feeds)
+    sole_readers = {} if connections else _dataflow.sole_readers(stages, watched)
+    return Plan(routes[:first], routes[first:], feeds, sole_readers)
 
 
 def check_named_streams(id: str, plan: Plan, streams: Sequence[MediaStream]) -> None:

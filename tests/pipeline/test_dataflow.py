@@ -126,6 +126,7 @@ def test_run_once_and_a_stream_give_the_same_result(reference, stages, inputs, e
         ([stage("s", PLUS, cpu("other"))], X, "its last step gave other"),
         ([stage("s", cpu("a", "b"))], X, "its last step gave a, b"),
         ([DOUBLE], {"a": X, "b": X}, "gets a, b"),
+        ([DOUBLE, ported(PLUS, inputs=["k"])], {"input": X, "k": X}, "nothing reads the result"),
         ([FORK, DOUBLE], X, "gets a, b"),
         ([DOUBLE, ported(op("add", "tensor:k"), inputs=["input", "k"])], {"k": X}, "gets k"),
         (

@@ -155,6 +155,12 @@ class Run:
         for route in routes:
             if route.takes(self.stream):
                 stage = self.stage = route.stage
+                if stage in self._plan.sole_readers and (only := stage._binding.only) in pool:
+                    raise PortError(
+                        f"it gets {only!r} by name, so nothing reads the result of the stage "
+                        f"{self._plan.sole_readers[stage].id!r}: give this one an 'input' too",
+                        "STAGE_RESULT_UNUSED",
+                    )
                 scope = stage._binding.scope(pool, result, claimed, is_first=result is inputs)
                 result = (yield from self._stage(stage, scope)) or result
                 pool.update(result)

@@ -48,6 +48,7 @@ class Plan:
     each: Sequence[Route]
     merged: Sequence[Route]
     feeds: dict[str, list[Connection]]  # By target.
+    sole_readers: dict[Stage, Stage]  # Whose only port must take the result of the other stage.
 
     @cached_property
     def stages(self) -> list[Stage]:
