@@ -177,7 +177,7 @@ def _integer_program(seed: int, dtypes: Sequence[Any], *inputs: pt.Tensor) -> li
             lambda: rng.choice(_UNARY_OPS)(x),
             lambda: rng.choice([pt.bitwise_left_shift, pt.bitwise_right_shift])(x, y % 70),
             lambda: x - rng.choice([pt.max, pt.min])(y),
-            lambda: rng.choice([pt.sum, pt.cumulative_sum])(y, dtype=x.dtype) ^ x,
+            lambda: y.sum(dtype=x.dtype) ^ pt.cumulative_sum(y, dtype=x.dtype),
             lambda: pt.take(x, y, mode="fill") + pt.take(x, y % len(x)),
         ]
         return rng.choices(options, [6, 4, 3, 2, 2, 1, 1, 1])[0]()
