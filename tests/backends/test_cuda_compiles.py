@@ -9,6 +9,7 @@ import polytape as pt
 from polytape._base.lru import Lru
 from polytape._compiler import compile_graph
 from polytape._compiler.cache import DiskCache
+from polytape._compiler.checks import lower_checks
 from polytape._compiler.target import Options, Target
 from polytape.nn import functional as F
 from polytape.plugin import Limits, Source
@@ -47,9 +48,8 @@ def build(nvrtc):
     target = Target(CompileOnly(), "cuda", limits, "nvrtc", DiskCache(), Lru(1000), offers)
 
     def build(tape, **options):
-        schedule = compile_graph(
-            tape.graph, len(tape.state), target, Options(strict=True, **options)
-        )
+        graph, _ = lower_checks(tape.graph, len(tape.state))
+        schedule = compile_graph(graph, len(tape.state), target, Options(strict=True, **options))
         assert all(cubin.startswith(b"\x7fELF") for cubin in schedule.kernels.values())
         return schedule
 
@@ -85,6 +85,23 @@ def test_a_training_step_and_an_eager_map_compile(build):
     x, y = batch(128, 784, 10)
     assert build(pt.jit(trainer(784, 256, 10)[2]).tape(x, y)).kernels
     assert build(pt.jit(pt.add).tape(x, x[0]), any_size=True).kernels
+
+
+def test_every_check_compiles(build):
+    def function(i, x):
+        half = pt.zeros(x.shape, dtype=pt.float16).assign(x)
+        return half[i], i.sum(), i.prod(), pt.cumulative_sum(i), i @ i
+
+    i, x = np.arange(300), np.ones(9, np.float32)
+    for tape, any_size in (
+        (pt.jit(function).tape(i, x), False),
+        (pt.jit(pt.take).tape(x, i), True),
+    ):
+        assert any(
+            "set_error_word" in step.group.name
+            for d in build(tape, any_size=any_size).segments[0]
+            for step in d.steps
+        )
 
 
 def test_a_compile_error_carries_the_log(nvrtc):

@@ -74,13 +74,17 @@ class Faults:
         base, self._sites = self._sites, self._sites + len(sites)
         return Checks(sites, base, engine._upload(np.array(base, int32)))
 
-    def word_for(self, checks: Checks) -> Storage:
-        """The word that these checks are to set in the run that this thread is about to queue."""
-        pending = self.pending.get(threading.get_ident()) or self._begin(checks.stored.executor)
-        pending.sites[checks.base] = checks.sites
-        return pending.word
+    def arguments_for(self, checks: Checks, operands: Sequence[Storage]) -> tuple[Storage, Storage]:
+        """The base and the word for a run on these operands that this thread is about to queue."""
+        sites, base, stored = checks
+        pending = self.pending.get(threading.get_ident())
+        if pending is None or len(self.pending) > 1:
+            self.follow(operands)
+            pending = pending or self._begin(stored.executor)
+        pending.sites[base] = sites
+        return stored, pending.word
 
-    def follow(self, operands: Iterable[Storage]) -> None:
+    def follow(self, operands: Sequence[Storage]) -> None:
         """If these may be invalid results of another thread, this one's reads must find out."""
         thread = threading.get_ident()
         for pending in self.pending.values():

@@ -131,11 +131,10 @@ class Runner:
                 ports.append(
                     x._data if isinstance(x, Tensor) else self._uploaded(len(ports), x, waits)
                 )
-            faults = self.engine._faults
-            if faults.pending:
-                faults.follow(ports)
             if self._checks:
-                ports += self._checks.stored, faults.word_for(self._checks)
+                ports += self.engine._faults.arguments_for(self._checks, ports)
+            elif self.engine._faults.pending:
+                self.engine._faults.follow(ports)
             for nbytes in self._output_bytes:
                 outputs.append(Storage(self.engine, nbytes))
             ports += outputs

@@ -80,7 +80,9 @@ def full_like(
     """`full`, with the shape and, unless given, the dtype and the engine of `x`."""
     x = as_tensor(x)
     value: Any = fill_value
-    if dtype is None:
+    if dtype is None and type(value) is int and value in (0, 1):  # Every dtype holds these.
+        dtype = x.dtype
+    elif dtype is None:
         value = stored_as(
             value if isinstance(value, Tensor) else host_value(value, x.dtype), x.dtype
         )

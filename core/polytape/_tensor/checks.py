@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ ERRORS: dict[str, type[errors.PolytapeError]] = {
 }
 
 
+@functools.cache
 def bounds_of(dtype: DType) -> Bounds:
     """The range of a dtype, if it is bool or an integer."""
     if kind(dtype) in "ui":
