@@ -53,6 +53,9 @@ def test_a_few_rows_of_state_are_written_where_they_are(gpu, rows):
         return state.sum()
 
     before, total = state.detach(), write(np.array(rows), new)
+    if max(rows) >= 600:
+        with pytest.raises(pt.IndexingError):
+            gpu.synchronize()
     close(before, expected, 0)
     for i, row in enumerate(rows):
         expected[:, row:][:, :1] = new[:, [i]]
