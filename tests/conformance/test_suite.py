@@ -79,8 +79,10 @@ def test_a_refused_dtype_is_a_skip_and_shows_in_the_matrix(conform, tmp_path):
 
 def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
     ids = {case.id for case in suite.cases("op/")}
-    # The all-reduce needs other processes, and is checked by tests/distributed.
-    names = {op.name for op in pt.op.registered()} - {"mpi_all_reduce"}
+    # The all-reduce needs other processes, and is checked by tests/distributed. Run-time checks
+    # have no results to compare, and are in the edge cases.
+    checks = {f"check_{name}" for name in ("range", "cast", "sum", "prod", "estimate")}
+    names = {op.name for op in pt.op.registered()} - {"mpi_all_reduce", *checks}
     assert {id.split("/")[1] for id in ids if id.endswith("/eager")} == names
     floating = {
         name for name in names for d in ("float32", "complex64") if f"op/{name}/{d}/eager" in ids
