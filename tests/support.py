@@ -46,7 +46,8 @@ def normal(*shape, seed=0):
 
 
 def close(found, expected, tolerance=1e-5):
-    np.testing.assert_allclose(np.asarray(found), np.asarray(expected), tolerance, tolerance)
+    with pt.no_grad():
+        np.testing.assert_allclose(np.asarray(found), np.asarray(expected), tolerance, tolerance)
 
 
 def python(*arguments, path=None, **options):

@@ -11,13 +11,13 @@ from polytape._base.dtypes import (
 )
 from polytape._base.errors import (
     ArgumentError, AxisError, CheckpointError, CompileError, DeviceError, DTypeError,
-    GradientError, IndexingError, OutOfMemoryError, PluginError, PolytapeError, RecordingError,
-    ShapeError, TapeError, UnknownNameError, UnsupportedError,
+    GradientError, IndexingError, LostWriteError, OutOfMemoryError, PluginError, PolytapeError,
+    RecordingError, ShapeError, TapeError, UnknownNameError, UnsupportedError,
 )
 from polytape._engine.devices import devices
 from polytape._engine.engine import Engine, current_engine, use
 from polytape._engine.extensions import load
-from polytape._engine.jit import jit
+from polytape._jit.function import jit
 from polytape._engine.profiling.profile import Profile
 from polytape._engine.program import Program
 from polytape._ops.arithmetic import (
@@ -52,7 +52,7 @@ from polytape._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
 from polytape._ops.reductions import all, any, count_nonzero, max, min, prod, sum
 from polytape._ops.rounding import ceil, copysign, floor, nextafter, round, signbit, trunc
 from polytape._ops.scans import cumulative_prod, cumulative_sum, diff
-from polytape._ops.scatter import scatter_add
+from polytape._ops.scatter import scatter, scatter_add
 from polytape._ops.selection import (
     nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values,
 )
@@ -78,8 +78,8 @@ newaxis = None
 
 __all__ = [
     "ArgumentError", "AxisError", "Buffer", "CheckpointError", "CompileError", "DTypeError",
-    "DeviceError", "Engine", "GradientError", "IndexingError", "OutOfMemoryError", "PluginError",
-    "PolytapeError", "Profile",
+    "DeviceError", "Engine", "GradientError", "IndexingError", "LostWriteError", "OutOfMemoryError",
+    "PluginError", "PolytapeError", "Profile",
     "Program", "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
     "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
     "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",
@@ -97,7 +97,8 @@ __all__ = [
     "minimum", "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "no_grad",
     "nonzero", "not_equal", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow",
     "prod", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round",
-    "save_checkpoint", "save_safetensors", "scatter_add", "searchsorted", "sign", "signbit", "sin",
+    "save_checkpoint", "save_safetensors", "scatter", "scatter_add", "searchsorted", "sign",
+    "signbit", "sin",
     "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take",
     "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc",
     "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse",

@@ -88,7 +88,7 @@ def _parameter(given: Any) -> Any:
 
 
 def _scaled(drawn: Tensor, scale: Any, shift: Any) -> Tensor:
-    plain = all(isinstance(x, int | float) for x in (scale, shift))
+    plain = not any(isinstance(x, Tensor | np.ndarray) for x in (scale, shift))
     if not (plain and abs(scale) > 1e-30 * abs(shift)):
         return drawn * scale + shift
     if (scale, shift) == (1, 0):

@@ -30,7 +30,7 @@ _LAYOUTS = ("hwc", "chw", "nhwc", "nchw")
 def crop(
     image: Image, left: int | pt.Tensor, top: int | pt.Tensor, width: int, height: int
 ) -> pt.Tensor:
-    """A part of the image. A corner in tensors is moved as far as needed to keep it inside."""
+    """A part of the image. A corner in tensors is checked on the device."""
     image = _data(image)
     shape, corner = _shape(image, "crop"), list[Any]()
     sizes = whole(height, "crop: the height", 1), whole(width, "crop: the width", 1)
@@ -53,8 +53,9 @@ def crop(
 def _crop(x: pt.Tensor, corner: Sequence[Any], sizes: Sequence[int]) -> pt.Tensor:
     for axis, start, count in zip((x.ndim - 3, x.ndim - 2), corner, sizes, strict=True):
         if isinstance(start, pt.Tensor):
-            last = min(x.shape[axis] - count, np.iinfo(start.dtype).max)
-            first = pt.clip(start.reshape(()), 0, last).astype(pt.int32)
+            size, start = x.shape[axis], start.reshape(())
+            inside = (start >= 0) & (start <= min(size - count, np.iinfo(start.dtype).max))
+            first = pt.where(inside, start.astype(pt.int32), size)  # Then `take` raises.
             x = pt.take(x, pt.arange(count) + first, axis=axis)
         else:
             x = x[(*[slice(None)] * axis, slice(start, start + count))]

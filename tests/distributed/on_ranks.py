@@ -179,6 +179,24 @@ def batch_norm_and_weighted_losses_are_those_of_the_whole_batch():
 
 
 @check
+def backward_passes_through_a_jit_call_that_adds_up_over_the_ranks():
+    def make():
+        model, _, _ = normed(None)()
+        optimizer = optim.SGD(model.parameters(), lr=0.05)
+        forward, loss_of = pt.jit(model), pt.jit(F.cross_entropy)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (loss := loss_of(forward(x), y)).backward()
+            optimizer.step()
+            return loss
+
+        return model, optimizer, step
+
+    trains_as_one(make, skewed(*IGNORED), "eager", 1e-4)
+
+
+@check
 def batch_norm_needs_two_values_in_the_whole_batch():
     norm, x = nn.BatchNorm1d(2, momentum=1.0), normal(2, 2)
     step = mpi.data_parallel(norm)(norm)
@@ -202,13 +220,16 @@ def losses_can_be_combined_in_any_way():
 
 
 @check
-def means_and_sums_mix_in_a_summed_loss():
+def a_summed_loss_takes_sums_and_refuses_means():
     def loss_of(scores, y):
         total = F.cross_entropy(scores, y, WEIGHTS, reduction="sum")
-        return total * 0.1 + F.cross_entropy(scores, y) + F.l1_loss(scores, 0.0)
+        return total * 0.1 + F.l1_loss(scores, 0.0, reduction="sum") * 0.01
 
     for form in FORMS:
         trains_as_one(normed(loss_of), skewed(*IGNORED), form, 1e-4, reduction="sum")
+    make = stepping(lambda m, x, y: F.cross_entropy(m(x), y) * len(x))
+    with pytest.raises(pt.ArgumentError, match="cross_entropy gives a mean"):
+        trains_as_one(make, batches_of(8), reduction="sum")
 
 
 @check

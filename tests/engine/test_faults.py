@@ -35,6 +35,7 @@ READS = {
     "another-tensor": lambda x, _: pt.asarray([1]).tolist(),
     "a-large-tensor": lambda x, _: pt.asarray(np.ones(5000)).numpy(),
     "an-empty-tensor": lambda x, _: x[:0].numpy(),
+    "buffer": lambda x, _: pt.Buffer.from_array(x).read(),
     "checkpoint": lambda x, path: pt.save_checkpoint(path, x=x),
     "tape": lambda x, path: pt.jit(lambda: x + 1).tape().save(path),
 }

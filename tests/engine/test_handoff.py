@@ -117,7 +117,7 @@ def test_what_cannot_be_shared_is_copied_unless_that_is_forbidden(reference):
     copied, recorded = pt.from_dlpack(data, copy=True), pt.jit(lambda: pt.from_dlpack(data) + 0)
     recorded()
     data[0, 0] = 5
-    assert copied[0, 0].item() == recorded()[0, 0].item() == 0
+    assert (copied[0, 0].item(), recorded()[0, 0].item()) == (0, 5)
 
 
 def test_each_side_keeps_the_memory_alive_and_no_longer(reference):
@@ -167,3 +167,13 @@ def test_shared_state_stays_where_it_is_and_is_never_taken_as_unchanged(backend)
             assert set(engine._memory.read(windows[1], 4000).view(np.float32)) == {2 * turn}
         del loans
         close(state[6], 16 * normal(1000, seed=6))
+
+
+def test_a_replay_refuses_to_write_memory_that_another_of_its_tensors_shares(reference):
+    data, own = np.zeros(4), pt.zeros(2)
+    a, b, apart = (pt.from_dlpack(data[i : i + 2]) for i in (0, 1, 2))
+    step = pt.jit(lambda x, y: (x.assign(x + 1), y.sum())[1])
+    for pair in ((a, b), (own, pt.from_dlpack(np.from_dlpack(own)))):
+        with pytest.raises(pt.ArgumentError, match="another of its tensors shares"):
+            step(*pair)
+    assert step(a, apart).item() == 0 and data.tolist() == [1, 1, 0, 0]

@@ -56,9 +56,11 @@ def test_a_crop_may_start_at_odd_pixels_and_move_without_compiling(engine):
     frame, planes = noise("nv12", 37, 21, 3)
     expected, follow = rgba(frame, planes)[..., :3], pt.jit(crop)
     assert distance(follow(frame, 3, 5, 8, 6), expected[5:11, 3:11]) < 1e-3
-    for left, top in ((3, 5), (29, 15), (-4, 200)):
-        x, y = np.clip(left, 0, 29), np.clip(top, 0, 15)
-        moved = follow(frame, np.int32(left), np.uint8(top), 8, 6)
+    for left, top in ((-4, 0), (30, 0), (0, 200)):
+        with pytest.raises(pt.IndexingError, match="out of range"):
+            follow(frame, np.int32(left), np.uint8(top), 8, 6).numpy()
+    for x, y in ((3, 5), (29, 15), (0, 0)):
+        moved = follow(frame, np.int32(x), np.uint8(y), 8, 6)
         for found in (moved, crop(frame, x, y, 8, 6)):
             assert distance(found, expected[y : y + 6, x : x + 8]) < 1e-3
 

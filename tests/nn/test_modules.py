@@ -120,7 +120,7 @@ def test_a_mode_that_is_set_inside_jit_holds_after_each_call():
 
 
 @pytest.mark.parametrize("start", [None, 0.0])
-def test_state_in_a_plain_attribute_is_an_error_before_it_is_wrong(start):
+def test_state_in_a_plain_attribute_is_carried_from_call_to_call(start):
     class Carrying(nn.Module):
         def forward(self, x):
             self.h = (x if self.h is None else self.h[0] + x,)
@@ -129,9 +129,7 @@ def test_state_in_a_plain_attribute_is_an_error_before_it_is_wrong(start):
     model = Carrying()
     model.h = None if start is None else (pt.asarray(start),)
     call = pt.jit(model)
-    assert call(1.0).item() == 1
-    with pytest.raises(pt.RecordingError, match="assign"):
-        call(1.0)
+    assert [call(pt.ones(())).item() for _ in range(3)] == [1, 2, 3]
 
 
 def test_an_attribute_may_pass_a_tensor_on_within_a_call():
@@ -143,7 +141,7 @@ def test_an_attribute_may_pass_a_tensor_on_within_a_call():
         recordings.append(1)
         return model.kept
 
-    assert [call(x).item() for x in (1.0, 2.0, 3.0, 4.0)] == [2, 4, 6, 8] and len(recordings) == 2
+    assert [call(x).item() for x in (1.0, 2.0, 3.0, 4.0)] == [2, 4, 6, 8] and len(recordings) == 1
 
 
 def test_dropout_layers_drop_elements_or_channels_in_training():
@@ -207,3 +205,28 @@ def test_bad_layers_and_inputs_are_named():
     ]:
         with pytest.raises(pt.PolytapeError, match=message):
             make()
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [lambda layer: [layer], lambda layer: {"a": (nn.Sequential(layer),)}, lambda x: [x.weight]],
+)
+def test_parameters_that_only_a_plain_container_holds_are_refused(hide):
+    model, layer = nn.Sequential(nn.Identity()), nn.Linear(1, 1)
+    model[0].layers = hide(layer)
+    for listing in (model.parameters, model.state_dict):
+        with pytest.raises(pt.ArgumentError, match=r"Sequential\.0\.layers is a plain"):
+            listing()
+    model.layer = layer
+    assert list(model.state_dict()) == ["layer.weight", "layer.bias"]
+    model[0].layers, model[0]._teacher = [model], hide(nn.Linear(1, 1))
+    assert len(list(model.parameters())) == 2 and not list(model[0].parameters())
+
+
+def test_an_optimizer_refuses_a_parameter_that_a_conversion_has_replaced():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    optimizer = pt.optim.SGD(model.parameters())
+    model[1].to(pt.float64)
+    model(pt.ones(1)).sum().backward()
+    with pytest.raises(pt.GradientError, match=r"replaced the parameter '1\.weight'"):
+        optimizer.step()

@@ -80,7 +80,7 @@ def test_weights_are_shared_and_the_recordings_are_bounded(reference):
         model(x=normal(rows, 512))
     gc.collect()
     assert weight.nbytes <= reference.memory().live_bytes < 1.1 * weight.nbytes
-    assert len(model._jit._entries) == 2
+    assert len(model._jit._cache) == 2
     del model
     gc.collect()
     assert reference.memory().live_bytes == 0

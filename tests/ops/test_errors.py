@@ -17,11 +17,11 @@ def learnt():
     [
         (lambda: pt.concat([M, M.T]), r"concat: \(4, 5\) and \(5, 4\) differ"),
         (lambda: pt.ones(2).assign([learnt(), 1]), "polytape.stack"),
-        (lambda: pt.jit(lambda x: pt.asarray([x, x]))(1.0), "polytape.stack"),
+        (lambda: pt.jit(lambda x: pt.asarray([x, x]))(M), "polytape.stack"),
         (lambda: pt.linspace(learnt(), 1, 3), "no gradient"),
         (lambda: F.leaky_relu(M, learnt()), "no gradient"),
         (lambda: F.scaled_dot_product_attention(M, M, M, scale=learnt()), "no gradient"),
-        (lambda: pt.jit(F.dropout)(M, 0.5), "close over it"),
+        (lambda: pt.jit(F.dropout)(M, pt.asarray(0.5)), "give a Python number"),
         (lambda: pt.pad(M, 1, constant_values=(1, 2)), "one number"),
         (lambda: pt.concat([]), "at least one"),
         (lambda: pt.stack([M, M[0, 0]]), "stack: the shapes"),

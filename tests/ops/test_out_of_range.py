@@ -5,7 +5,6 @@ import pytest
 
 import polytape as pt
 from polytape import nn
-from polytape._ops.scatter import scatter
 from polytape.nn import functional as F
 from tests.support import close
 
@@ -83,7 +82,7 @@ def test_filling_and_dropping_are_asked_for_by_mode(engine, place):
     close(pt.take(x, i, mode="fill"), [3, np.nan, np.nan])
     assert pt.take_along_axis(x.astype(pt.int32), i, mode="fill").tolist() == [3, 0, 0]
     assert pt.scatter_add(x, i, 10, mode="drop").tolist() == [1, 2, 13]
-    assert scatter(x, i, 10, mode="drop").tolist() == [1, 2, 10]
+    assert pt.scatter(x, i, 10, mode="drop").tolist() == [1, 2, 10]
     with pytest.raises(pt.ArgumentError, match="'raise', 'fill'"):
         pt.take(x, i, mode="drop")
 
@@ -96,3 +95,12 @@ def test_a_recorded_assignment_by_a_mask_checks_the_number_of_values(engine):
     assign(np.array([True, False, False]))
     with pytest.raises(pt.ShapeError, match="2 values by a mask"):
         x.numpy()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
+def test_a_probability_out_of_range_raises(engine, wrap):
+    loss, target = wrap(F.binary_cross_entropy), pt.asarray([0.0, 1.0])
+    assert loss(target, target).item() == 0
+    for wrong in (-0.1, 1.5):
+        with pytest.raises(pt.ArgumentError, match="with_logits"):
+            loss(pt.asarray([0.5, wrong]), target).item()

@@ -56,7 +56,7 @@ def test_loading_records_nothing_again(reference, monkeypatch):
     parts, losses = run(1)
     losses(1)
     pt.load_checkpoint(VERSION_1, **parts)
-    monkeypatch.setattr(parts["model"], "forward", None)
+    monkeypatch.setattr("polytape._jit.function.capture", None)
     assert np.isfinite(losses(1))
 
 

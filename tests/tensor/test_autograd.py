@@ -109,3 +109,41 @@ def test_the_innermost_gradient_hook_comes_first_and_one_that_loses_gradients_is
         assert pt.grad(lambda x: x * 3)(1.0).item() == 8
     with gradient_hook(lambda *_: None), pytest.raises(pt.PluginError, match="gradient hook"):
         leaf(1.0).backward()
+
+
+def test_a_gradient_passes_through_another_engine(engine):
+    w = pt.asarray([1.0, 2.0], requires_grad=True)
+    with pt.Engine("reference") as other:
+        scale = pt.asarray([3.0], requires_grad=True)
+        loss = (pt.asarray(w * w, device=other) * scale).sum().to(engine) + w.sum()
+        loss.backward()
+        assert scale.grad.item() == 5 and scale.grad.device is other
+    assert w.grad.tolist() == [7, 13] and w.grad.device is engine
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        np.asarray,
+        np.sum,
+        np.float32,
+        lambda x: np.stack([x, x]),
+        lambda x: np.array([x]),
+        np.from_dlpack,
+    ],
+)
+def test_numpy_is_refused_a_tensor_that_needs_a_gradient(reference, take):
+    w = pt.asarray([2.0], requires_grad=True)
+    with pytest.raises(pt.GradientError, match="detach"):
+        take(w * w)
+    assert np.mean(take((w * w).detach())) == 4 and np.shape(w) == (1,)
+    with pt.no_grad():
+        assert np.mean(take(w)) == 2
+
+
+def test_a_program_does_not_cut_a_gradient_off_silently(reference):
+    w = pt.asarray([2.0], requires_grad=True)
+    program = pt.jit(pt.negative).program(pt.ones(1))
+    for run in (program, pt.jit(lambda x: program(x))):
+        with pytest.raises(pt.GradientError, match="Program"):
+            (w + run(w)).sum().backward()

@@ -118,3 +118,29 @@ def test_a_fill_value_must_fit_the_tensor_that_gives_the_dtype(reference):
     for x, value in ((pt.arange(2), 0.5), (pt.zeros(2, dtype=pt.float16), 1e5)):
         with pytest.raises(pt.DTypeError, match="does not fit"):
             pt.full_like(x, value)
+
+
+@pytest.mark.parametrize("write", [pt.Tensor.assign, by_index])
+def test_a_python_float_does_not_become_infinite(reference, write):
+    x = pt.zeros(1, dtype=pt.float16)
+    write(x, -np.inf)
+    write(x, 3.0)
+    with pytest.raises(pt.DTypeError, match="does not fit in float16"):
+        write(x, -1e9)
+    assert x.tolist() == [3]
+
+
+def test_python_floats_beyond_float32_need_a_dtype(reference):
+    with pytest.raises(pt.DTypeError, match="do not fit in float32"):
+        pt.asarray([1.0, 1e300])
+    assert pt.asarray(1e300, dtype=pt.float64).item() == 1e300 and pt.asarray(np.inf) == np.inf
+
+
+def test_a_load_takes_a_tensor_that_needs_a_gradient(reference):
+    with pt.Engine("reference"):
+        other = pt.nn.Linear(1, 1)
+        reference.load("weight", other.weight)
+        with reference.activate():
+            model = pt.nn.Linear(1, 1)
+        model.load_state_dict(dict(other.named_parameters()))
+        assert model.weight.item() == reference.tensor("weight").item() == other.weight.item()

@@ -177,6 +177,11 @@ def as_array(given: Any, dtype: DType | None = None) -> np.ndarray:
     return found
 
 
+def _overflows(values: np.ndarray, dtype: DType) -> bool:
+    with np.errstate(over="ignore"):
+        return bool((np.isfinite(values) != np.isfinite(values.astype(dtype))).any())
+
+
 def _converted(given: Any, dtype: DType | None) -> np.ndarray:
     try:
         if isinstance(given, np.ndarray) and np.any(getattr(given, "_mask", False)):
@@ -189,6 +194,8 @@ def _converted(given: Any, dtype: DType | None) -> np.ndarray:
                 dtype = narrowed.get(dtype, dtype)
                 if dtype == int32 and found.size and not np.array_equal(found, found.astype(dtype)):
                     raise OverflowError("the values do not fit in int32; pass a dtype")
+                if dtype in (float32, complex64) and _overflows(found, dtype):
+                    raise OverflowError(f"the values do not fit in {dtype}; pass a dtype")
             given = found
         with np.errstate(over="ignore"):
             return np.asarray(given, dtype=dtype, order="C")

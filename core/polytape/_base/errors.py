@@ -43,6 +43,10 @@ class RecordingError(PolytapeError, RuntimeError):
     """Something was done that a recording cannot replay."""
 
 
+class LostWriteError(PolytapeError, RuntimeError):
+    """A write went to a copy that was never read, and so has had no effect."""
+
+
 class GradientError(PolytapeError, RuntimeError):
     """A gradient cannot be computed."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polytape._base.dlpack import View
-from polytape._base.errors import DeviceError
+from polytape._base.errors import ArgumentError, DeviceError
 from polytape._base.lru import Lru
 from polytape._device import Exchange, Window
 from polytape._engine.pool import Block
@@ -61,7 +61,7 @@ class Loans:
 
     def __init__(self, exchange: Exchange | None) -> None:
         self.exchange = exchange
-        self.unsettled = False
+        self.unsettled = self.has_borrowed = False
         self._ended: deque[object] = deque()
         self._in_flight: deque[tuple[Callable[[bool], bool], object]] = deque()
         self._lent: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -86,8 +86,25 @@ class Loans:
             key, Block(self.exchange.buffer(*key), 0, key[1])
         )
         tensor = Tensor(view.spec, Borrowed(engine, view, block))
-        tensor._data.tied = True
+        tensor._data.tied = self.has_borrowed = True
         return tensor
+
+    def refuse_overlap(self, written: Iterable[object], others: Sequence[object]) -> None:
+        """A tape takes its tensors to be apart, so it would miss a write through another."""
+        for tensor in written:
+            if (own := self._span(tensor)) is not None:
+                spans = [self._span(other) for other in others if other is not tensor]
+                if any(span and span[0] < own[1] and own[0] < span[1] for span in spans):
+                    raise ArgumentError(
+                        "a jit function or a program writes a tensor whose memory another of its "
+                        "tensors shares: use one tensor for both, or from_dlpack(..., copy=True)"
+                    )
+
+    def _span(self, tensor: object) -> tuple[int, int] | None:
+        if not (isinstance(tensor, Tensor) and self.exchange and storage_of(tensor).shares):
+            return None
+        start = self.exchange.address(storage_of(tensor).window)
+        return start, start + tensor.spec.nbytes
 
     def ended(self, held: object) -> None:
         """Note the end of a loan, or keep another's memory until queued work has done with it."""

@@ -24,6 +24,7 @@ class NamedTensors(Executor):
         """Keep a copy of the array under a name. With the same type, programs see the new data."""
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"a tensor's name is a string that is not empty, not {name!r}")
+        array = array.detach() if isinstance(array, Tensor) else array
         data, old = as_array(array), self._named.get(name)
         if old is not None and old.spec == (data.shape, data.dtype):
             return old.assign(data)

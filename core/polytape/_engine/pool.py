@@ -60,7 +60,7 @@ class Pool:
         self._collect()
         if spare := self._by_size.get(size):
             block = spare.pop()
-            del self._cached[block]
+            self._cached.pop(block, None)
             self._cached_bytes -= size
         else:
             block = Block(self._allocate(size), 0, size)
@@ -141,12 +141,13 @@ class Pool:
             self._trim(self.capacity)
 
     def _trim(self, capacity: int) -> None:
-        while self._cached_bytes > capacity:
+        while self._cached and self._cached_bytes > capacity:
             self._free(next(iter(self._cached)))
 
     def _free(self, block: Block) -> None:
         del self._cached[block]
-        self._by_size[block.end].remove(block)
+        with suppress(ValueError):  # Ctrl-C may have come between the updates of the two tables.
+            self._by_size[block.end].remove(block)
         self._cached_bytes -= block.end
         self._memory.free(block.buffer)
 

@@ -14,6 +14,7 @@ from polytape._base.errors import (
     RecordingError,
     ShapeError,
 )
+from polytape._base.interrupts import uninterrupted
 from polytape._base.tree import Tree, unflatten
 from polytape._compiler.assemble import Dispatch
 from polytape._engine.profiling.kernels import Kernel, describe
@@ -25,6 +26,7 @@ from polytape._tape.tape import Tape
 from polytape._tensor.context import grad_enabled, recording
 from polytape._tensor.dispatch import Operand, apply, as_tensor, track
 from polytape._tensor.narrowing import host_value
+from polytape._tensor.number import Number
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
@@ -44,6 +46,7 @@ class Program:
             zip(arguments, (graph.values[v] for v in graph.inputs), strict=False)
         )
         self._outputs = [graph.values[value] for value in graph.outputs]
+        self._written = [i for i in range(len(arguments)) if graph.inputs[i] in graph.updates]
         self._tensors = list(state.values())
         self.state: Mapping[str, Tensor] = MappingProxyType(dict(state))
 
@@ -51,8 +54,15 @@ class Program:
         if recording.get() is not None:
             results = self._inlined(inputs)
         else:
-            found = self._runner.run(self._fitted(inputs), self._tensors)
+            operands = self._fitted(inputs)
+            if self._graph.updates:
+                found = uninterrupted(self._runner.run, operands, self._tensors)
+            else:
+                found = self._runner.run(operands, self._tensors)
             results = list(map(Tensor, self._outputs, found))
+            for position in self._written:
+                if isinstance(x := inputs[position], Tensor):
+                    x._written()
         tracked = [x._live() for x in inputs if isinstance(x, Tensor) and x.requires_grad]
         if tracked and grad_enabled.get():
             track(results, tracked, _refuse_gradient)
@@ -80,6 +90,8 @@ class Program:
         return [self._fit(x, *argument) for x, argument in pairs]
 
     def _fit(self, given: ArrayLike, name: str, spec: Spec) -> Operand:
+        if type(given) is Number:
+            given = given.astype(spec.dtype) if recording.get() else given.item()
         if isinstance(given, Tensor):
             if recording.get() is None:  # Else the recorder checks.
                 self._runner.engine._check_owner(given)

@@ -92,6 +92,10 @@ class Runner:
         """
         with self.engine._lock:
             self.engine._check()
+            if self.engine._loans.has_borrowed and (self._written or self._written_state):
+                written = [arguments[i] for i in self._written]
+                written += map(state.__getitem__, self._written_state)
+                self.engine._loans.refuse_overlap(written, (*arguments, *state))
             if self._slab and not self._state.knows(state) and (shared := self._shared(state)):
                 return self._run_on_copies(arguments, state, shared)
             if self._written or self._written_state:

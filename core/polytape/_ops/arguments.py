@@ -12,6 +12,7 @@ import numpy as np
 from polytape._base.dtypes import MAX_RANK, Shape
 from polytape._base.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from polytape._tensor.context import recording
+from polytape._tensor.number import Number
 from polytape._tensor.tensor import Axes, Tensor
 
 Integers = tuple[int, ...]
@@ -57,10 +58,12 @@ def unboxed(given: Any) -> Any:
 
 def as_number(given: Any, what: str) -> Any:
     """An option that is baked in, as a Python number."""
+    if type(given) is Number:
+        return given.item()
     if isinstance(given, Tensor) and (recording.get() is not None or given.requires_grad):
         raise ArgumentError(
-            f"{what} is baked in, so it can have no gradient and cannot be a run-time input, as a "
-            "float that is passed to a jit function is: give a Python number, or close over it"
+            f"{what} is baked in, so it can have no gradient and cannot be a tensor of a jit "
+            "function: give a Python number"
         )
     single = isinstance(given, np.generic | np.ndarray | Tensor) and given.size == 1
     number = given.item() if single else given

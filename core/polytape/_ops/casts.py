@@ -76,7 +76,7 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Any = None
     x = x if device is None or recording.get() else x.to(device)
     if x.dtype != dtype:
         return _astype.apply(x, dtype=dtype)
-    return x._alias() if copy else x
+    return x._copy()._follow(x) if copy else x
 
 
 @_astype.gradient

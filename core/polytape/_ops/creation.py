@@ -41,7 +41,7 @@ def asarray(
     if tensor is not obj and copy is False:
         raise ArgumentError("asarray: this needs a copy, and copy=False forbids one")
     if tensor is obj and copy is not False:
-        tensor = tensor._alias()
+        tensor = tensor._copy()._follow(tensor) if copy else tensor._alias()
     if requires_grad:
         tensor = tensor.detach()
         tensor.requires_grad = True
@@ -118,7 +118,7 @@ def from_dlpack(x: Any, /, *, device: Engine | None = None, copy: bool | None = 
         if isinstance(engine := context.executor(), Engine):
             return handoff.adopt(engine, x, copy)
     if copy is False:
-        raise BufferError("a recording keeps a copy: call from_dlpack outside the jit function")
+        raise BufferError("a recording needs a copy: call from_dlpack outside the jit function")
     return asarray(handoff.host_copy(x))
 
 

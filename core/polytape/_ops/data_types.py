@@ -14,6 +14,7 @@ from polytape._base.errors import ArgumentError, DTypeError
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.lifetime import open_engines
 from polytape._tensor.methods import PYTHON_NUMBERS
+from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
 
 _KINDS = {
@@ -64,8 +65,9 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that these tensors, dtypes and Python numbers are promoted to."""
     if not arrays_and_dtypes:
         raise ArgumentError("result_type needs a tensor or a dtype")
-    numbers = [x for x in arrays_and_dtypes if type(x) in PYTHON_NUMBERS]
-    others = [_dtype_of(x) for x in arrays_and_dtypes if type(x) not in PYTHON_NUMBERS]
+    given = [x.value if type(x) is Number else x for x in arrays_and_dtypes]
+    numbers = [x for x in given if type(x) in PYTHON_NUMBERS]
+    others = [_dtype_of(x) for x in given if type(x) not in PYTHON_NUMBERS]
     return dtypes.common(others, numbers)
 
 

@@ -15,7 +15,9 @@ from polytape._base.dtypes import DType, kind
 from polytape._ops.arithmetic import hypot
 from polytape._ops.logic import where
 from polytape._tensor.autocast import casts_to_float32
+from polytape._tensor.context import grad_enabled
 from polytape._tensor.dispatch import apply_promoted, as_tensor, promoted
+from polytape._tensor.methods import call
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Scalar
 
@@ -92,6 +94,9 @@ def logaddexp(x1: Scalar, x2: Scalar) -> Scalar:
 
 @logaddexp.gradient
 def _(grad: Tensor, x1: Tensor, x2: Tensor) -> Any:
+    if grad_enabled.get():  # For a second derivative, which ties and overflow must not spoil.
+        lead = where((x1 == x2) & (abs(x1) == np.inf), 0, x1 - x2)
+        return lambda: grad * call("sigmoid", lead), lambda: grad * call("sigmoid", -lead)
     lead = where(x1 == x2, 0, x1 - x2)
     return lambda: grad / (1 + exp(-lead)), lambda: grad / (1 + exp(lead))
 
@@ -127,7 +132,7 @@ def _pow(x1: Scalar, x2: Scalar) -> Scalar:
 @casts_to_float32
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative power is truncated, and so is mostly 0."""
-    if isinstance(x2, int | float) and x2 in (2, 3):
+    if not isinstance(x2, Tensor) and isinstance(x2, int | float) and x2 in (2, 3):
         base = as_tensor(promoted(x1, x2)[0])
         return base * base if x2 == 2 else base * base * base
     return apply_promoted(_pow, (x1, x2), {}, None)
@@ -135,6 +140,11 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 
 @_pow.gradient
 def _(grad: Tensor, x1: Tensor, x2: Tensor, *, result: Tensor) -> Any:
+    if grad_enabled.get():  # For a second derivative, only the pole at 0 may be selected away.
+        return (
+            lambda: grad * x2 * where((x1 == 0) & (x2 == 0), 1, x1) ** (x2 - 1),
+            lambda: grad * result * log(where((x1 == 0) & (x2.real >= 0), 1, x1)),
+        )
     return (
         lambda: where(x2 == 0, 0, grad * x2 * x1 ** (x2 - 1)),
         lambda: where((x1 == 0) & (x2.real >= 0), 0, grad * result * log(x1)),

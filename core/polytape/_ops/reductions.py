@@ -34,6 +34,7 @@ from polytape._ops.overflow import check_prod, check_reduction, check_sum
 from polytape._ops.shapes import broadcast_to
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.checks import Check
+from polytape._tensor.context import grad_enabled
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 
@@ -222,9 +223,23 @@ def prod(
     return _accumulated(_prod, check_prod, x, axis, dtype, keepdims)
 
 
+def _product_of_others(x: Tensor, axes: Integers) -> Tensor:
+    """By prefix and suffix products, which have the right derivative at a zero too."""
+    xp, last = x.__array_namespace__(), range(-len(axes), 0)
+    moved = xp.moveaxis(x, axes, last)
+    lines = moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[a] for a in axes))
+    before, after = (
+        xp.cumulative_prod(y, axis=-1, include_initial=True)[..., :-1]
+        for y in (lines, lines[..., ::-1])
+    )
+    return xp.moveaxis((before * after[..., ::-1]).reshape(moved.shape), last, axes)
+
+
 @_prod.gradient
 def _(grad: Tensor, x: Tensor, *, axes: Integers) -> Tensor:
     """The product of the others, which a zero must not be divided out of."""
+    if grad_enabled.get():
+        return _restore(grad, x.shape, axes) * _product_of_others(widened(x), axes)
     zero = x == 0
     rest = where(zero, 1, widened(x))
     others = prod(rest, axes, keepdims=True) / rest

@@ -15,6 +15,7 @@ from polytape._base.errors import ShapeError
 from polytape._device import Limits
 from polytape._ops.arguments import as_axis, as_integer, check_axes
 from polytape._ops.casts import widened
+from polytape._ops.creation import zeros_like
 from polytape._ops.joining import concat, flip
 from polytape._ops.logic import where
 from polytape._ops.overflow import check_prod, check_reduction, check_sum
@@ -25,6 +26,7 @@ from polytape._tape.graph import Graph
 from polytape._templates.scan import scan_candidates
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.checks import Check
+from polytape._tensor.context import grad_enabled
 from polytape._tensor.dispatch import as_tensor, promoted, together
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Candidate
@@ -119,9 +121,26 @@ def cumulative_prod(
     return _accumulate(_cumulative_prod, check_prod, x, axis, dtype, 1 if include_initial else None)
 
 
+def _product_gradient_without_division(grad: Tensor, x: Tensor, axis: int) -> Tensor:
+    """It has the right derivative at a zero too. `s[i] = grad[i] + x[i + 1] * s[i + 1]` is solved
+    by a Hillis-Steele scan, and multiplied by the product before `i`."""
+    size, front = x.shape[axis], (slice(None),) * axis
+
+    def ahead(y: Tensor, by: int) -> Tensor:
+        return concat([y[(*front, slice(by, None))], zeros_like(y[(*front, slice(by))])], axis=axis)
+
+    sums, gains, span = grad, ahead(x, 1), 1
+    while span < size:
+        sums, gains = sums + gains * ahead(sums, span), gains * ahead(gains, span)
+        span *= 2
+    return cumulative_prod(x, axis=axis, include_initial=True)[(*front, slice(size))] * sums
+
+
 @_cumulative_prod.gradient
 def _(grad: Tensor, x: Tensor, *, axis: int) -> Tensor:
     """Only the first zero of a line has a gradient, and the products from it on are 0."""
+    if grad_enabled.get():
+        return _product_gradient_without_division(widened(grad), widened(x), axis)
     x, zeros = widened(x), cumulative_sum(x == 0, axis=axis)
     first = (x == 0) & (zeros == 1)
     terms = grad * cumulative_prod(where(first, 1, x), axis=axis)

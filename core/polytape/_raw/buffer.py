@@ -164,6 +164,7 @@ class Buffer(Resource):
         def read() -> np.ndarray:
             array = np.empty(size // self.dtype.itemsize, self.dtype) if out is None else out
             with self.device._guard():
+                self.device._raise_faults(snapshot)
                 if size:
                     self._read(self._window(snapshot), start, as_bytes(array))
             return array

@@ -107,9 +107,12 @@ class Shader(Resource):
             if 0 in grid:
                 return
             pairs = zip(self._used, values, strict=True)
-            prepare_to_write([v for p, v in pairs if p.writable and isinstance(v, Tensor)])
+            written = [v for p, v in pairs if p.writable and isinstance(v, Tensor)]
+            prepare_to_write(written)
             key = (grid, *map(_identity, values))
             (self._replays.get(key) or self._prepare(key, values, grid))()
+            for tensor in written:
+                tensor._written()
 
     def dispatch_async(self, x: int = 1, y: int = 1, z: int = 1) -> Coroutine[Any, Any, None]:
         """`dispatch` now, and give something to `await` until the work has ended."""
@@ -174,7 +177,12 @@ class Shader(Resource):
             if value.freed:
                 raise ArgumentError(f"the {value.kind} of {parameter.name!r} has been freed")
             return value._held() if isinstance(value, Buffer) else value
-        if parameter.writable and isinstance(value, Tensor) and value._history is not None:
+        if (
+            parameter.writable
+            and isinstance(value, Tensor)
+            and value._history
+            and value.requires_grad
+        ):
             raise GradientError(
                 f"{parameter.name!r} may be written, which would spoil its tensor's gradient: "
                 "bind its detach(), or declare it read-only"

@@ -12,6 +12,7 @@ import numpy as np
 from polytape._base.dtypes import DType, as_dtype, float32, is_half, kind
 from polytape._base.errors import DTypeError
 from polytape._tensor.context import half_dtype, setting
+from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +32,7 @@ def autocast(dtype: Any = "bfloat16", *, enabled: bool = True) -> Iterator[None]
 
 def _cast(x: Any, dtype: DType) -> Any:
     narrow = isinstance(x, Tensor | np.ndarray) and kind(x.dtype) == "f" and x.dtype.itemsize <= 4
-    return x.astype(dtype, copy=False) if narrow else x
+    return x.astype(dtype, copy=False) if narrow and type(x) is not Number else x
 
 
 def _casting(function: F, chosen: DType | None) -> F:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -45,6 +45,7 @@ class Executor(Protocol):
     """An engine, which runs ops, or a recorder, which writes them down."""
 
     _place: Place
+    _lock: AbstractContextManager[Any]
 
     def _apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
@@ -146,14 +147,35 @@ def refuse_recording(made: str) -> None:
         raise RecordingError(f"{made} must outlive a call: make it outside the jit function")
 
 
+class Observer(Protocol):
+    """Logs what a recording reads of Python's state. Code that is not traced declares it here."""
+
+    def watch(self, owner: object, name: str) -> None: ...
+
+    def will_set(self, owner: object, name: str, value: object) -> None: ...
+
+    def use(self, value: object) -> None: ...
+
+    def created(self, value: object) -> None: ...
+
+
+def observer() -> Observer | None:
+    """That of the recording in progress, if there is one."""
+    recorder = recording.get()
+    return None if recorder is None else recorder.observer
+
+
+class Stateful:
+    """An object whose attributes a recording guards, by whichever way it has come there."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        if (log := observer()) is not None:
+            log.created(instance)
+        return instance
+
+
 def watch(owner: object, name: str) -> None:
     """Make a recording in progress hold only for as long as this attribute stays as it is."""
-    if (recorder := recording.get()) is not None and (id(owner), name) not in recorder.effects:
-        recorder.watches.setdefault((id(owner), name), (owner, name, getattr(owner, name)))
-
-
-def set_in_replays(owner: object, name: str, value: object) -> None:
-    """Set an attribute: now or, while recording, until the end of that and in each replay."""
-    if (recorder := recording.get()) is not None:
-        recorder.effects.setdefault((id(owner), name), (owner, name, getattr(owner, name)))
-    setattr(owner, name, value)
+    if (log := observer()) is not None:
+        log.watch(owner, name)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
 from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind, promote_scalar
-from polytape._base.errors import GradientError
-from polytape._base.op import Attrs, Decomposition, Op
-from polytape._tape.origin import Origin
-from polytape._tensor import autograd, context
-from polytape._tensor.methods import PYTHON_NUMBERS, call
-from polytape._tensor.recorder import Recorded
+from polytape._base.op import Attrs, IndexMap, Op
+from polytape._tensor import autograd, context, lost_writes
+from polytape._tensor.methods import PYTHON_NUMBERS
+from polytape._tensor.number import Number, unboxed_numbers
 from polytape._tensor.tensor import ArrayLike, Tensor, check_list
+from polytape._tensor.vjp import OpVjp
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand = Tensor | np.ndarray
+_VIEWS = frozenset({"unstack", "real", "imag"})  # With the index maps, NumPy's give views.
+_STEPS = frozenset({"sign", "floor", "ceil", "round", "trunc"})  # Their gradient is zero.
 
 
 class TensorOp(Op):
@@ -68,13 +68,14 @@ def _as_operands(given: Sequence[ArrayLike]) -> Sequence[Operand]:
 
 
 def host_array(given: ArrayLike, dtype: DType | None = None) -> np.ndarray:
-    check_list(given)
+    if check_list(given):
+        given = unboxed_numbers(given)
     return as_array(given, dtype)
 
 
 def as_tensor(given: ArrayLike, owner: context.Executor | None = None) -> Tensor:
     if isinstance(given, Tensor):
-        return given
+        return given.astype(given.dtype) if type(given) is Number else given
     array = host_array(given)
     return Tensor(_spec(array), (owner or context.executor())._upload(array))
 
@@ -92,10 +93,11 @@ def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
     if (plain := _in_one_dtype(operands, at_least)) is not None:
         return plain
     found: list[Any] = [x if type(x) in PYTHON_NUMBERS else as_operand(x) for x in operands]
-    dtypes = [x.dtype for x in found if type(x) not in PYTHON_NUMBERS]
-    dtype = common(dtypes, [x for x in (*found, at_least) if type(x) in PYTHON_NUMBERS])
+    weak: list[Any] = [x.value if type(x) is Number else x for x in (*found, at_least)]
+    dtypes = [x.dtype for x in weak[:-1] if type(x) not in PYTHON_NUMBERS]
+    dtype = common(dtypes, [x for x in weak if type(x) in PYTHON_NUMBERS])
     return [
-        (x if x.dtype == dtype else x.astype(dtype))
+        (x if x.dtype == dtype and type(x) is not Number else x.astype(dtype))
         if isinstance(x, Tensor)
         else as_array(x, dtype)
         for x in found
@@ -108,6 +110,8 @@ def _in_one_dtype(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand]
     for x in operands:
         if not isinstance(x, Tensor):
             numbers = True
+        elif type(x) is Number:
+            return None
         elif dtype is None:
             dtype = x.spec.dtype
         elif x.spec.dtype is not dtype:
@@ -144,7 +148,7 @@ def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at
     found = promoted(*operands, at_least=at_least)
     pairs = zip(operands, found, strict=True)
     if not is_half(found[0].dtype) or all(
-        x == y.item() for x, y in pairs if type(x) in (int, float)
+        type(x) is not Number and x == y.item() for x, y in pairs if type(x) in (int, float, Number)
     ):
         return op.apply(*found, **attrs)
     wide = promoted(*operands, np.float32(0))[:-1]
@@ -152,21 +156,29 @@ def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at
 
 
 def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
+    results, tracked = None, False
     if context.recording.get() is None:
-        executor, tracked = None, False
+        executor = None
         for x in operands:
             if isinstance(x, Tensor):
                 executor = x._data.executor
                 if x._is_target or x._history:
                     tracked = True
-        if executor is not None and (results := executor._repeat(op, operands, attrs)):
-            if tracked and context.grad_enabled.get():
-                track(results, operands, _Pull(op, operands, attrs, results))
-            return results
-    return _apply_checked(op, operands, attrs)
+        if executor is not None:
+            results = executor._repeat(op, operands, attrs)
+    if not results:
+        results = _apply_checked(op, operands, attrs)
+    elif tracked and context.grad_enabled.get():
+        _track_op(op, operands, attrs, results)
+    if (type(op.lowering) is IndexMap or op.name in _VIEWS) and isinstance(operands[0], Tensor):
+        for result in results:
+            lost_writes.derived(result, operands[0])
+    return results
 
 
 def _apply_checked(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
+    if any(type(x) in (Number, tuple) for x in attrs.values()):
+        attrs = unboxed_numbers(dict(attrs))
     specs = op.infer([_spec(x) for x in operands], attrs)
     operands = [x._live() if isinstance(x, Tensor) else x for x in operands]
     tensors = [x for x in operands if isinstance(x, Tensor)]
@@ -174,101 +186,30 @@ def _apply_checked(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Te
     found = executor._apply(op, operands, attrs, specs)
     results = [Tensor(spec, data) for spec, data in zip(specs, found, strict=True)]
     if context.grad_enabled.get() and any(x._edge() is not None for x in tensors):
-        track(results, operands, _Pull(op, operands, attrs, results))
+        _track_op(op, operands, attrs, results)
     return results
 
 
+def _track_op(op: Op, operands: Sequence[Operand], attrs: Attrs, results: list[Tensor]) -> None:
+    track(results, operands, OpVjp(op, operands, attrs, results))
+    if op.name in _STEPS and results[0]._history is autograd.FIRST_ORDER:
+        results[0]._origin = None
+
+
 def track(
-    results: Sequence[Tensor], operands: Sequence[Operand], pull: autograd.Pull
+    results: Sequence[Tensor], operands: Sequence[Operand], vjp: autograd.Vjp
 ) -> autograd.Node:
     """Note that the results came from the operands, and how gradients go back."""
     edges = [x._edge() if isinstance(x, Tensor) else None for x in operands]
-    node = autograd.Node(pull, edges, len(results))
+    node = autograd.Node(vjp, edges, len(results))
+    first_order = any(edge is autograd.FIRST_ORDER for edge in edges) and all(
+        edge is None or edge is autograd.FIRST_ORDER for edge in edges
+    )
     for position, result in enumerate(results):
         if kind(result.dtype) in "fc":
-            result._origin = (node, position)
+            result._origin = autograd.FIRST_ORDER if first_order else (node, position)
     return node
 
 
 def _spec(x: Operand) -> Spec:
     return x.spec if isinstance(x, Tensor) else Spec(x.shape, x.dtype)
-
-
-class _Pull:
-    """An op's way back. It keeps the operands as they were, whatever is assigned to them later."""
-
-    def __init__(
-        self, op: Op, operands: Sequence[Operand], attrs: Attrs, results: Sequence[Tensor]
-    ) -> None:
-        self.op, self.attrs = op, attrs
-        self.operands = [x.detach() if isinstance(x, Tensor) else x.copy() for x in operands]
-        self.results = [result.detach() for result in results]
-
-    def __call__(self, incoming: list[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
-        owner = (made := self.results[0]._data).executor
-        operands = [as_tensor(x, owner) for x in self.operands]
-        with context.setting(context.nearby, owner):
-            if type(made) is Recorded and made.origin:
-                with made.executor.coming_from(Origin(*made.origin[:3], backward=True)):
-                    return self._pull(incoming, operands, wanted)
-            return self._pull(incoming, operands, wanted)
-
-    def _pull(
-        self, incoming: list[Tensor | None], operands: list[Tensor], wanted: list[bool]
-    ) -> list[Tensor | None]:
-        if self.op.gradient_rule is not None:
-            found = self._by_rule(self.op.gradient_rule, incoming, operands)
-        elif isinstance(self.op.lowering, Decomposition):
-            found = self._by_parts(self.op.lowering.function, incoming, operands, wanted)
-        else:
-            raise GradientError(f"the op {self.op.name} has no gradient rule")
-        if len(found) != len(operands):
-            raise GradientError(f"the gradient rule of {self.op.name} must give one per operand")
-        found = [
-            (g() if callable(g) else g) if w else None for g, w in zip(found, wanted, strict=True)
-        ]
-        return [
-            None if g is None else unbroadcast(g, x).astype(x.dtype)
-            for g, x in zip(found, operands, strict=True)
-        ]
-
-    def _by_rule(
-        self, rule: Callable[..., Any], incoming: list[Tensor | None], operands: list[Tensor]
-    ) -> Sequence[Any]:
-        single = len(self.results) == 1
-        extra = (
-            {"result": self.results[0] if single else self.results} if _takes_result(rule) else {}
-        )
-        found = rule(incoming[0] if single else incoming, *operands, **self.attrs, **extra)
-        return found if isinstance(found, tuple | list) else [found]
-
-    def _by_parts(
-        self,
-        function: Callable[..., Any],
-        incoming: list[Tensor | None],
-        operands: list[Tensor],
-        wanted: list[bool],
-    ) -> Sequence[Any]:
-        """Run the decomposition again, with history. The compiler merges the two runs."""
-        operands = [operand.detach() for operand in operands]
-        for operand, want in zip(operands, wanted, strict=True):
-            operand._requires_grad = want
-        with context.setting(context.grad_enabled, True):
-            results = function(*operands, **self.attrs)
-        pairs = zip([results] if isinstance(results, Tensor) else results, incoming, strict=True)
-        seeds = [(e, g) for r, g in pairs if g is not None and (e := r._edge()) is not None]
-        return autograd.gradients(seeds, operands, retain=False)
-
-
-@functools.cache
-def _takes_result(rule: Callable[..., Any]) -> bool:
-    return "result" in inspect.signature(rule).parameters
-
-
-def unbroadcast(gradient: Tensor, operand: Tensor) -> Tensor:
-    """Sum a gradient over the axes along which its operand was broadcast."""
-    if gradient.shape == operand.shape:
-        return gradient
-    padded = (1,) * (gradient.ndim - operand.ndim) + operand.shape
-    axes = [axis for axis, size in enumerate(gradient.shape) if size != padded[axis]]
-    return call("sum", gradient, axis=axes, keepdims=True).reshape(operand.shape)

@@ -40,6 +40,7 @@ def _operators(name: str) -> tuple[Callable[[Any, ArrayLike], Tensor], ...]:
     """The plain, the reflected and the in-place form."""
 
     def in_place(self: Tensor, other: ArrayLike) -> Tensor:
+        self._will_write()
         return self.assign(call(name, self, other))
 
     return _operator(name), _operator(name, swap=True), in_place
@@ -121,12 +122,6 @@ class Methods:
         if len(self.shape) != 2:
             raise ShapeError(f".T needs a matrix, and got {self.shape}: use .mT or permute_dims")
         return self.mT
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return call("slice", self, key)
-
-    def __setitem__(self, key: Any, value: ArrayLike) -> None:
-        call("overlay", self, key, value)
 
 
 _OPERANDS = (Methods, *PYTHON_NUMBERS, np.ndarray, np.generic, list, tuple)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
 from polytape._tape.graph import MAX_ITEMS, MAX_LENGTH, GraphBuilder
 from polytape._tape.origin import Origin, shown
-from polytape._tensor.autograd import passing_on
-from polytape._tensor.context import Data, Executor, recording, setting
+from polytape._tensor import lost_writes
+from polytape._tensor.autograd import FIRST_ORDER, passing_on
+from polytape._tensor.context import Data, Executor, Observer, recording, setting
+from polytape._tensor.number import Floats, Number
 from polytape._tensor.origins import caller
 from polytape._tensor.tensor import Tensor
 
@@ -46,9 +48,16 @@ class Link:
     stand_in: Tensor
     leaf: Tensor
     value: int
+    was_target: object = False  # What `role` gave for the real tensor.
     grad_use: str | None = None
     read_at: int | None = None
     grad: Link | None = None
+
+
+def role(tensor: Tensor) -> object:
+    """Whether it needs a gradient as a leaf. None if it has a history, or FIRST_ORDER."""
+    history = tensor._history
+    return tensor._is_target if history is None else history if history is FIRST_ORDER else None
 
 
 def value_of(tensor: Tensor) -> int:
@@ -60,16 +69,17 @@ class Recorder:
     """Builds a graph. A real tensor that the code touches becomes state, by reference."""
 
     _place = HOST
+    _lock: AbstractContextManager[Any] = nullcontext()
     _max_length, _max_values = float(MAX_LENGTH), float(MAX_ITEMS)
 
     def __init__(self) -> None:
         self.engine: Executor | None = None
         self.builder = GraphBuilder()
-        self.watches: dict[tuple[int, str], tuple[object, str, object]] = {}
-        # Attributes that the function sets, such as `training`, and that each replay sets again.
-        self.effects: dict[tuple[int, str], tuple[object, str, object]] = {}  # With old values.
+        self.observer: Observer | None = None
+        self.floats: Floats | None = None
         self.captured: list[Link] = []
         self.touched: dict[int, Tensor] = {}
+        self.written: list[Tensor] = []  # Copies, which must be read afterwards.
         self.open = True
         self._links: dict[int, Link] = {}
         self._given_origin: Origin | None = None
@@ -86,8 +96,11 @@ class Recorder:
         link = self._links[id(leaf)] = Link(source, leaf, leaf, value)
         if source is not None:
             self._check_owner(source)
-            leaf._requires_grad = source._edge() is not None
-            if source._origin is not None:
+            link.was_target = role(source)
+            leaf._requires_grad = link.was_target in (True, None)
+            if link.was_target is FIRST_ORDER:
+                leaf._origin = FIRST_ORDER
+            elif link.was_target is None:
                 link.stand_in = self.tensor(value)
                 link.stand_in._origin = passing_on(leaf)
             self._links[id(source)] = link
@@ -97,6 +110,7 @@ class Recorder:
         if tensor._data.executor is self:
             return tensor
         self.touched[id(tensor)] = tensor
+        lost_writes.keep(tensor)  # Replays read it unseen.
         if id(tensor) not in self._links:
             self.captured.append(self.link(tensor.spec, tensor))
         return self._links[id(tensor)].stand_in
@@ -107,7 +121,7 @@ class Recorder:
         link = self._links.get(id(holder))
         if link is None or link.source is None:
             return holder
-        if link.source._origin is not None:
+        if link.was_target is None:
             raise GradientError(
                 "backward() inside a jit function reached a tensor that was computed outside "
                 "it: compute that tensor inside, detach() it, or call backward() outside"
@@ -148,10 +162,8 @@ class Recorder:
     def close(self) -> None:
         """Stand-ins that escaped stay tied to this recorder, which must not pin real tensors."""
         self.open = False
-        for owner, name, before in self.effects.values():
-            vars(owner)[name] = before
-        self.captured, self.touched, self._links = [], {}, {}
-        self.watches, self.effects = {}, {}
+        self.captured, self.touched, self._links, self.written = [], {}, {}, []
+        self.observer = self.floats = None
 
     def _check_owner(self, tensor: Tensor) -> None:
         owner = tensor._data.executor
@@ -188,7 +200,7 @@ class Recorder:
             escaped()
         if isinstance(x, np.ndarray):
             return Recorded(self, self.builder.constant(x.copy()))
-        return Recorded(self, value_of(self.stand_in(x)))
+        return Recorded(self, value_of(x._live() if type(x) is Number else self.stand_in(x)))
 
     def _upload(self, array: np.ndarray) -> Data:
         return self._operand(array)
@@ -200,9 +212,8 @@ class Recorder:
         if not self.open:
             escaped()
         raise RecordingError(
-            "a tensor has no value while a jit function is recorded, and Python floats that are "
-            "passed to one are tensors: return it and read it outside, choose with "
-            "polytape.where, or close over the number"
+            "a tensor has no value while a jit function is recorded: return it and read it "
+            "outside, or choose with polytape.where"
         )
 
     _export = _cuda_interface = _read

@@ -47,7 +47,9 @@ def assign_all(pairs: Mapping[str, tuple[Tensor, ArrayLike]]) -> None:
 
 def _fitted(name: str, target: Tensor, value: ArrayLike) -> Operand:
     """Through the host, unless it is on the target's engine."""
-    if hasattr(value, "cpu"):  # PyTorch gives NumPy no bfloat16, and nothing with a history.
+    if isinstance(value, Tensor):
+        value = value.detach()
+    elif hasattr(value, "cpu"):  # PyTorch gives NumPy no bfloat16, and nothing with a history.
         other: Any = value
         other = other.detach().cpu()
         value = other.float() if str(other.dtype).endswith("bfloat16") else other
@@ -65,7 +67,7 @@ def _fitted(name: str, target: Tensor, value: ArrayLike) -> Operand:
 
 def _converted(value: Tensor, target: Tensor) -> Tensor:
     """A load waits for the device's check, so that it changes nothing if that fails."""
-    found = stored_as(value.detach(), target.dtype)
+    found = stored_as(value, target.dtype)
     if value.dtype != target.dtype and recording.get() is None:
         target.device._raise_faults(found)
     return found

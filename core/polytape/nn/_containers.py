@@ -24,8 +24,13 @@ class _Container(Module, Generic[T]):
             vars(self)["_order"] = list(self._members(self._kind))
         return vars(self)["_order"]
 
+    def _item(self, name: str) -> T:
+        if (log := context.observer()) is not None:
+            log.use(vars(self)[name])
+        return vars(self)[name]
+
     def _items(self) -> dict[str, T]:
-        return {name: vars(self)[name] for name in self._names()}
+        return {name: self._item(name) for name in self._names()}
 
     def __setattr__(self, name: str, value: Any) -> None:
         known, was_item = name in vars(self), isinstance(vars(self).get(name), self._kind)
@@ -75,8 +80,8 @@ class _List(_Container[T]):
 
     def __getitem__(self, position: int | slice) -> Any:
         if not isinstance(position, slice):
-            return getattr(self, self._name(position))
-        return type(self)(list(self)[position])  # type: ignore[call-arg]
+            return self._item(self._name(position))
+        return type(self)(list(self)[position])
 
     def __setitem__(self, position: int, item: T) -> None:
         self._put(self._name(position), item)
@@ -147,7 +152,7 @@ class _Dict(_Container[T], MutableMapping[str, T]):
     def __getitem__(self, key: str) -> T:
         if key not in self:
             raise UnknownNameError(f"{type(self).__name__} has no {key!r}, but {self._names()}")
-        return vars(self)[key]
+        return self._item(key)
 
     def __contains__(self, key: Any) -> bool:
         context.watch(self, "_revision")

@@ -27,18 +27,10 @@ _OPTION = int | float | str | tuple | list
 
 
 class Layer(Module):
-    """Its plain attributes are options: they are printed, and a recording follows their changes."""
+    """Its plain attributes are options: they are printed, and NumPy scalars become Python's."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        value = value if name in self._buffers else unboxed(value)
-        old = vars(self).get(name, value)
-        if (
-            name[0] != "_"
-            and isinstance(value, _OPTION | np.ndarray | None)
-            and repr(old) != repr(value)
-        ):
-            self._revise()
-        super().__setattr__(name, value)
+        super().__setattr__(name, value if name in self._buffers else unboxed(value))
 
     def extra_repr(self) -> str:
         shown = {name: x for name, x in vars(self).items() if isinstance(x, _OPTION)}

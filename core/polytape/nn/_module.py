@@ -7,12 +7,10 @@ from typing import Any, NamedTuple, Self
 
 from polytape._base.dtypes import NAMES, as_dtype, kind
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
-from polytape._base.tree import flatten
 from polytape._engine.engine import Engine
 from polytape._ops.quantized import Quantized
-from polytape._tensor import context
+from polytape._tensor import context, lost_writes
 from polytape._tensor.dispatch import as_tensor
-from polytape._tensor.recorder import Recorded
 from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -22,13 +20,14 @@ MAX_DEPTH = 100  # Of modules within modules, each of which takes a few of Pytho
 class Parameter(Tensor):
     """A tensor that a module trains."""
 
-    __slots__ = ()
+    __slots__ = ("_replaced",)
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True) -> None:
         context.refuse_recording("a parameter")
         tensor = as_tensor(data)
         super().__init__(tensor.spec, tensor._data)
         self.requires_grad = requires_grad
+        self._replaced = False  # By `Module.to`, which an earlier optimizer must not miss.
 
     def __copy__(self) -> Parameter:
         return Parameter(self, self._requires_grad)
@@ -41,7 +40,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module:
+class Module(context.Stateful):
     """Subclass it and write `forward`. Attributes that are parameters or modules belong to it."""
 
     _training = True
@@ -55,9 +54,9 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.recording.get() is not None:
-            for module in self.modules():  # Some, such as lists, are used and never called.
-                context.watch(module, "_revision")
-            self._tensors()  # Names them, for the tape.
+            context.watch(self, "forward")
+            with context.setting(context.recording, None):  # The function reads none of this.
+                self._tensors()  # Names them, for the tape.
         try:
             return self.forward(*args, **kwargs)
         except RecursionError:
@@ -72,26 +71,28 @@ class Module:
             )
         if name in self._buffers and value is not None:
             value = as_tensor(value)
-        if value is not old and any(isinstance(part, Tensor | Module) for part in (value, old)):
-            if context.recording.get() is None:
-                self._revise()
-            elif isinstance(old, Parameter) or name in self._buffers:
+        if isinstance(value, Tensor):
+            lost_writes.keep(value)
+        member = name in self._buffers or isinstance(old, Parameter | Module)
+        if value is not old and (member or isinstance(value, Parameter | Module)):
+            if context.is_recording() and member and isinstance(old, Tensor):
                 raise RecordingError(
                     f"a replay cannot replace {type(self).__name__}.{name}: use assign()"
                 )
-        if context.recording.get() is not None and _is_recorded(value) and not _is_recorded(old):
-            # The next call records again, and so fails if it takes this for state.
-            context.watch(self, "_revision")
             self._revise()
+        if (log := context.observer()) is not None:
+            log.will_set(self, name, value)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
+        context.watch(self, name)
         super().__delattr__(name)
         self._buffers -= {name}
         self._revise()
 
     def _revise(self) -> None:
-        """Recordings hold this module's tensors by reference, and must notice a new one."""
+        """Its parameters, buffers or modules have changed. A recording that listed them notices."""
+        context.watch(self, "_revision")
         vars(self)["_revision"] = self._revision + 1
 
     @property
@@ -102,7 +103,7 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
-        context.set_in_replays(self, "_training", bool(mode))
+        self._training = bool(mode)
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and, through their own `train`, in the modules inside."""
@@ -144,10 +145,16 @@ class Module:
         """Add a tensor that is not trained. If `persistent`, it is in the state dict."""
         self._add(name, None if tensor is None else as_tensor(tensor), Tensor)
         self._buffers |= {name}
+        self._revise()
         self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
 
     def _members(self, wanted: type) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, wanted)}
+        found = {name: value for name, value in vars(self).items() if isinstance(value, wanted)}
+        if (log := context.observer()) is not None:
+            log.watch(self, "_revision")
+            for member in found.values():
+                log.use(member)
+        return found
 
     def _walk(self, prefix: str = "") -> list[tuple[str, Module]]:
         """A module that is shared comes under each of its names."""
@@ -211,10 +218,27 @@ class Module:
                     found[key] = tensor
         return found
 
+    def _refuse_unregistered(self, own: Mapping[str, Tensor]) -> None:
+        """Parameters that only a plain list or dict holds would be neither trained nor saved."""
+        known = set(map(id, own.values()))
+        for prefix, module in self._walk():
+            for name, value in vars(module).items():
+                if name.startswith("_") or not isinstance(value, list | tuple | dict | set):
+                    continue
+                if any(id(x) not in known for x in _parameters_in(value, self)):
+                    raise ArgumentError(
+                        f"{type(self).__name__}.{_joined(prefix, name)} is a plain "
+                        f"{type(value).__name__}, so the parameters in it would be neither trained "
+                        "nor saved: use nn.ModuleList, ModuleDict, ParameterList or ParameterDict. "
+                        "To keep them out, begin its name with an underscore"
+                    )
+
     def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, even if it is shared."""
-        found = _first_names(self._tensors(recurse=recurse))
-        return ((name, x) for name, x in found if isinstance(x, Parameter))
+        tensors = self._tensors(recurse=recurse)
+        if recurse:
+            self._refuse_unregistered(tensors)
+        return ((name, x) for name, x in _first_names(tensors) if isinstance(x, Parameter))
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Each parameter once. With `recurse`, those of the modules inside too."""
@@ -265,6 +289,8 @@ class Module:
         for module in self.modules():
             for name, tensor in module._own_tensors().items():
                 setattr(module, name, new[id(tensor)])
+                if isinstance(tensor, Parameter) and new[id(tensor)] is not tensor:
+                    tensor._replaced = tensor.requires_grad
         for weight in quantized if dtype is not None else ():
             weight.dtype = dtype
             weight._revise()
@@ -272,7 +298,9 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The parameters and buffers as they are now; later training does not change these."""
-        return {name: tensor.detach() for name, tensor in self._tensors(saved=True).items()}
+        tensors = self._tensors(saved=True)
+        self._refuse_unregistered(tensors)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, ArrayLike], strict: bool = True
@@ -301,10 +329,19 @@ class Module:
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
 
 
-def _is_recorded(nested: Any) -> bool:
-    tensors: list[Tensor] = []
-    flatten(nested, lambda x: isinstance(x, Tensor), tensors)
-    return any(isinstance(tensor._data, Recorded) for tensor in tensors)
+def _parameters_in(container: Any, holder: Module) -> Iterator[Tensor]:
+    """At any depth. A module that has the holder inside it is a way back to a parent."""
+    pending, seen = [container], set[int]()
+    while pending:
+        if isinstance(item := pending.pop(), Parameter):
+            yield item
+        elif isinstance(item, Module):
+            if all(module is not holder for _, module in item._walk()):
+                for _, module in item._walk():
+                    yield from module._members(Parameter).values()
+        elif isinstance(item, list | tuple | dict | set) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -52,7 +52,8 @@ class QuantizedWeight(Layer, Quantized):
             raise ShapeError(f"a quantized weight has rows and columns, and this is {given.shape}")
         self.format, self.shape, self.dtype = format, given.shape, given.dtype
         device = device or (given.device if isinstance(given, Tensor) else None)
-        matrix = _within_range(np.asarray(given).reshape(len(given), -1), format)
+        values = given.detach() if isinstance(given, Tensor) else given
+        matrix = _within_range(np.asarray(values).reshape(len(given), -1), format)
         whole = matrix.shape[1] + -matrix.shape[1] % GROUP_STEP
         self.group = None if format == HALF else min(int(group or whole), whole)
         parts = [matrix] if self.group is None else pack(matrix, FORMATS[format], self.group)
@@ -62,7 +63,6 @@ class QuantizedWeight(Layer, Quantized):
         self.register_buffer("extent", asarray(np.zeros((0, *self.shape), bool), device=device))
 
     def _parts(self) -> list[Tensor]:
-        context.watch(self, "_revision")
         return [x for name, x in self._own_tensors().items() if name != "extent"]
 
     @property

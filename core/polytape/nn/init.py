@@ -43,7 +43,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 def _checked(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise DTypeError(f"an initializer fills a tensor, not a {type(tensor).__name__}")
-    if tensor._origin is not None:
+    if tensor._origin is not None and tensor.requires_grad:
         raise ArgumentError(
             "this tensor was computed from another, which filling it would not change: "
             "to set a part of a weight, assign to its index under no_grad"

@@ -61,7 +61,7 @@ class Group(UserDict[str, Any]):
         self._optimizer._check({**self.data, name: value})
         if name not in self.data or name == "params" or repr(self.data[name]) != repr(value):
             self.data[name] = value
-            self._optimizer._revise(self)
+            self._optimizer._make_state(self)
 
     def copy(self) -> Any:
         return dict(self)
@@ -106,7 +106,6 @@ class Optimizer:
         self.defaults = _plain_options(defaults)
         self.param_groups: list[Group] = []
         self._state: dict[Tensor, State] = {}
-        self._revision = 0
         self._masters: dict[Tensor, MasterWeight] = {}
         self._resumption = Resumption()
         given: list[Any] = list(params)
@@ -115,7 +114,7 @@ class Optimizer:
 
     @property
     def state(self) -> Mapping[Tensor, State]:
-        """A dict for each parameter. Recordings hold its tensors: write to them by `assign`."""
+        """A dict for each parameter."""
         if copies := float32_copies(self._masters):
             copied = {copies.get(p, p): own for p, own in self._state.items()}
             return MappingProxyType(copied)
@@ -128,7 +127,7 @@ class Optimizer:
         params = [given] if isinstance(given, Tensor) else list(given)
         if not params:
             raise ArgumentError("the optimizer got no parameters")
-        if not all(isinstance(p, Tensor) and p._origin is None for p in params):
+        if not all(isinstance(p, Tensor) and not (p._origin and p.requires_grad) for p in params):
             raise DTypeError("an optimizer takes leaf tensors, such as those of model.parameters()")
         if not self._takes_complex and any(kind(p.dtype) == "c" for p in params):
             raise DTypeError(f"{type(self).__name__} takes no complex parameters: train the parts")
@@ -137,15 +136,14 @@ class Optimizer:
         options = {**self.defaults, **_plain_options(param_group)}
         self._check(options)
         self.param_groups.append(group := Group(self, params, options))
-        self._revise(group)
+        self._make_state(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients or, with `set_to_none=False`, fill those that exist with zeros."""
-        context.watch(self, "_revision")
         on_parameters(self._masters, lambda: self._zero_grad(set_to_none), updates=False)
 
     def _zero_grad(self, set_to_none: bool) -> None:
-        for parameter in self.state:
+        for parameter in (p for group in self.param_groups for p in group.data["params"]):
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
@@ -153,7 +151,6 @@ class Optimizer:
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. A closure is called first, for the loss."""
-        context.watch(self, "_revision")
         loss = None if closure is None else closure()
         on_parameters(self._masters, self._step, updates=True)
         return loss
@@ -166,6 +163,12 @@ class Optimizer:
                 "before zero_grad(), and make the optimizer after anything that replaces "
                 "parameters, such as Module.to"
             )
+        for parameter, grad, _ in found:
+            if grad is None and getattr(parameter, "_replaced", False):
+                raise GradientError(
+                    f"Module.to has replaced the parameter {parameter.name!r} since the optimizer "
+                    "was made, so step() would not train it: make the optimizer afterwards"
+                )
         with context.as_written():
             for parameter, grad, group in found:
                 if grad is not None:
@@ -230,7 +233,6 @@ class Optimizer:
                 group.pop("initial_lr", None)
             group["lr"] = options["lr"]
             changes = {name: x for name, x in options.items() if name not in ("params", "lr")}
-            self._revision += any(repr(group.get(name)) != repr(x) for name, x in changes.items())
             group.data.update(changes)
         for parameter, own in states.items():
             self.state[parameter].update(own)
@@ -271,8 +273,7 @@ class Optimizer:
                 state[name].name = f"{parameter.name or 'state'}.{name}"
         return state
 
-    def _revise(self, group: Group) -> None:
-        self._revision += 1
+    def _make_state(self, group: Group) -> None:
         for parameter in group["params"]:
             if is_half(parameter.dtype) and parameter not in self._masters:
                 self._masters[parameter] = MasterWeight(parameter)

@@ -87,17 +87,15 @@ class GradScaler:
             tensor.assign(where(overflowed, old, tensor))
 
     def _advance(self, optimizer: Optimizer, before: str | None, stage: str) -> None:
-        context.watch(self, "_stages")
         if (found := self._stages.get(optimizer)) != before:
             raise GradientError(f"{found}() has been called for this optimizer since update()")
-        context.set_in_replays(self, "_stages", {**self._stages, optimizer: stage})
+        self._stages = {**self._stages, optimizer: stage}
 
     def update(self) -> None:
         """Lower the scale after an overflow, and raise it after enough steps without one."""
         if not self._enabled:
             return
-        context.watch(self, "_options")
-        context.set_in_replays(self, "_stages", {})
+        self._stages = {}
         growth, backoff, interval = self._options
         overflowed, good = self._overflows > 0, self._good_steps + 1
         grown = self._scale * growth

@@ -35,8 +35,6 @@ def _at_most(x: Number, limit: int) -> Number:
 class LRScheduler:
     """Sets the rate of each group at each `step`. A subclass overrides `get_lr`."""
 
-    _revision = 0
-
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
@@ -50,11 +48,7 @@ class LRScheduler:
             self._set_rates(self.get_lr())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A recording has the options baked in, and must notice a change."""
-        value = unboxed(value)
-        if name in vars(self) and name in self._options() and repr(vars(self)[name]) != repr(value):
-            vars(self)["_revision"] = self._revision + 1
-        super().__setattr__(name, value)
+        super().__setattr__(name, unboxed(value))
 
     @property
     def last_epoch(self) -> Number:
@@ -63,8 +57,6 @@ class LRScheduler:
 
     def step(self) -> None:
         """Go on to the next rates. Nothing is compiled again, inside a `jit` function or out."""
-        context.watch(self, "_revision")
-        context.watch(self._position, "problem")
         if (problem := self._position.problem) is not None:
             raise ArgumentError(f"{type(self).__name__} cannot step, as {problem}")
         if len(self.base_lrs) != len(self.optimizer.param_groups):
@@ -280,7 +272,6 @@ class SequentialLR(LRScheduler):
     def _rate(self, epoch: Number, rate: Number, group: int) -> Number:
         found = rate
         for each, (start, end) in self._spans():
-            context.watch(each, "_revision")
             if (active := (epoch >= start) & (epoch < end)) is not False:
                 own = _where(active, epoch - start, 0)
                 before = _where(own == 0, each.base_lrs[group], rate)

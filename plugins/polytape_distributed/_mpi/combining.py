@@ -99,10 +99,12 @@ class Combining:
                     f'{name}(..., reduction="none").sum() / len(x)'
                 )
             return total
-        if self.plan.mean:
-            total, count = self.add_up([total, count], f"the mean of {name}")
-        else:  # The ranks' shares of the mean are added up later.
-            (count,) = self.add_up([count], f"the count of {name}")
+        if not self.plan.mean:  # It might be added to the sums as it is, or scaled by `len(x)`.
+            raise pt.ArgumentError(
+                f'{name} gives a mean, and data_parallel has reduction="sum": give {name} '
+                'reduction="sum" too and, for a mean, divide that by mpi.all_reduce of the count'
+            )
+        total, count = self.add_up([total, count], f"the mean of {name}")
         return total / count
 
     def check_time_first(self, shape: tuple[int, ...], layer: str) -> None:

@@ -70,7 +70,7 @@ def _result_kind(graph: Graph, command: Command, operands: list[_Kind]) -> _Kind
         i: x.axis for i, x in enumerate(operands) if isinstance(x, _Rows) and x.axis is not None
     }
     is_backward = command.origin is None or command.origin.backward
-    if is_backward or not axes or len(command.results) > 1:
+    if is_backward or not axes or len(command.results) != 1:
         return _Rows(None)
     specs = [graph.values[value] for value in command.operands]
     return _after_rows(command, specs, graph.values[command.result], axes)

@@ -33,6 +33,8 @@ def _unrolled(
         raise pt.ShapeError(f"weights of {r.shape} are not {direction} with {hidden_size} features")
     wide = widened(pt.moveaxis(x, 1, 0) if layout else x)
     check_parts(len(wide), "steps to unroll")
+    if lengths is not None:  # The look-up raises for a length that the sequence does not have.
+        lengths = pt.take(pt.arange(len(wide) + 1), pt.where(lengths < 0, len(wide) + 1, lengths))
     zeros = pt.zeros((wide.shape[1], r.shape[2]), dtype=wide.dtype)
     outputs, finals = [], []
     for way, step in enumerate(ways[direction]):

@@ -181,7 +181,7 @@ def elu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 @_elu.gradient
 def _(grad: Tensor, x: Tensor, *, slope: float) -> Tensor:
-    return where(x > 0, grad, grad * exp(x) * slope)
+    return where(x > 0, grad, grad * exp(where(x > 0, 0, x)) * slope)
 
 
 @casts_to_float32

@@ -17,8 +17,10 @@ from polytape._ops.elementary import exp
 from polytape._ops.logic import where
 from polytape._ops.nn.attention import attention_, group_of, split_extras, spread_heads
 from polytape._ops.nn.dropout import dropout_
+from polytape._ops.nn.softmax import softmax
 from polytape._ops.ranges import coordinate
 from polytape._ops.shapes import broadcast_to, resized
+from polytape._tensor.context import grad_enabled
 from polytape._tensor.tensor import Tensor
 
 
@@ -47,8 +49,12 @@ def _by_scores(
             coordinate(scores.shape, -1) <= coordinate(scores.shape, -2), scores, -math.inf
         )
     seen = scores != -math.inf
-    powers = where(seen, exp(scores - scores.max(-1, keepdims=True)), 0)
-    weights = where(seen, powers / powers.sum(-1, keepdims=True), 0)
+    if grad_enabled.get():  # For a second derivative, a row that is all masked must stay finite.
+        scores = where(seen.any(-1, keepdims=True), scores, 0)
+        weights = where(seen, softmax(scores), 0)
+    else:
+        powers = where(seen, exp(scores - scores.max(-1, keepdims=True)), 0)
+        weights = where(seen, powers / powers.sum(-1, keepdims=True), 0)
 
     def dropped(x: Tensor) -> Tensor:
         return dropout_.apply(x, *words, p=dropout) if dropout else x

@@ -15,6 +15,7 @@ from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import check_choice
 from polytape._ops.arithmetic import maximum
 from polytape._ops.casts import widened
+from polytape._ops.checks import check_range
 from polytape._ops.elementary import log, log1p, logaddexp
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import promoted, together
@@ -86,13 +87,13 @@ def _binary_cross_entropy(p: k.Scalar, y: k.Scalar) -> k.Scalar:
 def binary_cross_entropy(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """The cross-entropy of probabilities. One outside [0, 1] is an error on the host, else NaN."""
+    """The cross-entropy of probabilities. One outside [0, 1] is an error."""
     name = "binary_cross_entropy"
+    message = f"{name}: probabilities are from 0 to 1: for scores, use {name}_with_logits"
     if isinstance(input, np.ndarray) and ((input < 0) | (input > 1)).any():
-        raise ArgumentError(
-            f"{name}: probabilities are from 0 to 1: for scores, use {name}_with_logits"
-        )
+        raise ArgumentError(message)
     p, y, dtype = _pair(input, target, name)
+    check_range(p, low=0, high=1, error=ArgumentError, message=message)
     losses = _binary_cross_entropy.apply(p, y)
     return reduced_loss(losses if weight is None else losses * weight, reduction, dtype, name)
 

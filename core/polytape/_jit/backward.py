@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from polytape._base.errors import GradientError
 from polytape._base.lru import Lru
@@ -10,15 +11,17 @@ from polytape._engine.engine import Engine
 from polytape._engine.runner import Runner
 from polytape._tape.graph import Graph, extract, needed
 from polytape._tensor import autograd
+from polytape._tensor.context import grad_enabled
 from polytape._tensor.dispatch import Operand, track
 from polytape._tensor.recorder import Link, Recorder, value_of
+from polytape._tensor.replicas import current_replicas
 from polytape._tensor.tensor import Tensor
 
 _SUBSETS = 8
 
 
 class Backward:
-    """The way back from the results in `outputs` to the inputs in `leaves`.
+    """The VJP from the results in `outputs` to the inputs in `leaves`.
 
     There is a graph for each set of results that gets gradients: zeros for the others would turn
     an infinity on their paths into NaN. It takes the inputs in `saved`, then those gradients.
@@ -56,7 +59,9 @@ class Backward:
         results = [value_of(grad) for grad in grads if grad is not None]
         whole = self._recorder.builder.finish((), results, {})
         commands = needed(whole, effects=False)
-        if any(command.op.effects for command in commands):
+        replicas = current_replicas()
+        collective = None if replicas is None else replicas.collective
+        if any(command.op.effects and command.op is not collective for command in commands):
             raise GradientError("backward() through this jit call would repeat an op with effects")
         ports = [*(self._inputs[i] for i in self.saved), *(value_of(seed) for _, seed in seeds)]
         reached = [i for i, grad in enumerate(grads) if grad is not None]
@@ -65,11 +70,16 @@ class Backward:
     def before(self, engine: Engine, inputs: Sequence[Operand]) -> Callable[[list[Tensor]], None]:
         """Keep the inputs as they are now, and give the function that ties results to them."""
         kept = [inputs[position] for position in self.saved]
-        kept = [x.detach() if isinstance(x, Tensor) else x.copy() for x in kept]
+        kept = [x._copy() if isinstance(x, Tensor) else x.copy() for x in kept]
         leaves = [inputs[position] for position in self.leaves]
         specs = [target.spec for target in self._targets.values()]
 
-        def pull(incoming: list[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
+        def vjp(_: autograd.Node, incoming: list[Tensor | None], wanted: list[bool]) -> list[Any]:
+            if grad_enabled.get():
+                raise GradientError(
+                    "create_graph cannot go back through a jit call: take the gradient inside the "
+                    "jit function, or put jit around both"
+                )
             given = {i: g for i, g in zip(self.outputs, incoming, strict=True) if g is not None}
             if (compiled := self._runners.get(tuple(given))) is None:
                 graph, reached = self._graph(list(given))
@@ -81,7 +91,7 @@ class Backward:
 
         def tie(results: list[Tensor]) -> None:
             # Results may be independent, so going back from one must not use up the others.
-            track([results[i] for i in self.outputs], leaves, pull).lasting = len(self.outputs) > 1
+            track([results[i] for i in self.outputs], leaves, vjp).lasting = len(self.outputs) > 1
 
         return tie
 
@@ -98,7 +108,7 @@ def _flowing(
 
     for node in autograd.history(edges)[0]:
         ends = set(map(end, node.edges))
-        if node.pull is None or not spent.isdisjoint(ends):
+        if node.vjp is None or not spent.isdisjoint(ends):
             spent.add(node)
         elif not reaching.isdisjoint(ends):
             reaching.add(node)

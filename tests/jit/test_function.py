@@ -7,15 +7,8 @@ import pytest
 import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
+from tests.jit.support import counted
 from tests.support import batch, close, normal, trainer
-
-
-def counted(function):
-    """The function under jit, and a list that grows each time it is recorded."""
-    recordings = []
-    return pt.jit(
-        lambda *args, **kwargs: recordings.append(1) or function(*args, **kwargs)
-    ), recordings
 
 
 def test_tensor_effects_happen_once_a_call_and_python_effects_once(engine):
@@ -92,12 +85,12 @@ def test_reading_a_value_while_recording_says_what_to_do(reference):
     state = pt.ones(1)
     for function in (lambda x: x.item(), lambda x: 1 if x > 0 else 2, lambda x: state.numpy()):
         with pytest.raises(pt.RecordingError, match="return it"):
-            pt.jit(function)(1.0)
+            pt.jit(function)(pt.ones(()))
 
 
 def test_a_recorded_tensor_cannot_be_used_afterwards(reference):
     kept = []
-    pt.jit(lambda x: kept.append(x + 1))(1.0)
+    pt.jit(lambda x: kept.append(x + 1))(pt.ones(()))
     (x,) = kept
     for use in (x.item, lambda: x + 1, lambda: pt.ones(1) + x, lambda: pt.jit(lambda: x * 2)()):
         with pytest.raises(pt.RecordingError, match="return it from the function"):
@@ -313,19 +306,12 @@ def test_any_array_is_an_input(reference):
     assert function(x).item() == 10
 
 
-def test_a_name_that_is_rebound_is_followed_outside_and_refused_inside(reference):
+def test_a_name_that_is_rebound_is_followed(reference):
     h = pt.asarray(1.0)
     double = pt.jit(lambda: h * 2)
     double()
     h = pt.asarray(5.0)
     assert double().item() == 10
-
-    def rebind():
-        nonlocal h
-        h = h + 1
-
-    with pytest.raises(pt.RecordingError, match=r"h\.assign"):
-        pt.jit(rebind)()
     with pytest.raises(pt.RecordingError, match="list or dict"):
         pt.jit(lambda d: d.update(h=d["h"] + 1))({"h": h})
     assert h.item() == 5

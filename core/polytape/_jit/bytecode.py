@@ -1,0 +1,162 @@
+"""Translates CPython's bytecode, which differs by version, into a few steps that do not.
+
+Only instructions that load, store or call need a step of their own. Any other counts as using
+its operands in full, so an instruction of a later Python costs precision and never correctness.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+Step = tuple[str, Any]  # The name of a method of the shadow frame, and its argument.
+
+_OLD_CALLS = sys.version_info < (3, 12)  # PRECALL and LOAD_METHOD.
+_NULL_FIRST = sys.version_info < (3, 13)  # Of the two entries for a callable.
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_INERT = (
+    *_JUMPS,
+    *("NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "FOR_ITER"),
+    *("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "LOAD_COMMON_CONSTANT", "DELETE_FAST"),
+    *("MAKE_CELL", "COPY_FREE_VARS", "RETURN_CONST"),
+)
+_DISCARDS = ("POP_TOP", "POP_ITER", "END_FOR", "RETURN_VALUE", "STORE_FAST", "IS_OP")
+_APPENDS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "DICT_MERGE", "DICT_UPDATE")
+_BY_ARGVAL = {
+    "LOAD_CONST": "constant",
+    "LOAD_SMALL_INT": "constant",
+    "LOAD_NAME": "load_name",
+    "LOAD_DEREF": "load_cell",
+    "LOAD_CLASSDEREF": "load_cell",
+    "STORE_GLOBAL": "store_global",
+    "STORE_DEREF": "store_cell",
+    "STORE_ATTR": "store_attribute",
+    "DELETE_GLOBAL": "load_global",
+    "DELETE_DEREF": "load_cell",
+    "DELETE_ATTR": "load_attribute",
+    "IMPORT_NAME": "import_module",
+    "IMPORT_FROM": "import_from",
+    "PUSH_NULL": "push_null",
+    "COPY": "copy",
+    "SWAP": "swap",
+    "BUILD_TUPLE": "build_tuple",
+    "BUILD_SLICE": "build_slice",
+    "BINARY_SUBSCR": "load_item",
+    "STORE_SUBSCR": "store_item",
+    "CONTAINS_OP": "contains",
+    "MATCH_CLASS": "match_class",
+    "TO_BOOL": "test",
+    "UNARY_NOT": "test",
+}
+
+
+class Instruction(NamedTuple):
+    """What runs at `offset`, when the value stack holds `depth` entries."""
+
+    offset: int
+    depth: int
+    steps: tuple[Step, ...]
+
+
+@functools.lru_cache(maxsize=2048)
+def decode(code: CodeType) -> dict[int, Instruction]:
+    """The instructions by the offset that a trace function sees, which may be a prefix's."""
+    bytecode = dis.Bytecode(code)
+    listed = list(bytecode)
+    depths = _depths(listed, bytecode.exception_entries)  # type: ignore[attr-defined]
+    found: dict[int, Instruction] = {}
+    for x in reversed(listed):
+        if x.opname != "EXTENDED_ARG":
+            following = Instruction(x.offset, depths.get(x.offset, 0), tuple(_steps(x, code)))
+        found[x.offset] = following
+    return found
+
+
+def _effect(x: dis.Instruction, *, jump: bool = False) -> int:
+    if _OLD_CALLS and x.opname in ("PRECALL", "CALL"):  # `dis` has PRECALL pop the arguments.
+        return -1 - x.argval if x.opname == "CALL" else 0
+    return dis.stack_effect(x.opcode, x.arg, jump=jump)
+
+
+def _depths(listed: list[dis.Instruction], handlers: list[Any]) -> dict[int, int]:
+    position = {x.offset: i for i, x in enumerate(listed)}
+    depths: dict[int, int] = {}
+    starts = [(h.target, h.depth + 1 + h.lasti) for h in handlers] + [(0, 0)]
+    while starts:
+        offset, depth = starts.pop()
+        for i in range(position[offset], len(listed)):
+            x = listed[i]
+            if x.offset in depths:
+                break
+            depths[x.offset] = depth
+            if x.opcode in dis.hasjrel and x.opname != "END_ASYNC_FOR":
+                starts.append((x.argval, depth + _effect(x, jump=True)))
+            if x.opname in _ENDS or x.opname in _JUMPS:
+                break
+            depth = max(depth + _effect(x), 0)  # A generator starts by popping what was sent.
+    return depths
+
+
+def _steps(x: dis.Instruction, code: CodeType) -> Iterator[Step]:
+    name, effect = x.opname, _effect(x)
+    if name in _INERT:
+        return
+    if name in _BY_ARGVAL:
+        yield _BY_ARGVAL[name], x.argval
+    elif name in _DISCARDS or name.endswith(("_IF_NONE", "_IF_NOT_NONE")):
+        yield "discard", 2 if name == "IS_OP" else -effect
+    elif name.startswith(("LOAD_FAST", "STORE_FAST")):
+        yield from _local_steps(x, code)
+    elif name == "LOAD_GLOBAL":
+        steps = [("load_global", x.argval), *_method_steps(effect == 2)]
+        yield from reversed(steps) if _NULL_FIRST else steps
+    elif name in ("LOAD_ATTR", "LOAD_METHOD"):
+        yield "load_attribute", x.argval
+        yield from _method_steps(effect == 1)
+    elif name == "LOAD_SUPER_ATTR":
+        yield "load_super", None
+        yield "load_attribute", x.argval
+        yield from _method_steps(effect == -1)
+    elif name in ("CALL", "CALL_KW"):
+        yield "discard", int(name == "CALL_KW")
+        yield "call", x.argval
+    elif name == "CALL_FUNCTION_EX":
+        yield "call_unpacked", -1 - effect
+    elif name == "BINARY_OP":
+        yield ("load_item", None) if x.argrepr == "[]" else ("binary", x.argrepr)
+    elif name == "BINARY_SLICE":
+        yield "build_slice", 2
+        yield "load_item", None
+    elif name.endswith(("_IF_TRUE", "_IF_FALSE")):
+        yield "test", None
+    elif name in _APPENDS:
+        yield "use", 1
+    elif name.startswith("BUILD_") or name == "MAKE_FUNCTION":
+        yield "use", 1 - effect
+    else:
+        yield "use", max(1 - effect, 1)
+
+
+def _method_steps(for_call: bool) -> Iterator[Step]:
+    """A method takes two entries. On the shadow stack, one is the bound method and one NULL."""
+    if for_call:
+        yield "push_null", None
+
+
+def _local_steps(x: dis.Instruction, code: CodeType) -> Iterator[Step]:
+    names = x.argval if isinstance(x.argval, tuple) else (x.argval,)
+    verbs = [word for word in x.opname.split("_") if word in ("LOAD", "STORE")]
+    if verbs == ["STORE", "LOAD"] and names[0] == names[1]:
+        return
+    for verb, name in zip(verbs, names, strict=True):
+        if verb == "STORE":
+            yield "discard", 1
+        elif name in code.co_cellvars or name in code.co_freevars:  # The cell, for a closure.
+            yield "push_null", None
+        else:
+            yield "load_local", name

@@ -1,0 +1,80 @@
+"""Which Python code the tracer follows, and which native code it takes to be pure."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+import sysconfig
+from typing import Any
+
+
+class Kind(enum.Enum):
+    USER = "It is always traced."
+    LAYERS = "It is always traced, and its functions and classes are taken to stay as they are."
+    LIBRARY = "As LAYERS, but it is only traced for a caller that is, or as a module's method."
+    CORE = "It is never traced: it uses its arguments in full, and declares any other read."
+    OUTPUT = "Neither it nor what it calls is traced, as its results do not reach the tape."
+
+
+_LAYERS = ("polytape.nn.", "polytape.optim.")
+_DECLARING = (
+    *("polytape.nn._module", "polytape.nn._containers", "polytape.nn._layer"),
+    "polytape.optim._dial",
+)
+_OUTPUT = (
+    *("logging", "warnings", "_py_warnings", "traceback", "linecache", "pprint", "pdb", "bdb"),
+    *("importlib", "_frozen_importlib", "_frozen_importlib_external", "encodings", "codecs"),
+    *("inspect", "typing", "abc", "re"),
+)
+# The native parts of these keep no state that their results show, outside their arguments.
+_PURE = (
+    *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "types"),
+    *("struct", "array", "bisect", "heapq", "decimal", "json", "re", "sre", "string", "typing"),
+    *("unicodedata", "hashlib", "blake2", "sha2", "zlib", "binascii", "statistics", "abc", "sys"),
+    *("contextvars", "weakref", "thread", "warnings", "numpy", "ml_dtypes"),
+)
+_IMPURE_NAMES = frozenset({"input", "fromfile", "get_ident", "get_native_id"})
+_PURE_NAMES = frozenset({"fspath", "write", "flush"})
+
+
+def kind_of(namespace: dict[str, Any]) -> Kind:
+    """That of the code which has these globals."""
+    return _kind_of(str(namespace.get("__name__")), namespace.get("__file__"))
+
+
+@functools.cache
+def _kind_of(module: str, file: str | None) -> Kind:
+    package = module.partition(".")[0]
+    if package == "polytape":
+        traced = module.startswith(_LAYERS) and module not in _DECLARING
+        return Kind.LAYERS if traced else Kind.CORE
+    if package in sys.stdlib_module_names and _is_standard(file):
+        return Kind.OUTPUT if package in _OUTPUT else Kind.LIBRARY
+    if package == "numpy" or (file is None and module.startswith("namedtuple_")):
+        return Kind.LIBRARY
+    own = package.startswith("polytape_") and package in _own_packages()
+    return Kind.LIBRARY if own else Kind.USER
+
+
+@functools.cache
+def _own_packages() -> frozenset[str]:
+    """The backends and plugins that come with Polytape."""
+    from importlib.metadata import entry_points  # Slow to import.
+
+    own = [x for x in entry_points(group="polytape") if x.dist and x.dist.name == "polytape"]
+    return frozenset(entry.module.partition(".")[0] for entry in own)
+
+
+def _is_standard(file: str | None) -> bool:
+    """A user's module may have the name of a standard one."""
+    return file is None or file.startswith((sysconfig.get_path("stdlib"), sys.base_prefix))
+
+
+def is_pure(module: str, name: str) -> bool:
+    """Whether a native function gives the same result for the same arguments. By default not."""
+    if name in _PURE_NAMES:
+        return True
+    if module.startswith("numpy.random"):  # A seedless generator reads `os.urandom` by itself.
+        return name in ("default_rng", "generate_state") or name[:1].isupper()
+    return module.partition(".")[0].lstrip("_") in _PURE and name not in _IMPURE_NAMES

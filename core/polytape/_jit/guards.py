@@ -1,0 +1,192 @@
+"""Compiles the log of a recording's reads into one straight-line function that checks them.
+
+    v2 = v1.scale                      # for `self.scale`, which was 3
+    if v2 is not c4 and not same(v2, c4): return 7
+
+Each object is reached by the way that the function took. Guards hold instances weakly and
+containers not at all, so they keep no model alive.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from polytape._jit.slots import Attribute, is_python
+from polytape._jit.state import PythonState, Read, changes
+from polytape._jit.values import MISSING, STRUCTURES, is_a, is_atom, same
+from polytape._tensor.context import Stateful
+from polytape._tensor.number import Floats, Term
+from polytape._tensor.tensor import Tensor
+
+_HELD = (Tensor, type, types.ModuleType, types.BuiltinFunctionType)
+
+
+class Guards:
+    """`check(function, given)` gives the `wanted` values, or the number of the guard that fails.
+
+    `roots` are the function, then the floats and objects among its arguments, which `given` holds
+    in a later call. A float that is a run-time input stands there as its term. `wanted` are terms,
+    external objects and constants. `expired` is called once an object of the recording is gone.
+    """
+
+    def __init__(
+        self,
+        state: PythonState,
+        floats: Floats,
+        roots: Sequence[Any],
+        wanted: Sequence[Any],
+        expired: Callable[[Any], None],
+    ) -> None:
+        writer = _Writer(state, expired)
+        for position, root in enumerate(roots):
+            writer.root(root, f"given[{position - 1}]" if position else "function")
+        for read in state.reads.values():
+            writer.read(read)
+        for term in floats.terms:
+            writer.term(term)
+        for term, value in floats.conditions:
+            writer.condition(term, value)
+        self._source = writer.finish(wanted)
+        self._namespace, self._failures = writer.namespace, writer.failures
+
+    @functools.cached_property
+    def check(self) -> Callable[[Any, Sequence[Any]], tuple[Any, ...] | int]:
+        # Each gets a code object of its own, in which Python caches where its names are.
+        return types.FunctionType(_compiled(self._source).replace(), self._namespace)
+
+    def explain(self, failed: int) -> str:
+        return self._failures[failed][0]
+
+    def is_replaced_tensor(self, failed: int) -> bool:
+        return self._failures[failed][1]
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(source: str) -> types.CodeType:
+    module = compile(source, "<polytape guards>", "exec")
+    return next(x for x in module.co_consts if isinstance(x, types.CodeType))
+
+
+class _Writer:
+    """No text of the user's goes into the source, but for attribute names that are identifiers."""
+
+    def __init__(self, state: PythonState, expired: Callable[[Any], None]) -> None:
+        self._state, self._expired = state, expired
+        self.namespace: dict[str, Any] = {"same": same, "__builtins__": __builtins__}
+        self.failures: list[tuple[str, bool]] = [("something that it reads is gone", False)]
+        self._lines: list[str] = []
+        self._variables: dict[int, str] = {}
+        self._constants: dict[int, str] = {}
+        self._labels: dict[Term, str] = {}
+
+    def _constant(self, value: Any) -> str:
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"c{len(self._constants)}"
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def _reference(self, value: Any) -> str:
+        """An expression for an object, which does not keep it alive if that can be helped."""
+        free = is_python(value) and not set(value.__code__.co_freevars) - {"__class__"}
+        if free or is_atom(value) or is_a(value, _HELD) or not type(value).__weakrefoffset__:
+            return self._constant(value)
+        return f"{self._constant(weakref.ref(value, self._expired))}()"
+
+    def _assign(self, expression: str, value: Any = MISSING) -> str:
+        variable = f"v{len(self._lines)}"
+        self._lines.append(f"{variable} = {expression}")
+        if value is not MISSING:
+            self._variables[id(value)] = variable
+        return variable
+
+    def _name(self, value: Any) -> str:
+        if id(value) in self._variables:
+            return self._variables[id(value)]
+        if type(value) is types.MethodType or not self._state.is_external(value):
+            return self._constant(value)
+        reference = self._reference(value)
+        return self._assign(reference, value) if reference.endswith("()") else reference
+
+    def _fail_if(self, condition: str, why: str, *, tensor: bool = False) -> None:
+        self._lines.append(f"if {condition}: return {len(self.failures)}")
+        self.failures.append((why, tensor))
+
+    def _differs(self, expression: str, value: Any) -> str:
+        constant = self._constant(value)
+        if value is None or value is MISSING or type(value) in (bool, types.CodeType):
+            return f"{expression} is not {constant}"
+        if type(value) is tuple and all(type(x) is str for x in value):  # As a dict's keys are.
+            return f"type(x := {expression}) is not tuple or x != {constant}"
+        return f"(x := {expression}) is not {constant} and not same(x, {constant})"
+
+    def root(self, value: Any, expression: str) -> None:
+        if type(value) is float:
+            self._fail_if(self._differs(expression, value), _NEEDS_VALUE % "a float argument")
+        elif id(value) not in self._variables:
+            self._assign(expression, value)
+            if type(value) is Term:
+                self._labels[value] = "a float argument"
+
+    def read(self, read: Read) -> None:
+        slot, value, label = read.slot, read.value, read.label
+        expression = slot.source(self._name, present=value is not MISSING)
+        why = f"{label} keeps changing"
+        if slot.identity in self._state.writes:
+            why = changes(label)
+        elif type(slot) is Attribute and is_a(slot.owner, Stateful) and is_atom(value):
+            why = f"{label}, an option of a {type(slot.owner).__name__}, keeps changing"
+        if read.term is not None:
+            option = is_a(slot.owner, Stateful)
+            owner = type(slot.owner).__name__
+            self._labels[read.term] = f"{label}, an option of a {owner}," if option else label
+            self._fail_if(f"type({self._assign(expression, read.term)}) is not float", why)
+        elif is_atom(value) and not self._state.has_items_guarded(value):
+            self._fail_if(self._differs(expression, value), why)
+        elif is_a(value, Tensor):
+            why = f"{label} keeps meaning another tensor. Use {label}.assign(...)"
+            self._fail_if(f"{expression} is not {self._constant(value)}", why, tensor=True)
+        elif id(value) in self._variables:
+            self._fail_if(f"{expression} is not {self._variables[id(value)]}", why)
+        elif type(value) is types.MethodType:
+            self._assign(expression, value)
+        elif is_a(value, STRUCTURES):
+            variable = self._assign(expression, value)
+            self._fail_if(f"type({variable}) is not {self._constant(type(value))}", why)
+        else:
+            reference = self._reference(value)
+            if reference.endswith("()"):
+                expression = self._assign(expression, value)
+            self._fail_if(f"{expression} is not {reference}", why)
+
+    def term(self, term: Term) -> None:
+        if term.function is None:
+            return
+        operands = ", ".join(map(self._name, term.operands))
+        variable = self._assign(f"{self._constant(term.function)}({operands})", term)
+        self._labels[term] = next(self._labels[x] for x in term.operands if type(x) is Term)
+        if term.function.__name__ == "pow":  # It may give a complex number.
+            self._fail_if(f"type({variable}) is not float", _NEEDS_VALUE % self._labels[term])
+
+    def condition(self, term: Term, value: Any) -> None:
+        self._fail_if(self._differs(self._name(term), value), _NEEDS_VALUE % self._labels[term])
+
+    def finish(self, wanted: Sequence[Any]) -> str:
+        result = "".join(f"{self._name(value)}, " for value in wanted)
+        body = "".join(f"        {line}\n" for line in (*self._lines, f"return ({result})"))
+        return _FUNCTION % body
+
+
+_FUNCTION = """\
+def check(function, given):
+    try:
+%s    except Exception:
+        return 0
+"""
+_NEEDS_VALUE = (
+    "%s keeps changing, and its value is needed in Python, as for a branch, an op's option or "
+    "the math module. Compute with Polytape's functions instead"
+)

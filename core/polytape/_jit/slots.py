@@ -1,0 +1,236 @@
+"""The places where Python keeps state: attributes, items, globals and closure cells."""
+
+from __future__ import annotations
+
+import keyword
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from polytape._jit.values import MISSING, class_attribute, is_a, is_atom
+
+Namer = Callable[[Any], str]  # Gives the expression for a value in a guard's source.
+
+
+class Slot:
+    """One place in an `owner`. Reading and writing it runs none of the user's code."""
+
+    __slots__ = ("key", "owner")
+
+    def __init__(self, owner: Any, key: Any) -> None:
+        self.owner, self.key = owner, key
+
+    @property
+    def identity(self) -> object:
+        """Equal for slots that are the same place."""
+        return type(self), id(self.owner), self.key
+
+    @staticmethod
+    def fetch(owner: Any, key: Any) -> Any:
+        """The value, or MISSING."""
+        raise NotImplementedError
+
+    @staticmethod
+    def put(owner: Any, key: Any, value: Any) -> None:
+        """Store the value. MISSING empties the slot."""
+        raise TypeError("this slot cannot be written")
+
+    def get(self) -> Any:
+        return self.fetch(self.owner, self.key)
+
+    def set(self, value: Any) -> None:
+        self.put(self.owner, self.key, value)
+
+    def held(self) -> Any:
+        """What `set` must be given to bring back the present state."""
+        return self.get()
+
+    def source(self, name: Namer, *, present: bool) -> str:
+        """An expression for the value. If that was `present`, it may raise once it is not."""
+        return f"{name(self.fetch)}({name(self.owner)}, {name(self.key)})"
+
+    def label(self, owner: str) -> str:
+        """What the user would call it, given that of the owner."""
+        return owner
+
+
+class Attribute(Slot):
+    __slots__ = ()
+
+    @staticmethod
+    def fetch(owner: Any, key: str) -> Any:
+        lookup = class_attribute(type(owner), "__getattribute__")
+        try:
+            return (object.__getattribute__ if is_python(lookup) else lookup)(owner, key)
+        except AttributeError:
+            return MISSING
+
+    @staticmethod
+    def put(owner: Any, key: str, value: Any) -> None:
+        method = "__delattr__" if value is MISSING else "__setattr__"
+        methods = (vars(base).get(method) for base in type(owner).__mro__)
+        native = next(found for found in methods if found and not is_python(found))
+        if value is not MISSING:
+            native(owner, key, value)
+        elif Attribute(owner, key).held() is not MISSING:
+            native(owner, key)
+
+    def held(self) -> Any:
+        """MISSING for a value that the owner only inherits from a class."""
+        defined = class_attribute(type(self.owner), self.key)
+        own = self.fetch(self.owner, "__dict__")
+        if own is MISSING or class_attribute(type(defined), "__set__") is not MISSING:
+            return self.get()
+        return own.get(self.key, MISSING)
+
+    def source(self, name: Namer, *, present: bool) -> str:
+        plain = self.key.isascii() and self.key.isidentifier() and not keyword.iskeyword(self.key)
+        hooked = is_python(class_attribute(type(self.owner), "__getattribute__"))
+        if present and plain and not hooked:
+            return f"{name(self.owner)}.{self.key}"
+        return super().source(name, present=present)
+
+    def label(self, owner: str) -> str:
+        return f"{owner}.{self.key}"
+
+
+class Override(Slot):
+    """What an instance has of its own in place of a method."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def fetch(owner: Any, key: str) -> Any:
+        return Attribute.fetch(owner, "__dict__").get(key, MISSING)
+
+    def source(self, name: Namer, *, present: bool) -> str:
+        own = Attribute(self.owner, "__dict__").source(name, present=True)
+        return f"({name(self.key)} in {own} or {name(MISSING)})"
+
+    def label(self, owner: str) -> str:
+        return f"{owner}.{self.key}"
+
+
+class Item(Slot):
+    """Of a dict, a list, a tuple or a deque."""
+
+    __slots__ = ()
+
+    @property
+    def identity(self) -> object:
+        key = self.key
+        if not is_a(self.owner, dict) and key < 0:
+            key += _native(self.owner).__len__(self.owner)
+        return Item, id(self.owner), key if is_atom(key) else (Item, id(key))
+
+    @staticmethod
+    def fetch(owner: Any, key: Any) -> Any:
+        if is_a(owner, dict):
+            return dict.get(owner, key, MISSING)
+        try:
+            return _native(owner).__getitem__(owner, key)
+        except IndexError:
+            return MISSING
+
+    @staticmethod
+    def put(owner: Any, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            _native(owner).__setitem__(owner, key, value)
+        elif Item.fetch(owner, key) is not MISSING:
+            _native(owner).__delitem__(owner, key)
+
+    def source(self, name: Namer, *, present: bool) -> str:
+        if present and type(self.owner) in (dict, list, tuple):
+            return f"{name(self.owner)}[{name(self.key)}]"
+        if type(self.owner) is dict:
+            return f"{name(self.owner)}.get({name(self.key)}, {name(MISSING)})"
+        return super().source(name, present=present)
+
+    def label(self, owner: str) -> str:
+        return f"{owner}[{self.key!r:.40}]" if is_atom(self.key) else f"{owner}[...]"
+
+
+class Global(Item):
+    __slots__ = ()
+
+    def label(self, owner: str) -> str:
+        return self.key
+
+
+class Cell(Slot):
+    """A function's closure variable, by its position."""
+
+    __slots__ = ()
+
+    @property
+    def identity(self) -> object:
+        return Cell, id(self.owner.__closure__[self.key])
+
+    @staticmethod
+    def fetch(owner: Any, key: int) -> Any:
+        try:
+            return owner.__closure__[key].cell_contents
+        except ValueError:
+            return MISSING
+
+    @staticmethod
+    def put(owner: Any, key: int, value: Any) -> None:
+        if value is MISSING:
+            del owner.__closure__[key].cell_contents
+        else:
+            owner.__closure__[key].cell_contents = value
+
+    def source(self, name: Namer, *, present: bool) -> str:
+        if present:
+            return f"{name(self.owner)}.__closure__[{self.key}].cell_contents"
+        return super().source(name, present=present)
+
+    def label(self, owner: str) -> str:
+        return self.owner.__code__.co_freevars[self.key]
+
+
+class View(Slot):
+    """What the function in `key` makes of the owner, such as its length or its keys."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def fetch(owner: Any, key: Callable[[Any], Any]) -> Any:
+        return key(owner)
+
+    def source(self, name: Namer, *, present: bool) -> str:
+        return f"{name(self.key)}({name(self.owner)})"
+
+
+class Elements(Slot):
+    """The type and the bytes of an array's elements at the index in `key`."""
+
+    __slots__ = ()
+
+    @property
+    def identity(self) -> object:
+        return Elements, id(self.owner), repr(self.key)
+
+    @staticmethod
+    def fetch(owner: Any, key: Any) -> Any:
+        try:
+            part = np.asarray(np.asarray(owner)[key])
+        except IndexError:
+            return MISSING
+        mask = np.asarray(getattr(owner, "_mask", False))
+        return part.shape, part.dtype, part.tobytes(), mask.tobytes()
+
+
+def is_python(function: Any) -> bool:
+    return type(function) is types.FunctionType
+
+
+def _native(container: Any) -> Any:
+    """The first base class whose item access is not written in Python."""
+    for base in type(container).__mro__:
+        methods = [class_attribute(base, f"__{verb}item__") for verb in ("get", "set", "del")]
+        if not any(map(is_python, methods)):
+            return base
+    raise AssertionError

@@ -1,0 +1,196 @@
+"""Follows a function's Python code, instruction by instruction, while it is recorded."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from polytape._jit.bytecode import decode
+from polytape._jit.code_kinds import Kind, kind_of
+from polytape._jit.shadow import ShadowFrame
+from polytape._jit.slots import Attribute, Cell, is_python
+from polytape._jit.state import PythonState
+from polytape._jit.values import MISSING, class_attribute, is_a, is_atom
+from polytape._tensor.context import Stateful
+from polytape._tensor.number import Floats
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Tracer:
+    """A debugger's or a coverage tool's trace function goes on getting its events."""
+
+    def __init__(self, state: PythonState, floats: Floats) -> None:
+        self.state, self.floats = state, floats
+        self._frames: dict[FrameType, _Traced] = {}
+        self._made: dict[CodeType, dict[str, list[Cell]]] = {}
+        self._muted = 0  # The calls in progress that write output.
+        self._other: Any = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._other, own = sys.gettrace(), self._on_call
+        if sys.version_info[:2] == (3, 12):  # It sends opcode events only if asked beforehand.
+            sys._getframe().f_trace_opcodes = True
+        sys.settrace(own)
+        try:
+            yield
+        finally:
+            found = sys.gettrace()
+            if found is None or found == own:
+                sys.settrace(self._other)
+            if found != own:
+                self.state.refuse_replay("a debugger has taken over the trace function")
+            for frame, traced in self._frames.items():  # Those of generators.
+                frame.f_trace = None
+                traced.shadow.close()
+            self._frames.clear()
+
+    def made(self, code: CodeType, cells: dict[str, list[Cell]]) -> None:
+        """A traced frame with these external cells makes a function of this code."""
+        known = self._made.setdefault(code, {})
+        for name in code.co_freevars:
+            own = known.setdefault(name, [])
+            own += [cell for cell in cells.get(name, ()) if cell not in own]
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        other = None
+        if self._other is not None:
+            other = self._other(frame, event, arg)
+            if sys.gettrace() != self._on_call:  # coverage.py puts itself back.
+                sys.settrace(self._on_call)
+        kind = kind_of(frame.f_globals)
+        if kind is Kind.CORE or self._muted:
+            return other
+        caller = self._frames.get(frame.f_back)  # type: ignore[arg-type]
+        if kind is Kind.OUTPUT or (caller is not None and caller.shadow.muted):
+            self._muted += 1
+            return _Muted(self._unmute, other)
+        traced = self._frames.get(frame)
+        if traced is None:
+            shadow = ShadowFrame(self, frame, kind)
+            if kind is Kind.LIBRARY and caller is None and not _is_module_method(frame, shadow):
+                return other
+            traced = self._frames[frame] = _Traced(self, frame, shadow)
+            callee = None if caller is None else caller.shadow.callee
+            direct = callee is not None and callee.__code__ is frame.f_code
+            self._enter(frame, shadow, callee if direct else None, kind)
+            if direct and caller and not frame.f_code.co_flags & _RESUMABLE:
+                traced.caller = caller.shadow
+        traced.other, frame.f_trace, frame.f_trace_opcodes = other, traced, True
+        frame.f_trace_lines = other is not None
+        return traced
+
+    def _unmute(self) -> None:
+        self._muted -= 1
+
+    def leave(self, frame: FrameType) -> None:
+        """The frame refers to its trace function, so a cycle would keep its variables alive."""
+        if not frame.f_code.co_flags & _RESUMABLE:
+            self._frames.pop(frame).shadow.close()
+
+    def _enter(self, frame: FrameType, shadow: ShadowFrame, function: Any, kind: Kind) -> None:
+        """Guard the function's code and defaults, and find its closure cells."""
+        state, code = self.state, frame.f_code
+        if function is not None and state.is_external(function):
+            candidates = [function]
+        else:
+            candidates = self._functions(frame, shadow, kind) if function is None else []
+            shadow.cells = {name: list(x) for name, x in self._made.get(code, {}).items()}
+        for function in candidates:
+            for position, name in enumerate(code.co_freevars):
+                cell, known = Cell(function, position), shadow.cells.setdefault(name, [])
+                if all(cell.identity != other.identity for other in known):
+                    known.append(cell)
+            if kind is Kind.USER:
+                state.read(Attribute(function, "__code__"))
+                for name in ("__defaults__", "__kwdefaults__"):
+                    if not is_atom(getattr(function, name)):
+                        state.use(state.read(Attribute(function, name)))
+        # Packed arguments are in a tuple or a dict that no instruction has built.
+        _, packed, keywords = inspect.getargs(code)
+        if packed or keywords:
+            own = shadow.local_variables()
+            state.use_all((*own.get(packed, ()), *own.get(keywords, {}).values()))
+
+    def _functions(self, frame: FrameType, shadow: ShadowFrame, kind: Kind) -> list[Any]:
+        """The external functions that the frame may be a call of. It does not say which."""
+        state, code, own = self.state, frame.f_code, shadow.local_variables()
+        if code.co_argcount:
+            receiver = own.get(code.co_varnames[0])
+            method = class_attribute(type(receiver), code.co_name)
+            if is_python(method) and method.__code__ is code:
+                state.adopt(method, code.co_qualname)
+                if code.co_name == "__init__" and not state.is_external(receiver):
+                    state.created(receiver)
+                elif kind is Kind.USER and frame.f_back not in self._frames:
+                    state.adopt_unless_created(receiver)  # A plugin may have kept it.
+                return [method]
+
+        def matching() -> list[Any]:
+            values = list(enumerate(own.get(name, MISSING) for name in code.co_freevars))
+            known = state.functions.get(code, ())
+            return [f for f in known if all(Cell.fetch(f, i) is x for i, x in values)]
+
+        closed = set(code.co_freevars) - {"__class__"}
+        if closed and kind is Kind.USER and code not in self._made and not matching():
+            for function in filter(is_python, gc.get_referrers(code)):
+                state.adopt(function, code.co_qualname)
+        return matching()
+
+
+class _Traced:
+    """The trace function of a frame that is followed."""
+
+    def __init__(self, tracer: Tracer, frame: FrameType, shadow: ShadowFrame) -> None:
+        self._tracer, self.shadow = tracer, shadow
+        self._instructions = decode(frame.f_code)
+        self._last = self._last_offset = -1  # Of the last event, and of its instruction.
+        self.caller: ShadowFrame | None = None
+        self.other: Any = None
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> _Traced:
+        if event == "opcode":
+            at = frame.f_lasti
+            instruction = self._instructions[at]
+            if not self._last < at <= self._last_offset:  # Else it ran at its prefix's event.
+                self.shadow.run(instruction)
+            self._last, self._last_offset = at, instruction.offset
+            return self
+        if event == "exception":
+            self.shadow.callee = None
+            self.shadow.use(len(self.shadow.stack))
+        elif event == "return":
+            self._tracer.leave(frame)
+            if self.caller is not None and self.caller.callee is not None:
+                self.caller.returned(arg)
+            else:
+                self._tracer.state.use(arg)
+        if self.other is not None:
+            self.other = self.other(frame, event, arg) or self.other
+        return self
+
+
+class _Muted:
+    """The trace function of a call that only writes output."""
+
+    def __init__(self, done: Callable[[], None], other: Any) -> None:
+        self._done, self._other = done, other
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> _Muted:
+        if event == "return":
+            self._done()
+        if self._other is not None:
+            self._other = self._other(frame, event, arg) or self._other
+        return self
+
+
+def _is_module_method(frame: FrameType, shadow: ShadowFrame) -> bool:
+    code = frame.f_code
+    first = code.co_argcount and shadow.local_variables().get(code.co_varnames[0])
+    return is_a(first, Stateful)

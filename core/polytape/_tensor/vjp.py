@@ -1,0 +1,128 @@
+"""An op's vector-Jacobian product: by its gradient rule, or else through its decomposition."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polytape._base.dtypes import Spec
+from polytape._base.errors import GradientError
+from polytape._base.op import Attrs, Decomposition, Op
+from polytape._tape.origin import Origin
+from polytape._tensor import autograd, context
+from polytape._tensor.methods import call
+from polytape._tensor.recorder import Recorded
+from polytape._tensor.tensor import Tensor
+
+
+class OpVjp:
+    """It keeps the operands as they were, whatever is assigned to them later."""
+
+    def __init__(
+        self,
+        op: Op,
+        operands: Sequence[Tensor | np.ndarray],
+        attrs: Attrs,
+        results: Sequence[Tensor],
+    ) -> None:
+        self.op, self.attrs = op, attrs
+        self.operands = [x._copy() if isinstance(x, Tensor) else x.copy() for x in operands]
+        self.results = [result._copy() for result in results]
+
+    def __call__(
+        self, node: autograd.Node, incoming: list[Tensor | None], wanted: list[bool]
+    ) -> list[Tensor | None]:
+        owner = (made := self.results[0]._data).executor
+        operands = [
+            x if isinstance(x, Tensor) else Tensor(Spec(x.shape, x.dtype), owner._upload(x))
+            for x in self.operands
+        ]
+        results = self.results
+        if context.grad_enabled.get():  # The gradient is to be differentiated in turn.
+            operands = list(map(_with_history, operands, node.edges))
+            results = [_with_history(x, (node, i)) for i, x in enumerate(results)]
+        with context.setting(context.nearby, owner):
+            if type(made) is Recorded and made.origin:
+                with made.executor.coming_from(Origin(*made.origin[:3], backward=True)):
+                    return self._gradients(incoming, operands, results, wanted)
+            return self._gradients(incoming, operands, results, wanted)
+
+    def _gradients(
+        self,
+        incoming: list[Tensor | None],
+        operands: list[Tensor],
+        results: list[Tensor],
+        wanted: list[bool],
+    ) -> list[Tensor | None]:
+        if self.op.gradient_rule is not None:
+            found = self._by_rule(self.op.gradient_rule, incoming, operands, results)
+        elif isinstance(self.op.lowering, Decomposition):
+            found = self._by_parts(self.op.lowering.function, incoming, operands, wanted)
+        else:
+            raise GradientError(f"the op {self.op.name} has no gradient rule")
+        if len(found) != len(operands):
+            raise GradientError(f"the gradient rule of {self.op.name} must give one per operand")
+        found = [
+            (g() if callable(g) else g) if w else None for g, w in zip(found, wanted, strict=True)
+        ]
+        return [
+            None if g is None else unbroadcast(g, x).astype(x.dtype)
+            for g, x in zip(found, operands, strict=True)
+        ]
+
+    def _by_rule(
+        self,
+        rule: Callable[..., Any],
+        incoming: list[Tensor | None],
+        operands: list[Tensor],
+        results: list[Tensor],
+    ) -> Sequence[Any]:
+        single = len(results) == 1
+        extra = {"result": results[0] if single else results} if _takes_result(rule) else {}
+        found = rule(incoming[0] if single else incoming, *operands, **self.attrs, **extra)
+        return found if isinstance(found, tuple | list) else [found]
+
+    def _by_parts(
+        self,
+        function: Callable[..., Any],
+        incoming: list[Tensor | None],
+        operands: list[Tensor],
+        wanted: list[bool],
+    ) -> Sequence[Any]:
+        """Run the decomposition again, with history. The compiler merges the two runs."""
+        create = context.grad_enabled.get()
+        if not create:
+            operands = [operand._copy() for operand in operands]
+            for operand, want in zip(operands, wanted, strict=True):
+                operand._requires_grad = want
+        with context.setting(context.grad_enabled, True):
+            results = function(*operands, **self.attrs)
+        pairs = zip([results] if isinstance(results, Tensor) else results, incoming, strict=True)
+        seeds = [(e, g) for r, g in pairs if g is not None and (e := r._edge()) is not None]
+        targets = [x._history or x for x in operands]
+        return autograd.gradients(seeds, targets, retain=create, create=create, inner=True)
+
+
+def _with_history(x: Tensor, edge: autograd.Edge | None) -> Tensor:
+    x = x._copy()
+    if edge is not None and x.dtype.kind in "fcV":
+        x._origin = autograd.passing_on(edge)
+    return x
+
+
+@functools.cache
+def _takes_result(rule: Callable[..., Any]) -> bool:
+    return "result" in inspect.signature(rule).parameters
+
+
+def unbroadcast(gradient: Tensor, operand: Tensor) -> Tensor:
+    """Sum a gradient over the axes along which its operand was broadcast."""
+    if gradient.shape == operand.shape:
+        return gradient
+    padded = (1,) * (gradient.ndim - operand.ndim) + operand.shape
+    axes = [axis for axis, size in enumerate(gradient.shape) if size != padded[axis]]
+    return call("sum", gradient, axis=axes, keepdims=True).reshape(operand.shape)
