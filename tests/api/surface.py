@@ -24,7 +24,7 @@ MODULES += ["polytape_webgpu.reflection"]
 
 # Users get these from our functions, so their members are promised and their constructors are not.
 RETURNED = """
-polytape._engine.jit.Jit polytape._engine.pool.MemoryUse polytape._tape.contents.State
+polytape._jit.function.Jit polytape._engine.pool.MemoryUse polytape._tape.contents.State
 polytape._tape.origin.Origin polytape._engine.profiling.ceilings.Ceilings
 polytape._engine.profiling.kernels.Kernel polytape._engine.profiling.kernels.Store
 polytape._engine.profiling.records.KernelTime polytape_pipeline._parameters.Parameters
