@@ -30,7 +30,7 @@ from polytape._tape.interpreter import interpret
 from polytape._templates.candidate import Call
 from polytape._templates.library import Gemm, Strides, library_matmul
 from polytape._templates.library_attention import PlainAttention, library_attention
-from polytape._tensor.context import gradient_hook, is_recording
+from polytape._tensor.context import depend_on, gradient_hook, is_recording
 from polytape._tensor.recorder import recorded_as, stands_for
 from polytape._tensor.replicas import Replicas, recorded_so_far, shares_data, sharing_batch
 from polytape._tensor.tensor import take_apart
@@ -69,6 +69,7 @@ __all__ = [
     "Window",
     "attach",
     "chosen_engine",
+    "depend_on",
     "gradient_hook",
     "hookimpl",
     "import_extra",

@@ -504,6 +504,43 @@ def option_of_a_layer():
 
 
 @case
+def weight_set_through_a_layers_dict():
+    layer = nn.Linear(1, 1)
+    change = lambda: vars(layer).update(bias=nn.Parameter([5.0]))  # noqa: E731
+    return lambda: layer(pt.ones(1)), change, setter(layer, "note")
+
+
+@case
+def entry_of_an_optimizers_state():
+    w = nn.Parameter([1.0])
+    optimizer = optim.SGD([w], momentum=0.5)
+    state, group = optimizer.state[w], optimizer.param_groups[0]
+    change = lambda: state.update(momentum_buffer=pt.ones(1))  # noqa: E731
+    return lambda: state["momentum_buffer"] + group["momentum"], change, item_setter(group, "lr")
+
+
+@case
+def parameters_of_a_group():
+    optimizer = optim.SGD([nn.Parameter([1.0]), nn.Parameter([2.0])])
+    params = optimizer.param_groups[0]["params"]
+    return lambda: sum(optimizer.param_groups[0]["params"]), params.pop
+
+
+@case
+def nested_jit_of_a_method():
+    class Scale:
+        def __init__(self):
+            self.n = 2
+
+        def get(self):
+            return self.n
+
+    scale = Scale()
+    inner = pt.jit(scale.get)
+    return lambda: inner() + pt.jit(lambda: 1)(), setter(scale, "n")
+
+
+@case
 def nested_jit():
     box = Box(n=2)
     inner = pt.jit(lambda: box.n)

@@ -82,7 +82,7 @@ def test_a_key_that_is_written_in_place_never_goes_stale(engine):
     builder = StageBuilder("s").cpu(lambda x: x * 2, outputs="x").cpu(np.copy, outputs="old")
     for step, function in [("apply", in_place), ("cpu", lambda x: x * 10), ("apply", in_place)]:
         getattr(builder, step)(function, inputs="x", outputs="x")
-    builder.apply(in_place, inputs="input", outputs=())
+    builder.apply(lambda x: in_place(x).sum(), inputs="input", outputs=())
     builder.cpu(lambda *all: all, inputs=["x", "old", "input"], outputs=["x", "old", "same"])
     given = pt.asarray(X)
     expected = {"x": [31, 51, 71, 91], "old": [2, 4, 6, 8], "same": [1, 2, 3, 4]}
@@ -95,7 +95,7 @@ def test_results_do_not_change_with_memory_that_is_filled_again(reference):
     pipeline = Pipeline("p", [StageBuilder("same").build(), add])
     first, passed = pipeline.run_once(given), pipeline.latest("same")
     given[:] = 7
-    pipeline.run_once(given)["output"].assign(0)
+    assert not pipeline.run_once(given)["output"].assign(0).any()
     assert listed(first) == listed(passed) == {"output": X.tolist()}
     assert pipeline.latest("add")["output"].tolist() == (X + 7).tolist()
     with pytest.raises(ValueError, match="read-only") as raised:

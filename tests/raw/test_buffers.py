@@ -50,7 +50,7 @@ def test_a_tensor_keeps_its_value_on_both_ways(engine):
     buffer.write([7], 1)
     buffer.write(np.float32(8).tobytes(), 3)
     assert source.tolist() == [0, 1, 2, 3] and taken.tolist() == [[0, 1], [2, 3]]
-    buffer.tensor().assign(0)
+    assert not buffer.tensor().assign(0).any()
     assert buffer.read().tolist() == [0, 7, 2, 8]
 
 

@@ -91,7 +91,7 @@ def test_another_backend_needs_a_source_or_a_reference(backend):
     [
         (lambda f, x: f(AXPY)(x, n=1), "'gain'"),
         (lambda f, x: f(AXPY)(x, n=1, gain=1, gian=2), "has no 'gian'"),
-        (lambda f, x: pt.jit(lambda g: f(AXPY)(x, n=1, gain=g))(1.0), "baked in"),
+        (lambda f, x: pt.jit(lambda g: f(AXPY)(x, n=1, gain=g))(np.float32(1)), "baked in"),
         (lambda f, x: f(GELU)(x, x), "and got 2"),
         (lambda f, x: f(GELU)(x.astype(np.int32)), "declared with float32"),
         (lambda f, x: f(GELU, outputs="result")(x), "writable buffer"),

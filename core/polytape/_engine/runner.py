@@ -90,15 +90,18 @@ class Runner:
 
         A `lasting` sequence of state is kept and recognized, so it must never be changed.
         """
-        with self.engine._lock:
-            self.engine._check()
-            if self.engine._loans.has_borrowed and (self._written or self._written_state):
+        engine, writes = self.engine, self._written or self._written_state
+        with engine._lock:
+            engine._check()
+            if writes and engine._loans.has_borrowed:
                 written = [arguments[i] for i in self._written]
                 written += map(state.__getitem__, self._written_state)
-                self.engine._loans.refuse_overlap(written, (*arguments, *state))
+                engine._loans.refuse_overlap(written, (*arguments, *state))
+            if not self._written and self._state.is_apart(state, arguments):  # As at the last run.
+                return self.launch(arguments, state)
             if self._slab and not self._state.knows(state) and (shared := self._shared(state)):
                 return self._run_on_copies(arguments, state, shared)
-            if self._written or self._written_state:
+            if writes:
                 arguments = self._separate(arguments, state)
             if state:
                 self._state.claim(state, lasting=lasting)

@@ -40,7 +40,7 @@ class KnownState:
 
     def is_apart(self, state: Sequence[Tensor], arguments: Sequence[Operand]) -> bool:
         """True only if no argument has the storage of a tensor of the state."""
-        if not self.knows(state):
+        if state is not self._tensors or self._stamp != changes.latest:
             return False
         for x in arguments:
             if isinstance(x, Tensor) and x._data.tied:

@@ -11,7 +11,9 @@ import numpy as np
 
 from polytape._base.dtypes import as_array
 from polytape._base.tree import LEAF, Tree, flatten
+from polytape._engine import current
 from polytape._jit.values import has_identity_hash, is_atom
+from polytape._tensor import context
 from polytape._tensor.autograd import FIRST_ORDER
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
@@ -42,28 +44,28 @@ class Call:
     `kinds` has what each contributes to the choice of a recording, and holds no model alive.
     """
 
-    __slots__ = ("arguments", "engine", "given", "kinds", "leaves", "tree")
+    __slots__ = ("_nesting", "arguments", "engine", "given", "kinds", "leaves")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        leaves: list[Any] = []
-        positional: list[Any] = ["tuple"]
-        for x in args:  # `flatten((args, kwargs))`, the short way for tensors and no keywords.
-            if type(x) is Tensor:
-                leaves.append(x)
-                positional.append(LEAF)
-            else:
-                positional.append(flatten(x, is_leaf, leaves))
-        keywords = flatten(kwargs, is_leaf, leaves, -1) if kwargs else ("dict", ())
-        self.tree: Tree = ("tuple", tuple(positional), keywords)
-        self.leaves = leaves
-        self.arguments = arguments = list[Any]()
-        self.given = given = list[Any]()
-        engine, first, kinds = None, dict[int, int](), list[object]()
-        for position, x in enumerate(leaves):
+        leaves: Any = args
+        self._nesting = None  # The usual call, of leaves and no keywords, needs no tree.
+        for x in args:
+            if type(x) is not Tensor and not is_leaf(x):
+                leaves = None
+                break
+        if kwargs or leaves is None:
+            leaves = []
+            self._nesting = flatten((args, kwargs), is_leaf, leaves, -2)
+        engine = None
+        arguments: list[Any] = []
+        given: list[Any] = []
+        kinds: list[object] = []
+        first: dict[int, int] = {}
+        for x in leaves:
             kind = type(x)
             if kind is Tensor or (kind is not Number and issubclass(kind, Tensor)):
-                engine, same = x._data.executor, first.setdefault(id(x), position)
-                history = x._history and x._history is FIRST_ORDER
+                engine, history = x._data.executor, x._history and x._history is FIRST_ORDER
+                same = first.setdefault(id(x), len(kinds))
                 kinds.append((x.spec, engine, same, x._is_target, history))
                 arguments.append(x)
             elif kind is float or kind is Number:
@@ -75,7 +77,17 @@ class Call:
             else:
                 kinds.append(weakref.ref(x) if is_weak_key(x) else (kind, x))
                 given.append(x)
-        self.engine, self.kinds = engine, tuple(kinds)
+        self.leaves: Sequence[Any] = leaves
+        self.arguments, self.given, self.engine, self.kinds = arguments, given, engine, kinds
+
+    @property
+    def tree(self) -> Tree:
+        """That of the positional arguments and the keywords."""
+        return self._nesting or ("tuple", ("tuple", *[LEAF] * len(self.leaves)), ("dict", ()))
+
+    def key(self) -> object:
+        """Equal for the calls that may share a recording."""
+        return self._nesting, context.modes(), self.engine or current.chosen(), *self.kinds
 
     def is_argument(self, position: int) -> bool:
         """Whether that leaf is among the `arguments`."""

@@ -11,7 +11,7 @@ import numpy as np
 from polytape._base import collector
 from polytape._base.dtypes import Spec
 from polytape._base.errors import RecordingError
-from polytape._base.tree import Tree, flatten, unflatten
+from polytape._base.tree import flatten, unflatten
 from polytape._jit.call import Call, by_name, is_leaf, leaf_names
 from polytape._jit.effects import Effects
 from polytape._jit.export import Export
@@ -137,8 +137,7 @@ def _objects(nested: Any) -> list[Any]:
 def _check_arguments(call: Call, given: Any, inputs: list[Any], links: list[Link]) -> None:
     """The function gets copies of lists, dicts and arrays, so a change to one would be lost."""
     leaves: list[Any] = []
-    args = tuple(flatten(x, is_leaf, leaves) for x in given[0])
-    tree: Tree = ("tuple", ("tuple", *args), flatten(given[1], is_leaf, leaves, -1))
+    tree = flatten(given, is_leaf, leaves, -2)
     if tree != call.tree or list(map(id, leaves)) != list(map(id, inputs)):
         raise RecordingError(
             "a replay cannot change a list or dict that is passed to it: use assign() on the "

@@ -6,6 +6,7 @@ import enum
 import functools
 import sys
 import sysconfig
+from types import FrameType
 from typing import Any
 
 
@@ -14,7 +15,7 @@ class Kind(enum.Enum):
     LAYERS = "It is always traced, and its functions and classes are taken to stay as they are."
     LIBRARY = "As LAYERS, but it is only traced for a caller that is, or as a module's method."
     CORE = "It is never traced: it uses its arguments in full, and declares any other read."
-    OUTPUT = "Neither it nor what it calls is traced, as its results do not reach the tape."
+    OPAQUE = "Neither it nor what it calls is traced: it writes output, or drives a device."
 
 
 _LAYERS = ("polytape.nn.", "polytape.optim.")
@@ -22,6 +23,7 @@ _DECLARING = (
     *("polytape.nn._module", "polytape.nn._containers", "polytape.nn._layer"),
     "polytape.optim._dial",
 )
+_DRIVING = ("polytape._engine.", "polytape._raw.", "polytape._compiler", "polytape._stored.")
 _OUTPUT = (
     *("logging", "warnings", "_py_warnings", "traceback", "linecache", "pprint", "pdb", "bdb"),
     *("importlib", "_frozen_importlib", "_frozen_importlib_external", "encodings", "codecs"),
@@ -46,15 +48,29 @@ def kind_of(namespace: dict[str, Any]) -> Kind:
 @functools.cache
 def _kind_of(module: str, file: str | None) -> Kind:
     package = module.partition(".")[0]
+    if module.startswith(_DRIVING):
+        return Kind.OPAQUE
     if package == "polytape":
         traced = module.startswith(_LAYERS) and module not in _DECLARING
         return Kind.LAYERS if traced else Kind.CORE
     if package in sys.stdlib_module_names and _is_standard(file):
-        return Kind.OUTPUT if package in _OUTPUT else Kind.LIBRARY
+        return Kind.OPAQUE if package in _OUTPUT else Kind.LIBRARY
     if package == "numpy" or (file is None and module.startswith("namedtuple_")):
         return Kind.LIBRARY
-    own = package.startswith("polytape_") and package in _own_packages()
-    return Kind.LIBRARY if own else Kind.USER
+    return Kind.LIBRARY if is_own(module) else Kind.USER
+
+
+def is_own(module: str) -> bool:
+    """Whether it is a part of Polytape."""
+    package = module.partition(".")[0]
+    return package == "polytape" or (package.startswith("polytape_") and package in _own_packages())
+
+
+def is_dependency(frame: FrameType) -> bool:
+    """Whether it is a call from one of Polytape's plugins into an installed package."""
+    caller = "" if frame.f_back is None else str(frame.f_back.f_globals.get("__name__"))
+    installed = any(x in frame.f_code.co_filename for x in ("site-packages", "dist-packages"))
+    return installed and caller.startswith("polytape_") and is_own(caller)
 
 
 @functools.cache

@@ -14,18 +14,19 @@ from polytape._base.lru import Lru
 from polytape._base.tree import flatten, unflatten
 from polytape._engine.repeats import OFTEN
 from polytape._jit.call import Call, by_name, is_container, is_input, is_weak_key
+from polytape._tensor.context import Stateful
 from polytape._tensor.tensor import Tensor
 
 log = logging.getLogger("polytape")
 
 
-class History:
+class History(Stateful):
     """How often a function has been recorded, and its last call. Its bound methods share this."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         name = getattr(function, "__qualname__", type(function).__name__)
         self.name, self.count = name.rpartition("<locals>.")[2], 0
-        self._function, self._warned = function, False
+        self.function, self._warned = function, False
         self._call: dict[str, str] = {}
         self._objects: dict[str, weakref.ref[Any]] = {}
 
@@ -33,7 +34,7 @@ class History:
         """A method is recorded for each instance, which is no fault while all of them are kept."""
         if self._warned:
             return
-        given = by_name(self._function, *unflatten(call.tree, iter(call.leaves)))
+        given = by_name(self.function, *unflatten(call.tree, iter(call.leaves)))
         before, self._call = self._call, {name: ", ".join(_words(x)) for name, x in given.items()}
         for name, words in before.items():  # A new object may have a dead one's address.
             if name in self._objects and self._objects[name]() is None:

@@ -48,6 +48,7 @@ class Effects:
             for slot in slots
         ]
         self.stores = bool(slots)
+        self.gives_one_tensor = self._result == (_OUTPUT, 0) and not slots
         del self._state, self._places
 
     def apply(self, outputs: list[Tensor], found: Sequence[Any], engine: Executor) -> Any:

@@ -14,7 +14,7 @@ from polytape._base.interrupts import uninterrupted
 from polytape._base.lru import Lru
 from polytape._base.tree import flatten, unflatten
 from polytape._compiler.target import Tune, check_tune
-from polytape._engine import current, repeats
+from polytape._engine import repeats
 from polytape._engine.program import Program, snapshot
 from polytape._jit.call import Call, by_name, is_input, leaf_names
 from polytape._jit.capture import Capture, capture
@@ -72,7 +72,7 @@ class Jit(Generic[R]):
         result = self._replayed(call)
         while result is _STALE:
             with self._lock:  # Another thread may have made the recording meanwhile.
-                result = self._replayed(call)
+                result = self._replayed(call, locked=True)
                 result = self._recorded(call) if result is _STALE else result
         return result
 
@@ -105,42 +105,37 @@ class Jit(Generic[R]):
             for x in leaves
         ]
         args, kwargs = unflatten(tree, iter(inputs))
+        context.watch(self._history, "function")  # So the outer recording guards what that reads.
         return self._function(*args, **kwargs)
 
     def _variants(self, call: Call) -> Variants | None:
         try:
-            key = (call.tree, call.kinds, context.modes(), call.engine or current.chosen())
-            return self._cache.get(key)
+            return self._cache.get(call.key())
         except TypeError as error:
             raise ArgumentError(
                 "an argument of a jit function is a tensor, an array, a float, something "
                 f"hashable, or a tuple, list or dict of these: {error}"
             ) from None
 
-    def _replayed(self, call: Call) -> Any:
-        if (variants := self._variants(call)) is not None:
-            for recording in variants.recordings:
-                if recording.effects.stores:
-                    with self._lock:
-                        result = self._replay(recording, variants, call)
-                else:
-                    result = self._replay(recording, variants, call)
-                if result is not _STALE:
-                    return result
-        return _STALE
-
-    def _replay(self, recording: Recording, variants: Variants, call: Call) -> Any:
-        found = recording.guards.check(self._function, call.given)
-        if isinstance(found, int):
+    def _replayed(self, call: Call, *, locked: bool = False) -> Any:
+        if (variants := self._variants(call)) is None:
             return _STALE
-        with recording.engine._lock:
-            if not recording.tensors_hold(call.arguments):
-                return _STALE
-            if recording.compiled is None:
-                self._compile(recording, variants)
-            if recording.writes:
-                return uninterrupted(recording.replay, call.arguments, found)
-            return recording.replay(call.arguments, found)
+        for recording in variants.recordings:
+            if recording.effects.stores and not locked:
+                with self._lock:
+                    return self._replayed(call, locked=True)
+            found = recording.guards.check(self._function, call.given)
+            if isinstance(found, int):
+                continue
+            with recording.engine._lock:
+                if not recording.tensors_hold(call.arguments):
+                    continue
+                if recording.compiled is None:
+                    self._compile(recording, variants)
+                if recording.writes:
+                    return uninterrupted(recording.replay, call.arguments, found)
+                return recording.replay(call.arguments, found)
+        return _STALE
 
     def _recorded(self, call: Call) -> Any:
         """Run the function's Python and then its tape. If the tape is not run, nothing changes."""
@@ -168,9 +163,8 @@ class Jit(Generic[R]):
         taken.recording.advances, variants.unrepeatable = taken.advances, taken.unrepeatable
         if not taken.unrepeatable:
             variants.add(taken.recording, expired)
-        # Only now, as recording may have opened the default engine.
-        key = (call.tree, call.kinds, context.modes(), call.engine or current.chosen())
-        variants.live_in(self._cache, key, [x for x in call.kinds if type(x) is weakref.ref])
+        # The key is taken only now, as recording may have opened the default engine.
+        variants.live_in(self._cache, call.key(), [x for x in call.kinds if type(x) is weakref.ref])
         return taken
 
     def _compile(self, recording: Recording, variants: Variants, *, once: bool = False) -> Any:

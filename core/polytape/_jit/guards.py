@@ -4,7 +4,8 @@
     if v2 is not c4 and not same(v2, c4): return 7
 
 Each object is reached by the way that the function took. Guards hold instances weakly and
-containers not at all, so they keep no model alive.
+containers not at all, so they keep no model alive. What was read of Polytape's own layers and
+optimizers has a second function, which runs only when their version counter has moved.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from polytape._jit.slots import Attribute, is_python
+from polytape._base import versioned
+from polytape._jit.code_kinds import is_own
+from polytape._jit.slots import Attribute, Override, is_python
 from polytape._jit.state import PythonState, Read, changes
 from polytape._jit.values import MISSING, STRUCTURES, is_a, is_atom, same
 from polytape._tensor.context import Stateful
@@ -41,28 +44,48 @@ class Guards:
         wanted: Sequence[Any],
         expired: Callable[[Any], None],
     ) -> None:
-        writer = _Writer(state, expired)
+        self._failures: list[tuple[str, bool]] = [("something that it reads is gone", False)]
+        writer, own = (_Writer(state, expired, self._failures) for _ in range(2))
         for position, root in enumerate(roots):
             writer.root(root, f"given[{position - 1}]" if position else "function")
         for read in state.reads.values():
-            writer.read(read)
+            (own if _is_versioned(read, state) else writer).read(read)
         for term in floats.terms:
             writer.term(term)
         for term, value in floats.conditions:
             writer.condition(term, value)
-        self._source = writer.finish(wanted)
-        self._namespace, self._failures = writer.namespace, writer.failures
+        self._sources = writer.finish(wanted, _VERSION_CHECK), own.finish(())
+        self._namespaces = writer.namespace, own.namespace
 
     @functools.cached_property
     def check(self) -> Callable[[Any, Sequence[Any]], tuple[Any, ...] | int]:
         # Each gets a code object of its own, in which Python caches where its names are.
-        return types.FunctionType(_compiled(self._source).replace(), self._namespace)
+        pairs = zip(self._sources, self._namespaces, strict=True)
+        check, own = (types.FunctionType(_compiled(x).replace(), names) for x, names in pairs)
+        self._namespaces[0].update(versioned=versioned, check_own=own, checked=[None])
+        return check
 
     def explain(self, failed: int) -> str:
         return self._failures[failed][0]
 
     def is_replaced_tensor(self, failed: int) -> bool:
         return self._failures[failed][1]
+
+
+def _is_versioned(read: Read, state: PythonState) -> bool:
+    """Whether the version counter moves at any change that would fail this guard."""
+    slot, value = read.slot, read.value
+    if read.term is not None or (state.has_items_guarded(value) and _is_structure(value)):
+        return False
+    if type(slot.owner) in versioned.CONTAINERS:
+        return True
+    if not (is_a(slot.owner, Stateful) and is_own(type(slot.owner).__module__)):
+        return False
+    return type(slot) is Override or (type(slot) is Attribute and slot.held() is not MISSING)
+
+
+def _is_structure(value: Any) -> bool:
+    return is_a(value, STRUCTURES) and type(value) not in versioned.CONTAINERS
 
 
 @functools.lru_cache(maxsize=32)
@@ -74,10 +97,11 @@ def _compiled(source: str) -> types.CodeType:
 class _Writer:
     """No text of the user's goes into the source, but for attribute names that are identifiers."""
 
-    def __init__(self, state: PythonState, expired: Callable[[Any], None]) -> None:
-        self._state, self._expired = state, expired
+    def __init__(
+        self, state: PythonState, expired: Callable[[Any], None], failures: list[tuple[str, bool]]
+    ) -> None:
+        self._state, self._expired, self.failures = state, expired, failures
         self.namespace: dict[str, Any] = {"same": same, "__builtins__": __builtins__}
-        self.failures: list[tuple[str, bool]] = [("something that it reads is gone", False)]
         self._lines: list[str] = []
         self._variables: dict[int, str] = {}
         self._constants: dict[int, str] = {}
@@ -153,7 +177,7 @@ class _Writer:
             self._fail_if(f"{expression} is not {self._variables[id(value)]}", why)
         elif type(value) is types.MethodType:
             self._assign(expression, value)
-        elif is_a(value, STRUCTURES):
+        elif _is_structure(value):
             variable = self._assign(expression, value)
             self._fail_if(f"type({variable}) is not {self._constant(type(value))}", why)
         else:
@@ -174,9 +198,9 @@ class _Writer:
     def condition(self, term: Term, value: Any) -> None:
         self._fail_if(self._differs(self._name(term), value), _NEEDS_VALUE % self._labels[term])
 
-    def finish(self, wanted: Sequence[Any]) -> str:
+    def finish(self, wanted: Sequence[Any], last: Sequence[str] = ()) -> str:
         result = "".join(f"{self._name(value)}, " for value in wanted)
-        body = "".join(f"        {line}\n" for line in (*self._lines, f"return ({result})"))
+        body = "".join(f"        {line}\n" for line in (*self._lines, *last, f"return ({result})"))
         return _FUNCTION % body
 
 
@@ -186,6 +210,12 @@ def check(function, given):
 %s    except Exception:
         return 0
 """
+_VERSION_CHECK = (
+    "if (x := versioned.version) != checked[0]:",
+    "    reliable = versioned.is_reliable()",
+    "    if (failed := check_own(None, ())) != (): return failed",
+    "    if reliable: checked[0] = x",
+)
 _NEEDS_VALUE = (
     "%s keeps changing, and its value is needed in Python, as for a branch, an op's option or "
     "the math module. Compute with Polytape's functions instead"

@@ -69,6 +69,7 @@ class Recording:
         self._given_dropped = [i for i in self._grads_dropped if i < count]
         self._given_cut = [i for i in self._cut if i < count]
         self._given_written = [i for i in self._written if i < count]
+        self._is_plain = effects.gives_one_tensor
         self._checked = self._settled = -1  # As of these `changes`, for the captured tensors.
 
     def _finish(self, recorder: Recorder, links: list[Link], outputs: list[Tensor]) -> None:
@@ -132,11 +133,10 @@ class Recording:
 
     def tensors_hold(self, arguments: Sequence[Any]) -> bool:
         """Whether the tensors are as the function saw them, apart from their values."""
-        found = self._aliases(arguments)
-        for position in self._read_given:
-            found.append(arguments[position]._gradient is None)
-        if found != self._of_given:
-            return False
+        if self._of_given or not self._touched.keys().isdisjoint(map(id, arguments)):
+            absent = [arguments[position]._gradient is None for position in self._read_given]
+            if [*self._aliases(arguments), *absent] != self._of_given:
+                return False
         if self._checked != changes.latest:
             stamp = changes.tie(self.captured)
             targets = list(map(role, self.captured))
@@ -194,7 +194,7 @@ class Recording:
         for position in self._given_written:
             if isinstance(arguments[position], Tensor):
                 arguments[position]._written()
-        return self.effects.apply(results, found, self.engine)
+        return results[0] if self._is_plain else self.effects.apply(results, found, self.engine)
 
     def _run_and_tie(
         self, runner: Runner, inputs: Sequence[Operand], state: list[Tensor], *, lasting: bool

@@ -18,10 +18,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from polytape._base import versioned
 from polytape._jit.bytecode import Instruction
 from polytape._jit.code_kinds import Kind, kind_of
 from polytape._jit.slots import Attribute, Cell, Elements, Global, Item, Slot, View, is_python
-from polytape._jit.state import is_stored
+from polytape._jit.state import has_foreign_attributes, is_stored
 from polytape._jit.values import (
     MISSING,
     SEQUENCES,
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 NULL: Any = object()  # Beside a callable.
 _SIZES = ("shape", "dtype", "ndim", "size")
-_SIZED = (*SEQUENCES, dict, set, np.ndarray)
+_SIZED = (*SEQUENCES, *versioned.CONTAINERS, dict, set, np.ndarray)
 _APPENDING = ("append", "appendleft", "extend", "add")
 _DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 _METHODS = (types.FunctionType, classmethod, staticmethod)
@@ -232,7 +233,10 @@ class ShadowFrame:
         if kind is super:
             return self._inherited(owner, name)
         slot = Attribute(owner, name)
-        if is_stored(owner, name):
+        if is_stored(owner, name) or name == "__dict__":
+            if has_foreign_attributes(owner):
+                state.use(owner)
+                return UNKNOWN
             found = slot.get() if self._is_fixed(slot) else state.read(slot)
             hook = class_attribute(kind, "__getattr__") if found is MISSING else MISSING
             return found if hook is MISSING else self._call(hook, [owner, name])
@@ -306,7 +310,9 @@ class ShadowFrame:
 
     def contains(self, _: int) -> None:
         key, container = self._pop(2)
-        if type(container) is dict and (slot := self._item_slot(container, key)):
+        if type(container) in (dict, versioned.VersionedDict) and (
+            slot := self._item_slot(container, key)
+        ):
             self._state.read(slot)
         else:
             self._state.use_all((container, key))
@@ -315,7 +321,7 @@ class ShadowFrame:
         value, container, key = self._pop(3)
         method = class_attribute(type(container), "__setitem__")
         self._state.use(key)
-        if is_python(method):
+        if is_python(method) and type(container) not in versioned.CONTAINERS:
             self._call(method, [container, key, value])
             self.callee = None
         elif method is not MISSING and (slot := self._item_slot(container, key)):
@@ -349,7 +355,7 @@ class ShadowFrame:
             state.use(function)
             function = method
         if is_python(function):
-            if kind_of(function.__globals__) in (Kind.CORE, Kind.OUTPUT):
+            if kind_of(function.__globals__) in (Kind.CORE, Kind.OPAQUE):
                 state.use_all((callee, *arguments))
             else:
                 self.callee = function

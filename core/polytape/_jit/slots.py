@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from polytape._base import versioned
 from polytape._jit.values import MISSING, class_attribute, is_a, is_atom
 
 Namer = Callable[[Any], str]  # Gives the expression for a value in a guard's source.
@@ -61,6 +62,8 @@ class Attribute(Slot):
 
     @staticmethod
     def fetch(owner: Any, key: str) -> Any:
+        if key == "__dict__" and is_a(owner, versioned.Versioned):
+            return versioned.own_dict(owner)
         lookup = class_attribute(type(owner), "__getattribute__")
         try:
             return (object.__getattribute__ if is_python(lookup) else lookup)(owner, key)
@@ -76,6 +79,8 @@ class Attribute(Slot):
             native(owner, key, value)
         elif Attribute(owner, key).held() is not MISSING:
             native(owner, key)
+        if is_a(owner, versioned.Versioned):
+            versioned.note_change()
 
     def held(self) -> Any:
         """MISSING for a value that the owner only inherits from a class."""
@@ -86,6 +91,8 @@ class Attribute(Slot):
         return own.get(self.key, MISSING)
 
     def source(self, name: Namer, *, present: bool) -> str:
+        if self.key == "__dict__" and is_a(self.owner, versioned.Versioned):
+            return f"{name(versioned.own_dict)}({name(self.owner)})"
         plain = self.key.isascii() and self.key.isidentifier() and not keyword.iskeyword(self.key)
         hooked = is_python(class_attribute(type(self.owner), "__getattribute__"))
         if present and plain and not hooked:
@@ -140,9 +147,11 @@ class Item(Slot):
             _native(owner).__setitem__(owner, key, value)
         elif Item.fetch(owner, key) is not MISSING:
             _native(owner).__delitem__(owner, key)
+        if is_a(owner, versioned.CONTAINERS):
+            versioned.note_change()
 
     def source(self, name: Namer, *, present: bool) -> str:
-        if present and type(self.owner) in (dict, list, tuple):
+        if present and type(self.owner) in (dict, list, tuple, *versioned.CONTAINERS):
             return f"{name(self.owner)}[{name(self.key)}]"
         if type(self.owner) is dict:
             return f"{name(self.owner)}.get({name(self.key)}, {name(MISSING)})"

@@ -108,10 +108,6 @@ class PythonState:
         elif is_a(value, _BOUND_NATIVE) and not is_a(value.__self__, types.ModuleType):
             self.adopt(value.__self__, label)
 
-    def adopt_unless_created(self, value: Any) -> None:
-        if id(value) not in self._own and not is_a(value, (tuple, Tensor)):
-            self.adopt(value, type(value).__name__)
-
     def label(self, value: Any) -> str:
         return self._external[id(value)][1] if id(value) in self._external else "a value"
 
@@ -244,7 +240,7 @@ class PythonState:
         """Guard what native code can see of an external object, and give the objects in it."""
         kind = type(value)
         if issubclass(kind, (dict, *SEQUENCES, *SETS)):
-            if kind.__module__ not in ("builtins", "collections"):
+            if kind.__dictoffset__:  # A subclass, which may have attributes.
                 self._aliased.append(value)
             return self._items(value)
         if issubclass(kind, _BUFFERS) or class_attribute(kind, "__array__") is not MISSING:
@@ -261,10 +257,16 @@ class PythonState:
             return self._cached(value)
         else:
             self._check_native_state(value)
+        if has_foreign_attributes(value):
+            return ()
         self._aliased.append(value)
-        if callable(value) and Attribute.fetch(value, "__wrapped__") is not MISSING:
-            self.adopt(Attribute.fetch(value, "__wrapped__"), self.label(value))
-        return ()
+        if not callable(value):
+            return ()
+        # Code that is not traced may call it, and the tracer must know the function then.
+        self.adopt(class_attribute(kind, "__call__"), self.label(value))
+        wrapped = Attribute.fetch(value, "__wrapped__")
+        self.adopt(wrapped, self.label(value))
+        return [wrapped]
 
     def _check_native_state(self, value: Any) -> None:
         """No guard can see into a generator or a file, and any use of one may change it."""
@@ -309,7 +311,7 @@ class PythonState:
         """Code that is not traced may read any attribute of the object."""
         if owner is UNKNOWN:
             self._any_attribute = True
-        elif self.is_external(owner) and not is_a(owner, Tensor):
+        elif self.is_external(owner) and not (is_a(owner, Tensor) or has_foreign_attributes(owner)):
             if not is_a(owner, type) and Attribute.fetch(owner, "__dict__") is not MISSING:
                 self.use(self.read(Attribute(owner, "__dict__"), self.label(owner)))
             for base in owner.__mro__ if is_a(owner, type) else type(owner).__mro__:
@@ -369,11 +371,17 @@ class PythonState:
     def watch(self, owner: object, name: str) -> None:
         self.use(self.read_method(owner, name))
 
+    def depend_on(self, value: object) -> None:
+        self.adopt(value, getattr(value, "__name__", type(value).__name__))
+        self.use(value)
+
     def will_set(self, owner: object, name: str, value: object) -> None:
         """For a store that has got past any `__setattr__`. A property's setter is traced itself."""
         self.use(value)
         defined = class_attribute(type(owner), name)
-        if is_stored(owner, name) or class_attribute(type(defined), "__set__") is MISSING:
+        if has_foreign_attributes(owner):
+            self.use(owner)
+        elif is_stored(owner, name) or class_attribute(type(defined), "__set__") is MISSING:
             self.write(Attribute(owner, name))
         elif type(defined) is types.GetSetDescriptorType:
             self.read(Attribute(owner, name))
@@ -393,6 +401,12 @@ def changes(label: str) -> str:
         f"it changes {label}, which it also reads. Keep that in a tensor and write it by "
         "assign(), or change it outside and pass it in"
     )
+
+
+def has_foreign_attributes(owner: Any) -> bool:
+    """Whether native code of another library looks them up, which is not safe to run at will."""
+    home = getattr(class_attribute(type(owner), "__getattribute__"), "__objclass__", object)
+    return not is_pure(home.__module__, "")
 
 
 def is_stored(owner: Any, name: str) -> bool:

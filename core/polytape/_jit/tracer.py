@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from polytape._jit.bytecode import decode
-from polytape._jit.code_kinds import Kind, kind_of
+from polytape._jit.code_kinds import Kind, is_dependency, kind_of
 from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python
 from polytape._jit.state import PythonState
@@ -29,7 +29,7 @@ class Tracer:
         self.state, self.floats = state, floats
         self._frames: dict[FrameType, _Traced] = {}
         self._made: dict[CodeType, dict[str, list[Cell]]] = {}
-        self._muted = 0  # The calls in progress that write output.
+        self._muted = 0  # The calls in progress that are opaque.
         self._other: Any = None
 
     @contextmanager
@@ -68,13 +68,14 @@ class Tracer:
         if kind is Kind.CORE or self._muted:
             return other
         caller = self._frames.get(frame.f_back)  # type: ignore[arg-type]
-        if kind is Kind.OUTPUT or (caller is not None and caller.shadow.muted):
+        muted = self._is_plugins_own(frame, kind) if caller is None else caller.shadow.muted
+        if muted or kind is Kind.OPAQUE:
             self._muted += 1
             return _Muted(self._unmute, other)
         traced = self._frames.get(frame)
         if traced is None:
             shadow = ShadowFrame(self, frame, kind)
-            if kind is Kind.LIBRARY and caller is None and not _is_module_method(frame, shadow):
+            if kind is Kind.LIBRARY and caller is None and not _is_module_method(shadow, frame):
                 return other
             traced = self._frames[frame] = _Traced(self, frame, shadow)
             callee = None if caller is None else caller.shadow.callee
@@ -85,6 +86,12 @@ class Tracer:
         traced.other, frame.f_trace, frame.f_trace_opcodes = other, traced, True
         frame.f_trace_lines = other is not None
         return traced
+
+    def _is_plugins_own(self, frame: FrameType, kind: Kind) -> bool:
+        """A plugin's calls of its libraries, as against those of a function that it was given."""
+        if kind is not Kind.USER or frame.f_code in self.state.functions:
+            return False
+        return is_dependency(frame) and not _is_module_method(ShadowFrame(self, frame, kind), frame)
 
     def _unmute(self) -> None:
         self._muted -= 1
@@ -122,14 +129,9 @@ class Tracer:
         """The external functions that the frame may be a call of. It does not say which."""
         state, code, own = self.state, frame.f_code, shadow.local_variables()
         if code.co_argcount:
-            receiver = own.get(code.co_varnames[0])
-            method = class_attribute(type(receiver), code.co_name)
+            method = class_attribute(type(own.get(code.co_varnames[0])), code.co_name)
             if is_python(method) and method.__code__ is code:
                 state.adopt(method, code.co_qualname)
-                if code.co_name == "__init__" and not state.is_external(receiver):
-                    state.created(receiver)
-                elif kind is Kind.USER and frame.f_back not in self._frames:
-                    state.adopt_unless_created(receiver)  # A plugin may have kept it.
                 return [method]
 
         def matching() -> list[Any]:
@@ -177,7 +179,7 @@ class _Traced:
 
 
 class _Muted:
-    """The trace function of a call that only writes output."""
+    """The trace function of a call that is opaque."""
 
     def __init__(self, done: Callable[[], None], other: Any) -> None:
         self._done, self._other = done, other
@@ -190,7 +192,7 @@ class _Muted:
         return self
 
 
-def _is_module_method(frame: FrameType, shadow: ShadowFrame) -> bool:
+def _is_module_method(shadow: ShadowFrame, frame: FrameType) -> bool:
     code = frame.f_code
     first = code.co_argcount and shadow.local_variables().get(code.co_varnames[0])
     return is_a(first, Stateful)

@@ -160,6 +160,7 @@ class Buffer(Resource):
             count = out.size
         start, size = _span(self, offset, count)
         snapshot = self._held().detach()
+        snapshot._settled()
 
         def read() -> np.ndarray:
             array = np.empty(size // self.dtype.itemsize, self.dtype) if out is None else out

@@ -54,8 +54,7 @@ def code_op(
     def checked_rule(*operands: Spec, **attrs: Any) -> Spec | list[Spec]:
         if any(isinstance(value, Tensor) for value in attrs.values()):
             raise DTypeError(
-                "keywords are baked in, and one is a tensor, as a float that is passed to a jit "
-                "function is: close over the number, or make it an operand"
+                "keywords are baked in, and one is a tensor: give a number, or make it an operand"
             )
         if not (rule or grid or values) and (unknown := attrs.keys() - words):
             raise DTypeError(f"its source has no {min(unknown)!r}")

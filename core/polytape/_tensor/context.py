@@ -13,6 +13,7 @@ from polytape._base.dlpack import Place
 from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import RecordingError
 from polytape._base.op import Attrs, Op
+from polytape._base.versioned import Versioned
 from polytape._tensor import changes
 
 if TYPE_CHECKING:
@@ -152,6 +153,8 @@ class Observer(Protocol):
 
     def watch(self, owner: object, name: str) -> None: ...
 
+    def depend_on(self, value: object) -> None: ...
+
     def will_set(self, owner: object, name: str, value: object) -> None: ...
 
     def use(self, value: object) -> None: ...
@@ -165,10 +168,12 @@ def observer() -> Observer | None:
     return None if recorder is None else recorder.observer
 
 
-class Stateful:
+class Stateful(Versioned):
     """An object whose attributes a recording guards, by whichever way it has come there."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:  # As `object` would check.
+            raise TypeError(f"{cls.__name__}() takes no arguments")
         instance = super().__new__(cls)
         if (log := observer()) is not None:
             log.created(instance)
@@ -179,3 +184,13 @@ def watch(owner: object, name: str) -> None:
     """Make a recording in progress hold only for as long as this attribute stays as it is."""
     if (log := observer()) is not None:
         log.watch(owner, name)
+
+
+def depend_on(value: T) -> T:
+    """Have a recording guard what is read of an object that was there before it, and return that.
+
+    It is for a function of the user's that Polytape has kept, and now calls.
+    """
+    if (log := observer()) is not None:
+        log.depend_on(value)
+    return value

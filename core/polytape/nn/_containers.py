@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Generic, Self, TypeVar
 
 from polytape._base.errors import DTypeError, IndexingError, UnknownNameError
+from polytape._base.versioned import own_dict
 from polytape._tensor import context
 from polytape._tensor.tensor import ArrayLike
 from polytape.nn._module import Module, Parameter
@@ -20,32 +21,32 @@ class _Container(Module, Generic[T]):
 
     def _names(self) -> list[str]:
         context.watch(self, "_revision")
-        if "_order" not in vars(self):
-            vars(self)["_order"] = list(self._members(self._kind))
-        return vars(self)["_order"]
+        if "_order" not in own_dict(self):
+            own_dict(self)["_order"] = list(self._members(self._kind))
+        return own_dict(self)["_order"]
 
     def _item(self, name: str) -> T:
         if (log := context.observer()) is not None:
-            log.use(vars(self)[name])
-        return vars(self)[name]
+            log.use(own_dict(self)[name])
+        return own_dict(self)[name]
 
     def _items(self) -> dict[str, T]:
         return {name: self._item(name) for name in self._names()}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        known, was_item = name in vars(self), isinstance(vars(self).get(name), self._kind)
+        known, was_item = name in own_dict(self), isinstance(own_dict(self).get(name), self._kind)
         super().__setattr__(name, value)
-        if "_order" in vars(self) and isinstance(value, self._kind) != was_item:
+        if "_order" in own_dict(self) and isinstance(value, self._kind) != was_item:
             if known:
-                del vars(self)["_order"]
+                del own_dict(self)["_order"]
             else:
-                vars(self)["_order"].append(name)
+                own_dict(self)["_order"].append(name)
 
     def __delattr__(self, name: str) -> None:
-        was_item = isinstance(vars(self).get(name), self._kind)
+        was_item = isinstance(own_dict(self).get(name), self._kind)
         super().__delattr__(name)
-        if "_order" in vars(self) and was_item:
-            vars(self)["_order"].remove(name)
+        if "_order" in own_dict(self) and was_item:
+            own_dict(self)["_order"].remove(name)
 
     def __getstate__(self) -> dict[str, Any]:
         """A shallow copy must not share the list."""
@@ -98,7 +99,7 @@ class _List(_Container[T]):
         """Add several items at the end."""
         number = len(self)
         for item in list(items):
-            while str(number) in vars(self):
+            while str(number) in own_dict(self):
                 number += 1
             self._put(str(number), item)
         return self
@@ -156,7 +157,7 @@ class _Dict(_Container[T], MutableMapping[str, T]):
 
     def __contains__(self, key: Any) -> bool:
         context.watch(self, "_revision")
-        return isinstance(vars(self).get(key), self._kind)
+        return isinstance(own_dict(self).get(key), self._kind)
 
     def __setitem__(self, key: str, item: T) -> None:
         self._put(key, item)

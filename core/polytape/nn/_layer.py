@@ -12,6 +12,7 @@ import numpy as np
 
 from polytape import random
 from polytape._base.dtypes import Shape, Spec, as_dtype, float32
+from polytape._base.versioned import own_dict
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.storage import Storage
 from polytape._ops.arguments import as_integer, as_integers, unboxed
@@ -33,8 +34,8 @@ class Layer(Module):
         super().__setattr__(name, value if name in self._buffers else unboxed(value))
 
     def extra_repr(self) -> str:
-        shown = {name: x for name, x in vars(self).items() if isinstance(x, _OPTION)}
-        if isinstance(bias := vars(self).get("bias", False), Parameter | None):
+        shown = {name: x for name, x in own_dict(self).items() if isinstance(x, _OPTION)}
+        if isinstance(bias := own_dict(self).get("bias", False), Parameter | None):
             shown["bias"] = bias is not None
         return ", ".join(f"{name}={x!r}" for name, x in shown.items() if name[0] != "_")
 

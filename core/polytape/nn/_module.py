@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from polytape._base.dtypes import NAMES, as_dtype, kind
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
+from polytape._base.versioned import own_dict
 from polytape._engine.engine import Engine
 from polytape._ops.quantized import Quantized
 from polytape._tensor import context, lost_writes
@@ -64,7 +65,7 @@ class Module(context.Stateful):
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        old = own_dict(self).get(name)
         if isinstance(old, Parameter) and not isinstance(value, Parameter | Quantized | None):
             raise DTypeError(
                 f"{type(self).__name__}.{name} is a parameter: give an nn.Parameter, or assign()"
@@ -93,7 +94,7 @@ class Module(context.Stateful):
     def _revise(self) -> None:
         """Its parameters, buffers or modules have changed. A recording that listed them notices."""
         context.watch(self, "_revision")
-        vars(self)["_revision"] = self._revision + 1
+        context.Stateful.__setattr__(self, "_revision", self._revision + 1)
 
     @property
     def training(self) -> bool:
@@ -149,7 +150,7 @@ class Module(context.Stateful):
         self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
 
     def _members(self, wanted: type) -> dict[str, Any]:
-        found = {name: value for name, value in vars(self).items() if isinstance(value, wanted)}
+        found = {name: value for name, value in own_dict(self).items() if isinstance(value, wanted)}
         if (log := context.observer()) is not None:
             log.watch(self, "_revision")
             for member in found.values():
@@ -192,7 +193,7 @@ class Module(context.Stateful):
         """The module with this dotted name."""
         found: Any = self
         for name in str(target).split(".") if target != "" else ():
-            if not isinstance(found := vars(found).get(name), Module):
+            if not isinstance(found := own_dict(found).get(name), Module):
                 raise UnknownNameError(f"{type(self).__name__} has no module called {target!r}")
         return found
 
@@ -222,7 +223,7 @@ class Module(context.Stateful):
         """Parameters that only a plain list or dict holds would be neither trained nor saved."""
         known = set(map(id, own.values()))
         for prefix, module in self._walk():
-            for name, value in vars(module).items():
+            for name, value in own_dict(module).items():
                 if name.startswith("_") or not isinstance(value, list | tuple | dict | set):
                     continue
                 if any(id(x) not in known for x in _parameters_in(value, self)):
@@ -320,7 +321,7 @@ class Module(context.Stateful):
 
     def __getstate__(self) -> dict[str, Any]:
         self._walk()  # Refuses what is too deep for `copy.deepcopy`.
-        return vars(self)
+        return own_dict(self)
 
     def __repr__(self) -> str:
         self._walk()  # Refuses what is too deep to recurse into.

@@ -14,6 +14,7 @@ import numpy as np
 from polytape._base.dtypes import common, float32, int32, is_half, kind, real_dtype
 from polytape._base.dtypes import widened as wide_dtype
 from polytape._base.errors import ArgumentError, DTypeError, GradientError, RecordingError
+from polytape._base.versioned import VersionedDict, VersionedList
 from polytape._ops.arguments import unboxed
 from polytape._ops.creation import asarray
 from polytape._tensor import context
@@ -36,11 +37,11 @@ State = MutableMapping[str, Any]
 _MASTER = "master_weight"  # Its key in a state dict.
 
 
-class Group(UserDict[str, Any]):
+class Group(context.Stateful, UserDict[str, Any]):
     """Parameters and their options. Setting `lr` is one write; any other option records anew."""
 
     def __init__(self, optimizer: Optimizer, params: list[Tensor], options: Options) -> None:
-        self.data = {**options, "params": params}
+        self.data = VersionedDict({**options, "params": VersionedList(params)})
         self._optimizer = optimizer
         dtype = real_dtype(common([float32, *(p.dtype for p in params)], ()))
         self._rate = Dial("lr", float(options["lr"]), dtype, params[0].device)
@@ -89,7 +90,7 @@ def check_numbers(options: Options, *names: str) -> None:
             raise ArgumentError(f"{name} cannot be negative, and got {value}")
 
 
-class Optimizer:
+class Optimizer(context.Stateful):
     """All state is made with the optimizer, so that the first step can be recorded like any.
 
     A subclass passes its options, `lr` among them, fills `state[parameter]`, and overrides `step`.
@@ -104,9 +105,9 @@ class Optimizer:
                 "an optimizer takes an iterable of tensors, such as model.parameters()"
             )
         self.defaults = _plain_options(defaults)
-        self.param_groups: list[Group] = []
-        self._state: dict[Tensor, State] = {}
-        self._masters: dict[Tensor, MasterWeight] = {}
+        self.param_groups: list[Group] = VersionedList()
+        self._state: dict[Tensor, State] = VersionedDict()
+        self._masters: dict[Tensor, MasterWeight] = VersionedDict()
         self._resumption = Resumption()
         given: list[Any] = list(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
@@ -175,7 +176,7 @@ class Optimizer:
                     self._update(parameter, grad, group)
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
-        master = self._masters.get(parameter)
+        master = self._masters.get(parameter) if self._masters else None
         value = parameter if master is None else master.read()
         grad = grad if master is None else master.widened_grad(grad)
         grad = -grad if group.get("maximize") else grad
@@ -280,7 +281,8 @@ class Optimizer:
                 self._state[parameter] = Float32State()
                 if type(self).step is not Optimizer.step:
                     vars(self)["step"] = functools.partial(step_on_float32_copies, self)
-            self._state.setdefault(parameter, {}).update(self._completed(parameter, group.data))
+            own = self._state.setdefault(parameter, VersionedDict())
+            own.update(self._completed(parameter, group.data))
 
     def _check(self, options: Options) -> None:
         check_keys(options, ["lr"], options, "a parameter group")

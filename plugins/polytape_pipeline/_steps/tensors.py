@@ -12,6 +12,7 @@ from typing import Any
 
 import polytape as pt
 from polytape.op import Spec
+from polytape.plugin import depend_on
 from polytape_media import Frame
 from polytape_pipeline._errors import PortError, is_number, listed, one_of, unknown
 from polytape_pipeline._parameters import Parameter
@@ -108,7 +109,7 @@ class Function(DeviceStep):
         names = keywords_of(self._function, len(self.inputs), given.parameters.values)
         named = {name: tape.parameter(name) for name in names}
         try:
-            return self.named(self._function(*map(detached, given.inputs), **named))
+            return self.named(depend_on(self._function)(*map(detached, given.inputs), **named))
         except pt.PolytapeError as error:
             tensors = [name for name, x in named.items() if isinstance(x, pt.Tensor)]
             if tensors and isinstance(error, pt.RecordingError | pt.DTypeError):
