@@ -51,7 +51,7 @@ def test_folds_along_and_across_rows(cpu):
 def test_maps_with_masks_narrow_types_and_gathers(cpu):
     def maps(x, mask, small, rows):
         mixed = pt.where(mask & (x > 0), pt.exp(x), small.astype(pt.float32))
-        return mixed, (small * 3 >> 1) + 100, (x < 1) ^ mask, pt.take(x, rows, axis=1)
+        return mixed, (small * 3 >> 1) + 100, (x < 1) ^ mask, pt.take(x, rows, axis=1, mode="fill")
 
     rng, shape = np.random.default_rng(0), (129, 131)
     small, rows = rng.integers(-128, 128, shape, np.int8), rng.integers(-3, 140, 131, np.int32)

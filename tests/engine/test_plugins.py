@@ -115,7 +115,8 @@ def test_a_plugins_pass_and_importer_are_used(installed, tmp_path, gpu):
     code = f"""
         import polytape as pt
         engine = pt.use("{gpu.device.id}")
-        print(pt.jit(lambda x: -x + x)(2.0).item(), engine.run(pt.load("a.scale"), 2.0).item())
+        x = pt.asarray(2.0)
+        print(pt.jit(lambda x: -x + x)(x).item(), engine.run(pt.load("a.scale"), 2.0).item())
     """
     assert installed("-c", textwrap.dedent(code)).stdout == "4.0 6.0\n"
 

@@ -408,3 +408,37 @@ def test_a_tape_leaves_out_what_the_function_stores(reference):
     tape = function.tape(pt.ones(2))
     assert vars(box) == {"mask": None} and tape.outputs == ("output",)
     assert reference.run(tape, np.float32([3, 4])).tolist() == [0, 4]
+
+
+def test_an_addition_to_a_set_happens_in_each_call(reference):
+    dirty = set()
+    function = pt.jit(lambda: dirty.add("w"))
+    for _ in range(3):
+        dirty.clear()
+        function()
+        assert dirty == {"w"}
+
+
+def test_a_recording_error_is_swallowed_only_by_its_name(reference):
+    def read(x, error):
+        try:
+            return x * x.item()
+        except error:
+            return x
+
+    with pytest.raises(pt.RecordingError, match="no value"):
+        pt.jit(read)(pt.ones(1), Exception)
+    assert pt.jit(read)(pt.ones(1), pt.RecordingError).item() == 1
+
+
+def test_a_generator_function_is_refused():
+    with pytest.raises(pt.ArgumentError, match="generator"):
+        pt.jit(lambda: (yield))
+
+
+def test_a_tape_holds_what_a_file_says_now_and_is_refused_for_the_clock(reference, tmp_path):
+    (path := tmp_path / "scale").write_text("3")
+    tape = pt.jit(lambda x: x * float(path.read_text())).tape(1.0)
+    assert reference.run(tape, 2.0).item() == 6
+    with pytest.raises(pt.RecordingError, match="perf_counter_ns"):
+        pt.jit(lambda: pt.asarray(time.perf_counter_ns() % 2**31)).tape()

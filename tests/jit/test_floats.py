@@ -25,6 +25,13 @@ def written(dtype, s):
     return x
 
 
+def caught(function, error):
+    try:
+        return function()
+    except error:
+        return 7
+
+
 # These never look at the value.
 INPUTS = {
     "float64": lambda s: tensor(pt.float64) * s,
@@ -45,7 +52,7 @@ INPUTS = {
     "power": lambda s: pt.pow(tensor(pt.float64) / 4, s),
     "assigned": lambda s: written(pt.float64, s),
     "random": lambda s: pt.random.normal(3, mean=s, seed=0),
-    "isinstance": lambda s: tensor(pt.float32) * isinstance(s, float) * s,
+    "isinstance": lambda s: tensor(pt.float32) * isinstance(s, int | float) * s,
 }
 VALUE_NEEDED = {
     "branch": lambda s: tensor(pt.float32) * (s if s > 0.2 else max(s, 0.0)),
@@ -58,6 +65,11 @@ VALUE_NEEDED = {
     "key": lambda s: tensor(pt.int32) * {0.25: 2}.get(s, 1),
     "json": lambda s: tensor(pt.int32) * len(json.dumps(s)),
     "type": lambda s: tensor(pt.int32) * (type(s) is float),
+    "is a tensor": lambda s: s if isinstance(s, pt.Tensor) else pt.full(3, s),
+    "is a sequence": lambda s: tensor(pt.int32) * hasattr(s, "__len__"),
+    "is true": lambda s: tensor(pt.int32) * ((s > 0) is True),
+    "caught division": lambda s: tensor(pt.float32) * caught(lambda: 1 / s, ZeroDivisionError),
+    "caught type error": lambda s: tensor(pt.int32) * caught(lambda: len(json.dumps(s)), TypeError),
     "method": lambda s: tensor(pt.int32) * s.is_integer(),
 }
 
@@ -144,3 +156,39 @@ def test_a_tape_holds_the_present_value_of_a_float_that_is_closed_over(reference
 def test_no_tape_is_made_of_a_branch_on_a_float_argument(reference):
     with pytest.raises(pt.RecordingError, match="value of a float argument"):
         pt.jit(lambda x, s: x if s > 0 else -x).tape(pt.ones(1), 1.0)
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_a_numpy_float_that_keeps_changing_is_an_input_of_its_dtype(reference, kind):
+    box = {}
+
+    def plain():
+        return tensor(pt.float16) * (1 - box["s"]) if box["s"] < 1 else None
+
+    function, recordings = counted(plain)
+    for box["s"] in np.cos(np.arange(1, 6)).astype(kind):
+        assert function().dtype == kind and function().tolist() == plain().tolist()
+    assert len(recordings) == 2 and type(box["s"]) is kind
+
+
+@pytest.mark.parametrize("make", [float, np.float64])
+def test_a_learning_rate_that_is_set_inside_is_an_input(reference, make):
+    w = nn.Parameter([0.0])
+    optimizer = pt.optim.SGD([w])
+
+    def step():
+        optimizer.param_groups[0]["lr"] = rate * 2
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+
+    step, recordings = counted(step)
+    for rate in map(make, range(5)):  # noqa: B007
+        step()
+    assert (w.item(), optimizer.param_groups[0]["lr"], len(recordings)) == (-20, 8, 2)
+
+
+def test_a_float_that_is_logged_is_a_float(reference):
+    log = []
+    pt.jit(lambda s: log.append({"s": s * 2}))(1.0)
+    assert json.dumps(log) == '[{"s": 2.0}]'

@@ -198,6 +198,31 @@ def attrgetter():
 
 
 @case
+def dotted_name():
+    box = Box(a=Box(b=2.0))
+    return lambda: functools.reduce(getattr, ["a", "b"], box), setter(box.a, "b", 5.0)
+
+
+@case
+def dotted_attrgetter_and_format():
+    box, other, get = Box(a=Box(b=2.0)), Box(a=Box(b=2)), operator.attrgetter("a.b")
+    return lambda: get(box) + int("{0.a.b}".format(other)), setter(box.a, "b", 5.0)  # noqa: UP030, UP032
+
+
+@case
+def view_of_a_dict():
+    d = {"a": 2}
+    values = d.values()
+    return lambda: sum(values), item_setter(d, "a")
+
+
+@case
+def replaced_defaults():
+    get = lambda n=2.0, *, m=1.0: n * m  # noqa: E731
+    return lambda: get(), item_setter(get.__kwdefaults__, "m", 5.0)
+
+
+@case
 def computed_attribute_name():
     box, i = Box(n0=2), 0
     return lambda: getattr(box, f"n{i}"), setter(box, "n0")
@@ -745,3 +770,34 @@ def test_names_and_keys_stay_out_of_the_guards_source(reference):
     assert [function().item(), function().item()] == [2, 2]
     setattr(box, name, 5)
     assert function().item() == 5
+
+
+def test_the_level_of_a_logger_is_followed(reference):
+    log = logging.getLogger("test.levels")
+    function = pt.jit(lambda: pt.ones(1) * log.isEnabledFor(logging.DEBUG))
+    for level in (logging.INFO, logging.DEBUG) * 2:
+        log.setLevel(level)
+        assert [function().item() for _ in range(3)] == [level == logging.DEBUG] * 3
+
+
+def test_an_object_in_an_array_is_followed(reference):
+    boxes = np.array([Box(n=0)])
+    function = pt.jit(lambda: pt.ones(1) * boxes[0].n)
+    assert [function().item() for boxes[0].n in (1, 2, 3)] == [1, 2, 3]
+
+
+def test_a_thread_that_runs_the_same_code_hides_no_read(reference):
+    box = Box(n=2)
+
+    def shared(log):
+        return log.warning("") or box.n
+
+    class InAThread(logging.Handler):  # No trace follows this, so only a missed read shows.
+        def emit(self, record):
+            thread = threading.Thread(target=shared, args=(logging.Logger("off", 100),))
+            thread.start(), thread.join()
+
+    log = logging.Logger("on")
+    log.addHandler(InAThread())
+    function = pt.jit(lambda: pt.ones(1) * shared(log))
+    assert [function().item() for box.n in (1, 2, 3)] == [1, 2, 3]

@@ -165,6 +165,7 @@ def test_writes_that_are_no_fault(reference):
 
     def work():
         x[0] += 1
+        pt.jit(lambda row: row.assign(row + 1).sum())(x[1])
         own = pt.zeros(4).reshape(2, 2)
         own[0] = 1
         pt.asarray(x, copy=True).assign(1)

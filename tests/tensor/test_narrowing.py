@@ -144,3 +144,11 @@ def test_a_load_takes_a_tensor_that_needs_a_gradient(reference):
             model = pt.nn.Linear(1, 1)
         model.load_state_dict(dict(other.named_parameters()))
         assert model.weight.item() == reference.tensor("weight").item() == other.weight.item()
+
+
+def test_a_conversion_of_a_module_keeps_its_parameters_finite(engine):
+    model = pt.nn.Linear(1, 1)
+    model.bias.assign(1e6)
+    with pytest.raises(pt.DTypeError, match=r"'bias' .* does not fit in float16"):
+        model.to(pt.float16)
+    assert model.weight.dtype == pt.float32 and model.to(pt.bfloat16).bias.dtype == pt.bfloat16

@@ -46,7 +46,7 @@ class Program:
             zip(arguments, (graph.values[v] for v in graph.inputs), strict=False)
         )
         self._outputs = [graph.values[value] for value in graph.outputs]
-        self._written = [i for i in range(len(arguments)) if graph.inputs[i] in graph.updates]
+        self._written = graph.only_written(len(arguments))
         self._tensors = list(state.values())
         self.state: Mapping[str, Tensor] = MappingProxyType(dict(state))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -22,10 +23,11 @@ _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _INERT = (
     *_JUMPS,
     *("NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "FOR_ITER"),
-    *("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "LOAD_COMMON_CONSTANT", "DELETE_FAST"),
+    *("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "DELETE_FAST"),
     *("MAKE_CELL", "COPY_FREE_VARS", "RETURN_CONST"),
 )
-_DISCARDS = ("POP_TOP", "POP_ITER", "END_FOR", "RETURN_VALUE", "STORE_FAST", "IS_OP")
+_UNSEEN = ("RETURN_GENERATOR", "END_SEND")
+_DISCARDS = ("POP_TOP", "POP_ITER", "END_FOR", "RETURN_VALUE", "STORE_FAST")
 _APPENDS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "DICT_MERGE", "DICT_UPDATE")
 _BY_ARGVAL = {
     "LOAD_CONST": "constant",
@@ -49,18 +51,29 @@ _BY_ARGVAL = {
     "BINARY_SUBSCR": "load_item",
     "STORE_SUBSCR": "store_item",
     "CONTAINS_OP": "contains",
+    "IS_OP": "identical",
+    "CHECK_EXC_MATCH": "catch",
     "MATCH_CLASS": "match_class",
     "TO_BOOL": "test",
     "UNARY_NOT": "test",
 }
 
 
+START, END = -1, -2  # The offsets before a frame's first instruction, and after its last.
+
+
 class Instruction(NamedTuple):
-    """What runs at `offset`, when the value stack holds `depth` entries."""
+    """What runs at `offset`, when the value stack holds `depth` entries.
+
+    Unless it raises, one of its `successors` runs next. One that is `skippable` has nothing to
+    log, and Python may run it without an event.
+    """
 
     offset: int
     depth: int
     steps: tuple[Step, ...]
+    successors: tuple[int, ...] | None
+    skippable: bool = False
 
 
 @functools.lru_cache(maxsize=2048)
@@ -69,12 +82,42 @@ def decode(code: CodeType) -> dict[int, Instruction]:
     bytecode = dis.Bytecode(code)
     listed = list(bytecode)
     depths = _depths(listed, bytecode.exception_entries)  # type: ignore[attr-defined]
-    found: dict[int, Instruction] = {}
+    # A generator's events may begin only after the prologue that makes it.
+    starts = [b.offset for a, b in itertools.pairwise(listed) if a.opname == "RETURN_GENERATOR"]
+    found, after = {START: Instruction(START, 0, (), (0, *starts))}, END
     for x in reversed(listed):
         if x.opname != "EXTENDED_ARG":
-            following = Instruction(x.offset, depths.get(x.offset, 0), tuple(_steps(x, code)))
-        found[x.offset] = following
+            steps = tuple(_steps(x, code))
+            skippable = x.opname in _UNSEEN or all(name == "discard" for name, _ in steps)
+            depth, successors = depths.get(x.offset, 0), _successors(x, after)
+            instruction = Instruction(x.offset, depth, steps, successors, skippable)
+        found[x.offset], after = instruction, x.offset
     return found
+
+
+def follows(instructions: dict[int, Instruction], last: Instruction, offset: int) -> bool:
+    """Whether the event at this offset can be the next after the `last` instruction."""
+    pending, seen = [last], set[int]()
+    while pending:
+        if (successors := pending.pop().successors) is None or offset in successors:
+            return True
+        reached = [instructions[x] for x in successors if x != END and x not in seen]
+        if any(x.offset == offset for x in reached):
+            return True
+        seen.update(successors)
+        pending += [x for x in reached if x.skippable]
+    return False
+
+
+def _successors(x: dis.Instruction, after: int) -> tuple[int, ...] | None:
+    if x.opname in ("RERAISE", "RAISE_VARARGS", "CLEANUP_THROW", "END_ASYNC_FOR"):
+        return None
+    if x.opname in _ENDS:
+        return (END,)
+    if x.opname in ("YIELD_VALUE", "RETURN_GENERATOR"):
+        return after, END
+    jumps = (x.argval,) if x.opcode in dis.hasjrel else ()
+    return jumps if x.opname in _JUMPS else (after, *jumps)
 
 
 def _effect(x: dis.Instruction, *, jump: bool = False) -> int:
@@ -109,7 +152,9 @@ def _steps(x: dis.Instruction, code: CodeType) -> Iterator[Step]:
     if name in _BY_ARGVAL:
         yield _BY_ARGVAL[name], x.argval
     elif name in _DISCARDS or name.endswith(("_IF_NONE", "_IF_NOT_NONE")):
-        yield "discard", 2 if name == "IS_OP" else -effect
+        yield "discard", -effect
+    elif name == "LOAD_COMMON_CONSTANT":
+        yield from [("constant", x.argval)] if x.argrepr == repr(x.argval) else ()
     elif name.startswith(("LOAD_FAST", "STORE_FAST")):
         yield from _local_steps(x, code)
     elif name == "LOAD_GLOBAL":

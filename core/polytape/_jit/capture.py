@@ -35,7 +35,7 @@ class Capture:
     """A recording whose Python has run, and whose tape has not. It holds all that was read.
 
     `found` is what its guards would find. It has none if it is `unrepeatable`. `advances` names the
-    state that it has read and then changed, unless that only filled a cache.
+    state that it has read and then changed, other than by a first store.
     """
 
     recording: Recording
@@ -53,8 +53,9 @@ def capture(
     floats = Floats(recorder)
     try:
         return _capture(function, call, history, expired, floats)
-    except TypeError as error:
-        if history.constant or not (floats.terms or floats.inspected):
+    except Exception as error:
+        suspect = floats.inspected or (floats.terms and isinstance(error, TypeError))
+        if history.constant or not suspect:
             raise
         history.constant = True
         try:
@@ -73,24 +74,37 @@ def _capture(
 ) -> Capture:
     recorder, state = floats.recorder, PythonState(floats, history)
     recorder.floats, recorder.observer = floats, state
+    settings = [(variable, variable.get()) for variable in context.SETTINGS]
     try:
         inputs, links, roots = _inputs(function, call, state, floats, real=history.constant)
         given = unflatten(call.tree, iter(inputs))
         with recorder.resumed(), collector.paused(), Tracer(state, floats).active():
             state.use_all(roots)
             result = function(*given[0], **given[1])
+            if state.swallowed is not None:
+                raise state.swallowed
             state.use(result)
             _check_arguments(call, given, inputs, links)
             recording = _finish(call, links, roots, result, state, floats)
         if floats.inspected:
-            raise NeedsFloats("a float that is a run-time input is a tensor, and type() shows that")
+            raise NeedsFloats(
+                "the function tests the type of a float, which under jit is a tensor too"
+            )
         found = [x.value if type(x) is Term else x for x in recording.effects.wanted]
         if not state.unrepeatable:
             recording.guards = Guards(state, floats, roots, recording.effects.wanted, expired)
         recording.effects.wanted = []
         state.restore_floats()
-        return Capture(recording, found, state.unrepeatable, _advances(state), state.roll_back)
+        return Capture(
+            recording,
+            found,
+            state.unrepeatable,
+            state.advances or _advances(state),
+            state.roll_back,
+        )
     except BaseException:
+        for variable, value in settings:  # Ctrl-C may have cut a `with` block's exit short.
+            variable.set(value)
         state.restore_floats()
         state.roll_back()
         raise

@@ -36,6 +36,7 @@ _PURE = (
     *("unicodedata", "hashlib", "blake2", "sha2", "zlib", "binascii", "statistics", "abc", "sys"),
     *("contextvars", "weakref", "thread", "warnings", "numpy", "ml_dtypes"),
 )
+LOG_LEVELS = ("isEnabledFor", "getEffectiveLevel")  # The parts of logging that give a result.
 _IMPURE_NAMES = frozenset({"input", "fromfile", "get_ident", "get_native_id"})
 _PURE_NAMES = frozenset({"fspath", "write", "flush"})
 

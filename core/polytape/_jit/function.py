@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -39,6 +40,11 @@ class Jit(Generic[R]):
     def __init__(self, function: Callable[..., R], tune: Tune | None, cache_size: int) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {type(function).__name__}")
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise ArgumentError(
+                "jit takes a function that returns its results, and not a generator or a "
+                "coroutine: put jit on the work of one step"
+            )
         check_tune(tune)
         if not isinstance(cache_size, int) or cache_size < 1:
             raise ArgumentError(f"cache_size is a positive integer, not {cache_size!r}")
@@ -199,12 +205,16 @@ class Jit(Generic[R]):
     def _unrun(self, call: Call, variants: Variants) -> Recording:
         """A recording in which the floats that the function closes over are constants."""
         self._history.note(call, None, bound=bool(self._bound), cache=self._cache)
-        for _ in range(2):  # The first may have filled a cache.
+        graphs = []
+        for _ in range(2):  # The first may have filled a cache, or read what differs each time.
             taken = self._capture(call, variants, FloatHistory())
             taken.roll_back()
             if not taken.unrepeatable:
                 return taken.recording
-        raise RecordingError(f"no tape can be made of {self._history.name}: {taken.unrepeatable}")
+            graphs.append(taken.recording.graph.signature)
+        if graphs[0] != graphs[1]:
+            taken.recording.advances = taken.advances or taken.unrepeatable
+        return taken.recording
 
 
 def _named(state: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -167,7 +167,8 @@ class _Writer:
             option = is_a(slot.owner, Stateful)
             owner = type(slot.owner).__name__
             self._labels[read.term] = f"{label}, an option of a {owner}," if option else label
-            self._fail_if(f"type({self._assign(expression, read.term)}) is not float", why)
+            variable = self._assign(expression, read.term)
+            self._fail_if(f"type({variable}) is not {self._constant(type(value))}", why)
         elif is_atom(value) and not self._state.has_items_guarded(value):
             self._fail_if(self._differs(expression, value), why)
         elif is_a(value, Tensor):
@@ -193,7 +194,8 @@ class _Writer:
         variable = self._assign(f"{self._constant(term.function)}({operands})", term)
         self._labels[term] = next(self._labels[x] for x in term.operands if type(x) is Term)
         if term.function.__name__ == "pow":  # It may give a complex number.
-            self._fail_if(f"type({variable}) is not float", _NEEDS_VALUE % self._labels[term])
+            kind = self._constant(type(term.value))
+            self._fail_if(f"type({variable}) is not {kind}", _NEEDS_VALUE % self._labels[term])
 
     def condition(self, term: Term, value: Any) -> None:
         self._fail_if(self._differs(self._name(term), value), _NEEDS_VALUE % self._labels[term])

@@ -68,7 +68,7 @@ class Recording:
         )
         self._given_dropped = [i for i in self._grads_dropped if i < count]
         self._given_cut = [i for i in self._cut if i < count]
-        self._given_written = [i for i in self._written if i < count]
+        self._given_written = self.graph.only_written(count)
         self._is_plain = effects.gives_one_tensor
         self._checked = self._settled = -1  # As of these `changes`, for the captured tensors.
 
@@ -92,7 +92,6 @@ class Recording:
         retied = {i: link for i, link in written.items() if link.stand_in._origin is not None}
         self._retied = list(retied)
         self._cut = [i for i, link in written.items() if type(link.was_target) is not bool]
-        self._written = list(written)
         results = [*outputs, *(link.stand_in for link in retied.values())]
         self._first_order = [i for i, x in enumerate(results) if x._history is FIRST_ORDER]
         backward = Backward(recorder, inputs, links, results)

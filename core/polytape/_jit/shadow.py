@@ -6,11 +6,11 @@ one, and the results of all else are UNKNOWN. A value that becomes UNKNOWN is fi
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import importlib.util
 import io
 import operator
+import re
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polytape._base import versioned
+from polytape._base.errors import RecordingError
 from polytape._jit.bytecode import Instruction
 from polytape._jit.code_kinds import Kind, kind_of
 from polytape._jit.slots import Attribute, Cell, Elements, Global, Item, Slot, View, is_python
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
 NULL: Any = object()  # Beside a callable.
 _SIZES = ("shape", "dtype", "ndim", "size")
 _SIZED = (*SEQUENCES, *versioned.CONTAINERS, dict, set, np.ndarray)
-_APPENDING = ("append", "appendleft", "extend", "add")
 _DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 _METHODS = (types.FunctionType, classmethod, staticmethod)
 _NATIVE_METHODS = (
@@ -50,6 +50,7 @@ _NATIVE_METHODS = (
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_TYPES = (type, types.UnionType)
 _INTEGER_OPS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
@@ -84,6 +85,19 @@ class ShadowFrame:
         """The `callee` has given this."""
         self.stack[self._result_at], self.callee = value, None
 
+    def raised(self, error: BaseException) -> None:
+        """The frame may catch an error that only the recording has, and go another way."""
+        self.callee = None
+        self.use(len(self.stack))
+        if self._is_user and isinstance(error, RecordingError):
+            self._state.swallowed = error
+        elif isinstance(error, TypeError) and self._tracer.floats.terms:
+            self._tracer.floats.inspected = True
+
+    def catch(self, _: None) -> None:
+        if self._pop(1)[0] is RecordingError:  # It is meant to go another way under jit.
+            self._state.swallowed = None
+
     def local_variables(self) -> Any:
         found = self._frame.f_locals
         if sys.version_info < (3, 13):
@@ -113,7 +127,22 @@ class ShadowFrame:
                 self._state.use_attributes(value)
 
     def match_class(self, _: int) -> None:
-        self._state.use_attributes(self._pop(3)[0])
+        subject, kind, _ = self._pop(3)
+        self._test_type(subject, kind)
+        self._state.use_attributes(subject)
+
+    def identical(self, _: int) -> None:
+        operands = self._pop(2)
+        if any(type(x) is bool for x in operands):
+            unseen = any(x is UNKNOWN or type(x) is Number for x in operands)
+            bools = (type(x.value) is bool and x.argument for x in self._tracer.floats.terms)
+            self._tracer.floats.inspected |= unseen and any(bools)
+
+    def _test_type(self, value: Any, kinds: Any) -> None:
+        """Only a real float gives the plain function's answer, if that is not a tensor's."""
+        if type(value) is Number and self._is_user:
+            differs = kinds is UNKNOWN or isinstance(value, kinds) != isinstance(value.value, kinds)
+            self._tracer.floats.inspected |= differs
 
     def discard(self, count: int) -> None:
         self._pop(count)
@@ -135,7 +164,8 @@ class ShadowFrame:
     def build_tuple(self, count: int) -> None:
         items = self._pop(count)
         self._state.use_all(items)
-        self.stack.append(tuple(items) if all(map(is_atom, items)) else UNKNOWN)
+        known = all(is_atom(x) or is_a(x, type) for x in items)
+        self.stack.append(tuple(items) if known else UNKNOWN)
 
     def build_slice(self, count: int) -> None:
         self.build_tuple(count)
@@ -146,6 +176,8 @@ class ShadowFrame:
         a, b = self._pop(2)
         if type(a) is int and type(b) is int and symbol in _INTEGER_OPS:  # For an index.
             return self._push(_INTEGER_OPS[symbol](a, b))
+        if is_a(a, _TYPES) and is_a(b, _TYPES) and symbol == "|":  # For `isinstance`.
+            return self._push(a | b)
         self._state.use_all((a, b))
 
     def test(self, _: None) -> None:
@@ -295,7 +327,7 @@ class ShadowFrame:
             return self._call(method, [container, key])
         if slot := self._item_slot(container, key):
             return self._state.read(slot)
-        if type(container) is np.ndarray and is_atom(key):
+        if type(container) is np.ndarray and is_atom(key) and not container.dtype.hasobject:
             self._state.read(Elements(container, key))
         else:
             self._state.use_all((container, key))
@@ -345,7 +377,7 @@ class ShadowFrame:
         if callee is UNKNOWN:
             state.use_all(arguments)
             return UNKNOWN
-        receiver = callee.__self__ if is_a(callee, _BOUND) else None
+        receiver: Any = callee.__self__ if is_a(callee, _BOUND) else None
         if callee is print or is_a(receiver, io.IOBase):
             self.muted = callee.__name__ in ("print", "write", "flush")
             if self.muted:
@@ -368,6 +400,8 @@ class ShadowFrame:
         self._use_natively(arguments)
         state.call_native(callee)
         if getattr(callee, "__name__", "") in _READING_ATTRIBUTES:
+            if is_a(receiver, str) and re.search(r"{[^{}:]*\.", receiver):  # As "{0.a.b}".
+                state.use_attributes(UNKNOWN)
             for argument in arguments:
                 if argument is not UNKNOWN or not is_a(receiver, str):
                     state.use_attributes(argument)
@@ -385,6 +419,8 @@ class ShadowFrame:
         match name, *arguments:
             case "getattr" | "hasattr", owner, str(attribute), *default:
                 self._state.use_all(default)
+                if type(owner) is Number and self._is_user and (default or name == "hasattr"):
+                    self._tracer.floats.inspected |= not hasattr(owner.value, attribute)
                 if owner is UNKNOWN:
                     self._state.read_anywhere(attribute, missing=True)
                 found = self._attribute(owner, attribute)
@@ -400,9 +436,12 @@ class ShadowFrame:
             case "len", value:
                 return self._length(value)
             case "type", value:
-                self._tracer.floats.inspected |= type(value) is Number
+                self._tracer.floats.inspected |= self._is_user and type(value) is Number
                 return UNKNOWN if value is UNKNOWN else type(value)
-            case "isinstance" | "issubclass" | "callable" | "id", *_:
+            case "isinstance", value, kinds:
+                self._test_type(value, kinds)
+                return UNKNOWN
+            case "issubclass" | "callable" | "id", *_:
                 return UNKNOWN
             case ("globals",):
                 return self._globals()
@@ -420,11 +459,7 @@ class ShadowFrame:
             case "get" | "__getitem__", key, *default if slot := self._item_slot(receiver, key):
                 self._state.use_all(default)
                 return self._state.read(slot)
-            case _, value if name in _APPENDING and type(receiver) in (
-                list,
-                set,
-                collections.deque,
-            ):
+            case "append", value if type(receiver) is list:
                 self._state.use(value)
                 self._state.append_to(receiver)
                 return None

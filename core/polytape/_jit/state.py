@@ -14,12 +14,14 @@ import gc
 import operator
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from polytape._base.errors import RecordingError
 from polytape._jit.code_kinds import is_pure
 from polytape._jit.slots import Attribute, Elements, Item, Override, Slot, View, is_python
 from polytape._jit.values import (
@@ -33,12 +35,14 @@ from polytape._jit.values import (
     same,
 )
 from polytape._tensor.context import Stateful
-from polytape._tensor.number import Floats, Term
+from polytape._tensor.number import Floats, Term, is_float, unboxed_numbers
 from polytape._tensor.tensor import Tensor
 
 _FEW = 32  # A longer container of atoms gets one guard, and its floats stay constants.
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 _BOUND_NATIVE = (types.BuiltinMethodType, types.MethodWrapperType)
+_GETTERS = (operator.attrgetter, operator.methodcaller)
+_VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _CACHE = type(functools.cache(int))
 
 
@@ -66,25 +70,30 @@ class Read:
 
 
 class PythonState:
-    """`unrepeatable` says why no replay can stand in for the function, if that is so."""
+    """`unrepeatable` says why no replay can stand in for the function, if that is so.
+
+    `advances` names state that it is known to move on, such as a generator's.
+    """
 
     def __init__(self, floats: Floats, history: FloatHistory) -> None:
         self.reads: dict[object, Read] = {}
         self.writes: dict[object, Read] = {}  # With the values from before.
         self.unrepeatable: str | None = None
+        self.advances: str | None = None
         self.functions: dict[types.CodeType, list[Any]] = collections.defaultdict(list)
         self.changed: list[Any] = []  # Containers that native code has changed.
         self._floats, self._history = floats, history
         self._external: dict[int, tuple[Any, str]] = {}  # With labels.
         self._own: dict[int, Any] = {}
         self._used: set[int] = set()
-        self._appended: set[int] = set()
+        self._appended: dict[int, tuple[list[Any], int]] = {}  # With their first lengths.
         self._caches: list[tuple[Any, int]] = []
         self._substituted: dict[object, tuple[Slot, Any, Any]] = {}  # With old and new values.
         # Instances that have been through code that is not traced, and so may be any UNKNOWN.
         self._aliased: list[Any] = []
         self._searched: dict[tuple[str, bool], int] = {}
-        self._any_attribute = False
+        self._any_attribute = self._retrospective = False
+        self.swallowed: RecordingError | None = None  # One that the function may have caught.
 
     def is_external(self, value: Any) -> bool:
         if id(value) in self._external:
@@ -111,8 +120,10 @@ class PythonState:
     def label(self, value: Any) -> str:
         return self._external[id(value)][1] if id(value) in self._external else "a value"
 
-    def refuse_replay(self, why: str) -> None:
+    def refuse_replay(self, why: str, *, advances: bool = False) -> None:
         self.unrepeatable = self.unrepeatable or why
+        if advances:
+            self.advances = self.advances or why
 
     def read(self, slot: Slot, label: str | None = None) -> Any:
         """The slot's value, which is guarded if the call has found it there."""
@@ -123,7 +134,7 @@ class PythonState:
             return value
         label = label or slot.label(self.label(slot.owner))
         read = self.reads[key] = Read(slot, value, label)
-        if is_a(slot, (View, Elements)) or is_a(slot.owner, tuple):
+        if self._retrospective or is_a(slot, (View, Elements)) or is_a(slot.owner, tuple):
             self.adopt(value, label)
             return value
         found = self._with_inputs(read)
@@ -139,6 +150,15 @@ class PythonState:
         self._substituted[key] = slot, held, found
         return found
 
+    @contextmanager
+    def in_retrospect(self) -> Iterator[None]:
+        """For reads that Python has already made, whose floats can no longer become inputs."""
+        before, self._retrospective = self._retrospective, True
+        try:
+            yield
+        finally:
+            self._retrospective = before
+
     def read_method(self, owner: Any, name: str) -> Any:
         """As `read`, for what may be a method. One guard of its class serves every instance."""
         slot = Attribute(owner, name)
@@ -153,13 +173,13 @@ class PythonState:
     def _with_inputs(self, read: Read) -> Any:
         """The value, with a run-time input for each float that has changed between calls."""
         value, label = read.value, read.label
-        if type(value) is float and self._history.varies(label, value):
+        if is_float(value) and self._history.varies(label, value):
             number = self._floats.source(value, argument=False)
             read.term = number.term
             return number
         if not (is_a(value, tuple) and len(value) <= _FEW and is_rebuildable(value)):
             return value
-        floats = [(f"{label}[{i}]", x) for i, x in enumerate(value) if type(x) is float]
+        floats = [(f"{label}[{i}]", x) for i, x in enumerate(value) if is_float(x)]
         if not [x for name, x in floats if self._history.varies(name, x)]:
             return value
         # The guards are those of a copy, since the tuple itself may be met by another way too.
@@ -168,9 +188,7 @@ class PythonState:
         items = []
         for i in range(self.read(View(copy, len))):
             item = self.read(slot := Item(copy, i))
-            items.append(
-                self._with_inputs(self.reads[slot.identity]) if type(item) is float else item
-            )
+            items.append(self._with_inputs(self.reads[slot.identity]) if is_float(item) else item)
         self.use_all(items)
         return tuple.__new__(type(value), items)
 
@@ -180,9 +198,10 @@ class PythonState:
             before = self._substituted[key][1] if key in self._substituted else slot.held()
             self.writes[key] = Read(slot, before, slot.label(self.label(slot.owner)))
 
-    def append_to(self, container: Any) -> None:
-        """Adding to a container reads nothing. As with `print`, only a recording does it."""
-        self._appended.add(id(container))
+    def append_to(self, log: list[Any]) -> None:
+        """Appending to a list reads nothing. As with `print`, only a recording does it."""
+        if self.is_external(log):
+            self._appended.setdefault(id(log), (log, len(log)))
 
     def use(self, value: Any) -> None:
         """Code that is not traced gets the value, and may read all items, but no attributes."""
@@ -223,13 +242,14 @@ class PythonState:
             shown = self.label(function) if id(function) in self._external else f"{module}.{name}"
             self.refuse_replay(
                 f"it uses {shown}, whose result may differ from call to call. Pass that in as a "
-                "float or an array, or draw numbers with polytape.random"
+                "float or an array, or draw numbers with polytape.random",
+                advances="random" in f"{module}.{name}",
             )
 
     def call_native(self, function: Any) -> None:
         """For a function or a class that is not written in Python."""
         self.use(function)
-        self._any_attribute |= function is operator.attrgetter or function is operator.methodcaller
+        self._any_attribute |= any(function is x for x in _GETTERS)
         if not is_a(function, (types.MethodType, *_BOUND_NATIVE)):
             home = getattr(function, "__objclass__", function)
             wraps = is_a(function, (functools.partial, _CACHE, np.ufunc))
@@ -239,13 +259,14 @@ class PythonState:
     def _contents(self, value: Any) -> Iterable[Any]:
         """Guard what native code can see of an external object, and give the objects in it."""
         kind = type(value)
+        self._any_attribute |= kind in _GETTERS
         if issubclass(kind, (dict, *SEQUENCES, *SETS)):
             if kind.__dictoffset__:  # A subclass, which may have attributes.
                 self._aliased.append(value)
             return self._items(value)
         if issubclass(kind, _BUFFERS) or class_attribute(kind, "__array__") is not MISSING:
             self._elements(value)
-        elif kind is types.MappingProxyType:
+        elif issubclass(kind, _VIEWS):
             return [self.read(View(value, _mapping))]
         elif kind is contextvars.ContextVar:
             return [self.read(View(value, _current))]
@@ -273,7 +294,8 @@ class PythonState:
         bases = [x for x in type(value).__mro__ if _is_native(x)]
         if any("__next__" in vars(x) for x in bases):
             self.refuse_replay(
-                f"it takes items from the iterator {self.label(value)}. Pass them in instead"
+                f"it takes items from the iterator {self.label(value)}. Pass them in instead",
+                advances=True,
             )
         elif not (callable(value) or all(is_pure(x.__module__, "") for x in bases)):
             self._check_pure(bases[0].__module__, "", value)
@@ -292,8 +314,10 @@ class PythonState:
 
     def _elements(self, value: Any) -> None:
         try:
-            self.read(Elements(value, ...))
+            comparable = not self.read(Elements(value, ...))[1].hasobject
         except (TypeError, ValueError, RuntimeError):  # It is in another library's device memory.
+            comparable = False
+        if not comparable:
             self.refuse_replay(f"it reads the array {self.label(value)}. Pass it in instead")
 
     def _cached(self, cache: Any) -> list[Any]:
@@ -333,15 +357,15 @@ class PythonState:
 
     def find_changes(self) -> None:
         """Find the changes that no traced store has made, which a replay could not make."""
-        if self._any_attribute:
-            for owner in list(self._aliased):
+        with self.in_retrospect():
+            for owner in self._aliased if self._any_attribute else ():  # It grows meanwhile.
                 if not is_a(owner, (types.ModuleType, type, types.FunctionType)):
                     self.use_attributes(owner)
         for key, read in list(self.reads.items()):
             owner = read.slot.owner
             if id(owner) in self._appended or not (key in self.writes or self._holds(key)):
                 self.changed.append(owner)
-                self.refuse_replay(changes(read.label))
+                self.refuse_replay(changes(read.label), advances=True)
             elif key in self.writes and read.slot.get() is read.value and read.term is None:
                 del self.writes[key]  # As `self.count += 1` does for a tensor.
         for cache, misses in self._caches:
@@ -355,7 +379,10 @@ class PythonState:
         return same(now, self.reads[key].value)
 
     def restore_floats(self) -> None:
-        """Put the real floats back."""
+        """Put the real floats back, also where the function has logged them."""
+        for log, start in self._appended.values():
+            for position in range(start, len(log)):
+                log[position] = unboxed_numbers(log[position])
         for slot, value, number in self._substituted.values():
             if slot.get() is number:
                 slot.set(value)

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from polytape._jit.bytecode import decode
-from polytape._jit.code_kinds import Kind, is_dependency, kind_of
+from polytape._jit.bytecode import END, START, Instruction, decode, follows
+from polytape._jit.code_kinds import LOG_LEVELS, Kind, is_dependency, kind_of
 from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python
 from polytape._jit.state import PythonState
-from polytape._jit.values import MISSING, class_attribute, is_a, is_atom
+from polytape._jit.values import MISSING, class_attribute, is_a
 from polytape._tensor.context import Stateful
 from polytape._tensor.number import Floats
 
@@ -35,8 +35,12 @@ class Tracer:
     @contextmanager
     def active(self) -> Iterator[None]:
         self._other, own = sys.gettrace(), self._on_call
-        if sys.version_info[:2] == (3, 12):  # It sends opcode events only if asked beforehand.
-            sys._getframe().f_trace_opcodes = True
+        if sys.version_info[:2] == (3, 12):
+            # It sends opcode events only once some frame has asked, and crashes if a frame that
+            # asks goes on untraced while another thread traces. So one that never runs asks.
+            asking = _unstarted()
+            asking.gi_frame.f_trace_opcodes = True
+            asking.gi_frame.f_trace_opcodes = False
         sys.settrace(own)
         try:
             yield
@@ -47,7 +51,7 @@ class Tracer:
             if found != own:
                 self.state.refuse_replay("a debugger has taken over the trace function")
             for frame, traced in self._frames.items():  # Those of generators.
-                frame.f_trace = None
+                frame.f_trace, frame.f_trace_opcodes = None, False
                 traced.shadow.close()
             self._frames.clear()
 
@@ -69,6 +73,8 @@ class Tracer:
             return other
         caller = self._frames.get(frame.f_back)  # type: ignore[arg-type]
         muted = self._is_plugins_own(frame, kind) if caller is None else caller.shadow.muted
+        if kind is Kind.OPAQUE and caller is not None and frame.f_code.co_name in LOG_LEVELS:
+            kind = Kind.LIBRARY
         if muted or kind is Kind.OPAQUE:
             self._muted += 1
             return _Muted(self._unmute, other)
@@ -116,9 +122,10 @@ class Tracer:
                     known.append(cell)
             if kind is Kind.USER:
                 state.read(Attribute(function, "__code__"))
-                for name in ("__defaults__", "__kwdefaults__"):
-                    if not is_atom(getattr(function, name)):
-                        state.use(state.read(Attribute(function, name)))
+                with state.in_retrospect():
+                    for name in ("__defaults__", "__kwdefaults__"):
+                        if getattr(function, name) is not None:
+                            state.use(state.read(Attribute(function, name)))
         # Packed arguments are in a tuple or a dict that no instruction has built.
         _, packed, keywords = inspect.getargs(code)
         if packed or keywords:
@@ -152,22 +159,30 @@ class _Traced:
     def __init__(self, tracer: Tracer, frame: FrameType, shadow: ShadowFrame) -> None:
         self._tracer, self.shadow = tracer, shadow
         self._instructions = decode(frame.f_code)
-        self._last = self._last_offset = -1  # Of the last event, and of its instruction.
+        self._at = START  # The offset of the last event, which may be that of a prefix.
+        self._last: Instruction | None = self._instructions[START]  # None after an exception.
         self.caller: ShadowFrame | None = None
         self.other: Any = None
+
+    def _check_order(self, offset: int) -> None:
+        """From Python 3.13 on, another thread that runs the same code switches its events off."""
+        if self._last is not None and not follows(self._instructions, self._last, offset):
+            self._tracer.state.refuse_replay("another thread runs the same code at the same time")
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> _Traced:
         if event == "opcode":
             at = frame.f_lasti
             instruction = self._instructions[at]
-            if not self._last < at <= self._last_offset:  # Else it ran at its prefix's event.
+            if instruction is not self._last or at <= self._at:  # Else it ran at its prefix.
+                self._check_order(at)
                 self.shadow.run(instruction)
-            self._last, self._last_offset = at, instruction.offset
+            self._at, self._last = at, instruction
             return self
         if event == "exception":
-            self.shadow.callee = None
-            self.shadow.use(len(self.shadow.stack))
+            self._last = None
+            self.shadow.raised(arg[1])
         elif event == "return":
+            self._check_order(END)
             self._tracer.leave(frame)
             if self.caller is not None and self.caller.callee is not None:
                 self.caller.returned(arg)
@@ -190,6 +205,10 @@ class _Muted:
         if self._other is not None:
             self._other = self._other(frame, event, arg) or self._other
         return self
+
+
+def _unstarted() -> Any:
+    yield
 
 
 def _is_module_method(shadow: ShadowFrame, frame: FrameType) -> bool:

@@ -56,6 +56,12 @@ class Graph:
         """Everything that leaves the graph: the outputs, then the updates."""
         return (*self.outputs, *self.updates.values())
 
+    def only_written(self, inputs: int) -> list[int]:
+        """The positions among the first so many inputs whose new values nothing here reads."""
+        read = {*self.outputs, *(value for command in self.commands for value in command.operands)}
+        new = [self.updates.get(value) for value in self.inputs[:inputs]]
+        return [i for i, value in enumerate(new) if value is not None and value not in read]
+
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for graphs that are the same, value for value."""

@@ -85,6 +85,9 @@ random_stream: ContextVar[int] = ContextVar("random_stream", default=0)
 gradient_hooks: ContextVar[tuple[GradientHook, ...]] = ContextVar("gradient_hooks", default=())
 # The data-parallel replicas that share a batch. It is hashable, and selects the recording.
 replicas: ContextVar[Any] = ContextVar("replicas", default=None)
+SETTINGS: tuple[ContextVar[Any], ...] = (
+    *(recording, nearby, grad_enabled, half_dtype, random_stream, gradient_hooks, replicas),
+)
 
 
 def executor() -> Executor:

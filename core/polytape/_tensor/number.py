@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -63,7 +64,14 @@ class Floats:
         return self.inputs[term, dtype].stand_in._copy()
 
 
-def _dtype_of(value: float) -> DType:
+def is_float(value: object) -> bool:
+    """Whether it can become a run-time input. NumPy's floats keep their dtype."""
+    return type(value) in (float, np.float64, np.float32)
+
+
+def _dtype_of(value: Any) -> DType:
+    if isinstance(value, np.generic):
+        return value.dtype
     return bool_ if type(value) is bool else float32
 
 
@@ -123,7 +131,11 @@ class Number(Tensor):
 
     def _look(self, function: Callable[..., Any], *more: Any) -> Any:
         more = unboxed_numbers(more)
-        found = function(self.value, *more)
+        try:
+            found = function(self.value, *more)
+        except (ArithmeticError, ValueError):  # The function may catch it, and go another way.
+            self._taken()
+            raise
         if (floats := self._floats()) is not None and self.term is not None:
             term = Term(function, (self.term, *more), found, self.term.argument)
             floats.terms.append(term)
@@ -137,7 +149,7 @@ class Number(Tensor):
             return floats.tensor(self.term, dtype)
         owner = self._data.executor if self.term is None else context.executor()
         owner = context.recording.get() or device or owner
-        return Tensor(Spec((), dtype), owner._upload(as_array(self.item(), dtype)))
+        return Tensor(Spec((), dtype), owner._upload(as_array(self._taken(), dtype)))
 
     def _live(self) -> Tensor:
         if self.term is None and context.recording.get() is None:
@@ -145,7 +157,7 @@ class Number(Tensor):
         return self.astype(self.dtype)
 
     def numpy(self) -> np.ndarray:
-        return as_array(self.item(), self.dtype)
+        return as_array(self._taken(), self.dtype)
 
     def assign(self, value: Any) -> NoReturn:
         raise DTypeError(
@@ -153,7 +165,7 @@ class Number(Tensor):
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.item(), dtype)
+        return np.asarray(self._taken(), dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = unboxed_numbers((args, kwargs))
@@ -166,7 +178,7 @@ class Number(Tensor):
         """The methods of a float that a tensor lacks, such as `is_integer`."""
         if name.startswith("_") or not hasattr(float, name):
             raise AttributeError(f"a Python float has no attribute {name!r}")
-        return getattr(self.item(), name)
+        return getattr(self._taken(), name)
 
     def __copy__(self) -> Number:
         return self
@@ -187,16 +199,18 @@ class Number(Tensor):
         _looked_at, (round, math.floor, math.ceil, math.trunc)
     )
     __repr__, __str__, __format__ = map(_looked_at, (repr, str, format))
-    item = tolist = _looked_at(lambda value: value)
+    _taken = _looked_at(lambda value: value)
+    item = tolist = _looked_at(lambda value: np.asarray(value).item())
 
 
 def _combine(function: Callable[..., Any], operands: tuple[Any, ...], on_tensors: Any) -> Any:
     if any(isinstance(x, Tensor) and type(x) is not Number for x in operands):
         return on_tensors(*operands)
-    if not all(type(x) in (bool, int, float, Number) for x in operands):
-        return function(*unboxed_numbers(operands))
-    value = function(*(x.value if type(x) is Number else x for x in operands))
-    if type(value) not in (bool, float):
+    value: Any = None
+    if all(is_float(x) or type(x) in (bool, int, Number) for x in operands):
+        with suppress(ArithmeticError):  # The function may catch it, so the values matter.
+            value = function(*(x.value if type(x) is Number else x for x in operands))
+    if not (is_float(value) or type(value) in (bool, np.bool_)):
         return function(*unboxed_numbers(operands))
     numbers: list[Any] = [x for x in operands if type(x) is Number]
     inputs = [x for x in numbers if x._floats() is not None]
@@ -212,11 +226,11 @@ def _combine(function: Callable[..., Any], operands: tuple[Any, ...], on_tensors
     term = Term(function, tuple(map(operand, operands)), value, argument)
     number = inputs[0]._floats().number(term)
     # A float that the function closes over was never a tensor, so its comparisons give bools.
-    return bool(number) if type(value) is bool and not argument else number
+    return number if argument or is_float(value) else number._taken()
 
 
 def unboxed_numbers(nested: Any) -> Any:
     """With the value of each `Number` in these tuples, lists and dicts."""
     numbers: list[Number] = []
     tree = flatten(nested, lambda x: type(x) is Number, numbers)
-    return unflatten(tree, (x.item() for x in numbers)) if numbers else nested
+    return unflatten(tree, (x._taken() for x in numbers)) if numbers else nested

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from polytape._base.dtypes import NAMES, as_dtype, kind
+from polytape._base.dtypes import NAMES, DType, as_dtype, kind
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
 from polytape._base.versioned import own_dict
 from polytape._engine.engine import Engine
 from polytape._ops.quantized import Quantized
 from polytape._tensor import context, lost_writes
 from polytape._tensor.dispatch import as_tensor
+from polytape._tensor.narrowing import stored_as
 from polytape._tensor.restore import assign_all, check_keys
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -279,7 +280,7 @@ class Module(context.Stateful):
 
         def moved(x: Tensor) -> Tensor:
             stays = dtype is None or kind(x.dtype) != "f" or id(x) in packed
-            new = x if stays else x.astype(dtype, copy=False)
+            new = x if stays or x.dtype == dtype else _converted(x, dtype)
             new = new if device is None else new.to(device)
             if isinstance(x, Parameter) and new is not x:
                 return Parameter(new, x.requires_grad)
@@ -328,6 +329,20 @@ class Module(context.Stateful):
         lines = [f"\n({name}): {child!r}" for name, child in self._members(Module).items()]
         inside = "".join(lines).replace("\n", "\n  ") + "\n" * bool(lines)
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
+
+
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    """A parameter must stay finite. A buffer may be a mask, for which infinity serves as well."""
+    if not isinstance(x, Parameter) or context.is_recording():
+        return x.astype(dtype)
+    new = stored_as(x, dtype)
+    try:
+        x.device._raise_faults(new)
+    except DTypeError:
+        raise DTypeError(
+            f"the parameter {x.name!r} has a value that does not fit in {dtype}"
+        ) from None
+    return new
 
 
 def _parameters_in(container: Any, holder: Module) -> Iterator[Tensor]:

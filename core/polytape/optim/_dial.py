@@ -26,7 +26,7 @@ class Dial:
         return self.tensor.item() if self._set_on_device else self._value
 
     def set(self, value: float | Tensor) -> None:
-        self.tensor.assign(value.detach() if isinstance(value, Tensor) else value)
+        self.tensor.assign(value if isinstance(value, float | int) else value.detach())
         if isinstance(value, Tensor) or context.recording.get() is not None:
             self._set_on_device = True
         else:

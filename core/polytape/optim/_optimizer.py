@@ -52,7 +52,7 @@ class Group(context.Stateful, UserDict[str, Any]):
         return self._rate.get() if name == "lr" else self.data[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        value = value if name == "params" else _plain(value)
+        value = value if name == "params" or isinstance(value, Tensor) else _plain(value)
         if name == "lr":
             if not isinstance(value, Tensor):
                 check_numbers({name: value}, name)
