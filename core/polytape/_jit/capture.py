@@ -19,6 +19,7 @@ from polytape._jit.guards import Guards
 from polytape._jit.recording import Recording
 from polytape._jit.state import FloatHistory, PythonState, changes
 from polytape._jit.tracer import Tracer
+from polytape._jit.untraced import Untraced
 from polytape._jit.values import MISSING, is_atom, same
 from polytape._tensor import context, lost_writes
 from polytape._tensor.number import Floats, Number, Term
@@ -73,19 +74,22 @@ def _capture(
     floats: Floats,
 ) -> Capture:
     recorder, state = floats.recorder, PythonState(floats, history)
-    recorder.floats, recorder.observer = floats, state
+    untraced = Untraced(state)
+    recorder.floats, recorder.observer = floats, untraced
     settings = [(variable, variable.get()) for variable in context.SETTINGS]
     try:
         inputs, links, roots = _inputs(function, call, state, floats, real=history.constant)
         given = unflatten(call.tree, iter(inputs))
-        with recorder.resumed(), collector.paused(), Tracer(state, floats).active():
-            state.use_all(roots)
+        with recorder.resumed(), collector.paused(), Tracer(state, untraced).active():
+            untraced.use_all(roots)
             result = function(*given[0], **given[1])
             if state.swallowed is not None:
                 raise state.swallowed
-            state.use(result)
+            untraced.use(result)
             _check_arguments(call, given, inputs, links)
-            recording = _finish(call, links, roots, result, state, floats)
+            untraced.finish()
+            recording = _recording(call, links, roots, result, state)
+            untraced.finish()  # Again, for the gradient rules that have run by now.
         if floats.inspected:
             raise NeedsFloats(
                 "the function tests the type of a float, which under jit is a tensor too"
@@ -166,17 +170,15 @@ def _check_arguments(call: Call, given: Any, inputs: list[Any], links: list[Link
             )
 
 
-def _finish(
-    call: Call, links: list[Link], roots: list[Any], result: Any, state: PythonState, floats: Floats
+def _recording(
+    call: Call, links: list[Link], roots: list[Any], result: Any, state: PythonState
 ) -> Recording:
-    state.find_changes()
+    floats = state.floats
     effects = Effects(state, result, [term for term, _ in floats.inputs])
     floats.closed = True
     lost_writes.report_unread(floats.recorder.written)
     export = Export.of(result, [x for x in roots if type(x) is Term], floats)
-    recording = Recording(floats, call.arguments, links, effects, export)
-    state.find_changes()  # Those of gradient rules, which have run by now.
-    return recording
+    return Recording(floats, call.arguments, links, effects, export)
 
 
 def _advances(state: PythonState) -> str | None:

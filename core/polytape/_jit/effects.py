@@ -11,8 +11,8 @@ import numpy as np
 
 from polytape._base.tree import check_depth, flatten
 from polytape._jit.call import is_container
-from polytape._jit.slots import Item, Slot
-from polytape._jit.state import PythonState, is_rebuildable
+from polytape._jit.slots import Item, Slot, is_rebuildable
+from polytape._jit.state import PythonState
 from polytape._jit.values import MISSING, SEQUENCES, class_attribute, has_plain_new, is_a, is_atom
 from polytape._tensor import context
 from polytape._tensor.context import Executor, Stateful

@@ -75,7 +75,7 @@ class Guards:
 def _is_versioned(read: Read, state: PythonState) -> bool:
     """Whether the version counter moves at any change that would fail this guard."""
     slot, value = read.slot, read.value
-    if read.term is not None or (state.has_items_guarded(value) and _is_structure(value)):
+    if read.term is not None or (state.is_adopted(value) and _is_structure(value)):
         return False
     if type(slot.owner) in versioned.CONTAINERS:
         return True
@@ -169,7 +169,7 @@ class _Writer:
             self._labels[read.term] = f"{label}, an option of a {owner}," if option else label
             variable = self._assign(expression, read.term)
             self._fail_if(f"type({variable}) is not {self._constant(type(value))}", why)
-        elif is_atom(value) and not self._state.has_items_guarded(value):
+        elif is_atom(value) and not self._state.is_adopted(value):
             self._fail_if(self._differs(expression, value), why)
         elif is_a(value, Tensor):
             why = f"{label} keeps meaning another tensor. Use {label}.assign(...)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import keyword
 import types
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from polytape._base import versioned
+from polytape._jit.code_kinds import is_pure
 from polytape._jit.values import MISSING, class_attribute, is_a, is_atom
 
 Namer = Callable[[Any], str]  # Gives the expression for a value in a guard's source.
+_FIELD = type(collections.namedtuple("_FIELD", "x").x)  # type: ignore[attr-defined]
 
 
 class Slot:
@@ -243,3 +246,26 @@ def _native(container: Any) -> Any:
         if not any(map(is_python, methods)):
             return base
     raise AssertionError
+
+
+def has_foreign_attributes(owner: Any) -> bool:
+    """Whether native code of another library looks them up, which is not safe to run at will."""
+    home = getattr(class_attribute(type(owner), "__getattribute__"), "__objclass__", object)
+    return not is_pure(home.__module__, "")
+
+
+def is_stored(owner: Any, name: str) -> bool:
+    """Whether the attribute is plain data, as against a method or a property."""
+    found = class_attribute(owner if is_a(owner, type) else type(owner), name)
+    if found is MISSING or is_a(found, (types.MemberDescriptorType, _FIELD)):
+        return True
+    if class_attribute(type(found), "__get__") is MISSING:
+        return True
+    if is_a(owner, type) or class_attribute(type(found), "__set__") is not MISSING:
+        return False
+    own = Attribute.fetch(owner, "__dict__")
+    return own is not MISSING and name in own
+
+
+def is_rebuildable(value: tuple[Any, ...]) -> bool:
+    return type(value) is tuple or class_attribute(type(value), "_make") is not MISSING

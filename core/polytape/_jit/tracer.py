@@ -15,9 +15,9 @@ from polytape._jit.code_kinds import LOG_LEVELS, Kind, is_dependency, kind_of
 from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python
 from polytape._jit.state import PythonState
+from polytape._jit.untraced import Untraced
 from polytape._jit.values import MISSING, class_attribute, is_a
 from polytape._tensor.context import Stateful
-from polytape._tensor.number import Floats
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -25,8 +25,8 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Tracer:
     """A debugger's or a coverage tool's trace function goes on getting its events."""
 
-    def __init__(self, state: PythonState, floats: Floats) -> None:
-        self.state, self.floats = state, floats
+    def __init__(self, state: PythonState, untraced: Untraced) -> None:
+        self.state, self.untraced = state, untraced
         self._frames: dict[FrameType, _Traced] = {}
         self._made: dict[CodeType, dict[str, list[Cell]]] = {}
         self._muted = 0  # The calls in progress that are opaque.
@@ -52,10 +52,13 @@ class Tracer:
                 self.state.refuse_replay("a debugger has taken over the trace function")
             for frame, traced in self._frames.items():  # Those of generators.
                 frame.f_trace, frame.f_trace_opcodes = None, False
-                traced.shadow.close()
+                traced.shadow.operations.close()
             self._frames.clear()
 
-    def made(self, code: CodeType, cells: dict[str, list[Cell]]) -> None:
+    def _shadow(self, frame: FrameType, kind: Kind) -> ShadowFrame:
+        return ShadowFrame(self.state, self.untraced, frame, kind, self._note_made)
+
+    def _note_made(self, code: CodeType, cells: dict[str, list[Cell]]) -> None:
         """A traced frame with these external cells makes a function of this code."""
         known = self._made.setdefault(code, {})
         for name in code.co_freevars:
@@ -72,7 +75,9 @@ class Tracer:
         if kind is Kind.CORE or self._muted:
             return other
         caller = self._frames.get(frame.f_back)  # type: ignore[arg-type]
-        muted = self._is_plugins_own(frame, kind) if caller is None else caller.shadow.muted
+        muted = (
+            self._is_plugins_own(frame, kind) if caller is None else caller.shadow.operations.muted
+        )
         if kind is Kind.OPAQUE and caller is not None and frame.f_code.co_name in LOG_LEVELS:
             kind = Kind.LIBRARY
         if muted or kind is Kind.OPAQUE:
@@ -80,11 +85,11 @@ class Tracer:
             return _Muted(self._unmute, other)
         traced = self._frames.get(frame)
         if traced is None:
-            shadow = ShadowFrame(self, frame, kind)
+            shadow = self._shadow(frame, kind)
             if kind is Kind.LIBRARY and caller is None and not _is_module_method(shadow, frame):
                 return other
             traced = self._frames[frame] = _Traced(self, frame, shadow)
-            callee = None if caller is None else caller.shadow.callee
+            callee = None if caller is None else caller.shadow.operations.callee
             direct = callee is not None and callee.__code__ is frame.f_code
             self._enter(frame, shadow, callee if direct else None, kind)
             if direct and caller and not frame.f_code.co_flags & _RESUMABLE:
@@ -97,15 +102,14 @@ class Tracer:
         """A plugin's calls of its libraries, as against those of a function that it was given."""
         if kind is not Kind.USER or frame.f_code in self.state.functions:
             return False
-        return is_dependency(frame) and not _is_module_method(ShadowFrame(self, frame, kind), frame)
+        return is_dependency(frame) and not _is_module_method(self._shadow(frame, kind), frame)
 
     def _unmute(self) -> None:
         self._muted -= 1
 
     def leave(self, frame: FrameType) -> None:
-        """The frame refers to its trace function, so a cycle would keep its variables alive."""
         if not frame.f_code.co_flags & _RESUMABLE:
-            self._frames.pop(frame).shadow.close()
+            self._frames.pop(frame).shadow.operations.close()
 
     def _enter(self, frame: FrameType, shadow: ShadowFrame, function: Any, kind: Kind) -> None:
         """Guard the function's code and defaults, and find its closure cells."""
@@ -125,16 +129,16 @@ class Tracer:
                 with state.in_retrospect():
                     for name in ("__defaults__", "__kwdefaults__"):
                         if getattr(function, name) is not None:
-                            state.use(state.read(Attribute(function, name)))
+                            self.untraced.use(state.read(Attribute(function, name)))
         # Packed arguments are in a tuple or a dict that no instruction has built.
         _, packed, keywords = inspect.getargs(code)
         if packed or keywords:
-            own = shadow.local_variables()
-            state.use_all((*own.get(packed, ()), *own.get(keywords, {}).values()))
+            own = shadow.operations.local_variables()
+            self.untraced.use_all((*own.get(packed, ()), *own.get(keywords, {}).values()))
 
     def _functions(self, frame: FrameType, shadow: ShadowFrame, kind: Kind) -> list[Any]:
         """The external functions that the frame may be a call of. It does not say which."""
-        state, code, own = self.state, frame.f_code, shadow.local_variables()
+        state, code, own = self.state, frame.f_code, shadow.operations.local_variables()
         if code.co_argcount:
             method = class_attribute(type(own.get(code.co_varnames[0])), code.co_name)
             if is_python(method) and method.__code__ is code:
@@ -184,10 +188,10 @@ class _Traced:
         elif event == "return":
             self._check_order(END)
             self._tracer.leave(frame)
-            if self.caller is not None and self.caller.callee is not None:
+            if self.caller is not None and self.caller.operations.callee is not None:
                 self.caller.returned(arg)
             else:
-                self._tracer.state.use(arg)
+                self._tracer.untraced.use(arg)
         if self.other is not None:
             self.other = self.other(frame, event, arg) or self.other
         return self
@@ -213,5 +217,5 @@ def _unstarted() -> Any:
 
 def _is_module_method(shadow: ShadowFrame, frame: FrameType) -> bool:
     code = frame.f_code
-    first = code.co_argcount and shadow.local_variables().get(code.co_varnames[0])
+    first = code.co_argcount and shadow.operations.local_variables().get(code.co_varnames[0])
     return is_a(first, Stateful)

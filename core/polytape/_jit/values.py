@@ -23,6 +23,8 @@ _ATOMS = (
     *(datetime.date, datetime.time, datetime.timedelta),
 )
 SEQUENCES = (list, tuple, collections.deque)
+BOUND_NATIVE = (types.BuiltinMethodType, types.MethodWrapperType)
+FEW = 32  # A longer container of atoms gets one guard, and its floats stay constants.
 SETS = (set, frozenset)
 # Compared by what was read of them, so a guard need not keep one, or what it holds, alive.
 STRUCTURES = (*SEQUENCES, *SETS, dict, np.ndarray, types.SimpleNamespace, types.MethodType)

@@ -1,0 +1,322 @@
+"""What one frame's attribute accesses, subscripts and calls read and write of Python's state."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import re
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polytape._base import versioned
+from polytape._jit.code_kinds import Kind, kind_of
+from polytape._jit.slots import (
+    Attribute,
+    Elements,
+    Item,
+    Slot,
+    View,
+    has_foreign_attributes,
+    is_python,
+    is_stored,
+)
+from polytape._jit.state import PythonState
+from polytape._jit.untraced import Untraced
+from polytape._jit.values import (
+    MISSING,
+    SEQUENCES,
+    UNKNOWN,
+    class_attribute,
+    has_identity_hash,
+    has_plain_new,
+    is_a,
+    is_atom,
+)
+from polytape._tensor.number import Number
+from polytape._tensor.tensor import Tensor
+
+_NOT_KNOWN: Any = object()
+_SIZES = ("shape", "dtype", "ndim", "size")
+_SIZED = (*SEQUENCES, *versioned.CONTAINERS, dict, set, np.ndarray)
+DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
+_METHODS = (types.FunctionType, classmethod, staticmethod)
+_NATIVE_METHODS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_READING_ATTRIBUTES = frozenset(
+    {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "format", "format_map"}
+    | {"__getattribute__", "__setattr__", "__delattr__"}
+)
+_LOCALS_TO_FAST: Callable[[types.FrameType, int], None]
+if sys.version_info < (3, 13):
+    _LOCALS_TO_FAST = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(
+        ("PyFrame_LocalsToFast", ctypes.pythonapi)
+    )
+
+
+class Operations:
+    """Each is done just before the real one, and gives its result where that is safe to work out.
+
+    Otherwise the result is UNKNOWN, or will be what the traced function `callee` returns.
+    """
+
+    def __init__(
+        self, state: PythonState, untraced: Untraced, frame: types.FrameType, kind: Kind
+    ) -> None:
+        self._state, self._untraced, self._frame = state, untraced, frame
+        self.is_user = kind is Kind.USER
+        self.callee: Any = None
+        self.muted = False  # Whether the frame is calling something that only writes output.
+
+    def close(self) -> None:
+        """The frame refers to its trace function, so a cycle would keep its variables alive."""
+        del self._frame
+
+    def local_variables(self) -> Any:
+        found = self._frame.f_locals
+        if sys.version_info < (3, 13):
+            # Python would write these back after the trace function, over any newer value that
+            # a closure cell has got by then.
+            _LOCALS_TO_FAST(self._frame, 0)
+        return found
+
+    def global_variables(self) -> dict[str, Any]:
+        self._state.adopt(self._frame.f_globals, "globals()")
+        return self._frame.f_globals
+
+    def store(self, slot: Slot, value: Any) -> None:
+        self._untraced.use(value)
+        self._state.write(slot)
+
+    def use_natively(self, values: Sequence[Any]) -> None:
+        for value in values:
+            self._untraced.use(value)
+            if type(value) is types.SimpleNamespace:  # Its `==` and its text are native.
+                self._untraced.use_attributes(value)
+
+    def test_type(self, value: Any, kinds: Any) -> None:
+        """Only a real float gives the plain function's answer, if that is not a tensor's."""
+        if type(value) is Number and self.is_user:
+            differs = kinds is UNKNOWN or isinstance(value, kinds) != isinstance(value.value, kinds)
+            self._state.floats.inspected |= differs
+
+    def length(self, value: Any) -> Any:
+        if is_a(value, Tensor):
+            return value.shape[0] if value.shape else UNKNOWN
+        if type(value) in _SIZED and not (type(value) is np.ndarray and value.size <= 1):
+            return self._state.read(View(value, len))
+        self._untraced.use(value)
+        return UNKNOWN
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        state, kind = self._state, type(owner)
+        if owner is UNKNOWN:
+            self._untraced.read_anywhere(name)
+            return UNKNOWN
+        if issubclass(kind, Tensor) and hasattr(Tensor, name):
+            return getattr(owner, name) if name in _SIZES else UNKNOWN
+        if kind is super:
+            return self._inherited(owner, name)
+        slot = Attribute(owner, name)
+        if is_stored(owner, name) or name == "__dict__":
+            if has_foreign_attributes(owner):
+                self._untraced.use(owner)
+                return UNKNOWN
+            found = slot.get() if self._is_fixed(slot) else state.read(slot)
+            hook = class_attribute(kind, "__getattr__") if found is MISSING else MISSING
+            return found if hook is MISSING else self.call(hook, [owner, name])
+        defined = class_attribute(owner if issubclass(kind, type) else kind, name)
+        if is_a(defined, _METHODS):
+            return state.read_method(owner, name) if self.is_user else slot.get()
+        if callable(defined) and not is_python(class_attribute(type(defined), "__get__")):
+            state.adopt(defined, f"{state.label(owner)}.{name}")
+            return slot.get()
+        if type(defined) is types.GetSetDescriptorType:
+            if not issubclass(kind, np.ndarray) or name in _SIZES:
+                return state.read(slot)
+        elif type(defined) is property and not issubclass(kind, type):
+            return self.call(defined.fget, [owner])
+        state.adopt(defined, f"{state.label(owner)}.{name}")
+        self._untraced.use_all((owner, defined))
+        return UNKNOWN
+
+    def _is_fixed(self, slot: Attribute) -> bool:
+        """Whether it is a name that one library takes from another."""
+        if self.is_user or not is_a(slot.owner, types.ModuleType):
+            return False
+        return kind_of(vars(slot.owner)) is Kind.CORE or is_a(slot.get(), DEFINITIONS)
+
+    def _inherited(self, proxy: Any, name: str) -> Any:
+        bases = proxy.__self_class__.__mro__
+        later = bases[bases.index(proxy.__thisclass__) + 1 :]
+        base = next((x for x in later if name in vars(x)), None)
+        if base is not None and is_a(vars(base)[name], (*_METHODS, *_NATIVE_METHODS)):
+            return getattr(proxy, name)
+        self._untraced.use(proxy.__self__)
+        if base is not None and is_stored(base, name):
+            return self._state.read(Attribute(base, name))
+        return UNKNOWN
+
+    def set_attribute(self, owner: Any, name: str, value: Any, *, hooks: bool = True) -> None:
+        self._untraced.use(value)
+        if owner is UNKNOWN:
+            return self._untraced.read_anywhere(name, missing=True)
+        hooked = hooks and is_python(class_attribute(type(owner), "__setattr__"))
+        if not (hooked or (is_a(owner, Tensor) and hasattr(Tensor, name))):
+            self._untraced.will_set(owner, name, value)
+
+    def item(self, container: Any, key: Any) -> Any:
+        method = class_attribute(type(container), "__getitem__")
+        if is_python(method):
+            return self.call(method, [container, key])
+        if slot := self._item_slot(container, key):
+            return self._state.read(slot)
+        if type(container) is np.ndarray and is_atom(key) and not container.dtype.hasobject:
+            self._state.read(Elements(container, key))
+        else:
+            self._untraced.use_all((container, key))
+        return UNKNOWN
+
+    def _item_slot(self, container: Any, key: Any) -> Item | None:
+        if is_a(container, SEQUENCES):
+            return Item(container, key) if type(key) is int else None
+        by_identity = has_identity_hash(key) and self._state.is_external(key)
+        by_value = is_atom(key) and type(key) is not slice
+        return Item(container, key) if is_a(container, dict) and (by_identity or by_value) else None
+
+    def contains(self, container: Any, key: Any) -> None:
+        slot = self._item_slot(container, key)
+        if slot and type(container) in (dict, versioned.VersionedDict):
+            self._state.read(slot)
+        else:
+            self._untraced.use_all((container, key))
+
+    def set_item(self, container: Any, key: Any, value: Any) -> None:
+        method = class_attribute(type(container), "__setitem__")
+        self._untraced.use(key)
+        if is_python(method) and type(container) not in versioned.CONTAINERS:
+            self.call(method, [container, key, value])
+            self.callee = None
+        elif method is not MISSING and (slot := self._item_slot(container, key)):
+            self.store(slot, value)
+        else:
+            self._untraced.use_all((container, value))
+
+    def call(self, callee: Any, arguments: Sequence[Any], *, by_position: bool = True) -> Any:
+        """The result, if it is known before the call."""
+        if callee is UNKNOWN:
+            self._untraced.use_all(arguments)
+            return UNKNOWN
+        receiver: Any = callee.__self__ if is_a(callee, _BOUND) else None
+        if callee is print or is_a(receiver, io.IOBase):
+            self.muted = callee.__name__ in ("print", "write", "flush")
+            if self.muted:
+                return UNKNOWN
+        function = callee.__func__ if type(callee) is types.MethodType else callee
+        if is_python(method := class_attribute(type(function), "__call__")):
+            self._untraced.use(function)
+            function = method
+        if is_python(function):
+            if kind_of(function.__globals__) in (Kind.CORE, Kind.OPAQUE):
+                self._untraced.use_all((callee, *arguments))
+            else:
+                self.callee = function
+            return UNKNOWN
+        if (
+            by_position
+            and (found := self._known_call(callee, receiver, arguments)) is not _NOT_KNOWN
+        ):
+            return found
+        if is_a(callee, type) and _is_python_class(callee):
+            self._untraced.use_all(arguments)
+            return UNKNOWN
+        self.use_natively(arguments)
+        self._untraced.call_native(callee)
+        if getattr(callee, "__name__", "") in _READING_ATTRIBUTES:
+            if is_a(receiver, str) and re.search(r"{[^{}:]*\.", receiver):  # As "{0.a.b}".
+                self._untraced.use_attributes(UNKNOWN)
+            for argument in arguments:
+                if argument is not UNKNOWN or not is_a(receiver, str):
+                    self._untraced.use_attributes(argument)
+        return UNKNOWN
+
+    def _known_call(self, callee: Any, receiver: Any, arguments: Sequence[Any]) -> Any:
+        """The result of a builtin that reads less than all of its arguments, if it is one."""
+        if is_a(callee, _NATIVE_METHODS) and arguments:  # As `object.__setattr__(self, ...)`.
+            receiver, *arguments = arguments
+        name = callee.__name__ if is_a(callee, (type, *_BOUND, *_NATIVE_METHODS)) else ""
+        if receiver is not None and not is_a(receiver, types.ModuleType):
+            return self._known_method(receiver, name, arguments)
+        if callee is not self._frame.f_builtins.get(name):
+            return _NOT_KNOWN
+        match name, *arguments:
+            case "getattr" | "hasattr", owner, str(attribute), *default:
+                self._untraced.use_all(default)
+                if type(owner) is Number and self.is_user and (default or name == "hasattr"):
+                    self._state.floats.inspected |= not hasattr(owner.value, attribute)
+                if owner is UNKNOWN:
+                    self._untraced.read_anywhere(attribute, missing=True)
+                found = self.attribute(owner, attribute)
+                if name == "getattr":
+                    return found
+                self.callee = None
+                return UNKNOWN
+            case "setattr", owner, str(attribute), value:
+                self.set_attribute(owner, attribute, value)
+                return None
+            case "vars", owner if owner is not UNKNOWN:
+                return self._state.read(Attribute(owner, "__dict__"), self._state.label(owner))
+            case "len", value:
+                return self.length(value)
+            case "type", value:
+                self._state.floats.inspected |= self.is_user and type(value) is Number
+                return UNKNOWN if value is UNKNOWN else type(value)
+            case "isinstance", value, kinds:
+                self.test_type(value, kinds)
+                return UNKNOWN
+            case "issubclass" | "callable" | "id", *_:
+                return UNKNOWN
+            case ("globals",):
+                return self.global_variables()
+            case "super", *given:
+                return self.super_of(*given)
+        return _NOT_KNOWN
+
+    def _known_method(self, receiver: Any, name: str, arguments: Sequence[Any]) -> Any:
+        match name, *arguments:
+            case "__getattribute__", str(attribute):
+                return self.attribute(receiver, attribute)
+            case "__setattr__", str(attribute), value:
+                self.set_attribute(receiver, attribute, value, hooks=False)
+                return None
+            case "get" | "__getitem__", key, *default if slot := self._item_slot(receiver, key):
+                self._untraced.use_all(default)
+                return self._state.read(slot)
+            case "append", value if type(receiver) is list:
+                self._untraced.use(value)
+                self._state.append_to(receiver)
+                return None
+        return _NOT_KNOWN
+
+    def super_of(self, *given: Any) -> Any:
+        if not given and self._frame.f_code.co_argcount:
+            own, first = self.local_variables(), self._frame.f_code.co_varnames[0]
+            given = own.get("__class__", UNKNOWN), own.get(first, UNKNOWN)
+        try:
+            return super(*given)
+        except (TypeError, RuntimeError):
+            self._untraced.use_all(given)
+            return UNKNOWN
+
+
+def _is_python_class(kind: type) -> bool:
+    """Whether making an instance runs no native code but `object`'s."""
+    made, filled = (class_attribute(kind, name) for name in ("__new__", "__init__"))
+    return is_python(filled) or is_a(made, staticmethod) or has_plain_new(kind)
