@@ -6,7 +6,7 @@ import datetime
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import polytape as pt
 from polytape_models._folder import Folder, ModelError, Settings, library
@@ -30,6 +30,15 @@ class ChatPrompt(list[int]):
 
     def __radd__(self, tokens: list[int]) -> ChatPrompt:
         return ChatPrompt([*tokens, *self], self.stop_tokens)
+
+    def __mul__(self, count: SupportsIndex) -> ChatPrompt:
+        return ChatPrompt(super().__mul__(count), self.stop_tokens)
+
+    __rmul__ = __mul__
+
+    def copy(self) -> ChatPrompt:
+        """The same tokens and stop tokens."""
+        return ChatPrompt(self, self.stop_tokens)
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -47,7 +46,8 @@ class Cache(nn.Module):
 
     def _written(self, name: str, positions: pt.Tensor, new: pt.Tensor) -> pt.Tensor:
         stored: pt.Tensor = getattr(self, name)
-        stored[:, :, positions] = new.detach()
+        # A write past the end raises at the next read. As unsigned, a negative position does too.
+        stored[:, :, positions.astype(pt.uint32)] = new.detach()
         return stored
 
 
@@ -156,9 +156,6 @@ class LanguageModel(nn.Module):
             age = positions[:, None] - slots
             mask = age >= 0 if self._window is None else (age >= 0) & (age < self._window)
         hidden = self._decode(tokens, Step(positions, cache, mask))
-        if cache is None:
-            return hidden
-        # A write past the cache's end raises at the next read. A negative position would wrap.
-        fits = (cache.position >= 0) & (positions < cache.capacity)
-        cache.position.assign(cache.position + length)
-        return pt.where(fits[:, None], hidden, math.nan)
+        if cache is not None:
+            cache.position.assign(cache.position + length)
+        return hidden

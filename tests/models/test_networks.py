@@ -45,6 +45,17 @@ def test_a_token_beyond_a_cache_is_an_error(name, folder, engine):
         step(TOKENS[0, 3:4]).item()
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_negative_position_is_an_error(name, folder, engine):
+    model = models.load(folder(name))
+    cache = models.Cache(model, 3)
+    step = pt.jit(lambda token: model(token, cache).argmax(axis=-1))
+    for position in (-1, -3, -(2**31)):
+        cache.position.assign(position)
+        with pytest.raises(pt.IndexingError):
+            step(TOKENS[0, :1]).item()
+
+
 def test_a_decoding_step_goes_on_from_its_tape(folder, reference):
     model = models.load(folder("gpt2"), quantize="int8")
     cache = models.Cache(model, 16)

@@ -1,5 +1,6 @@
 """The tokens are those of transformers 5, with which tests/peers/test_tokenizers.py compares."""
 
+import copy
 import pickle
 
 import pytest
@@ -98,3 +99,10 @@ def test_a_template_that_is_not_utf8_is_refused(tmp_path):
     (write_tokenizer(tmp_path) / "chat_template.jinja").write_bytes("café".encode("latin-1"))
     with pytest.raises(models.ModelError, match=r"chat_template\.jinja is not UTF-8.* 0xe9"):
         rendered(tmp_path)
+
+
+def test_copies_of_a_chat_prompt_keep_its_stop_tokens():
+    prompt = models.ChatPrompt([1, 2], [7])
+    copies = [prompt.copy(), copy.copy(prompt), copy.deepcopy(prompt), prompt * 1, 1 * prompt]
+    for other in (*copies, prompt[:], pickle.loads(pickle.dumps(prompt))):
+        assert other is not prompt and other == [1, 2] and other.stop_tokens == (7,)

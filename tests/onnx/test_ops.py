@@ -105,6 +105,16 @@ def test_an_index_out_of_range_does_not_reach_another_row(reference):
             run("ScatterND", 18, x, ints([0, 2], [1, -1]), updates, reduction=reduction)
 
 
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_sequence_length_out_of_range_raises(reference, op, gates):
+    inputs = normal(3, 2, 4), normal(1, 2 * gates, 4), normal(1, 2 * gates, 2), None
+    found = run(op, 14, *inputs, np.int32([3, 0]), hidden_size=2)
+    assert found[:, 0, 0].all() and not found[:, 0, 1].any()
+    for length in (4, -1):
+        with pytest.raises(pt.IndexingError, match=f"{op} 'y0'"):
+            run(op, 14, *inputs, np.int32([3, length]), hidden_size=2)
+
+
 def test_an_update_past_the_end_of_a_cache_raises(reference):
     cache, update = np.zeros((1, 3, 1), np.float32), np.ones((1, 2, 1), np.float32)
     assert run("TensorScatter", 24, cache, update, ints(1)).ravel().tolist() == [0, 1, 1]
