@@ -74,6 +74,8 @@ class AudioReader(Input):
         self._can_seek = container.format.name in _EXACT_FORMATS and self.codec.startswith(
             _STATELESS_CODECS
         )
+        if self._skip_damage and container.format.name == "mp3":
+            self._can_seek = False  # A seek would not count the time that damage has taken.
 
     def __iter__(self) -> Iterator[Audio]:
         first = 0 if self._start is None else round((self._start - self._origin) * self.rate)
@@ -169,7 +171,8 @@ class Track:
     def __init__(self, stream: Any, rate: int, channels: int) -> None:
         self._stream, self._rate, self._channels = stream, rate, channels
         context = stream.codec_context
-        context.layout = layout_of(channels)
+        is_quad = channels == 4 and context.codec.canonical_name in ("opus", "vorbis")
+        context.layout = self._layout = "quad" if is_quad else layout_of(channels)
         if context.name == "libopus" and channels > 2:
             # With FFmpeg's default mapping, five or seven channels come back in another order.
             context.options = {"mapping_family": "1", **context.options}
@@ -219,9 +222,7 @@ class Track:
     def _encoded(self, samples: np.ndarray) -> Iterator[Any]:
         for start in range(0, samples.shape[1], _PIECE):
             piece = np.ascontiguousarray(samples[:, start : start + _PIECE].T)
-            frame = av.AudioFrame.from_ndarray(
-                piece.reshape(1, -1), "flt", layout_of(self._channels)
-            )
+            frame = av.AudioFrame.from_ndarray(piece.reshape(1, -1), "flt", self._layout)
             frame.rate, frame.time_base = self._rate, Fraction(1, self._rate)
             frame.pts = self._position
             self._position += len(piece)

@@ -13,6 +13,9 @@ import av
 from polytape_media import _nal
 from polytape_media._integrity import Damage, Structure
 
+_UNTIMED_FORMATS = ("ac3", "eac3", "mp3")  # They store no times, and mostly have one bit rate.
+_STEADY = 8  # So many packets of one size in a row show a constant bit rate.
+
 
 def time_of(frame: Any) -> Fraction | None:
     """In seconds, for a frame that a `Decoder` gave."""
@@ -32,7 +35,8 @@ class Decoder:
     def __init__(
         self, path: Path, container: Any, stream: Any, report: Callable[[Damage], None]
     ) -> None:
-        self._path, self._container, self._stream, self._report = path, container, stream, report
+        self._path, self._container, self._stream = path, container, stream
+        self._on_damage, self._is_damaged = report, False
         context = stream.codec_context
         self._codec, self._is_video = context.codec.canonical_name, stream.type == "video"
         # AVI stores only decoding times, and FFmpeg's guess at the others depends on its start.
@@ -50,8 +54,37 @@ class Decoder:
 
     def frames(self, time: Fraction | None = None) -> Iterator[Any]:
         """From the beginning, or from about `time`."""
-        frames = self._decoded(self._packets(time))
+        packets = self._packets(time)
+        if self._container.format.name in _UNTIMED_FORMATS:
+            packets = self._retimed(packets)
+        frames = self._decoded(packets)
         return self._contiguous(frames) if self._container.format.name == "flac" else frames
+
+    def _report(self, damage: Damage) -> None:
+        self._is_damaged = True
+        self._on_damage(damage)
+
+    def _retimed(self, packets: Iterator[Any]) -> Iterator[Any]:
+        """FFmpeg counts damage as one frame. At a constant bit rate, its size gives its time."""
+        bytes_per_tick = (self._stream.bit_rate or 0) / 8 * self._stream.time_base
+        steady, shift = 0, 0
+        odd: list[Any] = []  # The packets since the last one of the usual size.
+        for packet in packets:
+            usual = bytes_per_tick * (packet.duration or 0)
+            if usual and abs(packet.size - usual) <= 2:
+                if odd and self._is_damaged and steady >= _STEADY and not _has_tags(odd):
+                    lost = round(sum(x.size for x in odd) / usual) - len(odd)
+                    shift += max(lost, 0) * packet.duration
+                elif odd:
+                    steady = 0
+                steady, odd = steady + 1, []
+            elif len(odd) < _STEADY:
+                odd.append(packet)
+            else:
+                steady = 0
+            if shift and packet.pts is not None:
+                packet.pts = packet.dts = packet.pts + shift
+            yield packet
 
     def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
         """A stream may be cut anywhere, so what needs frames from before its start is no damage."""
@@ -152,6 +185,11 @@ def _scanned(packets: Iterator[Any], ticks: int) -> Iterator[Any]:
             break
     yield from group
     yield from packets
+
+
+def _has_tags(packets: list[Any]) -> bool:
+    """Tags lie between files that were joined, and take no time."""
+    return any(tag in bytes(packet) for packet in packets for tag in (b"ID3", b"TAG"))
 
 
 def _precedes(item: Any, key: Any) -> bool:

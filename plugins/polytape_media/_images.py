@@ -69,16 +69,24 @@ def resize(image: Image, width: int, height: int, method: str = "bilinear") -> p
 
 
 def letterbox(
-    image: Image, width: int, height: int, fill: Colour = 0, method: str = "bilinear"
+    image: Image,
+    width: int,
+    height: int,
+    fill: Colour = 0,
+    method: str = "bilinear",
+    *,
+    pixel_aspect: Fraction | float | None = None,
 ) -> pt.Tensor:
     """The image as large as fits with its proportions kept, in the middle of a field of `fill`.
 
-    A frame's proportions are those that it is shown in, so the result has square pixels.
+    A frame's proportions are those that it is shown in, so the result has square pixels. For a
+    tensor of anamorphic video, give its `pixel_aspect`.
     """
     size = _checked_size(image := _data(image), width, height, method, "letterbox")
     shape = _shape(image, "letterbox")
-    aspect = image.pixel_aspect if isinstance(image, Frame) else 1
-    area = letterbox_area(shape[-2], shape[-3], *size, pixel_aspect=aspect)
+    if pixel_aspect is None:
+        pixel_aspect = image.pixel_aspect if isinstance(image, Frame) else 1
+    area = letterbox_area(shape[-2], shape[-3], *size, pixel_aspect=pixel_aspect)
     colour = _per_channel(fill, shape, "letterbox: fill")
     if isinstance(colour, np.ndarray) and not isinstance(image, Frame):
         dtype = image.dtype

@@ -122,7 +122,7 @@ class VideoWriter(Output):
             raise pt.ArgumentError(f"fps must be above 0 and at most {_TICKS}, and is {fps}")
         self._matrix = matrix and choice(matrix, MATRICES, "the matrix")
         self._range = range and choice(range, RANGES, "the range")
-        self._given_aspect = None if pixel_aspect is None else checked_aspect(pixel_aspect)
+        self.pixel_aspect = None if pixel_aspect is None else checked_aspect(pixel_aspect)
         self._track: Track | None = None
         self._last: Fraction | None = None
         self._early: list[Any] = []  # Sound that came before the first frame, and so the header.
@@ -139,7 +139,7 @@ class VideoWriter(Output):
 
     def write(self, frame: Frame | Any, time: Seconds | None = None) -> None:
         """Add a frame, or what `Frame.from_array` takes: at `time`, its own, or after the last."""
-        has_aspect = isinstance(frame, Frame) and self._given_aspect is None
+        has_aspect = isinstance(frame, Frame) and self.pixel_aspect is None
         frame = frame if isinstance(frame, Frame) else Frame.from_array(frame)
         time = frame.time if time is None else time
         following = Fraction(0) if self._last is None else self._last + 1 / self.fps
@@ -204,7 +204,7 @@ class VideoWriter(Output):
             context.colorspace = _av.MATRIX_CODES[self._colours[0]]
             context.color_range = _av.RANGE_CODES[self._colours[1]]
         context.color_primaries, context.color_trc = frame.primaries, frame.transfer
-        self._aspect = self._given_aspect or frame.pixel_aspect
+        self._aspect = self.pixel_aspect or frame.pixel_aspect
         if self._aspect != 1:
             if stores_aspect(self._container.format.name, context, self._aspect):
                 context.sample_aspect_ratio = self._aspect

@@ -36,7 +36,7 @@ def test_a_downmix_keeps_the_sides_apart(tmp_path):
     assert np.allclose(left, weights) and np.allclose(right, weights[[1, 0, 2, 3, 5, 4]])
 
 
-@pytest.mark.parametrize("channels", [1, 2, 3, 5, 6, 7, 8])
+@pytest.mark.parametrize("channels", range(1, 9))
 @pytest.mark.parametrize("suffix", ["flac", "m4a", "opus"])
 def test_each_written_channel_keeps_its_place_and_level(tmp_path, suffix, channels):
     levels = np.linspace(0.8, 0.2, channels)
@@ -45,6 +45,11 @@ def test_each_written_channel_keeps_its_place_and_level(tmp_path, suffix, channe
     path = written(tmp_path / f"a.{suffix}", samples, 48000, options={"b": 160_000 * channels})
     found = AudioReader(path).read().samples
     assert np.allclose(found[:, 4000:20000].std(1) * 2**0.5, levels, rtol=0.05)
+
+
+def test_mono_becomes_the_centre_of_surround_sound(tmp_path):
+    found = AudioReader(written(tmp_path / "a.wav", [SINE]), channels=6).read().samples
+    assert np.allclose(found[2], SINE, atol=1e-4) and not found[[0, 1, 3, 4, 5]].any()
 
 
 def test_samples_that_would_be_clipped_are_refused(tmp_path):

@@ -176,6 +176,27 @@ def test_skipped_sound_is_silence_so_that_the_rest_keeps_its_time(tmp_path):
     assert left.shape == whole.shape and not left[:, 60000:90000].any()
 
 
+@pytest.mark.parametrize("suffix", ["mp3", "ac3"])
+def test_sound_at_a_constant_bit_rate_keeps_its_time_after_damage(tmp_path, suffix):
+    whole = AudioReader(path := sound(tmp_path / f"a.{suffix}")).read().samples
+    data = path.read_bytes()
+    path.write_bytes(data[:20000] + bytes(3000) + data[23000:])
+    left = AudioReader(path, skip_damage=True).read().samples
+    after = slice(96000, 120000)
+    assert np.corrcoef(left[0, after], whole[0, after])[0, 1] > 0.95
+    assert not left[:, 63000:66000].any()
+    assert np.array_equal(
+        AudioReader(path, start=2.5, skip_damage=True).read().samples[:, -99:], left[:, -99:]
+    )
+
+
+def test_a_tag_between_joined_files_takes_no_time(tmp_path):
+    data = sound(path := tmp_path / "a.mp3").read_bytes()
+    tag = b"ID3\4\0\0\0\1\0\0" + bytes(1 << 14)
+    path.write_bytes(data + tag + data)
+    assert AudioReader(path, skip_damage=True).read().samples.shape[1] < 6.2 * 48000
+
+
 def test_a_wav_file_from_a_pipe_has_no_size_and_is_whole(tmp_path):
     data = bytearray(sound(path := tmp_path / "a.wav").read_bytes())
     for at in (4, data.index(b"data") + 4):
