@@ -51,7 +51,7 @@ class Binding:
     def chains_to(self, previous: Collection[str]) -> bool:
         """Whether `input` is the previous result. If that is read by name, it is the run's."""
         main = primary(previous)
-        return not self.has_ports or self._certain.isdisjoint(previous if main is None else [main])
+        return self._certain.isdisjoint(previous if main is None else [main])
 
     def scope(
         self, pool: Values, previous: Values, claimed: Collection[str], *, is_first: bool
@@ -69,6 +69,8 @@ class Binding:
             main = None
         if self.has_ports:
             return self._scope_of_ports(pool, previous, main, claimed, is_first=is_first)
+        if not (is_first or self.chains_to(previous)):
+            return {name: pool[name] for name in ("input", *self.names) if name in pool}
         if main is None and previous and self.reads_input:
             raise PortError(
                 f"it reads 'input', and gets {listed(previous)}: call one of those 'input' or "

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from polytape_pipeline._errors import listed, unknown
 from polytape_pipeline._pipeline import Pipeline
 from polytape_pipeline._results import Result
 from polytape_pipeline._streams import IterableStream
+from polytape_pipeline._values import Value
 
 if TYPE_CHECKING:
     from polytape_pipeline._json.network import Network
@@ -55,7 +57,10 @@ def chain_of(network: Network, id: str | None) -> list[Pipeline]:
 class Clip:
     """A file's video, whose sound is only carried over, or else its sound."""
 
-    def __init__(self, path: Path, *, skip_damage: bool, keeps_audio: bool) -> None:
+    def __init__(
+        self, path: Path, *, skip_damage: bool, keeps_audio: bool, pixel_aspect: Fraction | None
+    ) -> None:
+        self._pixel_aspect = pixel_aspect
         self._video: Any = None
         self._sound: Any = None
         try:
@@ -113,8 +118,9 @@ class Clip:
         video, sound = self._video, self._sound
         if video is None:
             return media.AudioWriter(path, sound.rate, len(np.atleast_2d(first.numpy(name))))
+        aspect = self._pixel_aspect or self._aspect_of(first._value(name))
         make = functools.partial(
-            media.VideoWriter, path, video.fps or _USUAL_FPS, pixel_aspect=video.pixel_aspect
+            media.VideoWriter, path, video.fps or _USUAL_FPS, pixel_aspect=aspect
         )
         if sound is None:
             return make()
@@ -125,6 +131,17 @@ class Clip:
             raise
         self._pieces = iter(sound)
         return writer
+
+    def _aspect_of(self, image: Value) -> Fraction:
+        """A network sees only pixels, so an image of the clip's size has the clip's aspect."""
+        video = self._video
+        if image.pixel_aspect is None and image.spec.shape[:2] != (video.height, video.width):
+            raise media.MediaError(
+                f"the clip has the pixel aspect {video.pixel_aspect}, and the network changes its "
+                f"size: give the output's by --pixel-aspect, which is {video.pixel_aspect} after "
+                "a crop"
+            )
+        return video.pixel_aspect
 
     def _carry(self, writer: Any, until: Any) -> None:
         while self._carried < until and (piece := next(self._pieces, None)) is not None:

@@ -7,6 +7,8 @@ import json
 import runpy
 import sys
 import time
+from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,6 +56,13 @@ def schema() -> None:
     print_json(polytape_pipeline.network_schema())
 
 
+def _ratio(text: str) -> Fraction:
+    with suppress(ValueError, ZeroDivisionError):
+        if (ratio := Fraction(text)) > 0:
+            return ratio
+    raise typer.BadParameter(f"it is a ratio above 0, such as 4/3, not {text!r}")
+
+
 @group.command()
 def run(
     file: FileArgument,
@@ -80,6 +89,10 @@ def run(
     no_audio: Annotated[
         bool, typer.Option("--no-audio", help="Leave out a video's sound.")
     ] = False,
+    pixel_aspect: Annotated[
+        Fraction | None,
+        typer.Option(parser=_ratio, metavar="W/H", help="The shape of the output's pixels."),
+    ] = None,
     imports: ImportOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -98,7 +111,9 @@ def run(
         for setting in settings or ():
             _set(network, setting)
         began = time.perf_counter()
-        clip = Clip(source, skip_damage=skip_damage, keeps_audio=not no_audio)
+        clip = Clip(
+            source, skip_damage=skip_damage, keeps_audio=not no_audio, pixel_aspect=pixel_aspect
+        )
         frames = clip.run(chain_of(network, pipeline), result, target)
         seconds, id = time.perf_counter() - began, engine.device.id
     if as_json:

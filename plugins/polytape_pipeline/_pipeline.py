@@ -28,10 +28,11 @@ from polytape_pipeline._errors import (
     unknown,
 )
 from polytape_pipeline._events import Event, Events, Listener
+from polytape_pipeline._pairing import Edge
 from polytape_pipeline._queue import Join, Queue
 from polytape_pipeline._results import Outbox, Result, Results
 from polytape_pipeline._run.lifecycle import Lifecycle
-from polytape_pipeline._run.links import Link, dependencies_first
+from polytape_pipeline._run.links import Link, check_pairing, dependencies_first
 from polytape_pipeline._run.run import Run, to_the_end
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
 from polytape_pipeline._run.tapes import Tapes
@@ -74,7 +75,7 @@ class Pipeline:
     ) -> None:
         self.id, self.assets = name_of(id, "a pipeline's id"), manager_of(assets)
         tapes = Tapes(
-            count(shader_cache, "shader_cache", 0), count(tensor_cache, "tensor_cache", 0)
+            id, count(shader_cache, "shader_cache", 0), count(tensor_cache, "tensor_cache", 0)
         )
         kept = None if keep is None else frozenset(names_of(keep, "a stage's id"))
         engine = engine_of(device)
@@ -215,6 +216,8 @@ class Pipeline:
         if target._routes and not any(x._could_read(input) for x in target.stages.values()):
             raise PortError(f"no stage of {target.id!r} reads {input!r}", "LINK_UNKNOWN_TO_INPUT")
         name_of(input, "an input's name")
+        if self.running or target.running:
+            check_pairing([own, theirs], [Edge(own, theirs, input, autorun)])
         if autorun and self.running:
             target.start()
         self._link(target, output, input, autorun=autorun)
@@ -475,12 +478,14 @@ def start_all(pipelines: Iterable[Pipeline]) -> None:
     All are open before any stream starts, so that none ends before its sources have begun.
     """
     with ExitStack() as undo:
-        opened = []
+        opened, started = [], []
         for pipeline in pipelines:
+            started.append(pipeline._runtime.links)
             streams = list(pipeline._streams.values())
             if (lifecycle := pipeline._open(streams)) is not None:
                 undo.callback(lifecycle.stop, drain=False, timeout=None)
                 opened.append((lifecycle, streams))
+        check_pairing(started)
         for lifecycle, streams in opened:
             lifecycle.start_streams(streams)
         undo.pop_all()

@@ -15,7 +15,7 @@ import polytape as pt
 from polytape_pipeline._errors import count, duration, one_of
 from polytape_pipeline._streams import Time
 from polytape_pipeline._threads import NAP, never
-from polytape_pipeline._values import Anamorphic, Values
+from polytape_pipeline._values import Values
 
 log = logging.getLogger("polytape")
 
@@ -72,7 +72,7 @@ class Item:
     """A frame, a link's run (which has no stream), or an `error` that takes the place of either.
 
     Only a `live` one may be dropped by a queue. `linked` has the inputs that its frame has set
-    through links so far, by their target. `anamorphic` is set if its pixels are not square.
+    through links so far, by their target.
     """
 
     stream: str | None
@@ -82,7 +82,6 @@ class Item:
     error: BaseException | None = None
     live: bool = False
     linked: Mapping[object, Values] | None = None
-    anamorphic: Anamorphic | None = None
     index: int = 0
     order: int = 0
 

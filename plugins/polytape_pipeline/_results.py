@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 import polytape as pt
-from polytape_media import Frame
+from polytape_media import Frame, MediaError
 from polytape_pipeline._errors import listed, unknown
 from polytape_pipeline._queue import LONG_WAIT
 from polytape_pipeline._streams import Time
 from polytape_pipeline._threads import NAP, never
-from polytape_pipeline._values import Anamorphic, Value, Values, detached
+from polytape_pipeline._values import Value, Values, detached
 
 if TYPE_CHECKING:
     import asyncio
@@ -33,8 +33,6 @@ class Result(Mapping[str, Any]):
     are the first one's, and `times` has them all. Of merged ones they are the leader's, and
     `streams` names all that took part.
     """
-
-    _anamorphic: Anamorphic | None = None  # Of the frame that it comes from.
 
     def __init__(
         self,
@@ -74,8 +72,8 @@ class Result(Mapping[str, Any]):
     def write(self, writer: Any, name: str | None = None) -> None:
         """Give an output to a `VideoWriter` at the frame's time, or to an `AudioWriter`.
 
-        An image's numbers are from 0 to 255, and are rounded and clamped to that. One with the
-        proportions of the stream's frame has that frame's pixel aspect.
+        An image's numbers are from 0 to 255, and are rounded and clamped to that. An image from
+        anamorphic video needs the writer's `pixel_aspect` if a step may have changed that.
         """
         value = self._value(name)
         with self._engine.activate():
@@ -83,19 +81,20 @@ class Result(Mapping[str, Any]):
                 for samples in value.on(None) if self._stacked else [value.on(None)]:
                     writer.write(samples)
                 return
+            if value.pixel_aspect is None and getattr(writer, "pixel_aspect", None) is None:
+                raise MediaError(
+                    "this image comes from video whose pixels are not square, by a step that may "
+                    "have changed their shape. Give the writer pixel_aspect: 1 after a letterbox "
+                    "of the Frame, or the reader's pixel_aspect after a crop or a change of colours"
+                )
             data = value.copies.get(self._engine)
             images = _as_bytes(value.on(None) if data is None else data)
             pairs = zip(images, self.times, strict=True) if self._stacked else [(images, self.time)]
             for image, at in pairs:
-                writer.write(self._with_pixel_aspect(image), at)
-
-    def _with_pixel_aspect(self, image: Any) -> Any:
-        source = self._anamorphic
-        if source is None or isinstance(image, Frame) or image.ndim < 2:
-            return image
-        if image.shape[0] * source.width != image.shape[1] * source.height:
-            return image
-        return Frame.from_array(image, pixel_aspect=source.pixel_aspect)
+                if value.pixel_aspect in (1, None) or isinstance(image, Frame):
+                    writer.write(image, at)
+                else:
+                    writer.write(Frame.from_array(image, pixel_aspect=value.pixel_aspect), at)
 
     def _value(self, name: str | None) -> Value:
         if name is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,15 +21,17 @@ class Value:
 
     One that a tape has yet to give is `pending`. One that is `borrowed` is over the caller's
     memory. One that is `pinned` is best uploaded by the call that reads it, beside earlier kernels.
+    `pixel_aspect` is None if it comes from anamorphic video by a step that may have changed that.
     """
 
-    __slots__ = ("borrowed", "copies", "kind", "pinned", "spec")
+    __slots__ = ("borrowed", "copies", "kind", "pinned", "pixel_aspect", "spec")
     spec: Spec  # A frame has that of its RGB.
     kind: Hashable  # All that a recording depends on.
 
     def __init__(self, data: Data | None = None, *, borrowed: bool = False) -> None:
         self.copies: dict[pt.Engine | None, Any] = {}
         self.borrowed, self.pinned = borrowed, False
+        self.pixel_aspect: Fraction | int | None = 1
         if data is not None:
             self.fill(data)
 
@@ -41,6 +43,8 @@ class Value:
         self.spec = self.kind = spec_of(data)
         if isinstance(data, Frame):
             buffers, fixed = data.tree_flatten()
+            if (aspect := data.pixel_aspect) != 1:  # A step's new frame has 1 merely by default.
+                self.pixel_aspect = aspect
             self.kind = (fixed, *[x.shape for x in buffers])
             engine = next((x.device for x in buffers if isinstance(x, pt.Tensor)), None)
         else:
@@ -78,19 +82,12 @@ class Value:
 Values = dict[str, Value]
 
 
-class Anamorphic(NamedTuple):
-    """The geometry of a frame whose pixels are not square, which its tensors do not carry."""
-
-    height: int
-    width: int
-    pixel_aspect: Fraction
-
-
-def anamorphic_of(data: Iterable[Data]) -> Anamorphic | None:
-    for frame in data:
-        if isinstance(frame, Frame) and (aspect := frame.pixel_aspect) != 1:
-            return Anamorphic(frame.height, frame.width, aspect)
-    return None
+def derived_aspect(sources: Iterable[Value | None], *, keeps_pixels: bool) -> Fraction | int | None:
+    """The pixel aspect of a step's results. Square pixels are taken to stay square."""
+    aspects = {x.pixel_aspect for x in sources if x is not None}
+    if aspects <= {1}:
+        return 1
+    return aspects.pop() if keeps_pixels and len(aspects) == 1 else None
 
 
 def spec_of(data: Data) -> Spec:

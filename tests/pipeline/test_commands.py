@@ -30,6 +30,10 @@ def mirror(arrays, shapes, parameters):
     if arrays["input"].mean() > parameters.get("most", 255):
         raise OSError("too bright")
     return {"output": arrays["input"][:, ::-1]}
+
+@register_cpu_op("squeeze")
+def squeeze(arrays, shapes, parameters):
+    return {"output": arrays["input"][:, ::2]}
 """
 MIRROR = op("mirror", kind="cpu")
 
@@ -159,6 +163,18 @@ def test_a_clip_keeps_its_orientation_and_pixel_aspect(command, tmp_path):
     (frame,) = VideoReader(tmp_path / "out.mp4")
     assert frame.pixel_aspect == Fraction(3, 4)
     np.testing.assert_allclose(frame.to_rgb().numpy(), np.rot90(image), atol=12)
+
+
+def test_an_anamorphic_clip_that_changes_size_needs_its_pixel_aspect(command, tmp_path):
+    with VideoWriter(tmp_path / "in.mp4", pixel_aspect=Fraction(4, 3)) as writer:
+        writer.write(np.zeros((16, 32, 3), np.uint8))
+    options = ("-i", "in.mp4", "-o", "out.mp4", "--import", "ops.py")
+    assert command("run", network(pipeline(stage("s", MIRROR))), *options).returncode == 0
+    assert VideoReader(tmp_path / "out.mp4").pixel_aspect == Fraction(4, 3)
+    squeezing = network(pipeline(stage("s", op("squeeze", kind="cpu"))))
+    assert "--pixel-aspect" in command("run", squeezing, *options).stderr
+    assert command("run", squeezing, *options, "--pixel-aspect", "8/3").returncode == 0
+    assert VideoReader(tmp_path / "out.mp4").pixel_aspect == Fraction(8, 3)
 
 
 def test_a_damaged_clip_fails_unless_damage_is_skipped(command, tmp_path):

@@ -30,6 +30,7 @@ from tests.pipeline.support import (
     pipeline,
     port,
     run,
+    run_json,
     shader,
     stage,
 )
@@ -259,3 +260,13 @@ def test_an_asset_port_is_neither_reshaped_nor_narrowed_nor_left_out(reference):
 def test_a_misspelled_weight_is_refused(reference):
     with pytest.raises(PortError, match="the weight 'lefft'"):
         run(StageBuilder("s").merge("weighted_average", {"lefft": 3}), {"left": X, "right": X})
+
+
+@pytest.mark.parametrize("name", ["y", "output"])
+def test_a_stage_with_no_ports_that_names_the_previous_result_gets_the_runs_input(reference, name):
+    first = stage("a", op("addScalar", 100), outputs=[output(name)])
+    for second in (
+        op("subtract", f"tensor:{name}"),
+        expression(f"x - {name}", input_keys=["input", name]),
+    ):
+        assert run_json(first, stage("b", second)).numpy().tolist() == [-100] * 4

@@ -1,6 +1,7 @@
 """Frames cross a link without loss, whatever the order of starting and stopping."""
 
 import threading
+from contextlib import ExitStack
 from fractions import Fraction
 
 import numpy as np
@@ -166,6 +167,49 @@ def test_queued_runs_each_read_the_feedback_of_the_one_before(reference):
         assert a.start().wait(PATIENCE)
         gate.opened.set()
     assert numbers(results) == [1, 3, 6, 10]
+
+
+def wire(stack, links):
+    """In `ab=x`, `a` runs `b` with the input `x`. In `ab-x` it only sets that."""
+    made = {id: stack.enter_context(Pipeline(id)) for x in links.split() for id in x[:2]}
+    for source, target, mode, input in links.split():
+        made[source].link(made[target], input=input, autorun=mode == "=")
+    return made
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        "al=i ar=i lb-u rb=v",
+        "al=i ar=i lb=u rb=v",
+        "ab=u ar=i rb=v",
+        "al=i ar=i lc=i rc=i cb=u lb-v",
+    ],
+)
+def test_branches_that_would_pair_different_frames_do_not_start(reference, links):
+    with ExitStack() as stack:
+        made = wire(stack, links)
+        for first in "ab":
+            with pytest.raises(PortError, match="of another frame"):
+                made[first].start()
+        assert not any(x.running for x in made.values())
+
+
+@pytest.mark.parametrize(
+    "links", ["al=i ar=i lb=u rb=u", "ab-u ar=i rb=v", "ab=u cb-v", "ab=u cb=v", "ab=u bc=i cb-v"]
+)
+def test_links_that_pair_no_different_frames_start(reference, links):
+    with ExitStack() as stack:
+        made = wire(stack, links)
+        assert made["a"].start().running and made["b"].running
+
+
+def test_a_branch_cannot_rejoin_while_it_runs(reference):
+    with ExitStack() as stack:
+        made = wire(stack, "al=i ar=i rb=v")
+        made["a"].start()
+        with pytest.raises(PortError, match="through both 'r' and 'l'"):
+            made["l"].link(made["b"], input="u")
 
 
 def test_a_written_result_keeps_the_pixel_aspect_of_its_frame(reference, tmp_path):

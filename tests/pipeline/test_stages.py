@@ -1,4 +1,6 @@
 import enum
+import gc
+import itertools
 import random
 
 import numpy as np
@@ -153,8 +155,7 @@ def test_each_built_in_op(engine):
         ("int16", "int16", "float32", "int64"),
         ("uint16", "uint8", "float32", "float32"),
         ("int32", "int32", "int64", "int64"),
-        ("uint32", "uint32", "int64", "float64"),
-        ("int64", "uint64", "float64", "float64"),
+        ("uint32", "uint32", "int64", "uint64"),
     ],
 )
 def test_ops_on_integers_do_not_wrap(engine, dtype, other, added, multiplied):
@@ -171,6 +172,38 @@ def test_ops_on_integers_do_not_wrap(engine, dtype, other, added, multiplied):
         wanted = getattr(np, name)(*exact).astype(expected)
         np.testing.assert_array_equal(result.numpy(name), wanted, name, strict=True)
     assert result.numpy("abs").tolist() == abs(exact[0]).tolist()
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply"])
+@pytest.mark.parametrize("dtypes", ["int64 int64", "uint64 uint64", "int64 uint64", "uint64 int8"])
+def test_ops_on_64_bit_integers_are_exact_or_raise(engine, name, dtypes):
+    dtypes = dtypes.split()
+    is_unsigned = dtypes == ["uint64", "uint64"] and name != "subtract"
+    result = np.iinfo("uint64" if is_unsigned else "int64")
+    edges = [{x.min, x.max, 1, 3, min(x.max, 2**53 + 1)} for x in map(np.iinfo, dtypes)]
+    with Pipeline("p", [StageBuilder("s").op(name, "tensor:y").build()]) as pipeline:
+        for a, b in itertools.product(*edges):
+            inputs = {"input": np.array([a, a], dtypes[0]), "y": np.array(b, dtypes[1])}
+            exact = getattr(np, name)(a, b, dtype=object)
+            factors = (a, b) if name == "multiply" else ()
+            if all(result.min <= x <= result.max for x in (exact, *factors)):
+                assert pipeline.run_once(inputs).numpy().tolist() == [exact, exact]
+            else:
+                with pytest.raises(pt.DTypeError, match="does not fit"):
+                    pipeline.run_once(inputs).numpy()
+
+
+def test_a_merged_sum_of_wide_integers_is_exact(reference):
+    inputs = {"a": np.int64([2**53 + 1]), "b": np.int32([2]), "c": np.int32([2**30 + 1])}
+    assert run(StageBuilder("s").merge("sum"), inputs).numpy().tolist() == [2**53 + 2**30 + 4]
+
+
+def test_compiling_a_pipeline_for_each_clip_is_reported_by_its_name(caplog):
+    with open_engine("reference"):
+        for _ in range(13):
+            run(StageBuilder("double").apply(lambda x: 2 * x))
+            gc.collect()
+    assert "Pipeline('test') holds for 'double' has been compiled 10 times" in caplog.text
 
 
 def test_sums_of_integers_and_of_masks_do_not_wrap(engine):

@@ -177,6 +177,18 @@ RUN_ERRORS = [
     ("STAGE_RESULT_UNUSED", S, connected(stages=[ABS, TWO_IN])),
     ("STAGE_INPUT_AMBIGUOUS", "pipelines[0].stages[1]", connected(stages=[*NAMED, TWO_IN])),
     ("LINK_MODE_UNKNOWN", f"{L}[0].mode", linked(link("p", "q", mode="autorun"))),
+    (
+        "LINK_FRAMES_UNPAIRED",
+        f"{L}[1]",
+        network(
+            *(pipeline(ABS, id=id) for id in "pqr"),
+            inter_pipeline_links=[
+                link("p", "q", mode="latest_autorun"),
+                link("q", "r", input="other"),
+                link("p", "r", mode="latest_autorun"),
+            ],
+        ),
+    ),
 ]
 WARNINGS = [
     ("STAGE_KIND_UNKNOWN", f"{S}.stage_kind", staged(stage_kind="Other")),

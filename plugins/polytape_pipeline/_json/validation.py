@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 import polytape as pt
-from polytape_pipeline import _asset, _dataflow, _queue, _wiring
+from polytape_pipeline import _asset, _dataflow, _pairing, _queue, _wiring
 from polytape_pipeline._errors import AssetError, PortError, is_integer, unknown
 from polytape_pipeline._json import schema
 from polytape_pipeline._json.building import stage_of
@@ -87,6 +87,12 @@ def _check(network: schema.Network, report: Report) -> None:
             if link.mode.lower() not in _MODES:
                 message = unknown("mode", link.mode, _MODES)
                 report._error("LINK_MODE_UNKNOWN", f"inter_pipeline_links[{k}].mode", message)
+        edges = [
+            _pairing.Edge(x.from_pipeline, x.to_pipeline, x.to_input, x.autorun)
+            for x in network.inter_pipeline_links
+        ]
+        for edge, error in _pairing.unpaired_links(edges):
+            report._error(str(error.code), f"inter_pipeline_links[{edges.index(edge)}]", str(error))
 
 
 def _check_data_flow(pipeline: schema.Pipeline, wiring: Wired, path: str, report: Report) -> None:

@@ -19,7 +19,7 @@ from polytape_pipeline._run.staging import Staging
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._streams import MediaStream, Time
 from polytape_pipeline._threads import NAP, inside, never, thread
-from polytape_pipeline._values import Data, anamorphic_of
+from polytape_pipeline._values import Data
 
 _GRACE = 2  # Seconds for a thread to end once its work is abandoned.
 _running: set[Lifecycle] = set()
@@ -132,7 +132,6 @@ class Lifecycle:
         values = {name: self._staging.value(x, copy=stream._copies) for name, x in data.items()}
         at = now - self._began if at is None and stream.live else at
         item = Item(stream.id, values, at, now, live=stream.live)
-        item.anamorphic = anamorphic_of(data.values())
         if "tensor_update" in self._events.heard:
             shapes = {name: value.spec.shape for name, value in values.items()}
             self._events.emit(

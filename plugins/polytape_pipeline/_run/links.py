@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
 
+from polytape_pipeline._pairing import Edge, unpaired_links
 from polytape_pipeline._queue import Item
 from polytape_pipeline._streams import Time
 from polytape_pipeline._threads import never
@@ -44,7 +45,8 @@ class Link(NamedTuple):
 class Links:
     """`started` is None until the pipeline's first start."""
 
-    def __init__(self) -> None:
+    def __init__(self, id: str) -> None:
+        self._id = id
         self.outgoing: list[Link] = []
         self._sources: WeakSet[Links] = WeakSet()  # Those whose autorun links lead here.
         # Each of these is replaced, and never changed.
@@ -52,6 +54,9 @@ class Links:
         self._linked: Values = {}
         self.started: Started | None = None
         self._lock = threading.Lock()
+
+    def __str__(self) -> str:
+        return self._id
 
     def add(self, link: Link) -> None:
         self.outgoing.append(link)
@@ -107,7 +112,6 @@ class Links:
         for target in dict.fromkeys(link.target for link in links if link.autorun):
             inputs = target.under(linked[target])
             item = Item(None, inputs, at, time.perf_counter(), live=live, linked=linked)
-            item.anamorphic = items[0].anamorphic if items else None
             self._send(item, target, is_streamed=bool(items))
 
     def forward_error(self, error: BaseException, *, live: bool) -> None:
@@ -130,6 +134,19 @@ class Links:
             started.enqueue(item, self.started.must_hurry)
         elif not started.is_stopping:
             started.enqueue(item, never)
+
+
+def check_pairing(pipelines: Iterable[Links], added: Sequence[Edge] = ()) -> None:
+    """Raise if the links around these pipelines, with some more, would mix different frames."""
+    found: dict[Links, None] = {}
+    pending = list(pipelines)
+    while pending:
+        if (links := pending.pop()) not in found:
+            found[links] = None
+            pending += [*links._sources, *(link.target for link in links.outgoing)]
+    edges = [Edge(links, x.target, x.input, x.autorun) for links in found for x in links.outgoing]
+    for _, error in unpaired_links([*edges, *added]):
+        raise error
 
 
 def dependencies_first(last: T, dependencies: Callable[[T], Iterable[T]]) -> list[T]:

@@ -19,7 +19,7 @@ from polytape_pipeline._run.tapes import Batch
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._steps.step import EVERYTHING, DeviceStep, HostStep, Step
 from polytape_pipeline._steps.tensors import Check, Colours, Stack
-from polytape_pipeline._values import Value, Values, primary
+from polytape_pipeline._values import Value, Values, derived_aspect, primary
 
 T = TypeVar("T")
 # It yields where a step has gone to an executor, and is to go on once that is done.
@@ -64,6 +64,7 @@ class Run:
             values = [frame[name] for frame in frames]
             if all(isinstance(value.copies.get(None), np.ndarray) for value in values):
                 found[name] = Value(np.stack([value.on(None) for value in values]))
+                found[name].pixel_aspect = derived_aspect(values, keeps_pixels=True)
             else:
                 (found[name],) = self._defer(None, _STACK, ("*",) * len(values), values)
         return found
@@ -296,7 +297,11 @@ class Run:
         if self._batch is None:
             self._batch = Batch(engine)
         snapshot = self._snapshots[stage] if stage else _NO_PARAMETERS
-        return self._batch.add(stage, step, keys, values, snapshot, self.stream)
+        made = self._batch.add(stage, step, keys, values, snapshot, self.stream)
+        aspect = derived_aspect(values, keeps_pixels=step.keeps_pixels)
+        for value in made:
+            value.pixel_aspect = aspect
+        return made
 
     def _on_host(
         self, stage: Stage, step: HostStep, keys: tuple[str, ...], values: list[Any]
@@ -317,7 +322,11 @@ class Run:
             self._go_on()
             written = future.result()
         same = {id(array): value for array, value in zip(arrays, values, strict=False)}
-        return {key: same.get(id(data)) or Value(data) for key, data in written.items()}
+        made = {key: same.get(id(data)) or Value(data) for key, data in written.items()}
+        for value in made.values():
+            if value.pixel_aspect == 1 and value not in values:
+                value.pixel_aspect = derived_aspect(values, keeps_pixels=False)
+        return made
 
     def _settle(self) -> None:
         """The steps and stages that have waited for a tape are complete."""

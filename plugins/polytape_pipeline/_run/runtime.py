@@ -93,11 +93,14 @@ class Runtime:
     chosen: pt.Engine | None
     helper: pt.Engine | None = None  # For steps of a backend other than the engine's.
     executors: Executors = field(default_factory=Executors)
-    links: Links = field(default_factory=Links)
+    links: Links = field(init=False)
     meter: Meter = field(default_factory=Meter)
     # By stage and stream.
     latest: dict[tuple[str, str | None], Result] = field(default_factory=dict)
     _opening: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.links = Links(self.id)
 
     @property
     def engine(self) -> pt.Engine:

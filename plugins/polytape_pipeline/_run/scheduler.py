@@ -217,11 +217,9 @@ class Scheduler:
         own = [] if first.stream is None else [first.stream]
         streams = own if stream is not None else job.streams or own
         stacked = self._stacks and first.stream is not None
-        result = Result(
+        return Result(
             values, self._runtime.engine, first.stream, first.index, times, streams, stacked=stacked
         )
-        result._anamorphic = first.anamorphic
-        return result
 
     def _forget(self, stream: str | None) -> None:
         self._runtime.forget(stream=stream)

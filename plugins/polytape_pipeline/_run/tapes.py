@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import polytape as pt
 from polytape.op import Spec
 from polytape_media import Frame
+from polytape_pipeline._errors import listed
 from polytape_pipeline._parameters import Setting, Snapshot
 from polytape_pipeline._ports import Output
 from polytape_pipeline._stage import Stage
@@ -102,7 +103,8 @@ class _Dial:
 class Tapes:
     """A pipeline's recordings and what they close over. Each cache keeps what was used last."""
 
-    def __init__(self, tapes: int, tensors: int) -> None:
+    def __init__(self, pipeline: str, tapes: int, tensors: int) -> None:
+        self._pipeline = pipeline
         self._capacity, self._tensor_capacity = tapes, tensors
         self._lock = threading.RLock()
         self._tapes: OrderedDict[Hashable, _Tape] = OrderedDict()
@@ -125,7 +127,7 @@ class Tapes:
             self._batch = batch
             try:
                 if (tape := self._tapes.get(key)) is None:
-                    tape = self._recorded(key, results, operands)
+                    tape = self._recorded(key, batch, results, operands)
                 self._tapes.move_to_end(key)
                 for name in tape.state:
                     self._state.move_to_end(name)
@@ -150,9 +152,19 @@ class Tapes:
             for cache in (self._tapes, self._state, self._dials, self._made):
                 cache.clear()
 
-    def _recorded(self, key: Hashable, results: Sequence[int], operands: Sequence[Any]) -> _Tape:
+    def _recorded(
+        self, key: Hashable, batch: Batch, results: Sequence[int], operands: Sequence[Any]
+    ) -> _Tape:
         state: set[_StateName] = set()
-        function = pt.jit(lambda *inputs: self._record(inputs, results, state))
+
+        def record(*inputs: Any) -> list[Any]:
+            return self._record(inputs, results, state)
+
+        # The warnings of `jit` name the function, and advise keeping what holds it.
+        stages = listed(repr(stage.id) for stage in batch.snapshots if stage) or "its frames"
+        name = f"the tape that Pipeline({self._pipeline!r}) holds for {stages}"
+        record.__name__ = record.__qualname__ = name
+        function = pt.jit(record)
         tape = self._tapes[key] = _Tape(function, function.program(*operands), state)
         return tape
 

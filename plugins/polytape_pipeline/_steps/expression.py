@@ -82,6 +82,8 @@ class Expression(DeviceStep):
     With `pads`, as in a network, other inputs are cut or padded with zeros to its size.
     """
 
+    keeps_pixels = True
+
     def __init__(
         self,
         texts: Mapping[str, str],

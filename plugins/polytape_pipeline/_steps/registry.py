@@ -24,7 +24,8 @@ def floats(x: pt.Tensor) -> pt.Tensor:
 def _exact(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
     """Converts integer operands to a dtype that holds every possible result, so that none wraps.
 
-    That is float32 for 8-bit frames, int64 for most wider integers, and float64 beyond it.
+    That is float32 for 8-bit frames, int64 for most wider integers, and beyond it 64-bit
+    integers whose overflow raises at the next read.
     """
 
     def apply(*operands: pt.Tensor) -> pt.Tensor:
@@ -32,10 +33,32 @@ def _exact(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
             return function(*operands)
         largest = [_largest_magnitude(x.dtype) for x in operands]
         bound = math.prod(largest) if function is pt.multiply else sum(largest)
-        dtype = pt.float32 if bound <= 2**24 else pt.int64 if bound < 2**63 else pt.float64
+        if bound >= 2**63:
+            return _checked(function, *pt.broadcast_arrays(*operands))
+        dtype = pt.float32 if bound <= 2**24 else pt.int64
         return function(*(x.astype(dtype) for x in operands))
 
     return apply
+
+
+def _checked(function: Callable[..., pt.Tensor], a: pt.Tensor, b: pt.Tensor) -> pt.Tensor:
+    """The operation as a reduction over a new axis, since integer reductions check for overflow."""
+    if function is not pt.subtract and "i" not in (a.dtype.kind, b.dtype.kind):
+        terms = [a.astype(pt.uint64), b.astype(pt.uint64)]
+    elif function is pt.multiply:
+        terms = [pt.sum(pt.stack(_signed_terms(x)), axis=0) for x in (a, b)]
+    elif function is pt.add:
+        terms = [*_signed_terms(a), *_signed_terms(b)]
+    else:  # -x is ~x + 1, and unlike -x, ~x cannot overflow.
+        inverted = [~x for x in _signed_terms(b)]
+        terms = [*_signed_terms(a), *inverted, pt.full_like(inverted[0], len(inverted))]
+    return (pt.prod if function is pt.multiply else pt.sum)(pt.stack(terms), axis=0)
+
+
+def _signed_terms(x: pt.Tensor) -> list[pt.Tensor]:
+    """Tensors of int64 whose sum is `x`."""
+    terms = [x >> 1, x >> 1, x & 1] if x.dtype == pt.uint64 else [x]
+    return [term.astype(pt.int64) for term in terms]
 
 
 def _largest_magnitude(dtype: np.dtype) -> int:
@@ -122,6 +145,7 @@ TENSOR_OPS: dict[str, Callable[..., Any]] = {
     "mean": _along(pt.mean),
     "fft": _fft,
 }
+BUILT_IN_OPS = frozenset(TENSOR_OPS)
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -66,6 +66,7 @@ class Step:
     """It reads `inputs`, and the keys that its `arguments` refer to."""
 
     takes_absent = False
+    keeps_pixels = False  # Whether it is known to leave the shape of an image's pixels as it is.
 
     def __init__(
         self,

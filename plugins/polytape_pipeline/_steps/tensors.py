@@ -17,7 +17,7 @@ from polytape_media import Frame
 from polytape_pipeline._errors import PortError, is_number, listed, one_of, unknown
 from polytape_pipeline._parameters import Parameter
 from polytape_pipeline._ports import Output, sizes
-from polytape_pipeline._steps.registry import TENSOR_OPS, floats
+from polytape_pipeline._steps.registry import BUILT_IN_OPS, TENSOR_OPS, floats
 from polytape_pipeline._steps.step import (
     EVERYTHING,
     DeviceStep,
@@ -28,7 +28,11 @@ from polytape_pipeline._steps.step import (
 )
 from polytape_pipeline._values import as_tensor, detached, is_default_key, spec_of
 
-_FOLDS = {"sum": pt.add, "maximum": pt.maximum, "minimum": pt.minimum}
+_FOLDS: dict[str, Callable[..., pt.Tensor]] = {
+    "sum": TENSOR_OPS["add"],
+    "maximum": pt.maximum,
+    "minimum": pt.minimum,
+}
 MERGES = ("average", *_FOLDS, "first", "last", "weighted_average")
 
 
@@ -47,6 +51,7 @@ class TensorOp(DeviceStep):
         if name not in TENSOR_OPS:
             raise pt.ArgumentError(unknown("tensor op", name, TENSOR_OPS))
         self._function, self._arguments, self._named = TENSOR_OPS[name], arguments, named
+        self.keeps_pixels = name in BUILT_IN_OPS
 
     @property
     def written(self) -> Sequence[str]:
@@ -188,6 +193,8 @@ def _check_order(keys: Sequence[str], names: Sequence[str]) -> None:
 class Merge(DeviceStep):
     """Values of one shape as one. Weights go by key or by stream, and are 1 where left out."""
 
+    keeps_pixels = True
+
     def __init__(
         self,
         how: str,
@@ -224,8 +231,10 @@ class Merge(DeviceStep):
         if self.name in ("first", "last"):
             return [given.inputs[0 if self.name == "first" else -1]]
         if self.name in _FOLDS:
-            terms = [floats(x) for x in inputs] if self.name == "sum" else inputs
-            return [functools.reduce(_FOLDS[self.name], terms)]
+            inputs.sort(key=lambda x: -x.dtype.itemsize)  # Narrow integers would add up to floats.
+            if self.name == "sum" and len(inputs) == 1:  # It gets the dtype of a longer sum.
+                inputs.append(pt.zeros_like(inputs[0]))
+            return [functools.reduce(_FOLDS[self.name], inputs)]
         self._check_weights(given.keys)
         weights = [
             self.weights.get(key, self.weights.get(key.removeprefix("stream_"), 1))
@@ -245,6 +254,8 @@ class Merge(DeviceStep):
 
 class Split(DeviceStep):
     """A part for each output along an axis: of these sizes, or else of equal ones."""
+
+    keeps_pixels = True
 
     def __init__(
         self, axis: int, parts: Sequence[int] | None, inputs: Sequence[str], outputs: Sequence[str]
@@ -267,6 +278,7 @@ class Split(DeviceStep):
 class History(DeviceStep):
     """The last values of a port, along a new first axis."""
 
+    keeps_pixels = True
     keeps_state = True
 
     def __init__(self, port: Output) -> None:
@@ -282,12 +294,16 @@ class History(DeviceStep):
 class Stack(DeviceStep):
     """Values along a new first axis. Frames become their RGB."""
 
+    keeps_pixels = True
+
     def record(self, given: Given, tape: Recording) -> Sequence[Any]:
         return [pt.stack([as_tensor(x) for x in given.inputs])]
 
 
 class Colours(DeviceStep):
     """A frame's RGB, for a CPU function that takes only arrays."""
+
+    keeps_pixels = True
 
     def record(self, given: Given, tape: Recording) -> Sequence[Any]:
         return [as_tensor(given.inputs[0])]
