@@ -135,3 +135,17 @@ def test_threads_lose_no_count(reference, period):
 
     calls = in_threads(step, calls=30)
     assert total.item() == sum((n + 1) % period for n in range(calls))
+
+
+def test_a_signal_handler_is_no_part_of_a_recording(reference):
+    box = types.SimpleNamespace(count=0)
+
+    def handler(*_):
+        box.count += 1
+
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        tape = pt.jit(lambda x: signal.raise_signal(signal.SIGTERM) or -x).tape(pt.ones(1))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert box.count > 0 and reference.run(tape, pt.ones(1)).item() == -1

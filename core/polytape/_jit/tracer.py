@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from polytape._jit.bytecode import END, START, Instruction, decode, follows
-from polytape._jit.code_kinds import LOG_LEVELS, Kind, is_dependency, kind_of
+from polytape._jit.code_kinds import LOG_LEVELS, Kind, is_dependency, is_own, kind_of
 from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python
 from polytape._jit.state import PythonState
@@ -31,10 +31,18 @@ class Tracer:
         self._made: dict[CodeType, dict[str, list[Cell]]] = {}
         self._muted = 0  # The calls in progress that are opaque.
         self._other: Any = None
+        self._core: set[str] = set()  # The files of the core that have been met.
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self._other, own = sys.gettrace(), self._on_call
+        self._other = sys.gettrace()
+        core, on_call = self._core, self._on_call
+
+        def skip_core(frame: FrameType, event: str, arg: Any) -> Any:
+            """Nearly all calls are the core's, so this is what a recording's time depends on."""
+            return None if frame.f_code.co_filename in core else on_call(frame, event, arg)
+
+        own = skip_core if self._other is None else on_call
         if sys.version_info[:2] == (3, 12):
             # It sends opcode events only once some frame has asked, and crashes if a frame that
             # asks goes on untraced while another thread traces. So one that never runs asks.
@@ -72,6 +80,8 @@ class Tracer:
             if sys.gettrace() != self._on_call:  # coverage.py puts itself back.
                 sys.settrace(self._on_call)
         kind = kind_of(frame.f_globals)
+        if kind is Kind.CORE and frame.f_code.co_filename == frame.f_globals.get("__file__"):
+            self._core.add(frame.f_code.co_filename)
         if kind is Kind.CORE or self._muted:
             return other
         caller = self._frames.get(frame.f_back)  # type: ignore[arg-type]
@@ -80,14 +90,14 @@ class Tracer:
         )
         if kind is Kind.OPAQUE and caller is not None and frame.f_code.co_name in LOG_LEVELS:
             kind = Kind.LIBRARY
-        if muted or kind is Kind.OPAQUE:
+        if muted or kind is Kind.OPAQUE or (kind is Kind.USER and self._is_handler(frame)):
             self._muted += 1
             return _Muted(self._unmute, other)
         traced = self._frames.get(frame)
         if traced is None:
-            shadow = self._shadow(frame, kind)
-            if kind is Kind.LIBRARY and caller is None and not _is_module_method(shadow, frame):
+            if kind is Kind.LIBRARY and caller is None and not self._is_module_method(frame, kind):
                 return other
+            shadow = self._shadow(frame, kind)
             traced = self._frames[frame] = _Traced(self, frame, shadow)
             callee = None if caller is None else caller.shadow.operations.callee
             direct = callee is not None and callee.__code__ is frame.f_code
@@ -102,7 +112,26 @@ class Tracer:
         """A plugin's calls of its libraries, as against those of a function that it was given."""
         if kind is not Kind.USER or frame.f_code in self.state.functions:
             return False
-        return is_dependency(frame) and not _is_module_method(self._shadow(frame, kind), frame)
+        return is_dependency(frame) and not self._is_module_method(frame, kind)
+
+    def _is_handler(self, frame: FrameType) -> bool:
+        """A signal's handler is no part of the call. It is given the frame that it interrupts."""
+        if frame in self._frames:
+            return False
+        own = self._shadow(frame, Kind.USER).operations.local_variables()
+        given = [
+            x for value in own.values() for x in (value[:3] if type(value) is tuple else [value])
+        ]
+        return any(x is frame.f_back for x in given)
+
+    def _is_module_method(self, frame: FrameType, kind: Kind) -> bool:
+        code = frame.f_code
+        if not code.co_argcount or (
+            kind is Kind.LIBRARY and not is_own(frame.f_globals["__name__"])
+        ):
+            return False
+        own = self._shadow(frame, kind).operations.local_variables()
+        return is_a(own.get(code.co_varnames[0]), Stateful)
 
     def _unmute(self) -> None:
         self._muted -= 1
@@ -170,7 +199,10 @@ class _Traced:
 
     def _check_order(self, offset: int) -> None:
         """From Python 3.13 on, another thread that runs the same code switches its events off."""
-        if self._last is not None and not follows(self._instructions, self._last, offset):
+        last = self._last
+        if last is None or offset in (last.successors or ()):
+            return
+        if not follows(self._instructions, last, offset):
             self._tracer.state.refuse_replay("another thread runs the same code at the same time")
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> _Traced:
@@ -213,9 +245,3 @@ class _Muted:
 
 def _unstarted() -> Any:
     yield
-
-
-def _is_module_method(shadow: ShadowFrame, frame: FrameType) -> bool:
-    code = frame.f_code
-    first = code.co_argcount and shadow.operations.local_variables().get(code.co_varnames[0])
-    return is_a(first, Stateful)

@@ -154,7 +154,7 @@ class Untraced:
         bases = [x for x in type(value).__mro__ if _is_native(x)]
         if any("__next__" in vars(x) for x in bases):
             self._state.refuse_replay(
-                f"it takes items from the iterator {self._state.label(value)}. Pass them in instead",
+                f"it takes items from the iterator {self._state.label(value)}. Pass them in",
                 advances=True,
             )
         elif not (callable(value) or all(is_pure(x.__module__, "") for x in bases)):

@@ -75,6 +75,6 @@ def same(a: Any, b: Any) -> bool:
 def class_attribute(kind: type, name: str) -> Any:
     """What the class or a base defines, with no descriptor run."""
     for base in kind.__mro__:
-        if name in base.__dict__:
-            return base.__dict__[name]
+        if (found := base.__dict__.get(name, MISSING)) is not MISSING:
+            return found
     return MISSING
