@@ -801,3 +801,20 @@ def test_a_thread_that_runs_the_same_code_hides_no_read(reference):
     log.addHandler(InAThread())
     function = pt.jit(lambda: pt.ones(1) * shared(log))
     assert [function().item() for box.n in (1, 2, 3)] == [1, 2, 3]
+
+
+def test_a_recording_from_a_debuggers_prompt_has_its_guards(reference):
+    box, before = Box(n=2), sys.gettrace()
+    function = pt.jit(lambda: pt.ones(1) * box.n)
+
+    def prompt(frame, event, arg):
+        sys.settrace(None)
+        function()
+
+    sys.settrace(prompt)
+    try:
+        (lambda: None)()
+    finally:
+        sys.settrace(before)
+    box.n = 5
+    assert function().item() == 5

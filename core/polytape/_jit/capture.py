@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +54,8 @@ def capture(
     recorder = Recorder()
     floats = Floats(recorder)
     try:
-        return _capture(function, call, history, expired, floats)
+        # At a debugger's prompt tracing is suspended, and the recording would get no guards.
+        return sys.call_tracing(_capture, (function, call, history, expired, floats))
     except Exception as error:
         suspect = floats.inspected or (floats.terms and isinstance(error, TypeError))
         if history.constant or not suspect:

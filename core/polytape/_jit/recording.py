@@ -9,6 +9,7 @@ import numpy as np
 
 from polytape._base.dtypes import as_array
 from polytape._base.registry import registry
+from polytape._base.tracing import without_tracing
 from polytape._compiler.target import Tune
 from polytape._engine.engine import Engine, current_engine
 from polytape._engine.runner import Runner
@@ -81,7 +82,8 @@ class Recording:
         }
         updates = {link.value: value_of(link.stand_in) for link in written.values()}
         self._plan_gradients(recorder, links, inputs, updates)
-        self.graph = prune(recorder.builder.finish(inputs, map(value_of, outputs), updates))
+        whole = recorder.builder.finish(inputs, map(value_of, outputs), updates)
+        self.graph = without_tracing(prune, whole)
         self._outputs = [tensor.spec for tensor in outputs]
         self._flags = {
             position: link.leaf._is_target

@@ -10,6 +10,7 @@ import numpy as np
 
 from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind, promote_scalar
 from polytape._base.op import Attrs, IndexMap, Op
+from polytape._base.tracing import without_tracing
 from polytape._tensor import autograd, context, lost_writes
 from polytape._tensor.methods import PYTHON_NUMBERS
 from polytape._tensor.number import Number, unboxed_numbers
@@ -157,7 +158,7 @@ def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at
 
 def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
     results, tracked = None, False
-    if context.recording.get() is None:
+    if (recorder := context.recording.get()) is None:
         executor = None
         for x in operands:
             if isinstance(x, Tensor):
@@ -166,7 +167,9 @@ def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
                     tracked = True
         if executor is not None:
             results = executor._repeat(op, operands, attrs)
-    if not results:
+    if recorder is not None and recorder.observer is not None:
+        results = without_tracing(_apply_checked, op, operands, attrs)
+    elif not results:
         results = _apply_checked(op, operands, attrs)
     elif tracked and context.grad_enabled.get():
         _track_op(op, operands, attrs, results)
