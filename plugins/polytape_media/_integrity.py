@@ -2,7 +2,7 @@
 
 FFmpeg's demuxers skip what they cannot parse and take an early end for the end, with no error. The
 times cannot show that frames were lost, since a variable frame rate has gaps too. So the framing is
-checked here, in step with the demuxer.
+checked here, as the demuxer reads.
 
 A check is a generator. It is given the position of the first packet after a seek, or else 0. It
 yields the position of each unit before it examines that, and raises `Damage` at a bad one.

@@ -392,7 +392,7 @@ class Pipeline:
             self._targets.append(target)
 
     def _open(self, streams: Sequence[MediaStream]) -> Lifecycle | None:
-        """All of a start but for that of the streams. None if it is running already."""
+        """Start everything except the streams. None if it is running already."""
         with self._lock:
             self._check_open()
             if self._lifecycle is not None and self.running:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from polytape._base.errors import ArgumentError
+from polytape._base.subclasses import Subclass, take_apart
 
-# A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("named", class,
-# *trees), ("object", class, what is fixed, *trees) or ("dict", keys, *trees): plain tuples, so that
-# it hashes and a tape can store it. An object has the methods of a JAX pytree.
+# A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("dict", keys,
+# *trees), ("subclass", Subclass, items, attributes, slots) or ("object", class, what is fixed,
+# *trees): tuples, so that it hashes and a tape can store it. An object is a JAX pytree.
 Tree = tuple[Any, ...]
 LEAF: Tree = ("leaf",)
 MAX_DEPTH = 32
+_CONTAINERS = tuple, list, dict
 
 
 def check_depth(depth: int) -> int:
@@ -32,8 +34,11 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], dept
         return LEAF
     head: Tree
     items: Iterable[Any] = nested
+    if is_subclass_instance(nested) and (taken_apart := take_apart(nested)):
+        subclass, parts = taken_apart
+        return ("subclass", subclass, *[_part(x, is_leaf, leaves, depth) for x in parts])
     if isinstance(nested, tuple):
-        head = ("named", type(nested)) if hasattr(nested, "_fields") else ("tuple",)
+        head = ("tuple",)
     elif isinstance(nested, list):
         head = ("list",)
     elif isinstance(nested, dict):
@@ -47,6 +52,15 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], dept
     return (*head, *[flatten(item, is_leaf, leaves, depth) for item in items])
 
 
+def is_subclass_instance(x: object) -> bool:
+    return type(x) not in _CONTAINERS and issubclass(type(x), _CONTAINERS)
+
+
+def _part(part: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int) -> Tree:
+    """The plain container for a subclass's items or attributes is never a leaf itself."""
+    return flatten(part, lambda x: x is not part and is_leaf(x), leaves, depth)
+
+
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     """The inverse of `flatten`."""
     match tree:
@@ -58,8 +72,8 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
             return tuple(unflatten(child, leaves) for child in children)
         case ("list", *children):
             return [unflatten(child, leaves) for child in children]
-        case ("named", type() as cls, *children):
-            return cls(*[unflatten(child, leaves) for child in children])
+        case ("subclass", Subclass() as subclass, *children):
+            return subclass.build(*[unflatten(child, leaves) for child in children])
         case ("object", type() as cls, fixed, *children):
             items = [unflatten(child, leaves) for child in children]
             return cls.tree_unflatten(fixed, items)  # type: ignore[attr-defined]
@@ -82,9 +96,12 @@ def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
 
 
 def portable(tree: Tree) -> Tree:
-    """The tree with plain tuples for named ones and objects, whose classes a file cannot hold."""
+    """The tree with plain containers for subclasses and objects, as a file cannot hold a class."""
     match tree:
-        case ("named", _, *children) | ("object", _, _, *children):
+        case ("subclass", _, items, *attributes):
+            with_leaves = [x for x in map(portable, attributes) if any(leaf_names(x))]
+            return ("tuple", portable(items), *with_leaves) if with_leaves else portable(items)
+        case ("object", _, _, *children):
             return ("tuple", *map(portable, children))
         case ("tuple" | "list" as tag, *children):
             return (tag, *map(portable, children))

@@ -84,6 +84,9 @@ def _capture(
         given = unflatten(call.tree, iter(inputs))
         with recorder.resumed(), collector.paused(), Tracer(state, untraced).active():
             untraced.use_all(roots)
+            for kind in _objects(call.tree):
+                if isinstance(kind, type):
+                    untraced.use_class(kind)
             result = function(*given[0], **given[1])
             if state.swallowed is not None:
                 raise state.swallowed

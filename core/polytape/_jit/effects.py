@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.tree import check_depth, flatten
+from polytape._base.subclasses import take_apart
+from polytape._base.tree import check_depth, flatten, is_subclass_instance
 from polytape._jit.call import is_container
-from polytape._jit.slots import Item, Slot, is_rebuildable
+from polytape._jit.slots import Item, Slot
 from polytape._jit.state import PythonState
 from polytape._jit.values import MISSING, SEQUENCES, class_attribute, has_plain_new, is_a, is_atom
 from polytape._tensor import context
@@ -114,9 +115,10 @@ class Effects:
 def _taken_apart(value: Any, *, exactly: bool) -> tuple[Callable[..., Any], list[Any]] | None:
     """A function that makes an object like this one, and its arguments."""
     kind: Any = type(value)
-    if issubclass(kind, tuple) and (is_rebuildable(value) or not exactly):
-        kind = kind if is_rebuildable(value) else tuple
-        return lambda *items: tuple.__new__(kind, items), list(value)
+    if is_subclass_instance(value) and (taken_apart := take_apart(value)):
+        return taken_apart[0].build, taken_apart[1]
+    if kind is tuple or (issubclass(kind, tuple) and not exactly):
+        return lambda *items: items, list(value)
     if kind is list or (issubclass(kind, list) and not exactly):
         return lambda *items: list(items), list(value)
     if kind is dict or (issubclass(kind, dict) and not exactly):

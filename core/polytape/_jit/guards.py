@@ -95,7 +95,7 @@ def _compiled(source: str) -> types.CodeType:
 
 
 class _Writer:
-    """No text of the user's goes into the source, but for attribute names that are identifiers."""
+    """No text of the user's goes into the source, except attribute names that are identifiers."""
 
     def __init__(
         self, state: PythonState, expired: Callable[[Any], None], failures: list[tuple[str, bool]]

@@ -35,6 +35,7 @@ from polytape._jit.values import (
     has_plain_new,
     is_a,
     is_atom,
+    is_mutable_class,
 )
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
@@ -125,6 +126,8 @@ class Operations:
         if kind is super:
             return self._inherited(owner, name)
         slot = Attribute(owner, name)
+        if self.is_user and not state.is_external(owner):
+            self._read_class(slot)
         if is_stored(owner, name) or name == "__dict__":
             if has_foreign_attributes(owner):
                 self._untraced.use(owner)
@@ -146,6 +149,15 @@ class Operations:
         state.adopt(defined, f"{state.label(owner)}.{name}")
         self._untraced.use_all((owner, defined))
         return UNKNOWN
+
+    def _read_class(self, slot: Attribute) -> None:
+        """Guard what an object that has no guards of its own inherits under that name."""
+        kind, name = type(slot.owner), slot.key
+        if is_mutable_class(kind) and not has_foreign_attributes(slot.owner):
+            self._untraced.use_class(kind)
+            plain = is_stored(kind, name) or is_a(class_attribute(kind, name), _METHODS)
+            if plain and name not in ("__dict__", "__class__") and slot.held() is MISSING:
+                self._state.read(Attribute(kind, name))
 
     def _is_fixed(self, slot: Attribute) -> bool:
         """Whether it is a name that one library takes from another."""
@@ -234,6 +246,8 @@ class Operations:
             and (found := self._known_call(callee, receiver, arguments)) is not _NOT_KNOWN
         ):
             return found
+        if is_a(callee, type) and self.is_user:
+            self._untraced.use_class(callee)
         if is_a(callee, type) and _is_python_class(callee):
             self._untraced.use_all(arguments)
             return UNKNOWN

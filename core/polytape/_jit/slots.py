@@ -107,7 +107,7 @@ class Attribute(Slot):
 
 
 class Override(Slot):
-    """What an instance has of its own in place of a method."""
+    """What an instance or a class has of its own in place of what it inherits."""
 
     __slots__ = ()
 

@@ -34,7 +34,7 @@ from polytape._jit.values import (
     same,
 )
 from polytape._tensor.context import Stateful
-from polytape._tensor.number import Floats, Term, is_float, unboxed_numbers
+from polytape._tensor.number import Floats, Number, Term, is_float, unboxed_numbers
 
 
 @dataclass(eq=False)
@@ -125,6 +125,9 @@ class PythonState:
             return value
         if (key := slot.identity) in self.reads or key in self.writes:
             return value
+        may_be_input = is_float(value) or is_a(value, (Number, tuple))
+        if may_be_input and type(slot) is Attribute and (definition := self._definition(slot)):
+            return self.read(definition)
         label = label or slot.label(self.label(slot.owner))
         read = self.reads[key] = Read(slot, value, label)
         if self._retrospective or is_a(slot, (View, Elements)) or is_a(slot.owner, tuple):
@@ -142,6 +145,19 @@ class PythonState:
             return value
         self._substituted[key] = slot, held, found
         return found
+
+    def _definition(self, slot: Attribute) -> Attribute | None:
+        """Where an inherited value is kept, which is where a run-time input must replace it."""
+        owner, name = slot.owner, slot.key
+        if slot.held() is not MISSING:
+            return None
+        holders = owner.__mro__ if is_a(owner, type) else (owner, *type(owner).__mro__)
+        for position, holder in enumerate(holders):
+            if Override.fetch(holder, name) is slot.get():
+                for heir in holders[:position]:
+                    self.read(Override(heir, name))
+                return Attribute(holder, name)
+        return None
 
     @contextmanager
     def in_retrospect(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python
 from polytape._jit.state import PythonState
 from polytape._jit.untraced import Untraced
-from polytape._jit.values import MISSING, class_attribute, is_a
+from polytape._jit.values import MISSING, class_attribute, is_a, is_mutable_class
 from polytape._tensor.context import Stateful
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -29,6 +29,7 @@ class Tracer:
         self.state, self.untraced = state, untraced
         self._frames: dict[FrameType, _Traced] = {}
         self._made: dict[CodeType, dict[str, list[Cell]]] = {}
+        self._methods: set[tuple[int, CodeType]] = set()  # By the id of the receiver's class.
         self._muted = 0  # The calls in progress that are opaque.
         self._other: Any = None
         self._core: set[str] = set()  # The files of the core that have been met.
@@ -159,11 +160,30 @@ class Tracer:
                     for name in ("__defaults__", "__kwdefaults__"):
                         if getattr(function, name) is not None:
                             self.untraced.use(state.read(Attribute(function, name)))
-        # Packed arguments are in a tuple or a dict that no instruction has built.
         _, packed, keywords = inspect.getargs(code)
-        if packed or keywords:
-            own = shadow.operations.local_variables()
-            self.untraced.use_all((*own.get(packed, ()), *own.get(keywords, {}).values()))
+        if not (packed or keywords or (kind is Kind.USER and code.co_argcount)):
+            return
+        own = shadow.operations.local_variables()
+        # Packed arguments are in a tuple or a dict that no instruction has built.
+        self.untraced.use_all((*own.get(packed, ()), *own.get(keywords, {}).values()))
+        first = [own.get(code.co_varnames[0])] if code.co_argcount else own.get(packed, ())[:1]
+        if kind is Kind.USER and first:
+            self._guard_method(code, first[0])
+
+    def _guard_method(self, code: CodeType, receiver: Any) -> None:
+        """Python finds operators, constructors and properties in the class with no instruction."""
+        cls = type(receiver)
+        if not is_mutable_class(cls) or (id(cls), code) in self._methods:
+            return
+        self._methods.add((id(cls), code))
+        for base in cls.__mro__:
+            for name, defined in list(vars(base).items()):
+                parts: Any = (
+                    (defined.fget, defined.fset) if type(defined) is property else (defined,)
+                )
+                if any(x.__code__ is code for x in filter(is_python, parts)):
+                    self.state.read(Attribute(cls, name))
+                    self.untraced.use_class(cls)
 
     def _functions(self, frame: FrameType, shadow: ShadowFrame, kind: Kind) -> list[Any]:
         """The external functions that the frame may be a call of. It does not say which."""

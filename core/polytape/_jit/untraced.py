@@ -36,6 +36,7 @@ from polytape._jit.values import (
     class_attribute,
     is_a,
     is_atom,
+    is_mutable_class,
 )
 from polytape._tensor.tensor import Tensor
 
@@ -54,6 +55,7 @@ class Untraced:
         self._caches: list[tuple[Any, int]] = []
         # Instances that have been through such code, and so may be any UNKNOWN.
         self._aliased: list[Any] = []
+        self._classes: dict[int, type] = {}  # Those of the instances that the call makes.
         self._searched: dict[tuple[str, bool], int] = {}
         self._any_attribute = False
 
@@ -73,6 +75,12 @@ class Untraced:
     def use_all(self, values: Iterable[Any]) -> None:
         for value in values:
             self.use(value)
+
+    def use_class(self, kind: type) -> None:
+        """An instance that the call makes is not external, but inherits from a class that is."""
+        if is_mutable_class(kind) and id(kind) not in self._classes:
+            self._classes[id(kind)] = kind
+            self.use(kind)
 
     def _use_method(self, method: Any) -> None:
         receiver, function = method.__self__, getattr(method, "__func__", None)
@@ -109,6 +117,8 @@ class Untraced:
         self.use(function)
         self._any_attribute |= any(function is x for x in _GETTERS)
         if not is_a(function, (types.MethodType, *BOUND_NATIVE)):
+            if is_a(function, type):  # It may only inherit its native constructor.
+                function = next(filter(_is_native, function.__mro__))
             home = getattr(function, "__objclass__", function)
             wraps = is_a(function, (functools.partial, _CACHE, np.ufunc))
             module = "builtins" if wraps else getattr(home, "__module__", type(home).__module__)
@@ -246,7 +256,8 @@ class Untraced:
         """Call this once the function has returned."""
         with self._state.in_retrospect():
             for owner in self._aliased if self._any_attribute else ():  # It grows meanwhile.
-                if not is_a(owner, (types.ModuleType, type, types.FunctionType)):
+                definition = is_a(owner, (types.ModuleType, type, types.FunctionType))
+                if not definition or id(owner) in self._classes:
                     self.use_attributes(owner)
         for cache, misses in self._caches:
             if cache.cache_info().misses != misses:

@@ -224,7 +224,7 @@ def _by_indices(
         return written(x, indices, x._admit(values, resized(x.shape, axis, *indices.shape)), axis)
     if indices.ndim != x.ndim or resized(indices.shape, axis) != resized(x.shape, axis):
         raise ShapeError(
-            f"{name}: indices are a vector, or have the shape {x.shape} but for the axis "
+            f"{name}: indices are a vector, or have the shape {x.shape} except in the axis "
             f"{axis}, and got {indices.shape}"
         )
     rows, values = rows_along(x, indices, axis), x._admit(values, indices.shape)

@@ -346,7 +346,7 @@ def _converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _parameters_in(container: Any, holder: Module) -> Iterator[Tensor]:
-    """At any depth. A module that has the holder inside it is a way back to a parent."""
+    """At any depth. A module that has the holder inside it is a reference to a parent."""
     pending, seen = [container], set[int]()
     while pending:
         if isinstance(item := pending.pop(), Parameter):
