@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from polytape._base.dtypes import Spec, int32
 from polytape._base.errors import PolytapeError
+from polytape._base.op import Elementwise, IndexMap
 from polytape._compiler.bounds import value_bounds
 from polytape._compiler.decompose import Rewriter
 from polytape._tape.graph import Command, Graph, prune
@@ -70,12 +71,25 @@ def lower_checks(graph: Graph, state: int) -> tuple[Graph, tuple[Site, ...]]:
 def _unproved(graph: Graph) -> dict[Command, None]:
     """The checks that can fail, in order and without repeats."""
     bounds, found = value_bounds(graph), dict[Hashable, Command]()
+    numbers = _value_numbers(graph)
     for command in graph.commands:
         if isinstance(command.op, Check):
             attrs, specs = condition_of(command.attrs), [graph.values[v] for v in command.operands]
             if not command.op.is_proved(specs, [bounds[v] for v in command.operands], attrs):
-                found.setdefault((command.op, command.operands, repr(attrs)), command)
+                operands = tuple(numbers[v] for v in command.operands)
+                found.setdefault((command.op, operands, repr(attrs)), command)
     return dict.fromkeys(found.values())
+
+
+def _value_numbers(graph: Graph) -> list[int]:
+    """Equal for common subexpressions, such as the index that each layer writes a KV cache at."""
+    numbers, first = list(range(len(graph.values))), dict[Hashable, int]()
+    for command in graph.commands:
+        op = command.op
+        if isinstance(op.lowering, Elementwise | IndexMap) and not (op.effects or op.is_inline):
+            key = op, tuple(numbers[v] for v in command.operands), repr(command.attrs)
+            numbers[command.result] = first.setdefault(key, command.result)
+    return numbers
 
 
 def _first(failures: list[Tensor]) -> Tensor:
