@@ -1,6 +1,8 @@
 import os
 import shutil
+import signal
 import tempfile
+import threading
 
 import pytest
 
@@ -24,6 +26,9 @@ def pytest_configure(config):
     os.environ.update(POLYTAPE_CACHE_DIR=directory.name, POLYTAPE_DEVICE="reference")
     # There is a worker for each core, and BLAS's idle threads would spin on the others' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A script's background jobs inherit an ignored SIGINT, and some tests press Ctrl-C.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
