@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import enum
 import operator
 
 import pytest
 
 import polytape as pt
+from polytape import nn
 from tests.jit.support import counted
 
 
@@ -131,3 +133,102 @@ def test_an_inherited_float_is_one_input_for_all_that_inherit_it(reference):
     assert len(recordings) == 2 and not vars(first) and "k" not in vars(kinds["data"])
     second.k, kinds["data"].k = 10.0, 100.0
     assert function().item() == 115
+
+
+class Constant:
+    def __init__(self, value):
+        self.value = value
+
+    def __get__(self, instance, owner=None):
+        return self.value
+
+
+def descriptors_state():
+    kind = type("Owner", (), {"k": (descriptor := Constant(0))})
+    return lambda: kind().k, lambda value: setattr(descriptor, "value", value)
+
+
+def replaced_descriptor():
+    kind, kept = type("Owner", (), {}), []
+
+    def change(value):
+        kept.append(Constant(value))
+        kind.k = kept[-1]
+
+    return lambda: kind().k, change
+
+
+def replaced_class():
+    instance = classes()[1]["plain"]()
+
+    def change(value):
+        instance.__class__ = type("Other", (), {"method": lambda _: value})
+
+    return lambda: instance.method(), change
+
+
+def replaced_class_of_a_layer():
+    model = nn.Sequential(nn.Identity())
+
+    def change(value):
+        model[0].__class__ = type("Other", (nn.Identity,), {"forward": lambda _, x: x * value})
+
+    return lambda: model(pt.ones(1)), change
+
+
+def method_of_a_base():
+    base, kept = classes()[0], []
+
+    class Child(base):
+        def method(self):
+            return super().method()
+
+    def change(value):
+        kept.append(base.method)
+        base.method = lambda _: value
+
+    return Child().method, change
+
+
+def attribute_of(owner):
+    return lambda: owner.k, lambda value: setattr(owner, "k", value)
+
+
+def attribute_of_an_enums_member():
+    return attribute_of(enum.Enum("Mode", "FAST").FAST)
+
+
+def value_of_an_enums_member():
+    mode = enum.Enum("Mode", {"FAST": [0]})
+    return lambda: mode.FAST.value[0], lambda value: mode.FAST.value.insert(0, value)
+
+
+def attribute_of_a_string():
+    return attribute_of(type("Name", (str,), {})("text"))
+
+
+def attribute_of_a_tuple():
+    return attribute_of(type("Pair", (tuple,), {})((1, 2)))
+
+
+def attribute_of_a_made_dataclass():
+    kind = dataclasses.make_dataclass("Settings", [])
+    return lambda: kind().k, lambda value: setattr(kind, "k", value)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(descriptors_state, replaced_descriptor, replaced_class, replaced_class_of_a_layer),
+        *(method_of_a_base, attribute_of_an_enums_member, value_of_an_enums_member),
+        *(attribute_of_a_string, attribute_of_a_tuple, attribute_of_a_made_dataclass),
+    ],
+)
+def test_state_behind_the_data_model_is_followed(reference, case):
+    read, change = case()
+    function, recordings = counted(lambda: pt.ones(1) * read())
+    for value in (1, 2, 0.5, 0.25, 1.5, 3):
+        change(value)
+        assert function().item() == value
+    count = len(recordings)
+    assert function().item() == 3 and len(recordings) == count

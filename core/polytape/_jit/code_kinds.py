@@ -18,6 +18,7 @@ class Kind(enum.Enum):
     OPAQUE = "Neither it nor what it calls is traced: it writes output, or drives a device."
 
 
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _LAYERS = ("polytape.nn.", "polytape.optim.")
 _DECLARING = (
     *("polytape.nn._module", "polytape.nn._containers", "polytape.nn._layer"),
@@ -59,6 +60,15 @@ def _kind_of(module: str, file: str | None) -> Kind:
     if package == "numpy" or (file is None and module.startswith("namedtuple_")):
         return Kind.LIBRARY
     return Kind.LIBRARY if is_own(module) else Kind.USER
+
+
+def is_users_class(kind: type) -> bool:
+    """Whether it can be changed, and is from a module whose code counts as the user's."""
+    if kind.__flags__ & _IMMUTABLE_TYPE:
+        return False
+    home = getattr(sys.modules.get(str(kind.__module__)), "__dict__", {})
+    # Classes that are made by a call, such as `make_dataclass`, may name its module as theirs.
+    return kind_of(home) is Kind.USER or home.get(kind.__qualname__.partition(".")[0]) is None
 
 
 def is_own(module: str) -> bool:

@@ -81,7 +81,9 @@ def _is_versioned(read: Read, state: PythonState) -> bool:
         return True
     if not (is_a(slot.owner, Stateful) and is_own(type(slot.owner).__module__)):
         return False
-    return type(slot) is Override or (type(slot) is Attribute and slot.held() is not MISSING)
+    if type(slot) is Attribute:
+        return slot.held() is not MISSING
+    return type(slot) is Override or slot.key is type
 
 
 def _is_structure(value: Any) -> bool:

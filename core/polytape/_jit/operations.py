@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from polytape._base import versioned
-from polytape._jit.code_kinds import Kind, kind_of
+from polytape._jit.code_kinds import Kind, is_users_class, kind_of
 from polytape._jit.slots import (
     Attribute,
+    Definition,
     Elements,
     Item,
     Slot,
@@ -35,7 +36,6 @@ from polytape._jit.values import (
     has_plain_new,
     is_a,
     is_atom,
-    is_mutable_class,
 )
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
@@ -126,6 +126,7 @@ class Operations:
         if kind is super:
             return self._inherited(owner, name)
         slot = Attribute(owner, name)
+        state.adopt_atom(owner)
         if self.is_user and not state.is_external(owner):
             self._read_class(slot)
         if is_stored(owner, name) or name == "__dict__":
@@ -146,6 +147,8 @@ class Operations:
                 return state.read(slot)
         elif type(defined) is property and not issubclass(kind, type):
             return self.call(defined.fget, [owner])
+        if self.is_user:
+            self._untraced.use_descriptor(owner, name)
         state.adopt(defined, f"{state.label(owner)}.{name}")
         self._untraced.use_all((owner, defined))
         return UNKNOWN
@@ -153,7 +156,7 @@ class Operations:
     def _read_class(self, slot: Attribute) -> None:
         """Guard what an object that has no guards of its own inherits under that name."""
         kind, name = type(slot.owner), slot.key
-        if is_mutable_class(kind) and not has_foreign_attributes(slot.owner):
+        if is_users_class(kind) and not has_foreign_attributes(slot.owner):
             self._untraced.use_class(kind)
             plain = is_stored(kind, name) or is_a(class_attribute(kind, name), _METHODS)
             if plain and name not in ("__dict__", "__class__") and slot.held() is MISSING:
@@ -170,6 +173,9 @@ class Operations:
         later = bases[bases.index(proxy.__thisclass__) + 1 :]
         base = next((x for x in later if name in vars(x)), None)
         if base is not None and is_a(vars(base)[name], (*_METHODS, *_NATIVE_METHODS)):
+            searched = later[: later.index(base) + 1] if self.is_user else ()
+            for kind in filter(is_users_class, searched):
+                self._state.read(Definition(kind, name))
             return getattr(proxy, name)
         self._untraced.use(proxy.__self__)
         if base is not None and is_stored(base, name):
@@ -180,6 +186,7 @@ class Operations:
         self._untraced.use(value)
         if owner is UNKNOWN:
             return self._untraced.read_anywhere(name, missing=True)
+        self._state.adopt_atom(owner)
         hooked = hooks and is_python(class_attribute(type(owner), "__setattr__"))
         if not (hooked or (is_a(owner, Tensor) and hasattr(Tensor, name))):
             self._untraced.will_set(owner, name, value)

@@ -123,6 +123,19 @@ class Override(Slot):
         return f"{owner}.{self.key}"
 
 
+class Definition(Slot):
+    """What a class or one of its bases defines, with no descriptor run."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def fetch(owner: Any, key: str) -> Any:
+        return class_attribute(owner, key)
+
+    def label(self, owner: str) -> str:
+        return f"{owner}.{self.key}"
+
+
 class Item(Slot):
     """Of a dict, a list, a tuple or a deque."""
 

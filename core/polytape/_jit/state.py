@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from polytape._base.errors import RecordingError
+from polytape._jit.code_kinds import is_users_class
 from polytape._jit.slots import (
     Attribute,
     Elements,
@@ -28,6 +29,7 @@ from polytape._jit.values import (
     BOUND_NATIVE,
     FEW,
     MISSING,
+    STRUCTURES,
     class_attribute,
     is_a,
     is_atom,
@@ -106,6 +108,13 @@ class PythonState:
             self.read(Attribute(value, "__self__"), label.rpartition(".")[0] or "self")
         elif is_a(value, BOUND_NATIVE) and not is_a(value.__self__, types.ModuleType):
             self.adopt(value.__self__, label)
+        elif _may_change_class(value):
+            self.read(View(value, type), f"the class of {label}")
+
+    def adopt_atom(self, value: Any) -> None:
+        """An enum's member, or an instance of a subclass of `str`, may have attributes too."""
+        if type(value).__dictoffset__ and not is_a(value, tuple) and is_atom(value):
+            self._external.setdefault(id(value), (value, f"a {type(value).__name__}"))
 
     def created(self, value: object) -> None:
         self._own[id(value)] = value
@@ -243,6 +252,13 @@ class PythonState:
         for write in reversed(self.writes.values()):
             if write.slot.held() is not write.value:
                 write.slot.set(write.value)
+
+
+def _may_change_class(value: Any) -> bool:
+    """By an assignment to `__class__`. The guard of a structure tests its type anyway."""
+    if is_a(value, Stateful):
+        return True
+    return is_users_class(type(value)) and not is_a(value, (type, *STRUCTURES))
 
 
 def changes(label: str) -> str:

@@ -11,12 +11,19 @@ from types import CodeType, FrameType
 from typing import Any
 
 from polytape._jit.bytecode import END, START, Instruction, decode, follows
-from polytape._jit.code_kinds import LOG_LEVELS, Kind, is_dependency, is_own, kind_of
+from polytape._jit.code_kinds import (
+    LOG_LEVELS,
+    Kind,
+    is_dependency,
+    is_own,
+    is_users_class,
+    kind_of,
+)
 from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python
 from polytape._jit.state import PythonState
 from polytape._jit.untraced import Untraced
-from polytape._jit.values import MISSING, class_attribute, is_a, is_mutable_class
+from polytape._jit.values import MISSING, class_attribute, is_a
 from polytape._tensor.context import Stateful
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -173,7 +180,7 @@ class Tracer:
     def _guard_method(self, code: CodeType, receiver: Any) -> None:
         """Python finds operators, constructors and properties in the class with no instruction."""
         cls = type(receiver)
-        if not is_mutable_class(cls) or (id(cls), code) in self._methods:
+        if not is_users_class(cls) or (id(cls), code) in self._methods:
             return
         self._methods.add((id(cls), code))
         for base in cls.__mro__:

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from polytape._jit.code_kinds import is_pure
+from polytape._jit.code_kinds import is_pure, is_users_class
 from polytape._jit.slots import (
     Attribute,
+    Definition,
     Elements,
     Item,
     View,
@@ -36,7 +37,6 @@ from polytape._jit.values import (
     class_attribute,
     is_a,
     is_atom,
-    is_mutable_class,
 )
 from polytape._tensor.tensor import Tensor
 
@@ -78,7 +78,7 @@ class Untraced:
 
     def use_class(self, kind: type) -> None:
         """An instance that the call makes is not external, but inherits from a class that is."""
-        if is_mutable_class(kind) and id(kind) not in self._classes:
+        if is_users_class(kind) and id(kind) not in self._classes:
             self._classes[id(kind)] = kind
             self.use(kind)
 
@@ -228,6 +228,14 @@ class Untraced:
                 continue
             if is_stored(owner, name) and (missing or Attribute.fetch(owner, name) is not MISSING):
                 self.use(self._state.read(Attribute(owner, name)))
+            else:
+                self.use_descriptor(owner, name)
+
+    def use_descriptor(self, owner: Any, name: str) -> None:
+        """If one that is written in Python gives the attribute, its own state is external."""
+        kind = owner if is_a(owner, type) else type(owner)
+        if is_python(class_attribute(type(class_attribute(kind, name)), "__get__")):
+            self.use(self._state.read(Definition(kind, name)))
 
     def watch(self, owner: object, name: str) -> None:
         self.use(self._state.read_method(owner, name))

@@ -16,7 +16,6 @@ import numpy as np
 MISSING: Any = object()  # In a slot that holds nothing.
 UNKNOWN: Any = object()  # On the shadow stack, for a value that the tracer has not seen.
 
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _PLAIN = frozenset({type(None), bool, int, str, bytes})
 _ATOMS = (
     *(int, float, complex, str, bytes, range, types.EllipsisType, types.CodeType, enum.Enum),
@@ -43,7 +42,9 @@ def is_atom(value: Any) -> bool:
         return True
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return issubclass(kind, tuple | frozenset) and all(map(is_atom, value))
+    if not issubclass(kind, tuple | frozenset) or (kind.__dictoffset__ and vars(value)):
+        return False
+    return all(map(is_atom, value))
 
 
 def has_identity_hash(value: Any) -> bool:
@@ -53,10 +54,6 @@ def has_identity_hash(value: Any) -> bool:
 
 def has_plain_new(kind: Any) -> bool:
     return kind.__new__ is object.__new__
-
-
-def is_mutable_class(kind: type) -> bool:
-    return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 def same(a: Any, b: Any) -> bool:
