@@ -7,6 +7,7 @@ import pytest
 
 import polytape as pt
 from polytape import nn, optim
+from polytape.nn import _layer
 from polytape.nn import functional as F
 from tests.support import close, normal
 
@@ -243,6 +244,21 @@ def test_skip_init_draws_nothing(reference):
     assert (layer.weight.shape, layer.bias.dtype) == ((2, 3), pt.float16)
     layer.load_state_dict({"weight": np.ones((2, 3)), "bias": np.zeros(2)})
     assert layer(np.ones(3, np.float16)).tolist() == [3, 3]
+
+
+def test_weights_that_skip_init_left_unset_convert_whatever_they_hold(engine, monkeypatch):
+    class Dirty(_layer.Storage):
+        def __init__(self, engine, nbytes):
+            super().__init__(engine, nbytes)
+            self.write(np.full(nbytes // 4, 1e30, np.float32))
+
+    monkeypatch.setattr(_layer, "Storage", Dirty)
+    layer = nn.utils.skip_init(nn.Linear, 3, 2)
+    assert layer.bias.detach().tolist() == [np.float32(1e30)] * 2
+    assert copy.deepcopy(layer).to(pt.bfloat16).to(pt.float16).weight.dtype == pt.float16
+    layer.load_state_dict({"weight": np.ones((2, 3)), "bias": np.full(2, 1e30)})
+    with pytest.raises(pt.DTypeError, match="'bias' has a value that does not fit"):
+        layer.to(pt.float16)
 
 
 def every_format():

@@ -81,7 +81,7 @@ class Factory:
         if _skipping.get():
             spec = Spec(as_integers(shape, "a parameter's shape"), self._dtype)
             with self._engine._guard():
-                return Parameter(Tensor(spec, Storage(self._engine, spec.nbytes)))
+                return Parameter(Tensor(spec, Storage(self._engine, spec.nbytes)))._blanked()
         with self._engine.activate():
             return Parameter(draw(shape, *how).astype(self._dtype))
 

@@ -9,6 +9,7 @@ from polytape._base.dtypes import NAMES, DType, as_dtype, kind
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, UnknownNameError
 from polytape._base.versioned import own_dict
 from polytape._engine.engine import Engine
+from polytape._engine.storage import Storage, storage_of
 from polytape._ops.quantized import Quantized
 from polytape._tensor import context, lost_writes
 from polytape._tensor.dispatch import as_tensor
@@ -22,7 +23,7 @@ MAX_DEPTH = 100  # Of modules within modules, each of which takes a few of Pytho
 class Parameter(Tensor):
     """A tensor that a module trains."""
 
-    __slots__ = ("_replaced",)
+    __slots__ = ("_blank_version", "_replaced")
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True) -> None:
         context.refuse_recording("a parameter")
@@ -30,9 +31,22 @@ class Parameter(Tensor):
         super().__init__(tensor.spec, tensor._data)
         self.requires_grad = requires_grad
         self._replaced = False  # By `Module.to`, which an earlier optimizer must not miss.
+        self._blank_version: int | None = None
 
     def __copy__(self) -> Parameter:
-        return Parameter(self, self._requires_grad)
+        return self._successor(self)
+
+    def _blanked(self) -> Parameter:
+        """Note that it holds anything until it is next written, as after `skip_init`."""
+        self._blank_version = storage_of(self).version
+        return self
+
+    def _is_blank(self) -> bool:
+        return isinstance(self._data, Storage) and self._data.version == self._blank_version
+
+    def _successor(self, data: Tensor) -> Parameter:
+        new = Parameter(data, self._requires_grad)
+        return new._blanked() if self._is_blank() else new
 
 
 class IncompatibleKeys(NamedTuple):
@@ -283,7 +297,7 @@ class Module(context.Stateful):
             new = x if stays or x.dtype == dtype else _converted(x, dtype)
             new = new if device is None else new.to(device)
             if isinstance(x, Parameter) and new is not x:
-                return Parameter(new, x.requires_grad)
+                return x._successor(new)
             return new
 
         with context.no_grad():
@@ -333,7 +347,7 @@ class Module(context.Stateful):
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
     """A parameter must stay finite. A buffer may be a mask, for which infinity serves as well."""
-    if not isinstance(x, Parameter) or context.is_recording():
+    if not isinstance(x, Parameter) or x._is_blank() or context.is_recording():
         return x.astype(dtype)
     new = stored_as(x, dtype)
     try:
