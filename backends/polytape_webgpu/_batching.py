@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from polytape.plugin import uninterrupted
 from polytape_webgpu import _native
 
 _SECONDS = 1e-3  # Work is held back only this soon after a submission, and for about this long.
@@ -45,6 +46,7 @@ class Batcher:
     def __init__(self, device: Any) -> None:
         self._device, self._lock = device, threading.Lock()
         self._encoder: Any = None
+        self._pass: Any = None  # The encoder's compute pass, while one is open.
         self._held, self._submitted_at, self._watched = 0, 0.0, False
         self._failure: Exception | None = None
         self._kept_bytes = 0
@@ -54,10 +56,16 @@ class Batcher:
     def add(self, encode: Callable[[Any], None]) -> None:
         with self._lock:
             self._encode(encode)
-            if self._held >= _MOST or time.perf_counter() - self._submitted_at > _SECONDS:
-                self._submit()
-            elif not self._watched:
-                self._start_watching()
+            self._pace()
+
+    def dispatch(self, dispatches: Sequence[_native.Dispatch]) -> None:
+        """Consecutive replays share a compute pass, since each pass costs the host time."""
+        with self._lock:
+            self._hold()
+            if self._pass is None:
+                self._pass = _native.begin_pass(self._encoder)
+            _native.encode_dispatches(dispatches, self._pass)
+            self._pace()
 
     def flush(self, last: Callable[[Any], None] | None = None) -> int | None:
         """Submit what is held, and `last` after it. Gives the submission, if there was one."""
@@ -93,15 +101,36 @@ class Batcher:
                 self._encode(_nothing)
                 self._submit()
 
-    def _encode(self, encode: Callable[[Any], None]) -> None:
+    def _pace(self) -> None:
+        if self._held >= _MOST or time.perf_counter() - self._submitted_at > _SECONDS:
+            self._submit()
+        elif not self._watched:
+            self._start_watching()
+
+    def _hold(self) -> None:
         if not self._held:
             self._encoder = _native.encoder(self._device)
         self._held += 1
+
+    def _encode(self, encode: Callable[[Any], None]) -> None:
+        self._hold()
+        if self._pass is not None:
+            uninterrupted(self._end_pass)
         encode(self._encoder)
 
+    def _end_pass(self) -> None:
+        compute, self._pass = self._pass, None
+        _native.end_pass(compute)
+
     def _submit(self) -> int:
+        """What is held includes earlier calls that have returned, so Ctrl-C must not drop it."""
+        return uninterrupted(self._submit_held)
+
+    def _submit_held(self) -> int:
         self._held, self._may_be_written = 0, False
         try:
+            if self._pass is not None:
+                self._end_pass()
             submission = _native.submit(self._device, self._encoder)
             self._kept_bytes += SUBMISSION_BYTES
             if self._kept_bytes >= _STRETCH_BYTES:

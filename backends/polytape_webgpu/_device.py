@@ -238,11 +238,14 @@ class WebGpuDevice(KernelDevice):
         with _errors.translated():
             groups = {id(launch): launch for launch in launches}
             bound = {key: self._bind(launch) for key, launch in groups.items()}
-        encode = partial(_native.encode_pass, [bound[id(launch)] for launch in launches])
+        dispatches = [bound[id(launch)] for launch in launches]
 
         def replay() -> None:
-            with _errors.translated():
-                self._batcher.add(encode)
+            try:  # Entering `translated` would be a good part of a small replay's time.
+                self._batcher.dispatch(dispatches)
+            except wgpu.GPUError:
+                with _errors.translated():
+                    raise
 
         return replay
 

@@ -6,8 +6,8 @@ This is the only module that reaches below wgpu's public API. `libf` raises the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from polytape.plugin import Window
+from polytape.plugin import Window, uninterrupted
 from polytape_webgpu import _errors
 
 NULL = ffi.NULL
@@ -45,24 +45,32 @@ def submit(device: Any, encoder: Any) -> int:
 
 def validate(device: Any, dispatch: Dispatch) -> None:
     """Raise what it would. It is submitted on an empty grid, as wgpu leaks what never is."""
-    encode_pass([(*dispatch[:2], (0, 0, 0))], trial := encoder(device))
+    compute = begin_pass(trial := encoder(device))
+    try:
+        encode_dispatches([(*dispatch[:2], (0, 0, 0))], compute)
+    finally:
+        end_pass(compute)
     submit(device, trial)
 
 
-def encode_pass(dispatches: Sequence[Dispatch], encoder: Any) -> None:
+def begin_pass(encoder: Any) -> Any:
+    return lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
+
+
+def end_pass(compute: Any) -> None:
+    lib.wgpuComputePassEncoderEnd(compute)
+    lib.wgpuComputePassEncoderRelease(compute)
+
+
+def encode_dispatches(dispatches: Sequence[Dispatch], compute: Any) -> None:
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
-    try:
-        for pipeline, groups, (x, y, z) in dispatches:
-            set_pipeline(compute, pipeline._internal)
-            for number, group in groups:
-                set_bind_group(compute, number, group._internal, 0, NULL)
-            dispatch(compute, x, y, z)
-    finally:
-        lib.wgpuComputePassEncoderEnd(compute)
-        lib.wgpuComputePassEncoderRelease(compute)
+    for pipeline, groups, (x, y, z) in dispatches:
+        set_pipeline(compute, pipeline._internal)
+        for number, group in groups:
+            set_bind_group(compute, number, group._internal, 0, NULL)
+        dispatch(compute, x, y, z)
 
 
 def encode_copies(pairs: Sequence[tuple[Window, Window]], encoder: Any) -> None:
@@ -99,18 +107,18 @@ def _on_mapped(status: int, message: object, result: object, unused: object) -> 
 
 def read_mapped(device: Any, buffer: Any, into: np.ndarray) -> None:
     """Wait for a staging buffer, and copy its start."""
-    with _mapped(device, buffer, len(into) + -len(into) % 8) as pointer:
-        ffi.memmove(into, pointer, len(into))
+    size = len(into) + -len(into) % 8
+    uninterrupted(_while_mapped, device, buffer, size, lambda x: ffi.memmove(into, x, len(into)))
 
 
 def mapped_address(device: Any, buffer: Any) -> int:
     """Where the buffer was while it was mapped."""
-    with _mapped(device, buffer, buffer.size) as pointer:
-        return int(ffi.cast("uintptr_t", pointer))
+    address = partial(ffi.cast, "uintptr_t")
+    return int(uninterrupted(_while_mapped, device, buffer, buffer.size, address))
 
 
-@contextmanager
-def _mapped(device: Any, buffer: Any, size: int) -> Iterator[Any]:
+def _while_mapped(device: Any, buffer: Any, size: int, use: Callable[[Any], Any]) -> Any:
+    """Hold Ctrl-C back for this. It would be raised in the callback, which then never reports."""
     status = ffi.new("int *", 0)
     fields = {
         "mode": lib.WGPUCallbackMode_AllowProcessEvents,
@@ -124,7 +132,7 @@ def _mapped(device: Any, buffer: Any, size: int) -> Iterator[Any]:
             wait(device)
         if status[0] != lib.WGPUMapAsyncStatus_Success:
             raise _errors.LostError("a buffer cannot be read")
-        yield lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size)
+        return use(lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size))
     finally:
         lib.wgpuBufferUnmap(buffer._internal)
 

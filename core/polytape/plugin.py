@@ -3,6 +3,7 @@
 from polytape._base.dlpack import View
 from polytape._base.extras import import_extra
 from polytape._base.files import write_atomically
+from polytape._base.interrupts import uninterrupted
 from polytape._base.parallel import in_parallel
 from polytape._device import (
     Backend,
@@ -87,5 +88,6 @@ __all__ = [
     "sharing_batch",
     "stands_for",
     "take_apart",
+    "uninterrupted",
     "write_atomically",
 ]

@@ -11,6 +11,7 @@ import pytest
 import polytape as pt
 from polytape import nn, optim
 from polytape._base import interrupts
+from polytape_webgpu import _batching
 
 
 def interrupted_at(line, function, number=signal.SIGINT):
@@ -59,6 +60,24 @@ def test_ctrl_c_at_any_line_of_a_replay_tears_no_step(engine, holder):
         if not stopped:
             break
     assert 30 < line < 9_000
+
+
+@pytest.mark.parametrize("interrupted", ["read", "synchronize", "eager op"])
+def test_ctrl_c_after_a_step_does_not_lose_it(engine, interrupted, monkeypatch):
+    monkeypatch.setattr(_batching, "_SECONDS", 0.05)  # WebGPU holds steps back for this long.
+    total, x, index, steps = pt.zeros(4), pt.ones(4), pt.asarray([0, 1, 2, 3]), 0
+    step = pt.jit(lambda: total.assign(total + x[index]))
+    then = {"read": x.numpy, "synchronize": engine.synchronize, "eager op": lambda: x + x}
+    step(), then[interrupted]()
+    for line in range(2_000):
+        for _ in range(4):
+            step()
+        steps += 4
+        stopped = interrupted_at(line, then[interrupted])
+        assert total.tolist() == [steps + 1] * 4
+        if not stopped:
+            break
+    assert 5 < line < 1_000
 
 
 def test_ctrl_c_before_the_first_run_undoes_the_python_state(reference, monkeypatch):
