@@ -232,3 +232,24 @@ def test_state_behind_the_data_model_is_followed(reference, case):
         assert function().item() == value
     count = len(recordings)
     assert function().item() == 3 and len(recordings) == count
+
+
+@pytest.mark.parametrize("made", ["inside", "outside"])
+@pytest.mark.parametrize(
+    ("base", "name", "result", "read"),
+    [
+        (object, "__bool__", False, lambda x: 1 if x else 2),
+        (object, "__len__", 0, lambda x: 1 if x else 2),
+        (object, "__eq__", True, lambda x: 2 if x == 0 else 1),
+        (object, "__getattr__", 2, lambda x: getattr(x, "absent", 1)),
+        (dict, "__contains__", True, lambda x: 2 if "absent" in x else 1),
+    ],
+)
+def test_a_special_method_that_a_class_gains_is_followed(reference, base, name, result, read, made):
+    parent = type("Parent", (base,), {})
+    kind = type("Child", (parent,), {})
+    instance = kind()
+    function = pt.jit(lambda: pt.ones(1) * read(kind() if made == "inside" else instance))
+    assert function().item() == 1
+    setattr(parent, name, lambda *_: result)
+    assert function().item() == 2

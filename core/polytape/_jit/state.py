@@ -38,6 +38,12 @@ from polytape._jit.values import (
 from polytape._tensor.context import Stateful
 from polytape._tensor.number import Floats, Number, Term, is_float, unboxed_numbers
 
+_SPECIAL_METHODS = frozenset(
+    {name for kind in (int, list, dict, set) for name in dir(kind) if name.startswith("__")}
+    | {f"__i{verb}__" for verb in ("truediv", "floordiv", "mod", "pow", "matmul")}
+    | {"__getattr__", "__missing__"}
+)
+
 
 @dataclass(eq=False)
 class FloatHistory:
@@ -110,6 +116,13 @@ class PythonState:
             self.adopt(value.__self__, label)
         elif _may_change_class(value):
             self.read(View(value, type), f"the class of {label}")
+        if not is_a(value, type):
+            self.read_special_methods(type(value))
+
+    def read_special_methods(self, kind: type) -> None:
+        """One that a class gains takes the place of a default, which no traced code stands for."""
+        for base in filter(is_users_class, kind.__mro__[:-1]):
+            self.read(View(base, _count_special_methods), f"the class {base.__name__}")
 
     def adopt_atom(self, value: Any) -> None:
         """An enum's member, or an instance of a subclass of `str`, may have attributes too."""
@@ -252,6 +265,10 @@ class PythonState:
         for write in reversed(self.writes.values()):
             if write.slot.held() is not write.value:
                 write.slot.set(write.value)
+
+
+def _count_special_methods(kind: type) -> int:
+    return len(_SPECIAL_METHODS.intersection(kind.__dict__))
 
 
 def _may_change_class(value: Any) -> bool:

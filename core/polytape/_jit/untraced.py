@@ -81,6 +81,7 @@ class Untraced:
         if is_users_class(kind) and id(kind) not in self._classes:
             self._classes[id(kind)] = kind
             self.use(kind)
+            self._state.read_special_methods(kind)
 
     def _use_method(self, method: Any) -> None:
         receiver, function = method.__self__, getattr(method, "__func__", None)
