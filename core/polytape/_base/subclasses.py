@@ -7,7 +7,8 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
-_BASES = OrderedDict, defaultdict, dict, list, tuple
+_PLAIN = dict, list, tuple
+_BASES = OrderedDict, defaultdict, *_PLAIN
 
 
 class Subclass(NamedTuple):
@@ -43,13 +44,15 @@ class Subclass(NamedTuple):
         return instance
 
 
-def take_apart(x: Any) -> tuple[Subclass, list[Any]] | None:
-    """With the arguments of `build`. None for a native class, which only its constructor makes."""
+def take_subclass_apart(x: Any) -> tuple[Subclass, list[Any]] | None:
+    """With the arguments of `build`. None for all else, native subclasses included."""
     kind = type(x)
+    if kind in _PLAIN or not issubclass(kind, _PLAIN):
+        return None
     base: Any = next(base for base in _BASES if issubclass(kind, base))
     try:
         base.__new__(kind)
-    except TypeError:
+    except TypeError:  # Only its own constructor can make one.
         return None
     is_dict = issubclass(base, dict)
     items = dict(base.items(x)) if is_dict else base(base.__iter__(x))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from polytape._base.errors import ArgumentError
-from polytape._base.subclasses import Subclass, take_apart
+from polytape._base.subclasses import Subclass, take_subclass_apart
 
 # A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("dict", keys,
 # *trees), ("subclass", Subclass, items, attributes, slots) or ("object", class, what is fixed,
@@ -14,7 +14,6 @@ from polytape._base.subclasses import Subclass, take_apart
 Tree = tuple[Any, ...]
 LEAF: Tree = ("leaf",)
 MAX_DEPTH = 32
-_CONTAINERS = tuple, list, dict
 
 
 def check_depth(depth: int) -> int:
@@ -34,7 +33,7 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], dept
         return LEAF
     head: Tree
     items: Iterable[Any] = nested
-    if is_subclass_instance(nested) and (taken_apart := take_apart(nested)):
+    if taken_apart := take_subclass_apart(nested):
         subclass, parts = taken_apart
         return ("subclass", subclass, *[_part(x, is_leaf, leaves, depth) for x in parts])
     if isinstance(nested, tuple):
@@ -50,10 +49,6 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], dept
         return ("const", nested, type(nested).__name__)
     depth = check_depth(depth)
     return (*head, *[flatten(item, is_leaf, leaves, depth) for item in items])
-
-
-def is_subclass_instance(x: object) -> bool:
-    return type(x) not in _CONTAINERS and issubclass(type(x), _CONTAINERS)
 
 
 def _part(part: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int) -> Tree:

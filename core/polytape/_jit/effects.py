@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.subclasses import take_apart
-from polytape._base.tree import check_depth, flatten, is_subclass_instance
+from polytape._base.subclasses import take_subclass_apart
+from polytape._base.tree import check_depth, flatten
 from polytape._jit.call import is_container
 from polytape._jit.slots import Item, Slot
 from polytape._jit.state import PythonState
@@ -115,7 +115,7 @@ class Effects:
 def _taken_apart(value: Any, *, exactly: bool) -> tuple[Callable[..., Any], list[Any]] | None:
     """A function that makes an object like this one, and its arguments."""
     kind: Any = type(value)
-    if is_subclass_instance(value) and (taken_apart := take_apart(value)):
+    if taken_apart := take_subclass_apart(value):
         return taken_apart[0].build, taken_apart[1]
     if kind is tuple or (issubclass(kind, tuple) and not exactly):
         return lambda *items: items, list(value)
