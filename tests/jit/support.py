@@ -1,6 +1,11 @@
 import polytape as pt
 
 
+class Box:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
 def counted(function):
     """The function under jit, and a list that grows each time it is recorded."""
     recordings = []

@@ -12,12 +12,7 @@ import pytest
 
 import polytape as pt
 from polytape import nn, optim
-from tests.jit.support import counted
-
-
-class Box:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
+from tests.jit.support import Box, counted
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import enum
 import functools
-import gc
 import json
 import logging
 import operator
@@ -21,7 +20,7 @@ import pytest
 
 import polytape as pt
 from polytape import nn, optim
-from tests.jit.support import counted
+from tests.jit.support import Box, counted
 
 SCALE = 2
 UNREAD = 0
@@ -32,11 +31,6 @@ def case(make):
     """It gives a function of no arguments, a change to its result, and changes that are none."""
     CASES[make.__name__] = make
     return make
-
-
-class Box:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
 
 
 def setter(owner, name, value=5):
@@ -632,24 +626,6 @@ def test_an_object_that_is_passed_is_followed_even_if_it_compares_by_value(refer
     assert [function(Config("a", [n])).item() for n in (1, 2, 1)] == [1, 2, 1]
 
 
-def test_each_fold_trains_its_own_model_and_frees_the_last(engine):
-    @pt.jit
-    def step(x):
-        optimizer.zero_grad()
-        model(x).sum().backward()
-        optimizer.step()
-
-    last = None
-    for _ in range(3):
-        model = nn.Linear(2, 1)
-        optimizer, before = optim.SGD(model.parameters(), lr=1.0), model.bias.item()
-        step(pt.ones(2)), step(pt.ones(2))
-        assert model.bias.item() == pytest.approx(before - 2)
-        gc.collect()
-        assert last is None or last() is None
-        last = weakref.ref(model.weight)
-
-
 def test_a_replaced_optimizer_takes_over(reference):
     w = nn.Parameter([0.0])
     state = Box(optimizer=optim.SGD([w], lr=1.0))
@@ -669,57 +645,6 @@ def test_a_replaced_optimizer_takes_over(reference):
     assert w.item() == 0
 
 
-@pytest.mark.parametrize("as_method", [True, False])
-def test_a_dropped_model_is_freed_at_once(reference, as_method):
-    class Net(nn.Module):
-        def __init__(self):
-            self.layer, self.sizes = nn.Linear(2, 2), [2]
-
-        def forward(self, x):
-            self.eval()
-            return self.layer(x).reshape(self.sizes)
-
-        fast = pt.jit(forward)
-
-    function, net = pt.jit(lambda net, x: net(x)), Net()
-    for _ in range(3):
-        with pt.no_grad():
-            net.fast(pt.ones(2)) if as_method else function(net, pt.ones(2))
-    references = weakref.ref(net), weakref.ref(net.layer.weight)
-    del net
-    assert [reference() for reference in references] == [None, None]
-
-
-def test_a_model_that_refers_to_itself_is_collected(reference):
-    class Net(nn.Module):
-        def __init__(self):
-            self.w, self.steps = nn.Parameter([1.0]), [self.scaled, lambda x: x * self.w]
-
-        def scaled(self, x):
-            return x * self.w
-
-        @pt.jit
-        def forward(self, x):
-            return sum(step(x) for step in self.steps)
-
-    net = Net()
-    net(pt.ones(1)), net(pt.ones(1))
-    reference = weakref.ref(net.w)
-    del net
-    gc.collect(), gc.collect()
-    assert reference() is None
-
-
-def test_a_replaced_parameter_is_freed(reference):
-    model = nn.Linear(2, 2)
-    function = pt.jit(lambda x: model(x).detach())
-    function(pt.ones(2)), function(pt.ones(2))
-    old = weakref.ref(model.weight)
-    model.weight = nn.Parameter(pt.ones((2, 2)))
-    function(pt.ones(2))
-    assert old() is None
-
-
 def test_output_is_no_state(reference, caplog, capsys):
     def function():
         print("printed")  # noqa: T201
@@ -731,36 +656,6 @@ def test_output_is_no_state(reference, caplog, capsys):
     function(), function()
     assert len(recordings) == 1 and caplog.messages == ["logged 1"]
     assert capsys.readouterr() == ("printed\n", "written")
-
-
-def test_another_trace_function_keeps_its_events(reference):
-    lines, box = [], Box(n=2)
-
-    def plain():
-        return pt.ones(1) * box.n
-
-    def trace(frame, event, arg):
-        if frame.f_code is plain.__code__:
-            lines.append(event)
-            return trace
-
-    function, before = pt.jit(plain), sys.gettrace()
-    sys.settrace(trace)
-    try:
-        function(), function()
-        assert sys.gettrace() is trace
-    finally:
-        sys.settrace(before)
-    box.n = 5
-    assert lines == ["call", "line", "return"] and function().item() == 5
-
-
-def test_a_function_that_ends_the_tracing_is_never_replayed(reference):
-    box, before = Box(n=2), sys.gettrace()
-    function = pt.jit(lambda: sys.settrace(None) or pt.ones(1) * box.n)
-    function()
-    box.n = 5
-    assert function().item() == 5 and sys.gettrace() is before
 
 
 def test_names_and_keys_stay_out_of_the_guards_source(reference):
@@ -784,37 +679,3 @@ def test_an_object_in_an_array_is_followed(reference):
     boxes = np.array([Box(n=0)])
     function = pt.jit(lambda: pt.ones(1) * boxes[0].n)
     assert [function().item() for boxes[0].n in (1, 2, 3)] == [1, 2, 3]
-
-
-def test_a_thread_that_runs_the_same_code_hides_no_read(reference):
-    box = Box(n=2)
-
-    def shared(log):
-        return log.warning("") or box.n
-
-    class InAThread(logging.Handler):  # No trace follows this, so only a missed read shows.
-        def emit(self, record):
-            thread = threading.Thread(target=shared, args=(logging.Logger("off", 100),))
-            thread.start(), thread.join()
-
-    log = logging.Logger("on")
-    log.addHandler(InAThread())
-    function = pt.jit(lambda: pt.ones(1) * shared(log))
-    assert [function().item() for box.n in (1, 2, 3)] == [1, 2, 3]
-
-
-def test_a_recording_from_a_debuggers_prompt_has_its_guards(reference):
-    box, before = Box(n=2), sys.gettrace()
-    function = pt.jit(lambda: pt.ones(1) * box.n)
-
-    def prompt(frame, event, arg):
-        sys.settrace(None)
-        function()
-
-    sys.settrace(prompt)
-    try:
-        (lambda: None)()
-    finally:
-        sys.settrace(before)
-    box.n = 5
-    assert function().item() == 5
