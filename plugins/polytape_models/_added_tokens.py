@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from polytape_models._folder import Folder, ModelError, Settings
 
-Token = dict[str, Any]  # The arguments of `tokenizers.AddedToken`.
+# The arguments of `tokenizers.AddedToken`, and "bare" for one that was given as a string:
+# transformers never takes a string for a repeat of an object.
+Token = dict[str, Any]
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -30,7 +32,7 @@ class AddedTokens(NamedTuple):
         for token in (*(x | {"special": True} for x in self.named.values()), *self.extra):
             if token["content"] not in known and token not in missing:
                 missing.append(token)
-        return missing
+        return [{key: x[key] for key in ("content", *_FLAGS)} for x in missing]
 
 
 def stored_tokens(stored: Settings) -> dict[int, Token]:
@@ -64,6 +66,11 @@ def read_added_tokens(
             _id(key, added.where): _token({"content": text, "special": text in special}, "")
             for text, key in added.values.items()
         }
+        # Its flags hold for a standard name, even if tokenizer.json gives the id to another token.
+        by_text = {token["content"]: token for token in listed.values()}
+        for name in _STANDARD:
+            if token := named.get(name):
+                named[name] = by_text.get(token["content"], token)
         listed |= stored_tokens(stored)
     in_order = {name: token for name in (*_STANDARD, *named) if (token := named.get(name))}
     return AddedTokens([listed[key] for key in sorted(listed)], in_order, extra)
@@ -96,7 +103,7 @@ def _token(given: Any, where: str, *, special: bool = False) -> Token:
     special = token.get("special", bool, special)
     defaults = {"special": special, "normalized": not special}
     flags = {flag: token.get(flag, bool, defaults.get(flag, False)) for flag in _FLAGS}
-    return {"content": token.get("content", str), **flags}
+    return {"content": token.get("content", str), **flags, "bare": isinstance(given, str)}
 
 
 def _id(given: Any, where: str) -> int:

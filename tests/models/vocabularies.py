@@ -69,6 +69,33 @@ def write_files(folder, tokenizer, **files):
 
 # tokenizer.json, the other files, a text, and its tokens and their text by transformers 5.
 TOKEN_CASES = {
+    "two files give one id to two tokens": (
+        WORD_PIECES | {"added_tokens": [{"id": 13, "content": "<a>", "special": True} | FLAGS]},
+        {
+            "tokenizer_config": {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "pad_token": {"content": "<b>", "single_word": True, "__type": "AddedToken"},
+            },
+            "added_tokens": {"<b>": 13},
+        },
+        "a<b>b",
+        [3, 14, 4],
+        "a b",
+    ),
+    "a string after two objects of its text": (
+        WORD_PIECES,
+        {
+            "tokenizer_config": {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "bos_token": {"content": "<s>", "normalized": False, "__type": "AddedToken"},
+                "pad_token": {"content": "<s>", "single_word": True, "__type": "AddedToken"},
+                "additional_special_tokens": ["<s>"],
+            }
+        },
+        "a<s>b",
+        [3, 13, 4],
+        "a b",
+    ),
     "added_tokens_decoder": (
         BYTE_LEVEL,
         {
