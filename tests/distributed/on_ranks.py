@@ -242,6 +242,15 @@ def a_summed_loss_needs_to_be_declared():
 
 
 @check
+def a_sum_of_ones_own_needs_to_be_declared():
+    make = stepping(lambda m, x, y: (m(x) ** 2).sum())
+    for form in ("above jit", "below jit"):
+        trains_as_one(make, batches_of(8, 5), form, 1e-4, reduction="sum")
+        with pytest.raises(pt.GradientError, match=r'sum over the rows at on_ranks.py.*"sum"'):
+            trains_as_one(make, batches_of(8), form)
+
+
+@check
 def own_batches_of_any_size_make_one_batch():
     ((x, y),) = skewed(IGNORED[0])
     own = slice(None) if mpi.rank == 1 else slice(0)

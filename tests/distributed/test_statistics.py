@@ -7,7 +7,7 @@ import polytape as pt
 from polytape import nn
 from polytape.nn import functional as F
 from polytape.plugin import gradient_hook, recorded_so_far
-from polytape_distributed._mpi.statistics import per_rank_statistic
+from polytape_distributed._mpi.statistics import per_rank_statistic, unscaled_sum
 
 # Every axis has the batch's size, so that no size tells the batch axis from another.
 X, Y = np.ones((4, 4, 4), np.float32), np.ones((4, 4), np.int32)
@@ -69,3 +69,28 @@ def test_a_statistic_of_the_rows_is_found(reference, op, loss_of):
 )
 def test_a_loss_that_is_linear_in_sums_over_the_rows_passes(reference, loss_of):
     assert source(loss_of) is None
+
+
+@pytest.mark.parametrize(
+    ("is_sum", "loss_of"),
+    [
+        (True, lambda z, y: ((z - 1) ** 2).sum()),
+        (True, lambda z, y: -(tokens(z, y) * (y.reshape(-1) > 0)).sum()),
+        (True, lambda z, y: z.mean() + abs(z).sum(0).mean()),
+        (True, lambda z, y: (z * z).mean(2).sum()),
+        (False, lambda z, y: (z * z).sum() / len(z)),
+        (False, lambda z, y: (z * z).sum() * (1 / len(z))),
+        (False, lambda z, y: (z * z / len(z)).sum(2).sum()),
+        (False, lambda z, y: (z * z).sum(2).mean()),
+        (False, lambda z, y: z.mean() + pt.ones(4).sum()),
+    ],
+)
+def test_a_sum_over_the_rows_is_told_from_a_mean(reference, is_sum, loss_of):
+    found = []
+
+    def function(z, y):
+        graph = recorded_so_far([loss_of(z, y)])
+        found.append(unscaled_sum(graph, graph.inputs, graph.outputs[0]))
+
+    pt.jit(function)(X, Y)
+    assert (found[0] is not None) == is_sum

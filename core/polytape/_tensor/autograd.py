@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from polytape._base.errors import GradientError, PluginError
-from polytape._tensor.context import as_written, grad_enabled, gradient_hooks, setting
+from polytape._tensor.context import as_written, grad_enabled, gradient_hooks, replicas, setting
 
 if TYPE_CHECKING:
     from polytape._tensor.tensor import Tensor
@@ -142,6 +142,12 @@ def _refuse_second_order(edges: list[Edge], targets: Container[object]) -> None:
             "this needs a second derivative, as it goes back through the result of grad(): pass "
             "create_graph=True to that call, or detach() its result to take it as a constant"
         )
+
+
+def check_loss(loss: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Call this before going back from a loss with no gradient given."""
+    if (sharing := replicas.get()) is not None:
+        sharing.check_loss(loss, tensors)
 
 
 def hooked(

@@ -50,6 +50,8 @@ def grad(
         depends = not own or any(x._live()._edge() is not None for x in given)
         depends = depends or autograd.reaches_beyond([seed[0]], own)
         depends = depends or (isinstance(gradient, Tensor) and gradient._live()._edge() is not None)
+        if gradient is None:
+            autograd.check_loss(output, given)
         found = autograd.gradients([seed], targets, retain=retain_graph or create, create=create)
         pairs = zip(autograd.hooked(given, found, added=False, create=create), inputs, strict=True)
         filled = [x._copy().assign(0) if g is None else g for g, x in pairs]

@@ -37,6 +37,9 @@ class Replicas(Protocol):
     ) -> Tensor:
         """The loss to go on with, given the sum of this replica's losses and of their weights."""
 
+    def check_loss(self, loss: Tensor, tensors: Sequence[Tensor]) -> None:
+        """Raise if the gradients of this loss for these tensors cannot be combined."""
+
     def check_time_first(self, shape: Shape, layer: str) -> None:
         """Raise if a layer that takes (time, batch, ...) has got a sequence that was split."""
 

@@ -306,6 +306,8 @@ class Tensor(Methods):
         """Add this tensor's gradient to the `grad` of every tensor that asked for one."""
         seed = self._seed(gradient)
         _, leaves = autograd.history([seed[0]])
+        if gradient is None:
+            autograd.check_loss(self, leaves)
         found = autograd.gradients([seed], leaves, retain=retain_graph)
         found = autograd.hooked(leaves, found, added=True)
         with no_grad():

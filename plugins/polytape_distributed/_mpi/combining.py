@@ -14,14 +14,14 @@ import numpy as np
 import polytape as pt
 from polytape import nn
 from polytape.op import Op
-from polytape.plugin import gradient_hook, recorded_so_far, stands_for
+from polytape.plugin import Graph, gradient_hook, recorded_so_far, stands_for
 from polytape_distributed._mpi import copies
 from polytape_distributed._mpi.buckets import summed
 from polytape_distributed._mpi.job import Job
 from polytape_distributed._mpi.op import mpi_all_reduce
 from polytape_distributed._mpi.replica import Replica
 from polytape_distributed._mpi.shards import Share
-from polytape_distributed._mpi.statistics import per_rank_statistic
+from polytape_distributed._mpi.statistics import per_rank_statistic, unscaled_sum
 
 _deferring: ContextVar[bool] = ContextVar("deferring", default=False)
 # The numbers of the tensors whose `.grad` has ever been a rank's own. The right one is then the
@@ -115,17 +115,35 @@ class Combining:
                 "pass shard=False and give each rank its own data"
             )
 
-    def _check_statistics(self, gradients: list[pt.Tensor], parts: list[pt.Tensor]) -> None:
-        """While recording, refuse gradients whose average is not that of one process."""
+    def check_loss(self, loss: pt.Tensor, tensors: Sequence[pt.Tensor]) -> None:
+        parts = [x for x in tensors if copies.number(x) is not None]
+        if not (self.plan.mean and parts and (traced := self._traced([loss], parts))):
+            return
+        graph, shards = traced
+        if (command := unscaled_sum(graph, shards, graph.outputs[-1])) is not None:
+            raise pt.GradientError(
+                f"the loss has the sum over the rows at {command.origin}, and data_parallel would "
+                'average the ranks\' sums: give it reduction="sum" or, for a mean, divide by len(x)'
+            )
+
+    def _traced(
+        self, outputs: list[pt.Tensor], parts: list[pt.Tensor]
+    ) -> tuple[Graph, set[int]] | None:
+        """The recording so far, which ends in these outputs, and its values that are the rows."""
         if self.plan.per_rank_statistics or self.share.rows < 2:  # One row has no telling axis.
-            return
+            return None
         known = self.recorded or parts
-        if (graph := recorded_so_far([*known, *gradients])) is None:
-            return
+        if (graph := recorded_so_far([*known, *outputs])) is None:
+            return None
         shards = set(graph.outputs[: len(known)])
         if not self.recorded:  # They are the arguments of their shapes that are no parts.
             shards = {v for v in graph.inputs if graph.values[v].shape in self.shapes} - shards
-        if (command := per_rank_statistic(graph, shards)) is not None:
+        return graph, shards
+
+    def _check_statistics(self, gradients: list[pt.Tensor], parts: list[pt.Tensor]) -> None:
+        """While recording, refuse gradients whose average is not that of one process."""
+        traced = self._traced(gradients, parts)
+        if traced and (command := per_rank_statistic(*traced)) is not None:
             raise pt.GradientError(
                 f"the gradients depend on the {command.op.name} at {command.origin}, which sees "
                 "only this rank's rows, so the ranks would not train the model of one process: "

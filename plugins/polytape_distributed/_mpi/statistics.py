@@ -11,7 +11,7 @@ The batch axis is followed from the step's arguments. Where it is lost, nothing 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from polytape import PolytapeError
@@ -21,6 +21,7 @@ from polytape_distributed._mpi.op import mpi_all_reduce
 
 _PROBE = 1_000_003  # A size that shape inference carries to the result's batch axis.
 _ADDITIVE = {"add", "subtract", "negative", "astype", "copy", "concat"}
+_REGROUPING = {"sum", "mean", "reshape", "permute_dims", "slice", "concat"}
 _ALONG_AXES = {
     *("softmax", "log_softmax", "layer_norm", "rms_norm"),
     *("cumulative_sum", "cumulative_prod"),
@@ -50,13 +51,46 @@ _Kind = _Rows | _Partial | _Statistic | None  # With None, all ranks have the sa
 
 def per_rank_statistic(graph: Graph, shards: Iterable[int]) -> Command | None:
     """The command that makes one on which an output depends. The values `shards` are the rows."""
+    found = map(_kinds(graph, shards).get, graph.outputs)
+    return next((kind.source for kind in found if isinstance(kind, _Statistic)), None)
+
+
+def unscaled_sum(graph: Graph, shards: Iterable[int], loss: int) -> Command | None:
+    """A sum over the rows that is a term of the loss, and that no factor can have made a mean."""
+    kinds = _kinds(graph, shards)
+
+    def is_scaling(command: Command) -> bool:
+        return command.op.name in ("multiply", "divide") and not all(
+            map(kinds.get, command.operands)
+        )
+
+    def behind(value: int, kind: type) -> Iterator[Command]:
+        """The commands that lead to it, as far back as values of that kind are only mapped."""
+        pending, seen = [value], set[int]()
+        while pending:
+            value = pending.pop()
+            command = graph.producers.get(value)
+            if command and value not in seen and isinstance(kinds.get(value), kind):
+                seen.add(value)
+                yield command
+                maps = command.op.is_elementwise or command.op.name in _REGROUPING
+                pending += command.operands if maps and not is_scaling(command) else ()
+
+    for command in behind(loss, _Partial):
+        rows = command.operands[0]
+        over_rows = command.op.name == "sum" and isinstance(kinds[rows], _Rows)
+        if over_rows and not any(map(is_scaling, behind(rows, _Rows))):
+            return command
+    return None
+
+
+def _kinds(graph: Graph, shards: Iterable[int]) -> dict[int, _Kind]:
     kinds: dict[int, _Kind] = dict.fromkeys(shards, _Rows(0))
     for command in graph.commands:
         if command.op is not mpi_all_reduce and any(kinds.get(v) for v in command.operands):
             kind = _result_kind(graph, command, [kinds.get(v) for v in command.operands])
             kinds.update(dict.fromkeys(command.results, kind))
-    found = (kinds.get(value) for value in graph.outputs)
-    return next((kind.source for kind in found if isinstance(kind, _Statistic)), None)
+    return kinds
 
 
 def _result_kind(graph: Graph, command: Command, operands: list[_Kind]) -> _Kind:
