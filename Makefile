@@ -1,13 +1,16 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test clean
+.PHONY: demo test docs clean
 
 demo: .venv/demo/ready
 	.venv/demo/bin/polytape demo $(ARGS)
 
 test: .venv/test/ready
 	.venv/test/bin/tox run $(ARGS)
+
+docs: .venv/test/ready
+	.venv/test/bin/tox run -e docs
 
 .venv/demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv/demo
@@ -20,4 +23,4 @@ test: .venv/test/ready
 	touch $@
 
 clean:
-	rm -rf .venv .tox dist digits.tape
+	rm -rf .venv .tox dist site digits.tape

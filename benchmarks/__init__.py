@@ -1,1 +1,1 @@
-"""Polytape beside its peers. `docs/performance.md` gives the method and the figures."""
+"""Benchmarks against PyTorch, JAX and tinygrad. `docs/performance.md` has the results."""

@@ -1,4 +1,10 @@
-"""`python -m benchmarks --device D [NAME...] --json FILE`: Polytape and its peers in one run."""
+"""Measures Polytape and its peers in one run: `python -m benchmarks --device D [NAME...]`.
+
+A contender that fails or times out is marked in the tables, and the run continues. The exit status
+is 1 if that was Polytape. With --jobs, the autotuners of Polytape and PyTorch share the GPU, and
+may choose slower kernels: matmul-f32-odd on WebGPU can then take half as long again. The JSON
+records the kernels that Polytape chose.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +19,17 @@ from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.contender import CPU_PEER, PEERS, is_peer
+from benchmarks.driver import Driver
 from benchmarks.pool import Job, Pool, Result
 from benchmarks.probes import PROBES, default_device
 from benchmarks.results import Run
-from benchmarks.stages import Stages
 from benchmarks.workloads import WORKLOADS
 
 _NAMES = *WORKLOADS, *PROBES
 _HEADINGS = {
     "times": "Microseconds a step",
-    "ratios": "Speed as a multiple of the best peer's, and its target",
-    "others": "Other targets",
+    "ratios": "Speed as a multiple of the best peer's",
+    "others": "Other measurements",
     "commands": "Command buffers",
 }
 
@@ -31,11 +37,11 @@ _HEADINGS = {
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(_NAMES)}; all by default")
-    add("--device", action="append", help="for Polytape; can be repeated")
+    add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_NAMES)}; all by default")
+    add("--device", action="append", help="a device for Polytape; can be repeated")
     add("--peers", help=f"'' or some of {','.join((*PEERS, CPU_PEER))}")
-    add("--commands", action="store_true", help="mlp-train as command buffers too")
-    add("--jobs", type=int, default=1, help="prepare so many at once; each is still timed alone")
+    add("--commands", action="store_true", help="also run mlp-train as command buffers")
+    add("--jobs", type=int, default=1, help="contenders to prepare at once; each is timed alone")
     add("--timeout", type=float, default=300, help="seconds for one contender on one workload")
     add("--shrink", type=int, default=1, help="divide sizes by up to 128, to try it on a CPU")
     add("--json", type=Path, metavar="FILE")
@@ -45,14 +51,16 @@ def _options() -> argparse.Namespace:
         options.peers = ",".join(p for p in PEERS if _is_installed(p))
     options.peers = list(dict.fromkeys(filter(None, options.peers.split(","))))
     for given, known in ((options.names, _NAMES), (options.peers, (*PEERS, CPU_PEER))):
-        if unknown := [name for name in given if name not in known]:
-            parser.error(f"unknown: {', '.join(unknown)}; there are {', '.join(known)}")
-    if missing := [peer for peer in options.peers if not _is_installed(peer)]:
+        unknown = [name for name in given if name not in known]
+        if unknown:
+            parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
+    missing = [peer for peer in options.peers if not _is_installed(peer)]
+    if missing:
         parser.error(f"not installed: {', '.join(missing)}")
     if not 1 <= options.shrink <= 128:
-        parser.error("--shrink is from 1 to 128")
+        parser.error("--shrink must be from 1 to 128")
     if options.jobs < 1 or options.timeout <= 0:
-        parser.error("--jobs and --timeout are positive")
+        parser.error("--jobs and --timeout must be positive")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent}")
     if options.json and options.json.is_dir():
@@ -65,7 +73,7 @@ def _is_installed(peer: str) -> bool:
 
 
 def _default_device(timeout: float) -> str:
-    """Asked in another process, so that this one never opens a driver."""
+    """Find the default device in another process, so that this one never opens a driver."""
     found: Result = {}
     Pool(1, timeout).run([Job(default_device, (), found.update)])
     return found.get("device") or sys.exit(found["error"])
@@ -79,10 +87,12 @@ def main() -> None:
     run = Run(devices, options.peers, options.shrink, options.jobs, host)
     contenders = [*(f"polytape:{device}" for device in devices), *options.peers]
     if options.commands:
-        contenders += [f"commands:{way}:{device}" for device in devices for way in tables.WAYS]
+        contenders += [
+            f"commands:{mode}:{device}" for device in devices for mode in tables.COMMAND_MODES
+        ]
     print(f"Polytape on {', '.join(devices)}; peers: {', '.join(run.peers) or 'none'}", flush=True)
     with tempfile.TemporaryDirectory(prefix="polytape-benchmarks-") as folder:
-        Stages(run, Path(folder), options.timeout, options.json).measure(options.names, contenders)
+        Driver(run, Path(folder), options.timeout, options.json).measure(options.names, contenders)
     for block, heading in _HEADINGS.items():
         if table := tables.BLOCKS[block]([run]):
             print(f"\n{heading}:\n\n{table}")

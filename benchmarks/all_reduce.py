@@ -1,4 +1,8 @@
-"""What averaging gradients adds to a step: `mpiexec -n 2 python -m benchmarks.all_reduce`."""
+"""Measures what averaging gradients adds to a step: `mpiexec -n 2 python -m benchmarks.all_reduce`.
+
+The step has a model's parameter shapes and little other work. A figure is the difference between
+its median times with and without `data_parallel`.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,6 @@ import typer
 import polytape as pt
 from polytape import nn, optim
 from polytape_distributed import mpi
-from polytape_distributed._mpi.buckets import BUCKET_BYTES
-from polytape_distributed._mpi.joining import join
 from polytape_models import GPT2, GPT2Config, ResNet, ResNetConfig
 
 BATCHES, RATE = 7, 0.01
@@ -32,7 +34,7 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 
 
 def timed(work: Work, wait: Work, seconds: float) -> float:
-    """The median of some batches, each of as many calls as rank 0 fits into so many seconds."""
+    """Return the median time of a call, over batches that each take about `seconds` on rank 0."""
 
     def batch(count: int) -> float:
         mpi.barrier()
@@ -48,7 +50,7 @@ def timed(work: Work, wait: Work, seconds: float) -> float:
 
 
 def with_polytape(arrays: list[np.ndarray], seconds: float) -> float:
-    """A step with little work beside its gradients, with and without `data_parallel`."""
+    """Return the seconds that `data_parallel` adds to a step."""
     weights = [nn.Parameter(x) for x in arrays]
     optimizer = optim.SGD(weights, lr=RATE)
 
@@ -61,16 +63,16 @@ def with_polytape(arrays: list[np.ndarray], seconds: float) -> float:
         return loss
 
     scale = pt.asarray(mpi.rank / 64)
-    together = mpi.data_parallel(optimizer, shard=False)(step)
-    together(scale)
+    parallel = mpi.data_parallel(optimizer, shard=False)(step)
+    parallel(scale)
     for weight, start in zip(weights, arrays, strict=True):
         np.testing.assert_allclose(weight.numpy(), start * (1 - RATE * (mpi.size - 1) / 64), 1e-6)
     wait = scale.device.synchronize
-    return timed(lambda: together(scale), wait, seconds) - timed(lambda: step(scale), wait, seconds)
+    return timed(lambda: parallel(scale), wait, seconds) - timed(lambda: step(scale), wait, seconds)
 
 
 def with_torch(arrays: list[np.ndarray], seconds: float, device: str) -> float:
-    """The same with DistributedDataParallel over Gloo. NCCL needs a GPU for each rank."""
+    """Measure DistributedDataParallel over Gloo. NCCL needs a GPU for each rank."""
     import torch
 
     def forward(scale: Any) -> Any:
@@ -88,42 +90,19 @@ def with_torch(arrays: list[np.ndarray], seconds: float, device: str) -> float:
     scale = torch.tensor(mpi.rank / 64, device=device)
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     alone = timed(lambda: step(model), wait, seconds)
-    together = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return timed(lambda: step(together), wait, seconds) - alone
+    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return timed(lambda: step(parallel), wait, seconds) - alone
 
 
 def start_torch(folder: Path) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     import torch.distributed
 
-    meeting = mpi.broadcast((folder / "gloo").as_uri())
-    torch.distributed.init_process_group("gloo", meeting, rank=mpi.rank, world_size=mpi.size)
+    rendezvous = mpi.broadcast((folder / "gloo").as_uri())
+    torch.distributed.init_process_group("gloo", rendezvous, rank=mpi.rank, world_size=mpi.size)
 
 
-@pt.op.host(rule=lambda x: x, effects=True, in_place=True)
-def round_trip(x: np.ndarray) -> np.ndarray:
-    return x
-
-
-def transfers(buckets: list[np.ndarray], seconds: float) -> float:
-    """To the host and back on rank 0 alone, as with a GPU and a bus of its own."""
-    tensors = [pt.asarray(x) for x in buckets]
-    trips = pt.jit(lambda: [round_trip(x) for x in tensors], tune="off")
-    return timed(trips if mpi.rank == 0 else lambda: None, tensors[0].device.synchronize, seconds)
-
-
-def sums(buckets: list[np.ndarray], seconds: float) -> float:
-    """MPI's part alone. Zeros take as long to add as anything, and stay finite."""
-    zeros = np.zeros_like(buckets[0])
-
-    def add() -> None:
-        for bucket in buckets:
-            join().sum(zeros[: len(bucket)], "timing")
-
-    return timed(add, lambda: None, seconds)
-
-
-def say(line: str) -> None:
+def print_once(line: str) -> None:
     if mpi.rank == 0:
         print(line, flush=True)
 
@@ -131,31 +110,27 @@ def say(line: str) -> None:
 def main(
     models: Annotated[list[str] | None, typer.Argument(help=", ".join(MODELS))] = None,
     devices: Annotated[list[str] | None, typer.Option("--device")] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="Of one batch.")] = 0.1,
-    peer: Annotated[bool, typer.Option(help="PyTorch too, if it is installed.")] = True,
+    seconds: Annotated[float, typer.Option(min=0, help="Duration of one batch.")] = 0.1,
+    peer: Annotated[bool, typer.Option(help="Measure PyTorch too, if it is installed.")] = True,
 ) -> None:
     peer = peer and importlib.util.find_spec("torch") is not None
     with tempfile.TemporaryDirectory() as folder:
         if peer:
             start_torch(Path(folder))
-        say("| Milliseconds | MB | Ranks | Added to a step | Transfers | MPI's sum |")
-        say("|---|---|---|---|---|---|")
+        print_once("| Milliseconds | MB | Ranks | Added to a step |\n|---|---|---|---|")
         for name in models or MODELS:
             with pt.Engine("reference"):
                 shapes = [x.shape for x in MODELS[name]().parameters()]
             rng, count = np.random.default_rng(0), sum(map(math.prod, shapes))
             arrays = [rng.random(shape, np.float32) for shape in shapes]
-            flat = np.concatenate(arrays, None)
-            buckets = np.split(flat, range(BUCKET_BYTES // 4, count, BUCKET_BYTES // 4))
-            size, on_host = f"{count * 4e-6:.1f} | {mpi.size}", sums(buckets, seconds)
+            size = f"{count * 4e-6:.1f} | {mpi.size}"
             for device in devices or [pt.current_engine().device.id]:
                 with pt.Engine(device, strict=True):
-                    times = with_polytape(arrays, seconds), transfers(buckets, seconds), on_host
-                figures = " | ".join(f"{x * 1e3:.3g}" for x in times)
-                say(f"| {name} on {device} | {size} | {figures} |")
+                    added = with_polytape(arrays, seconds)
+                print_once(f"| {name} on {device} | {size} | {added * 1e3:.3g} |")
             if peer:
                 added = with_torch(arrays, seconds, "cuda" if "cuda" in (devices or ()) else "cpu")
-                say(f"| {name} in PyTorch | {size} | {added * 1e3:.3g} | | |")
+                print_once(f"| {name} in PyTorch | {size} | {added * 1e3:.3g} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The right answers that are cheap to compute with NumPy, in float64."""
+"""The correct results, in float64, of the workloads that are cheap to compute with NumPy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ CHECKED_STEPS = 5  # Enough to get past a peer's warm-up and into its CUDA graph
 
 
 def checked_rows(x: np.ndarray) -> np.ndarray:
-    """All of the rows or, of many, a sample that has the last and favours no place in a tile."""
+    """Return all rows or, if there are many, a sample that includes the last.
+
+    The stride is prime, so that the sample covers every position within a tile.
+    """
     rows = x.reshape(-1, x.shape[-1])
     return rows[:: -61 if len(rows) > 2048 else 1].astype(np.float64)
 
@@ -21,23 +24,23 @@ def mlp_losses(given: Inputs) -> np.ndarray:
     x, labels, *initial = given.arrays
     params = [p.astype(np.float64) for p in initial]
     means, squares = ([np.zeros_like(p) for p in params] for _ in range(2))
-    hot, losses = np.eye(len(params[-1]))[labels], []
+    one_hot, losses = np.eye(len(params[-1]))[labels], []
     for step in range(1, CHECKED_STEPS + 1):
-        seen = [x]
+        activations = [x]
         for weight, bias in zip(params[::2], params[1::2], strict=True):
-            scores = seen[-1] @ weight.T + bias
-            seen.append(np.maximum(scores, 0))
-        chances = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
-        losses.append(-np.log((chances * hot).sum(1)).mean())
-        back, grads = (chances - hot) / len(x), list[np.ndarray]()
-        for weight, fed in zip(params[-2::-2], seen[-2::-1], strict=True):
-            grads[:0] = back.T @ fed, back.sum(0)
-            back = back @ weight * (fed > 0)
+            logits = activations[-1] @ weight.T + bias
+            activations.append(np.maximum(logits, 0))
+        probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+        losses.append(-np.log((probabilities * one_hot).sum(1)).mean())
+        upstream, grads = (probabilities - one_hot) / len(x), list[np.ndarray]()
+        for weight, layer_input in zip(params[-2::-2], activations[-2::-1], strict=True):
+            grads[:0] = upstream.T @ layer_input, upstream.sum(0)
+            upstream = upstream @ weight * (layer_input > 0)
         for p, g, mean, square in zip(params, grads, means, squares, strict=True):
             mean += 0.1 * (g - mean)
             square += 0.001 * (g * g - square)
-            spread = np.sqrt(square / (1 - 0.999**step)) + 1e-8
-            p -= 1e-3 * (0.01 * p + mean / (1 - 0.9**step) / spread)
+            denominator = np.sqrt(square / (1 - 0.999**step)) + 1e-8
+            p -= 1e-3 * (0.01 * p + mean / (1 - 0.9**step) / denominator)
     return np.array(losses)
 
 
@@ -60,8 +63,8 @@ def attention(given: Inputs) -> np.ndarray:
     rows = []
     for number in checked_rows(np.arange(heads * length)[:, None]).ravel():
         head, last = divmod(int(number), length)
-        shares = np.exp(k[head, : last + 1] @ q[head, last] / math.sqrt(depth))
-        rows.append(shares @ v[head, : last + 1] / shares.sum())
+        weights = np.exp(k[head, : last + 1] @ q[head, last] / math.sqrt(depth))
+        rows.append(weights @ v[head, : last + 1] / weights.sum())
     return np.array(rows)
 
 
@@ -72,6 +75,6 @@ def frame(given: Inputs) -> np.ndarray:
     rgb = np.clip(LUMA * (nv12[:height, :, None] - 16) + chroma @ np.transpose(CHROMA), 0, 255)
     for size in given.config:
         centres = (np.arange(size) + 0.5) * len(rgb) / size - 0.5
-        below, share = centres.astype(int), centres[:, None, None] % 1
-        rgb = (rgb[below] * (1 - share) + rgb[below + 1] * share).swapaxes(0, 1)
+        below, fraction = centres.astype(int), centres[:, None, None] % 1
+        rgb = (rgb[below] * (1 - fraction) + rgb[below + 1] * fraction).swapaxes(0, 1)
     return checked_rows(np.moveaxis((rgb - MEAN) / DEVIATION, 2, 0))

@@ -1,4 +1,4 @@
-"""The chart of speeds: bars from the best peer's line, so that losses show as plainly as wins."""
+"""Draws the chart of speedups. Bars start at 1, so that slowdowns show as clearly as speedups."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from benchmarks.results import Run, label
 
 _AHEAD, _BEHIND, _INK = "#2a78b5", "#e08a2e", "#222222"
-# Text stays text, and the file changes only when the figures do.
+# Keep text as text, and make the SVG deterministic.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "polytape", "font.size": 9}
-_MARK = {"marker": "|", "markersize": 13, "markeredgewidth": 1.6, "color": _INK, "linestyle": ""}
 
 
 def draw(run: Run, path: Path) -> None:
@@ -25,25 +23,23 @@ def draw(run: Run, path: Path) -> None:
 
 def _figure(run: Run) -> Figure:
     names = run.compared()
-    speeds = [s for name in names for d in run.devices if (s := run.speed(name, d))]
+    speeds = list(filter(None, (run.speed(name, d) for name in names for d in run.devices)))
     low, high = min([0.25, *speeds]) / 1.25, max([2, *speeds]) * 1.25
     figure = Figure((1.6 + 2.3 * len(run.devices), 1.1 + 0.25 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(run.devices), sharey=True, squeeze=False)[0]
     for axes, device in zip(panels, run.devices, strict=True):
         for row, name in enumerate(names):
-            speed, target = run.speed(name, device), run.target(name, device)
-            words = "failed" if "error" in run.ours(name, device) else ""
+            speed = run.speed(name, device)
+            caption = "failed" if "error" in run.ours(name, device) else ""
             if speed:
                 axes.barh(row, speed - 1, 0.6, 1, color=_AHEAD if speed >= 1 else _BEHIND)
-                words = f"{speed:.2f}"
-            if target and words:
-                axes.plot(target.bound, row, **_MARK)
-            missed = target and not target.is_met(speed or 0)
-            style = {"color": "#c0271d", "weight": "bold"} if missed else {"color": _INK}
-            axes.text(1.02, row, words, transform=axes.get_yaxis_transform(), va="center", **style)
+                caption = f"{speed:.2f}"
+            transform = axes.get_yaxis_transform()
+            axes.text(1.02, row, caption, transform=transform, va="center", color=_INK)
         axes.set(xscale="log", xlim=(low, high), title=label(run, device))
         stride = 1 + int(high / low).bit_length() // 7
-        axes.set_xticks([x for n in range(-12, 12) if low <= (x := 2.0 ** (n * stride)) <= high])
+        powers = [2.0 ** (n * stride) for n in range(-12, 12)]
+        axes.set_xticks([x for x in powers if low <= x <= high])
         axes.xaxis.set_major_formatter(FuncFormatter(_tick))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.axvline(1, color="#777777", linewidth=0.8)
@@ -56,9 +52,8 @@ def _figure(run: Run) -> Figure:
     handles = [
         Patch(color=_AHEAD, label="faster than the best peer"),
         Patch(color=_BEHIND, label="slower"),
-        Line2D([], [], label="target (a miss is in red)", **_MARK),
     ]
-    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""What is observed of a contender's first steps, and how it is held against the right answer."""
+"""Checks the results of a contender's first steps against the correct ones."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from benchmarks.answers import CHECKED_STEPS, checked_rows
 from benchmarks.contender import Contender, Step
 from benchmarks.inputs import Inputs
 
-# Adam's steps are near the sign of the gradient, so rounding moves them far more than the loss.
+# Adam's first updates are about the gradient's sign, so rounding affects them more than the loss.
 _CHANGE_TOLERANCE = 0.2
 
 
@@ -22,7 +22,7 @@ class Observed(NamedTuple):
 
 
 def observe(contender: Contender, given: Inputs, step: Step, first: object) -> Observed:
-    """`first` is the result of the one step that has been run."""
+    """Run the remaining checked steps. `first` is the result of the step that has already run."""
     workload = contender.workload
     if workload.trains:
         losses = [float(contender.fetch(first))]
@@ -52,8 +52,8 @@ def check(found: Observed, expected: Observed, tolerance: float) -> dict[str, fl
 
 def _error(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> float:
     if found.shape != expected.shape:
-        raise ArithmeticError(f"{what} has the shape {found.shape}, and not {expected.shape}")
-    # BLAS's threads would go on spinning into the timing.
+        raise ArithmeticError(f"{what} has the shape {found.shape}, not {expected.shape}")
+    # Avoid np.linalg.norm, because BLAS's threads would keep spinning during the timing.
     error = float(np.sqrt(np.square(found - expected).sum() / np.square(expected).sum()))
     if not error <= tolerance:
         raise ArithmeticError(f"{what} has a relative error of {error:.1e}, above {tolerance:.1e}")

@@ -1,4 +1,4 @@
-"""What a contender offers, and which workloads each has.
+"""The interface of a library under measurement, and the workloads that each one supports.
 
 A contender is named `family:variant`, such as `polytape:cuda` or `torch:eager`.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.turn import Turn
+from benchmarks.device_lock import DeviceLock
 from benchmarks.workloads import WORKLOADS, Workload
 
 Step = Callable[[], Any]
@@ -28,13 +28,16 @@ _OTHER_SETTINGS = {
 
 
 class Contender:
-    """The method that a workload names takes its `Inputs`, and gives one step."""
+    """A library under measurement.
+
+    A subclass supported a method for each kind of workload, from `Inputs` to a `Step`.
+    """
 
     description: str
     on_cpu: bool
     warm_up_seconds = 0.25
 
-    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
+    def __init__(self, variant: str, workload: Workload, lock: DeviceLock) -> None:
         self.workload = workload
 
     def fetch(self, result: Any) -> np.ndarray:
@@ -44,18 +47,18 @@ class Contender:
         raise NotImplementedError
 
     def weight(self, key: str) -> np.ndarray:
-        """The present value of one of the model's weights."""
+        """Return the current value of one of the model's weights."""
         raise NotImplementedError
 
     def figures(self) -> dict[str, Any]:
-        """Whatever else it knows of the steps so far, such as their memory."""
+        """Return further measurements of the steps so far, such as peak memory."""
         return {}
 
 
-def open_contender(name: str, workload: Workload, turn: Turn) -> Contender:
+def open_contender(name: str, workload: Workload, lock: DeviceLock) -> Contender:
     family, _, variant = name.partition(":")
     module = importlib.import_module(f"benchmarks.with_{family}")
-    return getattr(module, family.title())(variant, workload, turn)
+    return getattr(module, family.title())(variant, workload, lock)
 
 
 def is_peer(contender: str) -> bool:
@@ -63,12 +66,12 @@ def is_peer(contender: str) -> bool:
 
 
 def entries(contender: str, name: str) -> list[str]:
-    """The contender once for each of its settings, or not at all if it lacks the workload."""
+    """Return one name for each of a contender's settings, or none if it lacks the workload."""
     workload, family = WORKLOADS[name], contender.partition(":")[0]
-    has = {
+    supported = {
         "polytape": workload.libraries or contender.startswith("polytape:cuda"),
         "commands": name == "mlp-train",
         "torch": workload.libraries and not workload.quantize,
     }.get(family, name.removesuffix("-odd") in _IN_EVERY_PEER)
     other = _OTHER_SETTINGS.get((contender, workload.method))
-    return [contender, *([f"{contender}:{other}"] if other else [])] if has else []
+    return [contender, *([f"{contender}:{other}"] if other else [])] if supported else []

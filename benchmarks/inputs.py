@@ -31,7 +31,7 @@ class Inputs:
 
 
 def mlp(layers: tuple[int, ...], batch: int, rng: Generator, shrink: int) -> Inputs:
-    """A batch and its labels, then a weight and a bias for each layer."""
+    """Return a batch and its labels, then a weight and a bias for each layer."""
     batch = max(batch // shrink, 2)
     arrays = [_normal(rng, batch, layers[0]), rng.integers(layers[-1], size=batch)]
     for before, after in itertools.pairwise(layers):
@@ -45,7 +45,7 @@ def matmul(sizes: tuple[int, int, int], dtype: str, rng: Generator, shrink: int)
 
 
 def norm(rows: int, width: int, rng: Generator, shrink: int) -> Inputs:
-    """x, its bias, the residual, and the norm's own weight and bias."""
+    """Return x, its bias, the residual, and the norm's own weight and bias."""
     whole, row = (rows // shrink, width // shrink), (width // shrink,)
     return Inputs([_normal(rng, *shape) for shape in (whole, row, whole, row, row)])
 
@@ -56,7 +56,7 @@ def attention(rng: Generator, shrink: int) -> Inputs:
 
 
 def frame(rng: Generator, shrink: int) -> Inputs:
-    """NV12: the rows of luma, then half as many of interleaved U and V. `config` is the size."""
+    """Return an NV12 frame, with the size to resize it to as `config`."""
     height, width = 180 // shrink * 2, 320 // shrink * 2
     nv12 = rng.integers(256, size=(height * 9 // 2, width * 3), dtype=np.uint8)
     return Inputs([nv12], config=(height, width))
@@ -85,7 +85,7 @@ def resnet18(rng: Generator, shrink: int) -> Inputs:
 
 
 def gpt2_batch(rng: Generator, shrink: int) -> Inputs:
-    """Tokens, and the token that follows each."""
+    """Return a batch of tokens, and the next token after each."""
     config = _gpt2_config(shrink)
     text = rng.integers(config.vocab_size, size=(max(8 // shrink, 2), config.n_positions + 1))
     arrays = [text[:, :-1].copy(), text[:, 1:].flatten()]
@@ -99,20 +99,20 @@ def gpt2_token(rng: Generator, shrink: int) -> Inputs:
 
 
 def smollm2_token(rng: Generator, shrink: int) -> Inputs:
-    layers, shared_heads = max(30 // shrink, 2), max(3 // shrink, 1)
+    layers, kv_heads = max(30 // shrink, 2), max(3 // shrink, 1)
     config = LlamaConfig(
         vocab_size=49152 // shrink,
-        hidden_size=192 * shared_heads,
-        intermediate_size=512 * shared_heads,
+        hidden_size=192 * kv_heads,
+        intermediate_size=512 * kv_heads,
         num_hidden_layers=layers,
-        num_attention_heads=3 * shared_heads,
-        num_key_value_heads=shared_heads,
+        num_attention_heads=3 * kv_heads,
+        num_key_value_heads=kv_heads,
         max_position_embeddings=8192,
         rms_norm_eps=1e-5,
         rope_theta=100000.0,
         tie_word_embeddings=True,
     )
-    arrays = _decoding(rng, shrink, config.vocab_size, layers, shared_heads)
+    arrays = _decoding(rng, shrink, config.vocab_size, layers, kv_heads)
     return Inputs(arrays, _weights(rng, Llama, config, np.float16), config)
 
 
@@ -130,9 +130,9 @@ def _gpt2_config(shrink: int) -> GPT2Config:
 def _decoding(
     rng: Generator, shrink: int, vocabulary: int, layers: int, heads: int
 ) -> list[np.ndarray]:
-    """A token, its position, and each layer's keys and values.
+    """Return a token, its position, and each layer's KV cache.
 
-    The slots beyond the position are filled too, so that reading one shows in the logits.
+    The slots past the position are random too, so that reading one changes the logits.
     """
     slots = 1024 // shrink
     cached = [_normal(rng, layers, 1, heads, slots, 64).astype(np.float16) for _ in range(2)]
@@ -142,14 +142,18 @@ def _decoding(
 def _weights(
     rng: Generator, model: Callable[[Any], nn.Module], config: Any, dtype: Any
 ) -> dict[str, np.ndarray]:
-    """Scaled so that activations stay near 1. No bias is 0 and no gain 1, so each is checked."""
+    """Return random weights that keep activations near 1.
+
+    No bias is 0 and no gain is 1, so that leaving one out changes the result.
+    """
     with pt.Engine("reference", pool_bytes=0):
         shapes = {k: x.shape for k, x in nn.utils.skip_init(model, config).state_dict().items()}
 
     def draw(key: str, shape: tuple[int, ...]) -> np.ndarray:
         if len(shape) > 1:
             return _normal(rng, *shape) / math.sqrt(math.prod(shape[1:]))
-        return 0.1 * _normal(rng, *shape) + key.endswith(("weight", "running_var"))
+        mean = 1 if key.endswith(("weight", "running_var")) else 0
+        return 0.1 * _normal(rng, *shape) + mean
 
     return {key: draw(key, s).astype(dtype, copy=False) for key, s in shapes.items() if s}
 

@@ -1,4 +1,8 @@
-"""One contender on one workload: the first call, the check, and then the timing."""
+"""Measures one contender on one workload: makes the first call, checks it, and times it.
+
+The warm-up lasts 0.25 s, or 1.25 s on WebGPU. The figure is the median of seven batches of about
+50 ms, by the wall clock, with one synchronization at the end of each.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,29 @@ from pathlib import Path
 from benchmarks import problems
 from benchmarks.checks import check, observe
 from benchmarks.contender import Contender, Step, open_contender
+from benchmarks.device_lock import DeviceLock
 from benchmarks.pool import Result
-from benchmarks.turn import Turn
 from benchmarks.workloads import WORKLOADS
 
 BATCHES = 7
 _BATCH_SECONDS = 0.05
 _LONGEST_BATCH_SECONDS = 0.2
-_FEWEST_STEPS = 5  # In a batch, so that its one wait counts for little.
+_FEWEST_STEPS = 5  # Per batch, to amortize the synchronization at its end.
 
 
-def measure(who: str, name: str, folder: Path, turn: Turn) -> Result:
-    contender = open_contender(who, WORKLOADS[name], turn)
+def measure(who: str, name: str, folder: Path, lock: DeviceLock) -> Result:
+    contender = open_contender(who, WORKLOADS[name], lock)
     step, result = checked_step(contender, problems.read(name, folder))
-    turn.be_alone()
+    lock.pause_others()
     return _timed(contender, step) | result | contender.figures()
 
 
 def checked_step(contender: Contender, problem: problems.Problem) -> tuple[Step, Result]:
-    """The first call counts from making the model to the end of its first step."""
+    """Build and check a step. The first call is timed from creating the model to its result."""
     start = time.perf_counter()
     step = getattr(contender, contender.workload.method)(problem.given)
-    contender.wait(first := step())
+    first = step()
+    contender.wait(first)
     seconds = time.perf_counter() - start
     found = observe(contender, problem.given, step, first)
     return step, {
@@ -49,7 +54,7 @@ def _timed(contender: Contender, step: Step) -> Result:
         contender.wait(result)
         return (time.perf_counter() - start) / steps
 
-    seconds(1)  # It waits out whatever the stopped processes had queued.
+    seconds(1)  # Wait for any work that the paused processes had queued.
     steps, warm = 1, time.perf_counter() + contender.warm_up_seconds
     while time.perf_counter() < warm:
         each = seconds(steps)

@@ -1,4 +1,9 @@
-"""A streaming pipeline's frames a second, and a stage's cost: `python -m benchmarks.pipeline`."""
+"""Measures a pipeline's frame rate and a stage's overhead: `python -m benchmarks.pipeline`.
+
+A stream cycles through 32 random frames under `process_all`, and the main thread takes each result,
+which stays on the device. The first result is checked against the reference. A figure is the median
+of seven batches, each of which ends with one synchronization.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ from polytape_pipeline import IterableStream, Pipeline, Stage, StageBuilder
 BATCHES = 7
 SIZE = 640, 360
 GAIN = 1.1
-DISTINCT = 32  # Frames, which at 1080p are more than a processor's caches hold.
+DISTINCT_FRAMES = 32  # At 1080p, this many frames do not fit in a CPU's caches.
 
 
 def stages() -> list[Stage]:
@@ -42,7 +47,7 @@ def stages() -> list[Stage]:
 def streamed(
     pipeline: Pipeline, frames: Sequence[Any], seconds: float, *, copy: bool = True
 ) -> tuple[float, Any]:
-    """The median rate of some batches after one to warm up, and the first frame's result."""
+    """Return the median frame rate after a warm-up batch, and the first frame's result."""
     pipeline.add_stream(IterableStream("source", itertools.cycle(frames), copy=copy))
     with pipeline, pipeline.results() as results:
         first = next(results).numpy()
@@ -83,8 +88,8 @@ def nv12(array: np.ndarray) -> Frame:
 def with_torch(
     arrays: Sequence[np.ndarray], seconds: float, *, pinned: bool, compiled: bool
 ) -> float:
-    """The same work in a loop. Ordinary frames go through two pinned buffers, on all cores."""
-    # Else its pool of compilers would still be starting, on the cores that copy the frames.
+    """Do the same work in a loop. All cores copy pageable frames into two pinned buffers."""
+    # Otherwise Inductor's compile workers would still be starting while the frames are copied.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import torch
 
@@ -112,7 +117,7 @@ def with_torch(
 
 
 def stage_cost(step: Callable[[StageBuilder], StageBuilder], seconds: float) -> float:
-    """Seconds a frame on the reference, from the time that ten more such stages add."""
+    """Return a stage's seconds per frame on the reference, from the time that ten more add."""
     times = []
     for count in (1, 11):
         made = [step(StageBuilder(f"stage{k}")).build() for k in range(count)]
@@ -124,10 +129,10 @@ def stage_cost(step: Callable[[StageBuilder], StageBuilder], seconds: float) -> 
 def main(
     devices: Annotated[list[str] | None, typer.Option("--device")] = None,
     height: Annotated[int, typer.Option(min=18, help="A multiple of 18.")] = 1080,
-    seconds: Annotated[float, typer.Option(min=0, help="Of one batch.")] = 0.5,
+    seconds: Annotated[float, typer.Option(min=0, help="Duration of one batch.")] = 0.5,
 ) -> None:
     rng, shape = np.random.default_rng(0), (height * 3 // 2, height * 16 // 9)
-    arrays = [rng.integers(256, size=shape, dtype=np.uint8) for _ in range(DISTINCT)]
+    arrays = [rng.integers(256, size=shape, dtype=np.uint8) for _ in range(DISTINCT_FRAMES)]
     rows: dict[str, Callable[..., float]] = {}
     for device in devices or [pt.current_engine().device.id]:
         rows[device] = functools.partial(with_polytape, device, keep=None)
@@ -135,10 +140,10 @@ def main(
     if "cuda" in (devices or ()) and importlib.util.find_spec("torch"):
         rows["PyTorch eager"] = functools.partial(with_torch, compiled=False)
         rows["PyTorch compiled"] = functools.partial(with_torch, compiled=True)
-    print("| Frames a second | From ordinary memory | From pinned memory |\n|---|---|---|")
+    print("| Frames a second | Pageable memory | Pinned memory |\n|---|---|---|")
     for name, measure in rows.items():
-        ordinary, pinned = (measure(arrays, seconds, pinned=x) for x in (False, True))
-        print(f"| {name} | {ordinary:.0f} | {pinned:.0f} |", flush=True)
+        pageable, pinned = (measure(arrays, seconds, pinned=x) for x in (False, True))
+        print(f"| {name} | {pageable:.0f} | {pinned:.0f} |", flush=True)
     print("\n| A trivial stage on the reference | Microseconds a frame |\n|---|---|")
     print(f"| A tensor op | {stage_cost(lambda x: x.op('addScalar', 1.0), seconds) * 1e6:.1f} |")
     print(f"| A CPU step | {stage_cost(lambda x: x.cpu(np.negative), seconds) * 1e6:.1f} |")

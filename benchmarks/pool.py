@@ -1,6 +1,6 @@
 """Runs each job in a fresh process, so that a crash or a hang costs only that job.
 
-Several may prepare at once. While one is timed, the others and their children are stopped.
+Several jobs may prepare at once. While one is timed, the others and their children are paused.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _LOG_CHARACTERS = 4000
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`function` gets the arguments and then a `Turn`. `done` gets its result, or an error."""
+    """Calls `function(*arguments, lock)` in a worker, and passes the result or error to `done`."""
 
     function: Callable[..., Result]
     arguments: tuple[Any, ...]
@@ -39,34 +39,34 @@ class Job:
 
 
 class Pool:
-    """`timeout` bounds a job's seconds, without those in which it waits for others."""
+    """Runs up to `width` jobs at once. `timeout` excludes the time that a job waits for others."""
 
     def __init__(self, width: int, timeout: float) -> None:
         self._width, self._timeout = width, timeout
         self._pending: list[Job] = []
         self._running: list[Job] = []
         self._processes: set[subprocess.Popen] = set()
-        self._alone: subprocess.Popen | None = None
+        self._being_timed: subprocess.Popen | None = None
         self._cancelled = False
-        self._books = threading.Lock()
-        self._turn = threading.Lock()
-        self._quiet = threading.Lock()  # Held while one is timed, so that no process starts.
+        self._state_lock = threading.Lock()
+        self._device_lock = threading.Lock()
+        self._spawn_lock = threading.Lock()  # Held during timing, so that no process starts.
 
     def run(self, jobs: Iterable[Job]) -> None:
         self._pending = list(jobs)
         with ThreadPoolExecutor(self._width) as threads:
             try:
-                for lane in [threads.submit(self._lane) for _ in range(self._width)]:
-                    lane.result()
+                for thread in [threads.submit(self._run_jobs) for _ in range(self._width)]:
+                    thread.result()
             except BaseException:
                 self._cancelled = True
                 self._signal(signal.SIGKILL)
                 raise
 
-    def _lane(self) -> None:
-        """It may end before a large job can start, as the lanes that have one then take it."""
+    def _run_jobs(self) -> None:
+        """Run jobs until none can start. Threads that run a large job take the remaining ones."""
         while not self._cancelled:
-            with self._books:
+            with self._state_lock:
                 room = sum(job.large for job in self._running) < _LARGE_AT_ONCE
                 job = next((job for job in self._pending if room or not job.large), None)
                 if job is None:
@@ -74,7 +74,7 @@ class Pool:
                 self._pending.remove(job)
                 self._running.append(job)
             result = self._result(job)
-            with self._books:
+            with self._state_lock:
                 self._running.remove(job)
                 if not self._cancelled:
                     job.done(result)
@@ -82,7 +82,7 @@ class Pool:
     def _result(self, job: Job) -> Result:
         ours, theirs = multiprocessing.Pipe()
         with ours, tempfile.TemporaryFile("w+", errors="replace") as log:
-            # The process ends first, so that its teardown disturbs no other's timing.
+            # The process exits before its locks are released, so its teardown disturbs no timing.
             with contextlib.ExitStack() as held, self._process(job, theirs, log) as process:
                 try:
                     ours.send((job.function, job.arguments, self._width > 1))
@@ -98,7 +98,7 @@ class Pool:
 
     @contextlib.contextmanager
     def _process(self, job: Job, pipe: Connection, log: IO[str]) -> Iterator[subprocess.Popen]:
-        with pipe, self._quiet:
+        with pipe, self._spawn_lock:
             process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", str(pipe.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -123,37 +123,37 @@ class Pool:
         while spent < self._timeout and not self._cancelled:
             start = time.monotonic()
             ready = pipe.poll(_TICK_SECONDS)
-            if self._alone in (None, process):
+            if self._being_timed in (None, process):
                 spent += time.monotonic() - start
             if not ready:
                 if process.poll() is not None and not pipe.poll():  # A child has the pipe open.
                     raise EOFError
                 continue
             match pipe.recv():
-                case "take":
-                    held.enter_context(self._turn)
-                case "give":
+                case "acquire":
+                    held.enter_context(self._device_lock)
+                case "release":
                     held.close()
-                case "alone":
-                    held.enter_context(self._others_stopped(process))
+                case "pause_others":
+                    held.enter_context(self._others_paused(process))
                 case result:
                     return {**result, "process_seconds": round(spent, 1)}
             pipe.send(None)
         return {"error": f"it had not finished after {self._timeout:g} s"}
 
     @contextlib.contextmanager
-    def _others_stopped(self, process: subprocess.Popen) -> Iterator[None]:
-        with self._quiet:
-            self._alone = process
-            self._signal(signal.SIGSTOP, but=process)
+    def _others_paused(self, process: subprocess.Popen) -> Iterator[None]:
+        with self._spawn_lock:
+            self._being_timed = process
+            self._signal(signal.SIGSTOP, excluding=process)
             try:
                 yield
             finally:
                 self._signal(signal.SIGCONT)
-                self._alone = None
+                self._being_timed = None
 
-    def _signal(self, number: int, but: subprocess.Popen | None = None) -> None:
-        for process in self._processes - {but}:
+    def _signal(self, number: int, excluding: subprocess.Popen | None = None) -> None:
+        for process in self._processes - {excluding}:
             _signal_group(process, number)
 
 

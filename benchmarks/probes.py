@@ -1,4 +1,4 @@
-"""Polytape's costs on the host: starting, importing, dispatching and compiling."""
+"""Measures Polytape's host overheads: the first call, import, eager dispatch and compilation."""
 
 from __future__ import annotations
 
@@ -15,28 +15,32 @@ import numpy as np
 
 import polytape as pt
 from benchmarks import problems
+from benchmarks.device_lock import DeviceLock
 from benchmarks.measure import BATCHES, checked_step
 from benchmarks.pool import Result
-from benchmarks.turn import Turn
 from benchmarks.with_polytape import Polytape, training
 from benchmarks.workloads import WORKLOADS
 from polytape import nn
 from polytape.nn import functional as F
 
 FIRST_CALLED = "mlp-train"
-_EAGER_CALLS = 500  # Few enough that the driver's queue does not fill and hold the host back.
+_EAGER_CALLS = 500  # Few enough that the driver's queue does not fill up and block the host.
 _SHORT_LAYERS = 10
 _TIMED_IMPORT = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
 
 
-def first_call(device: str, folder: Path, turn: Turn) -> Result:
-    contender = Polytape(device, WORKLOADS[FIRST_CALLED], turn)
+def first_call(device: str, folder: Path, lock: DeviceLock) -> Result:
+    contender = Polytape(device, WORKLOADS[FIRST_CALLED], lock)
     _, result = checked_step(contender, problems.read(FIRST_CALLED, folder))
     return {"seconds": result["first_call_seconds"]}
 
 
-def imports(device: str, folder: Path, turn: Turn) -> Result:
-    """In turns. The first round only writes the bytecode, to a folder that can be written."""
+def imports(device: str, folder: Path, lock: DeviceLock) -> Result:
+    """Time the two imports alternately. The first round only fills a private bytecode cache.
+
+    `import polytape` defers the ops and the compiler to the first use of a public name, which
+    takes about as long again as importing NumPy.
+    """
     environment = os.environ | {
         "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
         "PYTHONDONTWRITEBYTECODE": "",
@@ -51,8 +55,8 @@ def imports(device: str, folder: Path, turn: Turn) -> Result:
     return {"seconds": ours, "numpy_seconds": numpy}
 
 
-def eager_op(device: str, folder: Path, turn: Turn) -> Result:
-    """The time to queue a sum of two small tensors, without the wait for the device."""
+def eager_op(device: str, folder: Path, lock: DeviceLock) -> Result:
+    """Time the dispatch of an addition of two small tensors, without waiting for the device."""
     with pt.Engine(device, strict=True) as engine:
         a, b, times = pt.ones(1024), pt.ones(1024), []
         for _ in range(1 + BATCHES):
@@ -66,14 +70,14 @@ def eager_op(device: str, folder: Path, turn: Turn) -> Result:
     return {"microseconds": statistics.median(times[1:]) * 1e6}
 
 
-def long_tape(device: str, folder: Path, turn: Turn) -> Result:
-    """Recording and compiling the training step of an MLP, and of one ten times as deep.
+def long_tape(device: str, folder: Path, lock: DeviceLock) -> Result:
+    """Time recording and compiling an MLP's training step, and that of an MLP ten times as deep.
 
-    It leaves out the tuner and the driver's compiler, whose time goes by the distinct kernels.
+    Autotuning and the driver's compiler are left out: their time depends on the distinct kernels.
     """
     in_driver = 0.0
 
-    def clocked(opened: Any) -> Any:
+    def time_the_driver(opened: Any) -> Any:
         compile = opened.compile
 
         def timed(*arguments: Any) -> Any:
@@ -96,22 +100,22 @@ def long_tape(device: str, folder: Path, turn: Turn) -> Result:
         step.program(np.zeros((32, 64), np.float32), np.zeros(32, np.int32))
         return time.perf_counter() - in_driver - start
 
-    with pt.Engine(device, strict=True, tune="off", wrap=clocked):
+    with pt.Engine(device, strict=True, tune="off", wrap=time_the_driver):
         seconds(_SHORT_LAYERS)
         rounds = [(seconds(_SHORT_LAYERS), seconds(10 * _SHORT_LAYERS)) for _ in range(3)]
     short, long = np.median(rounds, axis=0).tolist()
     return {"short_seconds": short, "long_seconds": long}
 
 
-def default_device(turn: Turn) -> Result:
+def default_device(lock: DeviceLock) -> Result:
     return {"device": pt.current_engine().device.id}
 
 
 class Probe(NamedTuple):
-    """One process. In `environment`, `{}` stands for a folder that starts empty."""
+    """A measurement in its own process. In `environment`, `{}` is an initially empty folder."""
 
     key: str
-    function: Callable[[str, Path, Turn], Result]
+    function: Callable[[str, Path, DeviceLock], Result]
     environment: dict[str, str]
 
 

@@ -1,4 +1,4 @@
-"""A workload's inputs with their right answer, made once and shared through a file."""
+"""A workload's inputs and correct result, which are generated once and shared through a file."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import numpy as np
 import polytape as pt
 from benchmarks.checks import Observed, observe
 from benchmarks.contender import open_contender
+from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import Inputs
 from benchmarks.pool import Result
-from benchmarks.turn import Turn
 from benchmarks.workloads import WORKLOADS, Workload
 from polytape import nn
 from polytape_models import GPT2
@@ -27,18 +27,20 @@ class Problem(NamedTuple):
 
 
 def make(name: str, shrink: int, oracle: str) -> Problem:
-    """`oracle` is the contender that is run in a wider dtype where NumPy has no answer."""
+    """Generate a problem. If NumPy has no answer, the contender `oracle` runs in a wider dtype."""
     workload = WORKLOADS[name]
     given = workload.inputs(np.random.default_rng(0), shrink)
     if workload.answer:
         return Problem(given, Observed(workload.answer(given)))
     wide = _widened(_rounded(given, workload.quantize) if workload.quantize else given, workload)
-    contender = open_contender(oracle, replace(workload, autocast=None, quantize=None), Turn())
+    contender = open_contender(
+        oracle, replace(workload, autocast=None, quantize=None), DeviceLock()
+    )
     step = getattr(contender, workload.method)(wide)
     return Problem(given, observe(contender, wide, step, step()))
 
 
-def write(name: str, shrink: int, folder: Path, turn: Turn) -> Result:
+def write(name: str, shrink: int, folder: Path, lock: DeviceLock) -> Result:
     oracle = "torch:plain" if importlib.util.find_spec("torch") else "polytape:reference"
     with (folder / name).open("wb") as file:
         pickle.dump(make(name, shrink, oracle), file, protocol=5)
@@ -51,7 +53,7 @@ def read(name: str, folder: Path) -> Problem:
 
 
 def _rounded(given: Inputs, format: str) -> Inputs:
-    """With the weights that the format holds, so that its rounding is not counted as an error."""
+    """Quantize and dequantize the weights, so that quantization error is not counted."""
     with pt.Engine("reference", pool_bytes=0):
         model = nn.utils.skip_init(GPT2, given.config)
         model.load_state_dict(given.weights)
@@ -61,10 +63,10 @@ def _rounded(given: Inputs, format: str) -> Inputs:
 
 
 def _widened(given: Inputs, workload: Workload) -> Inputs:
-    halves = workload.autocast or any(x.dtype == np.float16 for x in given.arrays)
+    is_16_bit = workload.autocast or any(x.dtype == np.float16 for x in given.arrays)
 
     def wider(x: np.ndarray) -> np.ndarray:
-        return x.astype(np.float32 if halves else np.float64) if x.dtype.kind == "f" else x
+        return x.astype(np.float32 if is_16_bit else np.float64) if x.dtype.kind == "f" else x
 
     weights = {key: wider(x) for key, x in given.weights.items()}
     return Inputs([wider(x) for x in given.arrays], weights, given.config)

@@ -1,4 +1,4 @@
-"""A language model's size and perplexity in each format: `python -m benchmarks.quantization`."""
+"""Measures a model's size and perplexity in each format: `python -m benchmarks.quantization`."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ WINDOW = 1024
 
 
 class Measured(NamedTuple):
-    """The device memory that loading took, and e to the mean loss of a token."""
+    """The device memory of the loaded model, and its perplexity."""
 
     device_bytes: int
     perplexity: float
 
 
 def windows(model: str, text: str, count: int) -> np.ndarray:
-    """The text's first tokens, with each paragraph on one line, as rows that do not overlap."""
+    """Tokenize the text with each paragraph on one line, and return `count` disjoint windows."""
     paragraphs = (" ".join(part.split()) for part in re.split(r"\n\s*\n", text.strip()))
     tokens = polytape_models.Tokenizer(model).encode("\n\n".join(paragraphs))
     if len(tokens) < count * WINDOW:
-        raise typer.BadParameter(f"the text has {len(tokens)} tokens, and not {count * WINDOW}")
+        raise typer.BadParameter(f"the text has {len(tokens)} tokens, but needs {count * WINDOW}")
     return np.array(tokens[: count * WINDOW], np.int32).reshape(count, WINDOW)
 
 

@@ -1,8 +1,8 @@
-"""`python -m benchmarks.report FILE...`: the docs' tables and chart, from the JSON of runs.
+"""Writes the tables and the chart of the manual from runs: `python -m benchmarks.report FILE...`.
 
-It rewrites what lies between `<!-- benchmarks:NAME -->` and `<!-- /benchmarks -->`. The first
-file gives the main tables and the chart. Others, such as a run on a CPU, add to the rest, and
-a probe that one of them ran again replaces the earlier figure.
+It replaces the text between `<!-- benchmarks:NAME -->` and `<!-- /benchmarks -->`. The first file
+supplies the main tables and the chart. Later files, such as a run on a CPU, add rows to the other
+tables. If several files have the same probe, the last one counts.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _CHART = "docs/speed.svg"
 _MARKED = re.compile(r"(<!-- benchmarks:(\S+) -->)(?:(?!<!--).)*(<!-- /benchmarks -->)", re.DOTALL)
 
 
-def filled(page: str, runs: Sequence[Run]) -> str:
+def fill_tables(page: str, runs: Sequence[Run]) -> str:
     def block(match: re.Match[str]) -> str:
         if match[2] not in BLOCKS:
             raise ValueError(f"no table is called {match[2]!r}; there are {', '.join(BLOCKS)}")
@@ -36,14 +36,16 @@ def filled(page: str, runs: Sequence[Run]) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
-    parser.add_argument("--root", type=Path, default=Path(__file__).parents[1], help="of the pages")
+    parser.add_argument(
+        "--root", type=Path, default=Path(__file__).parents[1], help="the repository"
+    )
     options = parser.parse_args(arguments)
     try:
         runs = [Run.read(path) for path in options.files]
         if any(run.shrink > 1 for run in runs):
             raise ValueError("a run with --shrink is a trial, and its figures are not for the docs")
         path = options.root / _PAGE
-        text = filled(path.read_text(encoding="utf-8"), runs)
+        text = fill_tables(path.read_text(encoding="utf-8"), runs)
     except TypeError as error:
         parser.error(f"a file is not from this version of `python -m benchmarks`: {error}")
     except (OSError, ValueError) as error:

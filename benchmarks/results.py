@@ -1,4 +1,4 @@
-"""A run's figures, as its JSON holds them."""
+"""The results of a run, as they are stored in JSON."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.contender import is_peer
 from benchmarks.pool import Result
-from benchmarks.targets import BACKENDS, Target, speed_target
 from benchmarks.workloads import WORKLOADS
 
+_BACKEND_LABELS = {"cuda": "CUDA", "webgpu": "WebGPU", "opencl": "OpenCL"}
 _PEER_LABELS = {
     "torch:eager": "PyTorch eager",
     "torch:compiled": "PyTorch compiled",
@@ -21,7 +21,7 @@ _PEER_LABELS = {
 
 @dataclass
 class Run:
-    """`workloads` is by name and then by contender. The probes ran on the first device."""
+    """One run. `workloads` is keyed by name, then by contender. Probes use the first device."""
 
     devices: list[str]
     peers: list[str]
@@ -37,42 +37,38 @@ class Run:
         return cls(**json.loads(path.read_text(encoding="utf-8")))
 
     def write(self, path: Path) -> None:
-        """Whole or not at all, as the run may be killed at any time."""
+        """Write the file atomically, because the run may be killed at any time."""
         partial = path.with_name(f"{path.name}.partial")
         partial.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
         partial.replace(path)
 
     def ours(self, name: str, device: str) -> Result:
-        """Empty if it was not run."""
+        """Return Polytape's result, which is empty if the workload was not run."""
         return self.workloads.get(name, {}).get(f"polytape:{device}", {})
 
     def peer(self, name: str, peer: str) -> Result:
-        """With the fastest of its settings."""
+        """Return a peer's result with the fastest of its settings."""
         found = self.workloads.get(WORKLOADS[name].same_as or name, {})
         tried = [x for who, x in found.items() if is_peer(who) and f"{who}:".startswith(f"{peer}:")]
         return min(tried, key=lambda x: x.get("microseconds", float("inf")), default={})
 
     def best_peer(self, name: str, on_cpu: bool) -> str | None:
+        results = {peer: self.peer(name, peer) for peer in self.peers}
         times = {
-            peer: found["microseconds"]
-            for peer in self.peers
-            if "microseconds" in (found := self.peer(name, peer)) and found["on_cpu"] == on_cpu
+            peer: result["microseconds"]
+            for peer, result in results.items()
+            if "microseconds" in result and result["on_cpu"] == on_cpu
         }
         return min(times, key=times.__getitem__, default=None)
 
     def speed(self, name: str, device: str) -> float | None:
-        """As a multiple of the best peer's on the same kind of processor."""
+        """Return Polytape's speedup over the fastest peer on the same kind of processor."""
         ours = self.ours(name, device)
         best = self.best_peer(name, ours["on_cpu"]) if "microseconds" in ours else None
         return self.peer(name, best)["microseconds"] / ours["microseconds"] if best else None
 
-    def target(self, name: str, device: str) -> Target | None:
-        return (
-            None if self.ours(name, device).get("on_cpu") else speed_target(name, backend(device))
-        )
-
     def compared(self) -> list[str]:
-        """The workloads that a peer has too."""
+        """Return the workloads that at least one peer ran too."""
         return [name for name in self.workloads if any(self.peer(name, p) for p in self.peers)]
 
 
@@ -81,8 +77,8 @@ def backend(device: str) -> str:
 
 
 def label(run: Run, device_or_peer: str) -> str:
-    """A backend's name, unless the run has two of its devices."""
+    """Return a column title. A device is titled by its backend, unless that is ambiguous."""
     name = backend(device_or_peer)
     if [backend(device) for device in run.devices].count(name) == 1:
-        return BACKENDS.get(name, name)
+        return _BACKEND_LABELS.get(name, name)
     return _PEER_LABELS.get(device_or_peer, device_or_peer)

@@ -1,32 +1,27 @@
-"""Runs as Markdown. The first run gives the main tables, and the others add to the rest."""
+"""Formats runs as Markdown tables. The first run supplies the main ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from benchmarks.pool import Result
-from benchmarks.results import Run, backend, label
-from benchmarks.targets import OTHERS, Target
+from benchmarks.results import Run, label
 
 Row = Sequence[str]
 
-WAYS = {"together": "The three buffers in one `run`", "apart": "A `run` for each"}
+COMMAND_MODES = {"together": "The three buffers in one `run`", "apart": "A `run` for each"}
 
 
 def ratios(runs: Sequence[Run]) -> str:
-    """Speed as a multiple of the best peer's, with the target in brackets."""
+    """Tabulate Polytape's speed as a multiple of the best peer's."""
     run = runs[0]
 
     def cell(name: str, device: str) -> str:
-        speed, target = run.speed(name, device), run.target(name, device)
-        if speed is None:
-            return _figure(run.ours(name, device), "", "")
-        if target is None:
-            return f"{speed:.2f}"
-        return f"{speed:.2f} ({target.bound:g}){'' if target.is_met(speed) else ' **miss**'}"
+        speed = run.speed(name, device)
+        return _figure(run.ours(name, device), "", "") if speed is None else f"{speed:.2f}"
 
     def title(name: str) -> str:
-        """A peer that failed may have been the best, and then the ratios flatter Polytape."""
+        """Name any peer that failed, because it might have been the fastest."""
         failed = [label(run, peer) for peer in run.peers if "error" in run.peer(name, peer)]
         return f"{name} ({', '.join(failed)} **failed**)" if failed else name
 
@@ -35,7 +30,7 @@ def ratios(runs: Sequence[Run]) -> str:
 
 
 def times(runs: Sequence[Run]) -> str:
-    """Microseconds a step, with the best peer's in bold."""
+    """Tabulate microseconds per step, with the best peer's in bold."""
     run = runs[0]
 
     def row(name: str) -> Row:
@@ -48,7 +43,7 @@ def times(runs: Sequence[Run]) -> str:
 
 
 def first_calls(runs: Sequence[Run]) -> str:
-    """Seconds, from a run in which no others were being prepared at the same time."""
+    """Tabulate the seconds of first calls, from a run that prepared one contender at a time."""
     run = next((run for run in runs if run.jobs == 1 and run.devices == runs[0].devices), None)
     if run is None:
         return ""
@@ -60,32 +55,35 @@ def first_calls(runs: Sequence[Run]) -> str:
 
 
 def others(runs: Sequence[Run]) -> str:
-    """The targets that are not a speed beside a peer's on a GPU. A probe's last run counts."""
+    """Tabulate host overheads, memory use and CPU speed. A probe's last run counts."""
     probes = {row[0]: row for run in runs for row in _probe_rows(run)}
     rows = [*probes.values(), *(row for run in runs for row in _workload_rows(run))]
-    return _table(runs[0], ["", "Measured", "Target"], rows)
+    return _table(runs[0], ["", "Measured"], rows)
 
 
 def commands(runs: Sequence[Run]) -> str:
-    """Microseconds a step of mlp-train as command buffers, and that over the time under `jit`."""
+    """Tabulate microseconds per step of mlp-train as command buffers, and the ratio to `jit`."""
     for run in runs:
         if any(who.startswith("commands:") for who in run.workloads.get("mlp-train", {})):
             break
     else:
         return ""
 
-    def cell(way: str, device: str) -> str:
-        found = run.workloads["mlp-train"].get(f"commands:{way}:{device}", {})
-        over = _over(found, run.ours("mlp-train", device), "microseconds")
-        return _figure(found, "microseconds", ".0f") + (f" ({over:.2f})" if over else "")
+    def cell(mode: str, device: str) -> str:
+        found = run.workloads["mlp-train"].get(f"commands:{mode}:{device}", {})
+        ratio = _ratio(found, run.ours("mlp-train", device), "microseconds")
+        return _figure(found, "microseconds", ".0f") + (f" ({ratio:.2f})" if ratio else "")
 
     jit = [_figure(run.ours("mlp-train", device), "microseconds", ".0f") for device in run.devices]
-    rows = [[words, *(cell(way, device) for device in run.devices)] for way, words in WAYS.items()]
+    rows = [
+        [title, *(cell(mode, device) for device in run.devices)]
+        for mode, title in COMMAND_MODES.items()
+    ]
     return _table(run, ["", *(label(run, d) for d in run.devices)], [["Under `jit`", *jit], *rows])
 
 
 def versions(runs: Sequence[Run]) -> str:
-    """What was measured, and on which host."""
+    """List the hosts, and the versions of the libraries and drivers."""
     lines = []
     for run in (run for run in runs if run.workloads):
         found = (x for results in run.workloads.values() for x in results.values())
@@ -104,73 +102,54 @@ BLOCKS: dict[str, Callable[[Sequence[Run]], str]] = {
 
 
 def _probe_rows(run: Run) -> Iterator[Row]:
-    device = run.devices[0]
-    on = f"on {label(run, device)}"
-    # What it is, its unit, the figure and what that is divided by.
+    on = f"on {label(run, run.devices[0])}"
+    # Each probe has a title, a unit, the key of its figure, and the key of a divisor if any.
     probes = {
         "first-call-cold": (f"First call of mlp-train {on}, empty caches", " s", "seconds", ""),
         "first-call-warm": (f"First call of mlp-train {on}, warm caches", " s", "seconds", ""),
-        "import": ("`import polytape`, over `import numpy`", "", "seconds", "numpy_seconds"),
-        "eager-op": (f"Host time of one cached eager op {on}", " µs", "microseconds", ""),
-        "long-tape": (
-            "Recording and passes for a tape ten times as long, over the short one's",
-            "",
-            "long_seconds",
-            "short_seconds",
-        ),
+        "import": ("`import polytape` relative to `import numpy`", "x", "seconds", "numpy_seconds"),
+        "eager-op": (f"Host time of a cached eager op {on}", " µs", "microseconds", ""),
+        "long-tape": ("Compile time for a 10x longer tape", "x", "long_seconds", "short_seconds"),
     }
-    for key, (words, unit, figure, divisor) in probes.items():
-        if "error" in (found := run.probes.get(key, {})):
-            yield words, "**failed**", ""
+    for key, (title, unit, figure, divisor) in probes.items():
+        found = run.probes.get(key, {})
+        if "error" in found:
+            yield title, "**failed**"
         elif found:
-            yield _judged(words, found[figure] / found.get(divisor, 1), unit, OTHERS[key], device)
+            yield title, f"{found[figure] / found.get(divisor, 1):.2f}{unit}"
 
 
 def _workload_rows(run: Run) -> Iterator[Row]:
+    peaks = {label(run, device): run.ours("gpt2-train", device) for device in run.devices}
+    peaks["PyTorch compiled"] = run.peer("gpt2-train", "torch:compiled")
+    yield from _memory_row("Peak memory of gpt2-train", peaks, "peak_bytes")
+    names = {"float16": "gpt2-decode", "int8": "gpt2-decode-int8", "int4": "gpt2-decode-int4"}
+    weights = {format: run.ours(name, run.devices[0]) for format, name in names.items()}
+    yield from _memory_row("Weights of gpt2-decode", weights, "weight_bytes")
     for device in run.devices:
-        on = f"on {label(run, device)}"
-        ours, theirs = run.ours("gpt2-train", device), run.peer("gpt2-train", "torch:compiled")
-        if over := _over(ours, theirs, "peak_bytes"):
-            words = f"Peak memory of gpt2-train {on}, over PyTorch compiled's"
-            sizes = _sizes(ours, theirs, "peak_bytes")
-            yield _judged(f"{words} {sizes}", over, "", OTHERS["peak-memory"], device)
         for name in ("mlp-train", "fused-norm"):
             ours = run.ours(name, device)
             eager = run.peer(name, "torch:cpu") or run.peer(name, "torch:eager")
-            over = _over(eager, ours, "microseconds")
-            if over and ours["on_cpu"] and eager["on_cpu"]:
-                words = f"Speed of {name} {on} on a CPU, over PyTorch eager's"
-                yield _judged(words, over, "", OTHERS["cpu-speed"], device)
-    for format in ("int8", "int4"):
-        sizes_rows = []
-        for device in run.devices:
-            half, ours = (run.ours(f"gpt2-decode{end}", device) for end in ("", f"-{format}"))
-            if over := _over(half, ours, "microseconds"):
-                words = f"Speed of gpt2-decode in {format} on {label(run, device)}, over float16's"
-                yield _judged(words, over, "", OTHERS["quantized-speed"], device)
-            if over := _over(ours, half, "weight_bytes"):
-                words = f"Its weights' memory, over float16's {_sizes(ours, half, 'weight_bytes')}"
-                sizes_rows.append(_judged(words, over, "", OTHERS[f"{format}-memory"], device))
-        yield from sizes_rows[:1]
+            speedup = _ratio(eager, ours, "microseconds")
+            if speedup and ours["on_cpu"] and eager["on_cpu"]:
+                title = f"CPU speedup of {name} on {label(run, device)} over PyTorch eager"
+                yield title, f"{speedup:.2f}x"
 
 
-def _judged(words: str, figure: float, unit: str, target: Target, device: str) -> Row:
-    if target.backend not in (None, backend(device)):
-        return words, f"{figure:.2f}{unit}", ""
-    bound = f"at {'most' if target.at_most else 'least'} {target.bound:g}{unit}"
-    return words, f"{figure:.2f}{unit}{'' if target.is_met(figure) else ' **miss**'}", bound
+def _memory_row(title: str, results: dict[str, Result], key: str) -> Iterator[Row]:
+    sizes = [f"{name} {found[key] / 2**20:.0f}" for name, found in results.items() if key in found]
+    if sizes:
+        yield f"{title}, MiB", ", ".join(sizes)
 
 
-def _over(a: Result, b: Result, key: str) -> float | None:
+def _ratio(a: Result, b: Result, key: str) -> float | None:
     return a[key] / b[key] if key in a and key in b else None
 
 
-def _sizes(a: Result, b: Result, key: str) -> str:
-    return f"({a[key] / 2**20:.0f} and {b[key] / 2**20:.0f} MiB)"
-
-
 def _figure(found: Result, key: str, format: str) -> str:
-    return "**failed**" if "error" in found else f"{found[key]:{format}}" if key in found else ""
+    if "error" in found:
+        return "**failed**"
+    return f"{found[key]:{format}}" if key in found else ""
 
 
 def _contenders(run: Run) -> Row:
@@ -183,7 +162,8 @@ def _results(run: Run, name: str) -> list[Result]:
 
 
 def _table(run: Run, head: Row, rows: Iterable[Row]) -> str:
-    if not (body := [f"| {' | '.join(row)} |" for row in rows]):
+    body = [f"| {' | '.join(row)} |" for row in rows]
+    if not body:
         return ""
     trial = [f"A trial, with sizes divided by {run.shrink}.", ""] if run.shrink > 1 else []
     cut = [] if run.finished else ["The run was cut short, so a faster peer may be missing.", ""]

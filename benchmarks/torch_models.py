@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 Weights = dict[str, Any]
-# From a layer's number and its (batch, heads, tokens, depth) queries, keys and values.
+# Takes a layer's index and its queries, keys and values of shape (batch, heads, tokens, depth).
 Attend = Callable[[int, Any, Any, Any], Any]
 
 
@@ -21,20 +21,20 @@ def cnn(w: Weights, x: Any, stages: int) -> Any:
 
 
 def resnet(w: Weights, x: Any, depths: tuple[int, ...]) -> Any:
-    x = F.max_pool2d(F.relu(_convolved(w, "conv1", "bn1", x, 2)), 3, 2, 1)
+    x = F.max_pool2d(F.relu(_conv_bn(w, "conv1", "bn1", x, 2)), 3, 2, 1)
     for stage, depth in enumerate(depths, 1):
         for block in range(depth):
             at, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-            y = F.relu(_convolved(w, f"{at}.conv1", f"{at}.bn1", x, stride))
-            y = _convolved(w, f"{at}.conv2", f"{at}.bn2", y, 1)
+            y = F.relu(_conv_bn(w, f"{at}.conv1", f"{at}.bn1", x, stride))
+            y = _conv_bn(w, f"{at}.conv2", f"{at}.bn2", y, 1)
             if stride > 1:
-                x = _convolved(w, f"{at}.downsample.0", f"{at}.downsample.1", x, stride)
+                x = _conv_bn(w, f"{at}.downsample.0", f"{at}.downsample.1", x, stride)
             x = F.relu(x + y)
     return _linear(w, "fc", x.mean((2, 3)))
 
 
 def fold_batch_norms(w: Weights) -> Weights:
-    """A ResNet's weights for inference, with each norm in the convolution before it."""
+    """Return a ResNet's weights with each batch norm folded into the convolution before it."""
     folded = {key: x for key, x in w.items() if key.startswith("fc.")}
     for conv in (key.removesuffix(".weight") for key, x in w.items() if x.ndim == 4):
         norm = conv.replace("conv", "bn").replace("downsample.0", "downsample.1")
@@ -53,20 +53,20 @@ def gpt2(w: Weights, tokens: Any, positions: Any, attend: Attend, layers: int, h
     for layer in range(layers):
         at = f"h.{layer}"
         parts = _linear(w, f"{at}.attn.c_attn", norm(f"{at}.ln_1", x)).chunk(3, -1)
-        q, k, v = (_split(part, heads) for part in parts)
-        x = x + _linear(w, f"{at}.attn.c_proj", _joined(attend(layer, q, k, v)))
+        q, k, v = (_split_heads(part, heads) for part in parts)
+        x = x + _linear(w, f"{at}.attn.c_proj", _merge_heads(attend(layer, q, k, v)))
         hidden = F.gelu(_linear(w, f"{at}.mlp.c_fc", norm(f"{at}.ln_2", x)), approximate="tanh")
         x = x + _linear(w, f"{at}.mlp.c_proj", hidden)
     return _linear(w, "wte", norm("ln_f", x))
 
 
 def llama(w: Weights, tokens: Any, positions: Any, attend: Attend, config: Any) -> Any:
-    """`w` also has the tables of `rotations`."""
+    """Run Llama. `w` must also hold the result of `rope_tables`."""
 
     def norm(key: str, x: Any) -> Any:
         return F.rms_norm(x, x.shape[-1:], w[f"{key}.weight"], config.rms_norm_eps)
 
-    def turned(x: Any) -> Any:
+    def rope(x: Any) -> Any:
         return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 
     cos, sin = F.embedding(positions, w["cos"]), F.embedding(positions, w["sin"])
@@ -74,10 +74,10 @@ def llama(w: Weights, tokens: Any, positions: Any, attend: Attend, config: Any) 
     for layer in range(config.num_hidden_layers):
         at = f"layers.{layer}"
         h = norm(f"{at}.input_layernorm", x)
-        q = _split(_linear(w, f"{at}.self_attn.q_proj", h), config.num_attention_heads)
-        k = _split(_linear(w, f"{at}.self_attn.k_proj", h), config.num_key_value_heads)
-        v = _split(_linear(w, f"{at}.self_attn.v_proj", h), config.num_key_value_heads)
-        attended = _joined(attend(layer, turned(q), turned(k), v))
+        q = _split_heads(_linear(w, f"{at}.self_attn.q_proj", h), config.num_attention_heads)
+        k = _split_heads(_linear(w, f"{at}.self_attn.k_proj", h), config.num_key_value_heads)
+        v = _split_heads(_linear(w, f"{at}.self_attn.v_proj", h), config.num_key_value_heads)
+        attended = _merge_heads(attend(layer, rope(q), rope(k), v))
         x = x + _linear(w, f"{at}.self_attn.o_proj", attended)
         h = norm(f"{at}.post_attention_layernorm", x)
         gated = F.silu(_linear(w, f"{at}.mlp.gate_proj", h)) * _linear(w, f"{at}.mlp.up_proj", h)
@@ -85,10 +85,10 @@ def llama(w: Weights, tokens: Any, positions: Any, attend: Attend, config: Any) 
     return _linear(w, "embed_tokens", norm("norm", x))
 
 
-def rotations(config: Any, slots: int, like: Any) -> Weights:
+def rope_tables(config: Any, slots: int, like: Any) -> Weights:
     depth = config.hidden_size // config.num_attention_heads
-    turns = config.rope_theta ** (-torch.arange(0, depth, 2, dtype=torch.float64) / depth)
-    angles = torch.arange(slots)[:, None] * turns
+    frequencies = config.rope_theta ** (-torch.arange(0, depth, 2, dtype=torch.float64) / depth)
+    angles = torch.arange(slots)[:, None] * frequencies
     cos, sin = angles.cos().to(like), angles.sin().to(like)
     return {"cos": torch.cat([cos, cos], -1), "sin": torch.cat([-sin, sin], -1)}
 
@@ -100,7 +100,7 @@ def _batch_norm(w: Weights, key: str, x: Any, training: bool) -> Any:
     return F.batch_norm(x, *(w[f"{key}.{part}"] for part in _NORM_PARTS), training=training)
 
 
-def _convolved(w: Weights, conv: str, norm: str, x: Any, stride: int) -> Any:
+def _conv_bn(w: Weights, conv: str, norm: str, x: Any, stride: int) -> Any:
     weight = w[f"{conv}.weight"]
     x = F.conv2d(x, weight, w.get(f"{conv}.bias"), stride, weight.shape[-1] // 2)
     return _batch_norm(w, norm, x, training=False) if f"{norm}.weight" in w else x
@@ -114,9 +114,9 @@ def _linear(w: Weights, key: str, x: Any) -> Any:
     return F.linear(x, weight, bias)
 
 
-def _split(x: Any, heads: int) -> Any:
+def _split_heads(x: Any, heads: int) -> Any:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
-def _joined(x: Any) -> Any:
+def _merge_heads(x: Any) -> Any:
     return x.transpose(1, 2).flatten(2)

@@ -1,4 +1,4 @@
-"""mlp-train as forward, backward and Adam command buffers, with the step patched each time."""
+"""mlp-train as forward, backward and Adam command buffers, with a patched step count."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ import numpy as np
 
 import polytape as pt
 from benchmarks.contender import Step
+from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import Inputs
-from benchmarks.turn import Turn
 from benchmarks.with_polytape import Polytape
 from benchmarks.workloads import Workload
 from polytape_commands import CommandBuffer, Slot, run
 
 
 class Commands(Polytape):
-    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
-        way, _, device = variant.partition(":")
-        super().__init__(device, workload, turn)
-        self._together = way == "together"
+    def __init__(self, variant: str, workload: Workload, lock: DeviceLock) -> None:
+        mode, _, device = variant.partition(":")
+        super().__init__(device, workload, lock)
+        self._together = mode == "together"
 
     def mlp_train(self, given: Inputs) -> Step:
         x, labels, *params = given.arrays

@@ -1,4 +1,4 @@
-"""The workloads in JAX, with the state donated."""
+"""The workloads in JAX, with `jax.jit` over the whole step and the state donated."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.contender import Contender, Step
+from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import Inputs
-from benchmarks.turn import Turn
 from benchmarks.workloads import Workload
 
 
@@ -41,8 +41,8 @@ def _norm(x: Any, bias: Any, residual: Any, scale: Any, shift: Any) -> Any:
 
 
 class Jax(Contender):
-    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
-        super().__init__(variant, workload, turn)
+    def __init__(self, variant: str, workload: Workload, lock: DeviceLock) -> None:
+        super().__init__(variant, workload, lock)
         jax.config.update("jax_default_matmul_precision", "highest")
         self.description = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
         self.on_cpu = jax.default_backend() == "cpu"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 
 import polytape as pt
 from benchmarks.contender import Contender, Step
+from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import DEVIATION, MEAN, Inputs, cnn_model
-from benchmarks.turn import Turn
 from benchmarks.workloads import Workload
 from polytape import nn, optim
 from polytape.nn import functional as F
@@ -22,9 +23,9 @@ Loss = Callable[[pt.Tensor, pt.Tensor], pt.Tensor]
 
 
 class Polytape(Contender):
-    def __init__(self, device: str, workload: Workload, turn: Turn) -> None:
-        super().__init__(device, workload, turn)
-        self._turn, self._stepping, self._figures = turn, False, dict[str, int]()
+    def __init__(self, device: str, workload: Workload, lock: DeviceLock) -> None:
+        super().__init__(device, workload, lock)
+        self._lock, self._stepping, self._figures = lock, False, dict[str, int]()
         self._program: Callable[[], pt.Program] | None = None
         self._engine = pt.use(pt.Engine(device, strict=True, wrap=self._adapted))
         info = self._engine.device
@@ -49,9 +50,9 @@ class Polytape(Contender):
     def gpt2_train(self, given: Inputs) -> Step:
         model, half = self._loaded(GPT2, given), self.workload.autocast
 
-        def loss(tokens: pt.Tensor, following: pt.Tensor) -> pt.Tensor:
+        def loss(tokens: pt.Tensor, targets: pt.Tensor) -> pt.Tensor:
             with pt.autocast(half, enabled=half is not None):
-                return F.cross_entropy(model(tokens).reshape(-1, model.vocabulary), following)
+                return F.cross_entropy(model(tokens).reshape(-1, model.vocabulary), targets)
 
         return self._bound(training(model, loss, lr=1e-4), *given.arrays)
 
@@ -120,7 +121,7 @@ class Polytape(Contender):
         return {**figures, "launches": len(kernels), "candidates": " ".join(sorted(chosen))}
 
     def _loaded(self, kind: Callable[[Any], nn.Module], given: Inputs) -> Any:
-        """Made on the host, so that the device holds nothing but the final weights."""
+        """Build the model on the host, so that the device holds only the final weights."""
         with pt.Engine("reference", pool_bytes=0):
             model = nn.utils.skip_init(kind, given.config)
             model.load_state_dict(given.weights, strict=False)
@@ -140,21 +141,21 @@ class Polytape(Contender):
         return functools.partial(jitted, *arguments)
 
     def _adapted(self, device: Any) -> Any:
-        """Changed in place, since a proxy would add to the host's time in each step."""
+        """Modify the device in place, because a proxy would add host time to every step."""
         if not self.workload.libraries:
-            device.plan_gemm = None
+            device.spec = dataclasses.replace(device.spec, libraries=())
         compile = device.compile
 
-        def compile_and_take_turn(*arguments: Any) -> Any:
-            self._turn.give()
+        def compile_and_lock(*arguments: Any) -> Any:
+            self._lock.release()
             kernels = compile(*arguments)
-            # The tuner is next, and times its candidates by the wall clock.
+            # Autotuning comes next, and it times candidates by the wall clock.
             if self._stepping:
-                self._turn.take()
+                self._lock.acquire()
             return kernels
 
-        if self._turn.shared:
-            device.compile = compile_and_take_turn
+        if self._lock.shared:
+            device.compile = compile_and_lock
         return device
 
 

@@ -1,4 +1,7 @@
-"""The workloads in tinygrad under TinyJit, on the device that its DEV variable names."""
+"""The workloads in tinygrad under TinyJit, on the device that its DEV variable names.
+
+Its kernel search is off. It would speed up the matmul.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,14 @@ from tinygrad import Context, Device, Tensor, TinyJit
 from tinygrad.nn.optim import AdamW
 
 from benchmarks.contender import Contender, Step
+from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import Inputs
-from benchmarks.turn import Turn
 from benchmarks.workloads import Workload
 
 
 class Tinygrad(Contender):
-    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
-        super().__init__(variant, workload, turn)
+    def __init__(self, variant: str, workload: Workload, lock: DeviceLock) -> None:
+        super().__init__(variant, workload, lock)
         self.description = f"tinygrad {version('tinygrad')} on {Device.DEFAULT}"
         self.on_cpu = Device.DEFAULT == "CPU"
 

@@ -1,7 +1,11 @@
 """The workloads in PyTorch.
 
-The modes are `eager`, `compiled` (whole, and replayed as a CUDA graph), `cpu` (eager, even if
-there is a GPU) and `plain` (the oracle, with nothing done for speed).
+The modes are `eager`, `compiled` (one graph, replayed as a CUDA graph), `cpu` (eager, even
+if there is a GPU) and `plain` (the oracle, without any optimization).
+
+All modes but `plain` use fused AdamW, and fold ResNet's batch norms into its convolutions. Compiled
+decoding uses coordinate-descent tuning. Decoding is also run with the library's attention, and the
+CNN with channels last; the faster setting counts.
 """
 
 from __future__ import annotations
@@ -17,15 +21,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import torch_models
 from benchmarks.contender import Contender, Step
+from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import CHROMA, DEVIATION, LUMA, MEAN, Inputs
-from benchmarks.turn import Turn
 from benchmarks.workloads import Workload
 from polytape_models import GPT2Config
 
 
 class Torch(Contender):
-    def __init__(self, variant: str, workload: Workload, turn: Turn) -> None:
-        super().__init__(variant, workload, turn)
+    def __init__(self, variant: str, workload: Workload, lock: DeviceLock) -> None:
+        super().__init__(variant, workload, lock)
         mode, _, self._setting = variant.partition(":")
         self._compiled, self._plain = mode == "compiled", mode == "plain"
         self.on_cpu = mode == "cpu" or not torch.cuda.is_available()
@@ -69,10 +73,10 @@ class Torch(Contender):
         def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-        def loss(tokens: Any, following: Any) -> Any:
+        def loss(tokens: Any, targets: Any) -> Any:
             with torch.autocast(device, half, enabled=mixed, cache_enabled=False):
                 logits = torch_models.gpt2(w, tokens, positions, attend, layers, heads)
-                return F.cross_entropy(logits.flatten(0, 1), following)
+                return F.cross_entropy(logits.flatten(0, 1), targets)
 
         return self._training(self._bound(loss, *map(self._tensor, given.arrays)), w.values(), 1e-4)
 
@@ -81,8 +85,9 @@ class Torch(Contender):
         keys, values = ([self._tensor(layer) for layer in x] for x in cached)
         w, config, slots = self._loaded(given), given.config, cached[0].shape[-2]
         numbers = self._tensor(np.arange(slots).reshape(1, 1, 1, slots))
-        if not (is_gpt2 := isinstance(config, GPT2Config)):
-            w |= torch_models.rotations(config, slots, keys[0])
+        is_gpt2 = isinstance(config, GPT2Config)
+        if not is_gpt2:
+            w |= torch_models.rope_tables(config, slots, keys[0])
 
         def step(token: Any, positions: Any) -> tuple[Any, Any]:
             mask = numbers <= positions
@@ -105,7 +110,7 @@ class Torch(Contender):
         arguments = self._tensor(token), self._tensor(position.reshape(1))
         bound = self._bound(step, *arguments, coordinate_descent_tuning=True)
         if self._compiled and self._setting != "library-attention":
-            # Written out, attention over one query is fused and tuned with the rest.
+            # The math backend lets Inductor fuse and tune single-query attention with the rest.
             bound = sdpa_kernel(SDPBackend.MATH)(bound)
         return self._graphed(bound)
 
@@ -174,7 +179,7 @@ class Torch(Contender):
         if self._compiled:
             from torch._inductor import config
 
-            # Some are read while tracing, before those that are given to `compile` take effect.
+            # Some options are read during tracing, before those passed to `compile` take effect.
             for name, value in options.items():
                 setattr(config, name, value)
             function = torch.compile(function, fullgraph=True, dynamic=False)
@@ -197,7 +202,7 @@ class Torch(Contender):
         return self._graphed(step)
 
     def _graphed(self, step: Step) -> Step:
-        """The first three steps run on a side stream, as a capture needs; the rest are replays."""
+        """Capture the step in a CUDA graph, after the three warm-up steps that this requires."""
         if not self._graphs:
             return step
         side, graph, calls, result = torch.cuda.Stream(), torch.cuda.CUDAGraph(), 0, None
@@ -212,7 +217,7 @@ class Torch(Contender):
                 torch.cuda.synchronize()
                 return result
             if calls == 4:
-                torch.cuda.reset_peak_memory_stats()  # Its tuners' scratch is not the step's.
+                torch.cuda.reset_peak_memory_stats()  # Leave out the autotuners' scratch memory.
                 with torch.cuda.graph(graph):
                     result = step()
             graph.replay()
@@ -226,7 +231,7 @@ def _laid_out(x: Any, channels_last: bool) -> Any:
 
 
 def resized(nv12: Any, size: Any) -> Any:
-    """A frame's RGB at this height and width, with the channels first."""
+    """Convert an NV12 frame to RGB in NCHW layout, and resize it to `size`."""
     height, width = len(nv12) * 2 // 3, nv12.shape[1]
     y = nv12[:height].float().reshape(height // 2, 2, width // 2, 2)
     uv = nv12[height:].float().reshape(height // 2, 1, width // 2, 2) - 128

@@ -1,4 +1,4 @@
-"""The process of one job: `python -m benchmarks.worker DESCRIPTOR`, as the pool starts it."""
+"""Runs one job. The pool starts it as `python -m benchmarks.worker DESCRIPTOR`."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from benchmarks.turn import Turn
+from benchmarks.device_lock import DeviceLock
 
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
 
-    def ask(word: str) -> None:
-        connection.send(word)
+    def ask(request: str) -> None:
+        connection.send(request)
         connection.recv()
 
     try:
         function, arguments, shared = connection.recv()
-        result = function(*arguments, Turn(ask if shared else None))
+        result = function(*arguments, DeviceLock(ask if shared else None))
     except Exception as error:
         traceback.print_exc()
         first_line = (str(error).strip() or "no message").splitlines()[0]

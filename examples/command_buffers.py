@@ -1,4 +1,4 @@
-"""The demo's classifier of digits, as raw forward, backward and Adam command buffers.
+"""Train the demo's digit classifier with raw forward, backward and Adam command buffers.
 
 Usage: python examples/command_buffers.py [DEVICE]
 """
@@ -38,15 +38,16 @@ for name in WEIGHTS:
     adam.adam_update(*state, Slot("lr", 0.0), 0.9, 0.999, 1e-8, Slot("step", 1), wd=0.01)
 
 
-def make_room(engine: pt.Engine, rows: int) -> None:
-    """Shapes are not in a buffer, so the same one serves any number of rows."""
+def allocate_activations(engine: pt.Engine, rows: int) -> None:
+    """Allocate the activations. Command buffers hold no shapes, so they work for any batch size."""
     for name in ("hidden", "pre", "d_hidden", "d_pre"):
         engine.load(name, np.zeros((rows, HIDDEN), np.float32))
     for name in ("logits", "d_logits", "targets"):
         engine.load(name, np.zeros((rows, CLASSES), np.float32))
 
 
-(train, held_out), rng, step = load_digits(seed=0), np.random.default_rng(0), 0
+train, held_out = load_digits(seed=0)
+rng = np.random.default_rng(0)
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("device", nargs="?")
 
@@ -58,15 +59,17 @@ with pt.Engine(parser.parse_args().device) as engine:
     smoothed = np.eye(CLASSES) * (1 - SMOOTHING) + SMOOTHING / CLASSES
     engine.load("smoothed", smoothed.astype(np.float32))
 
-    make_room(engine, BATCH)
+    allocate_activations(engine, BATCH)
+    step = 0
     for epoch in range(EPOCHS):
         for images, labels in batches(train, rng):
             engine.load("x", images)
             engine.load("labels", labels.astype(np.float32))
-            adam.patch(lr=1e-2 * (1 - epoch / EPOCHS), step=(step := step + 1))
+            step += 1
+            adam.patch(lr=1e-2 * (1 - epoch / EPOCHS), step=step)
             run(engine, forward, backward, adam)
 
-    make_room(engine, len(held_out.labels))
+    allocate_activations(engine, len(held_out.labels))
     engine.load("x", held_out.images)
     run(engine, forward)
     accuracy = np.mean(engine.retrieve("logits").argmax(1) == held_out.labels)

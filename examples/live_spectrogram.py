@@ -1,6 +1,6 @@
 """A live spectrogram of two audio streams, merged by their timestamps, in the terminal.
 
-Two threads stand in for microphones: one gives a steady tone, and the other a sweep.
+Two threads simulate microphones: one produces a steady tone, and the other a frequency sweep.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ WINDOW = np.hanning(BLOCK).astype(np.float32)
 
 
 class Microphone(MediaStream):
-    """Gives int16 blocks in real time. A real one would push from its driver's callback."""
+    """Produces int16 blocks in real time. A real microphone would push from a driver callback."""
 
     def __init__(self, id: str, phase: Callable[[np.ndarray], np.ndarray], blocks: int) -> None:
         super().__init__(id, "audio")
@@ -57,7 +57,7 @@ def decibels(samples: pt.Tensor) -> pt.Tensor:
 
 def main(
     seconds: Annotated[float, typer.Option(min=0.1)] = 4.0,
-    save: Annotated[Path | None, typer.Option(help="An .npy file for the whole picture.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Save the spectrogram as .npy.")] = None,
     device: DeviceOption = None,
 ) -> None:
     blocks = round(seconds * RATE / BLOCK)

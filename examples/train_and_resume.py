@@ -1,4 +1,4 @@
-"""Train on one device, save the step as a tape, and go on with it on another.
+"""Train on one device, save the step as a tape, and resume it on another device.
 
 Usage: python examples/train_and_resume.py [FIRST_DEVICE [SECOND_DEVICE]]
 """
@@ -15,7 +15,7 @@ from polytape.nn import functional as F
 
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("first", nargs="?", help="the device that trains")
-parser.add_argument("second", nargs="?", help="the device that goes on")
+parser.add_argument("second", nargs="?", help="the device that resumes")
 options = parser.parse_args()
 
 points = np.random.default_rng(0).standard_normal((256, 2), np.float32)

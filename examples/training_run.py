@@ -1,4 +1,4 @@
-"""What the two training examples share: their options, progress, checkpoints and the loss plot."""
+"""The options, progress bar, checkpoints and loss plot that two training examples share."""
 
 import argparse
 import sys
@@ -21,7 +21,7 @@ except ImportError:
 
 def positive(text: str) -> int:
     if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, and is {text}")
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return int(text)
 
 
@@ -31,11 +31,11 @@ def parser_for(
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--device", help="one of `polytape devices`; if left out, the best")
-    parser.add_argument("--steps", type=positive, default=steps, help="of training")
-    parser.add_argument("--batch", type=positive, default=batch, help="samples in a step")
-    parser.add_argument("--seed", type=int, default=0, help="for the weights and the order")
-    parser.add_argument("--plot", type=Path, default=f"{name}_loss.png", help="for the losses")
+    parser.add_argument("--device", help="one of `polytape devices`; the best if omitted")
+    parser.add_argument("--steps", type=positive, default=steps, help="number of training steps")
+    parser.add_argument("--batch", type=positive, default=batch, help="batch size")
+    parser.add_argument("--seed", type=int, default=0, help="seed for weights and batches")
+    parser.add_argument("--plot", type=Path, default=f"{name}_loss.png", help="loss plot file")
     parser.add_argument(
         "--checkpoint", type=Path, help="save here, and resume from it if it exists"
     )
@@ -46,20 +46,21 @@ def parser_for(
 def train(
     options: argparse.Namespace, data: np.ndarray, step: Callable[[], pt.Tensor], **parts: Any
 ) -> None:
-    """Take the steps that the checkpoint has not, and plot the losses of all."""
-    elsewhere = ("device", "plot", "checkpoint", "save_every", "idx", "text")
-    settings = {name: str(x) for name, x in vars(options).items() if name not in elsewhere}
+    """Resume from the checkpoint if it exists, run the remaining steps, and plot all the losses."""
+    may_change = ("device", "plot", "checkpoint", "save_every", "idx", "text")
+    settings = {name: str(x) for name, x in vars(options).items() if name not in may_change}
     settings["data's checksum"] = str(zlib.crc32(data.tobytes()))
     losses: list[float] = []
     if options.checkpoint and options.checkpoint.exists():
-        rest = pt.load_checkpoint(options.checkpoint, **parts)
+        extras = pt.load_checkpoint(options.checkpoint, **parts)
         for name, value in settings.items():
-            if (saved := rest.get("settings", {}).get(name)) != value:
+            saved = extras.get("settings", {}).get(name)
+            if saved != value:
                 sys.exit(
-                    f"{options.checkpoint} is of a run whose {name} was {saved}, and not {value}: "
-                    "keep that as it was, or name another checkpoint"
+                    f"{options.checkpoint} is from a run whose {name} was {saved}, not {value}: "
+                    "use the same setting, or another checkpoint"
                 )
-        losses = rest["losses"].tolist()
+        losses = extras["losses"].tolist()
         print(f"Resumed from {options.checkpoint} after {len(losses)} steps")
 
     columns = *Progress.get_default_columns(), TextColumn("loss {task.fields[loss]:.4f}")
@@ -69,9 +70,9 @@ def train(
             f"Training on {device}",
             total=options.steps,
             completed=len(losses),
-            loss=(np.nan, *losses)[-1],
+            loss=losses[-1] if losses else np.nan,
         )
-        for count in _spans(len(losses), options.steps, options.save_every):
+        for count in _chunk_sizes(len(losses), options.steps, options.save_every):
             # Reading a loss waits for the device, so several steps are queued first.
             losses += pt.stack([step() for _ in range(count)]).tolist()
             progress.update(task, completed=len(losses), loss=np.mean(losses[-count:]))
@@ -87,14 +88,15 @@ def train(
     print(f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f}: see {options.plot}")
 
 
-def _spans(done: int, steps: int, save_every: int) -> Iterator[int]:
+def _chunk_sizes(done: int, steps: int, save_every: int) -> Iterator[int]:
     while done < steps:
-        yield (count := min(10, steps - done, save_every - done % save_every))
+        count = min(10, steps - done, save_every - done % save_every)
+        yield count
         done += count
 
 
 def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
-    """Run an example on its device. A failure is one line."""
+    """Run an example on its device. Errors are reported in one line, without a traceback."""
     options = parser.parse_args()
     if options.seed < 0:
         parser.error("--seed cannot be negative")

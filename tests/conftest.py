@@ -20,7 +20,7 @@ from tests.support import (
 
 
 def pytest_configure(config):
-    """No test sees the user's cache or default device."""
+    """Isolate the tests from the user's cache and default device."""
     directory = tempfile.TemporaryDirectory()
     config.add_cleanup(directory.cleanup)
     os.environ.update(POLYTAPE_CACHE_DIR=directory.name, POLYTAPE_DEVICE="reference")
@@ -33,7 +33,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def engines():
-    """Engines that last, so that their kernels are built once."""
+    """Return engines that the whole run shares, so that their kernels are compiled only once."""
     opened = {}
 
     def get(backend):
@@ -67,7 +67,7 @@ def gpu(backend):
 
 @pytest.fixture
 def unchained(backend):
-    """As `gpu`, for counting launches, which a real GPU would join into chains."""
+    """Like `gpu`, but without persistent kernels, so that tests can count launches."""
     with open_engine(backend, limits=UNCHAINED) as engine:
         yield engine
 

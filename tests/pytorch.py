@@ -1,6 +1,7 @@
-"""PyTorch's results for seeded inputs, which stand in a JSON file beside the test that uses them.
+"""Stores PyTorch's results for seeded inputs in a JSON file next to the test that uses them.
 
-To store a test's again, with PyTorch installed: `python -m tests.nn.test_against_pytorch`.
+To regenerate a file, install PyTorch and run its test module, as in
+`python -m tests.nn.test_against_pytorch`.
 """
 
 import functools
@@ -13,7 +14,7 @@ from tests.support import normal
 
 
 def digest(tensor):
-    """An array as its shape and two random projections."""
+    """Summarize an array as its shape and two random projections."""
     array = np.array(tensor.tolist(), float)
     projections = normal(2, array.size) @ array.ravel() / np.sqrt(max(array.size, 1))
     return [*array.shape, *rounded(projections)]
@@ -38,7 +39,10 @@ def store(test, results):
 
 
 def makers(make, dtype):
-    """`constant(array)`; `leaf(*shape)`, a seeded tensor that needs a gradient; and those made."""
+    """Return `constant(array)`, `leaf(*shape)` and the list of leaves created so far.
+
+    A leaf is a seeded random tensor that requires a gradient.
+    """
     leaves = []
 
     def constant(array):
@@ -53,7 +57,7 @@ def makers(make, dtype):
 
 
 def seed_weights(model, constant, scale=0.4):
-    """The same weights in either library, by their names."""
+    """Seed each weight by its name, so that both libraries get the same values."""
     weights = {
         name: constant(normal(*p.shape, seed=sum(name.encode())) * scale)
         for name, p in model.named_parameters()

@@ -1,4 +1,4 @@
-"""What the tests share."""
+"""Helpers that several test folders share."""
 
 import itertools
 import os
@@ -14,6 +14,7 @@ import pytest
 import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
+from polytape.plugin import DeviceSpec
 
 ROOT = Path(__file__).parent.parent
 KERNEL_BACKENDS = ("webgpu", "opencl", "cuda")
@@ -23,14 +24,14 @@ UNCHAINED = LARGE_GPU | {"chain": 0}
 
 
 def require(name, reason):
-    """Skip for want of something, unless POLYTAPE_REQUIRE lists it."""
+    """Skip the test because `name` is missing, or fail it if POLYTAPE_REQUIRE lists that name."""
     if name in os.environ.get("POLYTAPE_REQUIRE", "").split(","):
         pytest.fail(reason)
     pytest.skip(reason)
 
 
 def slow_if(slow, value):
-    """A test's parameter, which is left to `tox -e slow` if `slow`."""
+    """Return a test parameter that is marked as slow if `slow` is true."""
     return pytest.param(value, marks=[pytest.mark.slow] if slow else [])
 
 
@@ -39,6 +40,11 @@ def open_engine(backend, **options):
         return pt.Engine(backend, **{"strict": True, "tune": "off", **options})
     except pt.DeviceError as error:
         require(backend, str(error))
+
+
+def saved_spec(name):
+    """Return a `DeviceSpec` from tests/data/specs, such as `h100-cuda`."""
+    return DeviceSpec.from_json((ROOT / "tests/data/specs" / f"{name}.json").read_text())
 
 
 def normal(*shape, seed=0):
@@ -63,7 +69,7 @@ def python(*arguments, path=None, **options):
 
 
 def install(folder, name, code):
-    """A plugin as an outsider installs it: a module and a dist-info folder on the path."""
+    """Install a plugin into `folder` as pip would: a module and a dist-info folder."""
     (folder / f"plugin_{name}.py").write_text(textwrap.dedent(code))
     (info := folder / f"plugin_{name}-1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin_{name}\nVersion: 1.0\n")
@@ -75,7 +81,7 @@ def code_of(page):
 
 
 def trainer(*sizes, optimizer=optim.AdamW, **options):
-    """A seeded MLP, its optimizer and its plain training step."""
+    """Return a seeded MLP, its optimizer, and a training step that is not under `jit`."""
     pt.manual_seed(0)
     pairs = itertools.pairwise(sizes)
     model = nn.Sequential(*[m for pair in pairs for m in (nn.Linear(*pair), nn.ReLU())][:-1])

@@ -8,10 +8,10 @@ import pytest
 import polytape as pt
 from benchmarks import problems, report, tables
 from benchmarks.__main__ import main
+from benchmarks.device_lock import DeviceLock
 from benchmarks.measure import checked_step
 from benchmarks.pool import Job, Pool
 from benchmarks.results import Run
-from benchmarks.turn import Turn
 from benchmarks.with_polytape import Polytape
 from benchmarks.workloads import WORKLOADS
 from tests.distributed.support import mpiexec
@@ -24,10 +24,10 @@ SHRINK = 64
 def checked():
     before = pt.current_engine()
 
-    def run(name, spoil=lambda given: None):
+    def run(name, corrupt=lambda given: None):
         problem = problems.make(name, SHRINK, "polytape:reference")
-        spoil(problem.given)
-        return checked_step(Polytape("reference", WORKLOADS[name], Turn()), problem)
+        corrupt(problem.given)
+        return checked_step(Polytape("reference", WORKLOADS[name], DeviceLock()), problem)
 
     yield run
     pt.use(before)
@@ -43,7 +43,7 @@ def test_decoding_at_the_wrong_position_fails_the_check(checked):
         checked("smollm2-decode", lambda given: given.arrays[1].fill(given.arrays[1] + 1))
 
 
-def test_the_command_goes_on_after_a_device_that_is_missing(tmp_path):
+def test_the_command_continues_after_a_missing_device(tmp_path):
     options = "--device", "missing", "--device", "reference", "--peers", "", "--jobs", 2
     options += "--shrink", SHRINK, "--json", tmp_path / "run.json"
     done = python("-m", "benchmarks", "frames", *options, cwd=ROOT)
@@ -65,25 +65,25 @@ def test_bad_options_are_refused_before_any_work(monkeypatch, capsys, options, m
     assert message in capsys.readouterr().err
 
 
-def test_a_trial_stays_out_of_the_docs(tmp_path, capsys):
+def test_the_report_rejects_a_shrunk_run(tmp_path, capsys):
     Run(["opencl"], [], shrink=32).write(tmp_path / "run.json")
     with pytest.raises(SystemExit):
         report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
     assert "is a trial" in capsys.readouterr().err
 
 
-def hang(turn):
+def hang(lock):
     time.sleep(600)
 
 
-def test_a_job_that_hangs_is_ended(monkeypatch):
+def test_a_job_that_hangs_is_killed(monkeypatch):
     monkeypatch.chdir(ROOT)
     found = {}
     Pool(1, timeout=0.1).run([Job(hang, (), found.update)])
     assert "had not finished" in found["error"]
 
 
-def test_the_report_marks_misses_and_takes_a_peer_at_its_best(tmp_path):
+def test_the_report_marks_failures_and_uses_the_fastest_setting_of_a_peer(tmp_path):
     def took(microseconds):
         return {"microseconds": microseconds, "on_cpu": False, "first_call_seconds": 1}
 
@@ -100,7 +100,7 @@ def test_the_report_marks_misses_and_takes_a_peer_at_its_best(tmp_path):
     (page := tmp_path / "docs/performance.md").write_text(f"Before\n{''.join(blocks)}After\n")
     report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
     text = page.read_text()
-    assert "| cnn-train | 0.80 (1.1) **miss** | 0.80 (0.6) | **failed** |" in text
+    assert "| cnn-train | 0.80 | 0.80 | **failed** |" in text
     assert text.startswith("Before") and text.endswith("After\n") and "old" not in text
     assert "Not measured" in text
     assert "cnn-train" in (tmp_path / "docs/speed.svg").read_text()
@@ -111,7 +111,7 @@ def test_a_probe_that_ran_again_replaces_its_earlier_figure_even_if_it_is_worse(
     first = Run(["cuda"], [], finished=True, probes=cold | warm)
     again = Run(["cuda"], [], finished=True, probes={"first-call-warm": {"seconds": 0.3}})
     rows = tables.others([first, again]).splitlines()[2:]
-    assert [row.split(" | ")[1] for row in rows] == ["0.20 s", "0.30 s **miss**"]
+    assert [row.split("|")[2].strip() for row in rows] == ["0.20 s", "0.30 s"]
 
 
 def test_the_pipeline_benchmark_checks_its_result_and_prints_its_tables(engines):
@@ -129,7 +129,7 @@ def test_the_all_reduce_benchmark_checks_its_result_and_prints_its_table():
 
 
 @pytest.mark.slow
-def test_the_scaling_benchmark_checks_its_results_and_prints_its_table():
-    done = python("-m", "benchmarks.scaling", "--device", "reference", "--shrink", 100, cwd=ROOT)
+def test_the_long_tapes_benchmark_checks_its_results_and_prints_its_table():
+    done = python("-m", "benchmarks.long_tapes", "--device", "reference", "--shrink", 100, cwd=ROOT)
     assert done.returncode == 0, done.stderr
-    assert "| reference | Products and tanh, ten times as many | 1,000 |" in done.stdout
+    assert "| reference | Matmul and tanh, ten times as long | 1,000 |" in done.stdout

@@ -1,4 +1,8 @@
-"""The programs in `examples/`, run as users run them."""
+"""Runs the programs in `examples/` as users do.
+
+`POLYTAPE_TEST_EXAMPLES=cuda,webgpu` trains the MNIST example on those devices instead of the
+reference.
+"""
 
 import gzip
 import os
@@ -23,7 +27,7 @@ def example(name, *arguments, **options):
     return done.stdout
 
 
-def test_training_goes_on_from_a_tape():
+def test_training_resumes_from_a_tape():
     lines = example("train_and_resume.py").splitlines()
     first, second = (float(line.split()[-1]) for line in lines)
     assert second < first < 0.5
@@ -44,7 +48,7 @@ def test_the_spectrogram_shows_both_streams(engine, tmp_path):
 
 
 def write_idx(folder):
-    """Each digit is a bright row."""
+    """Write a tiny MNIST in which each digit is drawn as one bright row."""
     labels = np.arange(60, dtype=np.uint8) % 10
     images = np.zeros((60, 28, 28), np.uint8)
     images[np.arange(60), 2 * labels + 4] = 255
@@ -56,7 +60,7 @@ def write_idx(folder):
 
 
 @pytest.mark.slow
-def test_the_cnn_killed_and_resumed_gives_the_losses_of_an_unbroken_run(tmp_path):
+def test_a_killed_and_resumed_run_matches_an_uninterrupted_one(tmp_path):
     write_idx(tmp_path)
     device = os.environ.get("POLYTAPE_TEST_EXAMPLES", "reference").split(",")[0]
     options = [
@@ -87,7 +91,7 @@ def test_the_cnn_killed_and_resumed_gives_the_losses_of_an_unbroken_run(tmp_path
     assert all(np.array_equal(found[name], expected[name]) for name in expected)
 
 
-def test_the_transformer_learns_a_text_and_writes_on(tmp_path):
+def test_the_transformer_learns_a_text_and_continues_it(tmp_path):
     (tmp_path / "a text.txt").write_text("añb\r\n" * 100, "utf-8-sig")
     options = (*SMALL, "--steps", 300, "--plot", "losses.svg")
     output = example("char_transformer.py", "a text.txt", *options, cwd=tmp_path, encoding="utf-8")
@@ -103,7 +107,7 @@ def test_the_transformer_learns_a_text_and_writes_on(tmp_path):
         (("mnist_cnn.py", "--idx", "elsewhere"), "no train-images-idx3-ubyte"),
     ],
 )
-def test_bad_input_is_one_line(tmp_path, arguments, message):
+def test_bad_input_gives_a_one_line_error(tmp_path, arguments, message):
     write_idx(tmp_path)
     done = python(EXAMPLES / arguments[0], *arguments[1:], cwd=tmp_path)
     assert done.returncode == 1 and message in done.stderr and len(done.stderr.splitlines()) == 1

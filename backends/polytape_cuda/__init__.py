@@ -1,30 +1,34 @@
-"""The CUDA backend, through CuPy, with cuBLASLt and flash attention as candidates."""
+"""The CUDA backend, built on CuPy. It offers cuBLASLt and FlashAttention kernels as candidates."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from polytape import DeviceError
 from polytape.kernel import Candidate
-from polytape.plugin import DeviceInfo, Graph, KernelDevice, Limits, hookimpl, library_matmul
+from polytape.plugin import (
+    DeviceInfo,
+    DeviceSpec,
+    Dialect,
+    Graph,
+    KernelDevice,
+    hookimpl,
+    lazy_exports,
+    library_matmul,
+)
 from polytape_cuda._attention import flash
-from polytape_cuda._dialect import CudaDialect
+from polytape_cuda._dialect import dialect_for
 
 if TYPE_CHECKING:
     from polytape_cuda._shader import Buffer, Shader
+else:
+    # There is no `__dir__`, because pluggy reads every attribute that it lists.
+    __getattr__, _ = lazy_exports(__name__, "_shader")
 
 __all__ = ["Buffer", "Shader"]
 POLYTAPE_API = 1
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its backend, and few have a shader."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._shader"), name)
 
 
 def _driver() -> ModuleType:
@@ -48,10 +52,18 @@ class CudaBackend:
     def open(self, info: DeviceInfo) -> KernelDevice:
         return _driver().CudaDevice(info)
 
+    def dialect(self, spec: DeviceSpec) -> type[Dialect]:
+        return dialect_for(spec)
 
-def cublaslt(body: Graph, device: KernelDevice, limits: Limits) -> list[Candidate]:
-    plan = getattr(device, "plan_gemm", None) if issubclass(device.dialect, CudaDialect) else None
-    return library_matmul("cublaslt", body, limits, plan, bias=True) if plan else []
+
+def cublaslt(body: Graph, spec: DeviceSpec) -> list[Candidate]:
+    """Offer cuBLASLt for a matmul. In fp16 and bf16 it is only worthwhile on tensor cores."""
+    if spec.backend != "cuda" or "cublaslt" not in spec.libraries:
+        return []
+    dtypes = {"float32", "float64", *(unit.dtype for unit in spec.matrix_units)}
+    return library_matmul(
+        "cublaslt", body, spec, bias=True, accepts=lambda gemm: gemm.dtype.name in dtypes
+    )
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLASLt, through nvmath's bindings, which work during a graph capture."""
+"""Calls cuBLASLt through nvmath's bindings, which also work during a graph capture."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from polytape import CompileError, OutOfMemoryError
 from polytape.plugin import Gemm, Strides
 
 _WORKSPACE_BYTES = 32 << 20
-_ALLOCATION_FAILED = 3  # A status of the library's.
+_ALLOCATION_FAILED = 3  # CUBLAS_STATUS_ALLOC_FAILED.
 _TYPES = {
     "float16": runtime.CUDA_R_16F,
     "bfloat16": 14,  # CUDA_R_16BF, which CuPy does not name.
     "float32": runtime.CUDA_R_32F,
     "float64": runtime.CUDA_R_64F,
 }
-# The plain compute types: float32 never drops to TF32.
+# With these compute types, float32 is never reduced to TF32.
 _COMPUTE = {"float32": cublas.ComputeType.COMPUTE_32F, "float64": cublas.ComputeType.COMPUTE_64F}
 
 
@@ -32,24 +32,24 @@ def _set(setter: Any, target: int, attribute: int, value: np.generic) -> None:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _translated_errors() -> Iterator[None]:
     try:
         yield
     except lt.cuBLASLtError as error:
         if error.status == _ALLOCATION_FAILED:
             raise OutOfMemoryError(f"the CUDA device has no room for cuBLASLt: {error}") from None
-        raise CompileError(f"cuBLASLt refused the product: {error}") from None
+        raise CompileError(f"cuBLASLt refused the matmul: {error}") from None
 
 
 class Blas:
-    """One handle and one workspace, which is safe since all calls go through one stream."""
+    """One cuBLASLt handle and workspace. All calls can share them, since they use one stream."""
 
     def __init__(self) -> None:
         self._owned = ExitStack()
         self._plans: dict[Gemm, Callable[..., None]] = {}
         try:
             self._workspace = self._own(runtime.malloc(_WORKSPACE_BYTES), runtime.free)
-            with _refusals():
+            with _translated_errors():
                 self._handle = self._own(lt.create(), lt.destroy)
         except BaseException:
             self.close()
@@ -59,9 +59,9 @@ class Blas:
         self._owned.close()
 
     def plan(self, gemm: Gemm) -> Callable[..., None]:
-        """A function that queues the product, given the addresses of its tensors and a stream."""
+        """Return a function that queues the matmul, given its tensors' addresses and a stream."""
         if gemm not in self._plans:
-            with _refusals():
+            with _translated_errors():
                 self._plans[gemm] = self._plan(gemm)
         return self._plans[gemm]
 
@@ -82,8 +82,8 @@ class Blas:
             )
         return layout
 
-    def _factor(self, gemm: Gemm, strides: Strides, outer: int) -> tuple[int, bool]:
-        """A column-major layout, and whether its rows are the summed axis."""
+    def _operand_layout(self, gemm: Gemm, strides: Strides, outer: int) -> tuple[int, bool]:
+        """Return a column-major layout, and whether its rows run along K."""
         if strides.inner == 1 and strides.outer >= gemm.k:
             return self._layout(gemm, gemm.k, outer, strides.outer, strides.batch), True
         return self._layout(gemm, outer, gemm.k, strides.inner, strides.batch), False
@@ -95,12 +95,12 @@ class Blas:
         operation = self._own(
             lt.matmul_desc_create(compute_type, scale_type), lt.matmul_desc_destroy
         )
-        first, first_summed = self._factor(gemm, gemm.b, gemm.n)
-        second, second_summed = self._factor(gemm, gemm.a, gemm.m)
+        first, first_rows_are_k = self._operand_layout(gemm, gemm.b, gemm.n)
+        second, second_rows_are_k = self._operand_layout(gemm, gemm.a, gemm.m)
         result = self._layout(gemm, gemm.n, gemm.m, gemm.n, gemm.m * gemm.n)
         names = lt.MatmulDescAttribute
-        _set(lt.matmul_desc_set_attribute, operation, names.TRANSA, np.int32(first_summed))
-        _set(lt.matmul_desc_set_attribute, operation, names.TRANSB, np.int32(not second_summed))
+        _set(lt.matmul_desc_set_attribute, operation, names.TRANSA, np.int32(first_rows_are_k))
+        _set(lt.matmul_desc_set_attribute, operation, names.TRANSB, np.int32(not second_rows_are_k))
         if gemm.bias:
             _set(
                 lt.matmul_desc_set_attribute, operation, names.EPILOGUE, np.uint32(lt.Epilogue.BIAS)
@@ -109,7 +109,7 @@ class Blas:
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         limit = lt.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES
         _set(lt.matmul_preference_set_attribute, preference, limit, np.uint64(_WORKSPACE_BYTES))
-        # Partial sums of halves must be kept in float32, which the library would not always do.
+        # Split-K partial sums must stay in float32, which is not the default for fp16 and bf16.
         schemes = lt.MatmulPreferenceAttribute.REDUCTION_SCHEME_MASK
         if gemm.dtype.itemsize == 2:
             wide = np.uint32(lt.ReductionScheme.COMPUTE_TYPE)
@@ -120,7 +120,7 @@ class Blas:
             self._handle, operation, *layouts, preference, 1, found.ptr, count.ctypes.data
         )
         if not count[0]:
-            raise CompileError("cuBLASLt has no kernel for the product")
+            raise CompileError("cuBLASLt has no kernel for the matmul")
 
         def call(a: int, b: int, *rest: int) -> None:
             *bias, out, stream = rest
@@ -128,7 +128,7 @@ class Blas:
             operands = (alpha, b, first, a, second, beta, out, result, out, result)
             algorithm = found.ptr  # The algorithm is the first field of a result.
             workspace = (self._workspace, _WORKSPACE_BYTES)
-            with _refusals():
+            with _translated_errors():
                 for address in bias:
                     _set(
                         lt.matmul_desc_set_attribute,

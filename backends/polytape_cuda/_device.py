@@ -1,4 +1,4 @@
-"""A CUDA device. A replay is one graph launch."""
+"""The CUDA device. It replays a program as one CUDA graph launch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -22,14 +21,14 @@ from polytape.plugin import (
     Gemm,
     KernelDevice,
     Launch,
-    Limits,
     Replay,
     Source,
     Window,
 )
 from polytape_cuda import _errors, _launches, _nvrtc, _uploads
-from polytape_cuda._dialect import CudaDialect, OverlappingDialect
+from polytape_cuda._dialect import DependentLaunchDialect, dialect_for
 from polytape_cuda._exchange import CudaExchange
+from polytape_cuda._spec import device_spec
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
@@ -37,8 +36,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("polytape")
 
 _ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
-_OVERLAP_DRIVER = 12030  # From CUDA 12.3 on, a graph keeps the overlap of captured launches.
-_LARGE = 1 << 30  # Multiplications.
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -58,10 +55,10 @@ def list_devices() -> list[DeviceInfo]:
     ]
 
 
-class _Current(threading.local):
-    """Makes a device current for a block, and turns the driver's errors into ours.
+class _DeviceScope(threading.local):
+    """Makes a device current in a `with` block, and translates the driver's errors.
 
-    Each thread has a current device of its own, and a finalizer may come here on any.
+    Each thread has its own current device, and a finalizer may enter this on any thread.
     """
 
     def __init__(self, index: int) -> None:
@@ -71,76 +68,49 @@ class _Current(threading.local):
     def __enter__(self) -> None:
         try:
             before = runtime.getDevice()
-            runtime.setDevice(self._index)  # The first time, this takes memory for a context.
+            runtime.setDevice(self._index)  # The first call allocates memory for a context.
         except _ERRORS as error:
-            raise _errors.ours(error.status, error) from None
+            raise _errors.from_status(error.status, error) from None
         self._before.append(before)
 
     def __exit__(self, kind: object, error: Any, traceback: object) -> None:
         if (before := self._before.pop()) != self._index:
             runtime.setDevice(before)
         if isinstance(error, _ERRORS):
-            raise _errors.ours(error.status, error) from None
-
-
-@dataclass(frozen=True, eq=False)
-class _Product:
-    """The handle of a cuBLASLt call. `library` loads that at its first use."""
-
-    library: Callable[[], Any]
-    gemm: Gemm
-
-    def planned(self) -> Callable[..., None]:
-        return self.library().plan(self.gemm)
-
-    def __call__(self, *addresses: int) -> None:
-        self.planned()(*addresses)
+            raise _errors.from_status(error.status, error) from None
 
 
 class CudaDevice(KernelDevice):
-    """A buffer is an address. All work goes through one stream.
+    """A CUDA device. A buffer is a device address, and all work goes through one stream.
 
-    That keeps its order with the default stream, on which PyTorch and CuPy work. Graphs are
-    captured on another, or those libraries would fail while a capture lasts.
+    That stream is ordered with the default stream, which PyTorch and CuPy use. Graphs are captured
+    on a second stream, because those libraries would otherwise fail during a capture.
     """
 
     exchange: CudaExchange
 
     def __init__(self, info: DeviceInfo) -> None:
-        self._current = _Current(info.index)
+        self._current = _DeviceScope(info.index)
         with self._current:
             self._properties = properties = runtime.getDeviceProperties(info.index)
             self._stream, self._capturing = cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
             self._uploader = _uploads.Uploader(self._stream)
         self.exchange = CudaExchange(info.index, self._stream, self._current)
-        version = properties["major"], properties["minor"]
-        # Hopper's own instructions, such as wgmma, need the target that no later GPU runs.
-        self.architecture = "sm_{}{}".format(*version) + "a" * (version == (9, 0))
-        overlaps = version >= (9, 0) and runtime.driverGetVersion() >= _OVERLAP_DRIVER
-        self.dialect = OverlappingDialect if overlaps else CudaDialect
+        has_cublaslt = importlib.util.find_spec("nvmath") is not None
+        self.spec = device_spec(
+            info, properties, runtime.driverGetVersion(), has_cublaslt=has_cublaslt
+        )
+        self.dialect = dialect_for(self.spec)
         self._blas: Any = None
         small = np.empty(4096, np.uint8)
         self._small, self._small_address = small.data, small.ctypes.data
-        self.limits = Limits(
-            threads=properties["maxThreadsPerBlock"],
-            local_bytes=properties["sharedMemPerBlock"],
-            grid=properties["maxGridSize"][0],
-            bindings=256,  # A kernel's arguments have 4096 bytes.
-            scalars=500,
-            buffer_bytes=properties["totalGlobalMem"],
-            grain=1,
-            subgroup=properties["warpSize"],
-            tensor_cores=version >= (8, 0),
-            overlaps=overlaps,
-            cores=properties["multiProcessorCount"],
-        )
 
     def allocate(self, size: int) -> int:
         with self._current:
             return runtime.malloc(size)
 
     def free(self, buffer: int) -> None:
-        # Only a lost device fails here, and then says so at its next use.
+        # This fails only if the device is lost, which its next use reports.
         with suppress(DeviceError), self._current:
             self._stream.synchronize()
             runtime.free(buffer)
@@ -148,14 +118,14 @@ class CudaDevice(KernelDevice):
     def write(self, window: Window, data: np.ndarray) -> None:
         target, size = window.buffer + window.offset, len(data)
         with self._current:
-            # Ordinary memory is staged before the call returns, but pinned memory is read later.
-            # To copy a few bytes to the first is quicker than to ask where and in which they are.
+            # The driver stages pageable memory before it returns, but reads pinned memory later.
+            # For small data, a copy into pageable memory is faster than asking which kind it is.
             if size <= len(self._small):
                 self._small[:size] = data.data
                 direction = runtime.memcpyHostToDevice
                 runtime.memcpyAsync(target, self._small_address, size, direction, self._stream.ptr)
                 return
-            self._move(target, data.ctypes.data, size)
+            self._memcpy(target, data.ctypes.data, size)
             if runtime.pointerGetAttributes(data.ctypes.data).type:
                 self._stream.synchronize()
 
@@ -166,7 +136,7 @@ class CudaDevice(KernelDevice):
             if size <= _uploads.LARGEST and runtime.pointerGetAttributes(source).type:
                 event = self._uploader.start(target, source, size)
             if event is None:
-                self._move(target, source, size)
+                self._memcpy(target, source, size)
                 event = self._stream.record(cupy.cuda.Event(disable_timing=True))
 
         def wait() -> None:
@@ -176,21 +146,22 @@ class CudaDevice(KernelDevice):
         return wait
 
     def read(self, window: Window, size: int) -> np.ndarray:
-        self.read_into(window, data := np.empty(size, np.uint8))
+        data = np.empty(size, np.uint8)
+        self.read_into(window, data)
         return data
 
     def read_into(self, window: Window, data: np.ndarray) -> None:
         with self._current:
-            self._move(data.ctypes.data, window.buffer + window.offset, len(data))
+            self._memcpy(data.ctypes.data, window.buffer + window.offset, len(data))
             self._stream.synchronize()
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with self._current:
             for source, target in pairs:
                 size = min(source.size, target.size)
-                self._move(target.buffer + target.offset, source.buffer + source.offset, size)
+                self._memcpy(target.buffer + target.offset, source.buffer + source.offset, size)
 
-    def _move(self, target: int, source: int, size: int) -> None:
+    def _memcpy(self, target: int, source: int, size: int) -> None:
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream.ptr)
 
     def synchronize(self) -> None:
@@ -201,7 +172,7 @@ class CudaDevice(KernelDevice):
         return functools.partial(self.exchange.mark(), True)
 
     def close(self) -> None:
-        with suppress(DeviceError), self._current:  # A lost device closes too.
+        with suppress(DeviceError), self._current:  # Closing a lost device must succeed.
             self._stream.synchronize()
             self._uploader.close()
             if self._blas is not None:
@@ -221,10 +192,10 @@ class CudaDevice(KernelDevice):
         kernels = []
         with self._current:
             for source, cubin in zip(
-                sources, _nvrtc.compile_all(sources, self.architecture, cache), strict=True
+                sources, _nvrtc.compile_all(sources, self.spec.architecture, cache), strict=True
             ):
                 function = _launches.load(cubin, source.name, source.local_bytes)
-                waits = OverlappingDialect.WAIT in source.text
+                waits = DependentLaunchDialect.WAIT in source.text
                 kernels.append(_launches.Loaded(function, source, waits))
         return kernels
 
@@ -232,23 +203,17 @@ class CudaDevice(KernelDevice):
         from polytape_cuda._compiled import CompiledShader  # Most programs have no shader.
 
         with self._current:
-            return CompiledShader(code, self.architecture, self._properties, cache)
+            return CompiledShader(code, self.spec.architecture, self._properties, cache)
 
-    def plan_gemm(self, gemm: Gemm) -> Callable[..., None] | None:
-        """A cuBLASLt call for this product. The library is slow to load, so it waits for a use.
-
-        A large product of halves may take the call untried, and so finds out now if there is one.
-        """
-        types = ("float32", "float64", *["float16", "bfloat16"] * self.limits.tensor_cores)
-        if gemm.dtype.name not in types or importlib.util.find_spec("nvmath") is None:
-            return None
-        if gemm.dtype.itemsize == 2 and gemm.batch * gemm.m * gemm.n * gemm.k >= _LARGE:
-            try:
-                with self._current:
-                    self._library().plan(gemm)
-            except (CompileError, OutOfMemoryError):
-                return None
-        return _Product(self._library, gemm)
+    def load_call(self, name: str, handle: Any) -> Any:
+        """Plan a cuBLASLt call. The library is slow to load, so it is loaded at the first one."""
+        if not isinstance(handle, Gemm):
+            return handle
+        try:
+            with self._current:
+                return self._library().plan(handle)
+        except OutOfMemoryError as error:  # A generated kernel needs no workspace.
+            raise CompileError(f"cuBLASLt has no room for its workspace: {error}") from None
 
     def _library(self) -> Any:
         if self._blas is None:
@@ -258,27 +223,22 @@ class CudaDevice(KernelDevice):
                 self._blas = Blas()
             except (*_ERRORS, OutOfMemoryError):
                 raise
-            except Exception as error:  # nvmath has many ways to say that a library is missing.
+            except Exception as error:  # nvmath raises many different errors for a missing library.
                 raise CompileError(f"cuBLASLt does not load: {error}") from None
         return self._blas
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
-        # A product that finds no room for its workspace must fail now, not halfway through a step.
-        for launch in launches:
-            if isinstance(launch.kernel, _Product):
-                with self._current:
-                    launch.kernel.planned()
         stream = self._stream
-        calls, graph, runs = [_launches.plain(launch, stream) for launch in launches], None, 0
+        calls, graph, runs = [_launches.launcher(launch, stream) for launch in launches], None, 0
 
         def replay() -> None:
             nonlocal graph, runs
             with self._current:
-                # Capturing pays only for several launches that run again. The first run also
-                # lets libraries load their kernels, which they may not do during a capture.
-                # One that has failed is tried again at each power of two.
+                # A graph pays off only for several launches that run repeatedly. The first run also
+                # lets libraries load their kernels, which is not allowed during a capture. A failed
+                # capture is retried whenever the number of runs is a power of two.
                 if graph is None and len(calls) > 1 and runs.bit_count() == 1:
-                    graph = self._captured(launches)
+                    graph = self._try_capture(launches)
                 runs += 1
                 if graph is not None:
                     graph.launch(stream)
@@ -288,10 +248,10 @@ class CudaDevice(KernelDevice):
 
         return replay
 
-    def _captured(self, launches: Sequence[Launch]) -> Any:
-        """None if there is no room for a graph, or another thread has spoilt the capture.
+    def _try_capture(self, launches: Sequence[Launch]) -> Any:
+        """Return a graph, or None if memory is short or another thread invalidated the capture.
 
-        Nothing has run then, and plain launches will meet any other cause again.
+        Nothing has run in that case, and the individual launches will report any other cause.
         """
         try:
             return _launches.capture(launches, self._capturing)

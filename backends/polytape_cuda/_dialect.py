@@ -1,4 +1,4 @@
-"""CUDA C, with no headers, so that NVRTC alone compiles it."""
+"""The CUDA C dialect. It uses no headers, so that NVRTC alone can compile it."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from polytape.plugin import Dialect, Slot
+import polytape_nvidia
+from polytape.plugin import DeviceSpec, Dialect, Slot
 
 _PRELUDE = (
-    "template <class T> struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) Quad { T x, y, z, w; };"
+    "template <class T> struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) Vec4 { T x, y, z, w; };"
 )
-_HALVES = """__device__ inline unsigned to_half(float x) {
+_FP16_HELPERS = """__device__ inline unsigned to_half(float x) {
   unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
 }
 __device__ inline float from_half(unsigned short bits) {
   float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
 }"""
-_BFLOATS = """__device__ inline unsigned to_bfloat16(float x, unsigned spelt_out) {
+_BF16_HELPERS = """__device__ inline unsigned to_bfloat16(float x, unsigned emulated) {
 #if __CUDA_ARCH__ >= 800
   unsigned short bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
 #else
-  return spelt_out;
+  return emulated;
 #endif
 }"""
 
@@ -41,13 +42,14 @@ class CudaDialect(Dialect):
         "float32": "float",
         "float64": "double",
     }
-    VECTOR_TYPE = "Quad<{}>"
+    VECTOR_TYPE = "Vec4<{}>"
     VECTOR = "{T}{{{0}}}"
     BARRIER = "__syncthreads();"
     START: ClassVar[str] = ""
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
-        **Dialect.PTX,
+        **polytape_nvidia.PTX_OPS,
+        **polytape_nvidia.min_max_ops("({T})blockIdx.z"),
         "to_bfloat16": "to_bfloat16({0}, {1})",
         "shuffle_xor": "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         "bitcast:float32": "__float_as_uint({0})",
@@ -61,21 +63,21 @@ class CudaDialect(Dialect):
     def frame(self, name: str, body: list[str]) -> str:
         kernel = self.kernel
         parameters = [
-            f"{self.pointer(slot)}{' __restrict__' * self._is_apart(slot)} slot{i}"
+            f"{self.pointer(slot)}{' __restrict__' if self._is_restrict(slot) else ''} slot{i}"
             for i, slot in enumerate(kernel.slots)
         ]
         parameters += [f"const int {self.scalar(i)}" for i in range(kernel.scalars)]
-        head = [self.START] * bool(self.START)
+        head = [self.START] if self.START else []
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
             head.append(f"__shared__ {element} {self.local_name(local)}[{length}];")
-        second_axis = " + blockIdx.y * gridDim.x" * (kernel.extent is not None)
+        second_axis = "" if kernel.extent is None else " + blockIdx.y * gridDim.x"
         head.append("const int thread_id = threadIdx.x;")
         head.append(f"const int launch_id = blockIdx.x{second_axis};")
         lines = [
             _PRELUDE,
-            *([_HALVES] if any("_half(" in line for line in body) else []),
-            *([_BFLOATS] if any("to_bfloat16(" in line for line in body) else []),
+            *([_FP16_HELPERS] if any("_half(" in line for line in body) else []),
+            *([_BF16_HELPERS] if any("to_bfloat16(" in line for line in body) else []),
             f'extern "C" __global__ void __launch_bounds__({kernel.threads})',
             f"{name}({', '.join(parameters)}) {{",
             *(f"  {line}" for line in head),
@@ -84,7 +86,7 @@ class CudaDialect(Dialect):
         ]
         return "\n".join(lines)
 
-    def _is_apart(self, slot: Slot) -> bool:
+    def _is_restrict(self, slot: Slot) -> bool:
         return self.loads_may_move
 
     def from_bits(self, bits: int, dtype: np.dtype) -> str:
@@ -93,16 +95,20 @@ class CudaDialect(Dialect):
         return f"__longlong_as_double((long long){bits:#x}ULL)"
 
 
-class OverlappingDialect(CudaDialect):
-    """From Hopper on, a kernel can start while those before it still run, and wait for them."""
+class DependentLaunchDialect(CudaDialect):
+    """Uses programmatic dependent launch, from Hopper on: a kernel starts early, and then waits."""
 
     START = 'asm volatile("griddepcontrol.launch_dependents;");'
-    # The loop never repeats. It is there so that the assembler keeps early work before the wait.
+    # The loop never repeats. It stops the assembler from moving the early work below the wait.
     WAIT = (
         'asm volatile("{ .reg .pred p; .reg .u32 z; AGAIN: griddepcontrol.wait; '
         'mov.u32 z, %nctaid.z; setp.gt.u32 p, z, 1; @p bra.uni AGAIN; }" ::: "memory");'
     )
 
-    def _is_apart(self, slot: Slot) -> bool:
-        """A slot that is known never to change may be read at any time, even before the wait."""
-        return self.loads_may_move and (slot.settled or bool(slot.writes))
+    def _is_restrict(self, slot: Slot) -> bool:
+        """With `restrict`, a const slot may be read before the wait, so it must be read-only."""
+        return self.loads_may_move and (slot.read_only or bool(slot.writes))
+
+
+def dialect_for(spec: DeviceSpec) -> type[CudaDialect]:
+    return DependentLaunchDialect if spec.dependent_launch else CudaDialect

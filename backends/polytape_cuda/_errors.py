@@ -1,15 +1,15 @@
-"""CUDA's errors as ours. The runtime and the driver give these the same numbers."""
+"""Translates CUDA's error codes, which are the same in the runtime and the driver API."""
 
 from __future__ import annotations
 
 from polytape import DeviceError, OutOfMemoryError
 
 OUT_OF_MEMORY = 2
-# Bad memory cells, a kernel's fault or its timeout: every later call in the process fails too.
+# Sticky errors (ECC failure, a kernel's fault or timeout): every later call in the process fails.
 LOST = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 
-def ours(status: int, cause: object) -> DeviceError:
+def from_status(status: int, cause: object) -> DeviceError:
     if status == OUT_OF_MEMORY:
         return OutOfMemoryError(f"the CUDA device is out of memory: {cause}")
     if status in LOST:

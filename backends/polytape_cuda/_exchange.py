@@ -1,4 +1,4 @@
-"""CUDA memory as other libraries and processes reach it."""
+"""Shares CUDA memory with other libraries, and with other processes through CUDA IPC."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from polytape.plugin import Exchange, Shared, View, Window
 from polytape_cuda._launches import no_capture
 
 _DLPACK_CUDA = 2
-_LEGACY, _UNORDERED = 1, -1  # The protocols' numbers for the default stream, and for none.
+_LEGACY, _UNORDERED = 1, -1  # DLPack's numbers for the default stream and for no stream.
 _HOST_MEMORY, _MANAGED_MEMORY = 1, 3
-_PAGE = 2 << 20  # A handle opens whole pages, so a shared one must hold nothing else.
+_PAGE = 2 << 20  # An IPC handle exposes whole pages, so they must hold nothing else.
 _HANDLE_BYTES = 64
 
 
@@ -28,14 +28,14 @@ class _Mapping:
         self.address, self.size = address, size
 
 
-# CUDA does not open a handle in the process that made it.
+# CUDA cannot open a handle in the process that created it, so those are looked up here.
 _mappings: weakref.WeakValueDictionary[bytes, _Mapping] = weakref.WeakValueDictionary()
 
 
 class CudaExchange(Exchange):
-    """Our stream is a blocking one, which the driver keeps in order with the default stream."""
+    """The device's stream is a blocking one, which the driver orders with the default stream."""
 
-    alignment = 256  # cuBLASLt's plans count on it.
+    alignment = 256  # cuBLASLt's plans assume this alignment.
 
     def __init__(self, index: int, stream: Any, current: AbstractContextManager[object]) -> None:
         self.place, self.stream = (_DLPACK_CUDA, index), stream.ptr
@@ -66,7 +66,7 @@ class CudaExchange(Exchange):
                 cupy.copyto(self._array(target, shape, raw, None), source)
 
     def _array(self, address: int, shape: tuple[int, ...], dtype: str, strides: Any) -> Any:
-        memory = cupy.cuda.UnownedMemory(address, 0, None, self.place[1])  # 0 is no known size.
+        memory = cupy.cuda.UnownedMemory(address, 0, None, self.place[1])  # 0 is an unknown size.
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
     def precede(self, stream: Any) -> bool:
@@ -75,14 +75,14 @@ class CudaExchange(Exchange):
         if stream in (None, 0, _LEGACY, self.stream):
             return True
         if stream != _UNORDERED:
-            self._order(self.stream, stream)
+            self._make_wait(self.stream, stream)
         return False
 
     def follow(self, stream: Any) -> None:
         if stream not in (0, _LEGACY, self.stream):
-            self._order(stream, self.stream)
+            self._make_wait(stream, self.stream)
 
-    def _order(self, first: int, second: int) -> None:
+    def _make_wait(self, first: int, second: int) -> None:
         with self._current:
             event = cupy.cuda.Event(disable_timing=True)
             runtime.eventRecord(event.ptr, first)
@@ -96,22 +96,22 @@ class CudaExchange(Exchange):
         with self._current:
             event = self._stream.record(cupy.cuda.Event(disable_timing=True))
 
-        def passed(wait: bool) -> bool:
+        def is_reached(wait: bool) -> bool:
             with self._current:
                 if wait:
                     event.synchronize()
                 return event.done
 
-        return passed
+        return is_reached
 
     def share(self, size: int) -> Shared | None:
         size += -size % _PAGE
         with self._current:
-            mapping = self._kept(runtime.malloc(size), size, runtime.free)
+            mapping = self._track(runtime.malloc(size), size, runtime.free)
             runtime.memsetAsync(mapping.address, 0, size, self.stream)
             self._stream.synchronize()
             try:
-                handle = runtime.ipcGetMemHandle(mapping.address) + self._bus()
+                handle = runtime.ipcGetMemHandle(mapping.address) + self._pci_bus_id()
             except runtime.CUDARuntimeError:  # Some platforms and devices have no IPC.
                 return None
         _mappings[handle] = mapping
@@ -119,10 +119,10 @@ class CudaExchange(Exchange):
 
     def attach(self, handle: bytes, size: int) -> Shared:
         with self._current:
-            if handle[_HANDLE_BYTES:] != self._bus():
+            if handle[_HANDLE_BYTES:] != self._pci_bus_id():
                 raise ArgumentError(
                     f"the shared memory is on the GPU at {handle[_HANDLE_BYTES:]!r}, and this "
-                    f"engine's is at {self._bus()!r}"
+                    f"engine's is at {self._pci_bus_id()!r}"
                 )
             mapping = _mappings.get(handle) or self._open(handle[:_HANDLE_BYTES])
         if mapping.size < size:
@@ -138,9 +138,9 @@ class CudaExchange(Exchange):
                 f"the shared memory does not open, so its maker may have closed it: {error}"
             ) from None
         size = driver.cuMemGetAddressRange(address)[2] or 0
-        return self._kept(address, size, runtime.ipcCloseMemHandle)
+        return self._track(address, size, runtime.ipcCloseMemHandle)
 
-    def _kept(self, address: int, size: int, release: Callable[[int], None]) -> _Mapping:
+    def _track(self, address: int, size: int, release: Callable[[int], None]) -> _Mapping:
         mapping, process, current = _Mapping(address, size), os.getpid(), self._current
 
         def finish() -> None:
@@ -152,5 +152,5 @@ class CudaExchange(Exchange):
         weakref.finalize(mapping, finish).atexit = False
         return mapping
 
-    def _bus(self) -> bytes:
+    def _pci_bus_id(self) -> bytes:
         return runtime.deviceGetPCIBusId(self.place[1]).encode()

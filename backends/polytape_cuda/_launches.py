@@ -1,4 +1,4 @@
-"""Launches, and the graphs that replay them."""
+"""Launches kernels, either one at a time or captured in a CUDA graph."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from polytape import CompileError
 from polytape.plugin import Launch, Source
 from polytape_cuda import _errors
 
-# To wait for the whole device while any thread captures is an error, and spoils the capture.
+# Synchronizing the whole device while any thread captures is an error, and invalidates the capture.
 no_capture = threading.RLock()
-_DYNAMIC_SHARED_BYTES = 8  # The number of a function's attribute.
+_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES.
 
 
 class Loaded(NamedTuple):
-    """A kernel on the device. One that `waits` can be launched before the one ahead has ended."""
+    """A loaded kernel. If it `waits` for earlier kernels itself, it can be launched early."""
 
     function: Any
     source: Source
@@ -29,7 +29,7 @@ class Loaded(NamedTuple):
 
 
 def load(cubin: bytes, symbol: str, shared_bytes: int = 0) -> Any:
-    """CuPy's function, which keeps its module loaded."""
+    """Load a cubin, and return CuPy's function object, which keeps the module loaded."""
     module = cupy.cuda.function.Module()
     try:
         module.load(cubin)
@@ -38,7 +38,7 @@ def load(cubin: bytes, symbol: str, shared_bytes: int = 0) -> Any:
             allow_shared_bytes(function, shared_bytes)
     except cupy.cuda.driver.CUDADriverError as error:
         if error.status == _errors.OUT_OF_MEMORY or error.status in _errors.LOST:
-            raise _errors.ours(error.status, error) from None
+            raise _errors.from_status(error.status, error) from None
         raise CompileError(f"the CUDA driver refused it: {error}") from None
     return function
 
@@ -47,8 +47,8 @@ def allow_shared_bytes(function: Any, size: int) -> None:
     cupy.cuda.driver.funcSetAttribute(function.ptr, _DYNAMIC_SHARED_BYTES, size)
 
 
-def plain(launch: Launch, stream: Any) -> Callable[[], None]:
-    """A function that queues the launch."""
+def launcher(launch: Launch, stream: Any) -> Callable[[], None]:
+    """Return a function that queues the launch."""
     addresses = [window.buffer + window.offset for window in launch.windows]
     if not isinstance(launch.kernel, Loaded):
         return functools.partial(launch.kernel, *addresses, stream.ptr)
@@ -59,20 +59,24 @@ def plain(launch: Launch, stream: Any) -> Callable[[], None]:
 
 
 def capture(launches: Sequence[Launch], stream: Any) -> Any:
-    """A graph of the launches, in which each overlaps the one before it if both are ours."""
+    """Capture a graph, with programmatic dependent launch between kernels that support it."""
     with no_capture:
         stream.begin_capture()  # In CuPy's relaxed mode, which lets other threads allocate.
         try:
-            ours = False
+            previous_waits = False
             for launch in launches:
-                after_ours, ours = ours, isinstance(launch.kernel, Loaded) and launch.kernel.waits
-                _early(launch, stream) if ours and after_ours else plain(launch, stream)()
+                waits = isinstance(launch.kernel, Loaded) and launch.kernel.waits
+                if waits and previous_waits:
+                    _launch_dependent(launch, stream)
+                else:
+                    launcher(launch, stream)()
+                previous_waits = waits
         finally:
             graph = stream.end_capture()
     return graph
 
 
-def _early(launch: Launch, stream: Any) -> None:
+def _launch_dependent(launch: Launch, stream: Any) -> None:
     function, source, _ = launch.kernel
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -89,4 +93,6 @@ def _early(launch: Launch, stream: Any) -> None:
     kernel = driver.CUfunction(function.ptr)
     (status,) = driver.cuLaunchKernelEx(config, kernel, pointers.ctypes.data, 0)
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise _errors.ours(int(status), f"it refused the kernel {source.name}: {status.name}")
+        raise _errors.from_status(
+            int(status), f"it refused the kernel {source.name}: {status.name}"
+        )

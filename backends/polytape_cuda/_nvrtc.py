@@ -1,4 +1,4 @@
-"""Compiles CUDA C to machine code. It needs no GPU."""
+"""Compiles CUDA C to machine code with NVRTC, which needs no GPU."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def version() -> str:
 
 
 def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> list[bytes]:
-    """A cubin for each source: from the cache, or else compiled on all cores."""
+    """Return a cubin for each source. Those that are not cached are compiled in parallel."""
     options = _options(architecture)
     keys = [f"nvrtc {version()} {options}\n{source.text}" for source in sources]
     cubins = [cache.get(key) or b"" for key in keys]
     missing = [i for i, cubin in enumerate(cubins) if not cubin]
-    built = in_parallel(lambda i: _built(sources[i].text, options)[0], missing)
+    built = in_parallel(lambda i: _compile(sources[i].text, options)[0], missing)
     for i, cubin in zip(missing, built, strict=True):
         cubins[i] = cubin
         cache.put(keys[i], cubin)
@@ -37,18 +37,20 @@ def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> l
 
 
 def compile_shader(code: Code, architecture: str, cache: Cache) -> tuple[bytes, str, Signature]:
-    """The cubin of a user's source, and the symbol and signature of its entry point."""
-    kernels, folder = _signatures.kernels(code.source), _headers()
-    options = [*_options(architecture), *[f"-I{folder}".encode()] * bool(folder)]
+    """Return the cubin of a user's source, and its entry point's symbol and signature."""
+    kernels, folder = _signatures.kernels(code.source), _include_folder()
+    options = _options(architecture)
+    if folder:
+        options.append(f"-I{folder}".encode())
     options += [f"-D{name}={value}".encode() for name, value in code.macros]
-    # Without an entry point the source may be broken, and the compiler says best how.
+    # A source with no entry point may have a syntax error, which the compiler explains best.
     entry = code.choose(list(kernels)) if kernels else None
     key = f"nvrtc {version()} {options} {entry}\n{code.source}"
-    # A file that is included by its path can change under the same source.
+    # Do not trust the cache if the source includes a user's file, which may have changed.
     found = None if re.search(r'#\s*include\s*"', code.source) else cache.get(key)
     if found is None:
         try:
-            found = b"\0".join(_built(code.source, options, entry)[::-1])
+            found = b"\0".join(_compile(code.source, options, entry)[::-1])
         except CompileError as error:
             log = str(error).removeprefix(_REFUSED)
             line = re.search(r"kernel\.cu\((\d+)\): (catastrophic )?error", log)
@@ -58,8 +60,8 @@ def compile_shader(code: Code, architecture: str, cache: Cache) -> tuple[bytes, 
     return cubin, symbol.decode(), kernels[code.choose(list(kernels))]
 
 
-def _headers() -> str | None:
-    """The folder of CUDA's own, such as cuda_fp16.h."""
+def _include_folder() -> str | None:
+    """Return the folder of CUDA's own headers, such as cuda_fp16.h."""
     try:
         from cuda.pathfinder import find_nvidia_header_directory
 
@@ -72,8 +74,8 @@ def _options(architecture: str) -> list[bytes]:
     return [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
 
 
-def _built(text: str, options: list[bytes], entry: str | None = None) -> tuple[bytes, bytes]:
-    """The cubin, and the symbol of the entry point if one is named."""
+def _compile(text: str, options: list[bytes], entry: str | None = None) -> tuple[bytes, bytes]:
+    """Return the cubin and, if an entry point is named, its mangled symbol."""
     (program,) = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
     try:
         if entry:

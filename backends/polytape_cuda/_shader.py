@@ -1,4 +1,4 @@
-"""What users of CUDA C import."""
+"""The public classes for kernels that users write in CUDA C."""
 
 from polytape import Buffer, raw
 
@@ -6,6 +6,6 @@ __all__ = ["Buffer", "Shader"]
 
 
 class Shader(raw.Shader):
-    """A kernel in CUDA C, for an engine of `cuda`. `docs/shaders.md` is the guide."""
+    """A compute kernel in CUDA C, for a `cuda` engine. See `polytape.raw.Shader` for its use."""
 
     backend = "cuda"

@@ -1,11 +1,11 @@
-"""Reads the kernels and their parameters from CUDA C, of which NVRTC tells nothing."""
+"""Parses the kernels' signatures from CUDA C, since NVRTC has no reflection."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
 
-_NO_CODE = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_STRING_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _ATTRIBUTE = re.compile(
     rf"\b__(?:launch_bounds|cluster_dims|maxnreg|align|attribute)__\s*{_BRACKETS}"
@@ -16,19 +16,20 @@ _ARGUMENT = re.compile(r"(.*?[\w>*&][\s*&]+|.*\*)(\w+)\s*(\[.*\])?\s*(=.*)?", re
 
 
 class Signature(NamedTuple):
-    """Each argument's name and type, and the name of the dynamic shared memory, if there is any."""
+    """The name and type of each argument, and the name of any dynamic shared memory."""
 
     arguments: list[tuple[str, str]]
     shared: str | None
 
 
 def kernels(source: str) -> dict[str, Signature]:
-    text = _ATTRIBUTE.sub(" ", _NO_CODE.sub(" ", source))
+    """Return the signature of each `__global__` function, by its name."""
+    text = _ATTRIBUTE.sub(" ", _STRING_OR_COMMENT.sub(" ", source))
     found = list(_KERNEL.finditer(text))
     bodies = [_body(text, kernel.end()) for kernel in found]
     for body in bodies:
         text = text.replace(body, " ", 1)
-    # One outside all kernels, in a device function or at the top, may serve any of them.
+    # Any kernel may use shared memory that is declared in a device function or at file scope.
     shared = [_SHARED.search(body) or _SHARED.search(text) for body in bodies]
     return {
         kernel[1]: Signature(_arguments(kernel[2][1:-1]), memory[1] if memory else None)
@@ -43,7 +44,8 @@ def is_writable(type: str) -> bool:
 def _body(text: str, start: int) -> str:
     depth = 1
     for brace in re.compile(r"[{}]").finditer(text, start):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
             return text[start : brace.end()]
     return text[start:]
 
@@ -59,7 +61,8 @@ def _arguments(text: str) -> list[tuple[str, str]]:
     found = []
     for i, piece in enumerate(filter(None, map(str.strip, pieces))):
         if named := _ARGUMENT.fullmatch(piece):
-            found.append((named[2], " ".join(named[1].split()) + "*" * bool(named[3])))
+            pointer = "*" if named[3] else ""  # An array parameter is a pointer.
+            found.append((named[2], " ".join(named[1].split()) + pointer))
         elif piece != "void":
             found.append((f"argument{i}", piece))
     return found

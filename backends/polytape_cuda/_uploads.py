@@ -1,4 +1,4 @@
-"""Uploads from pinned memory on a stream of their own, so that they run beside the kernels."""
+"""Uploads from pinned memory on a separate stream, so that transfers overlap with kernels."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ LARGEST = 32 << 20
 
 
 @dataclass
-class _Landing:
-    """Device memory that takes an upload while kernels may still read the target."""
+class _StagingBuffer:
+    """Device memory that receives an upload while kernels may still be reading its target."""
 
     emptied: Any
     address: int = 0
@@ -23,38 +23,41 @@ class _Landing:
 
 
 class Uploader:
+    """Alternates between two staging buffers."""
+
     def __init__(self, main: Any) -> None:
         self._main, self._side = main, cupy.cuda.Stream(non_blocking=True)
-        self._landings = [_Landing(cupy.cuda.Event(disable_timing=True)) for _ in range(2)]
+        self._staging = [_StagingBuffer(cupy.cuda.Event(disable_timing=True)) for _ in range(2)]
 
     def start(self, target: int, source: int, size: int) -> Any:
-        """Gives the event after which the source may change. Later work sees the bytes.
+        """Start an upload that later work will see. Return the event that frees the source.
 
-        None if the device has no room for a landing, and nothing has been queued.
+        If the device has no room for a staging buffer, queue nothing and return None.
         """
-        self._landings.reverse()
-        landing, main, side = self._landings[0], self._main, self._side
-        if landing.size < size:
-            self._free(landing)
+        self._staging.reverse()
+        staging, main, side = self._staging[0], self._main, self._side
+        if staging.size < size:
+            self._free(staging)
             try:
-                landing.address, landing.size = runtime.malloc(size), size
+                staging.address, staging.size = runtime.malloc(size), size
             except runtime.CUDARuntimeError as error:
                 if error.status != _errors.OUT_OF_MEMORY:
                     raise
                 return None
-        side.wait_event(landing.emptied)
-        runtime.memcpyAsync(landing.address, source, size, runtime.memcpyHostToDevice, side.ptr)
-        main.wait_event(arrived := side.record(cupy.cuda.Event(disable_timing=True)))
-        runtime.memcpyAsync(target, landing.address, size, runtime.memcpyDeviceToDevice, main.ptr)
-        main.record(landing.emptied)
+        side.wait_event(staging.emptied)
+        runtime.memcpyAsync(staging.address, source, size, runtime.memcpyHostToDevice, side.ptr)
+        arrived = side.record(cupy.cuda.Event(disable_timing=True))
+        main.wait_event(arrived)
+        runtime.memcpyAsync(target, staging.address, size, runtime.memcpyDeviceToDevice, main.ptr)
+        main.record(staging.emptied)
         return arrived
 
     def close(self) -> None:
-        for landing in self._landings:
-            self._free(landing)
+        for staging in self._staging:
+            self._free(staging)
 
-    def _free(self, landing: _Landing) -> None:
-        if landing.size:
-            landing.emptied.synchronize()
-            landing.size = 0
-            runtime.free(landing.address)
+    def _free(self, staging: _StagingBuffer) -> None:
+        if staging.size:
+            staging.emptied.synchronize()
+            staging.size = 0
+            runtime.free(staging.address)

@@ -1,26 +1,21 @@
-"""The OpenCL backend, through pyopencl."""
+"""The OpenCL backend, built on pyopencl."""
 
 from __future__ import annotations
 
-import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from polytape import DeviceError
-from polytape.plugin import DeviceInfo, KernelDevice, hookimpl
+from polytape.plugin import DeviceInfo, DeviceSpec, Dialect, KernelDevice, hookimpl, lazy_exports
 
 if TYPE_CHECKING:
     from polytape_opencl._shader import Buffer, Shader
+else:
+    # There is no `__dir__`, because pluggy reads every attribute that it lists.
+    __getattr__, _ = lazy_exports(__name__, "_shader")
 
 __all__ = ["Buffer", "Shader"]
 POLYTAPE_API = 1
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its backend, and few have a shader."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._shader"), name)
 
 
 def _driver() -> ModuleType:
@@ -42,6 +37,11 @@ class OpenClBackend:
 
     def open(self, info: DeviceInfo) -> KernelDevice:
         return _driver().OpenClDevice(info)
+
+    def dialect(self, spec: DeviceSpec) -> type[Dialect]:
+        from polytape_opencl._dialect import dialect_for
+
+        return dialect_for(spec)
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""A user's OpenCL C as a kernel on the device."""
+"""Compiles and launches a user's OpenCL C kernel."""
 
 from __future__ import annotations
 
@@ -21,27 +21,27 @@ _SPACE = cl.kernel_arg_address_qualifier
 class CompiledShader:
     def __init__(self, context: Any, device: Any, code: Code, options: Sequence[str]) -> None:
         self._context, self._device = context, device
-        program = _built(context, code, options)
+        program = _build(context, code, options)
         names = [name for name in program.kernel_names.split(";") if name]
         self._kernel = kernel = _programs.kernel(program, code.choose(names))
         self.parameters = [_parameter(kernel, i, code.source) for i in range(kernel.num_args)]
         self._local = {p.name for p in self.parameters if _space(kernel, p.slot[1]) == _SPACE.LOCAL}
         info = cl.kernel_work_group_info
-        required, most, local_bytes = (
+        required, max_threads, local_bytes = (
             kernel.get_work_group_info(name, device)
             for name in (info.COMPILE_WORK_GROUP_SIZE, info.WORK_GROUP_SIZE, info.LOCAL_MEM_SIZE)
         )
         required = tuple(required) if any(required) else None
-        self.threads: Any = code.threads or required or (min(_THREADS, most), 1, 1)
+        self.threads: Any = code.threads or required or (min(_THREADS, max_threads), 1, 1)
         if required not in (None, self.threads):
             raise ArgumentError(f"the kernel requires {required} threads, and not {self.threads}")
-        # NVIDIA's driver says 256 of every kernel, and refuses a launch that is really too large.
+        # NVIDIA's driver reports 256 for every kernel, but refuses a launch that is too large.
         nvidia = "cl_nv_device_attribute_query" in device.extensions
-        most = device.max_work_group_size if nvidia else most
-        check_threads(self.threads, tuple(device.max_work_item_sizes[:3]), most)
+        max_threads = device.max_work_group_size if nvidia else max_threads
+        check_threads(self.threads, tuple(device.max_work_item_sizes[:3]), max_threads)
         self.grid: Any = (2**31 - 1, *[65535 if nvidia else 2**31 - 1] * 2)
-        self._room = device.local_mem_size - local_bytes
-        if self._room < 0:
+        self._free_local_bytes = device.local_mem_size - local_bytes
+        if self._free_local_bytes < 0:
             raise CompileError(
                 f"the shader needs {local_bytes} bytes of workgroup memory, and the device has "
                 f"{device.local_mem_size}"
@@ -49,15 +49,15 @@ class CompiledShader:
 
     def call(self, arguments: Mapping[str, Any], grid: tuple[int, int, int]) -> Call:
         sizes = {name: int(np.frombuffer(arguments[name], np.uint32)[0]) for name in self._local}
-        if sum(sizes.values()) > self._room:
+        if sum(sizes.values()) > self._free_local_bytes:
             raise ArgumentError(
                 f"{', '.join(sizes)} ask for {sum(sizes.values())} bytes of workgroup memory, and "
-                f"there are {self._room}"
+                f"there are {self._free_local_bytes}"
             )
         return Call(self, {**arguments, **{n: cl.LocalMemory(x) for n, x in sizes.items()}}, grid)
 
     def bound(self, call: Call, windows: Sequence[Window], queue: Any) -> Callable[[], None]:
-        """A function that queues it. All share one kernel object, since one is slow to make."""
+        """Return a function that queues the call. Calls share one kernel object, for speed."""
         values = [self._value(p, call.arguments[p.name], windows) for p in self.parameters]
         for i, (parameter, value) in enumerate(zip(self.parameters, values, strict=True)):
             try:
@@ -89,15 +89,15 @@ class CompiledShader:
 
 
 class Call(NamedTuple):
-    """The kernel of a launch."""
+    """The `Launch.kernel` of a user's shader."""
 
     shader: CompiledShader
     arguments: Mapping[str, Any]
     grid: tuple[int, int, int]
 
 
-def _built(context: Any, code: Code, options: Sequence[str]) -> Any:
-    """From the source each time, since a binary does not tell its arguments' names."""
+def _build(context: Any, code: Code, options: Sequence[str]) -> Any:
+    """Always build from source, since a cached binary does not keep its arguments' names."""
     macros = [f"-D{name}={value}" for name, value in code.macros]
     try:
         program = cl.Program(context, code.source)

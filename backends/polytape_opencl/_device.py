@@ -1,4 +1,4 @@
-"""An OpenCL device. A replay is a loop over kernels whose arguments are already set."""
+"""The OpenCL device. A replay is a loop over kernels whose arguments are already set."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from polytape.plugin import (
     DeviceInfo,
     KernelDevice,
     Launch,
-    Limits,
     Replay,
     Source,
     Window,
     in_parallel,
 )
-from polytape_opencl import _chains, _errors, _programs
-from polytape_opencl._dialect import NvidiaDialect, OpenClDialect
+from polytape_opencl import _errors, _persistent, _programs
+from polytape_opencl._dialect import dialect_for
 from polytape_opencl._launches import enqueuer
+from polytape_opencl._spec import device_spec
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
 
 
-def _found() -> list[Any]:
+def _available_devices() -> list[Any]:
     devices = []
     with suppress(cl.Error):
         for platform in cl.get_platforms():
@@ -43,7 +43,7 @@ def _found() -> list[Any]:
 
 def list_devices() -> list[DeviceInfo]:
     infos = []
-    for index, device in enumerate(_found()):
+    for index, device in enumerate(_available_devices()):
         kind: Any = "software"
         if not device.type & cl.device_type.CPU:
             kind = "discrete"
@@ -54,8 +54,8 @@ def list_devices() -> list[DeviceInfo]:
     if not infos:
         raise DeviceError(
             "no OpenCL driver is installed. Install the GPU vendor's or, for the CPU, PoCL: "
-            'apt install pocl-opencl-icd, or pip install "pyopencl[pocl]". PoCL also hides if it '
-            "cannot write its cache, which POCL_CACHE_DIR moves"
+            'apt install pocl-opencl-icd, or pip install "pyopencl[pocl]". PoCL also lists no '
+            "device if it cannot write its cache: set POCL_CACHE_DIR to a writable folder"
         )
     return infos
 
@@ -67,7 +67,7 @@ def _wait(event: Any) -> None:
 
 class OpenClDevice(KernelDevice):
     def __init__(self, info: DeviceInfo) -> None:
-        self._device = device = _found()[info.index]
+        self._device = device = _available_devices()[info.index]
         self._options = ["-w"]  # Some drivers print warnings to stderr.
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -75,51 +75,31 @@ class OpenClDevice(KernelDevice):
         with _errors.translated():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
-            self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _chains.BYTES)
-            cl.enqueue_copy(self._queue, self._counters, np.zeros(_chains.BYTES, np.uint8))
-        nvidia = "cl_nv_device_attribute_query" in device.extensions
-        generation = device.compute_capability_major_nv if nvidia else 0
-        self.dialect = NvidiaDialect if generation >= 7 else OpenClDialect
-        lacking = set() if device.double_fp_config else {"float64", "complex128"}
-        self.limits = Limits(
-            threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
-            local_bytes=min(device.local_mem_size, 48 << 10) - 64,  # NVIDIA keeps a few bytes.
-            grid=1 << 22,
-            # Three quarters of the arguments' bytes are for slots, at 16 bytes each.
-            bindings=device.max_parameter_size * 3 // 64,
-            dear_bindings=nvidia,
-            scalars=device.max_parameter_size // 16,
-            buffer_bytes=device.max_mem_alloc_size,
-            alignment=max(Limits.alignment, device.mem_base_addr_align // 8),  # For sub-buffers.
-            grain=1,
-            subgroup=32 if generation >= 7 else 1,
-            tensor_cores=generation >= 8,
-            cores=device.max_compute_units,
-            chain=_chains.LENGTH if generation >= 7 else 0,
-            cpu=info.kind == "software",
-            # PoCL 3.1 corrupts memory when the branches of a kernel have barriers of their own.
-            branch_barriers="Portable Computing Language" not in info.driver,
-            dtypes=Limits.dtypes - lacking,
-        )
+            self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _persistent.BYTES)
+            cl.enqueue_copy(self._queue, self._counters, np.zeros(_persistent.BYTES, np.uint8))
+        self.spec = device_spec(info, device)
+        self.dialect = dialect_for(self.spec)
 
     def allocate(self, size: int) -> Any:
         with suppress(cl.Error):
             return self._new_buffer(size)
-        # Freed memory comes back only when its work has ended. This raises if the device is lost.
+        # Freed memory is reclaimed only after its work has finished. A lost device raises here.
         self.synchronize()
         try:
             return self._new_buffer(size)
         except cl.Error as error:
             if (status := _errors.status_of(error)) == cl.status_code.OUT_OF_RESOURCES:
                 status = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
-            raise _errors.ours(status, error) from None
+            raise _errors.from_status(status, error) from None
 
     def _new_buffer(self, size: int) -> Any:
-        """A driver finds the memory only at first use, and a failure is better had now.
+        """Create a buffer and touch it, since drivers allocate lazily and would fail later.
 
-        PoCL aborts the process if it finds none then, so on a CPU it is asked for host memory.
+        PoCL aborts the process if a lazy allocation fails, so a CPU device asks for host memory.
         """
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * self.limits.cpu
+        flags = cl.mem_flags.READ_WRITE
+        if self.spec.cpu:
+            flags |= cl.mem_flags.ALLOC_HOST_PTR
         buffer = cl.Buffer(self._context, flags, size)
         cl.enqueue_fill_buffer(self._queue, buffer, np.uint32(0), 0, 16)
         return buffer
@@ -140,8 +120,8 @@ class OpenClDevice(KernelDevice):
         return partial(_wait, event)
 
     def pinned(self, size: int) -> np.ndarray:
-        """The mapping of a buffer in host memory, which the array keeps alive."""
-        if self.limits.cpu or not 0 < size <= self.limits.buffer_bytes:
+        """Return the mapping of a buffer in host memory. The array keeps the buffer alive."""
+        if self.spec.cpu or not 0 < size <= self.spec.buffer_bytes:
             return np.empty(size, np.uint8)
         with _errors.translated():
             buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
@@ -149,7 +129,8 @@ class OpenClDevice(KernelDevice):
             return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (size,), np.uint8)[0]
 
     def read(self, window: Window, size: int) -> np.ndarray:
-        self.read_into(window, data := np.empty(size, np.uint8))
+        data = np.empty(size, np.uint8)
+        self.read_into(window, data)
         return data
 
     def read_into(self, window: Window, data: np.ndarray) -> None:
@@ -175,13 +156,13 @@ class OpenClDevice(KernelDevice):
         return partial(_wait, event)
 
     def close(self) -> None:
-        with suppress(DeviceError):  # A lost device closes too.
+        with suppress(DeviceError):  # Closing a lost device must succeed.
             self.synchronize()
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
-        """On a CPU one program for all, since a build costs much the same however small it is."""
+        """On a CPU, build one program for the whole batch: each build has a large fixed cost."""
         with _errors.translated():
-            if self.limits.cpu:
+            if self.spec.cpu:
                 programs = [self._program(sources, cache)] * len(sources)
             else:
                 programs = in_parallel(lambda one: self._program([one], cache), sources)
@@ -202,8 +183,8 @@ class OpenClDevice(KernelDevice):
                 program = _programs.built(stored, self._options)
         if program is None:
             program = _programs.built(cl.Program(self._context, text), self._options)
-            # PoCL would compile every kernel again to make a binary, and has a cache of its own.
-            if not self.limits.cpu:
+            # PoCL would compile every kernel again to make a binary, and has its own cache.
+            if not self.spec.cpu:
                 cache.put(key, bytes(program.binaries[0]))
         return program
 
@@ -215,6 +196,6 @@ class OpenClDevice(KernelDevice):
             try:
                 enqueue()
             except cl.Error as error:
-                raise _errors.ours(_errors.status_of(error), error) from None
+                raise _errors.from_status(_errors.status_of(error), error) from None
 
         return replay

@@ -1,4 +1,4 @@
-"""OpenCL C 1.2."""
+"""The OpenCL C 1.2 dialect."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from polytape.plugin import Dialect
-from polytape_opencl import _chains
+import polytape_nvidia
+from polytape.plugin import DeviceSpec, Dialect
+from polytape_opencl import _persistent
 
-# These conversions need no extension. Many kernels are built as one text, hence the guard.
-_HALVES = """#ifndef HALVES
-#define HALVES
+# These conversions need no extension. The guard lets many kernels be built as one text.
+_FP16_HELPERS = """#ifndef FP16_HELPERS
+#define FP16_HELPERS
 uint to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
 float from_half(ushort bits) { return vload_half(0, (half*)&bits); }
 #endif
@@ -28,9 +29,9 @@ inline uint shuffle_xor(uint x, int mask) {
 
 
 class OpenClDialect(Dialect):
-    """A slot is a buffer and a byte offset, since sub-buffers may not overlap.
+    """Passes each slot as a buffer and a byte offset, since sub-buffers may not overlap.
 
-    The offsets and the scalars are one last argument, as a launch costs more with each.
+    The offsets and the scalars form one struct argument, since each argument slows a launch.
     """
 
     TYPES: ClassVar[Mapping[str, str]] = {
@@ -57,12 +58,14 @@ class OpenClDialect(Dialect):
     VECTOR_TYPE = "{}4"
     VECTOR = "({T})({0})"
     WIDE_VECTORS = True
+    # In PoCL 3.1, one huge angle makes the results for the tiny angles in its vector wrong.
+    SCALAR_ONLY = ("sin", "cos")
     GLOBAL = "__global "
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
-    HELPERS: ClassVar[Mapping[str, str]] = {"_half(": _HALVES}
+    HELPERS: ClassVar[Mapping[str, str]] = {"_half(": _FP16_HELPERS}
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
-        # PoCL's stops one step short of 1.
+        # PoCL's tanh saturates one ulp below 1.
         "tanh": "fabs({0}) > 20 ? copysign(({T})1, {0}) : tanh({0})",
         "bitcast": "as_{T}({0})",
         "to_half": "to_half({0})",
@@ -71,15 +74,15 @@ class OpenClDialect(Dialect):
 
     def frame(self, name: str, body: list[str]) -> str:
         kernel, head = self.kernel, []
-        restrict = " restrict" * self.loads_may_move
+        restrict = " restrict" if self.loads_may_move else ""
         for i, slot in enumerate(kernel.slots):
             element = self.pointer(slot)
             head.append(
                 f"{element}{restrict} slot{i} = ({element})(buffer{i} + given.offsets[{i}]);"
             )
         parameters = [f"__global char* buffer{i}" for i in range(len(kernel.slots))]
-        if kernel.starts:
-            parameters.append(_chains.PARAMETER)
+        if kernel.stage_starts:
+            parameters.append(_persistent.PARAMETER)
         parameters.append(f"const struct {name}_given given")
         fields = (
             f"ulong offsets[{len(kernel.slots)}]; int scalars[{(kernel.scalars + 2) // 2 * 2}];"
@@ -87,11 +90,11 @@ class OpenClDialect(Dialect):
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
             head.append(f"__local {element} {self.local_name(local)}[{length}];")
-        second_axis = " + get_group_id(1) * get_num_groups(0)" * (kernel.extent is not None)
+        second_axis = "" if kernel.extent is None else " + get_group_id(1) * get_num_groups(0)"
         head.append("const int thread_id = get_local_id(0);")
         head.append(
-            _chains.START
-            if kernel.starts
+            _persistent.START
+            if kernel.stage_starts
             else f"const int launch_id = get_group_id(0){second_axis};"
         )
         lines = [
@@ -104,7 +107,9 @@ class OpenClDialect(Dialect):
         ]
         text = "\n".join(lines)
         text = "".join(code for call, code in self.HELPERS.items() if call in text) + text
-        return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text) + text
+        if "double" in text:
+            text = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + text
+        return text
 
     def scalar(self, position: int) -> str:
         return f"given.scalars[{position}]"
@@ -114,16 +119,26 @@ class OpenClDialect(Dialect):
 
 
 class NvidiaDialect(OpenClDialect):
-    """NVIDIA's driver has no subgroup extension, but takes inline PTX."""
+    """NVIDIA's driver has no subgroup extension, but accepts inline PTX."""
 
     HELPERS: ClassVar[Mapping[str, str]] = {
         **OpenClDialect.HELPERS,
         "shuffle_xor(": _SHUFFLE,
-        "take_ticket(": _chains.HELPERS,
+        "take_ticket(": _persistent.HELPERS,
     }
-    CHAIN = _chains.STATEMENTS
+    PERSISTENT = _persistent.STATEMENTS
     OPS: ClassVar[Mapping[str, str | None]] = {
         **OpenClDialect.OPS,
-        **Dialect.PTX,
+        **polytape_nvidia.PTX_OPS,
+        **polytape_nvidia.min_max_ops("({T})get_group_id(2)"),
         "shuffle_xor": "as_{T}(shuffle_xor(as_uint({0}), {1}))",
     }
+
+
+def uses_ptx(architecture: str) -> bool:
+    """Return whether the device has the instructions of `NvidiaDialect`, from Volta on."""
+    return polytape_nvidia.compute_capability(architecture) >= (7, 0)
+
+
+def dialect_for(spec: DeviceSpec) -> type[OpenClDialect]:
+    return NvidiaDialect if uses_ptx(spec.architecture) else OpenClDialect

@@ -1,4 +1,4 @@
-"""OpenCL's errors as ours."""
+"""Translates OpenCL's errors into Polytape's."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import pyopencl as cl
 
 from polytape import DeviceError, OutOfMemoryError
 
-# Not OUT_OF_RESOURCES, which is also how NVIDIA's driver says that a kernel has crashed.
+# OUT_OF_RESOURCES is left out, because NVIDIA's driver also reports a crashed kernel that way.
 NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
 def status_of(error: Exception) -> int | None:
-    """An error that pyopencl raises by itself has none."""
+    """Return the OpenCL status code, or None for an error that pyopencl raised itself."""
     return getattr(error, "code", None)
 
 
-def ours(status: int | None, cause: object) -> DeviceError:
+def from_status(status: int | None, cause: object) -> DeviceError:
     if status in NO_MEMORY:
         return OutOfMemoryError(f"the OpenCL device is out of memory: {cause}")
     return DeviceError(f"the OpenCL device failed, and may be lost: {cause}")
@@ -29,4 +29,4 @@ def translated() -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        raise ours(status_of(error), error) from None
+        raise from_status(status_of(error), error) from None

@@ -12,16 +12,16 @@ import numpy as np
 import pyopencl as cl
 
 from polytape.plugin import Launch
-from polytape_opencl import _chains, _errors, _programs
+from polytape_opencl import _errors, _persistent, _programs
 
 _Sizes = ctypes.c_size_t * 2
 
 
 @functools.cache
 def _direct() -> Any:
-    """The C function behind pyopencl's, which asks the driver for an event with every launch.
+    """Return the C function that launches a kernel. pyopencl's wrapper also creates an event.
 
-    None on a platform that does not find symbols through the libraries that a module uses.
+    Return None on a platform that cannot look up symbols through a module's dependencies.
     """
     try:
         return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
@@ -30,23 +30,25 @@ def _direct() -> Any:
 
 
 def enqueuer(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
-    """A function that queues the launches in order."""
+    """Return a function that queues the launches in order."""
     parts: list[Callable[[], None]] = []
     for is_shader, run in itertools.groupby(launches, lambda x: hasattr(x.kernel, "shader")):
         if is_shader:
             parts += [x.kernel.shader.bound(x.kernel, x.windows, queue) for x in run]
         else:
-            parts.append(_generated(queue, list(run), counters))
+            parts.append(_enqueuer_for_generated(queue, list(run), counters))
 
-    def in_turn() -> None:
+    def enqueue_all() -> None:
         for part in parts:
             part()
 
-    return parts[0] if len(parts) == 1 else in_turn
+    return parts[0] if len(parts) == 1 else enqueue_all
 
 
-def _generated(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
-    calls, enqueue = [_call(launch, counters) for launch in launches], _direct()
+def _enqueuer_for_generated(
+    queue: Any, launches: Sequence[Launch], counters: Any
+) -> Callable[[], None]:
+    calls, enqueue = [_bound_kernel(launch, counters) for launch in launches], _direct()
 
     def through_pyopencl() -> None:
         for call in calls:
@@ -54,9 +56,19 @@ def _generated(queue: Any, launches: Sequence[Launch], counters: Any) -> Callabl
 
     if enqueue is None:
         return through_pyopencl
-    line = ctypes.c_void_p(queue.int_ptr)
+    queue_pointer = ctypes.c_void_p(queue.int_ptr)
     prepared = [
-        (kernel, (line, ctypes.c_void_p(kernel.int_ptr), 2, None, _Sizes(*grid), _Sizes(*block)))
+        (
+            kernel,
+            (
+                queue_pointer,
+                ctypes.c_void_p(kernel.int_ptr),
+                2,
+                None,
+                _Sizes(*grid),
+                _Sizes(*block),
+            ),
+        )
         for kernel, grid, block in calls
     ]
 
@@ -64,21 +76,21 @@ def _generated(queue: Any, launches: Sequence[Launch], counters: Any) -> Callabl
         for kernel, arguments in prepared:
             if status := enqueue(*arguments, 0, None, None):
                 reason = cl.status_code.to_string(status, "error %d")
-                raise _errors.ours(status, f"it refused {kernel.function_name}: {reason}")
+                raise _errors.from_status(status, f"it refused {kernel.function_name}: {reason}")
 
     return directly
 
 
-def _call(launch: Launch, counters: Any) -> tuple[Any, tuple[int, int], tuple[int, int]]:
-    """A kernel object of the launch's own, with its global and local sizes."""
+def _bound_kernel(launch: Launch, counters: Any) -> tuple[Any, tuple[int, int], tuple[int, int]]:
+    """Return a new kernel object with its arguments set, and its global and local sizes."""
     (program, source), windows, scalars, (across, down) = launch
     kernel = _programs.kernel(program, source.name)
     offsets = np.array([window.offset for window in windows], np.uint64)
     numbers = np.array([*scalars, *[0] * (2 - len(scalars) % 2)], np.int32)
-    given = offsets.tobytes() + numbers.tobytes()
-    buffers = [window.buffer for window in windows] + [counters] * (
-        _chains.PARAMETER in source.text
-    )
-    for position, argument in enumerate([*buffers, given]):
+    packed = offsets.tobytes() + numbers.tobytes()
+    buffers = [window.buffer for window in windows]
+    if _persistent.PARAMETER in source.text:
+        buffers.append(counters)
+    for position, argument in enumerate([*buffers, packed]):
         kernel.set_arg(position, argument)
     return kernel, (across * source.threads, down), (source.threads, 1)

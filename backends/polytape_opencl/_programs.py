@@ -1,4 +1,4 @@
-"""Builds programs and makes their kernels, without pyopencl's own caches getting in the way."""
+"""Builds programs and creates their kernels, without depending on pyopencl's own caches."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from polytape_opencl import _errors
 
 
 class _Quiet:
-    """Hides pyopencl's warning of a compiler's output, for as long as any thread builds.
+    """Suppresses pyopencl's warning about compiler output while any thread is building.
 
-    The filters are the whole process's, so each thread cannot set and restore its own.
+    Warning filters are global to the process, so threads cannot each set and restore their own.
     """
 
     def __init__(self) -> None:
@@ -42,18 +42,18 @@ _quiet = _Quiet()
 
 
 def built(program: Any, options: Sequence[str]) -> Any:
-    """The program, or a CompileError with the compiler's log."""
+    """Build and return the program, or raise a CompileError with the compiler's log."""
     with _quiet:
         try:
             return program.build(list(options), cache_dir=False)
         except cl.Error as error:
             if (status := _errors.status_of(error)) in _errors.NO_MEMORY:
-                raise _errors.ours(status, error) from None
+                raise _errors.from_status(status, error) from None
             raise CompileError(f"the OpenCL compiler refused it: {error}") from None
 
 
 def kernel(program: Any, name: str) -> Any:
-    """pyopencl looks each one up in a database, and fails if that is read-only or damaged."""
+    """Create a kernel, even if pyopencl's cache database is read-only or damaged."""
     try:
         return cl.Kernel(program, name)
     except (OSError, sqlite3.Error):

@@ -1,4 +1,4 @@
-"""What users of OpenCL C import."""
+"""The public classes for kernels that users write in OpenCL C."""
 
 from polytape import Buffer, raw
 
@@ -6,6 +6,6 @@ __all__ = ["Buffer", "Shader"]
 
 
 class Shader(raw.Shader):
-    """A kernel in OpenCL C, for an engine of `opencl`. `docs/shaders.md` is the guide."""
+    """A compute kernel in OpenCL C, for an `opencl` engine. See `polytape.raw.Shader` for usage."""
 
     backend = "opencl"

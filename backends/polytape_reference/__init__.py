@@ -1,4 +1,4 @@
-"""The reference backend: NumPy, one call a command, with no compiler in between."""
+"""The reference backend. It runs each op's NumPy reference, with no compiler involved."""
 
 from __future__ import annotations
 

@@ -1,24 +1,19 @@
-"""The WebGPU backend, through wgpu."""
+"""The WebGPU backend, built on wgpu."""
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from polytape.plugin import DeviceInfo, KernelDevice, hookimpl
+from polytape.plugin import DeviceInfo, DeviceSpec, Dialect, KernelDevice, hookimpl, lazy_exports
 
 if TYPE_CHECKING:
     from polytape_webgpu._shader import Buffer, Sampler, Shader, Texture
+else:
+    # There is no `__dir__`, because pluggy reads every attribute that it lists.
+    __getattr__, _ = lazy_exports(__name__, "_shader")
 
 __all__ = ["Buffer", "Sampler", "Shader", "Texture"]
 POLYTAPE_API = 1
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its backend, and few have a shader."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._shader"), name)
 
 
 class WebGpuBackend:
@@ -33,6 +28,11 @@ class WebGpuBackend:
         from polytape_webgpu._device import WebGpuDevice
 
         return WebGpuDevice(info)
+
+    def dialect(self, spec: DeviceSpec) -> type[Dialect]:
+        from polytape_webgpu._dialect import dialect_for
+
+        return dialect_for(spec)
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Works out WGSL's constant expressions, as far as they are plain arithmetic."""
+"""Evaluates WGSL's constant expressions, as long as they are plain arithmetic."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Number = int | float
 
 
 class Unknown(Exception):
-    """An expression has more in it than plain arithmetic."""
+    """The expression is not plain arithmetic, so its value is unknown."""
 
 
 def _quotient(a: Number, b: Number) -> Number:
@@ -44,23 +44,27 @@ _PLAIN = re.compile(
 )
 
 
-def values(expressions: str, value_of: Callable[[str, int], Number], room: int) -> list[Number]:
-    """Of a list with commas. They, and what their names stand for, may nest `room` deep."""
+def values(
+    expressions: str, value_of: Callable[[str, int], Number], depth_left: int
+) -> list[Number]:
+    """Evaluate a comma-separated list. Expressions and names may nest `depth_left` deep."""
 
-    def value(node: ast.expr, room: int) -> Number:
-        if not room:
+    def value(node: ast.expr, depth_left: int) -> Number:
+        if not depth_left:
             raise Unknown
         match node:
             case ast.Constant(value=int() | float() as found):
                 pass
             case ast.Name(id=name):
-                found = value_of(name, room - 1)
+                found = value_of(name, depth_left - 1)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                found = _OPERATORS[type(op)](value(left, room - 1), value(right, room - 1))
+                found = _OPERATORS[type(op)](
+                    value(left, depth_left - 1), value(right, depth_left - 1)
+                )
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                found = _OPERATORS[type(op)](value(operand, room - 1))
+                found = _OPERATORS[type(op)](value(operand, depth_left - 1))
             case ast.Call(ast.Name(id=name), arguments) if name in _FUNCTIONS:
-                found = _FUNCTIONS[name](*[value(x, room - 1) for x in arguments])
+                found = _FUNCTIONS[name](*[value(x, depth_left - 1) for x in arguments])
             case _:
                 raise Unknown
         if not abs(found) < 2**64:
@@ -68,19 +72,26 @@ def values(expressions: str, value_of: Callable[[str, int], Number], room: int) 
         return found
 
     try:
-        return [value(node, room) for node in _parsed(expressions)]
+        return [value(node, depth_left) for node in _parsed(expressions)]
     except (ArithmeticError, TypeError, ValueError):
         raise Unknown from None
 
 
+def _python_literal(match: re.Match[str]) -> str:
+    integer, real = match.groups()
+    if integer:
+        return integer
+    return real if "." in real else f"{real}."
+
+
 def _parsed(expressions: str) -> list[ast.expr]:
-    """WGSL's arithmetic is Python's but for the suffixes of its numbers."""
-    plain = _LITERAL.sub(lambda x: x[1] or x[2] + "." * ("." not in x[2]), expressions)
-    if not _PLAIN.fullmatch(plain):  # Python would warn of some other things, such as `1if`.
+    """Parse with Python's parser. The syntax is the same, except for the suffixes of numbers."""
+    plain = _LITERAL.sub(_python_literal, expressions)
+    if not _PLAIN.fullmatch(plain):  # Python would warn about some other input, such as `1if`.
         raise Unknown
     try:
         found = ast.parse(f"[{plain}]", mode="eval").body
-    except (SyntaxError, MemoryError, RecursionError):  # The last two are for deep nesting.
+    except (SyntaxError, MemoryError, RecursionError):  # Deep nesting raises the last two.
         raise Unknown from None
     if not (isinstance(found, ast.List) and found.elts):
         raise Unknown

@@ -1,7 +1,8 @@
-"""Paces submissions: close replays share one, and the host gets only so far ahead of the GPU.
+"""Batches replays into submissions, and limits how far the host runs ahead of the GPU.
 
-A submission costs the host, and the GPU, as much as several small kernels do. Until it is done,
-the driver keeps memory for it and for the writes before it, and WebGPU sets no limit to that.
+A submission costs both the host and the GPU as much as several small kernels, so replays that
+follow each other closely share one. The driver holds memory for each unfinished submission and for
+the writes before it, and WebGPU puts no limit on that memory.
 """
 
 from __future__ import annotations
@@ -14,14 +15,14 @@ from typing import Any
 from polytape.plugin import uninterrupted
 from polytape_webgpu import _native
 
-_SECONDS = 1e-3  # Work is held back only this soon after a submission, and for about this long.
-_MOST = 4
-_STRETCH_BYTES = 32 << 20  # At the end of a stretch, the host waits for the one before it.
-SUBMISSION_BYTES = 1 << 20  # About what NVIDIA's driver keeps for one.
-_WRITE_BYTES = 16 << 10  # The least that a write counts for.
+_SECONDS = 1e-3  # Work is batched only this soon after a submission, and for about this long.
+_MAX_BATCH = 4
+_THROTTLE_BYTES = 32 << 20  # After each such amount, the host waits for the previous one.
+SUBMISSION_BYTES = 1 << 20  # Roughly what NVIDIA's driver holds for a submission.
+_WRITE_BYTES = 16 << 10  # A smaller write is counted as this size.
 
 
-def _nothing(encoder: Any) -> None:
+def _encode_nothing(encoder: Any) -> None:
     pass
 
 
@@ -33,7 +34,10 @@ _postponed = _Postponed()
 
 
 def outside_submission(action: Callable[[], None]) -> None:
-    """For a finalizer that flushes: it may run on a batcher's thread, which then has the lock."""
+    """Run an action that flushes, deferring it if this thread holds a batcher's lock.
+
+    That happens when the garbage collector runs a finalizer on the batcher's timer thread.
+    """
     if _postponed.actions is None:
         action()
     else:
@@ -41,17 +45,17 @@ def outside_submission(action: Callable[[], None]) -> None:
 
 
 class Batcher:
-    """Whatever else uses the queue, or waits for it, must `flush` first."""
+    """Collects commands for one queue. Any other use of the queue must call `flush` first."""
 
     def __init__(self, device: Any) -> None:
         self._device, self._lock = device, threading.Lock()
         self._encoder: Any = None
         self._pass: Any = None  # The encoder's compute pass, while one is open.
-        self._held, self._submitted_at, self._watched = 0, 0.0, False
+        self._held, self._submitted_at, self._has_timer = 0, 0.0, False
         self._failure: Exception | None = None
-        self._kept_bytes = 0
-        self._may_be_written = False  # Since the last submission.
-        self._stretch_end: int | None = None
+        self._in_flight_bytes = 0
+        self._writes_pending = False  # Since the last submission.
+        self._throttle_submission: int | None = None
 
     def add(self, encode: Callable[[Any], None]) -> None:
         with self._lock:
@@ -59,16 +63,16 @@ class Batcher:
             self._pace()
 
     def dispatch(self, dispatches: Sequence[_native.Dispatch]) -> None:
-        """Consecutive replays share a compute pass, since each pass costs the host time."""
+        """Add a replay. Consecutive replays share a compute pass, since a pass costs host time."""
         with self._lock:
-            self._hold()
+            self._open_batch()
             if self._pass is None:
                 self._pass = _native.begin_pass(self._encoder)
             _native.encode_dispatches(dispatches, self._pass)
             self._pace()
 
     def flush(self, last: Callable[[Any], None] | None = None) -> int | None:
-        """Submit what is held, and `last` after it. Gives the submission, if there was one."""
+        """Submit the batch, followed by `last`. Return the submission's index, if there is one."""
         with self._lock:
             failure, self._failure = self._failure, None
             if failure is not None:
@@ -76,44 +80,44 @@ class Batcher:
             if last is not None:
                 self._encode(last)
             submission = self._submit() if self._held else None
-            self._submitted_at = 0.0  # The caller is about to wait, and leave the GPU idle.
-            self._may_be_written = True
+            self._submitted_at = 0.0  # The caller will wait, so submit the next work at once.
+            self._writes_pending = True
             return submission
 
     def send(self) -> int | None:
-        """As `flush`, but there is always a submission, which takes pending writes along.
+        """Like `flush`, but always submit, which also sends the pending writes.
 
-        wgpu's `queue.submit([])` would do that too, but aborts the process if the device is lost.
+        wgpu's `queue.submit([])` would do the same, but aborts the process if the device is lost.
         """
-        return self.flush(_nothing)
+        return self.flush(_encode_nothing)
 
     def finish(self) -> None:
         """Wait for all work and writes."""
-        self.flush(_nothing if self._may_be_written else None)
+        self.flush(_encode_nothing if self._writes_pending else None)
         _native.wait(self._device)
 
     def count(self, nbytes: int) -> None:
-        """What the driver keeps for a write or a submission that has just gone to the queue."""
+        """Account for the driver's memory for a write or a submission that was just queued."""
         with self._lock:
-            self._may_be_written = True
-            self._kept_bytes += max(nbytes, _WRITE_BYTES)
-            if self._kept_bytes >= _STRETCH_BYTES:
-                self._encode(_nothing)
+            self._writes_pending = True
+            self._in_flight_bytes += max(nbytes, _WRITE_BYTES)
+            if self._in_flight_bytes >= _THROTTLE_BYTES:
+                self._encode(_encode_nothing)
                 self._submit()
 
     def _pace(self) -> None:
-        if self._held >= _MOST or time.perf_counter() - self._submitted_at > _SECONDS:
+        if self._held >= _MAX_BATCH or time.perf_counter() - self._submitted_at > _SECONDS:
             self._submit()
-        elif not self._watched:
-            self._start_watching()
+        elif not self._has_timer:
+            self._start_timer()
 
-    def _hold(self) -> None:
+    def _open_batch(self) -> None:
         if not self._held:
             self._encoder = _native.encoder(self._device)
         self._held += 1
 
     def _encode(self, encode: Callable[[Any], None]) -> None:
-        self._hold()
+        self._open_batch()
         if self._pass is not None:
             uninterrupted(self._end_pass)
         encode(self._encoder)
@@ -123,40 +127,46 @@ class Batcher:
         _native.end_pass(compute)
 
     def _submit(self) -> int:
-        """What is held includes earlier calls that have returned, so Ctrl-C must not drop it."""
+        """Submit the batch. It holds calls that have returned, so Ctrl-C must not drop it."""
         return uninterrupted(self._submit_held)
 
     def _submit_held(self) -> int:
-        self._held, self._may_be_written = 0, False
+        self._held, self._writes_pending = 0, False
         try:
             if self._pass is not None:
                 self._end_pass()
             submission = _native.submit(self._device, self._encoder)
-            self._kept_bytes += SUBMISSION_BYTES
-            if self._kept_bytes >= _STRETCH_BYTES:
-                earlier, self._stretch_end, self._kept_bytes = self._stretch_end, submission, 0
+            self._in_flight_bytes += SUBMISSION_BYTES
+            if self._in_flight_bytes >= _THROTTLE_BYTES:
+                earlier, self._throttle_submission, self._in_flight_bytes = (
+                    self._throttle_submission,
+                    submission,
+                    0,
+                )
                 if earlier is not None:
                     _native.wait(self._device, earlier)
             return submission
         finally:
             self._submitted_at = time.perf_counter()
 
-    def _start_watching(self) -> None:
+    def _start_timer(self) -> None:
         try:
-            threading.Thread(target=self._watch, name="polytape-webgpu", daemon=True).start()
-            self._watched = True
-        except RuntimeError:  # Python starts no thread while it exits.
+            threading.Thread(
+                target=self._submit_after_burst, name="polytape-webgpu", daemon=True
+            ).start()
+            self._has_timer = True
+        except RuntimeError:  # Python cannot start a thread while it is exiting.
             self._submit()
 
-    def _watch(self) -> None:
-        """Sends off the end of a burst, and ends with it."""
+    def _submit_after_burst(self) -> None:
+        """Wait on the timer thread for a burst of replays to end, and submit what remains."""
         time.sleep(2 * _SECONDS)
         while time.perf_counter() - self._submitted_at <= _SECONDS:
             time.sleep(2 * _SECONDS)
         actions: list[Callable[[], None]] = []
         _postponed.actions = actions
         with self._lock:
-            self._watched = False
+            self._has_timer = False
             try:
                 if self._held:
                     self._submit()

@@ -1,6 +1,6 @@
-"""Reads the declarations of a WGSL module, of which wgpu tells nothing.
+"""Parses the declarations of a WGSL module, since wgpu has no reflection.
 
-wgpu validates the source. Of one that it would refuse, anything may be read, but nothing may hang.
+wgpu validates the source. For an invalid source this module may give any answer, but must not hang.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from polytape_webgpu._arithmetic import Unknown
 from polytape_webgpu._wgsl_types import Type
 from polytape_webgpu.reflection import without_comments
 
-MAX_DEPTH = 100  # Of types in types, and of aliases and constants that stand for each other.
-MAX_PARTS = 16384  # Members and element types, each time that one of a module's variables has it.
+MAX_DEPTH = 100  # The nesting of types, and the length of a chain of aliases or constants.
+MAX_PARTS = 16384  # The members and element types of all variables, counting each occurrence.
 
 _ATTRIBUTE = r"@\s*+(\w++)\s*+(?:\(((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+)\))?\s*+"
 _DECLARATION = re.compile(
@@ -24,14 +24,14 @@ _DECLARATION = re.compile(
     r"\s*+(?P<name>\w++)\s*+(?P<rest>.*)",
     re.DOTALL,
 )
-# It matches attributes with no member after them too, so as not to search through them again.
+# This also matches attributes with no member after them, so that they are not scanned again.
 _MEMBER = re.compile(rf"(?P<attributes>(?:{_ATTRIBUTE})*)(?:\b(?P<name>\w++)\s*+:)?")
 _TOKEN = re.compile(r"\b(?:let|const|var)\b\s*+(?:<[^>]*>)?\s*(\w+)|\.\s*\w+|\w+|\S")
 _SUFFIXES = {"f": "f32", "h": "f16", "i": "i32", "u": "u32"}
 
 
 class Member(NamedTuple):
-    """Of a struct, or a function's parameter."""
+    """A member of a struct, or a parameter of a function."""
 
     name: str
     attributes: dict[str, str]
@@ -39,7 +39,10 @@ class Member(NamedTuple):
 
 
 class Declaration(NamedTuple):
-    """`head` is where the keyword and its address space are. `rest` follows the name."""
+    """A top-level declaration.
+
+    `head` is the span of the keyword and its address space, and `rest` is the text after the name.
+    """
 
     keyword: str
     name: str
@@ -54,8 +57,8 @@ class Declaration(NamedTuple):
         return self.rest.partition("=")[0].strip(": \t\r\n")
 
 
-class Opened(NamedTuple):
-    """A type by its own name, with what is in its angle brackets or, for a struct, its members."""
+class ResolvedType(NamedTuple):
+    """A type with aliases resolved: its name, and its template arguments or its members."""
 
     text: str
     name: str
@@ -65,21 +68,22 @@ class Opened(NamedTuple):
 
 
 class Module:
-    """`constants` are the values of its overrides."""
+    """The declarations of a source. `constants` are the values of its overrides."""
 
     def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
         self.declarations = {found.name: found for found in _declarations(source)}
         self._constants, self._parts = constants, 0
         self._values: dict[str, _arithmetic.Number] = {}
-        self._opened: dict[str, Opened] = {}
+        self._resolved: dict[str, ResolvedType] = {}
         self._integers: dict[str, int] = {}
 
     def of(self, keyword: str, attribute: str | None = None) -> list[Declaration]:
+        """Return the declarations with this keyword and, if it is given, this attribute."""
         found = (d for d in self.declarations.values() if d.keyword == keyword)
         return [d for d in found if attribute is None or attribute in d.attributes]
 
     def reached(self, entry: str) -> set[str]:
-        """The names that a function uses, itself or through others."""
+        """Return the names that a function uses, directly or through other functions."""
         found, pending = {entry}, [entry]
         while pending:
             function = self.declarations[pending.pop()]
@@ -90,41 +94,42 @@ class Module:
         return found
 
     def integers(self, expressions: str) -> list[int] | None:
-        """The values of a list with commas, or None if they cannot be worked out."""
+        """Evaluate a comma-separated list, or return None if that is not possible."""
         try:
             return [int(x) for x in _arithmetic.values(expressions, self._value, MAX_DEPTH)]
         except Unknown:
             return None
 
-    def opened(self, type: str, depth: int = 0) -> Opened:
-        """Whatever walks through a type calls this for each part, and so keeps to the limits."""
+    def resolve(self, type: str, depth: int = 0) -> ResolvedType:
+        """Resolve a type. Every traversal calls this for each part, which enforces the limits."""
         self._parts += 1
         if depth > MAX_DEPTH:
             raise CompileError(f"the shader's types are nested more than {MAX_DEPTH} deep")
         if self._parts > MAX_PARTS:
             raise CompileError(f"the shader's variables have more than {MAX_PARTS} parts in all")
-        if type not in self._opened:
-            self._opened[type] = self._open("".join(type.split()), depth)
-        return self._opened[type]
+        if type not in self._resolved:
+            self._resolved[type] = self._resolve_uncached("".join(type.split()), depth)
+        return self._resolved[type]
 
     def layout(self, type: str) -> Type | None:
+        """Return a type's memory layout, or None if it is unknown."""
         try:
             return self._layout(type, 0)
         except Unknown:
             return None
 
-    def _open(self, type: str, depth: int) -> Opened:
+    def _resolve_uncached(self, type: str, depth: int) -> ResolvedType:
         found = self.declarations.get(type)
         if found and found.keyword == "alias":
-            return self.opened(found.rest.lstrip("="), depth + 1)
+            return self.resolve(found.rest.lstrip("="), depth + 1)
         name, _, inner = type.removesuffix(">").partition("<")
-        return Opened(type, name, *_split(inner), members(found.rest) if found else [])
+        return ResolvedType(type, name, *_split(inner), members(found.rest) if found else [])
 
     def _layout(self, type: str, depth: int) -> Type:
-        _, name, element, length, own = self.opened(type, depth)
-        if own:
+        _, name, element, length, struct_members = self.resolve(type, depth)
+        if struct_members:
             fields = []
-            for member, given, type in own:
+            for member, given, type in struct_members:
                 alignment, size = (self._size(given.get(key, "")) for key in ("align", "size"))
                 fields.append((member, self._layout(type, depth + 1), alignment, size))
             return _wgsl_types.struct(fields)
@@ -147,25 +152,25 @@ class Module:
             raise Unknown
         return self._integers.get(expression)
 
-    def _value(self, name: str, room: int) -> _arithmetic.Number:
-        """Of a constant or an override, whose declared type says how it divides."""
+    def _value(self, name: str, depth_left: int) -> _arithmetic.Number:
+        """Evaluate a constant or an override. Its declared type decides how it is divided."""
         if name not in self._values:
             if (found := self.declarations.get(name)) is None:
                 raise Unknown
             try:
-                value = _arithmetic.values(found.rest.partition("=")[2], self._value, room)[0]
+                value = _arithmetic.values(found.rest.partition("=")[2], self._value, depth_left)[0]
             except Unknown:
                 if name not in self._constants:
                     raise
                 value = self._constants[name]
-            declared = self.opened(found.type).name
+            declared = self.resolve(found.type).name
             is_float = declared.startswith("f") if declared else isinstance(value, float)
             self._values[name] = (float if is_float else int)(self._constants.get(name, value))
         return self._values[name]
 
 
 def members(text: str) -> list[Member]:
-    """Of a struct's body, or of a function's parameters."""
+    """Parse the body of a struct, or the parameters of a function."""
     starts = [found for found in _MEMBER.finditer(text) if found["name"]]
     ends = [*(member.start() for member in starts[1:]), None]
     return [
@@ -193,14 +198,14 @@ def _attributes(text: str) -> dict[str, str]:
 
 
 def _free_names(function: str) -> set[str]:
-    """The names in a function's text that are not its parameters, variables or members."""
+    """Return the names in a function that are not its parameters, variables or members."""
     signature, _, body = re.sub(_ATTRIBUTE, " ", function).partition("{")
     scopes, found = [set(re.findall(r"\b(\w++)\s*+:", signature))], set()
     declared, parentheses = None, 0
     for token in _TOKEN.finditer(body):
         text = token[0]
         parentheses += {"(": 1, ")": -1}.get(text, 0)
-        if token[1]:  # The variable of a `for` has a scope of its own, and is left to count.
+        if token[1]:  # A `for` variable has its own scope. It is safe to treat it as free.
             declared = None if parentheses else token[1]
         elif text == ";" and declared:
             scopes[-1].add(declared)
@@ -215,7 +220,7 @@ def _free_names(function: str) -> set[str]:
 
 
 def _split(arguments: str) -> tuple[str, str]:
-    """An element type, and what follows it, such as an array's length."""
+    """Split template arguments into the element type and the rest, such as an array's length."""
     depth = 0
     for position, character in enumerate(arguments):
         depth += {"<": 1, ">": -1}.get(character, 0)

@@ -1,4 +1,4 @@
-"""WGSL."""
+"""The WGSL dialect."""
 
 from __future__ import annotations
 
@@ -8,26 +8,29 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from polytape.plugin import Dialect, Let, Local, Name, Slot
-from polytape_webgpu import _chains, _packing
-from polytape_webgpu._prelude import prelude_for
+import polytape_nvidia
+from polytape.plugin import DeviceSpec, Dialect, Let, Local, Name, Slot
+from polytape_webgpu import _packing, _persistent
+from polytape_webgpu._prelude import LONG_DIVISION, prelude_for
+
+NVIDIA = "nvidia"  # The `DeviceSpec.architecture` of all of NVIDIA's GPUs. WebGPU tells no more.
 
 _UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
 _BINARY = ("pow", "atan2")
 _ORDERED = "& !(isnan_{S}({0}) | isnan_{S}({1}))"
 
 
-def _always_fits(let: Let) -> bool:
-    """Whether it gives a constant the other sign's type, so that a driver may as well fold it."""
+def _is_sign_cast(let: Let) -> bool:
+    """Return whether it casts between i32 and u32, which a driver can safely constant-fold."""
     source = let.arguments[0].dtype
     return let.op == "cast" and {source, let.target.dtype} == {np.dtype("i4"), np.dtype("u4")}
 
 
 class WgslDialect(Dialect):
-    """A binding has one element type, so a slot is an array of vectors only if that serves all.
+    """WGSL has one element type per binding, so a slot holds vec4s only if all accesses allow it.
 
-    WGSL has nothing below 32 bits, so smaller elements are packed into words. A word that several
-    threads may write is changed by atomics.
+    WGSL has no types below 32 bits, so narrower elements are packed into words. A word that several
+    threads may write is updated by atomics.
     """
 
     TYPES: ClassVar[Mapping[str, str]] = {
@@ -49,7 +52,8 @@ class WgslDialect(Dialect):
     }
     VECTOR_TYPE = "vec4<{}>"
     BARRIER = "workgroupBarrier();"
-    CHAIN = _chains.STATEMENTS
+    PERSISTENT = _persistent.STATEMENTS
+    HELPERS: ClassVar[Mapping[str, str]] = {}  # These replace functions of the prelude.
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         "cast": "{T}({0})",
@@ -61,9 +65,11 @@ class WgslDialect(Dialect):
         "shift_right": "{0} >> u32({1})",
         "shuffle_xor": "subgroupShuffleXor({0}, u32({1}))",
         "abs": "abs({0})",
-        "needed": "needed({0});",
+        "force_evaluation": "force_evaluation({0});",
+        "divide:uint64": "divide_u64({0}, {1})",
+        "modulo:uint64": "modulo_u64({0}, {1})",
         "divide:f": "divide_{S}({0}, {1})",
-        # A driver may assume that there is no NaN, so it is told by its bits.
+        # A driver may assume that there are no NaNs, so test the bits.
         "isnan": "isnan_{S}({0})",
         "less:f": f"({{0}} < {{1}}) {_ORDERED}",
         "less_equal:f": f"({{0}} <= {{1}}) {_ORDERED}",
@@ -81,7 +87,7 @@ class WgslDialect(Dialect):
         "sqrt:float32": "sqrt_f32({0})",
         **{name: f"{name}_f32({{0}})" for name in _UNARY},
         **{name: f"{name}_f32({{0}}, {{1}})" for name in _BINARY},
-        # `shader-f64` covers arithmetic only: the rest compiles, and gives nonsense.
+        # `shader-f64` covers only arithmetic. These functions compile, but give wrong results.
         **{f"{name}:float64": None for name in (*_UNARY, *_BINARY)},
     }
 
@@ -89,29 +95,31 @@ class WgslDialect(Dialect):
         kernel, bound = self.kernel, []
         for i, slot in enumerate(kernel.slots):
             variable = f"var<storage, read_write> slot{i}: array<{self._element_type(slot)}>;"
-            bound.append("@coherent " * bool(kernel.starts and slot.writes) + variable)
-        bound += [_chains.VARIABLE] * bool(kernel.starts)
+            is_coherent = kernel.stage_starts and slot.writes
+            bound.append(f"@coherent {variable}" if is_coherent else variable)
+        if kernel.stage_starts:
+            bound.append(_persistent.VARIABLE)
         if kernel.scalars:
             bound.append(f"var<uniform> scalars: array<vec4<i32>, {(kernel.scalars + 3) // 4}>;")
         head = [f"@group(0) @binding({i}) {variable}" for i, variable in enumerate(bound)]
         for local, length in kernel.locals.items():
-            # NVIDIA's driver loses bools in workgroup memory.
+            # NVIDIA's driver miscompiles bools in workgroup memory.
             element = self.type(
                 np.dtype(np.uint32) if local.dtype == bool else local.dtype, local.width
             )
             head.append(f"var<workgroup> {self.local_name(local)}: array<{element}, {length}>;")
-        position = "group.x" + " + group.y * grid.x" * (kernel.extent is not None)
-        if kernel.starts:
-            head.append(_chains.HELPERS)
+        position = "group.x" if kernel.extent is None else "group.x + group.y * grid.x"
+        if kernel.stage_starts:
+            head.append(_persistent.HELPERS)
             position = "take_ticket(thread)"
-        elif any("needed(" in line for line in body):
-            head.append("fn needed(word: u32) {}")
+        elif any("force_evaluation(" in line for line in body):
+            head.append("fn force_evaluation(word: u32) {}")
         lines = [
             f"// {name}",
             *head,
-            # Zero, but no compiler can know: see `from_bits`.
+            # This is always zero, but the compiler cannot know that. See `from_bits`.
             "var<private> opaque: u32;",
-            *prelude_for("\n".join(body)),
+            *prelude_for("\n".join(body), self.HELPERS),
             f"@compute @workgroup_size({kernel.threads})",
             "fn main(@builtin(local_invocation_index) thread: u32, "
             "@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) grid: vec3u) {",
@@ -138,21 +146,21 @@ class WgslDialect(Dialect):
         return super().number(value)
 
     def from_bits(self, bits: int, dtype: np.dtype) -> str:
-        """A constant may not be infinite or NaN, and drivers fold `x * 0.0` to 0 whatever x is."""
+        """Hide the constant: WGSL forbids infinity and NaN, and drivers fold `x * 0.0` to 0."""
         if dtype.itemsize == 4:
             return f"bitcast<f32>({bits:#x}u | opaque)"
         return f"bitcast<f64>({bits:#x}lu | u64(opaque))"
 
     def expression(self, let: Let) -> str:
-        if not any(isinstance(term, Name) for term in let.arguments) and not _always_fits(let):
-            let = dataclasses.replace(let, arguments=tuple(map(self._hidden, let.arguments)))
+        if not any(isinstance(term, Name) for term in let.arguments) and not _is_sign_cast(let):
+            let = dataclasses.replace(let, arguments=tuple(map(self._opaque, let.arguments)))
         first, dtype = let.arguments[0], let.target.dtype
         if let.op == "subtract" and dtype.kind == "f" and first is let.arguments[1]:
             return f"{self.term(first)} * {self.from_bits(0, dtype)} + {self.from_bits(0, dtype)}"
         count = let.arguments[-1]
         if let.op.startswith("shift") and dtype.itemsize == 8 and hasattr(count, "bits"):
             # wgpu cannot convert a constant of 64 bits.
-            let = dataclasses.replace(let, arguments=(first, self._hidden(count)))
+            let = dataclasses.replace(let, arguments=(first, self._opaque(count)))
         if let.op == "cast" and {first.dtype.kind, dtype.kind} <= {"i", "u"}:
             return self._integer_cast(first, dtype)
         return super().expression(let)
@@ -162,13 +170,13 @@ class WgslDialect(Dialect):
         resized = np.dtype(f"{term.dtype.kind}{dtype.itemsize}")
         text = f"{self.type(resized)}({self.term(term)})"
         if term.dtype.kind == "i" and dtype.itemsize > term.dtype.itemsize:
-            # Mesa 22 turns the comparison of a sign extension with a constant into one of 32 bits,
-            # and gets the least int32 wrong in that. So it must not recognize the extension.
+            # Mesa 22 narrows the comparison of a sign extension with a constant to 32 bits, and
+            # gets it wrong for the smallest int32. So hide the extension from it.
             text = f"({text} | {self.type(resized)}(opaque))"
         return text if resized == dtype else f"bitcast<{self.type(dtype)}>({text})"
 
-    def _hidden(self, term: Any) -> Name:
-        """Arithmetic on constants alone is an error where it overflows, so disguise them."""
+    def _opaque(self, term: Any) -> Name:
+        """Hide a constant from the compiler, which rejects overflow in a constant expression."""
         text, dtype = self.term(term), term.dtype
         if dtype.kind == "f":
             text = self.from_bits(int.from_bytes(term.bits, "little"), dtype)
@@ -179,7 +187,7 @@ class WgslDialect(Dialect):
     def _element_type(self, slot: Slot) -> str:
         if slot.dtype.itemsize < 4:
             return _packing.element_type(slot)
-        return self.type(slot.dtype, 4 if _wide(slot) else 1)
+        return self.type(slot.dtype, 4 if _is_vec4_array(slot) else 1)
 
     def read(self, memory: int | Local, index: str, targets: Sequence[Name]) -> list[str]:
         first, width = targets[0], len(targets)
@@ -189,7 +197,7 @@ class WgslDialect(Dialect):
                 element = f"{self.type(memory.dtype, width)}({element})"
         elif (slot := self.kernel.slots[memory]).dtype.itemsize < 4:
             element = _packing.read(f"slot{memory}", slot, index, width)
-        elif _wide(slot) == (width == 4):
+        elif _is_vec4_array(slot) == (width == 4):
             element = f"slot{memory}[{index}]"
         elif width == 1:
             element = f"slot{memory}[u32({index}) / 4u][u32({index}) % 4u]"
@@ -197,7 +205,7 @@ class WgslDialect(Dialect):
             element = f"vec4({', '.join(f'slot{memory}[{index} * 4 + {i}]' for i in range(4))})"
         if width == 1:
             return [self.let(first.text, first.dtype, element)]
-        return [f"let {first.text}_quad = {element};", *self.unpack(f"{first.text}_quad", targets)]
+        return [f"let {first.text}_vec4 = {element};", *self.unpack(f"{first.text}_vec4", targets)]
 
     def write(self, memory: int | Local, index: str, values: Sequence[str]) -> list[str]:
         value = values[0] if len(values) == 1 else f"vec4({', '.join(values)})"
@@ -208,20 +216,27 @@ class WgslDialect(Dialect):
         slot = self.kernel.slots[memory]
         if slot.dtype.itemsize < 4:
             return _packing.write(f"slot{memory}", slot, index, values)
-        if len(values) == 1 or _wide(slot):
+        if len(values) == 1 or _is_vec4_array(slot):
             return [f"slot{memory}[{index}] = {value};"]
         return [f"slot{memory}[{index} * 4 + {i}] = {lane};" for i, lane in enumerate(values)]
 
 
 class NvidiaDialect(WgslDialect):
-    """NVIDIA's driver unpacks halves exactly, subnormals too, which WGSL does not promise."""
+    """NVIDIA's driver unpacks fp16 exactly, even subnormals, which WGSL does not guarantee."""
 
+    # The driver's 64-bit division can give wrong results, or fail to compile and lose the device.
+    HELPERS: ClassVar[Mapping[str, str]] = {"divide_u64": LONG_DIVISION}
     OPS: ClassVar[Mapping[str, str | None]] = {
         **WgslDialect.OPS,
+        **polytape_nvidia.min_max_ops("{T}(opaque)"),
         "from_half": "unpack2x16float({0}).x",
     }
 
 
-def _wide(slot: Slot) -> bool:
-    """Writing one lane of a vector may write all four, and so race with a neighbour."""
+def dialect_for(spec: DeviceSpec) -> type[WgslDialect]:
+    return NvidiaDialect if spec.architecture == NVIDIA else WgslDialect
+
+
+def _is_vec4_array(slot: Slot) -> bool:
+    """A store to one lane of a vector may write all four, and so race with another thread."""
     return 4 in slot.reads | slot.writes and 1 not in slot.writes

@@ -1,6 +1,6 @@
-"""The driver's side of a texture, which is handed on to the next texture of its size.
+"""Pools the driver's texture objects, so that a new texture can reuse one of the same size.
 
-A loop over frames thus makes no views and no bind groups, which cost time.
+A loop over frames then creates no views and no bind groups, which are slow to create.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ import polytape as pt
 from polytape_webgpu import _errors
 
 _USAGE = wgpu.TextureUsage
-_SPARES, _SPARE_BYTES = 8, 32 << 20  # A frame of 4K in RGBA fits.
+_SPARES, _SPARE_BYTES = 8, 32 << 20  # A 4K RGBA frame fits.
 
 
 class Image:
-    """`options` are a texture's size, dimension and format."""
+    """A driver texture and its views. `options` has its size, dimension and format."""
 
     def __init__(self, gpu: Any, options: dict[str, Any]) -> None:
         self.options = options
@@ -30,7 +30,7 @@ class Image:
         try:
             self.texture = gpu.create_texture(usage=usage | _USAGE.STORAGE_BINDING, **options)
         except wgpu.GPUValidationError as error:  # Shaders cannot write every format.
-            _errors.raise_if_of_the_device(error)
+            _errors.raise_if_device_failed(error)
             self.texture = gpu.create_texture(usage=usage, **options)
 
     def view(self, dimension: str) -> Any:
@@ -40,7 +40,7 @@ class Image:
 
 
 class Spares:
-    """The images that an engine's last textures left, with what they held."""
+    """The images of an engine's recently freed textures. They keep their old contents."""
 
     def __init__(self) -> None:
         self._images: deque[Image] = deque(maxlen=_SPARES)
@@ -50,21 +50,24 @@ class Spares:
         return engine.cached(__name__, cls)
 
     def take(self, options: dict[str, Any]) -> Image | None:
-        """Call it under the engine's lock."""
+        """Remove and return a matching image, if there is one. The engine's lock must be held."""
         for image in reversed(list(self._images)):
             if image.options == options:
-                with contextlib.suppress(ValueError):  # A finalizer has just pushed it out.
+                with contextlib.suppress(ValueError):  # A finalizer has just evicted it.
                     self._images.remove(image)
                 return image
         return None
 
     def keep_after(self, owner: object, image: Image, nbytes: int) -> Callable[[], bool | None]:
-        """Keep it once its owner is garbage, or the result is called, which says if it was kept."""
+        """Pool the image once its owner is collected or the returned function is called.
+
+        That function returns whether the image was pooled.
+        """
         return weakref.finalize(owner, _keep, weakref.ref(self._images), image, nbytes)
 
 
 def _keep(spares: weakref.ref[deque[Image]], image: Image, nbytes: int) -> bool:
-    """A finalizer can run at any moment, so all that it does is append."""
+    """Only append, since a finalizer can run at any moment."""
     if nbytes > _SPARE_BYTES or (images := spares()) is None:
         return False
     images.append(image)

@@ -1,4 +1,4 @@
-"""What a user's WGSL takes and needs, as read from its text."""
+"""Reflects a user's WGSL: its entry point, workgroup size, overrides and bindings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from polytape_webgpu._declarations import Declaration, Module
 
 
 class Variable(NamedTuple):
-    """`layout` is its entry in a bind group's layout, and `size` its type's, if that is known."""
+    """A bound variable, with its bind group layout entry and, if known, its type's size."""
 
     declaration: Declaration
     parameter: Parameter
@@ -26,7 +26,7 @@ class Variable(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """`source` is the one to compile. `threads` is None if it cannot be worked out."""
+    """The result of reflection. `source` is the text to compile; `threads` is None if unknown."""
 
     source: str
     entry: str
@@ -36,7 +36,7 @@ class Interface(NamedTuple):
 
 
 def read(source: str, code: Code, limits: Mapping[str, int]) -> Interface:
-    """Of the source of `code`, for a device with these limits of WebGPU's."""
+    """Reflect the source of `code`, and check it against a device's WebGPU limits."""
     module = Module(source, dict(code.constants))
     name = code.choose([found.name for found in module.of("fn", "compute")])
     entry, constants, reached = (
@@ -49,9 +49,10 @@ def read(source: str, code: Code, limits: Mapping[str, int]) -> Interface:
     threads = None
     if sizes := module.integers(entry.attributes["workgroup_size"]):
         x, y, z, *_ = *sizes, 1, 1
-        each: Any = tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz")
+        axis_limits: Any = tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz")
         # wgpu does not check a size that comes from an override.
-        check_threads(threads := (x, y, z), each, limits["max-compute-invocations-per-workgroup"])
+        threads = x, y, z
+        check_threads(threads, axis_limits, limits["max-compute-invocations-per-workgroup"])
     local = [d for d in module.of("var") if d.space[:1] == ("workgroup",) and d.name in reached]
     if local:
         _check_local_memory(module, local, limits["max-compute-workgroup-storage-size"])
@@ -63,7 +64,7 @@ def read(source: str, code: Code, limits: Mapping[str, int]) -> Interface:
 
 
 def _overrides(module: Module, code: Code) -> dict[str, float]:
-    """By the keys that wgpu takes: an override with an id goes by that."""
+    """Return the constants under the keys that wgpu expects: the `@id`, or else the name."""
     known, found = {d.name: d for d in module.of("override")}, {}
     for name, value in code.constants:
         if name not in known:
@@ -79,7 +80,7 @@ def _overrides(module: Module, code: Code) -> dict[str, float]:
 
 
 def _check_local_memory(module: Module, local: list[Declaration], limit: int) -> None:
-    """wgpu leaves this to the driver, which may lose the device over it."""
+    """wgpu leaves this check to the driver, which may lose the device instead."""
     size = sum(type.size for d in local if (type := module.layout(d.type)))
     if size > limit:
         raise CompileError(
@@ -96,7 +97,7 @@ def _variable(module: Module, declaration: Declaration, used: bool) -> Variable:
         raise CompileError(f"the @group and @binding of {name} must be plain arithmetic")
     slot = group[0], binding[0]
     if not declaration.space:
-        layout, convert = _textures.binding(name, module.opened(declaration.type).text)
+        layout, convert = _textures.binding(name, module.resolve(declaration.type).text)
         return Variable(declaration, Parameter(name, slot, "resource", convert, used=used), layout)
     type, is_uniform = module.layout(declaration.type), declaration.space[0] == "uniform"
     writable = declaration.space[1:] == ("read_write",)
@@ -113,7 +114,7 @@ def _variable(module: Module, declaration: Declaration, used: bool) -> Variable:
 
 
 def _host_value(name: str, type: _wgsl_types.Type | None, is_uniform: bool, value: Any) -> Any:
-    """An array is bound as a tensor would be. Only a uniform of numbers takes its values."""
+    """Convert a host value. An array is bound like a tensor, except to a numeric uniform."""
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:

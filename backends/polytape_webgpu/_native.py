@@ -1,7 +1,7 @@
-"""The hot paths, on wgpu-native's C functions: wgpu's Python objects cost more than a small kernel.
+"""Calls wgpu-native's C functions on the hot paths, where wgpu's Python objects are too slow.
 
 This is the only module that reaches below wgpu's public API. `libf` raises the driver's errors and
-`lib` does not; those of a pass surface when its encoder is finished.
+`lib` does not. An error in a compute pass is raised when its encoder is finished.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ def encoder(device: Any) -> Any:
 
 
 def submit(device: Any, encoder: Any) -> int:
-    """Gives the submission, for `wait`.
+    """Submit an encoder's commands, and return the submission's index for `wait`.
 
-    An error in submitting aborts the process, as for a command buffer's second time or on a lost
-    device. Finishing the encoder raises for the latter first.
+    An error during submission, such as a reused command buffer or a lost device, aborts the
+    process. For a lost device, finishing the encoder raises before that can happen.
     """
     try:
         commands = libf.wgpuCommandEncoderFinish(encoder, NULL)
@@ -44,8 +44,9 @@ def submit(device: Any, encoder: Any) -> int:
 
 
 def validate(device: Any, dispatch: Dispatch) -> None:
-    """Raise what it would. It is submitted on an empty grid, as wgpu leaks what never is."""
-    compute = begin_pass(trial := encoder(device))
+    """Raise any error that a dispatch would. Submit an empty grid, as wgpu leaks unsent work."""
+    trial = encoder(device)
+    compute = begin_pass(trial)
     try:
         encode_dispatches([(*dispatch[:2], (0, 0, 0))], compute)
     finally:
@@ -80,7 +81,7 @@ def encode_copies(pairs: Sequence[tuple[Window, Window]], encoder: Any) -> None:
 
 
 def can_stage(device: Any, nbytes: int) -> bool:
-    """Whether there is room for the buffer that wgpu makes for a write of this size."""
+    """Return whether there is room for the staging buffer of a write of this size."""
     descriptor = ffi.new("WGPUBufferDescriptor *")
     descriptor.size, descriptor.usage = nbytes, _STAGING
     try:
@@ -106,19 +107,19 @@ def _on_mapped(status: int, message: object, result: object, unused: object) -> 
 
 
 def read_mapped(device: Any, buffer: Any, into: np.ndarray) -> None:
-    """Wait for a staging buffer, and copy its start."""
+    """Wait for a staging buffer, and copy its first bytes into an array."""
     size = len(into) + -len(into) % 8
     uninterrupted(_while_mapped, device, buffer, size, lambda x: ffi.memmove(into, x, len(into)))
 
 
 def mapped_address(device: Any, buffer: Any) -> int:
-    """Where the buffer was while it was mapped."""
+    """Map the buffer briefly, and return the address that it had."""
     address = partial(ffi.cast, "uintptr_t")
     return int(uninterrupted(_while_mapped, device, buffer, buffer.size, address))
 
 
 def _while_mapped(device: Any, buffer: Any, size: int, use: Callable[[Any], Any]) -> Any:
-    """Hold Ctrl-C back for this. It would be raised in the callback, which then never reports."""
+    """Call `use` on the mapping. Callers must defer Ctrl-C, or the callback may never report."""
     status = ffi.new("int *", 0)
     fields = {
         "mode": lib.WGPUCallbackMode_AllowProcessEvents,
@@ -138,7 +139,7 @@ def _while_mapped(device: Any, buffer: Any, size: int, use: Callable[[Any], Any]
 
 
 def shader_module(device: Any, text: str) -> Any:
-    """A module without run-time checks: our kernels' indices are proved in range, and loops end."""
+    """Create a module without run-time checks. Generated kernels are in range and terminate."""
     code = ffi.new("char[]", text.encode())
     source = ffi.new("WGPUShaderSourceWGSL *")
     source.chain.sType = lib.WGPUSType_ShaderSourceWGSL

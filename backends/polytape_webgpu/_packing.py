@@ -12,19 +12,19 @@ def element_type(slot: Slot) -> str:
 
 
 def _in_pairs(slot: Slot) -> bool:
-    """Whether it is read and written two words at a time."""
+    """Return whether the slot is always accessed two words at a time."""
     return slot.dtype.itemsize == 2 and slot.reads | slot.writes == {4}
 
 
 def read(array: str, slot: Slot, index: str, width: int) -> str:
-    """The element, or the vector of four, widened."""
+    """Return the expression for one element or a vec4, widened to 32 bits."""
     size, bits = slot.dtype.itemsize, 8 * slot.dtype.itemsize
 
     def word(at: str) -> str:
         return f"atomicLoad(&{array}[{at}])" if 1 in slot.writes else f"{array}[{at}]"
 
     if width == 1:
-        at, shift = _place(slot, index)
+        at, shift = _word_and_shift(slot, index)
         words, above, unsigned, signed = word(at), f"({32 - bits}u - {shift})", "u32", "i32"
     else:
         lanes = [divmod(lane * bits, 32) for lane in range(4)]
@@ -33,7 +33,7 @@ def read(array: str, slot: Slot, index: str, width: int) -> str:
         words = f"{array}[{index}].xxyy" if _in_pairs(slot) else words
         above = f"vec4u({', '.join(f'{32 - bits - shift}u' for _, shift in lanes)})"
         unsigned, signed = "vec4u", "vec4i"
-    # Up to the top of the word and down again, which spreads the sign if there is one.
+    # Shift to the top of the word and back, which sign-extends a signed element.
     top = f"({words} << {above})"
     top = f"bitcast<{signed}>{top}" if slot.dtype.kind == "i" else top
     value = f"({top} >> {unsigned}({32 - bits}u))"
@@ -41,12 +41,12 @@ def read(array: str, slot: Slot, index: str, width: int) -> str:
 
 
 def write(array: str, slot: Slot, index: str, values: Sequence[str]) -> list[str]:
-    """A thread owns the words of four elements. One element is put in by atomics."""
+    """Return the statements of a store. A vec4 fills whole words; one element needs atomics."""
     size, bits = slot.dtype.itemsize, 8 * slot.dtype.itemsize
     mask, convert = f"{(1 << bits) - 1:#x}u", "bitcast<u32>" if slot.dtype.kind == "i" else "u32"
     fields = [f"({convert}({value}) & {mask})" for value in values]
     if len(values) == 1:
-        at, shift = _place(slot, index)
+        at, shift = _word_and_shift(slot, index)
         return [
             f"atomicAnd(&{array}[{at}], ~({mask} << {shift}));",
             f"atomicOr(&{array}[{at}], {fields[0]} << {shift});",
@@ -64,7 +64,7 @@ def write(array: str, slot: Slot, index: str, values: Sequence[str]) -> list[str
     return lines
 
 
-def _place(slot: Slot, index: str) -> tuple[str, str]:
-    """The word that holds an element, and the element's lowest bit in it."""
+def _word_and_shift(slot: Slot, index: str) -> tuple[str, str]:
+    """Return the index of the word that holds an element, and the element's lowest bit."""
     count = 4 // slot.dtype.itemsize
     return f"u32({index}) / {count}u", f"(u32({index}) % {count}u * {32 // count}u)"

@@ -1,8 +1,8 @@
-"""Host arrays that the GPU copies from directly.
+"""Pinned host memory: arrays that the GPU copies from directly.
 
-WebGPU lends a buffer's memory only until it is unmapped, and will not copy from it before then.
-On Vulkan, wgpu maps a buffer once for its whole life, so the address stays good. Buffers for
-writing lie across the bus, where reading is very slow, so these are buffers for reading.
+WebGPU exposes a buffer's memory only while it is mapped, and does not copy from a mapped buffer. On
+Vulkan, however, wgpu maps a buffer once for its whole life, so the address stays valid. MAP_WRITE
+buffers are across the bus, where host reads are very slow, so these are MAP_READ buffers.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Pinned:
         return np.frombuffer(owner, np.uint8)
 
     def window(self, data: np.ndarray) -> Window | None:
-        """Where these bytes are in one of the buffers, if they are and a copy can start there."""
+        """Return the window that holds these bytes, if they are pinned and aligned for a copy."""
         if not self._owners:
             return None
         address = data.ctypes.data

@@ -1,19 +1,22 @@
-"""Functions that give WGSL the accuracy and the special cases of C's.
+"""WGSL helper functions that match the accuracy and the special cases of C's math library.
 
-The built-in ones may do anything with infinities and NaN, and bound only their absolute error.
+WGSL's built-in functions may do anything with infinities and NaN, and bound only absolute error.
 """
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 _INFINITY = "bitcast<f32>(0x7f800000u | opaque)"
 _NAN = "bitcast<f32>(0x7fc00000u | opaque)"
 
 
 def _divide(real: str, keep: str, cut: str, moderate: str) -> str:
-    """A driver multiplies by a reciprocal, so that 21 / 7 need not be 3. The remainder mends that.
+    """Correct the quotient by its remainder, since a driver multiplies by a reciprocal.
 
-    Products of halves are exact whether or not they are fused. Between 2^-60 and 2^60 (2^-511 and
-    2^489 in f64), none of them overflows or is flushed to zero.
+    Without that, 21 / 7 need not be 3. The operands are split into high and low parts, whose
+    products are exact whether or not they are fused. Between 2^-60 and 2^60 (2^-511 and 2^489 in
+    f64), none of those products overflows or is flushed to zero.
     """
     return f"""(a: {real}, b: {real}) -> {real} {{
   let q = {keep}(a / {keep}(b));
@@ -26,7 +29,7 @@ def _divide(real: str, keep: str, cut: str, moderate: str) -> str:
 
 
 def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
-    """Long division of the significands, by as many bits at a step as a word has to spare."""
+    """Long division of the significands, by as many bits per step as a word has to spare."""
     unit, size = f"{1 << digits:#x}{suffix}", f"{(1 << width - 1) - 1:#x}{suffix}"
     infinity = f"{(1 << width - 1) - (1 << digits):#x}{suffix}"
     step = f"min(left, {width - digits - 1}u)"
@@ -38,9 +41,9 @@ def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
   }}
   if (x < y) {{ return a; }}
   let divisor = y % {unit} + {unit};
-  var rest = (x % {unit} + {unit}) % divisor;
+  var rest = modulo_{word}(x % {unit} + {unit}, divisor);
   for (var left = u32(x / {unit} - y / {unit}); left > 0u; left -= {step}) {{
-    rest = (rest << {step}) % divisor;
+    rest = modulo_{word}(rest << {step}, divisor);
   }}
   let fraction = {real}(rest) * {2.0**-digits!r};
   let exact = bitcast<{real}>(bitcast<{word}>(fraction) | {word}(opaque));
@@ -48,7 +51,7 @@ def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
 }}"""
 
 
-# Each calls only those above it.
+# Each function calls only those above it.
 _FUNCTIONS = {
     "isnan_f32": """(x: f32) -> bool {
   return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
@@ -56,10 +59,11 @@ _FUNCTIONS = {
     "isnan_f64": """(x: f64) -> bool {
   return (bitcast<u64>(x) & 0x7ffffffffffffffflu) > 0x7ff0000000000000lu;
 }""",
-    # Stops a driver from regrouping the arithmetic around a value.
+    # Stops a driver from reassociating arithmetic across a value.
     "keep": """(x: f32) -> f32 {
   return bitcast<f32>(bitcast<u32>(x) | opaque);
 }""",
+    # Keeps the high half of the significand.
     "cut": """(x: f32) -> f32 {
   return bitcast<f32>(bitcast<u32>(x) & 0xfffff000u);
 }""",
@@ -69,12 +73,16 @@ _FUNCTIONS = {
     "cut64": """(x: f64) -> f64 {
   return bitcast<f64>(bitcast<u64>(x) & 0xfffffffff8000000lu);
 }""",
+    # Whether the magnitude is in the range where `_divide` can correct a quotient.
     "moderate": """(x: f32) -> bool {
   return (bitcast<u32>(x) << 1u) - 0x43000000u < 0x78000000u;
 }""",
     "moderate64": """(x: f64) -> bool {
   return (bitcast<u64>(x) << 1u) - 0x4000000000000000lu < 0x7d00000000000000lu;
 }""",
+    "divide_u64": "(a: u64, b: u64) -> u64 { return a / b; }",
+    "modulo_u64": "(a: u64, b: u64) -> u64 { return a - divide_u64(a, b) * b; }",
+    "modulo_u32": "(a: u32, b: u32) -> u32 { return a % b; }",
     "divide_f32": _divide("f32", "keep", "cut", "moderate"),
     "divide_f64": _divide("f64", "keep64", "cut64", "moderate64"),
     "fmod_f32": _fmod("f32", "u32", "u", 23, 32),
@@ -105,9 +113,9 @@ _FUNCTIONS = {
   let other = (a & 0xffffu) * (b >> 16u) + (middle & 0xffffu);
   return (a >> 16u) * (b >> 16u) + (middle >> 16u) + (other >> 16u);
 }""",
-    # sin(|x| + quarters * pi / 2). The significand times the 96 bits of 2 / pi that matter at its
-    # exponent gives the quadrant and 62 bits of what is left, however large x is.
-    "turned_sine": f"""(x: f32, quarters: u32) -> f32 {{
+    # sin(|x| + quarters * pi / 2), with Payne-Hanek range reduction. The significand times the 96
+    # relevant bits of 2 / pi gives the quadrant and 62 bits of the remainder, however large x is.
+    "shifted_sine": f"""(x: f32, quarters: u32) -> f32 {{
   var words = array<u32, 8>(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u,
     0x3c439041u, 0xfe5163abu);
   let size = bitcast<u32>(x) & 0x7fffffffu;
@@ -128,14 +136,14 @@ _FUNCTIONS = {
   let sine = r + r * z * (-1.0 / 6.0 + z * (1.0 / 120.0 + z * (-1.0 / 5040.0 + z / 362880.0)));
   let tail = -1.0 / 720.0 + z * (1.0 / 40320.0 - z / 3628800.0);
   let y = select(sine, 1.0 + z * (-0.5 + z * (1.0 / 24.0 + z * tail)), (quadrant & 1u) != 0u);
-  let turned = bitcast<f32>(bitcast<u32>(y) ^ ((quadrant & 2u) << 30u));
-  return select(turned, {_NAN}, size >= 0x7f800000u);
+  let signed_y = bitcast<f32>(bitcast<u32>(y) ^ ((quadrant & 2u) << 30u));
+  return select(signed_y, {_NAN}, size >= 0x7f800000u);
 }}""",
     "sin_f32": """(x: f32) -> f32 {
-  return turned_sine(x, (bitcast<u32>(x) >> 31u) * 2u);
+  return shifted_sine(x, (bitcast<u32>(x) >> 31u) * 2u);
 }""",
-    "cos_f32": "(x: f32) -> f32 { return turned_sine(x, 1u); }",
-    # The Taylor series of a ratio that has been brought below tan(pi / 8).
+    "cos_f32": "(x: f32) -> f32 { return shifted_sine(x, 1u); }",
+    # The Taylor series, after the ratio has been reduced to below tan(pi / 8).
     "atan2_f32": f"""(y: f32, x: f32) -> f32 {{
   let across = bitcast<u32>(x) & 0x7fffffffu;
   let up = bitcast<u32>(y) & 0x7fffffffu;
@@ -160,8 +168,8 @@ _FUNCTIONS = {
   let root = select(sqrt(x), x, bits == 0x7f800000u || (bits << 1u) == 0u);
   return select(root, {_NAN}, bits > 0x7f800000u && bits != 0x80000000u);
 }}""",
-    # e^x = 2^n * 2^r, with ln 2 in two parts so that r keeps its digits. The scale comes in two
-    # halves, each of which is a normal number.
+    # e^x = 2^n * 2^r, with Cody-Waite reduction so that r keeps its precision. The scale 2^n is
+    # applied as two factors, each of which is a normal number.
     "exp_f32": """(x: f32) -> f32 {
   let held = clamp(x, -110.0, 90.0);
   let n = round(held * 1.442695041);
@@ -177,7 +185,7 @@ _FUNCTIONS = {
   let z = s * s;
   return s * (2.0 + z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0)))));
 }""",
-    # `per_two` and `per_e` are the logarithms of 2 and e to the base that is wanted.
+    # `per_two` and `per_e` are the logarithms of 2 and e in the requested base.
     "logarithm": f"""(x: f32, per_two: f32, per_e: f32) -> f32 {{
   let bits = bitcast<u32>(x);
   let n = (bitcast<i32>(x) - 0x3f3504f3) >> 23u;
@@ -193,7 +201,7 @@ _FUNCTIONS = {
     "log1p_f32": """(x: f32) -> f32 {
   return select(log_f32(1.0 + x), log_near_one(x), x > -0.29 && x < 0.41 && !isnan_f32(x));
 }""",
-    # The Taylor series up to x^11 below 0.4, where the usual form cancels.
+    # The Taylor series up to x^11 below 0.4, where the usual formula suffers cancellation.
     "tanh_f32": """(x: f32) -> f32 {
   let a = min(abs(x), 20.0);
   let z = a * a;
@@ -252,10 +260,25 @@ _FUNCTIONS = {
 }
 
 
-def prelude_for(code: str) -> list[str]:
-    """The definitions that the code needs."""
+# Restoring division, for a driver whose own 64-bit division cannot be used.
+LONG_DIVISION = """(a: u64, b: u64) -> u64 {
+  if (((a | b) >> 32u) == 0lu) { return u64(u32(a) / u32(b)); }
+  var quotient = 0lu;
+  var rest = a;
+  for (var bit = 64u; bit > 0u; bit--) {
+    if ((rest >> (bit - 1u)) >= b) {
+      rest -= b << (bit - 1u);
+      quotient |= 1lu << (bit - 1u);
+    }
+  }
+  return quotient;
+}"""
+
+
+def prelude_for(code: str, overrides: Mapping[str, str]) -> list[str]:
+    """Return the definitions of the helpers that the code calls, directly or indirectly."""
     needed: list[str] = []
     for name, definition in reversed(_FUNCTIONS.items()):
         if any(f"{name}(" in text for text in (code, *needed)):
-            needed.insert(0, f"fn {name}{definition}")
+            needed.insert(0, f"fn {name}{overrides.get(name, definition)}")
     return needed

@@ -1,4 +1,4 @@
-"""What users of WGSL import."""
+"""The public classes for kernels that users write in WGSL."""
 
 from polytape import Buffer, raw
 from polytape_webgpu._textures import Sampler, Texture
@@ -7,6 +7,6 @@ __all__ = ["Buffer", "Sampler", "Shader", "Texture"]
 
 
 class Shader(raw.Shader):
-    """A kernel in WGSL, for an engine of `webgpu`. `docs/shaders.md` is the guide."""
+    """A compute kernel in WGSL, for a `webgpu` engine. See `polytape.raw.Shader` for its use."""
 
     backend = "webgpu"

@@ -1,4 +1,4 @@
-"""Textures and samplers, for a user's shaders."""
+"""Textures and samplers for users' WGSL shaders."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import polytape as pt
 from polytape.raw import Resource
 from polytape_webgpu._images import Image, Spares
 
-_ROW_BYTES = 256  # Rows in a buffer start at multiples of this, in a copy to or from a texture.
+_ROW_BYTES = 256  # The row alignment in a copy between a buffer and a texture.
 _CHANNELS = {"r": 1, "rg": 2, "rgba": 4}
 _ELEMENTS = {
     **{"8unorm": "u1", "8snorm": "i1", "16float": "f2", "32float": "f4"},
@@ -33,11 +33,27 @@ _VIEWS = {"1d": "1d", "2d": "2d", "2d-array": "2d", "cube": "2d", "cube-array": 
 
 
 class Texture(Resource):
-    """A texture of zeros, on the engine `device` or else the current one.
+    """A WebGPU texture, initially filled with zeros.
 
-    Its data has the shape (height, width, channels), with `depth` before that if it is given.
-    That counts the slices of a texture of the `dimension` "3d", or the layers of one of "2d".
-    It tells its `width`, `height`, `format` and `dimension`, and its data's `shape` and `dtype`.
+    The formats are WebGPU's `r`, `rg` and `rgba` formats of 8 bits, their integer and float formats
+    of 16 and 32 bits, `bgra8unorm`, and the two sRGB formats. Mipmaps, depth textures and
+    `texture_external` are not supported.
+
+    The memory of the last eight freed textures of up to 32 MiB is reused for new ones of the same
+    size and format, until `Engine.clear_caches`, so a loop can create one for each frame. If there
+    is no room, the engine clears its caches and retries before it raises `OutOfMemoryError`.
+
+    Args:
+        width: The width in texels.
+        height: The height in texels.
+        format: A WebGPU format name, such as `"rgba8unorm"` or `"r32float"`.
+        depth: The number of slices of a 3D texture, or of layers of a 2D one.
+        dimension: `"1d"`, `"2d"` or `"3d"`.
+        device: A `webgpu` engine. The default is the current engine.
+
+    Attributes:
+        shape: The shape of its data: (height, width, channels), preceded by `depth` if it is given.
+        dtype: The dtype of its data.
     """
 
     kind, backend = "texture", "webgpu"
@@ -64,7 +80,7 @@ class Texture(Resource):
         dimension: str,
         device: pt.Engine | None,
     ) -> bool:
-        """Says whether it still holds an earlier texture's data."""
+        """Acquire an image, and return whether it still holds an earlier texture's data."""
         super().__init__(device)
         if format not in FORMATS:
             raise pt.ArgumentError(
@@ -73,23 +89,24 @@ class Texture(Resource):
         if dimension not in _VIEWS.values():
             raise pt.ArgumentError(f"the dimension is '1d', '2d' or '3d', not {dimension!r}")
         self.format, self.dimension, (self.dtype, channels) = format, dimension, FORMATS[format]
-        with self._use(), self._driver.queued() as gpu:
+        with self.in_use(), self.driver.queued() as gpu:
             self._size = _checked_size(
                 (width, height, 1 if depth is None else depth), dimension, gpu
             )
             self.width, self.height = self._size[:2]
-            self.shape = (*self._size[2:] * (depth is not None), self.height, self.width, channels)
+            layers = () if depth is None else self._size[2:]
+            self.shape = (*layers, self.height, self.width, channels)
             self._filterable = "32float" not in format or "float32-filterable" in gpu.features
             options = {"size": self._size, "dimension": dimension, "format": format}
             spare = Spares.of(self.device).take(options)
-            self._handle = spare or self._new_image(gpu, options)
+            self.handle = spare or self._new_image(gpu, options)
             nbytes = math.prod(self.shape) * self.dtype.itemsize
-            self._hand_on = Spares.of(self.device).keep_after(self, self._handle, nbytes)
-        self._made()
+            self._return_to_pool = Spares.of(self.device).keep_after(self, self.handle, nbytes)
+        self.register()
         return spare is not None
 
     def _new_image(self, gpu: Any, options: dict[str, Any]) -> Image:
-        return self._with_room(lambda: self._driver.with_room(lambda: Image(gpu, options)))
+        return self.retry_on_oom(lambda: self.driver.with_room(lambda: Image(gpu, options)))
 
     @classmethod
     def from_array(
@@ -100,11 +117,15 @@ class Texture(Resource):
         dimension: str | None = None,
         device: pt.Engine | None = None,
     ) -> Texture:
-        """A texture of an array or a tensor, of (H, W), (H, W, C) or (D, H, W, C).
+        """Create a texture from an array or a tensor.
 
-        The format follows from the dtype and the channels: bytes are `unorm`.
+        Args:
+            data: Its shape is (H, W), (H, W, C) or (D, H, W, C), with 1, 2 or 4 channels.
+            format: The default follows from the dtype and the channels. Bytes become `unorm`.
+            dimension: The default is `"3d"` for data with four axes, and `"2d"` otherwise.
+            device: The default is a tensor's own engine, or else the current one.
         """
-        data = _given(data, FORMATS[format][0] if format in FORMATS else None, device)
+        data = _as_data(data, FORMATS[format][0] if format in FORMATS else None, device)
         shape = (*data.shape, 1) if data.ndim == 2 else data.shape
         fitting = [name for name, found in FORMATS.items() if found == (data.dtype, *shape[-1:])]
         if len(shape) not in (3, 4) or not (fitting or format):
@@ -125,18 +146,18 @@ class Texture(Resource):
         return texture
 
     def write(self, data: Any) -> None:
-        """Fill it from an array or, on the device, from a tensor of its shape and dtype."""
-        data = _given(data, self.dtype, self.device)
+        """Fill it from an array or a tensor of its shape and dtype. A tensor stays on the GPU."""
+        data = _as_data(data, self.dtype, self.device)
         if data.dtype != self.dtype:
             raise pt.DTypeError(f"a texture of {self.format} takes {self.dtype}, not {data.dtype}")
         if self.shape not in (data.shape, (*data.shape, 1)):
             raise pt.ShapeError(f"the texture has the shape {self.shape}, and got {data.shape}")
-        with self._use():
-            target = {"texture": self._handle.texture}
+        with self.in_use():
+            target = {"texture": self.handle.texture}
             if isinstance(data, pt.Tensor):
                 rows = data.detach().reshape(-1, self._row)
                 rows = pt.pad(rows, [(0, 0), (0, self._pitch - self._row)])
-                source = self._in_buffer(self._window(rows))
+                source = self._in_buffer(self.window_of(rows))
                 self._copy(
                     lambda encoder: encoder.copy_buffer_to_texture(source, target, self._size)
                 )
@@ -145,22 +166,22 @@ class Texture(Resource):
                 "bytes_per_row": self._row * self.dtype.itemsize,
                 "rows_per_image": self.height,
             }
-            with self._driver.queued() as gpu:
+            with self.driver.queued() as gpu:
                 data = np.ascontiguousarray(data)
-                self._driver.check_staging(data.nbytes // self._row * self._pitch)
+                self.driver.check_staging(data.nbytes // self._row * self._pitch)
                 gpu.queue.write_texture(target, data, layout, self._size)
-                self._driver.send_written(data.nbytes)
+                self.driver.send_written(data.nbytes)
 
     def read(self) -> np.ndarray:
-        """A copy on the host."""
+        """Return a copy of the data as a NumPy array."""
         return np.ascontiguousarray(self._rows().numpy()[:, : self._row]).reshape(self.shape)
 
     def tensor(self) -> pt.Tensor:
-        """A copy on the device."""
+        """Return a copy of the data as a tensor on the device."""
         return self._rows()[:, : self._row].reshape(self.shape)
 
     def __repr__(self) -> str:
-        return f"<Texture {self.format}{list(self.shape)}{', freed' * self.freed}>"
+        return f"<Texture {self.format}{list(self.shape)}{', freed' if self.freed else ''}>"
 
     @property
     def _row(self) -> int:
@@ -171,11 +192,11 @@ class Texture(Resource):
         return self._row + -self._row % (_ROW_BYTES // self.dtype.itemsize)
 
     def _rows(self) -> pt.Tensor:
-        with self._use():
+        with self.in_use():
             shape = self._size[2] * self.height, self._pitch
             rows = pt.empty(shape, dtype=self.dtype, device=self.device)
-            source = {"texture": self._handle.texture}
-            target = self._in_buffer(self._window(rows, write=True))
+            source = {"texture": self.handle.texture}
+            target = self._in_buffer(self.window_of(rows, write=True))
             self._copy(lambda encoder: encoder.copy_texture_to_buffer(source, target, self._size))
         return rows
 
@@ -184,24 +205,28 @@ class Texture(Resource):
         return {"buffer": window.buffer, "offset": window.offset, **rows}
 
     def _copy(self, encode: Callable[[Any], None]) -> None:
-        with self._driver.queued() as gpu:
-            encode(encoder := gpu.create_command_encoder())
-            self._driver.submit(encoder.finish())
+        with self.driver.queued() as gpu:
+            encoder = gpu.create_command_encoder()
+            encode(encoder)
+            self.driver.submit(encoder.finish())
 
     def _resource(self, layout: dict[str, Any]) -> Any:
         (entry,) = layout.values()
-        return self._handle.view(entry["view_dimension"])
+        return self.handle.view(entry["view_dimension"])
 
-    def _release(self) -> None:
-        image, self._handle = self._handle, None
-        if not self._hand_on():
-            self._driver.free(image.texture)  # To submit work on it afterwards aborts the process.
+    def on_free(self) -> None:
+        image, self.handle = self.handle, None
+        if not self._return_to_pool():
+            self.driver.free(image.texture)  # Submitting work on it later aborts the process.
 
 
 class Sampler(Resource):
-    """How a shader reads a texture between its texels and beyond its edges.
+    """Says how a shader samples a texture between its texels and beyond its edges.
 
-    `filter` can also be "nearest", and `address` "repeat" or "mirror-repeat".
+    Args:
+        filter: `"linear"` or `"nearest"`.
+        address: `"clamp-to-edge"`, `"repeat"` or `"mirror-repeat"`.
+        device: A `webgpu` engine. The default is the current engine.
     """
 
     kind, backend = "sampler", "webgpu"
@@ -218,19 +243,19 @@ class Sampler(Resource):
             if given not in list(choices):
                 raise pt.ArgumentError(f"{given!r} is not one of: {', '.join(choices)}")
         modes = {f"address_mode_{axis}": address for axis in "uvw"}
-        with self._use(), self._driver.queued() as gpu:
-            self._handle = self.device.cached(
+        with self.in_use(), self.driver.queued() as gpu:
+            self.handle = self.device.cached(
                 (Sampler, filter, address),
                 lambda: gpu.create_sampler(mag_filter=filter, min_filter=filter, **modes),
             )
-        self._made()
+        self.register()
 
     def _resource(self, layout: dict[str, Any]) -> Any:
-        return self._handle
+        return self.handle
 
 
-def _given(data: Any, dtype: np.dtype | None, device: pt.Engine | None) -> pt.Tensor | np.ndarray:
-    """Only a list is converted to `dtype`."""
+def _as_data(data: Any, dtype: np.dtype | None, device: pt.Engine | None) -> pt.Tensor | np.ndarray:
+    """Return a tensor or an array. Only a list or a tuple is converted to `dtype`."""
     if isinstance(data, list | tuple):
         return pt.asarray(data, dtype=dtype, device=device)
     if isinstance(data, pt.Tensor):
@@ -257,7 +282,7 @@ def _checked_size(given: tuple[int, int, int], dimension: str, gpu: Any) -> tupl
 
 
 def binding(name: str, type: str) -> tuple[dict[str, Any], Callable[[Any], Resource]]:
-    """For a variable's WGSL type: its entry in a layout, and what checks a value for it."""
+    """Return the layout entry for a variable's WGSL type, and a function that checks a value."""
     base, _, inner = type.removesuffix(">").partition("<")
     arguments, is_storage = inner.split(","), base.startswith("texture_storage_")
     view = base.removeprefix("texture_").removeprefix("storage_").replace("_", "-")
@@ -270,7 +295,7 @@ def binding(name: str, type: str) -> tuple[dict[str, Any], Callable[[Any], Resou
     else:
         entry = {"sample_type": _SAMPLE_TYPES.get(arguments[0], "float")}
 
-    def admit(value: Any) -> Texture:
+    def check(value: Any) -> Texture:
         texture = value.to_texture() if hasattr(value, "to_texture") and not is_storage else value
         if not isinstance(texture, Texture):
             raise pt.DTypeError(
@@ -284,7 +309,7 @@ def binding(name: str, type: str) -> tuple[dict[str, Any], Callable[[Any], Resou
             )
         return texture
 
-    return {"storage_texture" if is_storage else "texture": entry | {"view_dimension": view}}, admit
+    return {"storage_texture" if is_storage else "texture": entry | {"view_dimension": view}}, check
 
 
 def _sampler(name: str, value: Any) -> Sampler:
@@ -294,7 +319,7 @@ def _sampler(name: str, value: Any) -> Sampler:
 
 
 def unfiltered(layout: dict[str, Any], is_unfilterable: bool) -> dict[str, Any]:
-    """An entry of a shader that reads a texture which this device cannot filter."""
+    """Adjust a layout entry for a shader that reads a texture which the device cannot filter."""
     if is_unfilterable and "texture" in layout:
         return {"texture": layout["texture"] | {"sample_type": "unfilterable-float"}}
     return {"sampler": {"type": "non-filtering"}} if "sampler" in layout else layout

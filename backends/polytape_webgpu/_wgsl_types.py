@@ -1,4 +1,4 @@
-"""How WGSL lays its types out in a buffer, and Python values in that layout."""
+"""WGSL's memory layout rules, and packing of Python values into that layout."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Type:
-    """Numbers of one `dtype` at `strides`, an array of `count` of an `element`, or a struct.
+    """A scalar, vector or matrix (`dtype`), an array (`element`) or a struct (`members`).
 
-    An array with no count has the size of one element.
+    A runtime-sized array has no `count`, and has the size of one element.
     """
 
     size: int
@@ -42,12 +42,12 @@ class Type:
 
     @property
     def stride(self) -> int:
-        """From one of these to the next in an array."""
+        """The distance between consecutive elements of this type in an array."""
         return _rounded(self.size, self.alignment)
 
     @property
     def extent(self) -> int:
-        """The size without the padding at the end."""
+        """The size without trailing padding."""
         if self.members:
             return self.members[-1].offset + self.members[-1].type.extent
         if self.element:
@@ -59,7 +59,7 @@ class Type:
         return self.element.innermost if self.element else self
 
     def leaves(self, offset: int = 0) -> Iterator[tuple[int, np.dtype]]:
-        """The offset and dtype of the first number in each vector, column, member and array."""
+        """Yield the offset and dtype of the first number in each vector, column and member."""
         if self.dtype is not None:
             columns = self.shape[0] if len(self.shape) == 2 else 1
             yield from ((offset + i * self.size // columns, self.dtype) for i in range(columns))
@@ -90,7 +90,7 @@ def array(element: Type, count: int | None) -> Type:
 
 
 def struct(fields: Sequence[tuple[str, Type, int | None, int | None]]) -> Type:
-    """Of each member's name and type, and its `@align` and `@size` if it has them."""
+    """Lay out a struct from each member's name, type, `@align` and `@size`."""
     members, end, widest = [], 0, 1
     for name, type, alignment, size in fields:
         members.append(Member(name, _rounded(end, alignment or type.alignment), type))
@@ -104,7 +104,7 @@ def _rounded(size: int, multiple: int) -> int:
 
 
 def packed(type: Type, value: Any, name: str) -> bytes:
-    """A dict or a sequence for a struct, and numbers for the rest. A matrix goes by columns."""
+    """Pack a value: a dict or a sequence for a struct, or else numbers. Matrices go by column."""
     if type.members:
         data = bytearray(type.size)
         for member, item in _members(type, value, name):
@@ -128,7 +128,7 @@ def packed(type: Type, value: Any, name: str) -> bytes:
 
 
 def check_records(type: Type, dtype: np.dtype, name: str) -> None:
-    """A structured array is bound as it is, so its numbers must be where the shader's are."""
+    """Check that a structured array, which is bound unchanged, has the shader's layout."""
     element = type.innermost
     if element is not type and dtype.itemsize != element.stride:
         raise DTypeError(f"{name} has elements of {element.stride} bytes, and got {dtype.itemsize}")
@@ -156,7 +156,7 @@ def _numbers(
 
 
 def _members(type: Type, value: Any, name: str) -> list[tuple[Member, Any]]:
-    """Padding, whose name begins with an underscore, may be left out."""
+    """Match values to members. Padding members, which start with an underscore, are optional."""
     names = [member.name for member in type.members]
     needed = [n for n in names if not n.startswith("_")]
     if isinstance(value, list | tuple) and len(value) in (len(names), len(needed)):

@@ -1,4 +1,4 @@
-"""For plugins that read WGSL."""
+"""Helpers for plugins that parse WGSL."""
 
 import re
 
@@ -9,7 +9,13 @@ _IN_COMMENT = re.compile(r"/\*|\*/")
 
 
 def without_comments(source: str) -> str:
-    """The source with spaces for its comments, which can nest. All else stays where it is."""
+    """Replace the comments, which can nest, by spaces. All other text keeps its position.
+
+    Example:
+        >>> from polytape_webgpu.reflection import without_comments
+        >>> without_comments("a /* b */ c").split()
+        ['a', 'c']
+    """
     pieces, position, depth = [], 0, 0
     while found := (_IN_COMMENT if depth else _IN_CODE).search(source, position):
         text = source[position : found.start()]

@@ -1,7 +1,7 @@
-"""The conformance suite: holds any backend to the reference, and any op to its own record.
+"""The conformance suite, which tests every backend and every op against the NumPy reference.
 
-It is used through `polytape conform` and the `conformance` fixture of pytest, and has no names to
-import. `docs/conformance.md` is the guide.
+Use it through `polytape conform` or the pytest fixture `conformance`; it has no names to import.
+`docs/conformance.md` is the guide.
 """
 
 from __future__ import annotations

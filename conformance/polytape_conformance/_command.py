@@ -1,4 +1,4 @@
-"""`polytape conform`."""
+"""The `polytape conform` command."""
 
 import json
 from collections import Counter
@@ -20,30 +20,36 @@ def conform(
     file: Annotated[Path | None, typer.Argument(help="Write the JSON report to this file.")] = None,
     device: DeviceOption = None,
     expression: Annotated[
-        str, typer.Option("-k", help="Only cases whose ids match, as in 'matmul and not float64'.")
+        str, typer.Option("-k", help="Select cases by id, as in 'matmul and not float64'.")
     ] = "",
-    programs: Annotated[int, typer.Option(min=0, help="Random programs to run.")] = _suite.PROGRAMS,
-    jobs: Annotated[int, typer.Option(min=1, help="Processes to run cases in.")] = 1,
+    programs: Annotated[
+        int, typer.Option(min=0, help="Number of random programs.")
+    ] = _suite.PROGRAMS,
+    jobs: Annotated[int, typer.Option(min=1, help="Number of worker processes.")] = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Check a device against the reference, for every registered op."""
+    """Check a device against the reference, for every registered op.
+
+    The exit status is 1 if a case fails or crashes its process. The JSON report has the counts
+    "passed", "failed" and "skipped", and the outcome of every case.
+    """
     if file is not None and not as_json:
-        raise pt.ArgumentError(f"say --device {file} for a device, or --json {file} for a report")
+        raise pt.ArgumentError(f"use --device {file} for a device, or --json {file} for a report")
     with pt.Engine(device) as engine:
         info = engine.device
-    chosen = _suite.cases(expression, programs)
-    if not chosen:
+    selected = _suite.cases(expression, programs)
+    if not selected:
         raise pt.ArgumentError(
-            f"no case matches {expression!r}; ids look like op/add/float32/eager"
+            f"no case matches {expression!r}; ids look like op/add/float32/eager or program/00001"
         )
     if file is not None and not file.exists():
         file.touch()  # A path that cannot be written should fail now, not after the run.
         file.unlink()
     if info.kind == "host":
-        typer.echo(f"{info.id} runs no kernels: check an op's on another device too", err=True)
+        typer.echo(f"{info.id} runs no kernels: test ops on another device too", err=True)
     running = _suite.run(expression, programs, info.id, jobs)
     outcomes = list(
-        track(running, f"Checking {info.id}", len(chosen), console=Console(stderr=True))
+        track(running, f"Checking {info.id}", len(selected), console=Console(stderr=True))
     )
     tally = Counter(outcome.status for outcome in outcomes)
     counts = {"passed": tally["passed"], "failed": tally["failed"], "skipped": tally["skipped"]}

@@ -1,4 +1,7 @@
-"""A device that watches another: it poisons new memory, and fences in each launch's windows."""
+"""A device wrapper that detects out-of-bounds accesses and uninitialized memory.
+
+New buffers are filled with NaN ("poisoned"), and each launch runs between guard regions.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,16 @@ POISON = 0xFF  # NaN in every float dtype.
 _GUARD_BYTES = 4096
 
 
-class Trespass(Exception):
-    """A kernel wrote outside its windows."""
+class OutOfBoundsWrite(Exception):
+    """A kernel wrote outside the buffer ranges that it was given."""
 
 
-class Guarded:
-    """Each launch runs on copies of its windows that lie between guard regions."""
+class GuardedDevice:
+    """Runs each launch on copies of its buffer ranges, with a guard region on both sides.
+
+    A write to a guard region raises OutOfBoundsWrite, and a read from one gives NaN. A range is
+    its tensor's size rounded up to 16 bytes, all of which a kernel may use.
+    """
 
     def __init__(self, device: KernelDevice) -> None:
         self._device = device
@@ -45,8 +52,8 @@ class Guarded:
         return replay
 
     def _run(self, launch: Launch) -> None:
-        device, spans, size = self._device, _spans(launch.windows), 0
-        guard = max(_GUARD_BYTES, device.limits.alignment)
+        device, spans, size = self._device, _merge_overlapping(launch.windows), 0
+        guard = max(_GUARD_BYTES, device.spec.alignment)
         starts = []
         for span in spans:
             starts.append(size + guard)
@@ -57,7 +64,7 @@ class Guarded:
                 (s, Window(whole.buffer, at, s.size)) for s, at in zip(spans, starts, strict=True)
             ]
             device.copy(pairs)
-            windows = tuple(_moved(window, pairs) for window in launch.windows)
+            windows = tuple(_relocate(window, pairs) for window in launch.windows)
             device.prepare([launch._replace(windows=windows)])()
             touched = device.read(whole, whole.size) != POISON
             device.copy([pair[::-1] for pair in pairs])
@@ -67,7 +74,7 @@ class Guarded:
         for window in windows:
             touched[window.offset : window.offset + window.size] = False
         if touched.any():
-            raise Trespass(self._describe(launch, windows, int(touched.argmax())))
+            raise OutOfBoundsWrite(self._describe(launch, windows, int(touched.argmax())))
 
     def _describe(self, launch: Launch, windows: Sequence[Window], byte: int) -> str:
         def distance(window: Window) -> int:
@@ -85,8 +92,8 @@ def _overlap(a: Window, b: Window) -> bool:
     return a.buffer == b.buffer and a.offset < b.offset + b.size and b.offset < a.offset + a.size
 
 
-def _spans(windows: Sequence[Window]) -> list[Window]:
-    """The windows, with those that overlap made one."""
+def _merge_overlapping(windows: Sequence[Window]) -> list[Window]:
+    """Merge the windows that overlap."""
     spans: list[Window] = []
     for window in sorted(windows, key=lambda window: window.offset):
         for i, span in enumerate(spans):
@@ -100,6 +107,6 @@ def _spans(windows: Sequence[Window]) -> list[Window]:
     return spans
 
 
-def _moved(window: Window, pairs: Sequence[tuple[Window, Window]]) -> Window:
+def _relocate(window: Window, pairs: Sequence[tuple[Window, Window]]) -> Window:
     old, new = next(pair for pair in pairs if _overlap(pair[0], window))
     return Window(new.buffer, new.offset + window.offset - old.offset, window.size)

@@ -1,4 +1,4 @@
-"""What a case is, and the engines that it gets."""
+"""Defines a conformance case, and the device under test that it receives."""
 
 from __future__ import annotations
 
@@ -10,20 +10,26 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_conformance._guards import POISON, Guarded
+from polytape_conformance._guards import POISON, GuardedDevice
 
-# Limits under which a software device runs the kernels that a small GPU would.
-AS_GPU: dict[str, Any] = {"cpu": False, "cores": 4}
-# Less than any real device has, so that small shapes reach what large ones would.
-TIGHT: dict[str, Any] = {**AS_GPU, "threads": 32, "local_bytes": 2048, "grid": 24, "bindings": 8}
+# These limits make a software device run the kernels of a small GPU.
+SMALL_GPU: dict[str, Any] = {"cpu": False, "cores": 4}
+# These are below any real device's limits, so that small shapes take the paths of large ones.
+TINY_GPU: dict[str, Any] = {
+    **SMALL_GPU,
+    "threads": 32,
+    "local_bytes": 2048,
+    "grid": 24,
+    "bindings": 8,
+}
 
 
 class Mismatch(Exception):
-    """The device gave another answer than the reference."""
+    """The device's result differs from the reference's."""
 
 
-class Subject:
-    """The device under test. Its engines are strict, and last from case to case."""
+class DeviceUnderTest:
+    """Opens engines on the device under test, and reuses them from case to case."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -38,13 +44,14 @@ class Subject:
         strict: bool = True,
         **limits: Any,
     ) -> pt.Engine:
-        """An engine with these limits overridden.
+        """Return an engine with the given limits overridden.
 
-        A `guarded` one has guard regions, and reuses no memory, so every result starts as poison.
+        A `guarded` engine has guard regions and no memory pool, so that every result is poisoned
+        before it is written.
         """
         key = (device, guarded, strict, *limits.items())
         if key not in self._engines:
-            options: dict[str, Any] = {"wrap": Guarded, "pool_bytes": 0} if guarded else {}
+            options: dict[str, Any] = {"wrap": GuardedDevice, "pool_bytes": 0} if guarded else {}
             opened = pt.Engine(
                 device or self.device, strict=strict, tune="off", limits=limits, **options
             )
@@ -57,12 +64,18 @@ class Subject:
         self._stack.close()
 
 
-Check = Callable[[Subject], None]
+Check = Callable[[DeviceUnderTest], None]
 
 
 @dataclass(frozen=True)
 class Case:
-    """`run` raises if the device is wrong. A device may refuse the `optional` dtypes by name."""
+    """One conformance test.
+
+    Attributes:
+        id: The name in reports, which `-k` matches.
+        run: Raises if the device is wrong.
+        optional: The case is skipped if the device reports one of these dtypes as unsupported.
+    """
 
     id: str
     run: Check
@@ -70,7 +83,7 @@ class Case:
 
 
 class Cases(list[Case]):
-    """As a decorator, makes a case of a function, with an id from the prefix and its name."""
+    """A list that is also a decorator: it adds a function as the case `PREFIX/function-name`."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -87,7 +100,8 @@ class Cases(list[Case]):
         return decorate
 
 
-def soil(engine: pt.Engine, sizes: Iterable[int]) -> None:
-    """Leave NaN in the pool, where an element that no kernel writes will show."""
-    for _ in [pt.asarray(np.full(size, POISON, np.uint8), device=engine) for size in sizes]:
-        pass
+def poison_pool(engine: pt.Engine, sizes: Iterable[int]) -> None:
+    """Fill the memory pool with NaN, to reveal elements that no kernel writes."""
+    # All of them must be alive at once, or the pool would hand out the same buffer again.
+    tensors = [pt.asarray(np.full(size, POISON, np.uint8), device=engine) for size in sizes]
+    tensors.clear()

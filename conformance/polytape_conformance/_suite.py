@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import polytape as pt
-from polytape_conformance._cases import contract, limits, processes, values
+from polytape_conformance._cases import edge_values, engine, limits, processes
 from polytape_conformance._cases.ops import op_cases
 from polytape_conformance._cases.programs import program_cases
-from polytape_conformance._guards import Trespass
-from polytape_conformance._harness import Case, Mismatch, Subject
+from polytape_conformance._guards import OutOfBoundsWrite
+from polytape_conformance._harness import Case, DeviceUnderTest, Mismatch
 
 PROGRAMS = 100
 _CHUNK = 8  # Neighbouring cases share kernels, so they go to one process.
@@ -32,7 +32,7 @@ class Outcome:
 
 
 def _matcher(expression: str) -> Callable[[str], bool]:
-    def test(term: str) -> tuple[str, bool]:
+    def parse(term: str) -> tuple[str, bool]:
         match term.split():
             case []:
                 return "", True
@@ -40,37 +40,44 @@ def _matcher(expression: str) -> Callable[[str], bool]:
                 return word, True
             case ["not", word]:
                 return word, False
-        raise pt.ArgumentError(f"{term!r} is no part of an id: join parts with not, and, or")
+        raise pt.ArgumentError(f"{term!r} is not a part of an id; join parts with not, and, or")
 
     if "(" in expression:
-        raise pt.ArgumentError("there are no brackets here: `and` binds before `or`")
+        raise pt.ArgumentError("brackets are not supported; `and` binds tighter than `or`")
     parts = re.split(r"\s+or\s+", expression.strip())
-    alternatives = [[test(term) for term in re.split(r"\s+and\s+", part)] for part in parts]
-    return lambda id: any(all((word in id) == sign for word, sign in all_) for all_ in alternatives)
+    alternatives = [[parse(term) for term in re.split(r"\s+and\s+", part)] for part in parts]
+
+    def matches(id: str) -> bool:
+        return any(all((word in id) == wanted for word, wanted in terms) for terms in alternatives)
+
+    return matches
 
 
 def cases(expression: str = "", programs: int = PROGRAMS) -> list[Case]:
-    """The cases whose ids match: parts of an id, joined by `not`, `and` and `or`."""
+    """Return the cases that match `expression`: substrings of ids with `not`, `and` and `or`."""
     wanted = _matcher(expression)
     others = (
-        *values.CASES,
+        *edge_values.CASES,
         *limits.CASES,
         *processes.CASES,
-        *contract.CASES,
+        *engine.CASES,
         *program_cases(programs),
     )
     return [*op_cases(wanted), *(case for case in others if wanted(case.id))]
 
 
-def run_case(case: Case, subject: Subject) -> Outcome:
-    """A skip is only ever the refusal, by its name, of a dtype that a device need not have."""
+def run_case(case: Case, dut: DeviceUnderTest) -> Outcome:
+    """Run a case. It is skipped only if an UnsupportedError names one of its optional dtypes."""
     try:
-        case.run(subject)
-    except (Mismatch, Trespass) as error:
+        case.run(dut)
+    except (Mismatch, OutOfBoundsWrite) as error:
         return Outcome(case.id, "failed", str(error))
     except Exception as error:  # A backend under test may raise anything.
         if isinstance(error, pt.UnsupportedError) and case.optional & {*str(error).split()}:
             return Outcome(case.id, "skipped", str(error).split(": ", 1)[-1].split(". ")[0])
+        if isinstance(error, pt.DeviceError):  # A lost device would fail the next cases too.
+            with contextlib.suppress(pt.PolytapeError):
+                dut.close()
         return Outcome(case.id, "failed", f"{type(error).__name__}: {error}")
     return Outcome(case.id, "passed")
 
@@ -82,39 +89,39 @@ def repeat_command(id: str, device: str) -> str:
 
 
 def run(expression: str, programs: int, device: str, jobs: int = 0) -> Iterator[Outcome]:
-    """Each case's outcome, in order: from this process, or from `jobs` others.
+    """Yield each case's outcome in order, running them here or in `jobs` worker processes.
 
-    Those see only the ops that plugins register. A case that crashes its process fails.
+    Workers see only the ops that plugins register. A case that crashes its worker fails.
     """
-    chosen = cases(expression, programs)
+    selected = cases(expression, programs)
     if not jobs:
-        with contextlib.closing(Subject(device)) as subject:
-            yield from (run_case(case, subject) for case in chosen)
+        with contextlib.closing(DeviceUnderTest(device)) as dut:
+            yield from (run_case(case, dut) for case in selected)
         return
     work = functools.partial(_run_by_id, (expression, programs, device))
-    left, searching = collections.deque(case.id for case in chosen), False
-    while left:
-        # After a crash, cases go one at a time until the one that causes it is known.
-        workers = 1 if searching else jobs
-        chunk = 1 if workers == 1 else min(_CHUNK, len(left) // (8 * jobs) + 1)
+    remaining, isolating = collections.deque(case.id for case in selected), False
+    while remaining:
+        # After a crash, run one case at a time until the case that caused it is found.
+        workers = 1 if isolating else jobs
+        chunk = 1 if workers == 1 else min(_CHUNK, len(remaining) // (8 * jobs) + 1)
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
         try:
-            for outcome in pool.map(work, list(left), chunksize=chunk):
-                left.popleft()
+            for outcome in pool.map(work, list(remaining), chunksize=chunk):
+                remaining.popleft()
                 yield outcome
         except BrokenProcessPool:
             if workers == 1:
-                yield Outcome(left.popleft(), "failed", "it crashed its process")
-            searching = workers > 1
+                yield Outcome(remaining.popleft(), "failed", "it crashed its process")
+            isolating = workers > 1
         finally:
             pool.shutdown(cancel_futures=True)
 
 
 @functools.cache
-def _worker(expression: str, programs: int, device: str) -> tuple[dict[str, Case], Subject]:
-    return {case.id: case for case in cases(expression, programs)}, Subject(device)
+def _worker(expression: str, programs: int, device: str) -> tuple[dict[str, Case], DeviceUnderTest]:
+    return {case.id: case for case in cases(expression, programs)}, DeviceUnderTest(device)
 
 
 def _run_by_id(job: tuple[str, int, str], id: str) -> Outcome:
-    by_id, subject = _worker(*job)
-    return run_case(by_id[id], subject)
+    by_id, dut = _worker(*job)
+    return run_case(by_id[id], dut)

@@ -4,6 +4,9 @@
     def test_it_conforms(conformance):
         conformance()
 
+The mark also takes `programs`, the number of random programs. Ops must be registered before tests
+are collected, either by installing their plugin or by calling `op.register` in `conftest.py`.
+
 pytest loads this module at every start, so the suite is imported only when a test asks for it.
 """
 
@@ -19,8 +22,8 @@ __all__: list[str] = []
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("polytape")
-    group.addoption("--conform-device", action="append", help="Check this device, not the marks'.")
-    group.addoption("--conform-cases", help="Run these cases, not the marks': as `conform -k`.")
+    group.addoption("--conform-device", action="append", help="Override the marks' devices.")
+    group.addoption("--conform-cases", help="Override the marks' cases, as in `conform -k`.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -34,7 +37,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     from polytape_conformance import _suite
 
-    def chosen(cases: str = "", devices: Any = None, programs: int = _suite.PROGRAMS) -> None:
+    def parametrize(cases: str = "", devices: Any = None, programs: int = _suite.PROGRAMS) -> None:
         given = metafunc.config.getoption("conform_cases")
         found = _suite.cases(cases if given is None else given, programs)
         if not found:
@@ -48,24 +51,27 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("conformance_case", found, ids=[case.id for case in found])
 
     mark = metafunc.definition.get_closest_marker("conformance")
-    chosen(*mark.args, **mark.kwargs) if mark else chosen()
+    if mark:
+        parametrize(*mark.args, **mark.kwargs)
+    else:
+        parametrize()
 
 
 @pytest.fixture(scope="session")
 def conformance_subject(request: pytest.FixtureRequest) -> Iterator[Any]:
-    """The device under test. One that is missing is an error, not a skip."""
+    """The device under test. A missing device is an error, not a skip."""
     import polytape as pt
-    from polytape_conformance._harness import Subject
+    from polytape_conformance._harness import DeviceUnderTest
 
     with pt.Engine(request.param) as engine:
-        subject = Subject(engine.device.id)
-    yield subject
-    subject.close()
+        dut = DeviceUnderTest(engine.device.id)
+    yield dut
+    dut.close()
 
 
 @pytest.fixture
 def conformance(conformance_subject: Any, conformance_case: Any) -> Callable[[], None]:
-    """A function that runs one case on one device. A test that takes it is run for each."""
+    """A function that runs one case on one device. The test is repeated for each pair."""
     from polytape_conformance import _suite
 
     def run() -> None:

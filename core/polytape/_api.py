@@ -14,23 +14,23 @@ from polytape._base.errors import (
     GradientError, IndexingError, LostWriteError, OutOfMemoryError, PluginError, PolytapeError,
     RecordingError, ShapeError, TapeError, UnknownNameError, UnsupportedError,
 )
-from polytape._engine.devices import devices
+from polytape._plugins.devices import devices
 from polytape._engine.engine import Engine, current_engine, use
-from polytape._engine.extensions import load
+from polytape._plugins.importers import load
 from polytape._jit.function import jit
-from polytape._engine.profiling.profile import Profile
+from polytape._profiling.profile import Profile
 from polytape._engine.program import Program
-from polytape._ops.arithmetic import (
+from polytape._ops.elementwise.arithmetic import (
     abs, add, clip, divide, floor_divide, hypot, maximum, minimum, multiply, negative, positive,
     reciprocal, remainder, sign, square, subtract,
 )
-from polytape._ops.bitwise import (
+from polytape._ops.elementwise.bitwise import (
     bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor,
     logical_and, logical_not, logical_or, logical_xor,
 )
-from polytape._ops.casts import astype
-from polytape._ops.complexes import conj, imag, real
-from polytape._ops.contraction import einsum, tensordot, vecdot
+from polytape._ops.elementwise.casts import astype
+from polytape._ops.elementwise.complex import conj, imag, real
+from polytape._ops.linalg.einsum import einsum, tensordot, vecdot
 from polytape._ops.creation import (
     asarray, empty, empty_like, from_dlpack, full, full_like, ones, ones_like, zeros, zeros_like,
 )
@@ -38,30 +38,32 @@ from polytape._ops.data_types import (
     __array_namespace_info__ as __array_namespace_info__, can_cast, finfo, iinfo, isdtype,
     result_type,
 )
-from polytape._ops.elementary import (
+from polytape._ops.elementwise.transcendental import (
     acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, erf, exp, expm1, log, log1p, log2,
     log10, logaddexp, pow, sin, sinh, sqrt, tan, tanh,
 )
-from polytape._ops.gather import take, take_along_axis
-from polytape._ops.joining import concat, flip, pad, roll, stack, tile, unstack
-from polytape._ops.linalg import matmul
-from polytape._ops.logic import (
+from polytape._ops.indexing.gather import take, take_along_axis
+from polytape._ops.shape.manipulation import concat, flip, pad, roll, stack, tile, unstack
+from polytape._ops.linalg.matmul import matmul
+from polytape._ops.elementwise.comparison import (
     equal, greater, greater_equal, isfinite, isinf, isnan, less, less_equal, not_equal, where,
 )
 from polytape._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
-from polytape._ops.reductions import all, any, count_nonzero, max, min, prod, sum
-from polytape._ops.rounding import ceil, copysign, floor, nextafter, round, signbit, trunc
-from polytape._ops.scans import cumulative_prod, cumulative_sum, diff
-from polytape._ops.scatter import scatter, scatter_add
-from polytape._ops.selection import (
+from polytape._ops.reduce.reductions import all, any, count_nonzero, max, min, prod, sum
+from polytape._ops.elementwise.rounding import (
+    ceil, copysign, floor, nextafter, round, signbit, trunc,
+)
+from polytape._ops.reduce.scans import cumulative_prod, cumulative_sum, diff
+from polytape._ops.indexing.scatter import scatter, scatter_add
+from polytape._ops.indexing.data_dependent import (
     nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values,
 )
-from polytape._ops.shapes import (
+from polytape._ops.shape.views import (
     broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, matrix_transpose, moveaxis,
     permute_dims, reshape, squeeze,
 )
-from polytape._ops.sorting import argsort, isin, searchsorted, sort, topk
-from polytape._ops.statistics import argmax, argmin, mean, std, var
+from polytape._ops.indexing.sorting import argsort, isin, searchsorted, sort, topk
+from polytape._ops.reduce.statistics import argmax, argmin, mean, std, var
 from polytape._raw.buffer import Buffer
 from polytape._stored.checkpoint import load_checkpoint, save_checkpoint
 from polytape._stored.tensors import load_safetensors, save_safetensors
@@ -69,7 +71,7 @@ from polytape._tape.tape import Tape
 from polytape._tensor.autocast import autocast
 from polytape._tensor.context import no_grad
 from polytape._tensor.grad import grad
-from polytape._tensor.methods import ARRAY_API_VERSIONS
+from polytape._tensor.tensor import ARRAY_API_VERSIONS
 from polytape._tensor.tensor import Tensor
 from polytape.random import manual_seed
 

@@ -1,4 +1,4 @@
-"""The contract between the engine and a backend: protocols and limits, no logic."""
+"""The protocols that a backend implements for the engine."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from polytape._base.dlpack import Place, View
-from polytape._base.dtypes import NAMES
+from polytape._device_spec import DeviceSpec
 from polytape._kernel.printer import Dialect, Source
 from polytape._tape.graph import Graph
 
@@ -19,7 +19,16 @@ Replay = Callable[[], object]
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """One device, as its backend lists it. `driver` must change when compiled code may."""
+    """A device, as its backend lists it.
+
+    Attributes:
+        backend: The name of the backend.
+        index: The device's position in the backend's list.
+        name: The name of the device.
+        kind: A discrete or integrated GPU, a software device, or the host itself.
+        driver: The driver's version. It is part of the cache keys, so it must change whenever
+            compiled code may change.
+    """
 
     backend: str
     index: int
@@ -29,40 +38,15 @@ class DeviceInfo:
 
     @property
     def id(self) -> str:
-        """What to pass to `Engine` or `--device` to get this device."""
+        """The string that selects this device in `Engine` or `--device`."""
         return self.backend if self.kind == "host" else f"{self.backend}:{self.index}"
 
     def __str__(self) -> str:
         return f"{self.id} ({self.name})"
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What a device can do. Every kernel and allocation is checked against these first."""
-
-    threads: int = 256  # in a workgroup
-    local_bytes: int = 16384  # of workgroup memory
-    grid: int = 65535  # workgroups on one axis
-    bindings: int = 8  # windows of a kernel
-    dear_bindings: bool = False  # whether each one makes a launch take longer on the host
-    scalars: int = 64  # run-time integers of a kernel
-    binding_bytes: int = 2**62  # of one window
-    buffer_bytes: int = 2**62  # of one allocation
-    alignment: int = 256  # of a window's offset, in bytes
-    grain: int = 0  # of the offset and size of a transfer, where that is finer than the alignment
-    iterations: int = 2**62  # of all of a thread's loops together
-    subgroup: int = 1  # neighbouring threads that can shuffle values
-    tensor_cores: bool = False  # whether a subgroup multiplies halves as NVIDIA's `mma.sync` does
-    cores: int = 32  # workgroups that run at once without sharing a processor
-    chain: int = 0  # short routines that can wait for each other inside one launch
-    overlaps: bool = False  # whether a launch starts while the one before it ends
-    cpu: bool = False  # whether barriers are dear and threads few
-    branch_barriers: bool = True  # whether workgroups of one kernel can take different barriers
-    dtypes: frozenset[str] = frozenset(NAMES)  # that kernels can compute with
-
-
 class Window(NamedTuple):
-    """`size` bytes of a buffer, from `offset` on."""
+    """A range of a device buffer: `size` bytes, starting at `offset`."""
 
     buffer: Any
     offset: int
@@ -70,7 +54,14 @@ class Window(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One dispatch of what `compile` returned, or of the handle of a library call."""
+    """One dispatch of a kernel or of a library call.
+
+    Attributes:
+        kernel: A handle from `KernelDevice.compile` or `KernelDevice.load_call`.
+        windows: The memory for each of the kernel's slots.
+        scalars: The kernel's run-time integers.
+        grid: The number of workgroups along each of two axes.
+    """
 
     kernel: Any
     windows: tuple[Window, ...]
@@ -79,17 +70,17 @@ class Launch(NamedTuple):
 
 
 class Cache(Protocol):
-    """Bytes on disk by key. An entry may vanish at any time."""
+    """A disk cache of bytes, such as compiled kernels. An entry may disappear at any time."""
 
     def get(self, key: str) -> bytes | None:
-        """Exactly what was put under the key, or None."""
+        """Return exactly the bytes that were stored under the key, or None."""
 
     def put(self, key: str, data: bytes) -> None:
-        """Keep the bytes if that is possible. It never fails."""
+        """Store the bytes if possible. It never raises."""
 
 
 class Shared(NamedTuple):
-    """Memory that other processes can open by `handle`, and that lasts while `owner` does."""
+    """Device memory that other processes can open by `handle`. It lives as long as `owner`."""
 
     address: int
     handle: bytes
@@ -97,12 +88,15 @@ class Shared(NamedTuple):
 
 
 class Exchange(Protocol):
-    """How other libraries and processes reach a device's memory, and it theirs.
+    """Zero-copy access to a device's memory for other libraries and processes, and to theirs.
 
-    `place` and `stream` are the device and its queue as DLPack names them. Memory from elsewhere
-    is used where it is if its address is a multiple of `alignment`. Its window is not padded, so
-    a `copy` must move the smaller of its two windows. A buffer that is lent can be freed after
-    `close`.
+    A window of imported memory is not padded, so `copy` must move only as many bytes as the smaller
+    of its two windows has. A buffer that has been exported may be freed after `close`.
+
+    Attributes:
+        place: The device type and number, as DLPack names them.
+        stream: The device's queue, as DLPack names it.
+        alignment: Imported memory is used in place if its address is a multiple of this.
     """
 
     place: Place
@@ -110,75 +104,83 @@ class Exchange(Protocol):
     alignment: int
 
     def address(self, window: Window) -> int:
-        """Where the window starts, as other libraries take it."""
+        """Return the address at which the window starts, as other libraries expect it."""
 
     def buffer(self, address: int, size: int) -> Any:
-        """A buffer over memory from elsewhere. It is never freed."""
+        """Return a buffer that wraps imported memory. It is never passed to `free`."""
 
     def holds(self, address: int) -> bool:
-        """Whether kernels can reach this address."""
+        """Return whether this device's kernels can access the address."""
 
     def gather(self, view: View, window: Window) -> None:
-        """Queue a copy of an array on the device, with any strides, into row-major order."""
+        """Queue a copy of a strided array on the device into a window, in row-major order."""
 
     def precede(self, stream: Any) -> bool:
-        """Make a stream wait for the queued work. True if the two always keep their order."""
+        """Make a stream wait for the queued work. Return True if the two are always ordered."""
 
     def follow(self, stream: Any) -> None:
-        """Make later work wait for what is queued on a stream."""
+        """Make later work wait for the work that is queued on a stream."""
 
     def wait_for_all(self) -> None:
         """Wait for the work of every library on the device."""
 
     def mark(self) -> Callable[[bool], bool]:
-        """A function that tells if what is queued now has ended. Given True, it waits for that."""
+        """Record an event, and return a function that tells whether it has been reached.
+
+        Called with True, that function waits for the event.
+        """
 
     def share(self, size: int) -> Shared | None:
-        """New zeros that other processes can open, or None if they cannot."""
+        """Allocate zeroed memory that other processes can open, or return None if they cannot."""
 
     def attach(self, handle: bytes, size: int) -> Shared:
-        """What `share` made, or an ArgumentError."""
+        """Open memory that `share` allocated. Raise ArgumentError if that is not possible."""
 
 
 class Memory(Protocol):
     """A device's memory. Calls take effect in the order in which they are made.
 
-    Offsets are multiples of the alignment, and window sizes multiples of 16. For `write`, `read`
-    and `copy`, both may be multiples of the grain.
+    A window's offset is a multiple of `spec.alignment`, and its size is a multiple of 16. For
+    `write`, `read` and `copy`, both may instead be multiples of `spec.transfer_alignment`.
+
+    Attributes:
+        spec: The device's limits, features and costs. The engine fills in its `backend`, `name`
+            and `driver` from the `DeviceInfo`.
+        exchange: Optional support for sharing memory with other libraries and processes.
     """
 
-    limits: Limits
+    spec: DeviceSpec
     exchange: Exchange | None = None
 
     def allocate(self, size: int) -> Any:
-        """A new buffer, or an OutOfMemoryError."""
+        """Return a new buffer, which can be any object. Raise OutOfMemoryError if none fits."""
 
     def free(self, buffer: Any) -> None:
-        """Give a buffer back once the work that is queued has finished with it."""
+        """Release a buffer once the queued work has finished using it."""
 
     def write(self, window: Window, data: np.ndarray) -> None:
-        """Put bytes at the start of a window. The caller may change `data` afterwards."""
+        """Copy bytes to the start of a window. The caller may modify `data` afterwards."""
 
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
-        """Start a `write`, and give the function that waits until `data` may change."""
+        """Start an asynchronous `write`. The returned function waits until `data` may change."""
         self.write(window, data)
         return lambda: None
 
     def read(self, window: Window, size: int) -> np.ndarray:
-        """The first `size` bytes of a window, in a new array."""
+        """Return the first `size` bytes of a window in a new array."""
 
     def read_into(self, window: Window, data: np.ndarray) -> None:
-        """`read`, into these bytes."""
+        """Like `read`, but fill an existing array of bytes."""
         data[:] = self.read(window, len(data))
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
-        """Copy each (source, target): windows of one size in different buffers."""
+        """Copy each (source, target) pair. The two have one size and are in different buffers."""
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
     def fence(self) -> Callable[[], object]:
-        """A function that waits, on any thread, for the work that is queued now."""
+        """Return a function that waits, on any thread, for the work that is queued so far."""
         self.synchronize()
         return lambda: None
 
@@ -186,46 +188,82 @@ class Memory(Protocol):
         """Release the device."""
 
     def pinned(self, size: int) -> np.ndarray:
-        """Host bytes that `write` uploads fastest."""
+        """Allocate host bytes that upload as fast as possible, such as page-locked memory."""
         return np.empty(size, np.uint8)
 
     def used_bytes(self) -> int | None:
-        """The device memory in use by all processes, if the driver tells."""
+        """Return the device memory that all processes use, or None if the driver cannot tell."""
         return None
 
 
 def optional(memory: Memory, name: str) -> Any:
-    """A method of `Memory` that has a default, which a device need not have derived from it."""
-    return getattr(memory, name, None) or getattr(Memory, name).__get__(memory)
+    """Return a device's optional method, or the default if the device does not define it."""
+    return getattr(memory, name, None) or getattr(KernelDevice, name).__get__(memory)
 
 
 class KernelDevice(Memory, Protocol):
-    """A device that runs kernels."""
+    """A device that runs the kernels which the compiler prints.
+
+    The engine makes one call at a time, but from any thread. A call that runs out of memory raises
+    `OutOfMemoryError` and leaves the device usable; the engine then releases its caches and tries
+    again. Any other failure of the driver is a `DeviceError`.
+
+    The methods that have a default are optional. A device may also define
+    `compile_shader(code, cache)`, which returns a `raw.Compiled` for a user's own source, with its
+    `Parameter`s. Its `call` gives the kernel of a launch. Users then need only a subclass of
+    `raw.Shader` that names the backend.
+
+    Attributes:
+        dialect: The subclass of `Dialect` that prints this device's kernels.
+    """
 
     dialect: type[Dialect]
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
-        """A handle for each source, or a CompileError if any of them fails."""
+        """Compile a batch of kernels, and return a handle for each.
+
+        `in_parallel` can spread the batch over the host's cores.
+
+        Raises:
+            CompileError: The driver refused at least one of them.
+        """
+
+    def load_call(self, name: str, handle: Any) -> Any:
+        """Turn the handle of a `Call`, unless it is a `Source`, into a `Launch.kernel`.
+
+        Raises:
+            CompileError: The device cannot make this call. The compiler takes another candidate.
+        """
+        return handle
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
-        """A function that queues these launches, in order, each time that it is called."""
+        """Return a function that queues these launches, in order, each time it is called.
+
+        Do as much as possible here, since the function runs on every replay.
+        """
 
 
 @runtime_checkable
 class TapeDevice(Protocol):
-    """A device that takes whole graphs and host arrays."""
+    """A device that runs whole graphs on host arrays, without Polytape's compiler."""
 
     def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """The graph's outputs, then its updates. It must not change the inputs."""
+        """Return the graph's outputs, followed by its updates. The inputs must not be modified."""
 
 
 class Backend(Protocol):
-    """Lists and opens devices. Until then it touches no driver."""
+    """Lists and opens devices. It must not load a driver before `devices` or `open` is called."""
 
     name: str
 
     def devices(self) -> Sequence[DeviceInfo]:
-        """At least one device, or a DeviceError with the reason and the remedy."""
+        """Return at least one device, or raise a DeviceError that gives the reason and a fix."""
 
     def open(self, info: DeviceInfo) -> KernelDevice | TapeDevice:
-        """A device of its own for one engine, or a DeviceError."""
+        """Open a device for the exclusive use of one engine, or raise DeviceError."""
+
+    def dialect(self, spec: DeviceSpec) -> type[Dialect]:
+        """Return the dialect for a spec of this backend, without importing any driver.
+
+        A backend of tape devices does not need this method.
+        """

@@ -1,4 +1,4 @@
-"""What the commands of `polytape` share, a plugin's too: options, tables and JSON."""
+"""Options and output helpers for subcommands of `polytape`, including those of plugins."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 
 
 def print_json(data: Any) -> None:
-    """As strict JSON, which has no NaN or infinity."""
+    """Print data as strict JSON. NaN and infinity raise ValueError."""
     typer.echo(json.dumps(data, indent=2, allow_nan=False))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells are plain text, and are folded but never cut."""
+    """Print a table. Cells are plain text, and long ones are wrapped instead of truncated."""
     table = Table(box=None, pad_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")

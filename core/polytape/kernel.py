@@ -1,4 +1,23 @@
-"""The kernel language, for scalar expressions and for an op's own kernels."""
+"""The kernel language, in which ops write their scalar expressions and their own kernels.
+
+A kernel is a Python function that runs once, at compile time. Its calls to these functions build a
+small typed program, which each backend prints in its own language.
+
+Example:
+    >>> from polytape import kernel as k
+    >>> @pt.op.template(rule=lambda x: x, reference=lambda x: x[::-1])
+    ... def reverse(body, limits):
+    ...     source, target = body.inputs[0], body.outputs[0]
+    ...     size = body.values[source].size
+    ...
+    ...     def emit(memory, workgroup):
+    ...         with k.below(workgroup * 64 + k.thread(), size) as i:
+    ...             memory[target].store(i, memory[source].load(size - 1 - i))
+    ...
+    ...     return [k.Candidate("reverse", (k.Part(64, (size + 63) // 64, emit),))]
+    >>> reverse(pt.arange(3)).tolist()
+    [2, 1, 0]
+"""
 
 from polytape._kernel import complex_functions as _complex_functions  # noqa: F401
 from polytape._kernel.control import (

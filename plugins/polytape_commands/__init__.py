@@ -1,21 +1,15 @@
-"""flutter_ml's command buffers on Polytape. `docs/commands.md` is the guide."""
+"""Command buffers in the binary format of the Dart package flutter_ml 3.0.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+Write commands with `CommandBuffer`, and execute them with `run`. Each opcode's number is a constant
+such as `OP_ADD`.
+"""
+
+from typing import TYPE_CHECKING
+
+from polytape.plugin import lazy_exports
 
 if TYPE_CHECKING:
     from polytape_commands._api import *  # noqa: F403
 
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its plugin, and the rest only if it uses that."""
-    if name == "__all__" or not name.startswith("_"):
-        api = importlib.import_module("polytape_commands._api")
-        globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
-    if name not in globals():
-        raise AttributeError(f"module 'polytape_commands' has no attribute {name!r}")
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return __getattr__("__all__")
+# Type checkers must see `__getattr__` too, because the `OP_*` constants are generated.
+__getattr__, __dir__ = lazy_exports(__name__, "_api")

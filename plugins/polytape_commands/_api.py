@@ -1,4 +1,4 @@
-"""The public names."""
+"""The package's public names, which are imported on first use."""
 
 from polytape_commands._buffer import CommandBuffer, Slot
 from polytape_commands._host import add_into

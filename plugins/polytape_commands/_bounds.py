@@ -1,4 +1,4 @@
-"""The ranges of run-time scalars, which are checked on the host whenever one has changed."""
+"""Range checks for run-time scalars, which run on the host whenever a scalar has changed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from polytape_commands._structure import error_in
 
 
 class Bound(NamedTuple):
-    """For the shapes that a command was lowered for. `offset` counts through all the buffers."""
+    """The valid range of one scalar, given the shapes that its command was lowered for.
+
+    `offset` is the scalar's position in the concatenated buffers.
+    """
 
     offset: int
     wire: str
@@ -23,6 +26,8 @@ class Bound(NamedTuple):
 
 
 class Bounds:
+    """All bounds of a program. One `struct` call reads every bounded scalar."""
+
     def __init__(self, bounds: Iterable[Bound]) -> None:
         self._bounds = sorted(bounds)
         ends = [0, *(bound.offset + 4 for bound in self._bounds)]
@@ -34,9 +39,9 @@ class Bounds:
         self._highs = [bound.high for bound in self._bounds]
 
     def check(self, data: bytes, buffers: Sequence[bytes]) -> None:
-        """`data` is the buffers, joined."""
-        values, below = self._read(data), operator.le
-        if all(map(below, self._lows, values)) and all(map(below, values, self._highs)):
+        """Raise CommandError for the first scalar out of range. `data` is the joined `buffers`."""
+        values, less_equal = self._read(data), operator.le
+        if all(map(less_equal, self._lows, values)) and all(map(less_equal, values, self._highs)):
             return
         pairs = zip(self._bounds, values, strict=True)
         *_, low, high, command, operand = next(b for b, x in pairs if not b.low <= x <= b.high)

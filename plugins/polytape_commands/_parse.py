@@ -1,4 +1,4 @@
-"""Reading bytes as commands."""
+"""Parses bytes into commands."""
 
 from __future__ import annotations
 
@@ -11,21 +11,28 @@ import numpy as np
 
 import polytape as pt
 from polytape_commands._opcodes import OPCODES
-from polytape_commands._table import Field, Opcode
+from polytape_commands._registry import Field, Opcode
 
 Bytes = bytes | bytearray | memoryview | SupportsBytes
 SCALARS = {"int": struct.Struct("<i"), "float": struct.Struct("<f"), "bool": struct.Struct("<B")}
-MOST_BYTES = 64 << 20  # These two are of all the buffers of one call.
-MOST_COMMANDS = 250_000
-MOST_NAMES = 65_536  # In one list.
-_SHORTEST = 6  # The bytes of an opcode and an empty name.
-_SHOWN = 8
+MAX_BYTES = 64 << 20  # This limit and the next apply to all buffers of a call together.
+MAX_COMMANDS = 250_000
+MAX_NAMES = 65_536  # In one list.
+_MIN_COMMAND_BYTES = 6  # An opcode and an empty name.
+_SHOWN_NAMES = 8
 
 
 class CommandError(pt.TapeError):
-    """A command cannot be run. It begins at the byte `offset` of its buffer.
+    """A command is invalid. It is raised before any tensor has changed.
 
-    `command` is its opcode's name, if that is known, and `buffer` counts those given, from 0.
+    The causes are a truncated buffer, one that exceeds a size limit, an unknown opcode, a missing
+    tensor, a wrong shape or dtype, and a scalar out of range. Sizes, rows, Adam's step and betas,
+    and the dropout rate have ranges; other floats are used as they are.
+
+    Attributes:
+        offset: The byte at which the command begins in its buffer.
+        command: The opcode's name, or None if it is unknown.
+        buffer: The index of the buffer among those passed to the call.
     """
 
     offset: int
@@ -34,26 +41,28 @@ class CommandError(pt.TapeError):
 
 
 class Command(NamedTuple):
-    """`places` holds the offset of each operand."""
+    """A parsed command. `operand_offsets` maps each operand to its byte offset."""
 
     offset: int
     opcode: Opcode
     operands: Mapping[str, Any]
-    places: Mapping[str, int]
+    operand_offsets: Mapping[str, int]
 
     def text(self, *, brief: bool = False) -> str:
-        operands = (f"{name}={_shown(value, brief)}" for name, value in self.operands.items())
+        operands = (
+            f"{name}={_format_operand(value, brief)}" for name, value in self.operands.items()
+        )
         return f"{self.opcode.name}({', '.join(operands)})"
 
 
-def _shown(value: Any, brief: bool) -> str:
-    if isinstance(value, list) and brief and len(value) > _SHOWN:
-        return f"{value[:_SHOWN]} and {len(value) - _SHOWN} more"
+def _format_operand(value: Any, brief: bool) -> str:
+    if isinstance(value, list) and brief and len(value) > _SHOWN_NAMES:
+        return f"{value[:_SHOWN_NAMES]} and {len(value) - _SHOWN_NAMES} more"
     return str(np.float32(value)) if isinstance(value, float) else repr(value)
 
 
 def error_at(at: Command | int, reason: object, buffer: int | None = None) -> CommandError:
-    """`buffer` is given if there are several."""
+    """Build the error for a command or a byte offset. `buffer` is None if there is only one."""
     offset, name = (at, None) if isinstance(at, int) else (at.offset, at.opcode.name)
     place = f"byte {offset}" if buffer is None else f"buffer {buffer}, byte {offset}"
     shown = "" if isinstance(at, int) else f"{at.text(brief=True)}: "
@@ -68,8 +77,8 @@ def as_bytes(data: Bytes) -> bytes:
     if isinstance(data, bytearray | memoryview):
         return bytes(data)
     if getattr(data, "dtype", None) == np.uint8:
-        return np.asarray(data).tobytes()  # `bytes` would take one with no axes for a length.
-    raise pt.DTypeError(f"commands are a CommandBuffer or bytes, not {type(data).__name__}")
+        return np.asarray(data).tobytes()  # `bytes()` would read a 0-d array as a length.
+    raise pt.DTypeError(f"commands must be a CommandBuffer or bytes, not {type(data).__name__}")
 
 
 class _Reader:
@@ -78,14 +87,14 @@ class _Reader:
 
     def take(self, count: int) -> bytes:
         if self.offset + count > len(self.data):
-            raise ValueError(f"is cut off: the buffer ends at byte {len(self.data)}")
+            raise ValueError(f"is truncated: the buffer ends at byte {len(self.data)}")
         self.offset += count
         return self.data[self.offset - count : self.offset]
 
     def scalar(self, wire: str) -> Any:
         (value,) = SCALARS[wire].unpack(self.take(SCALARS[wire].size))
         if wire == "bool" and value > 1:
-            raise ValueError(f"is a bool, and its byte is {value}")
+            raise ValueError(f"is a bool, but its byte is {value}")
         return bool(value) if wire == "bool" else value
 
     def name(self) -> str:
@@ -99,47 +108,50 @@ class _Reader:
             return self.name() or (None if field.optional else "")
         if field.wire != "names":
             return self.scalar(field.wire)
-        if not 0 <= (count := self.scalar("int")) <= MOST_NAMES:
-            raise ValueError(f"has a count of {count}, and a list has 0 to {MOST_NAMES:,} names")
+        count = self.scalar("int")
+        if not 0 <= count <= MAX_NAMES:
+            raise ValueError(f"has a count of {count}, but a list has 0 to {MAX_NAMES:,} names")
         return [self.name() for _ in range(count)]
 
 
 def check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise error_at(MOST_BYTES, f"commands have at most {MOST_BYTES:,} bytes, not {size:,}")
+    if size > MAX_BYTES:
+        raise error_at(MAX_BYTES, f"commands can have at most {MAX_BYTES:,} bytes, not {size:,}")
 
 
 def parse(buffers: Sequence[bytes]) -> Iterator[tuple[int | None, Command]]:
-    """Each command, after the number of its buffer if there are several.
+    """Iterate over (buffer index, command). The index is None if there is only one buffer.
 
-    Too many are refused before the first is given, and so before a caller has kept any.
+    The limit on commands is checked before the first is yielded, so a caller never stores too many.
     """
-    check_size(size := sum(map(len, buffers)))
-    if size > MOST_COMMANDS * _SHORTEST:
-        for buffer, command in itertools.islice(_all_of(buffers), MOST_COMMANDS, None):
-            raise error_at(command, f"one call takes at most {MOST_COMMANDS:,} commands", buffer)
-    return _all_of(buffers)
+    size = sum(map(len, buffers))
+    check_size(size)
+    if size > MAX_COMMANDS * _MIN_COMMAND_BYTES:
+        for buffer, command in itertools.islice(_parse_buffers(buffers), MAX_COMMANDS, None):
+            raise error_at(command, f"one call takes at most {MAX_COMMANDS:,} commands", buffer)
+    return _parse_buffers(buffers)
 
 
-def _all_of(buffers: Sequence[bytes]) -> Iterator[tuple[int | None, Command]]:
+def _parse_buffers(buffers: Sequence[bytes]) -> Iterator[tuple[int | None, Command]]:
     for number, data in enumerate(buffers):
         buffer = number if len(buffers) > 1 else None
-        yield from ((buffer, command) for command in _commands(data, buffer))
+        yield from ((buffer, command) for command in _parse_buffer(data, buffer))
 
 
-def _commands(data: bytes, buffer: int | None) -> Iterator[Command]:
+def _parse_buffer(data: bytes, buffer: int | None) -> Iterator[Command]:
     reader = _Reader(data)
-    while (start := reader.offset) < len(data):
+    while reader.offset < len(data):
+        start = reader.offset
         try:
             code = reader.scalar("int")
         except ValueError as error:
             raise error_at(start, f"the opcode {error}", buffer) from None
         if code not in OPCODES:
             raise error_at(start, f"the opcode {code} is unknown", buffer)
-        operands, places = dict[str, Any](), dict[str, int]()
-        command = Command(start, OPCODES[code], operands, places)
+        operands, operand_offsets = dict[str, Any](), dict[str, int]()
+        command = Command(start, OPCODES[code], operands, operand_offsets)
         for name, field in command.opcode.fields.items():
-            places[name] = reader.offset
+            operand_offsets[name] = reader.offset
             try:
                 operands[name] = reader.operand(field)
             except ValueError as error:

@@ -1,25 +1,18 @@
-"""Training on MPI and inference on Ray. `docs/mpi.md` and `docs/ray.md` are the guides.
+"""Data-parallel training over MPI, and batch inference on Ray.
 
-The submodule `mpi` is imported by name, since that joins the job.
+Importing the submodule `mpi` joins the MPI job, so it must be imported explicitly.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from polytape.plugin import lazy_exports
 
 if TYPE_CHECKING:
     from polytape_distributed._ray.cluster import local_cluster
     from polytape_distributed._ray.predictor import predictor
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__, names={"_ray.cluster": ["local_cluster"], "_ray.predictor": ["predictor"]}
+    )
 
 __all__ = ["local_cluster", "predictor"]
-_HOMES = {"local_cluster": "cluster", "predictor": "predictor"}
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its op, and the rest only if it asks."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._ray.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -1,4 +1,4 @@
-"""The hooks. Every program loads these, so they import little."""
+"""The plugin hooks. Every Polytape program loads this module, so it imports little."""
 
 from __future__ import annotations
 

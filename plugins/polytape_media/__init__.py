@@ -1,9 +1,12 @@
-"""Video frames, image ops, and video and audio files. `docs/media.md` is the guide."""
+"""Video frames, image preprocessing, and readers and writers for video and audio files.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+Frames and image functions work on every backend. Files and PyAV interop need the `media` extra.
+"""
 
-from polytape.plugin import import_extra
+from functools import partial
+from typing import TYPE_CHECKING
+
+from polytape.plugin import import_extra, lazy_exports
 
 if TYPE_CHECKING:
     from polytape_media._audio import Audio, AudioReader, AudioWriter
@@ -20,6 +23,21 @@ if TYPE_CHECKING:
     from polytape_media._planes import Plane
     from polytape_media._shared import SharedFrame
     from polytape_media._video import VideoReader, VideoWriter
+else:
+    _import_av = partial(import_extra, "av", "media", name="PyAV")
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        "_images",
+        names={
+            "_audio": ["Audio", "AudioReader", "AudioWriter"],
+            "_errors": ["MediaError"],
+            "_frame": ["Frame"],
+            "_planes": ["Plane"],
+            "_shared": ["SharedFrame"],
+            "_video": ["VideoReader", "VideoWriter"],
+        },
+        requires={"_audio": _import_av, "_video": _import_av},
+    )
 
 __all__ = [
     "Audio",
@@ -38,30 +56,3 @@ __all__ = [
     "normalize",
     "resize",
 ]
-_OF_FILES = {"Audio": "_audio", "Video": "_video"}
-_MODULES = {
-    "Frame": "_frame",
-    "MediaError": "_errors",
-    "Plane": "_planes",
-    "SharedFrame": "_shared",
-}
-
-
-def _needing_av(module: str) -> Any:
-    import_extra("av", "media", name="PyAV")
-    return importlib.import_module(f"{__name__}.{module}")
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its ops, and PyAV only if it has files."""
-    if name not in __all__:
-        raise AttributeError(f"module 'polytape_media' has no attribute {name!r}")
-    if name[:5] in _OF_FILES:
-        module = _needing_av(_OF_FILES[name[:5]])
-    else:
-        module = importlib.import_module(f"{__name__}.{_MODULES.get(name, '_images')}")
-    return globals().setdefault(name, getattr(module, name))
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -1,10 +1,10 @@
-"""Colour matrices, as affine maps of (three values, 1) from and to RGB of 0 to 255."""
+"""Colour conversion matrices, as 4x4 affine maps to and from RGB in the range 0 to 255."""
 
 from __future__ import annotations
 
 import numpy as np
 
-# Kr and Kb.
+# The luma coefficients Kr and Kb.
 MATRICES = {
     "bt601": (0.299, 0.114),
     "bt709": (0.2126, 0.0722),
@@ -12,12 +12,12 @@ MATRICES = {
     "smpte240m": (0.212, 0.087),
     "fcc": (0.30, 0.11),
 }
-# Black, and the steps from there to white and across the chroma.
+# The black level, the luma excursion and the chroma excursion.
 RANGES = {"full": (0, 255, 255), "limited": (16, 219, 224)}
 
 
 def encoding(matrix: str, range: str) -> np.ndarray:
-    """From RGB to Y, Cb and Cr."""
+    """Return the matrix from RGB to YCbCr."""
     (kr, kb), (black, luma_steps, chroma_steps) = MATRICES[matrix], RANGES[range]
     luma = np.array([kr, 1 - kr - kb, kb])
     cb, cr = ([0, 0, 1] - luma) / (2 - 2 * kb), ([1, 0, 0] - luma) / (2 - 2 * kr)
@@ -32,6 +32,6 @@ def decoding(matrix: str, range: str) -> np.ndarray:
 
 
 def from_gray(range: str) -> np.ndarray:
-    """Only the first of the three values counts."""
+    """Return the matrix from gray to RGB, which reads only the first component."""
     black, steps, _ = RANGES[range]
     return np.array([[255 / steps, 0, 0, -255 * black / steps]] * 3 + [[0, 0, 0, 1]])

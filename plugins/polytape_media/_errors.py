@@ -1,4 +1,4 @@
-"""The error for files, and checks of arguments."""
+"""The exception class for media files, and argument checks."""
 
 from __future__ import annotations
 
@@ -14,40 +14,40 @@ import polytape as pt
 
 
 class MediaError(pt.PolytapeError, ValueError):
-    """A video or audio file is damaged, or cannot be written as asked."""
+    """A video or audio file is corrupt, or cannot be written as requested."""
 
 
-def whole(given: Any, what: str, least: int, most: int | None = None) -> int:
+def check_integer(value: Any, what: str, minimum: int, maximum: int | None = None) -> int:
     try:
-        number = operator.index(given)
+        number = operator.index(value)
     except TypeError:
-        raise pt.DTypeError(f"{what} must be an integer, not {given!r:.60}") from None
-    if number < least or (most is not None and number > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise pt.ArgumentError(f"{what} must be {bounds}, and is {number}")
+        raise pt.DTypeError(f"{what} must be an integer, not {value!r:.60}") from None
+    if number < minimum or (maximum is not None and number > maximum):
+        bounds = f"at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+        raise pt.ArgumentError(f"{what} must be {bounds}, not {number}")
     return number
 
 
-def checked_aspect(given: Any) -> Fraction:
+def check_aspect(value: Any) -> Fraction:
     try:
-        aspect = Fraction(math.fsum([given])).limit_denominator(1 << 16)
+        aspect = Fraction(math.fsum([value])).limit_denominator(1 << 16)
     except (TypeError, ValueError, OverflowError):
         aspect = Fraction(0)
     if aspect <= 0:
-        raise pt.ArgumentError(f"pixel_aspect must be a positive number, not {given!r:.60}")
+        raise pt.ArgumentError(f"pixel_aspect must be a positive number, not {value!r:.60}")
     return aspect
 
 
-def array_of(given: Any, what: str) -> np.ndarray:
+def to_array(value: Any, what: str) -> np.ndarray:
     try:
-        return np.asarray(given)
+        return np.asarray(value)
     except pt.PolytapeError:
         raise
     except ValueError:
-        raise pt.ShapeError(f"the rows of {what} must be of one length") from None
+        raise pt.ShapeError(f"the rows of {what} must have the same length") from None
 
 
-def choice(given: Any, choices: Collection[str], what: str) -> str:
-    if not isinstance(given, str) or given not in choices:
-        raise pt.ArgumentError(f"{what} is one of {', '.join(choices)}, not {given!r:.60}")
-    return given
+def check_choice(value: Any, choices: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise pt.ArgumentError(f"{what} must be one of {', '.join(choices)}, not {value!r:.60}")
+    return value

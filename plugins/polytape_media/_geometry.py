@@ -1,4 +1,4 @@
-"""Display matrices and pixel aspect ratios: how stored pixels are meant to be shown."""
+"""Display matrices and pixel aspect ratios, which say how stored pixels are displayed."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ import numpy as np
 from polytape_media._errors import MediaError
 
 _ANGLE_TOLERANCE = math.tan(math.radians(1))
-_ASPECT_TOLERANCE = 1 / 400  # Some codecs round the ratio to 8 bits over 8.
+_ASPECT_TOLERANCE = 1 / 400  # Some codecs round the ratio to a fraction of 8-bit integers.
 
 
 class Orientation(NamedTuple):
-    """One of the eight rotations and mirrors, as a transpose that is followed by flips."""
+    """One of the eight rotations and reflections, as a transpose followed by flips."""
 
     transpose: bool = False
     flip_rows: bool = False
     flip_columns: bool = False
 
     def apply(self, plane: np.ndarray) -> np.ndarray:
-        """An upright copy of a plane of (rows, columns, channels)."""
+        """Return an upright copy of a plane of shape (rows, columns, channels)."""
         plane = plane.swapaxes(0, 1) if self.transpose else plane
         axes = [axis for axis, flip in enumerate((self.flip_rows, self.flip_columns)) if flip]
         return np.ascontiguousarray(np.flip(plane, tuple(axes)))
 
 
 def orientation_of(frame: Any) -> Orientation | None:
-    """What a PyAV frame's display matrix asks for, or None if it has none."""
+    """Return the orientation in a PyAV frame's display matrix, or None if it has none."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return None
@@ -49,9 +49,10 @@ def orientation_of(frame: Any) -> Orientation | None:
 
 
 def stores_aspect(format: str, encoder: Any, aspect: Fraction) -> bool:
-    """Whether a container format and an encoder, which is not yet open, keep a pixel aspect.
+    """Return whether a container format and an unopened encoder can store a pixel aspect.
 
-    That depends on both, and for MPEG-2 on the size too, so one frame is written and read back.
+    The answer depends on both, and for MPEG-2 also on the size, so one frame is written and read
+    back.
     """
     file = io.BytesIO()
     try:
@@ -64,19 +65,19 @@ def stores_aspect(format: str, encoder: Any, aspect: Fraction) -> bool:
             container.mux(stream.encode(blank) + stream.encode(None))
         file.seek(0)
         with av.open(file, "r") as written:
-            found = [aspect_of(x.sample_aspect_ratio) for x in written.streams.video]
+            found = [sample_aspect(x.sample_aspect_ratio) for x in written.streams.video]
     except av.FFmpegError:
         return False
     return any(abs(x / aspect - 1) <= _ASPECT_TOLERANCE for x in found)
 
 
-def aspect_of(ratio: Any) -> Fraction:
-    """A sample aspect ratio of PyAV's. One that is unknown means square pixels."""
+def sample_aspect(ratio: Any) -> Fraction:
+    """Convert PyAV's sample aspect ratio. An unknown ratio means square pixels."""
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
 
 
 def square_size(width: int, height: int, aspect: Fraction) -> tuple[int, int]:
-    """The size with square pixels. One side grows, to an even length, so that no detail is lost."""
+    """Return the size with square pixels. One side grows to an even length, losing no detail."""
     if aspect > 1:
         return 2 * round(width * aspect / 2), height
     return width, 2 * round(height / aspect / 2)

@@ -1,11 +1,11 @@
-"""Checks a container's structure and checksums.
+"""Verifies a container's structure and checksums.
 
-FFmpeg's demuxers skip what they cannot parse and take an early end for the end, with no error. The
-times cannot show that frames were lost, since a variable frame rate has gaps too. So the framing is
-checked here, as the demuxer reads.
+FFmpeg's demuxers silently skip what they cannot parse, and treat a truncated file as complete.
+Timestamps cannot reveal lost frames, because a variable frame rate has gaps too. The framing is
+therefore checked here, as the demuxer advances.
 
-A check is a generator. It is given the position of the first packet after a seek, or else 0. It
-yields the position of each unit before it examines that, and raises `Damage` at a bad one.
+Each check is a generator. It receives the position of the first packet after a seek, or else 0. It
+yields the position of each unit before examining it, and raises `Damage` at a bad one.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ _BLOCK = 1 << 20
 
 
 class Damage(Exception):
-    """What is wrong with a file, in words that follow its name."""
+    """Corruption in a file. The message is a predicate that follows the file's name."""
 
 
-class Structure:
-    """The check of one open file."""
+class ContainerCheck:
+    """Checks one open file incrementally."""
 
     def __init__(self, file: BinaryIO, container: Any, stream: Any, begin: int) -> None:
         check = _CHECKS.get(container.format.name.partition(",")[0])
@@ -56,7 +56,7 @@ class _Bytes:
 
     def require(self, end: int) -> None:
         if end > self.size:
-            raise Damage(f"is cut short: it has {self.size} bytes, and needs at least {end}")
+            raise Damage(f"is truncated: it has {self.size} bytes, but needs at least {end}")
 
 
 def _expect(condition: object, unit: str, position: int) -> None:
@@ -69,7 +69,7 @@ def _is_fourcc(name: bytes) -> bool:
 
 
 def _mp4(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """The index locates every sample, unless the file is fragmented and a fragment is lost."""
+    """Check the boxes. The index locates every sample, unless a whole fragment is lost."""
     position, previous, is_fragmented = 0, b"", False
     while position + 8 <= data.size:
         yield position
@@ -77,7 +77,7 @@ def _mp4(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
         size, name = int.from_bytes(header[:4]), header[4:8]
         if not _is_fourcc(name):
             _expect(not is_fragmented, "fragment", position)
-            break  # Phones append data of their own.
+            break  # Phones append proprietary data.
         size = int.from_bytes(header[8:]) if size == 1 else size or data.size - position
         is_fragmented |= name == b"moof"
         if is_fragmented:
@@ -104,7 +104,7 @@ def _check_boxes(data: _Bytes, position: int, end: int) -> None:
 
 
 def _avi(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """Lists are entered, so that their chunks follow one another. A null frame is a chunk too."""
+    """Walk the chunks, descending into lists. A null frame is a chunk too."""
     position, end = max(begin - 8, 0), _riff_end(data, 0)
     while position < min(end or data.size, data.size) or data.peek(position, 4) == b"RIFF":
         yield position
@@ -125,9 +125,10 @@ def _avi(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
 
 
 def _riff_end(data: _Bytes, position: int) -> int | None:
-    """Where a chunk ends. What wrote it to a pipe has left a placeholder near 2 or 4 GiB, or 0."""
+    """Return a chunk's end, or None for the placeholder size that writing to a pipe leaves."""
     size = int.from_bytes(data.read(position + 4, 4), "little")
-    is_placeholder = size == 0 or size >= 0xFFFFF000 or 0x7FFFE000 <= size <= 0x80000000
+    is_near_2_gib = 0x7FFFE000 <= size <= 0x80000000
+    is_placeholder = size == 0 or is_near_2_gib or size >= 0xFFFFF000
     return None if is_placeholder else position + 8 + size
 
 
@@ -150,7 +151,7 @@ _IN_CLUSTER = (0xE7, 0x5854, 0xA7, 0xAB, _SIMPLE_BLOCK, _BLOCK_GROUP, 0xAF, 0xEC
 
 
 def _matroska(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """Segments and clusters are entered, since a live recording does not give their sizes."""
+    """Descend into segments and clusters, because a live recording does not give their sizes."""
     position, end, cluster_end = 0, None, 0
     while position < (end or data.size):
         yield position
@@ -164,11 +165,11 @@ def _matroska(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
         else:
             if position < cluster_end:
                 _expect(id in _IN_CLUSTER and stop <= cluster_end, "cluster", position)
-                # A cluster that is cut short fails at its first missing block instead.
+                # A truncated cluster fails at its first missing block instead.
                 if id == _CRC and cluster_end <= data.size:
                     stored = int.from_bytes(data.read(start, 4), "little")
                     _expect(_crc32(data, stop, cluster_end) == stored, "cluster", position)
-            if id == _SIMPLE_BLOCK:  # It begins with its track's number.
+            if id == _SIMPLE_BLOCK:  # A block starts with its track number.
                 _expect(data.read(start, 1) != b"\0", "block", position)
             data.require(stop)
             if id == _BLOCK_GROUP:
@@ -184,7 +185,7 @@ def _check_group(data: _Bytes, position: int, end: int) -> None:
 
 
 def _element(data: _Bytes, position: int) -> tuple[int, int, int | None]:
-    """An EBML element's ID, and where its content starts and stops. The size may be unknown."""
+    """Return an EBML element's ID and its content's start and end, which may be unknown."""
     id_length = 9 - data.read(position, 1)[0].bit_length()
     _expect(id_length <= 4, "element", position)
     size_length = 9 - data.read(position + id_length, 1)[0].bit_length()
@@ -205,7 +206,7 @@ _TS_PACKET, _TS_SYNC = 188, 0x47
 
 
 def _mpegts(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """Each packet has a sync byte, and counts on from its stream's last one."""
+    """Check each packet's sync byte and its stream's continuity counter."""
     head = data.peek(0, 8192)
     # Blu-ray and DVB add bytes to each packet, and a capture can begin inside one.
     grids = ((start, step) for start in range(204) for step in (_TS_PACKET, 192, 204))
@@ -222,20 +223,21 @@ def _mpegts(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
             continue
         _expect(not packet[1] & 0x80 and packet[3] & 0x30, "packet", position)
         counter, flags = packet[3] & 15, packet[5] if packet[3] & 0x20 and packet[4] else 0
-        # A new count is announced, or begins at a random access point where files were joined.
+        # The counter may restart at a flagged discontinuity, or at a random access point where
+        # files were concatenated.
         restarts = flags & 0x80 or (flags & 0x40 and counter == 0)
         if last is not None and not restarts and (counter - last) % 16 > 1:
             raise Damage(f"has lost packets before byte {position}")
         last = counter
 
 
-_MIRRORED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def _ogg(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """Each page has a checksum and a number."""
+    """Check each page's CRC and sequence number."""
     position, numbers = begin, dict[bytes, int]()
-    while position < data.size and data.peek(position, 3) != b"TAG":  # That is an ID3v1 tag.
+    while position < data.size and data.peek(position, 3) != b"TAG":  # An ID3v1 tag ends it.
         yield position
         header = data.read(position, 27)
         _expect(header[:4] == b"OggS", "page", position)
@@ -243,13 +245,13 @@ def _ogg(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
         body = data.read(position + 27 + len(lengths), sum(lengths))
         page = header[:22] + bytes(4) + header[26:] + lengths + body
         # Ogg's CRC is zlib's with the bits in the other order, and with no inversions.
-        crc = zlib.crc32(page.translate(_MIRRORED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
-        stored = int.from_bytes(header[22:26].translate(_MIRRORED_BITS))
+        crc = zlib.crc32(page.translate(_REVERSED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
+        stored = int.from_bytes(header[22:26].translate(_REVERSED_BITS))
         _expect(crc == stored, "page", position)
         serial, number = header[14:18], int.from_bytes(header[18:22], "little")
         if numbers.pop(serial, number) != number:
             raise Damage(f"has lost pages before byte {position}")
-        # A recording of a broadcast goes on from the headers, at granule 0, to any page.
+        # A recorded broadcast may jump from the headers, at granule 0, to any page.
         if any(header[6:14]) and not header[5] & 4:
             numbers[serial] = number + 1
         position += len(page)
@@ -266,15 +268,15 @@ def _flv(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
 
 
 _ID3V1 = 128
-# In kbit/s, for MPEG-1's layers 2 and 3, and for both of MPEG-2's.
+# Bit rates in kbit/s for MPEG-1 layer 2, MPEG-1 layer 3, and both layers of MPEG-2.
 _MP2_RATES = (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 0)
 _MP3_RATES = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _LOW_RATES = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 
 
 def _mp3(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """Frames follow one another. Tags or padding may come before and after them."""
-    position, promised = begin, 0
+    """Check that the frames are contiguous. Tags or padding may come before and after them."""
+    position, declared_size = begin, 0
     if not begin:
         while (tag := data.peek(position, 10)).startswith(b"ID3"):
             position += 10 + sum(byte << 7 * i for i, byte in enumerate(reversed(tag[6:])))
@@ -282,25 +284,27 @@ def _mp3(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
         found = re.search(
             rb"(?:Xing|Info)\0\0\0[\3\7\13\17].{4}(.{4})", data.peek(position, 56), re.S
         )
-        promised = int.from_bytes(found[1]) if found else 0
+        declared_size = int.from_bytes(found[1]) if found else 0
     first = position
     while size := _mp3_frame_size(data.peek(position, 4)):
         yield position
         position += size
         data.require(position)
     yield position
-    # The decoder refuses other bytes between frames, but skips zeros.
+    # The decoder rejects other bytes between frames, but skips zeros.
     if position > first and data.peek(position, 1) == b"\0":
         rest = data.peek(position, _BLOCK).lstrip(b"\0")
         _expect(
             not rest or rest.startswith((b"TAG", b"APETAG", b"LYRICS", b"ID3")), "frame", position
         )
     yield data.size
-    data.require(promised - _ID3V1)  # Some encoders count that tag, which may have been removed.
+    data.require(
+        declared_size - _ID3V1
+    )  # Some encoders count that tag, which may have been removed.
 
 
 def _mp3_frame_size(header: bytes) -> int:
-    """It is 0 for anything but the header of a frame of layer 2 or 3 that gives its bit rate."""
+    """Return the size of a layer 2 or 3 frame, or 0 for a free-format or invalid header."""
     bits = int.from_bytes(header)
     version, layer, clock = bits >> 19 & 3, 4 - (bits >> 17 & 3), bits >> 10 & 3
     if bits >> 21 != 0x7FF or version == 1 or layer not in (2, 3) or clock == 3:
@@ -332,25 +336,26 @@ _ASF_FILE_PROPERTIES = uuid.UUID("8CABDCA1-A947-11CF-8EE4-00C00C205365").bytes_l
 
 
 def _asf(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """Packets have one size, and each begins with flags that are not all zero."""
+    """Check that each fixed-size packet starts with flags that are not all zero."""
     header = data.read(0, int.from_bytes(data.read(16, 8), "little"))
     properties = header.partition(_ASF_FILE_PROPERTIES)[2]
     count, flags, size = struct.unpack_from("<Q24xII", properties, 40)
     first = len(header) + 50
-    is_broadcast = flags & 1  # It has no count.
+    is_broadcast = flags & 1  # A broadcast has no packet count.
     for position in range(begin or first, first + (0 if is_broadcast else count * size), size or 1):
         yield position
         _expect(any(data.read(position, size)[:5]), "packet", position)
 
 
 def _y4m(data: _Bytes, stream: Any, begin: int) -> Iterator[int]:
-    """FFmpeg checks each frame's header, but drops a last frame that is not whole."""
+    """Detect an incomplete last frame, which FFmpeg drops. It checks the headers itself."""
     yield data.size
     head = data.peek(0, 4096)
     first = head.index(b"\n") + 1
     planes = stream.codec_context.format.components
     size = sum(x.width * x.height * -(-x.bits // 8) for x in planes) + len(b"FRAME\n")
-    if head.startswith(b"FRAME\n", first):  # Else each may have parameters, of any length.
+    # Otherwise frame headers may have parameters of any length.
+    if head.startswith(b"FRAME\n", first):
         data.require(data.size + (first - data.size) % size)
 
 

@@ -1,4 +1,4 @@
-"""The ops behind frames. Two are views and the third is inline, so none of them ends a kernel."""
+"""The ops behind frames. Two are views and the third is inlined, so all fuse into one kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from polytape import op
 Shape = tuple[int, ...]
 Weights = tuple[tuple[int, int, int, int], ...]
 
-# Colours are mixed in fixed point, so that every backend rounds alike.
+# Colour conversion uses fixed point, so that every backend rounds identically.
 FRACTION_BITS = 20
 _WHITE = 255 << FRACTION_BITS
 _INT32 = 2**31
@@ -22,7 +22,7 @@ _INT32 = 2**31
 
 def _check_integers(*attributes: Any) -> None:
     if any(type(x) is not int or abs(x) >= _INT32 for x in attributes):
-        raise pt.DTypeError(f"{attributes} are not all integers of 32 bits")
+        raise pt.DTypeError(f"the attributes must be 32-bit integers, not {attributes}")
 
 
 def _rows_rule(x: op.Spec, *, offset: int, stride: int, shape: Shape) -> op.Spec:
@@ -30,7 +30,9 @@ def _rows_rule(x: op.Spec, *, offset: int, stride: int, shape: Shape) -> op.Spec
     rows, columns, channels = shape
     end = offset + (rows - 1) * stride + columns * channels
     if len(x.shape) != 1 or min(shape) < 1 or min(offset, stride) < 0 or end > x.size:
-        raise pt.ShapeError(f"{shape} from {offset} by {stride} does not lie within {x}")
+        raise pt.ShapeError(
+            f"the shape {shape} with offset {offset} and stride {stride} does not fit in {x}"
+        )
     return op.Spec(tuple(shape), x.dtype)
 
 
@@ -53,7 +55,7 @@ def _rows_samples(rng: np.random.Generator, dtype: np.dtype) -> Iterator[op.Samp
 def strided_rows(
     index: list[k.Index], operand: Shape, *, offset: int, stride: int, shape: Shape
 ) -> list[k.Index]:
-    """(rows, columns, channels) in a vector, where a row starts every `stride` elements."""
+    """View a vector as (rows, columns, channels), with a row every `stride` elements."""
     row, column, channel = index
     return [row * stride + column * shape[2] + channel + offset]
 
@@ -66,13 +68,13 @@ def _resample_rule(x: op.Spec, *, axis: int, count: int, line: Sequence[int]) ->
     return op.Spec((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype)
 
 
-def _sources(size: int, count: int, line: Sequence[int]) -> np.ndarray:
+def _source_indices(size: int, count: int, line: Sequence[int]) -> np.ndarray:
     scale, shift, divisor = line
     return np.clip((np.arange(count) * scale + shift) // divisor, 0, size - 1)
 
 
-def _resampled(x: np.ndarray, *, axis: int, count: int, line: Sequence[int]) -> np.ndarray:
-    return np.take(x, _sources(x.shape[axis], count, line), axis)
+def _resample_reference(x: np.ndarray, *, axis: int, count: int, line: Sequence[int]) -> np.ndarray:
+    return np.take(x, _source_indices(x.shape[axis], count, line), axis)
 
 
 def _resample_samples(rng: np.random.Generator, dtype: np.dtype) -> Iterator[op.Sample]:
@@ -83,11 +85,16 @@ def _resample_samples(rng: np.random.Generator, dtype: np.dtype) -> Iterator[op.
         yield op.Sample(name, (x,), attrs, smooth=True, exact=True)
 
 
-@op.index_map(rule=_resample_rule, reference=_resampled, samples=_resample_samples, kinds="uf")
+@op.index_map(
+    rule=_resample_rule, reference=_resample_reference, samples=_resample_samples, kinds="uf"
+)
 def resample(
     index: list[k.Index], operand: Shape, *, axis: int, count: int, line: Sequence[int]
 ) -> list[k.Index]:
-    """Element `i` of an axis is the one nearest to `(i * scale + shift) // divisor`: the line."""
+    """Gather along an axis: element `i` is source element `(i * scale + shift) // divisor`.
+
+    `line` is `(scale, shift, divisor)`. The source index is clamped to the axis.
+    """
     scale, shift, divisor = line
     source = ((index[axis] * scale + shift) // divisor).clamp(operand[axis])
     return [*index[:axis], source, *index[axis + 1 :]]
@@ -95,7 +102,9 @@ def resample(
 
 @resample.gradient
 def _(grad: pt.Tensor, x: pt.Tensor, *, axis: int, count: int, line: Sequence[int]) -> pt.Tensor:
-    return pt.scatter_add(pt.zeros_like(x), _sources(x.shape[axis], count, line), grad, axis=axis)
+    return pt.scatter_add(
+        pt.zeros_like(x), _source_indices(x.shape[axis], count, line), grad, axis=axis
+    )
 
 
 def _mix_rule(*operands: op.Spec, weights: Weights, rounded: bool) -> op.Spec:
@@ -110,18 +119,18 @@ def _mix_rule(*operands: op.Spec, weights: Weights, rounded: bool) -> op.Spec:
     return op.Spec(shape, pt.uint8 if rounded else pt.float32)
 
 
-def _mixed(*operands: np.ndarray, weights: Weights, rounded: bool) -> np.ndarray:
+def _mix_reference(*operands: np.ndarray, weights: Weights, rounded: bool) -> np.ndarray:
     *colours, channel = operands
     table = np.array(weights, np.int32)
     own = table[np.where((channel >= 0) & (channel < len(table)), channel, -1)]
     if channel.ndim == 1 and all(x.shape[-1:] == (1,) for x in colours):
-        # A channel at a time, since NumPy is slow over a short last axis.
+        # Compute one channel at a time, because NumPy is slow over a short last axis.
         wide = [x[..., 0].astype(np.int32) for x in colours]
-        return np.stack([_weighted(wide, row, rounded) for row in own], -1)
-    return _weighted([x.astype(np.int32) for x in colours], np.moveaxis(own, -1, 0), rounded)
+        return np.stack([_weighted_sum(wide, row, rounded) for row in own], -1)
+    return _weighted_sum([x.astype(np.int32) for x in colours], np.moveaxis(own, -1, 0), rounded)
 
 
-def _weighted(colours: Sequence[np.ndarray], weights: np.ndarray, rounded: bool) -> np.ndarray:
+def _weighted_sum(colours: Sequence[np.ndarray], weights: np.ndarray, rounded: bool) -> np.ndarray:
     total = colours[0] * weights[0] + colours[1] * weights[1] + colours[2] * weights[2] + weights[3]
     total = np.clip(total, 0, _WHITE)
     if rounded:
@@ -139,11 +148,16 @@ def _mix_samples(rng: np.random.Generator, dtype: np.dtype) -> Iterator[op.Sampl
         yield op.Sample(f"{channels}-channels", (*colours, np.arange(4, dtype=np.int32)), attrs)
 
 
-@op.elementwise(reference=_mixed, rule=_mix_rule, samples=_mix_samples, kinds="u", inline=True)
+@op.elementwise(
+    reference=_mix_reference, rule=_mix_rule, samples=_mix_samples, kinds="u", inline=True
+)
 def mix_colours(
     p: k.Scalar, q: k.Scalar, r: k.Scalar, channel: k.Scalar, *, weights: Weights, rounded: bool
 ) -> k.Scalar:
-    """`(p, q, r, 1)` times a row of weights, within 0 to 255. Any other channel takes the last."""
+    """Multiply `(p, q, r, 1)` by the row `channel` of `weights`, and clamp to 0 to 255.
+
+    A channel that is out of range selects the last row.
+    """
 
     def weight(column: int) -> k.Scalar:
         chosen = k.constant(weights[-1][column], pt.int32)

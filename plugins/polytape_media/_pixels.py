@@ -1,4 +1,4 @@
-"""Conversions between pixel formats, in tensor ops."""
+"""Pixel format conversion, written in tensor ops."""
 
 from __future__ import annotations
 
@@ -10,59 +10,61 @@ import numpy as np
 import polytape as pt
 from polytape_media import _colour
 from polytape_media._ops import FRACTION_BITS, mix_colours, resample, strided_rows
-from polytape_media._planes import FORMATS, YUV, Place
+from polytape_media._planes import FORMATS, YUV, PlaneLocation
 
 _OPAQUE = [0, 0, 0, 255]
 
 
 class Layout(NamedTuple):
-    """All of a frame that a kernel depends on."""
+    """The static description of a frame, on which its kernels are specialized."""
 
     format: str
     width: int
     height: int
     matrix: str
     range: str
-    places: tuple[Place, ...]
+    locations: tuple[PlaneLocation, ...]
 
 
-def plane(data: pt.Tensor, place: Place) -> pt.Tensor:
-    _, offset, stride, shape = place
+def plane(data: pt.Tensor, location: PlaneLocation) -> pt.Tensor:
+    _, offset, stride, shape = location
     return strided_rows.apply(data.reshape(-1), offset=offset, stride=stride, shape=shape)
 
 
-def converted(
+def convert_planes(
     buffers: Sequence[pt.Tensor], source: Layout, format: str, matrix: str, range: str
 ) -> list[pt.Tensor]:
-    """The planes in another format, each as (rows, columns, channels)."""
-    planes = [plane(buffers[place.buffer], place) for place in source.places]
+    """Return the planes in another format, each of shape (rows, columns, channels)."""
+    planes = [plane(buffers[location.buffer], location) for location in source.locations]
     if source.format in ("rgba32", "bgra32") and format in ("rgba32", "bgra32"):
-        return [planes[0] if format == source.format else swapped(planes[0])]
+        return [planes[0] if format == source.format else swap_channels(planes[0])]
     colours, to_rgb = _components(planes, source)
     if format not in (*YUV, "gray8"):
         rows = to_rgb[[2, 1, 0] if format.startswith("bgr") else [0, 1, 2]].tolist()
-        return [_mixed(colours, rows + [_OPAQUE] * (FORMATS[format][0].channels == 4))]
+        if FORMATS[format][0].channels == 4:
+            rows.append(_OPAQUE)
+        return [_apply_matrix(colours, rows)]
     to_yuv = _colour.encoding(matrix, range) @ to_rgb
-    luma = _mixed(colours, to_yuv[:1])
+    luma = _apply_matrix(colours, to_yuv[:1])
     if format == "gray8":
         return [luma]
     sums, to_chroma = [_block_sums(x) for x in colours], to_yuv[1:3] / [4, 4, 4, 1]
     parts = [to_chroma] if format == "nv12" else [to_chroma[:1], to_chroma[1:]]
-    return [luma, *(_mixed(sums, part) for part in parts)]
+    return [luma, *(_apply_matrix(sums, part) for part in parts)]
 
 
 def unrounded_rgb(buffers: Sequence[pt.Tensor], source: Layout) -> pt.Tensor:
-    colours, to_rgb = _components([plane(buffers[p.buffer], p) for p in source.places], source)
-    return _mixed(colours, to_rgb[:3], rounded=False)
+    colours, to_rgb = _components([plane(buffers[p.buffer], p) for p in source.locations], source)
+    return _apply_matrix(colours, to_rgb[:3], rounded=False)
 
 
-def swapped(image: pt.Tensor) -> pt.Tensor:
-    """Red for blue, with three or four channels last."""
+def swap_channels(image: pt.Tensor) -> pt.Tensor:
+    """Swap the red and blue channels of an image with three or four channels last."""
     return pt.roll(pt.flip(image, axis=-1), 3 - image.shape[-1], axis=-1)
 
 
 def _components(planes: list[pt.Tensor], source: Layout) -> tuple[list[pt.Tensor], np.ndarray]:
-    """Three values for each pixel, as (H, W, 1), and the map from them to RGB."""
+    """Return three full-resolution components of shape (H, W, 1), and their matrix to RGB."""
     if source.format == "gray8":
         return planes * 3, _colour.from_gray(source.range)
     channels = [x[..., i : i + 1] for x in planes for i in range(x.shape[-1])][:3]
@@ -76,7 +78,7 @@ def _components(planes: list[pt.Tensor], source: Layout) -> tuple[list[pt.Tensor
 
 
 def _block_sums(x: pt.Tensor) -> pt.Tensor:
-    """Of each 2 by 2 pixels. At an odd size, the last row or column counts twice."""
+    """Sum each 2x2 block. At an odd size, the last row or column counts twice."""
     parts = [x]
     for axis in (0, 1):
         count = (x.shape[axis] + 1) // 2
@@ -87,7 +89,7 @@ def _block_sums(x: pt.Tensor) -> pt.Tensor:
     return sum(rest, first)
 
 
-def _mixed(
+def _apply_matrix(
     colours: Sequence[pt.Tensor], rows: Sequence | np.ndarray, *, rounded: bool = True
 ) -> pt.Tensor:
     weights = tuple(map(tuple, np.rint(np.multiply(rows, 1 << FRACTION_BITS)).astype(int).tolist()))

@@ -1,4 +1,4 @@
-"""Pixel formats, and where a frame's planes lie in its buffers."""
+"""Pixel formats, and the layout of a frame's planes in its buffers."""
 
 from __future__ import annotations
 
@@ -10,19 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import polytape as pt
-from polytape_media._errors import array_of, whole
+from polytape_media._errors import check_integer, to_array
 
-LARGEST = 16384  # Pixels on a side.
+MAX_SIDE = 16384  # Pixels on a side.
 Data = np.ndarray | pt.Tensor
-# Pillow's modes whose channels are not gray, RGB or RGBA as they are.
+# The Pillow modes that must be converted to RGB or RGBA first.
 _OTHER_MODES = "1", "P", "PA", "LA", "CMYK", "YCbCr", "HSV", "LAB", "RGBX", "RGBa"
 
 
 @dataclass(frozen=True, eq=False)
 class Plane:
-    """Rows that start `stride` bytes apart, from `offset` on, in bytes, a uint8 array or a tensor.
+    """One plane of a `Frame`: rows of bytes in a buffer.
 
-    With no stride, they are the rows of an array that has some, and else have no padding.
+    Several planes may share one buffer, which is then uploaded once. The last row needs no padding.
+    `Frame` raises `ShapeError` with the plane's name if the buffer is too short.
+
+    Attributes:
+        data: Bytes or any other buffer, a uint8 array, a tensor, or another library's array.
+        stride: The distance between rows in bytes. By default it is the array's own row stride, and
+            flat data has no padding.
+        offset: The position of the first row in bytes.
     """
 
     data: Any
@@ -30,8 +37,8 @@ class Plane:
     offset: int = 0
 
 
-class Kind(NamedTuple):
-    """A plane of a format. It has a sample for every `step` pixels on each axis."""
+class PlaneFormat(NamedTuple):
+    """One plane of a pixel format, subsampled by `step` on both axes."""
 
     name: str
     channels: int
@@ -42,19 +49,19 @@ class Kind(NamedTuple):
 
 
 FORMATS = {
-    "rgba32": (Kind("RGBA", 4),),
-    "bgra32": (Kind("BGRA", 4),),
-    "rgb24": (Kind("RGB", 3),),
-    "bgr24": (Kind("BGR", 3),),
-    "gray8": (Kind("gray", 1),),
-    "nv12": (Kind("luma", 1), Kind("chroma", 2, 2)),
-    "yuv420p": (Kind("luma", 1), Kind("Cb", 1, 2), Kind("Cr", 1, 2)),
+    "rgba32": (PlaneFormat("RGBA", 4),),
+    "bgra32": (PlaneFormat("BGRA", 4),),
+    "rgb24": (PlaneFormat("RGB", 3),),
+    "bgr24": (PlaneFormat("BGR", 3),),
+    "gray8": (PlaneFormat("gray", 1),),
+    "nv12": (PlaneFormat("luma", 1), PlaneFormat("chroma", 2, 2)),
+    "yuv420p": (PlaneFormat("luma", 1), PlaneFormat("Cb", 1, 2), PlaneFormat("Cr", 1, 2)),
 }
 YUV = ("nv12", "yuv420p")
 
 
-class Place(NamedTuple):
-    """A plane in one of a frame's buffers."""
+class PlaneLocation(NamedTuple):
+    """The location of a plane in one of a frame's buffers."""
 
     buffer: int
     offset: int
@@ -63,53 +70,63 @@ class Place(NamedTuple):
 
     @property
     def end(self) -> int:
-        """The last row needs no padding."""
+        """The offset just past the last pixel. The last row needs no padding."""
         rows, columns, channels = self.shape
         return self.offset + (rows - 1) * self.stride + columns * channels
 
 
-def placed(
+def locate_planes(
     format: str, width: int, height: int, planes: Sequence[Plane]
-) -> tuple[tuple[Data, ...], tuple[Place, ...]]:
-    """The distinct buffers behind the planes, and each plane's place. Nothing is copied."""
-    kinds = FORMATS[format]
+) -> tuple[tuple[Data, ...], tuple[PlaneLocation, ...]]:
+    """Return the distinct buffers behind the planes, and each plane's location in them."""
+    plane_formats = FORMATS[format]
     if not isinstance(planes, list | tuple) or not all(isinstance(p, Plane) for p in planes):
-        raise pt.DTypeError("planes is a list of Plane(data, stride); see also Frame.from_array")
-    if len(planes) != len(kinds):
-        names = ", ".join(kind.name for kind in kinds)
-        raise pt.ArgumentError(f"{format} has {len(kinds)} planes ({names}), and got {len(planes)}")
+        raise pt.DTypeError(
+            "planes must be a list of Plane(data, stride); see also Frame.from_array"
+        )
+    if len(planes) != len(plane_formats):
+        names = ", ".join(plane_format.name for plane_format in plane_formats)
+        raise pt.ArgumentError(
+            f"{format} needs {len(plane_formats)} planes ({names}), but got {len(planes)}"
+        )
     buffers: list[Data] = []
-    places, known = [], dict[tuple[int, bool], int]()
-    for number, (kind, plane) in enumerate(zip(kinds, planes, strict=True)):
-        what, shape = f"plane {number} ({kind.name}) of {format}", kind.shape(width, height)
-        data, stride, is_span = _bytes(plane, what, kind.channels)
+    locations, known = [], dict[tuple[int, bool], int]()
+    for number, (plane_format, plane) in enumerate(zip(plane_formats, planes, strict=True)):
+        what, shape = (
+            f"plane {number} ({plane_format.name}) of {format}",
+            plane_format.shape(width, height),
+        )
+        data, stride, is_span = _plane_bytes(plane, what, plane_format.channels)
         row = shape[1] * shape[2]
-        stride = row if stride is None else whole(stride, f"the stride of {what}", 0)
+        stride = row if stride is None else check_integer(stride, f"the stride of {what}", 0)
         if stride < row:
             raise pt.ShapeError(
-                f"{what} has a stride of {stride}, and a row of {width} pixels needs {row} bytes"
+                f"{what} has a stride of {stride}, but a row of {width} pixels needs {row} bytes"
             )
-        if (buffer := known.setdefault((id(plane.data), is_span), len(buffers))) == len(buffers):
+        buffer = known.setdefault((id(plane.data), is_span), len(buffers))
+        if buffer == len(buffers):
             buffers.append(data)
-        place = Place(buffer, whole(plane.offset, f"the offset of {what}", 0), stride, shape)
-        if data.size < place.end:
+        location = PlaneLocation(
+            buffer, check_integer(plane.offset, f"the offset of {what}", 0), stride, shape
+        )
+        if data.size < location.end:
             raise pt.ShapeError(
-                f"{what} is too short: it has {data.size} bytes, and {shape[0]} rows of {row}, "
-                f"{stride} apart from offset {place.offset}, need {place.end}"
+                f"{what} is too short: it has {data.size} bytes, but {shape[0]} rows of {row} "
+                f"bytes with stride {stride} and offset {location.offset} need {location.end}"
             )
-        places.append(place)
-    return _trimmed(buffers, places)
+        locations.append(location)
+    return _trim_buffers(buffers, locations)
 
 
-def _bytes(plane: Plane, what: str, channels: int) -> tuple[Data, int | None, bool]:
-    """The data, its stride if anything tells it, and whether that takes in the gaps of a view."""
-    data, stride = imported(plane.data), plane.stride
+def _plane_bytes(plane: Plane, what: str, channels: int) -> tuple[Data, int | None, bool]:
+    """Return the data, its stride if known, and whether it spans the gaps of a strided view."""
+    data, stride = import_data(plane.data), plane.stride
     if not isinstance(data, np.ndarray | pt.Tensor):
         raise pt.DTypeError(f"{what} takes bytes, an array or a tensor, not {type(data).__name__}")
     if data.dtype != np.uint8:
         raise pt.DTypeError(f"{what} takes uint8, not {data.dtype}")
     if data.ndim == 3 and data.shape[2] != channels:
-        raise pt.ShapeError(f"{what} has {channels} channels, and got the shape {data.shape}")
+        raise pt.ShapeError(f"{what} needs {channels} channels, but got the shape {data.shape}")
     row = math.prod(data.shape[1:]) if data.ndim > 1 else None
     if isinstance(data, pt.Tensor):
         return data, row if stride is None else stride, False
@@ -121,8 +138,8 @@ def _bytes(plane: Plane, what: str, channels: int) -> tuple[Data, int | None, bo
     return np.ascontiguousarray(data).reshape(-1), row if stride is None else stride, False
 
 
-def imported(data: Any) -> Any:
-    """An array over any buffer, or a tensor of another library's array. The rest is left."""
+def import_data(data: Any) -> Any:
+    """View a buffer as an array, or import a foreign array. Return anything else unchanged."""
     if isinstance(data, np.ndarray | pt.Tensor):
         return data
     try:
@@ -132,27 +149,32 @@ def imported(data: Any) -> Any:
         return pt.from_dlpack(data) if is_array else data
 
 
-def image_of(given: Any) -> Data:
-    """An array or a tensor. A Pillow image gives its colours, whatever its mode."""
-    if isinstance(mode := getattr(given, "mode", None), str) and mode in _OTHER_MODES:
-        given = given.convert("RGBA" if given.has_transparency_data else "RGB")
-    data = imported(given)
-    if not isinstance(data, pt.Tensor) and (data := array_of(data, "an image")).dtype.kind in "OUS":
-        hint = ": see Frame.from_av" * (type(given).__name__ == "VideoFrame")
-        raise pt.DTypeError(f"an image is an array or a tensor, not {type(given).__name__}{hint}")
+def to_image(image: Any) -> Data:
+    """Convert an image to an array or a tensor. A Pillow image may have any mode."""
+    mode = getattr(image, "mode", None)
+    if isinstance(mode, str) and mode in _OTHER_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    data = import_data(image)
+    if isinstance(data, pt.Tensor):
+        return data
+    data = to_array(data, "an image")
+    if data.dtype.kind in "OUS":
+        name = type(image).__name__
+        hint = ": see Frame.from_av" if name == "VideoFrame" else ""
+        raise pt.DTypeError(f"an image must be an array or a tensor, not {name}{hint}")
     return data
 
 
-def _trimmed(
-    buffers: list[Data], places: list[Place]
-) -> tuple[tuple[Data, ...], tuple[Place, ...]]:
-    """Host buffers are cut to their planes: less to upload, and one kernel wherever those lie."""
+def _trim_buffers(
+    buffers: list[Data], locations: list[PlaneLocation]
+) -> tuple[tuple[Data, ...], tuple[PlaneLocation, ...]]:
+    """Trim host buffers to their planes, to upload less and share kernels across offsets."""
     for number, data in enumerate(buffers):
         if isinstance(data, np.ndarray):
-            own = [place for place in places if place.buffer == number]
-            start = min(place.offset for place in own)
-            buffers[number] = data[start : max(place.end for place in own)]
-            places = [
-                p._replace(offset=p.offset - start) if p.buffer == number else p for p in places
+            own = [location for location in locations if location.buffer == number]
+            start = min(location.offset for location in own)
+            buffers[number] = data[start : max(location.end for location in own)]
+            locations = [
+                p._replace(offset=p.offset - start) if p.buffer == number else p for p in locations
             ]
-    return tuple(buffers), tuple(places)
+    return tuple(buffers), tuple(locations)

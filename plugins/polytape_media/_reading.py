@@ -1,4 +1,4 @@
-"""What the readers share: opening a file, seeking, and what to do about damage."""
+"""The readers' base class, which opens a file, seeks, and handles corruption."""
 
 from __future__ import annotations
 
@@ -12,31 +12,31 @@ from typing import Any, Self
 
 import av
 
-from polytape_media._decoding import Decoder, time_of
+from polytape_media._decoding import Decoder, presentation_time
 from polytape_media._errors import MediaError
-from polytape_media._files import FilePath, Seconds, explained, path_of, seconds
 from polytape_media._integrity import Damage
+from polytape_media._io import FilePath, Seconds, absolute_path, check_seconds, translate_errors
 
 log = logging.getLogger("polytape")
 
 
 def _open(path: Path) -> Any:
     options: dict[str, Any] = {}
-    if av.__version__.startswith("18."):  # It fails on old files' titles, which are seldom UTF-8.
+    if av.__version__.startswith("18."):  # PyAV 18 fails on metadata that is not UTF-8.
         options["metadata_errors"] = "replace"
     if "%" in str(path) and path.suffix[1:].lower() in av.ContainerFormat("image2", "w").extensions:
-        # FFmpeg would take a name with %d for many pictures.
+        # FFmpeg would treat a name with %d as a pattern for an image sequence.
         options |= {"format": "image2", "container_options": {"pattern_type": "none"}}
-    return av.open(f"file:{path}", **options)  # Else a name with a colon is an address.
+    return av.open(f"file:{path}", **options)  # Otherwise a name with a colon is a URL.
 
 
-class Input:
-    """The main stream of one kind in a file. Each iteration opens it anew."""
+class Reader:
+    """Reads the best stream of one kind from a file. Each iteration reopens the file."""
 
     def __init__(self, path: FilePath, kind: str, start: Seconds | None, skip_damage: bool) -> None:
-        self.path, self._kind, self._skip_damage = path_of(path), kind, skip_damage
-        self._start = None if start is None else seconds(start, "start")
-        with self._opened() as (container, stream):
+        self.path, self._kind, self._skip_damage = absolute_path(path), kind, skip_damage
+        self._start = None if start is None else check_seconds(start, "start")
+        with self._open_stream() as (container, stream):
             self.codec: str = stream.codec_context.codec.canonical_name
             self.duration: float | None = None
             if stream.duration:
@@ -49,44 +49,44 @@ class Input:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Only an iteration holds the file open."""
+        """Do nothing, because the file is open only during an iteration."""
 
     def _describe(self, container: Any, stream: Any) -> None:
         raise NotImplementedError
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
-        with explained(self.path, "read"), _open(self.path) as container:
+    def _open_stream(self) -> Iterator[tuple[Any, Any]]:
+        with translate_errors(self.path, "read"), _open(self.path) as container:
             stream = container.streams.best(self._kind)
             if stream is None or stream.codec_context is None:
                 raise MediaError(f"{self.path} has no {self._kind} that can be decoded")
             yield container, stream
 
     def _first_frame(self, container: Any, stream: Any) -> Any:
-        """None if there is none. Any damage is left for an iteration to report."""
+        """Return the first frame, or None. Corruption is left for an iteration to report."""
         return next(Decoder(self.path, container, stream, lambda damage: None).frames(), None)
 
-    def _decoded(self, time: Fraction | None) -> Iterator[tuple[Any, Any]]:
-        """Each frame with its codec context, from one at `time` or earlier.
+    def _frames_from(self, time: Fraction | None) -> Iterator[tuple[Any, Any]]:
+        """Return an iterator of frames with their codec context, starting at or before `time`.
 
-        A seek may fail or miss the key frame, and is then tried further back.
+        A seek may fail or overshoot the keyframe, and is then retried from further back.
         """
         back = 0
         while time and time > back:
-            frames = self._from(time - back)
+            frames = self._decode_from(time - back)
             try:
                 first = next(frames)
             except (StopIteration, MediaError, PermissionError):
                 pass
             else:
-                found = time_of(first[0])
+                found = presentation_time(first[0])
                 if found is not None and found <= time:
                     return itertools.chain([first], frames)
             frames.close()
             back = 4 * back + 1
-        return self._from(None)
+        return self._decode_from(None)
 
-    def _from(self, time: Fraction | None) -> Generator[tuple[Any, Any]]:
+    def _decode_from(self, time: Fraction | None) -> Generator[tuple[Any, Any]]:
         has_warned = False
 
         def report(damage: Damage) -> None:
@@ -99,6 +99,6 @@ class Input:
                 has_warned = True
                 log.warning("%s %s: the damage is skipped", self.path, damage)
 
-        with self._opened() as (container, stream):
+        with self._open_stream() as (container, stream):
             for frame in Decoder(self.path, container, stream, report).frames(time):
                 yield frame, stream.codec_context

@@ -1,21 +1,14 @@
-"""GPT-2, Llama and ResNet, from Hugging Face or a folder. `docs/models.md` is the guide."""
+"""GPT-2, the Llama family and ResNet, loaded from Hugging Face or from a folder.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+Start with `load`. Generate text with `Tokenizer` and `Generator`, and classify images with
+`Classifier`.
+"""
+
+from typing import TYPE_CHECKING
+
+from polytape.plugin import lazy_exports
 
 if TYPE_CHECKING:
     from polytape_models._api import *  # noqa: F403
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its plugin, and the rest only if it uses that."""
-    if name == "__all__" or not name.startswith("_"):
-        api = importlib.import_module("polytape_models._api")
-        globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
-    if name not in globals():
-        raise AttributeError(f"module 'polytape_models' has no attribute {name!r}")
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return __getattr__("__all__")
+else:
+    __getattr__, __dir__ = lazy_exports(__name__, "_api")

@@ -1,4 +1,4 @@
-"""Merges the added and special tokens that a model's files name, in the order of transformers."""
+"""Merges the added and special tokens from a model's files, in the order transformers uses."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from polytape_models._folder import Folder, ModelError, Settings
 
-# The arguments of `tokenizers.AddedToken`, and "bare" for one that was given as a string:
-# transformers never takes a string for a repeat of an object.
+# The arguments of `tokenizers.AddedToken`, plus "bare" for a token that was given as a string.
+# Transformers never treats a string as a duplicate of a token object.
 Token = dict[str, Any]
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
@@ -16,15 +16,18 @@ _STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cl
 
 
 class AddedTokens(NamedTuple):
-    """Those that the files list by id, those with a name such as `eos_token`, and the others."""
+    """Tokens that are `listed` by id, `named` ones such as `eos_token`, and `extra` ones."""
 
     listed: list[Token]
     named: dict[str, Token]
     extra: list[Token]
 
     def to_add(self, present: Collection[Token]) -> list[Token]:
-        """In order: a new token gets the next free id, and a known one these flags."""
-        # A token that is named, or that any file calls special, is special.
+        """Return the tokens to add, in order.
+
+        A new token gets the next free id, and a known one gets these flags.
+        """
+        # A token is special if it has a name, or if any file marks it as special.
         names = {token["content"] for token in self.named.values()}
         names |= {token["content"] for token in (*present, *self.listed) if token["special"]}
         missing = [x | {"special": True} if x["content"] in names else x for x in self.listed]
@@ -36,15 +39,15 @@ class AddedTokens(NamedTuple):
 
 
 def stored_tokens(stored: Settings) -> dict[int, Token]:
-    """The added tokens of tokenizer.json, by id."""
-    entries = stored.several("added_tokens", dict, default=())
+    """Return the added tokens of tokenizer.json, by id."""
+    entries = stored.get_list("added_tokens", dict, default=())
     return {_id(x.get("id"), stored.where): _token(x, stored.where) for x in entries}
 
 
 def read_added_tokens(
     folder: Folder, stored: Settings, settings: Settings, defaults: Mapping[str, Any]
 ) -> AddedTokens:
-    """With an `added_tokens_decoder` in the settings, the other files have no say."""
+    """Read the added tokens. An `added_tokens_decoder` setting overrides all other files."""
     named, extra = _special_tokens(Settings({**defaults, **settings.values}, settings.where))
     if "added_tokens_decoder" in settings:
         decoder = settings.section("added_tokens_decoder")
@@ -52,21 +55,23 @@ def read_added_tokens(
             _id(key, decoder.where): _token(x, decoder.where) for key, x in decoder.values.items()
         }
     else:
-        older = folder.settings("special_tokens_map.json", optional=True)
-        older_named, older_extra = _special_tokens(older)
-        named |= older_named
-        if "extra_special_tokens" in older:
-            extra += older_extra
-        # For added_tokens.json, transformers passes over objects in the settings, and defaults.
+        legacy = folder.settings("special_tokens_map.json", optional=True)
+        legacy_named, legacy_extra = _special_tokens(legacy)
+        named |= legacy_named
+        if "extra_special_tokens" in legacy:
+            extra += legacy_extra
+        # When reading added_tokens.json, transformers ignores defaults and token objects in the
+        # settings.
         strings = (x for x in _STANDARD if isinstance(settings.values.get(x), str))
-        special = {x["content"] for x in (*map(named.get, (*strings, *older_named)), *extra) if x}
-        extra = extra or older_extra
+        special = {x["content"] for x in (*map(named.get, (*strings, *legacy_named)), *extra) if x}
+        extra = extra or legacy_extra
         added = folder.settings("added_tokens.json", optional=True)
         listed = {
             _id(key, added.where): _token({"content": text, "special": text in special}, "")
             for text, key in added.values.items()
         }
-        # Its flags hold for a standard name, even if tokenizer.json gives the id to another token.
+        # The flags from added_tokens.json apply to a standard name, even if tokenizer.json gives
+        # the same id to another token.
         by_text = {token["content"]: token for token in listed.values()}
         for name in _STANDARD:
             if token := named.get(name):
@@ -77,7 +82,7 @@ def read_added_tokens(
 
 
 def _special_tokens(settings: Settings) -> tuple[dict[str, Token | None], list[Token]]:
-    """The named and the unnamed ones. A name that is set to null has no token."""
+    """Return the named and the unnamed special tokens. A name set to null has no token."""
     values: Mapping[str, Any] = settings.values
     given = {
         name: value
@@ -97,7 +102,7 @@ def _special_tokens(settings: Settings) -> tuple[dict[str, Token | None], list[T
 
 
 def _token(given: Any, where: str, *, special: bool = False) -> Token:
-    """A bare string is a special token."""
+    """Normalize a token. One that is given as a plain string is special."""
     values = {"content": given, "special": True} if isinstance(given, str) else given
     token = Settings(values, where)
     special = token.get("special", bool, special)
@@ -108,5 +113,5 @@ def _token(given: Any, where: str, *, special: bool = False) -> Token:
 
 def _id(given: Any, where: str) -> int:
     if not (str(given).isdecimal() and len(str(given)) <= 10):
-        raise ModelError(f"{where}: a token's id is a whole number, not {given!r:.40}")
+        raise ModelError(f"{where}: a token's id must be a whole number, not {given!r:.40}")
     return int(given)

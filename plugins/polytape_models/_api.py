@@ -1,4 +1,4 @@
-"""The public names."""
+"""The package's public names, which are imported on first use."""
 
 from polytape_models._chat import ChatPrompt
 from polytape_models._classifier import Classifier, Prediction

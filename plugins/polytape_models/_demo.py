@@ -1,4 +1,4 @@
-"""`polytape demo`: train on one device, then go on from the saved tape on all the others."""
+"""`polytape demo`: trains on one device, then resumes from the saved tape on every device."""
 
 import time
 from pathlib import Path
@@ -16,7 +16,7 @@ from polytape.nn import functional as F
 from polytape.plugin import DeviceInfo
 from polytape_models.digits import Digits, batches, load_digits
 
-_TOLERANCE = 1e-4  # Between two devices' losses, over an epoch of training.
+_TOLERANCE = 1e-4  # The allowed difference between two devices' losses during one epoch.
 
 
 class _Classifier:
@@ -44,7 +44,7 @@ class _Classifier:
 def demo(
     device: DeviceOption = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training images.")] = 20,
-    seed: Annotated[int, typer.Option(min=0, help="For the split, the weights and the order.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the split, weights and shuffle.")] = 0,
     tape: Annotated[Path, typer.Option(help="Where to save the step.")] = Path("digits.tape"),
     as_json: JsonOption = False,
 ) -> None:
@@ -60,15 +60,15 @@ def demo(
             progress.advance(task)
         accuracy = classifier.accuracy(*held_out).item()
         classifier.step.tape(*batch).save(tape)
-        more = list(batches(train, rng))
-        expected = np.array([classifier.step(*batch).item() for batch in more])
+        next_epoch = list(batches(train, rng))
+        expected = np.array([classifier.step(*batch).item() for batch in next_epoch])
     if not as_json:
         count = len(held_out.labels)
         typer.echo(f"Accuracy on {count} held-out images: {accuracy:.1%}, on {engine.device}")
-        typer.echo(f"Saved {tape}. Each device now trains on from it for {len(more)} steps:\n")
+        typer.echo(f"Saved {tape}. Each device now resumes from it for {len(next_epoch)} steps:\n")
 
     infos = sorted(pt.devices(), key=lambda info: info != engine.device)
-    table = [_replay(info, tape, more, expected) for info in infos]
+    table = [_replay(info, tape, next_epoch, expected) for info in infos]
     if as_json:
         print_json(
             {"device": engine.device.id, "accuracy": accuracy, "tape": str(tape), "table": table}
@@ -81,7 +81,7 @@ def demo(
 
 
 def _replay(
-    info: DeviceInfo, tape: Path, more: list[Digits], expected: np.ndarray
+    info: DeviceInfo, tape: Path, next_epoch: list[Digits], expected: np.ndarray
 ) -> dict[str, Any]:
     row: dict[str, Any] = {"device": info.id, "name": info.name, "agrees": None}
     try:
@@ -89,17 +89,19 @@ def _replay(
             start = time.perf_counter()
             step = engine.compile(pt.load(tape))
             row["compile_seconds"] = time.perf_counter() - start
-            difference = float(np.abs([step(*batch).item() for batch in more] - expected).max())
+            difference = float(
+                np.abs([step(*batch).item() for batch in next_epoch] - expected).max()
+            )
             row["agrees"] = difference <= _TOLERANCE
             row["max_difference"] = difference if np.isfinite(difference) else None
 
-            images, labels = map(pt.asarray, more[0])
+            images, labels = map(pt.asarray, next_epoch[0])
             for _ in range(2):  # The first round warms up.
                 start = time.perf_counter()
-                for _ in more:
+                for _ in next_epoch:
                     step(images, labels)
                 engine.synchronize()
-            row["step_microseconds"] = (time.perf_counter() - start) / len(more) * 1e6
+            row["step_microseconds"] = (time.perf_counter() - start) / len(next_epoch) * 1e6
     except pt.PolytapeError as error:
         row["error"] = str(error)
     return row

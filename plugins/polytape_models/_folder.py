@@ -1,4 +1,4 @@
-"""A model's files, in a folder of the user's or in Hugging Face's cache, and its settings."""
+"""Access to a model's files, in a local folder or Hugging Face's cache, and to its settings."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from polytape.plugin import import_extra
 
 Source = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_SETTINGS = (
+_SETTINGS_FILES = (
     "config",
     "generation_config",
     "preprocessor_config",
@@ -24,25 +24,28 @@ _SETTINGS = (
     "adapter_config",
 )
 _REQUIRED: Any = object()
-_LARGEST = 2**31 - 1  # Positions and tokens are int32.
-_WANTED = {int: "a positive integer below 2**31", float: "a number"}
+_MAX_INT = 2**31 - 1  # Positions and tokens are int32.
+_EXPECTED_TEXT = {int: "a positive integer below 2**31", float: "a number"}
 
 
 class ModelError(pt.PolytapeError, ValueError):
-    """A model's files are missing or damaged, do not fit together, or are of an unknown kind."""
+    """A model's files are missing, damaged or inconsistent, or use an unsupported feature.
+
+    The message names the file or the setting.
+    """
 
 
-def library(name: str) -> Any:
-    """A module of the extra."""
+def import_optional(name: str) -> Any:
+    """Import a module that the `models` extra provides."""
     return import_extra(name, "models")
 
 
 class Folder:
-    """Of a model on the hub, only the settings are there at first. `fetch` brings more."""
+    """A model's folder. For a model on the hub, it starts with only the settings files."""
 
     def __init__(self, source: Source) -> None:
         if not isinstance(source, str | os.PathLike):
-            raise pt.DTypeError(f"a model is given by its name or its folder, not by {source!r}")
+            raise pt.DTypeError(f"a model must be given as a name or a folder, not as {source!r}")
         self.name, self.path = os.fspath(source), Path(os.path.expanduser(source)).absolute()
         self._revision: str | None = None
         if self.path.is_file():
@@ -50,31 +53,36 @@ class Folder:
         self._on_hub = not (self.name and self.path.is_dir())
         if self._on_hub and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
             raise ModelError(f"there is no folder {self.name!r}")
-        self.fetch(*(f"{name}.json" for name in _SETTINGS))
+        self.fetch(*(f"{name}.json" for name in _SETTINGS_FILES))
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def source(self) -> Source:
-        """What opens this folder again, from any working directory."""
+        """The name or path that opens this folder again, from any working directory."""
         return self.name if self._on_hub else self.path
 
     def fetch(self, *files: str) -> None:
-        """Download those of the files that the hub has, and the cache lacks."""
+        """Download those of the files that exist on the hub and are not cached."""
         if not self._on_hub:
             return
-        hub, bar = library("huggingface_hub"), library("huggingface_hub.utils").tqdm
-        # What the cache has comes at once, and needs no progress bar.
-        late = type("Bar", (bar,), {"__init__": functools.partialmethod(bar.__init__, delay=1)})
+        hub, bar = import_optional("huggingface_hub"), import_optional("huggingface_hub.utils").tqdm
+        # Delay the progress bar, so that cached files do not show one.
+        delayed_bar = type(
+            "Bar", (bar,), {"__init__": functools.partialmethod(bar.__init__, delay=1)}
+        )
         try:
             found = hub.snapshot_download(
-                self.name, revision=self._revision, allow_patterns=list(files), tqdm_class=late
+                self.name,
+                revision=self._revision,
+                allow_patterns=list(files),
+                tqdm_class=delayed_bar,
             )
-        except Exception as error:  # The hub's client passes on those of its HTTP library too.
+        except Exception as error:  # The client also lets errors of its HTTP library through.
             reason = " ".join(str(error).split())
             raise ModelError(
-                f"{self} is no folder, and cannot be fetched from Hugging Face: {reason}"
+                f"{self} is not a folder, and cannot be fetched from Hugging Face: {reason}"
             ) from None
         # A snapshot's folder is named after its commit, and all files must be of one commit.
         self.path = Path(found)
@@ -103,7 +111,7 @@ class Folder:
 
 
 class Settings:
-    """A JSON object whose values are checked as they are read. Null counts as left out."""
+    """A JSON object whose values are validated as they are read. Null counts as missing."""
 
     def __init__(self, values: Any, where: str) -> None:
         if not isinstance(values, dict):
@@ -115,39 +123,40 @@ class Settings:
         return self.values.get(key) is not None
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        """A value of this type. An int is positive and fits int32, and a float finite."""
+        """Return a value of type `kind`. An int must be a positive int32, and a float finite."""
         if key not in self:
             if default is _REQUIRED:
                 raise ModelError(f"{self.where} lacks {key!r}")
             return default
         return self._checked(key, self.values[key], kind)
 
-    def several(
+    def get_list(
         self, key: str, kind: type, count: int | None = None, default: Any = _REQUIRED
     ) -> Any:
         items = self.get(key, list, default)
         if count not in (None, len(items)):
-            raise ModelError(f"{self.where}: {key!r} must be {count} values, and is {items}")
+            raise ModelError(f"{self.where}: {key!r} must have {count} values, not {items}")
         return tuple(self._checked(key, item, kind) for item in items)
 
     def section(self, key: str) -> Settings:
         return Settings(self.get(key, dict, {}), f"{self.where}: {key}")
 
     def choice(self, key: str, choices: Collection[Any]) -> Any:
-        """One of those that are implemented, of which the first is the default."""
+        """Return a value that must be one of the supported `choices`. The first is the default."""
         value = self.values[key] if key in self else next(iter(choices))
         if value not in list(choices):
             known = ", ".join(json.dumps(choice) for choice in choices)
             raise ModelError(
-                f"{self.where}: {key!r} is {json.dumps(value):.80}, and Polytape has only {known}"
+                f"{self.where}: {key!r} is {json.dumps(value):.80}, but Polytape supports only "
+                f"{known}"
             )
-        return next(choice for choice in choices if choice == value)  # 3 for 3.0.
+        return next(choice for choice in choices if choice == value)  # Turns 3.0 into 3.
 
     def _checked(self, key: str, value: Any, kind: type) -> Any:
         if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return float(value)
-        is_beyond = kind is int and isinstance(value, int) and not 0 < value <= _LARGEST
-        if kind is float or type(value) is not kind or is_beyond:
-            wanted = _WANTED.get(kind, f"a {kind.__name__}")
-            raise ModelError(f"{self.where}: {key!r} must be {wanted}, and is {value!r:.40}")
+        out_of_range = kind is int and isinstance(value, int) and not 0 < value <= _MAX_INT
+        if kind is float or type(value) is not kind or out_of_range:
+            wanted = _EXPECTED_TEXT.get(kind, f"a {kind.__name__}")
+            raise ModelError(f"{self.where}: {key!r} must be {wanted}, not {value!r:.40}")
         return value

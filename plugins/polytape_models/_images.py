@@ -1,4 +1,4 @@
-"""From a picture to the array that a network was trained on."""
+"""Image preprocessing, as timm and transformers do it."""
 
 from __future__ import annotations
 
@@ -11,18 +11,34 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_models._folder import ModelError, Settings, library
+from polytape_models._folder import ModelError, Settings, import_optional
 
 _FILTERS = "nearest", "lanczos", "bilinear", "bicubic"  # In the order of Pillow's numbers.
-_LARGEST = 4096
+_MAX_SIDE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Scales the shorter side to `size / crop`, cuts out the middle square, and normalizes.
+    """Resizes, center-crops and normalizes an image.
 
-    A middle between two pixels goes to the even one as in torchvision or, with `floor`, the first.
-    With `stretch`, the whole picture is scaled to the square, and nothing is cut.
+    A ResNet's settings are in `model.config.preprocessing`. A folder without preprocessing settings
+    gets the usual ImageNet ones, at 224 pixels.
+
+    Attributes:
+        size: The side of the square result, in pixels.
+        crop: The fraction of the shorter side that is kept. That side is resized to `size / crop`,
+            which can be at most 4,096.
+        floor: Whether an offset between two pixels is rounded down, as in transformers, instead of
+            to the even pixel, as in torchvision.
+        stretch: Whether to resize the whole image to the square, without cropping.
+        interpolation: "nearest", "lanczos", "bilinear" or "bicubic".
+        mean: Subtracted from each channel, after scaling to [0, 1].
+        std: Divides each channel.
+
+    Example:
+        >>> from polytape_models import Preprocessing
+        >>> Preprocessing(size=32)(np.zeros((48, 64, 3), np.uint8)).shape
+        (3, 32, 32)
     """
 
     size: int = 224
@@ -36,84 +52,97 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if not 0 < self.crop <= 1 or min(self.std) <= 0 or self.interpolation not in _FILTERS:
             raise pt.ArgumentError(
-                f"the crop is above 0 and at most 1, the deviations are positive, and the "
-                f"interpolation is one of {', '.join(_FILTERS)}, unlike in {self}"
+                "crop must be above 0 and at most 1, std must be positive, and interpolation must "
+                f"be one of {', '.join(_FILTERS)}, but got {self}"
             )
-        if not 1 <= self.size <= self.crop * _LARGEST:
-            raise pt.ArgumentError(f"size / crop is from 1 to {_LARGEST} pixels, unlike in {self}")
+        if not 1 <= self.size <= self.crop * _MAX_SIDE:
+            raise pt.ArgumentError(
+                f"size / crop must be from 1 to {_MAX_SIDE} pixels, but got {self}"
+            )
 
     def __call__(self, image: Any) -> np.ndarray:
-        """float32 (3, size, size), from a file, a Pillow image, or uint8 (height, width, 3)."""
-        picture = _rgb(image)
+        """Return the image as a float32 array of shape `(3, size, size)`.
+
+        Args:
+            image: A file, a Pillow image, or a uint8 array of shape `(height, width, 3)`. EXIF
+                orientation is applied.
+        """
+        rgb = _to_rgb(image)
         short, box = int(self.size / self.crop), []
-        for side in picture.size:
-            scaled = self.size if self.stretch else short * side // min(picture.size)
+        for side in rgb.size:
+            scaled = self.size if self.stretch else short * side // min(rgb.size)
             start = (math.floor if self.floor else round)((scaled - self.size) / 2)
             box.append((start * side / scaled, (start + self.size) * side / scaled))
         corners = [*zip(*box, strict=True)]
-        square = picture.resize(
+        square = rgb.resize(
             (self.size, self.size), _FILTERS.index(self.interpolation), corners[0] + corners[1]
         )
         pixels = (np.asarray(square) / 255 - self.mean) / self.std
         return np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32)
 
 
-def _rgb(image: Any) -> Any:
-    images = library("PIL.Image")
+def _to_rgb(image: Any) -> Any:
+    images = import_optional("PIL.Image")
     if isinstance(image, str | os.PathLike):
         with open(image, "rb") as file:
-            return _rgb(file)
+            return _to_rgb(file)
     if isinstance(image, io.IOBase):
         try:
-            (opened := images.open(image)).load()
+            opened = images.open(image)
+            opened.load()
         except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
-            known = "" if isinstance(error, images.UnidentifiedImageError) else f": {error}"
+            detail = "" if isinstance(error, images.UnidentifiedImageError) else f": {error}"
             name = getattr(image, "name", "the file")
-            raise pt.ArgumentError(f"{name} is damaged, or is no picture{known}") from None
-        return _rgb(opened)
+            raise pt.ArgumentError(f"{name} is damaged, or is not an image{detail}") from None
+        return _to_rgb(opened)
     if not isinstance(image, images.Image):
         try:
             array = np.asarray(image)
         except ValueError:
-            raise pt.ShapeError("the rows of a picture must be of one length") from None
+            raise pt.ShapeError("the rows of an image must have the same length") from None
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
             raise pt.DTypeError(
-                "a picture is a file, a Pillow image or uint8 (height, width, 3), "
+                "an image must be a file, a Pillow image or uint8 (height, width, 3), "
                 f"not {array.dtype} {array.shape}"
             )
         image = images.fromarray(array)
     if 0 in image.size:
-        raise pt.ShapeError("the picture is empty")
-    deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-    image = library("PIL.ImageOps").exif_transpose(image)
-    if deep:  # Pillow would clip 16 bits, not scale them.
+        raise pt.ShapeError("the image is empty")
+    is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    image = import_optional("PIL.ImageOps").exif_transpose(image)
+    if is_16_bit:  # Pillow would clip 16 bits, not scale them.
         image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
-        raise pt.DTypeError("a picture of 32 bits a pixel has no known range: convert it to uint8")
+        raise pt.DTypeError(
+            "an image with 32 bits per pixel has no known range: convert it to uint8"
+        )
     return image.convert("RGB")
 
 
-def of_timm(settings: Settings) -> Preprocessing:
+def from_timm(settings: Settings) -> Preprocessing:
     settings.choice("crop_mode", ["center"])
-    channels, height, width = settings.several("input_size", int, 3, [3, 224, 224])
+    channels, height, width = settings.get_list("input_size", int, 3, [3, 224, 224])
     if channels != 3 or height != width:
-        raise ModelError(f"{settings.where}: only square pictures of three channels are prepared")
+        raise ModelError(f"{settings.where}: only square images with three channels are supported")
     return Preprocessing(
         size=height,
         crop=settings.get("crop_pct", float, 0.875),
         interpolation=settings.get("interpolation", str, "bicubic"),
-        mean=settings.several("mean", float, 3, Preprocessing.mean),
-        std=settings.several("std", float, 3, Preprocessing.std),
+        mean=settings.get_list("mean", float, 3, Preprocessing.mean),
+        std=settings.get_list("std", float, 3, Preprocessing.std),
     )
 
 
-def of_transformers(settings: Settings) -> Preprocessing:
-    """With no settings at all, those that Microsoft's ResNets were trained with."""
+def from_transformers(settings: Settings) -> Preprocessing:
+    """Without any settings, use those that Microsoft's ResNets were trained with."""
     if not settings.values:
         return Preprocessing(floor=True, interpolation="bicubic")
     for key in ("image_processor_type", "feature_extractor_type"):
-        if not (kind := settings.get(key, str, "ConvNext")).startswith("ConvNext"):
-            raise ModelError(f"{settings.where}: Polytape has only ConvNext's, and not {kind}")
+        kind = settings.get(key, str, "ConvNext")
+        if not kind.startswith("ConvNext"):
+            raise ModelError(
+                f"{settings.where}: only ConvNext's image processor is supported, not {kind}"
+            )
     for step in ("do_resize", "do_rescale", "do_normalize"):
         settings.choice(step, [True])
     for step in ("do_center_crop", "do_pad", "default_to_square"):
@@ -137,4 +166,4 @@ def of_transformers(settings: Settings) -> Preprocessing:
 def _per_channel(settings: Settings, key: str) -> tuple[float, ...]:
     if isinstance(settings.values.get(key), int | float):
         return (settings.get(key, float),) * 3
-    return settings.several(key, float, 3, [0.5] * 3)
+    return settings.get_list(key, float, 3, [0.5] * 3)

@@ -1,4 +1,4 @@
-"""The Llama family: RMS norms, rotary positions, grouped heads and a gated MLP."""
+"""The Llama family, and the mapping from its checkpoints."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ import polytape as pt
 from polytape import nn
 from polytape.nn import functional as F
 from polytape_models._folder import ModelError, Settings
-from polytape_models._language import LanguageModel, Step, split_heads
-from polytape_models._weights import Place, Plan
+from polytape_models._language import AttentionContext, LanguageModel, split_heads
+from polytape_models._weights import ModelPlan, WeightKey
 
-_DEEPEST_HEAD = 1 << 16  # Its frequencies are worked out before the weights are seen.
+# Bounds the RoPE frequencies, which are computed before the weights are checked.
+_MAX_HEAD_SIZE = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig:
-    """The names are those of config.json, but for two.
+    """The hyperparameters of a Llama model, named as in config.json except for these two.
 
-    `qkv_bias` is Qwen2's, and `rope_frequencies` take the place of the powers of `rope_theta`.
+    Attributes:
+        qkv_bias: Whether the query, key and value projections have a bias, as in Qwen2.
+        rope_frequencies: Explicit RoPE frequencies, which replace the powers of `rope_theta`.
     """
 
     vocab_size: int
@@ -42,19 +45,22 @@ class LlamaConfig:
     tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        if self.num_attention_heads % self._shared_heads:
+        if self.num_attention_heads % self._kv_heads:
             raise pt.ArgumentError(
-                f"{self.num_attention_heads} heads cannot share {self._shared_heads} evenly"
+                f"{self.num_attention_heads} attention heads are not divisible by {self._kv_heads} "
+                "KV heads"
             )
-        if self._depth % 2 or not self._depth:
-            raise pt.ArgumentError(f"a head has pairs of features, and not {self._depth}")
+        if self._head_size % 2 or not self._head_size:
+            raise pt.ArgumentError(
+                f"the head size must be even and positive, not {self._head_size}"
+            )
 
     @property
-    def _shared_heads(self) -> int:
+    def _kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
-    def _depth(self) -> int:
+    def _head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
@@ -62,18 +68,18 @@ class _Attention(nn.Module):
     def __init__(self, config: LlamaConfig, layer: int) -> None:
         self.config, self.layer = config, layer
         width, bias = config.hidden_size, config.attention_bias or config.qkv_bias
-        own, shared = (
-            n * config._depth for n in (config.num_attention_heads, config._shared_heads)
+        q_width, kv_width = (
+            n * config._head_size for n in (config.num_attention_heads, config._kv_heads)
         )
-        self.q_proj = nn.Linear(width, own, bias)
-        self.k_proj = nn.Linear(width, shared, bias)
-        self.v_proj = nn.Linear(width, shared, bias)
-        self.o_proj = nn.Linear(own, width, config.attention_bias)
+        self.q_proj = nn.Linear(width, q_width, bias)
+        self.k_proj = nn.Linear(width, kv_width, bias)
+        self.v_proj = nn.Linear(width, kv_width, bias)
+        self.o_proj = nn.Linear(q_width, width, config.attention_bias)
 
-    def forward(self, x: pt.Tensor, step: Step) -> pt.Tensor:
+    def forward(self, x: pt.Tensor, step: AttentionContext) -> pt.Tensor:
         config = self.config
         q, k, v = (
-            split_heads(f(x), config._depth) for f in (self.q_proj, self.k_proj, self.v_proj)
+            split_heads(f(x), config._head_size) for f in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k = (
             F.rope(y, step.positions, base=config.rope_theta, frequencies=config.rope_frequencies)
@@ -100,18 +106,22 @@ class _Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = _MLP(config)
 
-    def forward(self, x: pt.Tensor, step: Step) -> pt.Tensor:
+    def forward(self, x: pt.Tensor, step: AttentionContext) -> pt.Tensor:
         x = x + self.self_attn(self.input_layernorm(x), step)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Llama(LanguageModel):
-    """Llama 1 to 3, and those with its layers: SmolLM, Mistral and Qwen2."""
+    """Llama 1 to 3, SmolLM, Mistral and Qwen2: RMSNorm, RoPE, grouped-query attention and SwiGLU.
+
+    The constructor gives random weights; use `load` for trained ones. The state dict has the keys
+    of transformers without the `model.` prefix, and without a tied `lm_head`.
+    """
 
     def __init__(self, config: LlamaConfig) -> None:
         self.config, self.vocabulary = config, config.vocab_size
         self.context, self._window = config.max_position_embeddings, config.sliding_window
-        self._cache_shape = config.num_hidden_layers, config._shared_heads, config._depth
+        self._kv_shape = config.num_hidden_layers, config._kv_heads, config._head_size
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(_Block(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -122,14 +132,14 @@ class Llama(LanguageModel):
     def _embedding(self) -> nn.Embedding:
         return self.embed_tokens
 
-    def _decode(self, tokens: pt.Tensor, step: Step) -> pt.Tensor:
+    def _run_layers(self, tokens: pt.Tensor, step: AttentionContext) -> pt.Tensor:
         x = self.embed_tokens(tokens)
         for block in self.layers:
             x = block(x, step)
         return self.norm(x)
 
 
-def plan(settings: Settings) -> Plan:
+def plan(settings: Settings) -> ModelPlan:
     kind = settings.get("model_type", str)
     settings.choice("hidden_act", ["silu", "swish"])
     settings.choice("rope_interleaved", [False])
@@ -140,15 +150,17 @@ def plan(settings: Settings) -> Plan:
     if not rope.values:
         rope = settings.section("rope_parameters")
     if any(isinstance(value, dict) for value in rope.values.values()):
-        raise ModelError(f"{rope.where}: Polytape has no RoPE settings for each type of layer")
+        raise ModelError(f"{rope.where}: RoPE settings for each type of layer are not supported")
     for section in (settings, rope):
         section.choice("partial_rotary_factor", [1])
     window = 4096 if kind == "mistral" else None
     if window and "sliding_window" in settings.values:  # Only an explicit null turns it off.
         window = settings.get("sliding_window", int, None)
-    layers = set(settings.several("layer_types", str, default=()))
+    layers = set(settings.get_list("layer_types", str, default=()))
     if layers - {"sliding_attention" if window else "full_attention"}:
-        raise ModelError(f"{settings.where}: Polytape has no 'layer_types' that differ in window")
+        raise ModelError(
+            f"{settings.where}: 'layer_types' with different attention windows are not supported"
+        )
     context = {"mistral": 131072, "qwen2": 32768}.get(kind, 2048)
     config = LlamaConfig(
         **{name: settings.get(name, int) for name in (*sizes, "num_attention_heads")},
@@ -161,14 +173,17 @@ def plan(settings: Settings) -> Plan:
         sliding_window=window,
         qkv_bias=kind == "qwen2",
     )
-    if config._depth > _DEEPEST_HEAD:
+    if config._head_size > _MAX_HEAD_SIZE:
         raise ModelError(
-            f"{settings.where}: a head has at most {_DEEPEST_HEAD} features, not {config._depth}"
+            f"{settings.where}: a head can have at most {_MAX_HEAD_SIZE} features, not "
+            f"{config._head_size}"
         )
     config = replace(config, rope_frequencies=_scaled_frequencies(settings, rope, config))
-    heads, count = config.num_attention_heads + config._shared_heads, config.num_hidden_layers
-    rows = config.vocab_size + count * (2 * heads * config._depth + 3 * config.intermediate_size)
-    return Plan(lambda: Llama(config), place, count, rows * config.hidden_size)
+    heads, count = config.num_attention_heads + config._kv_heads, config.num_hidden_layers
+    rows = config.vocab_size + count * (
+        2 * heads * config._head_size + 3 * config.intermediate_size
+    )
+    return ModelPlan(lambda: Llama(config), map_key, count, rows * config.hidden_size)
 
 
 def _scaled_frequencies(
@@ -179,17 +194,18 @@ def _scaled_frequencies(
     )
     if kind == "default":
         return None
-    if (factor := rope.get("factor", float)) <= 0:
-        raise ModelError(f"{rope.where}: 'factor' must be positive, and is {factor}")
-    plain = config.rope_theta ** (-np.arange(0, config._depth, 2) / config._depth)
-    kept = np.zeros_like(plain)
-    if kind == "llama3":  # Pairs that turn often within the original context are not slowed.
+    factor = rope.get("factor", float)
+    if factor <= 0:
+        raise ModelError(f"{rope.where}: 'factor' must be positive, not {factor}")
+    unscaled = config.rope_theta ** (-np.arange(0, config._head_size, 2) / config._head_size)
+    kept = np.zeros_like(unscaled)
+    if kind == "llama3":  # Llama 3 leaves the high frequencies unscaled.
         key = "original_max_position_embeddings"
-        turns = plain / (2 * math.pi) * (settings if key in settings else rope).get(key, int)
+        turns = unscaled / (2 * math.pi) * (settings if key in settings else rope).get(key, int)
         ends = [rope.get(f"{end}_freq_factor", float) for end in ("low", "high")]
         kept = np.interp(turns, ends, [0, 1])
-    return tuple((plain * (kept + (1 - kept) / factor)).tolist())
+    return tuple((unscaled * (kept + (1 - kept) / factor)).tolist())
 
 
-def place(name: str) -> Place | None:
-    return None if name.endswith("rotary_emb.inv_freq") else Place(name.removeprefix("model."))
+def map_key(name: str) -> WeightKey | None:
+    return None if name.endswith("rotary_emb.inv_freq") else WeightKey(name.removeprefix("model."))

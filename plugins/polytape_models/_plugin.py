@@ -1,4 +1,4 @@
-"""The hooks. Every program loads these, so they import little."""
+"""The plugin hooks. Every Polytape program loads this module, so it imports little."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ POLYTAPE_API = 1
 @hookimpl
 def polytape_commands() -> list[Callable[..., None]]:
     # Typer and Rich are slow to import.
-    from polytape_models._commands import classify, generate
+    from polytape_models._cli import classify, generate
     from polytape_models._demo import demo
 
     return [demo, generate, classify]

@@ -1,4 +1,4 @@
-"""ResNet, with the keys of torchvision and timm."""
+"""ResNet, with the state dict keys of torchvision and timm."""
 
 from __future__ import annotations
 
@@ -13,10 +13,19 @@ from polytape_models._images import Preprocessing
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig:
-    """The defaults are ResNet-18's. A stage has `depths` blocks, and gives `widths` channels.
+    """The hyperparameters of a ResNet. The defaults are those of ResNet-18.
 
-    A bottleneck block works on `bottleneck` times its channels, in `groups`. None is a basic one.
-    With `multi_label`, a picture can be of any number of the classes.
+    Attributes:
+        depths: The number of blocks in each stage.
+        widths: The output channels of each stage.
+        stem: The output channels of the first convolution.
+        bottleneck: A bottleneck block's inner channels as a fraction of its output channels, or
+            None for basic blocks.
+        groups: The groups of a bottleneck block's 3x3 convolution, as in ResNeXt.
+        num_classes: The number of classes.
+        labels: The names of the classes, if known.
+        multi_label: Whether an image can belong to any number of classes.
+        preprocessing: How to prepare an image for the model.
     """
 
     depths: tuple[int, ...] = (2, 2, 2, 2)
@@ -33,7 +42,7 @@ class ResNetConfig:
         if len(self.depths) != len(self.widths) or not self.depths:
             raise pt.ArgumentError(f"the depths {self.depths} do not fit the widths {self.widths}")
         if self.bottleneck is not None and min(self.widths) * self.bottleneck < 1:
-            raise pt.ArgumentError(f"the widths {self.widths} leave a bottleneck no channel")
+            raise pt.ArgumentError(f"the widths {self.widths} leave a bottleneck with no channels")
         if len(self.labels) not in (0, self.num_classes):
             raise pt.ArgumentError(f"{self.num_classes} classes have {len(self.labels)} labels")
 
@@ -68,7 +77,10 @@ class _Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """Gives the classes' logits, for normalized pictures of (batch, 3, height, width)."""
+    """A ResNet image classifier, with torchvision's state dict keys.
+
+    The constructor gives random weights; use `load` for trained ones.
+    """
 
     def __init__(self, config: ResNetConfig) -> None:
         self.config, channels = config, config.stem
@@ -81,7 +93,12 @@ class ResNet(nn.Module):
         self.fc = nn.Linear(channels, config.num_classes)
 
     def forward(self, pictures: Any) -> pt.Tensor:
-        """Logits of (batch, classes). The pictures take the weights' dtype and device."""
+        """Return logits of shape `(batch, classes)`.
+
+        Args:
+            pictures: Normalized images of shape `(batch, 3, height, width)`. They are converted to
+                the dtype and device of the weights.
+        """
         x = pt.asarray(pictures, dtype=self.conv1.weight.dtype, device=self.conv1.weight.device)
         x = F.max_pool2d(F.relu(self.bn1(self.conv1(x))), 3, 2, 1)
         for stage in range(1, len(self.config.depths) + 1):

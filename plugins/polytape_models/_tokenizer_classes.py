@@ -1,7 +1,7 @@
 """The tokenizer classes of transformers 5.
 
-Such a class takes only the vocabulary, the merges and the post-processor from tokenizer.json. It
-builds the rest of the pipeline itself, from tokenizer_config.json and its own defaults.
+Each class takes only the vocabulary, the merges and the post-processor from tokenizer.json. It
+builds the rest of the pipeline from tokenizer_config.json and its own defaults.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class TokenizerClass:
     """How a class builds its pipeline, in the format of tokenizer.json."""
 
     pipeline: Callable[[Settings, Settings], Json] | None = None
-    """From tokenizer.json and the settings. With None, tokenizer.json is used as it is."""
+    """Takes tokenizer.json and the settings. If it is None, tokenizer.json is used unchanged."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     template: tuple[str | None, str] | None = None
     """The special tokens before and after a text, in place of the stored post-processor."""
@@ -42,10 +42,10 @@ def _bpe(stored: Settings, **options: bool) -> Json:
 
 
 def _gpt2(stored: Settings, settings: Settings) -> Json:
-    spaced = settings.get("add_prefix_space", bool, False)
+    add_prefix_space = settings.get("add_prefix_space", bool, False)
     return {
         "model": _bpe(stored),
-        "pre_tokenizer": _BYTE_LEVEL | {"add_prefix_space": spaced, "use_regex": True},
+        "pre_tokenizer": _BYTE_LEVEL | {"add_prefix_space": add_prefix_space, "use_regex": True},
         "decoder": _BYTE_LEVEL,
     }
 
@@ -95,10 +95,10 @@ def _bert(stored: Settings, settings: Settings) -> Json:
     }
 
 
-def _unigram(stored: Settings, unknown: int, spaced: bool) -> Json:
+def _unigram(stored: Settings, unknown: int, add_prefix_space: bool) -> Json:
     normalizer = stored.section("normalizer").values
     normalizers = normalizer.get("normalizers", [normalizer])
-    metaspace = _METASPACE | {"prepend_scheme": "always" if spaced else "never"}
+    metaspace = _METASPACE | {"prepend_scheme": "always" if add_prefix_space else "never"}
     vocabulary = stored.section("model").get("vocab", list)
     steps = [{"type": "WhitespaceSplit"}, metaspace]
     return {
@@ -158,7 +158,7 @@ _BY_MODEL_TYPE = {
 
 
 def tokenizer_class(stored: Settings, settings: Settings, config: Settings) -> TokenizerClass:
-    """The class that AutoTokenizer picks, by tokenizer.json, its settings and config.json."""
+    """Return the class that AutoTokenizer would pick for these files."""
     model_type = config.get("model_type", str, None)
     name = settings.get("tokenizer_class", str, None) or config.get("tokenizer_class", str, None)
     is_byte_level = any(
@@ -176,7 +176,7 @@ def tokenizer_class(stored: Settings, settings: Settings, config: Settings) -> T
         return _STORED
     if name not in _CLASSES:
         raise ModelError(
-            f"{settings.where}: 'tokenizer_class' is {name!r}, and Polytape has only "
+            f"{settings.where}: 'tokenizer_class' is {name!r}, but Polytape supports only "
             f"{', '.join(_CLASSES)}. To use tokenizer.json as it is, call "
             "Tokenizer(model, tokenizer_class='TokenizersBackend')"
         )

@@ -1,4 +1,4 @@
-"""The plugin's own error, and how errors say where in a model they arose."""
+"""The plugin's error class, and helpers that say where in a model an error arose."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from polytape import PolytapeError
 
 
 class ModelError(PolytapeError, ValueError):
-    """An ONNX model or its external data is missing a part, damaged or inconsistent."""
+    """An ONNX model or its external data is incomplete, damaged or inconsistent.
+
+    The message names the file, node or tensor. Strings that are not UTF-8 raise this error too.
+    """
 
 
-def text_of(value: str | bytes, what: str) -> str:
-    """Protobuf gives bytes for an attribute's string, and for any other that is not UTF-8."""
+def decode_text(value: str | bytes, what: str) -> str:
+    """Decode a protobuf string. Attributes and strings that are not UTF-8 arrive as bytes."""
     try:
         return value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:
@@ -21,8 +24,8 @@ def text_of(value: str | bytes, what: str) -> str:
 
 
 @contextmanager
-def within(place: object) -> Iterator[None]:
-    """Put the place before the message of any of Polytape's errors."""
+def error_context(place: object) -> Iterator[None]:
+    """Prefix the message of any Polytape error raised in the block with `place`."""
     try:
         yield
     except PolytapeError as error:

@@ -1,4 +1,4 @@
-"""The bodies that ONNX's schemas give for ops that are defined by other ops."""
+"""Expands the ops that ONNX's schemas define as functions of other ops."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from polytape_onnx._values import Value
 
 
 def expand(work: Expand, specs: Sequence[Spec | None]) -> tuple[Graph, list[Value]]:
-    """The body for inputs of these types, and its constants."""
+    """Return the function's body for inputs of these types, and the body's constants."""
     schema = schema_of(work.node.op_type, work.opset)
     assert schema is not None
     body = onnx.FunctionProto.FromString(_body(schema, work, specs))
     if not body.node:
         raise ModelError("ONNX does not define it for these inputs and attributes")
-    del body.output[len(work.node.output) :]  # It does not make those that the node leaves out.
+    del body.output[len(work.node.output) :]  # Skip the outputs that the node omits.
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
-    parser = Parser(reader := TensorReader())
+    reader = TensorReader()
+    parser = Parser(reader)
     graph = parser.function(body, [*defaults, *work.node.attribute], Context(work.opset))
     parser.finish()
     return graph, [Value(array=reader.read(*tensor)) for tensor in parser.tensors]
@@ -34,13 +35,13 @@ def _body(schema: onnx.defs.OpSchema, work: Expand, specs: Sequence[Spec | None]
     def nearest(versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= work.opset), default=min(versions))
 
-    found: Any = schema  # Its methods for functions have no type stubs.
-    if found.has_function:
-        return found.get_function_with_opset_version(nearest(found.function_opset_versions))
+    untyped: Any = schema  # The schema's function methods have no type stubs.
+    if untyped.has_function:
+        return untyped.get_function_with_opset_version(nearest(untyped.function_opset_versions))
     types = [_type(spec).SerializeToString() for spec in specs]
-    version = nearest(found.context_dependent_function_opset_versions)
+    version = nearest(untyped.context_dependent_function_opset_versions)
     node = work.node.SerializeToString()
-    return found.get_context_dependent_function_with_opset_version(version, node, types)
+    return untyped.get_context_dependent_function_with_opset_version(version, node, types)
 
 
 def _type(spec: Spec | None) -> onnx.TypeProto:

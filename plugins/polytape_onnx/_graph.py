@@ -1,4 +1,4 @@
-"""A model's graph once it has been checked, free of protocol buffers but for schema functions."""
+"""The validated form of a model's graph. Only `Expand` still refers to a protobuf."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import onnx
 
-from polytape_onnx._table import Converter, Expansion
+from polytape_onnx._registry import Converter, Expansion
 
 
 @dataclass(frozen=True)
 class Graph:
-    """`stored` gives the position of each initializer and Constant in the model's list of them."""
+    """`stored` maps each initializer and Constant to its index in the model's list of tensors."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -23,16 +23,16 @@ class Graph:
 
 @dataclass(frozen=True)
 class Convert:
-    """`alike` lists the sets of inputs that must have one dtype."""
+    """A node that a converter records. Each group in `same_dtype` must share one dtype."""
 
     converter: Converter
     attributes: Mapping[str, Any]
-    alike: tuple[tuple[int, ...], ...]
+    same_dtype: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
 class Expand:
-    """A schema's function, whose body may depend on the types of the inputs."""
+    """A node that is replaced by its schema's function, which may depend on the input types."""
 
     expansion: Expansion
     node: onnx.NodeProto
@@ -41,20 +41,22 @@ class Expand:
 
 @dataclass(frozen=True)
 class Call:
-    """One of the model's own functions, with its attributes filled in."""
+    """A call of a model-local function, with its attributes substituted."""
 
     body: Graph
 
 
 @dataclass(frozen=True)
 class Branch:
+    """An `If` node."""
+
     then: Graph
     otherwise: Graph
 
 
 @dataclass(frozen=True)
 class Node:
-    """An input or output that is left out has an empty name."""
+    """An omitted optional input or output has an empty name."""
 
     op: str
     name: str

@@ -1,4 +1,4 @@
-"""An ONNX file as `polytape.load` and `polytape inspect` see it."""
+"""Lets `polytape.load` and `polytape inspect` read ONNX files."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import polytape as pt
-from polytape_onnx._errors import within
+from polytape_onnx._analysis import analyze
+from polytape_onnx._errors import error_context
 from polytape_onnx._files import TensorReader, read_model
 from polytape_onnx._model import load
-from polytape_onnx._outline import outline
 from polytape_onnx._ports import Port, example
 
 
 def import_tape(path: Path, inputs: Mapping[str, Any]) -> pt.Tape:
-    """The tape for these examples, each an array or a shape. No GPU is opened for it."""
+    """Record a model for example inputs, each an array or a shape. No GPU is opened."""
     with pt.Engine("reference") as engine:
         model = load(path, device=engine)
         examples = dict(inputs)
@@ -25,36 +25,36 @@ def import_tape(path: Path, inputs: Mapping[str, Any]) -> pt.Tape:
                 if name in model.fixed_inputs:
                     raise pt.ArgumentError(
                         f"the input {name!r} sets a shape, an axis or a condition: "
-                        "give its value, and not only its shape"
+                        "give its value, not only its shape"
                     )
                 examples[name] = example(model.inputs[name], shape)
         return model.tape(examples)
 
 
 def summary(path: Path) -> tuple[str, dict[str, Any]]:
-    """What can be said of a model before its shapes are known, as text and as JSON."""
-    with within(path):
+    """Describe a model whose input shapes are not known yet, as text and as JSON."""
+    with error_context(path):
         proto = read_model(path)
         ops = dict(Counter(str(node.op_type) for node in proto.graph.node).most_common())
         nodes = f"nodes: {', '.join(f'{count} {name}' for name, count in ops.items())}"
         try:
-            found = outline(proto, TensorReader(path))
+            info = analyze(proto, TensorReader(path))
         except pt.UnsupportedError as error:
             return f"{nodes}\n{error}", {"nodes": ops, "refused": str(error)}
     lines = [
         *(
-            f"input {name!r}: {port}" + ", fixed by its value" * (name in found.fixed)
-            for name, port in found.required.items()
+            f"input {name!r}: {port}" + (", fixed by its value" if name in info.fixed else "")
+            for name, port in info.required.items()
         ),
-        *(f"output {name!r}: {port}" for name, port in found.outputs.items()),
+        *(f"output {name!r}: {port}" for name, port in info.outputs.items()),
         nodes,
-        "To see its tape, pass --input NAME=FILE.npy or --shape NAME=1,2,3 for each open input.",
+        "To see its tape, pass --input NAME=FILE.npy or --shape NAME=1,2,3 for each dynamic input.",
     ]
 
-    def described(ports: Iterable[Port]) -> list[dict[str, Any]]:
+    def to_json(ports: Iterable[Port]) -> list[dict[str, Any]]:
         return [
             {"name": p.name, "shape": p.shape, "dtype": p.dtype and p.dtype.name} for p in ports
         ]
 
-    inputs, outputs = described(found.required.values()), described(found.outputs.values())
+    inputs, outputs = to_json(info.required.values()), to_json(info.outputs.values())
     return "\n".join(lines), {"arguments": inputs, "outputs": outputs, "nodes": ops}

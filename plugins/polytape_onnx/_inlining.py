@@ -1,4 +1,4 @@
-"""How large and how deep a model is once its functions are inlined."""
+"""Checks the size and depth that a model would have with its functions inlined."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TypeAlias
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from polytape_onnx._errors import ModelError
-from polytape_onnx._limits import DEEPEST, MOST_NODES, at_most
+from polytape_onnx._limits import MAX_NESTING, MAX_NODES, check_limit
 
 FunctionKey: TypeAlias = tuple[str, str, str]  # The domain, the name and the overload.
 
@@ -18,13 +18,14 @@ FunctionKey: TypeAlias = tuple[str, str, str]  # The domain, the name and the ov
 def check_inlining(
     nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]
 ) -> None:
-    """Count without inlining, as twenty functions that each call the next twice are a million."""
+    """Count without inlining: twenty functions that each call the next twice are 2**20 nodes."""
     bodies: dict[FunctionKey | None, tuple[Counter[FunctionKey], dict[FunctionKey, int]]] = {}
-    waiting: list[FunctionKey | None] = [None]  # The model's own graph.
-    while waiting:
-        if (key := waiting.pop()) not in bodies:
-            bodies[key] = _census(nodes if key is None else functions[key].node)
-            waiting += bodies[key][0].keys() & functions.keys()
+    pending: list[FunctionKey | None] = [None]  # The model's own graph.
+    while pending:
+        key = pending.pop()
+        if key not in bodies:
+            bodies[key] = _count_ops(nodes if key is None else functions[key].node)
+            pending += bodies[key][0].keys() & functions.keys()
     calls = {key: counts.keys() & functions.keys() for key, (counts, _) in bodies.items()}
     try:
         order = list(TopologicalSorter[FunctionKey | None](calls).static_order())
@@ -39,20 +40,21 @@ def check_inlining(
         depths[key] = max(
             (level + depths.get(op, -1) + 1 for op, level in levels.items()), default=0
         )
-        at_most(sizes[key], MOST_NODES, "nodes, with those of each call of a function,")
-        at_most(depths[key], DEEPEST, "levels of branches and functions")
+        check_limit(sizes[key], MAX_NODES, "nodes after inlining functions")
+        check_limit(depths[key], MAX_NESTING, "levels of branches and functions")
 
 
-def _census(nodes: Iterable[NodeProto]) -> tuple[Counter[FunctionKey], dict[FunctionKey, int]]:
-    """How often each op occurs, and within how many subgraphs at most."""
-    counts, levels, waiting = Counter[FunctionKey](), dict[FunctionKey, int](), [(nodes, 0)]
-    while waiting:
-        nodes, level = waiting.pop()
-        at_most(level, DEEPEST, "levels of branches and functions")
+def _count_ops(nodes: Iterable[NodeProto]) -> tuple[Counter[FunctionKey], dict[FunctionKey, int]]:
+    """Return how often each op occurs, and the deepest subgraph level at which it does."""
+    counts, levels, pending = Counter[FunctionKey](), dict[FunctionKey, int](), [(nodes, 0)]
+    while pending:
+        nodes, level = pending.pop()
+        check_limit(level, MAX_NESTING, "levels of branches and functions")
         for node in nodes:
-            counts[op := (node.domain, node.op_type, node.overload)] += 1
+            op = node.domain, node.op_type, node.overload
+            counts[op] += 1
             levels[op] = max(levels.get(op, 0), level)
-            waiting += (
+            pending += (
                 (a.g.node, level + 1) for a in node.attribute if a.type == AttributeProto.GRAPH
             )
     return counts, levels

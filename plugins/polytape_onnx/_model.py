@@ -1,4 +1,4 @@
-"""A loaded model: its weights on an engine, and a recording for each kind of call."""
+"""A loaded model: its weights on an engine, and a cached recording for each input signature."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ import numpy as np
 import onnx
 
 import polytape as pt
-from polytape_onnx._errors import ModelError, within
+from polytape_onnx._analysis import ModelInfo, analyze
+from polytape_onnx._errors import ModelError, error_context
 from polytape_onnx._files import TensorReader, decode_model, read_model
 from polytape_onnx._graph import Graph
 from polytape_onnx._limits import SequenceReads
-from polytape_onnx._outline import Outline, outline
-from polytape_onnx._ports import Port, admitted, example
+from polytape_onnx._ports import Port, check_input, example
 from polytape_onnx._record import record
 from polytape_onnx._values import Value, stored
 
-_FIXED_ELEMENTS = 256  # An input with more than this is data, and no shape or list of axes.
+_MAX_FIXED_ELEMENTS = 256  # A larger input is data, not a shape or a list of axes.
 
 
-class _Fixed(NamedTuple):
-    """The value of an input that a recording is made for."""
+class _FixedInput(NamedTuple):
+    """The value of an input that a recording is specialized for."""
 
     name: str
     shape: tuple[int, ...]
@@ -36,24 +36,34 @@ class _Fixed(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kind:
-    """What selects a recording, beside the types of the run-time inputs that `names` lists."""
+class _CacheKey:
+    """Selects a recording, together with the types of the run-time inputs listed in `names`."""
 
     names: tuple[str, ...]
-    fixed: tuple[_Fixed, ...]
+    fixed: tuple[_FixedInput, ...]
 
 
 class Model:
-    """Call it with the inputs by name, as keywords or in a mapping, for a dict of the outputs.
+    """An ONNX model with its weights on an engine. `load` creates one.
 
-    `load` makes one. `inputs` and `outputs` give each one's `dtype` and `shape` by its name, and
-    `fixed_inputs` names those whose values select a recording. It is pickled with its weights, and
-    unpickled onto the current engine.
+    The model is recorded and compiled for each combination of input shapes and values of its
+    `fixed_inputs`. Shape arithmetic, operations on constants of up to 1,024 elements, and the
+    choice of an `If` branch are folded while recording.
+
+    Initializers are uploaded once and shared by all recordings. On a tape they are state, under
+    their ONNX names; scalars and short integer lists become constants instead. A model is pickled
+    with its weights, and unpickled onto the current engine.
+
+    Attributes:
+        inputs: A `Port` for each required input, by name.
+        outputs: A `Port` for each output, by name.
+        fixed_inputs: The names of the inputs whose values set a shape, an axis or a condition.
+        engine: The engine that the model runs on.
     """
 
     def __init__(
         self,
-        found: Outline,
+        info: ModelInfo,
         tensors: Iterable[tuple[str, np.ndarray]],
         device: pt.Engine | str | None,
         cache_size: int,
@@ -62,81 +72,108 @@ class Model:
             raise pt.ArgumentError("cache_size cannot be negative")
         self.engine = _engine(device)
         self._stored = [(name, stored(name, array, self.engine)) for name, array in tensors]
-        self._outline, self._cache_size = dataclasses.replace(found, tensors=[]), cache_size
-        self.inputs: Mapping[str, Port] = MappingProxyType(found.required)
-        self.outputs: Mapping[str, Port] = MappingProxyType(found.outputs)
-        self.fixed_inputs = tuple(name for name in found.required if name in found.fixed)
-        self._ports, self._needed_by = found.inputs, found.fixed
-        # Not a method, whose cycle would keep the weights until the next garbage collection.
-        run = functools.partial(_run, found.graph, [x for _, x in self._stored], found.outputs)
+        self._info, self._cache_size = dataclasses.replace(info, tensors=[]), cache_size
+        self.inputs: Mapping[str, Port] = MappingProxyType(info.required)
+        self.outputs: Mapping[str, Port] = MappingProxyType(info.outputs)
+        self.fixed_inputs = tuple(name for name in info.required if name in info.fixed)
+        self._ports, self._needed_by = info.inputs, info.fixed
+        # A bound method would form a reference cycle, and keep the weights until the next
+        # collection.
+        run = functools.partial(_run, info.graph, [x for _, x in self._stored], info.outputs)
         self._jit = pt.jit(run, cache_size=cache_size)
 
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> dict[str, pt.Tensor]:
-        kind, arguments = self._bind(_merged(inputs, named))
+        """Run the model, and return a dict of output tensors by name.
+
+        An input must have exactly its declared dtype, or be Python numbers that fit in it. An input
+        with an initializer is optional. Dynamic sizes that share a name are not checked against
+        each other. The model can be called inside a `jit` function, if its fixed inputs are host
+        data.
+
+        Args:
+            inputs: The inputs by name.
+            **named: The inputs as keywords.
+
+        Raises:
+            UnsupportedError: For the cases that depend on shapes, values or the device. The
+                package's documentation lists them.
+            OutOfMemoryError: If the model computes a tensor that is too large for the device.
+        """
+        key, arguments = self._bind(_merge_inputs(inputs, named))
         with self.engine.activate():
-            return self._jit(kind, *arguments)
+            return self._jit(key, *arguments)
 
     def tape(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> pt.Tape:
-        """The tape for such a call. An input whose shape the model gives in full can be left out.
+        """Record a call as a tape, which runs without the `onnx` package.
 
-        Its arguments are the inputs in the model's order, less those in `fixed_inputs`.
+        The inputs are given as for a call, but one with a fully static shape can be omitted. The
+        tape's arguments are the inputs in the model's order, without the `fixed_inputs`.
+
+        Raises:
+            TapeError: If an input with a dynamic shape, or a fixed input, is omitted.
         """
-        given = _merged(inputs, named)
-        self._refuse_unknown(given)
+        given = _merge_inputs(inputs, named)
+        self._check_names(given)
         absent = [port for name, port in self.inputs.items() if name not in given]
-        if open_ := [text for port in absent if (text := self._what_is_open(port))]:
-            raise pt.TapeError(f"a tape has fixed shapes, so it needs {' and '.join(open_)}")
+        needed = [text for text in map(self._describe_missing, absent) if text]
+        if needed:
+            raise pt.TapeError(f"a tape has fixed shapes, so it needs {' and '.join(needed)}")
         given |= {port.name: example(port, port.shape or ()) for port in absent}
-        kind, arguments = self._bind(given)
+        key, arguments = self._bind(given)
         with self.engine.activate():
-            return dataclasses.replace(self._jit.tape(kind, *arguments), arguments=kind.names)
+            return dataclasses.replace(self._jit.tape(key, *arguments), arguments=key.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
         tensors = [(name, value.known()) for name, value in self._stored]
-        return Model, (self._outline, tensors, None, self._cache_size)
+        return Model, (self._info, tensors, None, self._cache_size)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {port}" for name, port in self.inputs.items())
         return f"<Model: ({inputs}) -> {', '.join(self.outputs)} on {self.engine.device.id}>"
 
-    def _what_is_open(self, port: Port) -> str | None:
+    def _describe_missing(self, port: Port) -> str | None:
         if port.name in self._needed_by:
             return f"the value of {port.name!r}"
-        closed = port.shape is not None and all(isinstance(size, int) for size in port.shape)
-        return None if closed else f"an example or the shape of {port.name!r} ({port})"
+        is_static = port.shape is not None and all(isinstance(size, int) for size in port.shape)
+        return None if is_static else f"an example or the shape of {port.name!r} ({port})"
 
-    def _refuse_unknown(self, given: Mapping[str, Any]) -> None:
+    def _check_names(self, given: Mapping[str, Any]) -> None:
         if unknown := [repr(name) for name in given if name not in self._ports]:
-            raise pt.ArgumentError(f"the model has no input {', '.join(unknown)}; {self._takes()}")
+            raise pt.ArgumentError(
+                f"there is no input {', '.join(unknown)}; {self._describe_inputs()}"
+            )
 
-    def _takes(self) -> str:
-        return f"it takes ({', '.join(f'{name}: {port}' for name, port in self.inputs.items())})"
+    def _describe_inputs(self) -> str:
+        inputs = ", ".join(f"{name}: {port}" for name, port in self.inputs.items())
+        return f"the model takes ({inputs})"
 
-    def _bind(self, given: Mapping[str, Any]) -> tuple[_Kind, list[pt.Tensor | np.ndarray]]:
-        self._refuse_unknown(given)
+    def _bind(self, given: Mapping[str, Any]) -> tuple[_CacheKey, list[pt.Tensor | np.ndarray]]:
+        self._check_names(given)
         if missing := [repr(name) for name in self.inputs if name not in given]:
             raise pt.ArgumentError(
-                f"the model lacks its input {', '.join(missing)}; {self._takes()}"
+                f"the input {', '.join(missing)} is missing; {self._describe_inputs()}"
             )
-        found = {name: admitted(p, given[name]) for name, p in self._ports.items() if name in given}
-        fixed = tuple(self._fix(name, x) for name, x in found.items() if name in self._needed_by)
-        running = {name: x for name, x in found.items() if name not in self._needed_by}
-        return _Kind(tuple(running), fixed), list(running.values())
+        checked = {
+            name: check_input(p, given[name]) for name, p in self._ports.items() if name in given
+        }
+        fixed = tuple(self._fix(name, x) for name, x in checked.items() if name in self._needed_by)
+        runtime = {name: x for name, x in checked.items() if name not in self._needed_by}
+        return _CacheKey(tuple(runtime), fixed), list(runtime.values())
 
-    def _fix(self, name: str, x: pt.Tensor | np.ndarray) -> _Fixed:
-        if x.size > _FIXED_ELEMENTS:
+    def _fix(self, name: str, x: pt.Tensor | np.ndarray) -> _FixedInput:
+        if x.size > _MAX_FIXED_ELEMENTS:
             raise pt.UnsupportedError(
-                f"{self._needed_by[name]} has a shape or a condition that depends on the data: on "
-                f"the {x.size} elements of the input {name!r}, where {_FIXED_ELEMENTS} is the most"
+                f"{self._needed_by[name]} has a shape or a condition that depends on the data: the "
+                f"input {name!r} has {x.size} elements, and the limit is {_MAX_FIXED_ELEMENTS}"
             )
         try:
-            return _Fixed(name, x.shape, x.dtype, np.asarray(x).tobytes())
+            return _FixedInput(name, x.shape, x.dtype, np.asarray(x).tobytes())
         except pt.RecordingError:
             raise pt.RecordingError(
-                f"{self._needed_by[name]} needs the value of the input {name!r}, which a jit "
-                "function does not have of its tensors: close over an array, or pass a tuple"
+                f"{self._needed_by[name]} needs the value of the input {name!r}, but the values of "
+                "tensors are unknown inside jit. Close over an array, or pass a tuple"
             ) from None
 
 
@@ -146,30 +183,54 @@ def load(
     device: pt.Engine | str | None = None,
     cache_size: int = 32,
 ) -> Model:
-    """Check a model and put its weights on a device, by default the current engine.
+    """Validate an ONNX model and upload its weights.
 
-    It is recorded and compiled for each set of input shapes, and the last `cache_size` are kept.
+    External data is read now, and only from the model's folder; the symlinks of Hugging Face's
+    cache count as that folder. A data file that is longer than the model needs logs a warning. A
+    file of the right size with the wrong contents is detected only if the model has a checksum for
+    it.
+
+    Args:
+        model: A path, the bytes of a model, or a `ModelProto`.
+        device: An engine or a device name. The default is the current engine.
+        cache_size: How many of the most recent recordings the model keeps compiled.
+
+    Raises:
+        UnsupportedError: Lists every unsupported op, attribute and dtype, including those in
+            branches and functions. It is raised before anything is uploaded.
+        ModelError: If the model or its external data is incomplete, damaged or inconsistent.
+
+    Example:
+        >>> import onnx, polytape_onnx
+        >>> proto = onnx.parser.parse_model('''
+        ...     <ir_version: 10, opset_import: ["": 18]>
+        ...     g (float[n] x) => (float[n] y) { y = Relu(x) }''')
+        >>> model = polytape_onnx.load(proto)
+        >>> model(x=[-1, 2])["y"].tolist()
+        [0.0, 2.0]
+        >>> model.inputs["x"].shape
+        ('n',)
     """
     if isinstance(model, bytes | onnx.ModelProto):
-        with within("the model"):
+        with error_context("the model"):
             proto = decode_model(model) if isinstance(model, bytes) else model
-            return _opened(proto, None, device, cache_size)
+            return _build_model(proto, None, device, cache_size)
     if not isinstance(model, str | os.PathLike):
         raise pt.ArgumentError(
             f"load takes a path, bytes or a ModelProto, not {type(model).__name__}"
         )
-    with within(os.fspath(model)):
-        return _opened(read_model(Path(model)), Path(model), device, cache_size)
+    with error_context(os.fspath(model)):
+        return _build_model(read_model(Path(model)), Path(model), device, cache_size)
 
 
-def _opened(
+def _build_model(
     proto: onnx.ModelProto, path: Path | None, device: pt.Engine | str | None, cache_size: int
 ) -> Model:
     reader = TensorReader(path)
-    found = outline(proto, reader)
-    tensors = ((name, reader.read(name, x)) for name, x in found.tensors)
-    model = Model(found, tensors, device, cache_size)
-    reader.warn_of_surplus()
+    info = analyze(proto, reader)
+    tensors = ((name, reader.read(name, x)) for name, x in info.tensors)
+    model = Model(info, tensors, device, cache_size)
+    reader.warn_of_unused_data()
     return model
 
 
@@ -179,29 +240,29 @@ def _engine(device: pt.Engine | str | None) -> pt.Engine:
     return pt.current_engine() if device is None else pt.Engine(device)
 
 
-def _merged(inputs: Mapping[str, Any] | None, named: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_inputs(inputs: Mapping[str, Any] | None, named: Mapping[str, Any]) -> dict[str, Any]:
     if inputs is not None and not isinstance(inputs, Mapping):
         raise pt.ArgumentError(
             f"a model takes its inputs by name, as keywords or a dict, not {type(inputs).__name__}"
         )
-    if twice := named.keys() & (inputs or {}).keys():
-        raise pt.ArgumentError(f"the input {min(twice)!r} is given twice")
+    if duplicates := named.keys() & (inputs or {}).keys():
+        raise pt.ArgumentError(f"the input {min(duplicates)!r} is given twice")
     return {**(inputs or {}), **named}
 
 
 def _run(
-    graph: Graph, values: Sequence[Value], ports: Mapping[str, Port], kind: _Kind, *xs: pt.Tensor
+    graph: Graph, values: Sequence[Value], ports: Mapping[str, Port], key: _CacheKey, *xs: pt.Tensor
 ) -> dict[str, pt.Tensor]:
-    inputs = {name: Value(x) for name, x in zip(kind.names, xs, strict=True)}
-    for name, shape, dtype, data in kind.fixed:
+    inputs = {name: Value(x) for name, x in zip(key.names, xs, strict=True)}
+    for name, shape, dtype, data in key.fixed:
         inputs[name] = Value(array=np.frombuffer(data, dtype).reshape(shape))
-    with pt.autocast(enabled=False):  # A model says which dtype each of its values has.
+    with pt.autocast(enabled=False):  # The model declares the dtype of every value.
         results = record(graph, inputs, values, SequenceReads())
     outputs = {}
     for name, value in zip(graph.outputs, results, strict=True):
         if not isinstance(value, Value):
-            raise pt.UnsupportedError(f"the output {name!r} is a sequence, and no tensor")
+            raise pt.UnsupportedError(f"the output {name!r} is a sequence, not a tensor")
         if ports[name].dtype is not None and ports[name].dtype != value.spec.dtype:
-            raise ModelError(f"the output {name!r} is declared {ports[name]}, and is {value.spec}")
+            raise ModelError(f"the output {name!r} is declared {ports[name]}, but is {value.spec}")
         outputs[name] = value.recorded()
     return outputs

@@ -1,4 +1,4 @@
-"""Checks a model's nodes against ONNX's schemas and the table, and gathers all that is refused."""
+"""Validates nodes against ONNX's schemas and the converters, and collects what is unsupported."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from onnx.defs import OpSchema
 
 import polytape as pt
-from polytape_onnx import _ops  # noqa: F401  It fills the table.
-from polytape_onnx._errors import ModelError, text_of, within
+from polytape_onnx import _ops  # noqa: F401  Registers the converters.
+from polytape_onnx._errors import ModelError, decode_text, error_context
 from polytape_onnx._files import TensorReader
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
 from polytape_onnx._inlining import FunctionKey, check_inlining
-from polytape_onnx._limits import MOST_COPIED_BYTES
+from polytape_onnx._limits import MAX_INLINED_BYTES
 from polytape_onnx._ports import dtype_of
-from polytape_onnx._rewrite import rewritten
-from polytape_onnx._table import NEWEST_OPSET, OLDEST_OPSET, Converter, Expansion, lookup
+from polytape_onnx._registry import NEWEST_OPSET, OLDEST_OPSET, Converter, Expansion, lookup
+from polytape_onnx._rewrite import rewrite
 
-_Names = ChainMap[str, None]  # A set, in which a branch also finds those of the graphs around it.
+# A scoped set of names: a branch also sees those of the enclosing graphs.
+_Names = ChainMap[str, None]
 _CONSTANT_DTYPES = {
     **dict.fromkeys(("value_float", "value_floats"), np.float32),
     **dict.fromkeys(("value_int", "value_ints"), np.int64),
@@ -34,7 +35,7 @@ _CONSTANT_DTYPES = {
 
 @dataclass(frozen=True)
 class Context:
-    """What holds inside a model or a function: its opset, and the attributes that it was given."""
+    """The opset of a model or a function, and the attributes that the function was called with."""
 
     opset: int | None
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
@@ -53,27 +54,31 @@ def schema_of(op: str, opset: int) -> OpSchema | None:
 
 
 class Parser:
-    """A node that is refused is left out of its graph, which is then only good for finding more."""
+    """Converts protobufs to `Graph`s.
+
+    An unsupported node is noted and left out, so that parsing can go on and find the others. The
+    graph is then incomplete, and `finish` raises.
+    """
 
     def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
         self.tensors: list[tuple[str, TensorProto]] = []
-        self.refused: set[str] = set()
+        self.unsupported: set[str] = set()
         self._functions: dict[FunctionKey, FunctionProto] = {}
         self._called: set[FunctionKey] = set()
         self._copied = 0
 
     @contextmanager
-    def noting(self, prefix: str = "") -> Iterator[None]:
-        """Note what the block refuses, and go on."""
+    def collecting_unsupported(self, prefix: str = "") -> Iterator[None]:
+        """Record an UnsupportedError that the block raises, and continue."""
         try:
             yield
         except pt.UnsupportedError as error:
-            self.refused.add(f"{prefix}{error}")
+            self.unsupported.add(f"{prefix}{error}")
 
     def finish(self) -> None:
-        if self.refused:
-            raise pt.UnsupportedError(f"not supported: {'; '.join(sorted(self.refused))}")
+        if self.unsupported:
+            raise pt.UnsupportedError(f"not supported: {'; '.join(sorted(self.unsupported))}")
 
     def model(self, proto: onnx.ModelProto) -> Graph:
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
@@ -82,7 +87,7 @@ class Parser:
 
     def _graph(self, proto: GraphProto, context: Context, outer: _Names) -> Graph:
         if proto.sparse_initializer:
-            self.refused.add("sparse initializers")
+            self.unsupported.add("sparse initializers")
         _check_unique((tensor.name for tensor in proto.initializer), "initializer")
         stored = {tensor.name: self._store(tensor.name, tensor) for tensor in proto.initializer}
         inputs, outputs = ([port.name for port in ports] for ports in (proto.input, proto.output))
@@ -115,31 +120,32 @@ class Parser:
         defined.update(dict.fromkeys(("", *inputs, *stored)))
         nodes = []
         for proto in protos:
-            proto = self._bound(proto, context)
+            proto = self._bind_attributes(proto, context)
             name = proto.name or next(iter(proto.output), "")
-            with within(f"{proto.op_type} {name!r}"):
+            with error_context(f"{proto.op_type} {name!r}"):
                 if missing := [x for x in proto.input if x not in defined]:
-                    raise ModelError(f"nothing before it makes its input {missing[0]!r}")
-                if again := [x for x in proto.output if x and x in defined]:
-                    raise ModelError(f"something before it also makes {again[0]!r}")
+                    raise ModelError(f"no earlier node produces its input {missing[0]!r}")
+                if redefined := [x for x in proto.output if x and x in defined]:
+                    raise ModelError(f"it redefines {redefined[0]!r}")
                 _check_unique((attribute.name for attribute in proto.attribute), "attribute")
                 subgraphs = {
                     attribute.name: self._graph(attribute.g, context, defined)
                     for attribute in proto.attribute
                     if attribute.type == AttributeProto.GRAPH
                 }
-                with self.noting():
-                    if work := self._work(proto, context, subgraphs, stored):
-                        ports = _trimmed(proto.input), tuple(proto.output)
+                with self.collecting_unsupported():
+                    if work := self._resolve(proto, context, subgraphs, stored):
+                        ports = _without_trailing_empty(proto.input), tuple(proto.output)
                         nodes.append(Node(proto.op_type, name, *ports, work))
             defined.update(dict.fromkeys(proto.output))
         if missing := [x for x in outputs if not x or x not in defined]:
-            raise ModelError(f"nothing makes the output {missing[0]!r}")
+            raise ModelError(f"no node produces the output {missing[0]!r}")
         if damaged := [x for x in (*inputs, *outputs, *stored) if not isinstance(x, str)]:
-            raise ModelError(f"the name {damaged[0]!r} is not UTF-8")  # Protobuf then gives bytes.
-        return Graph(tuple(inputs), tuple(outputs), stored, rewritten(nodes))
+            # Protobuf returns such a name as bytes.
+            raise ModelError(f"the name {damaged[0]!r} is not UTF-8")
+        return Graph(tuple(inputs), tuple(outputs), stored, rewrite(nodes))
 
-    def _work(
+    def _resolve(
         self, proto: NodeProto, context: Context, graphs: dict[str, Graph], stored: dict[str, int]
     ) -> Convert | Expand | Call | Branch | None:
         op = proto.op_type
@@ -150,25 +156,27 @@ class Parser:
         if proto.domain not in ("", "ai.onnx"):
             raise pt.UnsupportedError(f"{proto.domain}.{op}")
         if context.opset is None:
-            raise ModelError("the model names no opset for it, and so may be truncated")
+            raise ModelError("the model imports no opset for it, so it may be truncated")
         entry = lookup(op, context.opset)
         if entry is None and op not in ("Constant", "If"):
             raise pt.UnsupportedError(op)
         schema = _schema(op, context.opset)
-        _check(proto, schema)
+        _check_against_schema(proto, schema)
         if isinstance(entry, Converter):
-            return Convert(entry, self._attributes(proto, entry), _alike(proto, schema))
+            return Convert(entry, self._attributes(proto, entry), _same_dtype_groups(proto, schema))
         if isinstance(entry, Expansion):
             return Expand(entry, NodeProto.FromString(proto.SerializeToString()), context.opset)
         if op == "If":
             if any(g.inputs or len(g.outputs) != len(proto.output) for g in graphs.values()):
-                raise ModelError("a branch takes inputs, or has another number of outputs")
+                raise ModelError(
+                    "a branch takes inputs, or has a different number of outputs than the node"
+                )
             return Branch(graphs["then_branch"], graphs["else_branch"])
         stored[proto.output[0]] = self._store(proto.output[0], _constant(proto))
         return None
 
-    def _bound(self, proto: NodeProto, context: Context) -> NodeProto:
-        """The node with its references to a function's attributes filled in, or dropped."""
+    def _bind_attributes(self, proto: NodeProto, context: Context) -> NodeProto:
+        """Substitute the function's attributes into a node, and drop references to unset ones."""
         if not any(attribute.ref_attr_name for attribute in proto.attribute):
             return proto
         bound = NodeProto()
@@ -176,56 +184,57 @@ class Parser:
         del bound.attribute[:]
         for attribute in proto.attribute:
             reference = attribute.ref_attr_name
-            if given := context.attributes.get(reference) if reference else attribute:
+            given = context.attributes.get(reference) if reference else attribute
+            if given:
                 self._count_copy(given)
                 bound.attribute.append(given)
                 bound.attribute[-1].name = attribute.name
         return bound
 
     def _count_copy(self, proto: FunctionProto | AttributeProto) -> None:
-        """Its error is no refusal to note, after which the copying would go on."""
+        """Enforce the inlining limit. An UnsupportedError would be collected and not stop it."""
         self._copied += proto.ByteSize()
-        if self._copied > MOST_COPIED_BYTES:
+        if self._copied > MAX_INLINED_BYTES:
             raise ModelError(
-                f"the calls of its functions repeat more than {MOST_COPIED_BYTES:,} bytes of "
+                f"the calls of its functions repeat more than {MAX_INLINED_BYTES:,} bytes of "
                 "nodes and tensors: make the large tensors initializers, and pass them as inputs"
             )
 
     def _store(self, name: str, tensor: TensorProto) -> int:
-        with self.noting():
+        with self.collecting_unsupported():
             dtype_of(tensor.data_type)
         self.tensors.append((name, tensor))
         return len(self.tensors) - 1
 
     def _attributes(self, proto: NodeProto, converter: Converter) -> dict:
-        op, outputs = proto.op_type, len(_trimmed(proto.output))
-        if converter.most_outputs is not None and outputs > converter.most_outputs:
-            self.refused.add(f"{op} with {outputs} outputs")
+        op, outputs = proto.op_type, len(_without_trailing_empty(proto.output))
+        if converter.max_outputs is not None and outputs > converter.max_outputs:
+            self.unsupported.add(f"{op} with {outputs} outputs")
         found: dict[str, Any] = (
             {"outputs": len(proto.output)} if "outputs" in converter.hints else {}
         )
         for attribute in proto.attribute:
-            with self.noting(f"{op} with "):
+            with self.collecting_unsupported(f"{op} with "):
                 found[attribute.name] = _attribute(attribute, converter, self._reader)
         return found
 
 
 def _attribute(attribute: AttributeProto, converter: Converter, reader: TensorReader) -> Any:
     name = attribute.name
-    value = _plain(onnx.helper.get_attribute_value(attribute), name)
+    value = _to_python(onnx.helper.get_attribute_value(attribute), name)
     if name not in converter.hints:
         raise pt.UnsupportedError(f"the attribute {name}")
-    if not converter.takes(name, value):
+    if not converter.accepts(name, value):
         raise pt.UnsupportedError(f"{name}={value!r}")
     if np.dtype in converter.hints[name]:
         return dtype_of(value) if value or name == "to" else None
     return reader.read(name, value) if isinstance(value, TensorProto) else value
 
 
-def _plain(value: Any, name: str) -> Any:
+def _to_python(value: Any, name: str) -> Any:
     if isinstance(value, list):
-        return tuple(_plain(item, name) for item in value)
-    return text_of(value, f"its attribute {name}") if isinstance(value, bytes) else value
+        return tuple(_to_python(item, name) for item in value)
+    return decode_text(value, f"its attribute {name}") if isinstance(value, bytes) else value
 
 
 def _check_unique(names: Iterable[str], what: str) -> None:
@@ -233,15 +242,16 @@ def _check_unique(names: Iterable[str], what: str) -> None:
         raise ModelError(f"it has the {what} {repeated[0]!r} twice")
 
 
-def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
+def _without_trailing_empty(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
 
 
 def _schema(op: str, opset: int) -> OpSchema:
-    """An older opset does for an op that did not change between it and the oldest."""
+    """Return an op's schema. An opset below the oldest is accepted if the op has not changed."""
     if opset < 1:
         raise ModelError(f"there is no opset {opset}")
-    if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
+    newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    if opset > newest:
         remedy = "" if opset > NEWEST_OPSET else f" that onnx {onnx.__version__} knows"
         raise pt.UnsupportedError(f"opset {opset} (the newest{remedy} is {newest})")
     schema = schema_of(op, opset)
@@ -253,24 +263,24 @@ def _schema(op: str, opset: int) -> OpSchema:
     return schema
 
 
-def _check(proto: NodeProto, schema: OpSchema) -> None:
+def _check_against_schema(proto: NodeProto, schema: OpSchema) -> None:
     limits = {
         "inputs": (len(proto.input), schema.min_input, schema.max_input),
         "outputs": (len(proto.output), schema.min_output, schema.max_output),
     }
-    for what, (count, least, most) in limits.items():
-        if not least <= count <= most:
+    for what, (count, minimum, maximum) in limits.items():
+        if not minimum <= count <= maximum:
             raise ModelError(f"it cannot have {count} {what}")
     for name, formal in zip(proto.input, _formal_inputs(proto, schema), strict=True):
-        # Exporters leave out the inputs of Resize that opset 11 would have as empty tensors.
+        # Exporters omit the inputs of Resize that opset 11 requires as empty tensors.
         needed = formal.option != OpSchema.FormalParameterOption.Optional
         if not name and needed and formal.name not in ("roi", "scales"):
-            raise ModelError(f"its input {formal.name} is left out")
+            raise ModelError(f"its input {formal.name} is missing")
     formals = schema.attributes
     given = {a.name: AttributeProto.AttributeType.Name(a.type) for a in proto.attribute}
     for name, kind in given.items():
         if name not in formals or getattr(OpSchema.AttrType, kind, None) != formals[name].type:
-            raise ModelError(f"its opset has no attribute {name} of the type that it is given")
+            raise ModelError(f"its opset has no attribute {name} of the given type")
     if missing := [name for name, a in formals.items() if a.required and name not in given]:
         raise ModelError(f"it lacks the attribute {missing[0]}")
 
@@ -280,7 +290,7 @@ def _formal_inputs(proto: NodeProto, schema: OpSchema) -> list[OpSchema.FormalPa
     return [formals[min(i, len(formals) - 1)] for i in range(len(proto.input))]
 
 
-def _alike(proto: NodeProto, schema: OpSchema) -> tuple[tuple[int, ...], ...]:
+def _same_dtype_groups(proto: NodeProto, schema: OpSchema) -> tuple[tuple[int, ...], ...]:
     positions = defaultdict(list)
     for position, formal in enumerate(_formal_inputs(proto, schema)):
         if proto.input[position] and formal.is_homogeneous:

@@ -1,25 +1,32 @@
-"""The hooks. Every program loads these, so they import little."""
+"""The plugin hooks. Every Polytape program loads this module, so it imports little."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from polytape import Tape
-from polytape.plugin import hookimpl
-from polytape_onnx import _needing_onnx
+from polytape.plugin import hookimpl, import_extra
 
 POLYTAPE_API = 1
 _SUFFIX = ".onnx"
 
 
+def _importer() -> ModuleType:
+    import_extra("onnx", "onnx")
+    from polytape_onnx import _importer
+
+    return _importer
+
+
 def _import(path: Path, inputs: Mapping[str, Any]) -> Tape:
-    return _needing_onnx("_importer").import_tape(path, inputs)
+    return _importer().import_tape(path, inputs)
 
 
 def onnx_model(path: Path) -> tuple[str, dict[str, Any]] | None:
-    return _needing_onnx("_importer").summary(path) if path.suffix.lower() == _SUFFIX else None
+    return _importer().summary(path) if path.suffix.lower() == _SUFFIX else None
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""ONNX's element types, and a model's inputs and outputs as it declares them."""
+"""Maps ONNX's element types to dtypes, and checks values against a model's declared inputs."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import onnx
 
 import polytape as pt
 from polytape.op import Spec
-from polytape_onnx._errors import ModelError, text_of
-from polytape_onnx._limits import MOST_AXES, at_most
+from polytape_onnx._errors import ModelError, decode_text
+from polytape_onnx._limits import MAX_AXES, check_limit
 
 _NAMES = (
     *("BOOL", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "COMPLEX64", "COMPLEX128"),
     *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
 )
 _CODES = {onnx.TensorProto.DataType.Value(name) for name in _NAMES}
-# The kinds of dtype that take each kind of Python number. To NumPy, bfloat16 is of the kind V.
-_TAKERS = {"b": "b", "i": "uifVc", "u": "uifVc", "f": "fVc", "c": "c"}
+# The dtype kinds that accept each kind of Python number. NumPy gives bfloat16 the kind V.
+_ACCEPTING_KINDS = {"b": "b", "i": "uifVc", "u": "uifVc", "f": "fVc", "c": "c"}
 
 
 def dtype_of(code: int) -> np.dtype:
-    """The dtype for one of ONNX's element types."""
+    """Return the dtype for an ONNX element type."""
     if code in _CODES:
         return onnx.helper.tensor_dtype_to_np_dtype(code)
     known = code in onnx.TensorProto.DataType.values()
@@ -33,7 +33,14 @@ def dtype_of(code: int) -> np.dtype:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. A size that the model leaves open is a name, or `"?"`."""
+    """An input or output of a model, as the model declares it.
+
+    Attributes:
+        name: Its name in the model.
+        dtype: Its dtype, or None for an output that declares none.
+        shape: Its sizes, or None if the rank is unknown. A dynamic size is its symbolic name, or
+            `"?"` if it has none.
+    """
 
     name: str
     dtype: np.dtype | None
@@ -44,8 +51,8 @@ class Port:
         return f"{'tensor' if self.dtype is None else self.dtype.name}[{sizes}]"
 
 
-def admitted(port: Port, given: Any) -> pt.Tensor | np.ndarray:
-    """What was given for an input, if it fits. Python's numbers take its dtype."""
+def check_input(port: Port, given: Any) -> pt.Tensor | np.ndarray:
+    """Check a value against its port and return it. Python numbers get the port's dtype."""
     x = given if isinstance(given, pt.Tensor) else _array(port, given)
     wrong_shape = port.shape is not None and (
         len(port.shape) != x.ndim
@@ -53,12 +60,12 @@ def admitted(port: Port, given: Any) -> pt.Tensor | np.ndarray:
     )
     if wrong_shape or x.dtype != port.dtype:
         error = pt.ShapeError if wrong_shape else pt.DTypeError
-        raise error(f"the input {port.name!r} is {port}, and got {Spec(x.shape, x.dtype)}")
+        raise error(f"the input {port.name!r} must be {port}, but got {Spec(x.shape, x.dtype)}")
     return x
 
 
 def example(port: Port, shape: tuple[Any, ...]) -> np.ndarray:
-    """Zeros that stand for an input in a recording."""
+    """Return zeros to record with in place of a real input."""
     try:
         return np.zeros(shape, port.dtype)
     except (MemoryError, ValueError) as error:
@@ -69,16 +76,16 @@ def _array(port: Port, given: Any) -> np.ndarray:
     try:
         array = np.asarray(given)
         if port.dtype is not None and not hasattr(given, "__array__"):
-            takers = _TAKERS.get(array.dtype.kind, "")
-            if port.dtype.kind in takers or not array.size:
-                return _converted(array, port.dtype)
+            accepting = _ACCEPTING_KINDS.get(array.dtype.kind, "")
+            if port.dtype.kind in accepting or not array.size:
+                return _convert_in_range(array, port.dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise pt.DTypeError(f"the input {port.name!r} is {port}: {error}") from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _converted(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Floats are rounded, and no number leaves the dtype's range."""
+def _convert_in_range(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Convert to `dtype`. Floats may be rounded, but a value out of range raises."""
     with np.errstate(over="ignore"):
         converted = numbers.astype(dtype)
     is_exact = dtype.kind in "bui"
@@ -89,17 +96,17 @@ def _converted(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def port_of(info: onnx.ValueInfoProto, *, typed: bool) -> Port:
-    """An input must be `typed`. An output need not say what it is."""
+    """Convert a ValueInfoProto. With `typed`, as for an input, it must declare a dtype."""
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
     if kind not in (None, "tensor_type"):
         raise pt.UnsupportedError(f"an input or output of the kind {kind.removesuffix('_type')}")
     if typed and not tensor.elem_type:
         raise ModelError(f"the input {info.name!r} has no type")
-    at_most(len(tensor.shape.dim), MOST_AXES, f"axes of {info.name!r}")
+    check_limit(len(tensor.shape.dim), MAX_AXES, f"axes of {info.name!r}")
     sizes = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else text_of(size.dim_param, f"a size of {info.name!r}") or "?"
+        else decode_text(size.dim_param, f"a size of {info.name!r}") or "?"
         for size in tensor.shape.dim
     )
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None

@@ -1,4 +1,4 @@
-"""Walks a graph: records the work on data, and folds the work on shapes and small constants."""
+"""Records a graph onto a tape, folding shape arithmetic and small constants on the way."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ import numpy as np
 
 import polytape as pt
 from polytape.plugin import recorded_as
-from polytape_onnx._errors import ModelError, within
+from polytape_onnx._errors import ModelError, error_context
 from polytape_onnx._functions import expand
 from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
-from polytape_onnx._limits import SequenceReads, check_parts
-from polytape_onnx._table import DATA_ROLES, Ints, Role
-from polytape_onnx._values import FOLDED_ELEMENTS, Folding, Item, Value
+from polytape_onnx._limits import SequenceReads, check_unroll
+from polytape_onnx._registry import DATA_ROLES, Ints, Role
+from polytape_onnx._values import MAX_FOLDED_ELEMENTS, ConstantFold, Item, Value
 
-_MISFITS = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError
+_CONVERTER_ERRORS = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError
 _Scope = ChainMap[str, Item | None]
 
 
 def _ints(value: Value) -> Ints:
-    check_parts(value.spec.size, "sizes or axes")
+    check_unroll(value.spec.size, "sizes or axes")
     return tuple(map(int, value.known().ravel()))
 
 
@@ -51,24 +51,26 @@ def record(
     reads: SequenceReads,
     outer: _Scope | None = None,
 ) -> list[Item | None]:
-    """The graph's outputs. A branch also sees the names of the `outer` graph."""
-    own: dict[str, Item | None] = {name: stored[i] for name, i in graph.stored.items()}
-    scope = ChainMap(own) if outer is None else outer.new_child(own)
-    own.update(inputs)
+    """Record a graph and return its outputs. A branch also sees the names in `outer`."""
+    local: dict[str, Item | None] = {name: stored[i] for name, i in graph.stored.items()}
+    scope = ChainMap(local) if outer is None else outer.new_child(local)
+    local.update(inputs)
     for node in graph.nodes:
-        # A branch's own nodes say more than the `If` that holds them.
+        # The nodes of a branch are more useful labels than the `If` around them.
         named = nullcontext() if isinstance(node.work, Branch) else recorded_as(str(node))
-        with within(node), named:
+        with error_context(node), named:
             given = [scope.get(name) for name in node.inputs]
             reads.add(sum(len(x) for x in given if isinstance(x, list)))
-            results = _node(node, given, stored, reads, scope)
+            results = _record_node(node, given, stored, reads, scope)
             if any(node.outputs[len(results) :]):
-                raise ModelError(f"it has {len(node.outputs)} outputs, and gives {len(results)}")
-        own.update({name: x for name, x in zip(node.outputs, results, strict=False) if name})
+                raise ModelError(
+                    f"it has {len(node.outputs)} outputs, but its op produces {len(results)}"
+                )
+        local.update({name: x for name, x in zip(node.outputs, results, strict=False) if name})
     return [scope.get(name) for name in graph.outputs]
 
 
-def _node(
+def _record_node(
     node: Node,
     given: list[Item | None],
     stored: Sequence[Value],
@@ -92,12 +94,12 @@ def _node(
 
 
 def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
-    for positions in work.alike:
+    for positions in work.same_dtype:
         dtypes = sorted({x.spec.dtype.name for i in positions for x in _values(given[i])})
         if len(dtypes) > 1:
             raise pt.DTypeError(f"its inputs must be of one dtype, not {' and '.join(dtypes)}")
-    # A node is recorded even if it is then folded: that tells the size of its results.
-    results = _apply(work, given, _RECORDED)
+    # Even a node that will be folded is recorded first, to infer the size of its results.
+    results = _call_converter(work, given, _RECORDED)
     data = [
         x
         for i, item in enumerate(given)
@@ -106,9 +108,9 @@ def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
     ]
     constant, small = all(x.constant for x in data), all(x.array is not None for x in data)
 
-    folding = Folding(
-        lambda: [_read(x) for x in _apply(work, given, _FOLDED)],
-        [x.folding for x in data if x.folding],
+    fold = ConstantFold(
+        lambda: [_to_host(x) for x in _call_converter(work, given, _FOLDED)],
+        [x.fold for x in data if x.fold],
         sum(x.size for result in results for x in _tensors(result)),
     )
 
@@ -117,29 +119,32 @@ def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
             return [item(x, *path, i) for i, x in enumerate(result)]
         if not isinstance(result, pt.Tensor):
             return result if isinstance(result, Value) else Value(array=result)
-        if small and not result.size:  # Its other axes may be of any size.
+        # An empty result is never computed, because its other axes may be huge.
+        if small and not result.size:
             return Value(array=np.empty(result.shape, result.dtype))
-        if small and result.size <= FOLDED_ELEMENTS:
-            return Value(array=folding.array_at(*path))
+        if small and result.size <= MAX_FOLDED_ELEMENTS:
+            return Value(array=fold.array_at(*path))
         if not constant:
             return Value(result)
-        return Value(result, recipe=functools.partial(folding.array_at, *path), folding=folding)
+        return Value(result, evaluate=functools.partial(fold.array_at, *path), fold=fold)
 
     return item(list(results))
 
 
-def _apply(
+def _call_converter(
     work: Convert, given: list[Item | None], forms: Mapping[Role, Callable[[Value], Any]]
 ) -> tuple[Any, ...]:
     def argument(position: int, x: Item | None) -> Any:
         form = forms[work.converter.role(position)]
-        return x if x is None else list(map(form, x)) if isinstance(x, list) else form(x)
+        if x is None:
+            return None
+        return list(map(form, x)) if isinstance(x, list) else form(x)
 
     try:
         found = work.converter.function(*starmap(argument, enumerate(given)), **work.attributes)
     except pt.PolytapeError:
         raise
-    except _MISFITS as error:
+    except _CONVERTER_ERRORS as error:
         specs = ", ".join(str(x.spec) for item in given for x in _values(item))
         raise ModelError(f"its inputs ({specs}) and attributes do not fit: {error}") from error
     return found if isinstance(found, tuple) else (found,)
@@ -157,9 +162,9 @@ def _tensors(result: Any) -> list[pt.Tensor]:
 
 def _single(item: Item | None) -> Value:
     if not isinstance(item, Value):
-        raise ModelError("it needs a tensor, and is given a sequence or nothing")
+        raise ModelError("it needs a tensor, but got a sequence or nothing")
     return item
 
 
-def _read(result: Any) -> Any:
+def _to_host(result: Any) -> Any:
     return [np.asarray(x) for x in result] if isinstance(result, list) else np.asarray(result)

@@ -1,4 +1,4 @@
-"""What a name in a model stands for while it is recorded."""
+"""The values that a model's names have during recording, and lazy constant folding."""
 
 from __future__ import annotations
 
@@ -13,60 +13,62 @@ import numpy as np
 
 import polytape as pt
 from polytape.op import Spec
-from polytape_onnx._limits import MOST_HOST_ELEMENTS, at_most
+from polytape_onnx._limits import MAX_HOST_ELEMENTS, check_limit
 
 T = TypeVar("T")
 
-FOLDED_ELEMENTS = 1024  # Work on larger constants goes on the tape.
-_numbers = itertools.count()
+MAX_FOLDED_ELEMENTS = 1024  # Operations on larger constants are recorded on the tape.
+_creation_order = itertools.count()
 
 
-class Folding:
-    """A node's work on constants, done on the host when it is first asked for.
+class ConstantFold:
+    """A node on constants, which is evaluated on the host when its result is first needed.
 
-    Its results have so many `elements`, and it reads those of the foldings that it `needs`.
+    `elements` is the total size of its results, and `dependencies` are the folds that it reads.
     """
 
     def __init__(
-        self, work: Callable[[], list[Any]], needs: Sequence[Folding], elements: int
+        self, work: Callable[[], list[Any]], dependencies: Sequence[ConstantFold], elements: int
     ) -> None:
-        self._work, self._needs, self._elements = work, needs, elements
-        self._number = next(_numbers)
+        self._work, self._dependencies, self._elements = work, dependencies, elements
+        self._order = next(_creation_order)
         self._results: list[Any] | None = None
 
     def array_at(self, output: int, position: int | None = None) -> np.ndarray:
-        """An output, or the array at a position in one that is a sequence."""
+        """Return an output, or the array at `position` in an output that is a sequence."""
         if self._results is None:
-            # Oldest first, since recursion would end at a chain of a hundred nodes.
-            steps = sorted(self._undone(), key=lambda step: step._number)
+            # Evaluate in creation order. Recursion would overflow the stack on a chain of a hundred
+            # nodes.
+            steps = sorted(self._unevaluated(), key=lambda step: step._order)
             elements = sum(step._elements for step in steps)
-            at_most(elements, MOST_HOST_ELEMENTS, "elements of constants to compute for a shape")
+            check_limit(elements, MAX_HOST_ELEMENTS, "elements of constants to compute for a shape")
             for step in steps:
                 step._results = on_host(step._work)
         assert self._results is not None
         return self._results[output] if position is None else self._results[output][position]
 
-    def _undone(self) -> set[Folding]:
-        found, waiting = set(), [self]
-        while waiting:
-            if (step := waiting.pop()) not in found and step._results is None:
+    def _unevaluated(self) -> set[ConstantFold]:
+        found, pending = set(), [self]
+        while pending:
+            step = pending.pop()
+            if step not in found and step._results is None:
                 found.add(step)
-                waiting += step._needs
+                pending += step._dependencies
         return found
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A small constant has its `array`, and anything else its `tensor`.
+    """A small constant has an `array`, and any other value has a `tensor`.
 
-    A tensor that comes from constants alone also has a `recipe`, for when a shape depends on it.
-    Unless it is a weight, that reads a `folding`.
+    A tensor that depends only on constants also has `evaluate`, which computes it on the host in
+    case a shape depends on it. Unless the tensor is a weight, `evaluate` reads its `fold`.
     """
 
     tensor: pt.Tensor | None = None
     array: np.ndarray | None = None
-    recipe: Callable[[], np.ndarray] | None = None
-    folding: Folding | None = None
+    evaluate: Callable[[], np.ndarray] | None = None
+    fold: ConstantFold | None = None
 
     @property
     def spec(self) -> Spec:
@@ -75,7 +77,7 @@ class Value:
 
     @property
     def constant(self) -> bool:
-        return self.array is not None or self.recipe is not None
+        return self.array is not None or self.evaluate is not None
 
     def operand(self) -> pt.Tensor | np.ndarray:
         found = self.tensor if self.array is None else self.array
@@ -89,25 +91,25 @@ class Value:
     def known(self) -> np.ndarray:
         if self.array is not None:
             return self.array
-        if self.recipe is None:
+        if self.evaluate is None:
             raise pt.UnsupportedError("a shape, an axis or a condition depends on run-time data")
-        return self.recipe()
+        return self.evaluate()
 
 
-Item: TypeAlias = Value | list[Value]  # The list is one of ONNX's sequences.
+Item: TypeAlias = Value | list[Value]  # A list is an ONNX sequence.
 
 
 def stored(name: str, array: np.ndarray, engine: pt.Engine) -> Value:
-    """An initializer or a Constant. Single numbers and short lists of integers are no weights."""
-    if array.size <= (FOLDED_ELEMENTS if array.dtype.kind in "bui" else 1):
+    """Wrap an initializer or a Constant. Scalars and short integer lists stay on the host."""
+    if array.size <= (MAX_FOLDED_ELEMENTS if array.dtype.kind in "bui" else 1):
         return Value(array=array)
     weight = on_host(lambda: pt.asarray(array, device=engine))
     weight.name = name
-    return Value(weight, recipe=lambda: on_host(weight.numpy))
+    return Value(weight, evaluate=lambda: on_host(weight.numpy))
 
 
 def on_host(work: Callable[[], T]) -> T:
-    """Do tensor work at once and on the reference, in a context that no recording is part of."""
+    """Run `work` eagerly on the reference backend, outside any recording."""
 
     def run() -> T:
         with _reference().activate():

@@ -1,10 +1,17 @@
-"""ONNX's backend API, as a class and as this module's own functions.
+"""ONNX's backend API, as the class `Backend` and as module-level functions.
 
-A `device` is an engine, one of Polytape's device names, or ONNX's `"CPU"` (the reference) or
-`"CUDA"`. Left out, it is the current engine.
+A `device` is an engine, a Polytape device name, or one of ONNX's names: `"CPU"` for the reference
+backend, or `"CUDA"`. The default is the current engine.
+
+Example:
+    >>> import onnx
+    >>> from polytape_onnx import backend
+    >>> node = onnx.helper.make_node("Relu", ["x"], ["y"])
+    >>> backend.run_node(node, [np.float32([-1, 2])], "CPU")[0].tolist()
+    [0.0, 2.0]
 """
 
-# ruff: noqa: E402  A missing extra is answered before anything imports onnx.
+# ruff: noqa: E402  The check for the extra must come before any import of onnx.
 
 from __future__ import annotations
 
@@ -21,11 +28,11 @@ import_extra("onnx", "onnx")
 import onnx
 from onnx.backend import base
 
+from polytape_onnx._analysis import analyze
 from polytape_onnx._errors import ModelError
 from polytape_onnx._files import TensorReader
 from polytape_onnx._model import Model, load
-from polytape_onnx._outline import outline
-from polytape_onnx._table import NEWEST_OPSET
+from polytape_onnx._registry import NEWEST_OPSET
 
 __all__ = [
     "Backend",
@@ -39,13 +46,21 @@ __all__ = [
 
 
 class BackendRep(base.BackendRep):
-    """A prepared model."""
+    """A prepared model. Its `model` attribute is the `polytape_onnx.Model`."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a dict, a list in the model's order or one array. The arrays index by name too."""
+        """Run the model.
+
+        Args:
+            inputs: A dict by name, a list in the model's order, or a single array.
+            **kwargs: Ignored.
+
+        Returns:
+            A tuple of arrays, which can also be indexed by output name.
+        """
         outputs = self.model(_by_name(list(self.model.inputs), inputs))
         return base.namedtupledict("Outputs", list(outputs))(*(x.numpy() for x in outputs.values()))
 
@@ -55,16 +70,16 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: Any = None, **kwargs: Any) -> bool:
-        """Whether the device is there and the model would load."""
+        """Return whether the device exists and the model is valid and supported."""
         try:
-            outline(model, TensorReader())
+            analyze(model, TensorReader())
         except (pt.UnsupportedError, ModelError):
             return False
         return cls.supports_device(device)
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: Any = None, **kwargs: Any) -> BackendRep:
-        """Load a model. ONNX's test runner passes options of its own, which are not for this."""
+        """Load a model. The keyword arguments that ONNX's test runner passes are ignored."""
         return BackendRep(load(model, device=_device(device)))
 
     @classmethod
@@ -83,7 +98,7 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """Run one node, in the opset `opset_version` or else the newest."""
+        """Run one node, in the opset given as `opset_version` or else in the newest."""
         given = _by_name([name for name in node.input if name], inputs)
         arrays, make = {name: np.asarray(x) for name, x in given.items()}, onnx.helper
         ports = [
@@ -98,7 +113,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: Any) -> bool:
-        """Whether the device can be opened."""
+        """Return whether the device can be opened."""
         try:
             if isinstance(device, str):
                 pt.Engine(_device(device)).close()
@@ -117,7 +132,7 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
         return inputs
     listed = inputs if isinstance(inputs, list | tuple) else [inputs]
     if len(listed) != len(names):
-        raise pt.ArgumentError(f"the inputs are ({', '.join(names)}), and {len(listed)} are given")
+        raise pt.ArgumentError(f"the inputs are ({', '.join(names)}), but {len(listed)} were given")
     return dict(zip(names, listed, strict=True))
 
 

@@ -1,40 +1,33 @@
-"""Stages over live streams, from Python or from JSON. `docs/pipelines.md` is the guide."""
+"""Streaming pipelines that run stages of tensor operations on audio and video frames.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+Build a `Stage` with `StageBuilder` and run it in a `Pipeline`, or describe both in JSON and call
+`load_network`. Media files, JSON networks and worker processes need the `pipeline` extra.
+"""
 
-from polytape.plugin import import_extra
+from functools import partial
+from typing import TYPE_CHECKING
+
+from polytape.plugin import import_extra, lazy_exports
 
 if TYPE_CHECKING:
     from polytape_pipeline._api import *  # noqa: F403
     from polytape_pipeline._json.api import *  # noqa: F403
-
-_OF_NETWORKS = (
-    "Issue",
-    "Network",
-    "NetworkError",
-    "Report",
-    "apply_patch",
-    "load_network",
-    "network_schema",
-    "save_network",
-    "validate",
-)
-
-
-def __getattr__(name: str) -> Any:
-    """Every program loads this package for its commands, and pydantic only if it has networks."""
-    if name in _OF_NETWORKS:
-        import_extra("pydantic", "pipeline")
-        return getattr(importlib.import_module(f"{__name__}._json.api"), name)
-    if name == "__all__" or not name.startswith("_"):
-        api = importlib.import_module(f"{__name__}._api")
-        globals().update({x: getattr(api, x) for x in api.__all__})
-        globals()["__all__"] = sorted([*api.__all__, *_OF_NETWORKS])
-    if name not in globals():
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return __getattr__("__all__")
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        "_api",
+        names={
+            "_json.api": [
+                "Issue",
+                "Network",
+                "NetworkError",
+                "Report",
+                "apply_patch",
+                "load_network",
+                "network_schema",
+                "save_network",
+                "validate",
+            ]
+        },
+        requires={"_json.api": partial(import_extra, "pydantic", "pipeline")},
+    )

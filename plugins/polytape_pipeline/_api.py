@@ -1,7 +1,7 @@
-"""The public names that need no extra."""
+"""The public names that work without the `pipeline` extra."""
 
 from polytape_pipeline._asset import Asset
-from polytape_pipeline._assets import AssetManager
+from polytape_pipeline._asset_manager import AssetManager
 from polytape_pipeline._builder import StageBuilder
 from polytape_pipeline._errors import AssetError, ExpressionError, PipelineError, PortError
 from polytape_pipeline._events import Event

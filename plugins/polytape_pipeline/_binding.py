@@ -1,24 +1,31 @@
-"""Name resolution for a stage's inputs. `run_once` and streams share these rules.
+"""Name resolution for a stage's inputs, shared by `run_once` and streams.
 
-A name gets the value of that name. `input` is the previous stage's result, and an only port takes
-a value that has no name of its own. Nothing else stands in for a value that is absent.
+A port gets the value with the same name. `input` is the previous stage's result, and a stage's only
+port also accepts an unnamed value. No other value is ever substituted for a missing one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from polytape_pipeline._errors import PortError, hint, listed
+from polytape_pipeline._errors import PortError, join_names, suggestion
 from polytape_pipeline._ports import Input
-from polytape_pipeline._steps.step import EVERYTHING, Step
-from polytape_pipeline._values import Values, is_default_key, primary
+from polytape_pipeline._steps.step import ALL_KEYS, Step
+from polytape_pipeline._values import Values, is_default_key, primary_key
 
 
 class Binding:
-    """What a stage reads from outside. With `is_open`, its steps can read past its ports.
+    """Resolves the names that a stage reads from outside to values of the run.
 
-    `names` has all that it may read other than `input`. `results` are the keys that must exist
-    after its last step, which it passes through if no step writes them.
+    Args:
+        inputs: The stage's input ports.
+        steps: The stage's steps.
+        results: Keys that must exist after the last step. If no step writes one, it is passed
+            through from outside.
+        is_open: Whether the steps may read values that are not ports, as in a JSON network.
+
+    Attributes:
+        names: Every name other than `input` that the stage may read.
     """
 
     def __init__(
@@ -27,42 +34,50 @@ class Binding:
         self.has_ports, self._is_open = bool(inputs), is_open
         self._ports = ports = [port.name for port in inputs if port.asset is None]
         self._free = free = _free_keys(steps, results)
-        self.takes_all = not is_open and any(step.inputs == EVERYTHING for step in steps[:1])
-        self.sees_all = self.takes_all or (is_open and EVERYTHING[0] in free)
+        self.takes_all = not is_open and any(step.inputs == ALL_KEYS for step in steps[:1])
+        self.sees_all = self.takes_all or (is_open and ALL_KEYS[0] in free)
         if inputs:
             self.reads_input = "input" in ports or "input" in free
         else:
-            self.reads_input = "input" in free or EVERYTHING[0] in free
-        keys = [key for key in free if is_open and key not in ("input", *EVERYTHING)]
+            self.reads_input = "input" in free or ALL_KEYS[0] in free
+        keys = [key for key in free if is_open and key not in ("input", *ALL_KEYS)]
         self.names = {*ports, *keys} - {"input"}
         self._certain = {*ports, *(key for key in keys if free[key])} - {"input"}
         only = ports[0] if len(ports) == 1 and ports != ["input"] else None
-        # The only port, if the steps call it `input`.
+        # The stage's only port, if the steps refer to it as `input`.
         self._alias = only if is_open and only not in free else None
-        # The only port, if it takes an unnamed value. It does not if the steps read that too.
+        # The stage's only port, if it accepts an unnamed value. It does not when the steps read
+        # both the port and `input`.
         self.only = only if self._alias or "input" not in free else None
 
     @property
     def takes_previous(self) -> bool:
-        """Whether the previous result reaches it, other than by name or by its only port."""
+        """Whether the stage reads the previous result other than by name or via its only port."""
         passes_through = not (self.has_ports or self._free)
         return (self.reads_input and not self._alias) or self.sees_all or passes_through
 
     def chains_to(self, previous: Collection[str]) -> bool:
-        """Whether `input` is the previous result. If that is read by name, it is the run's."""
-        main = primary(previous)
+        """Return whether `input` means the previous result.
+
+        If the stage reads that result by name, `input` means the run's input instead.
+        """
+        main = primary_key(previous)
         return self._certain.isdisjoint(previous if main is None else [main])
 
     def scope(
         self, pool: Values, previous: Values, claimed: Collection[str], *, is_first: bool
     ) -> Values:
-        """Its values where there are no connections, from all so far and the previous result.
+        """Return the stage's inputs in a pipeline without connections.
 
-        `claimed` has the names that any stage of the pipeline reads.
+        Args:
+            pool: The run's inputs and all outputs so far.
+            previous: The previous stage's result.
+            claimed: The names that any stage of the pipeline reads.
+            is_first: Whether `previous` is the run's inputs.
         """
         if self.takes_all and not self.has_ports:
             return dict(previous)
-        main = primary(previous)
+        main = primary_key(previous)
         if "input" in previous and (is_first or self.has_ports):
             main = "input"
         elif is_first and main in claimed:
@@ -73,8 +88,8 @@ class Binding:
             return {name: pool[name] for name in ("input", *self.names) if name in pool}
         if main is None and previous and self.reads_input:
             raise PortError(
-                f"it reads 'input', and gets {listed(previous)}: call one of those 'input' or "
-                "'output', or name the stage's inputs"
+                f"the stage reads 'input' but got {join_names(previous)}: call one of those "
+                "'input' or 'output', or name the stage's inputs"
             )
         scope = {} if main is None else {"input": previous[main]}
         if self.names:
@@ -82,7 +97,7 @@ class Binding:
         return scope
 
     def add_alias(self, scope: Values) -> None:
-        """In an open stage, `input` also means its only value if no step reads that by name."""
+        """Bind `input` to an open stage's only value, unless a step reads that value by name."""
         if "input" in self._free and (self._alias or len(scope) == 1):
             name = self._alias or next(iter(scope))
             if name in scope and name not in self._free:
@@ -105,11 +120,14 @@ class Binding:
                 input = previous[main]
         scope = {}
         for name in self._ports:
-            if (value := input if name == "input" else pool.get(name)) is not None:
+            value = input if name == "input" else pool.get(name)
+            if value is not None:
                 scope[name] = value
         if self.only and not scope and main in ("input", "output") and main not in self._certain:
             if unread := [x for x in pool if x not in claimed and not is_default_key(x)]:
-                raise PortError(f"the input {self.only!r} is missing; {hint(self.only, unread)}")
+                raise PortError(
+                    f"the input {self.only!r} is missing; {suggestion(self.only, unread)}"
+                )
             scope[self.only] = previous[main]
         if self._is_open:
             if input is not None:
@@ -121,9 +139,9 @@ class Binding:
 
 
 def _free_keys(steps: Sequence[Step], results: Sequence[str]) -> dict[str, bool]:
-    """The keys that are read before they are written, and for each whether that is certain.
+    """Map each key that is read before it is written to whether that is known for certain.
 
-    It is not after a step whose keys are known only when it has run.
+    It is uncertain after a step whose output keys are known only at run time.
     """
     free: dict[str, bool] = {}
     written: set[str] = set()

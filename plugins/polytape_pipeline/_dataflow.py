@@ -1,9 +1,9 @@
-"""Liveness analysis: finds the results that nothing reads, in a stage and between stages.
+"""Liveness analysis that finds unused results, within a stage and between stages.
 
-    multiply input -> output        Nothing reads the product before the sum
-    add      input -> output        replaces it, so the first step is reported.
+    multiply input -> output        The sum overwrites the product before anything
+    add      input -> output        reads it, so the first step is reported.
 
-The builder, a pipeline and the validator of networks share it.
+The stage builder, the pipeline and the network validator share it.
 """
 
 from __future__ import annotations
@@ -15,34 +15,35 @@ from polytape_pipeline._errors import PortError
 from polytape_pipeline._stage import Stage
 from polytape_pipeline._steps.cpu import CpuOp
 from polytape_pipeline._steps.expression import Expression
-from polytape_pipeline._steps.registry import PASSING_OPS
-from polytape_pipeline._steps.step import EVERYTHING, Step
+from polytape_pipeline._steps.registry import PASSTHROUGH_OPS
+from polytape_pipeline._steps.step import ALL_KEYS, Step
 from polytape_pipeline._steps.tensors import TensorOp
-from polytape_pipeline._values import primary
+from polytape_pipeline._values import primary_key
 from polytape_pipeline._wiring import Connection
 
 
-def unread_steps(stage: Stage) -> Iterator[tuple[int, PortError]]:
-    """The position of each step whose result is lost, from the last to the first."""
+def unused_steps(stage: Stage) -> Iterator[tuple[int, PortError]]:
+    """Yield the position of each step whose result is unused, from last to first."""
     live: set[str] = set(_result_keys(stage))
-    overwritten: set[str] | None = None  # Since a later step that reads all keys, if there is one.
+    # Keys overwritten before a later step that reads all keys, or None if there is no such step.
+    overwritten: set[str] | None = None
     for position, step in reversed(list(enumerate(stage._steps))):
-        unread = []
+        unused = []
         for key in reversed(step.written):
             if key not in live and (overwritten is None or key in overwritten):
-                unread.append(key)
+                unused.append(key)
             live.discard(key)
             if overwritten is not None:
                 overwritten.add(key)
-        if unread and _is_wasted(step, unread):
+        if unused and _is_dead(step, unused):
             message = (
-                f"nothing reads {unread[0]!r}, which the step {step.name} of {stage.id!r} writes: "
-                "name it among a later step's inputs or the stage's outputs, or remove the step"
+                f"nothing reads {unused[0]!r}, which the step {step.name} of {stage.id!r} writes: "
+                "add it to a later step's inputs or the stage's outputs, or remove the step"
             )
             yield position, PortError(message, "OP_RESULT_UNUSED")
-        if step.inputs != EVERYTHING:
+        if step.inputs != ALL_KEYS:
             live.update(step.reads)
-        elif not _passes_on(step):
+        elif not _is_passthrough(step):
             overwritten = set()
         else:
             live.add(stage.inputs[0].name if stage.inputs else "input")
@@ -51,10 +52,10 @@ def unread_steps(stage: Stage) -> Iterator[tuple[int, PortError]]:
 def miswired_stages(
     stages: Sequence[Stage], connections: Collection[Connection], watched: Collection[str] = ()
 ) -> Iterator[tuple[Stage, PortError]]:
-    """The stages whose result is lost, or whose input could be either of two values.
+    """Yield the stages whose result is unused or whose input is ambiguous.
 
-    `stages` are in the order of their running. Named outputs, and those of `watched` stages, may be
-    there for `Pipeline.latest` alone.
+    `stages` is in execution order. Declared outputs and the results of `watched` stages count as
+    used, because `Pipeline.latest` may read them.
     """
     connected = {x.source for x in connections}
     for stage, following, read_later in _with_later_reads(stages):
@@ -66,16 +67,17 @@ def miswired_stages(
             is_read = bool(following._binding.only) or _is_read(stage, following, read_later)
         if not is_read and _needs_reader(stage, watched):
             message = (
-                f"nothing reads the result of the stage {stage.id!r}: connect it to another stage, "
-                "or declare an output port to read it by latest()"
+                f"nothing reads the result of the stage {stage.id!r}: connect it to another "
+                "stage, or declare an output port and read it with latest()"
             )
             yield stage, PortError(message, "STAGE_RESULT_UNUSED")
 
 
 def sole_readers(stages: Sequence[Stage], watched: Collection[str]) -> dict[Stage, Stage]:
-    """Each stage whose only port is the one reader of the stage before it, with that stage.
+    """Map each stage whose only port is the sole reader of the previous result to that stage.
 
-    A value of the port's own name would displace that result, which only a run can tell.
+    A run input with the port's name would shadow that result, which can be checked only at run
+    time.
     """
     return {
         following: stage
@@ -85,7 +87,7 @@ def sole_readers(stages: Sequence[Stage], watched: Collection[str]) -> dict[Stag
 
 
 def _with_later_reads(stages: Sequence[Stage]) -> Iterator[tuple[Stage, Stage, set[str]]]:
-    """From the end: a stage, the next one, and the names that are still read after that one."""
+    """Yield each stage, its successor and the names live after that, from last to first."""
     live: set[str] = set()
     for stage, following in reversed(list(itertools.pairwise(stages))):
         live.difference_update(following._result_names)
@@ -100,7 +102,7 @@ def _is_read(stage: Stage, following: Stage, read_later: Collection[str]) -> boo
 
 
 def _needs_reader(stage: Stage, watched: Collection[str]) -> bool:
-    """One that ends in a CPU op, or in a step with no outputs, may be there for its effects."""
+    """Return whether the result must be read. A final CPU op may exist for its side effects."""
     if not stage._steps or stage.outputs or stage.id in watched:
         return False
     last = stage._steps[-1]
@@ -108,7 +110,7 @@ def _needs_reader(stage: Stage, watched: Collection[str]) -> bool:
 
 
 def _result_keys(stage: Stage) -> Sequence[str]:
-    """The keys that are read after the last step."""
+    """Return the keys that are live after the last step."""
     ports = list(stage._ports)
     if len(ports) > 1 or stage._written.intersection(ports):
         return ports
@@ -118,28 +120,28 @@ def _result_keys(stage: Stage) -> Sequence[str]:
     return ports if key is None else [key]
 
 
-def _is_wasted(step: Step, unread: Collection[str]) -> bool:
-    """One of several results may be a by-product, unless each is computed on its own."""
-    if isinstance(step, CpuOp):  # It can write other keys too, or only log.
-        return not _passes_on(step) and len(unread) == len(step.written)
-    return isinstance(step, TensorOp | Expression) or len(unread) == len(step.written)
+def _is_dead(step: Step, unused: Collection[str]) -> bool:
+    """Return whether a step is dead. One unused result is fine if it is a by-product of others."""
+    if isinstance(step, CpuOp):  # It may write undeclared keys, or only log.
+        return not _is_passthrough(step) and len(unused) == len(step.written)
+    return isinstance(step, TensorOp | Expression) or len(unused) == len(step.written)
 
 
-def _passes_on(step: Step) -> bool:
-    return isinstance(step, CpuOp) and step.name in PASSING_OPS
+def _is_passthrough(step: Step) -> bool:
+    return isinstance(step, CpuOp) and step.name in PASSTHROUGH_OPS
 
 
 def _ambiguity(stage: Stage, following: Stage, read_later: Collection[str]) -> PortError | None:
-    """In a network, a result that has a reader further on may or may not be the next input too."""
+    """Return an error if a network stage's `input` could be the run's or the previous result."""
     results, binding = stage._result_names, following._binding
     if not (following._from_json and binding.reads_input and binding.chains_to(results)):
         return None
-    if not following.inputs and "output" in results:  # A stage with no ports always takes that.
+    if not following.inputs and "output" in results:  # A stage without ports always reads `output`.
         return None
-    if "input" in results or primary(results) not in read_later:
+    if "input" in results or primary_key(results) not in read_later:
         return None
     return PortError(
         f"the input of the stage {following.id!r} could be the run's input or the result of "
-        f"{stage.id!r} ({primary(results)!r}), which a later stage reads: add connections",
+        f"{stage.id!r} ({primary_key(results)!r}), which a later stage reads: add connections",
         "STAGE_INPUT_AMBIGUOUS",
     )

@@ -1,4 +1,4 @@
-"""The errors of pipelines, and checks of arguments."""
+"""The exception classes, argument checks and helpers for error messages."""
 
 from __future__ import annotations
 
@@ -13,16 +13,22 @@ import numpy as np
 
 import polytape as pt
 
-# These keep a hint quick and short, however many names there are and however long.
-_NAME, _COMPARED, _SHOWN = 60, 4000, 40
+# These limits keep suggestions fast and short, however many and however long the names are.
+_MAX_NAME_LENGTH = 60
+_MAX_COMPARED_CHARACTERS = 4000
+_MAX_LISTED = 40
 
 
 class PipelineError(pt.PolytapeError, RuntimeError):
-    """A pipeline or a stream is in no state to do this, or a worker process has ended."""
+    """A pipeline or stream is in the wrong state for the call, or a worker process has died."""
 
 
 class PortError(pt.PolytapeError, ValueError):
-    """A value is missing or does not fit, or stages do not connect. `code` may say which."""
+    """A value is missing or does not match its port, or stages are wired incorrectly.
+
+    Attributes:
+        code: The matching validation code, such as `"SHAPE_INCOMPATIBLE"`, or None.
+    """
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -30,79 +36,86 @@ class PortError(pt.PolytapeError, ValueError):
 
 
 class ExpressionError(pt.PolytapeError, ValueError):
-    """An expression or a shader's directive is malformed."""
+    """An expression or a shader's preprocessor directive is malformed."""
 
 
 class AssetError(pt.PolytapeError, RuntimeError):
-    """An asset does not load, is refused, or is not of the form that it is read as."""
+    """An asset failed to load, is not allowed, or is not in the format it was read as."""
 
 
-def listed(names: Iterable[object]) -> str:
+def join_names(names: Iterable[object]) -> str:
     return ", ".join(map(str, names)) or "none"
 
 
-def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
-    """The known name that is most like this one, if any of the first is."""
+def closest_names(name: object, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    """Return the known name most similar to `name`, as a list of at most one."""
     compared, size = [], 0
     for other in known:
         compared.append(other)
-        if (size := size + len(other) + 1) > _COMPARED:
+        size += len(other) + 1
+        if size > _MAX_COMPARED_CHARACTERS:
             break
-    is_short = isinstance(name, str) and len(name) <= _NAME
+    is_short = isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH
     return difflib.get_close_matches(str(name), compared, 1, cutoff) if is_short else []
 
 
-def hint(name: object, known: Collection[str]) -> str:
-    """For a name that is not among the known ones: the nearest, or else what there is."""
-    if found := nearest(name, known):
+def suggestion(name: object, known: Collection[str]) -> str:
+    """Return advice for an unknown name: the closest known one, or else a list of them."""
+    if found := closest_names(name, known):
         return f"did you mean {found[0]!r}?"
-    shown = listed(other[:_NAME] for other in itertools.islice(known, _SHOWN))
-    return f"there are: {shown}" + f" and {len(known) - _SHOWN} more" * (len(known) > _SHOWN)
+    shown = join_names(other[:_MAX_NAME_LENGTH] for other in itertools.islice(known, _MAX_LISTED))
+    if len(known) > _MAX_LISTED:
+        shown += f" and {len(known) - _MAX_LISTED} more"
+    return f"available: {shown}"
 
 
-def unknown(what: str, name: Any, known: Collection[str]) -> str:
-    return f"no {what} is called {name!r:.60}; {hint(name, known)}"
+def unknown_name(what: str, name: Any, known: Collection[str]) -> str:
+    return f"unknown {what} {name!r:.60}; {suggestion(name, known)}"
 
 
-def one_of(given: Any, known: Collection[str], what: str) -> str:
-    if not isinstance(given, str) or given not in known:
-        raise pt.ArgumentError(f"{what} is one of {listed(known)}, not {given!r:.60}")
-    return given
+def check_choice(value: Any, known: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise pt.ArgumentError(f"{what} must be one of {join_names(known)}, not {value!r:.60}")
+    return value
 
 
-def plain(given: Any) -> Any:
-    """NumPy's numbers and vectors as Python's."""
-    is_numpys = isinstance(given, np.generic | np.ndarray) and given.ndim < 2
-    return given.tolist() if is_numpys else given
+def to_python(value: Any) -> Any:
+    """Convert a NumPy scalar or vector to a Python number or list."""
+    is_numpy = isinstance(value, np.generic | np.ndarray) and value.ndim < 2
+    return value.tolist() if is_numpy else value
 
 
-def is_integer(given: object) -> bool:
-    return isinstance(given, numbers.Integral) and not isinstance(given, bool)
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def is_number(given: object) -> bool:
-    return isinstance(given, numbers.Real) and not isinstance(given, bool)
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def count(given: Any, what: str, least: int = 1) -> int:
-    if not is_integer(given) or given < least:
-        raise pt.ArgumentError(f"{what} is an integer from {least} on, not {given!r:.60}")
-    return int(given)
+def check_count(value: Any, what: str, minimum: int = 1) -> int:
+    if not is_integer(value) or value < minimum:
+        raise pt.ArgumentError(
+            f"{what} must be an integer of at least {minimum}, not {value!r:.60}"
+        )
+    return int(value)
 
 
-def duration(given: Any, what: str) -> float:
-    if not is_number(given) or not 0 <= given < math.inf:
-        raise pt.ArgumentError(f"{what} is a number of seconds from 0 on, not {given!r:.60}")
-    return float(given)
+def check_seconds(value: Any, what: str) -> float:
+    if not is_number(value) or not 0 <= value < math.inf:
+        raise pt.ArgumentError(
+            f"{what} must be a finite, non-negative number of seconds, not {value!r:.60}"
+        )
+    return float(value)
 
 
-def name_of(given: Any, what: str) -> str:
-    if not isinstance(given, str):
-        raise pt.DTypeError(f"{what} is a string, not {given!r:.60}")
-    return given
+def check_name(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise pt.DTypeError(f"{what} must be a string, not {value!r:.60}")
+    return value
 
 
-def names_of(given: Any, what: str) -> tuple[str, ...]:
-    """One name, or several."""
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    return tuple(name_of(x, what) for x in (given if several else [given]))
+def check_names(value: Any, what: str) -> tuple[str, ...]:
+    """Check one name or an iterable of names, and return them as a tuple."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    return tuple(check_name(x, what) for x in (value if several else [value]))

@@ -1,4 +1,4 @@
-"""What a pipeline or an asset manager tells its listeners."""
+"""Events, and their synchronous dispatch to listeners."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import polytape as pt
-from polytape_pipeline._errors import names_of, one_of
-from polytape_pipeline._threads import inside
+from polytape_pipeline._errors import check_choice, check_names
+from polytape_pipeline._threads import in_callback
 
 log = logging.getLogger("polytape")
 
@@ -28,7 +28,21 @@ _ERRORS = ("pipeline_error", "stage_error", "stream_error", "failed")
 
 @dataclass(frozen=True)
 class Event:
-    """`time` is as from `time.time()`. What does not apply to its `kind` is None."""
+    """Something that happened in a pipeline or an asset manager.
+
+    `Pipeline.on` lists the kinds and their details. Fields that do not apply are None.
+
+    Attributes:
+        kind: The kind of event, such as `"frame_dropped"`.
+        time: When it happened, as returned by `time.time()`.
+        pipeline: The pipeline's id.
+        stage: The stage's id.
+        operation: The step's name.
+        stream: The stream's id.
+        asset: The asset's name.
+        error: The exception, for an error event.
+        details: More data, which depends on the kind.
+    """
 
     kind: str
     time: float
@@ -45,25 +59,29 @@ Listener = Callable[[Event], object]
 
 
 class Events:
-    """Listeners are called at once, on the thread where it happens. `heard` has them by kind."""
+    """Calls listeners synchronously, on the thread that emits the event."""
 
     def __init__(self, pipeline: str | None, kinds: Sequence[str] = KINDS) -> None:
         self._pipeline, self._kinds, self._lock = pipeline, kinds, threading.Lock()
         self._groups = {"*": kinds, "error": [kind for kind in _ERRORS if kind in kinds]}
         self._listeners: dict[tuple[bool, object], tuple[set[str], Listener]] = {}
-        self.heard: dict[str, list[Listener]] = {}
+        self.listeners_by_kind: dict[str, list[Listener]] = {}
         self._handled: set[str] = set()
 
     def on(
         self, kinds: str | Sequence[str], listener: Listener, *, handles: bool = True
     ) -> Callable[[], None]:
-        """An error that no listener `handles` is logged."""
+        """Subscribe a listener. Errors are logged unless some listener `handles` them."""
         if not callable(listener) or inspect.iscoroutinefunction(listener):
-            raise pt.DTypeError(f"a listener is a plain function of an event, not {listener!r:.60}")
+            raise pt.DTypeError(
+                f"a listener must be a synchronous function of an event, not {listener!r:.60}"
+            )
         known, token = [*self._groups, *self._kinds], (handles, object())
-        names = [one_of(name, known, "a kind of event") for name in names_of(kinds, "a kind")]
-        self._change(token, ({k for x in names for k in self._groups.get(x, [x])}, listener))
-        return lambda: self._change(token, None)
+        names = [
+            check_choice(name, known, "a kind of event") for name in check_names(kinds, "a kind")
+        ]
+        self._set_listener(token, ({k for x in names for k in self._groups.get(x, [x])}, listener))
+        return lambda: self._set_listener(token, None)
 
     def emit(
         self,
@@ -77,38 +95,40 @@ class Events:
         raised: bool = False,
         **details: Any,
     ) -> None:
-        """An error that is also `raised` to the caller needs no log."""
+        """Call the listeners. An error that is also `raised` to the caller is not logged."""
         if kind in _ERRORS and not raised and kind not in self._handled:
-            what = f"{kind} in {self._pipeline!r}" if asset is None else "an asset is left out"
+            what = f"{kind} in {self._pipeline!r}" if asset is None else "skipping an asset"
             log.error("%s: %s", what, error, exc_info=error if asset is None else None)
-        if listeners := self.heard.get(kind):
+        if listeners := self.listeners_by_kind.get(kind):
             now = time.time()
             event = Event(
                 kind, now, self._pipeline, stage, operation, stream, asset, error, details
             )
             for listener in listeners:
-                self._tell(listener, event)
+                self._call(listener, event)
 
-    def _tell(self, listener: Listener, event: Event) -> None:
+    def _call(self, listener: Listener, event: Event) -> None:
         try:
-            with inside:
+            with in_callback:
                 listener(event)
         except (Exception, SystemExit) as error:
             error.add_note(f"In a listener for {event.kind}.")
             if self._pipeline is None or event.kind == "pipeline_error":
-                log.exception("a listener for %s has failed", event.kind)
+                log.exception("a listener for %s failed", event.kind)
             else:
                 self.emit("pipeline_error", error=error, listener=listener)
 
-    def _change(self, token: tuple[bool, object], entry: tuple[set[str], Listener] | None) -> None:
+    def _set_listener(
+        self, token: tuple[bool, object], entry: tuple[set[str], Listener] | None
+    ) -> None:
         with self._lock:
             self._listeners.pop(token, None)
             if entry is not None:
                 self._listeners[token] = entry
-            heard: dict[str, list[Listener]] = {}
+            listeners_by_kind: dict[str, list[Listener]] = {}
             handled = set()
             for (handles, _), (kinds, listener) in self._listeners.items():
                 for kind in kinds:
-                    heard.setdefault(kind, []).append(listener)
+                    listeners_by_kind.setdefault(kind, []).append(listener)
                 handled |= kinds if handles else set()
-            self.heard, self._handled = heard, handled
+            self.listeners_by_kind, self._handled = listeners_by_kind, handled

@@ -1,4 +1,4 @@
-"""A stage's typed parameters, which change while frames are under way."""
+"""A stage's typed parameters, which can change while frames are in flight."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import is_integer, is_number, listed, plain, unknown
+from polytape_pipeline._errors import is_integer, is_number, join_names, to_python, unknown_name
 
 log = logging.getLogger("polytape")
 
 Watcher = Callable[[str, Any, Any], object]
-changing = threading.Lock()  # A run reads all its stages' parameters under it.
+update_lock = threading.Lock()  # A run takes its snapshot of all parameters under this lock.
 
 
-def _are_numbers(given: object) -> bool:
-    return isinstance(given, list | tuple) and all(map(is_number, given))
+def _are_numbers(candidate: object) -> bool:
+    return isinstance(candidate, list | tuple) and all(map(is_number, candidate))
 
 
-# By kind: what it takes in words, whether a value is that, and the form in which it is kept.
+# For each kind: its description in error messages, a type check, and a conversion to the stored
+# form.
 _KINDS: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     "bool": ("True or False", lambda x: isinstance(x, bool), bool),
     "enum": ("a member of its enum", lambda x: isinstance(x, enum.Enum), lambda x: x),
@@ -43,7 +44,7 @@ _NUMERIC = ("bool", "int", "float", "vector", "list")
 
 
 class Parameter:
-    """Its default gives its kind. A tuple of numbers keeps its length, and a list need not."""
+    """A parameter's declaration. The default fixes its kind, and a tuple also fixes its length."""
 
     def __init__(
         self,
@@ -56,12 +57,14 @@ class Parameter:
         constant: bool = False,
     ) -> None:
         self.name, self.min, self.max = name, min, max
-        default = plain(default)
-        self.kind = next(kind for kind, (_, takes, _) in _KINDS.items() if takes(default))
+        default = to_python(default)
+        self.kind = next(kind for kind, (_, accepts, _) in _KINDS.items() if accepts(default))
         if self.kind == "vector" and isinstance(default, list):
             self.kind = "list"
         if (min, max) != (None, None) and self.kind not in _NUMERIC[1:]:
-            raise pt.ArgumentError(f"{name!r} has no min or max, as it is {_KINDS[self.kind][0]}")
+            raise pt.ArgumentError(
+                f"{name!r} cannot have a min or max, because it is {_KINDS[self.kind][0]}"
+            )
         if choices is None and self.kind == "enum":
             choices = list(default.__class__)
         self.choices = None if choices is None else tuple(choices)
@@ -69,35 +72,39 @@ class Parameter:
         self._length = len(default) if self.kind == "vector" else None
         self.default = self.checked(default)
 
-    def checked(self, given: Any) -> Setting:
-        wanted, takes, kept = _KINDS[self.kind]
-        value = given if self.kind == "any" else plain(given)
+    def checked(self, candidate: Any) -> ParameterValue:
+        description, accepts, convert = _KINDS[self.kind]
+        value = candidate if self.kind == "any" else to_python(candidate)
         if self.kind == "enum" and not isinstance(value, enum.Enum):
             value = next((x for x in self.choices or () if x.name == value), value)
         if self.choices is not None and value not in self.choices:
             raise pt.ArgumentError(
-                f"{self.name!r} is one of {listed(self.choices)}, not {given!r:.60}"
+                f"{self.name!r} must be one of {join_names(self.choices)}, not {candidate!r:.60}"
             )
-        if not takes(value):
-            raise pt.DTypeError(f"{self.name!r} is {wanted}, not {given!r:.60}")
+        if not accepts(value):
+            raise pt.DTypeError(f"{self.name!r} must be {description}, not {candidate!r:.60}")
         if self._length is not None and len(value) != self._length:
-            raise pt.ShapeError(f"{self.name!r} has {self._length} numbers, not {given!r:.60}")
+            raise pt.ShapeError(
+                f"{self.name!r} must have {self._length} numbers, not {candidate!r:.60}"
+            )
         if self.kind in _NUMERIC:
             for number in value if isinstance(value, list | tuple) else [value]:
                 self._check_range(number)
-        return Setting(kept(value), self.kind)
+        return ParameterValue(convert(value), self.kind)
 
     def _check_range(self, number: float) -> None:
-        least = -math.inf if self.min is None else self.min
-        most = math.inf if self.max is None else self.max
-        if not least <= number <= most:  # Nor is NaN.
-            raise pt.ArgumentError(f"{self.name!r} is from {least} to {most}, not {number}")
+        minimum = -math.inf if self.min is None else self.min
+        maximum = math.inf if self.max is None else self.max
+        if not minimum <= number <= maximum:  # This also rejects NaN.
+            raise pt.ArgumentError(
+                f"{self.name!r} must be from {minimum} to {maximum}, not {number}"
+            )
         if isinstance(number, int) and not -(2**63) <= number < 2**63:
             raise pt.ArgumentError(f"{self.name!r} does not fit in 64 bits")
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class ParameterValue:
     """One value of a parameter."""
 
     value: Any
@@ -105,35 +112,46 @@ class Setting:
 
     @cached_property
     def array(self) -> np.ndarray:
-        """As it goes to the device."""
+        """The value as the array that is uploaded to the device."""
         if self.kind == "int":
             return np.array(self.value, np.int32 if -(2**31) <= self.value < 2**31 else np.int64)
         with np.errstate(over="ignore"):
             return np.array(self.value, bool if self.kind == "bool" else np.float32)
 
     def key(self, *, baked: bool) -> Hashable:
-        """What a recording depends on: the value if that is baked in, and else only its type."""
+        """Return the tape cache key: the value if it is baked in, otherwise its shape and dtype."""
         if not baked:
             return self.array.shape, self.array.dtype
         return self if self.kind == "any" else repr(self.value)
 
 
 class Snapshot:
-    """A stage's parameters as one run sees them. `keys` caches each step's part of a tape's key."""
+    """A stage's parameters as one run sees them. `keys` caches each step's tape cache key."""
 
-    def __init__(self, settings: Mapping[str, Setting]) -> None:
+    def __init__(self, settings: Mapping[str, ParameterValue]) -> None:
         self.settings = settings
         self.values = MappingProxyType({name: x.value for name, x in settings.items()})
         self.keys: dict[object, Hashable] = {}
 
-    def setting(self, name: str) -> Setting:
+    def setting(self, name: str) -> ParameterValue:
         if name not in self.settings:
-            raise pt.ArgumentError(unknown("parameter", name, self.settings))
+            raise pt.ArgumentError(unknown_name("parameter", name, self.settings))
         return self.settings[name]
 
 
 class Parameters(Mapping[str, Any]):
-    """A stage's values by name. A change is checked, and holds from the next frame on."""
+    """A stage's parameter values by name, available as `stage.parameters`.
+
+    Values can be set from any thread, and are checked against their declarations. A frame sees the
+    values as they were when its run began.
+
+    Example:
+        >>> from polytape_pipeline import StageBuilder
+        >>> parameters = StageBuilder("s").parameter("gain", 1.0, min=0).build().parameters
+        >>> unwatch = parameters.watch(print)
+        >>> parameters["gain"] = 2
+        gain 1.0 2.0
+    """
 
     def __init__(self, declared: Iterable[Parameter]) -> None:
         self._declared = {parameter.name: parameter for parameter in declared}
@@ -156,37 +174,38 @@ class Parameters(Mapping[str, Any]):
         return f"Parameters({dict(self)})"
 
     def update(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Change all of these or, after an error, none. No frame sees only some of them."""
+        """Change several parameters atomically. If one value is invalid, none changes."""
         change([(self, name, value) for name, value in {**(values or {}), **named}.items()])
 
     def reset(self, *names: str) -> None:
-        """Go back to the defaults of these, or of all."""
+        """Restore the defaults of the named parameters, or of all."""
         self.update({name: self._parameter(name).default.value for name in names or self})
 
     def watch(self, watcher: Watcher) -> Callable[[], object]:
-        """Call `watcher(name, old, new)` after each change, until what this returns is called."""
-        self._watchers[token := object()] = watcher
+        """Call `watcher(name, old, new)` after each change, and return a function to stop that."""
+        token = object()
+        self._watchers[token] = watcher
         return lambda: self._watchers.pop(token, None)
 
     def _parameter(self, name: str) -> Parameter:
         if name not in self._declared:
-            raise pt.UnknownNameError(unknown("parameter", name, self))
+            raise pt.UnknownNameError(unknown_name("parameter", name, self))
         return self._declared[name]
 
 
 def change(changes: Iterable[tuple[Parameters, str, Any]]) -> None:
-    """Of any stages, all at once."""
+    """Apply changes to the parameters of any number of stages atomically."""
     checked = [(owner, name, owner._parameter(name).checked(x)) for owner, name, x in changes]
-    made = []
-    with changing:
+    applied = []
+    with update_lock:
         for owner, name, new in checked:
             old = owner._snapshot.settings[name]
             if old.key(baked=True) != new.key(baked=True):
                 owner._snapshot = Snapshot({**owner._snapshot.settings, name: new})
-                made.append((owner, name, old.value, new.value))
-    for owner, *told in made:
+                applied.append((owner, name, old.value, new.value))
+    for owner, *event in applied:
         for watcher in list(owner._watchers.values()):
             try:
-                watcher(*told)
+                watcher(*event)
             except Exception:
-                log.exception("a watcher of the parameter %r failed", told[0])
+                log.exception("a watcher of the parameter %r failed", event[0])

@@ -1,4 +1,4 @@
-"""The checks of a whole pipeline before it runs: of its stages' data flow, and of its streams."""
+"""Builds a pipeline's execution plan, and checks its data flow and streams before it runs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import polytape as pt
 from polytape_pipeline import _dataflow, _wiring
-from polytape_pipeline._errors import PipelineError, PortError, unknown
+from polytape_pipeline._errors import PipelineError, PortError, unknown_name
 from polytape_pipeline._queue import Join
 from polytape_pipeline._run.links import Link
 from polytape_pipeline._run.runtime import Plan, Route
@@ -17,13 +17,13 @@ from polytape_pipeline._streams import MediaStream
 log = logging.getLogger("polytape")
 
 
-def plan_of(
+def build_plan(
     routes: Sequence[Route],
     connections: Sequence[_wiring.Connection],
     links: Sequence[Link],
     kept: Collection[str],
 ) -> Plan:
-    """`routes` are in the order of their running. Each result needs a reader, or to be `kept`."""
+    """Plan `routes`, which are in execution order. Each result must be read or be in `kept`."""
     first = next((k for k, route in enumerate(routes) if route.merged), len(routes))
     if connections and routes[first:]:
         raise PortError("a pipeline cannot have both connections and a merged stage")
@@ -35,7 +35,7 @@ def plan_of(
     for _, error in _dataflow.miswired_stages(stages, connections, watched):
         raise error
     for link in links if stages else ():
-        _wiring.output_of(stages[-1].id, stages[-1]._result_names, link.output)
+        _wiring.resolve_output(stages[-1].id, stages[-1]._result_names, link.output)
     feeds: dict[str, list[_wiring.Connection]] = {}
     for connection in connections:
         feeds.setdefault(connection.target, []).append(connection)
@@ -44,16 +44,18 @@ def plan_of(
 
 
 def check_named_streams(id: str, plan: Plan, streams: Sequence[MediaStream]) -> None:
-    """A missing stream can still be added in time, unless all are files, which run at once."""
+    """Warn about an unknown stream id, or raise if all streams are files, which start at once."""
     ids = [stream.id for stream in streams]
     for name in sorted(plan.named_streams().difference(ids)):
-        if streams and all(x._pulls and not x.live for x in streams):
-            raise pt.UnknownNameError(unknown("stream", name, ids))
-        log.warning("the pipeline %r names the stream %r, and has none so far", id, name)
+        if streams and all(x._starts_immediately and not x.live for x in streams):
+            raise pt.UnknownNameError(unknown_name("stream", name, ids))
+        log.warning(
+            "the pipeline %r refers to the stream %r, which has not been added yet", id, name
+        )
 
 
-def join_of(plan: Plan, streams: Sequence[MediaStream]) -> Join | None:
-    """Files are merged by time, because the order in which their frames arrive is chance."""
+def select_join(plan: Plan, streams: Sequence[MediaStream]) -> Join | None:
+    """Return the join to use. Files are always joined, because their arrival order is random."""
     if plan.merged and plan.merged[0].join:
         return plan.merged[0].join
     if plan.merged and len(streams) > 1 and not any(x.live for x in streams):

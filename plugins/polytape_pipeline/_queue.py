@@ -1,4 +1,4 @@
-"""How frames wait for a pipeline, and which of them run together."""
+"""A pipeline's input queue: backpressure, frame dropping, batching and timestamp joins."""
 
 from __future__ import annotations
 
@@ -12,20 +12,43 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
 import polytape as pt
-from polytape_pipeline._errors import count, duration, one_of
+from polytape_pipeline._errors import check_choice, check_count, check_seconds
 from polytape_pipeline._streams import Time
-from polytape_pipeline._threads import NAP, never
+from polytape_pipeline._threads import WAIT_SLICE, never
 from polytape_pipeline._values import Values
 
 log = logging.getLogger("polytape")
 
 STRATEGIES = ("latest_only", "latest_n", "drop_on_overrun", "batched", "process_all")
-LONG_WAIT = 10  # Seconds after which a wait is logged.
+LONG_WAIT = 10  # A warning is logged after blocking for this many seconds.
 
 
 @dataclass(frozen=True)
 class Queue:
-    """What happens to frames that come faster than they are run. See `docs/pipelines.md`."""
+    """The policy for frames that arrive faster than the pipeline processes them.
+
+    The strategies are:
+
+    - `process_all` drops nothing. When `max_total_items` frames are queued, `push` blocks.
+    - `batched` blocks likewise, and runs frames only once `batch_size` are queued or the oldest is
+      `max_age` seconds old.
+    - `latest_only` replaces a stream's queued frame with its new one.
+    - `latest_n` keeps `max_items_per_stream` frames for each stream, and drops the oldest.
+    - `drop_on_overrun` drops the new frame when `max_total_items` frames are queued.
+
+    A stream that is not live, such as a file, blocks under every strategy, even across links. The
+    pipeline's own steps and listeners never block, and may exceed the limit. Each dropped frame is
+    counted in `Stats` and emits a `frame_dropped` event.
+
+    Attributes:
+        strategy: The strategy's name.
+        max_items_per_stream: The capacity for each stream under `latest_n`.
+        max_total_items: The capacity under `process_all`, `batched` and `drop_on_overrun`.
+        batch_size: The batch size under `batched`.
+        max_age: How many seconds an incomplete batch may wait.
+        stack: Under `batched`, stack a stream's frames of the same shape along a new first axis and
+            process them in one run.
+    """
 
     strategy: str = "process_all"
     _: KW_ONLY
@@ -36,20 +59,27 @@ class Queue:
     stack: bool = False
 
     def __post_init__(self) -> None:
-        one_of(self.strategy, STRATEGIES, "a queue's strategy")
+        check_choice(self.strategy, STRATEGIES, "a queue's strategy")
         for name in ("max_items_per_stream", "max_total_items", "batch_size"):
-            count(getattr(self, name), name)
-        duration(self.max_age, "max_age")
+            check_count(getattr(self, name), name)
+        check_seconds(self.max_age, "max_age")
         if self.stack and self.strategy != "batched":
             raise pt.ArgumentError("only the strategy 'batched' can stack frames")
 
 
 @dataclass(frozen=True)
 class Join:
-    """Merges the frames whose times are within `tolerance` seconds, one of each stream.
+    """Synchronizes streams by timestamp for a merged stage. See `Pipeline.add_stage`.
 
-    It waits for each stream that has not ended, or at most `timeout` seconds. Frames for which a
-    stream has no partner are run without it, or with `unmatched="drop"` are dropped.
+    The earliest queued frame is merged with the next frame of each other stream that is within
+    `tolerance` of it. Frames without timestamps are matched by index. The join waits for every
+    stream that has not ended, which applies backpressure to the faster ones.
+
+    Attributes:
+        tolerance: The largest difference between matched timestamps, in seconds.
+        timeout: How many seconds to wait for the other streams, or None for no limit.
+        unmatched: `"run"` processes a frame even if some stream has no match, and `"drop"` drops
+            it.
     """
 
     tolerance: float = 0.001
@@ -58,21 +88,21 @@ class Join:
     unmatched: str = "run"
 
     def __post_init__(self) -> None:
-        duration(self.tolerance, "a join's tolerance")
-        duration(self.timeout or 0, "a join's timeout")
-        one_of(self.unmatched, ("run", "drop"), "unmatched")
+        check_seconds(self.tolerance, "a join's tolerance")
+        check_seconds(self.timeout or 0, "a join's timeout")
+        check_choice(self.unmatched, ("run", "drop"), "unmatched")
 
 
-class Removed(Exception):
-    """Follows a stream's last frame through the queue, once that stream has been removed."""
+class StreamRemoved(Exception):
+    """An end-of-stream marker that follows a removed stream's last frame through the queue."""
 
 
 @dataclass(eq=False, slots=True)
-class Item:
-    """A frame, a link's run (which has no stream), or an `error` that takes the place of either.
+class QueueItem:
+    """A stream's frame, a run queued by a link (with no `stream`), or an `error` in their place.
 
-    Only a `live` one may be dropped by a queue. `linked` has the inputs that its frame has set
-    through links so far, by their target.
+    Only a `live` item may be dropped. `linked` holds the inputs that the frame has set through
+    links so far, by target.
     """
 
     stream: str | None
@@ -86,14 +116,18 @@ class Item:
     order: int = 0
 
 
-class Inbox:
-    """Any thread puts. One takes, and holds `changed` for that and to wait."""
+class InputQueue:
+    """A queue with many producers and one consumer, and a FIFO lane for each stream.
+
+    The consumer holds `changed` while it calls `take`, and waits on it.
+    """
 
     def __init__(self, queue: Queue, join: Join | None) -> None:
         self._queue, self._join = queue, join
-        self.changed = threading.Condition(lock := threading.Lock())
+        lock = threading.Lock()
+        self.changed = threading.Condition(lock)
         self._room = threading.Condition(lock)
-        self._lanes: dict[str | None, deque[Item]] = defaultdict(deque)
+        self._lanes: dict[str | None, deque[QueueItem]] = defaultdict(deque)
         self._numbers: dict[str | None, itertools.count] = defaultdict(itertools.count)
         self._order = itertools.count()
         self._released = self._blocked = 0
@@ -101,7 +135,7 @@ class Inbox:
         self.open: set[str] = set()  # The streams that have not ended.
         self._leaving: set[str | None] = set()
         self.waiting = 0
-        self.is_idle = True  # Nothing is running, and nothing can run until another frame comes.
+        self.is_idle = True  # Nothing is running, and nothing can run until another frame arrives.
 
     @property
     def is_closed(self) -> bool:
@@ -114,10 +148,12 @@ class Inbox:
     def has_frames_of(self, stream: str) -> bool:
         return bool(self._lanes.get(stream))
 
-    def put(self, item: Item, must_hurry: Callable[[], bool] = never) -> list[tuple[Item, str]]:
-        """What is dropped for it, which may be itself.
+    def put(
+        self, item: QueueItem, must_not_block: Callable[[], bool] = never
+    ) -> list[tuple[QueueItem, str]]:
+        """Enqueue an item, and return the dropped items with reasons. It may itself be dropped.
 
-        A producer that `must_hurry` exceeds the limit instead of waiting for room.
+        If `must_not_block()` is true, the producer exceeds the capacity instead of blocking.
         """
         strategy, dropped = self._queue.strategy, []
         with self.changed:
@@ -131,15 +167,17 @@ class Inbox:
                 return [(item, "stopped")]
             if (item.error is None or item.stream is None) and self._is_full(lane):
                 if not item.live or strategy in ("batched", "process_all"):
-                    self._wait_for_room(lane, item, must_hurry)
+                    self._wait_for_room(lane, item, must_not_block)
                     if self._discards:
                         return [(item, "stopped")]
                 elif strategy == "drop_on_overrun":
                     return [(item, "overrun")]
-                elif oldest := next((other for other in lane if other.live), None):
-                    lane.remove(oldest)
-                    dropped.append((oldest, "replaced"))
-                    self.waiting -= 1
+                else:
+                    oldest = next((other for other in lane if other.live), None)
+                    if oldest is not None:
+                        lane.remove(oldest)
+                        dropped.append((oldest, "replaced"))
+                        self.waiting -= 1
             item.order = next(self._order)
             lane.append(item)
             self.waiting += 1
@@ -147,14 +185,17 @@ class Inbox:
             self.changed.notify()
         return dropped
 
-    def let_in(self, stream: str) -> None:
-        """The last frames of a stream that is being removed do not wait for room."""
+    def unblock_stream(self, stream: str) -> None:
+        """Unblock the producer of a stream that is being removed."""
         with self.changed:
             self._leaving.add(stream)
             self._room.notify_all()
 
-    def close(self, *, discard: bool) -> list[Item]:
-        """Take no more. Producers that wait get their frames in, unless all are discarded."""
+    def close(self, *, discard: bool) -> list[QueueItem]:
+        """Refuse new items, and return the discarded ones.
+
+        Blocked producers still enqueue their frames, unless `discard` is set.
+        """
         with self.changed:
             self._closed, self._discards = True, self._discards or discard
             self.is_idle = False
@@ -166,8 +207,8 @@ class Inbox:
             self.changed.notify()
         return sorted(found, key=lambda item: item.order)
 
-    def take(self, now: float) -> tuple[list[Item], float]:
-        """The frames of the next run. With none, the time at which there may be some."""
+    def take(self, now: float) -> tuple[list[QueueItem], float]:
+        """Dequeue the frames of the next run. If there are none, also return when to retry."""
         lanes = [lane for lane in self._lanes.values() if lane]
         if not lanes:
             return [], math.inf
@@ -176,14 +217,14 @@ class Inbox:
         if alone and (self._join or self._queue.stack):
             taken, due = alone[:1], math.inf
         elif self._join:
-            taken, due = self._joined(lanes, self._join, now)
+            taken, due = self._take_joined(lanes, self._join, now)
         elif self._queue.strategy == "batched":
-            taken, due = self._batched(lanes, now)
+            taken, due = self._take_batched(lanes, now)
         else:
             taken, due = lanes[:1], math.inf
         self.waiting -= len(taken)
         if taken and self._blocked:
-            # Under `process_all` alone, any producer can take the room.
+            # Only under plain `process_all` can every producer use the freed slot.
             is_any = self._queue.strategy == "process_all" and not self._join
             self._room.notify(len(taken) if is_any else self._blocked)
         items = [lane.popleft() for lane in taken]
@@ -191,18 +232,20 @@ class Inbox:
             del self._lanes[items[0].stream]
         return items, due
 
-    def _joined(
-        self, lanes: list[deque[Item]], join: Join, now: float
-    ) -> tuple[list[deque[Item]], float]:
+    def _take_joined(
+        self, lanes: list[deque[QueueItem]], join: Join, now: float
+    ) -> tuple[list[deque[QueueItem]], float]:
         due = lanes[0][0].arrived + (math.inf if join.timeout is None else join.timeout)
-        is_whole = self.open <= {lane[0].stream for lane in lanes}
-        if not (is_whole or now >= due or (self._closed and not self._blocked)):
+        is_complete = self.open <= {lane[0].stream for lane in lanes}
+        if not (is_complete or now >= due or (self._closed and not self._blocked)):
             return [], due
         times = [lane[0].index if lane[0].time is None else lane[0].time for lane in lanes]
         pairs = zip(lanes, times, strict=True)
         return [lane for lane, at in pairs if at - min(times) <= join.tolerance], math.inf
 
-    def _batched(self, lanes: list[deque[Item]], now: float) -> tuple[list[deque[Item]], float]:
+    def _take_batched(
+        self, lanes: list[deque[QueueItem]], now: float
+    ) -> tuple[list[deque[QueueItem]], float]:
         size, due = self._queue.batch_size, lanes[0][0].arrived + self._queue.max_age
         if not self._queue.stack:
             if self.waiting >= size or now >= due or self._closed or not self.open:
@@ -214,12 +257,12 @@ class Inbox:
         for lane in lanes:
             head, is_over = lane[0], self._closed or lane[0].stream not in self.open
             if len(lane) >= size or is_over or now >= head.arrived + self._queue.max_age:
-                alike = itertools.takewhile(lambda x, head=head: _is_alike(x, head), lane)  # type: ignore[misc]
-                return [lane for _ in itertools.islice(alike, size)], math.inf
+                stackable = itertools.takewhile(lambda x, head=head: _can_stack(x, head), lane)  # type: ignore[misc]
+                return [lane for _ in itertools.islice(stackable, size)], math.inf
         return [], due
 
-    def _is_full(self, lane: deque[Item]) -> bool:
-        """A join or a stack must be able to fill, whatever other streams have waiting."""
+    def _is_full(self, lane: deque[QueueItem]) -> bool:
+        """Return whether a lane is full. A lane always has room to complete a join or a stack."""
         queue = self._queue
         if queue.strategy in ("latest_only", "latest_n"):
             return len(lane) >= (queue.max_items_per_stream if queue.strategy == "latest_n" else 1)
@@ -228,23 +271,31 @@ class Inbox:
         least = queue.batch_size if queue.strategy == "batched" else 1
         return self.waiting >= max(queue.max_total_items, least)
 
-    def _wait_for_room(self, lane: deque[Item], item: Item, must_hurry: Callable[[], bool]) -> None:
+    def _wait_for_room(
+        self, lane: deque[QueueItem], item: QueueItem, must_not_block: Callable[[], bool]
+    ) -> None:
         self._blocked += 1
         try:
             while self._is_full(lane):
-                if self._closed or item.stream in self._leaving or must_hurry():
+                if self._closed or item.stream in self._leaving or must_not_block():
                     break
-                self._room.wait(NAP)
+                self._room.wait(WAIT_SLICE)
                 is_late = time.perf_counter() - item.arrived >= LONG_WAIT
-                absent = [x for x in self.open if self._join and not self._lanes[x]]
-                if is_late and absent and not self._has_warned:
+                missing = [x for x in self.open if self._join and not self._lanes[x]]
+                if is_late and missing and not self._has_warned:
                     self._has_warned = True
-                    log.warning("the stream %r waits until a join gets %r", item.stream, absent[0])
+                    log.warning(
+                        "the stream %r is blocked until the join gets a frame from %r",
+                        item.stream,
+                        missing[0],
+                    )
         finally:
             self._blocked -= 1
             self.changed.notify()
 
 
-def _is_alike(item: Item, other: Item) -> bool:
-    kinds = ({name: value.kind for name, value in x.values.items()} for x in (item, other))
-    return item.error is None and next(kinds) == next(kinds)
+def _can_stack(item: QueueItem, other: QueueItem) -> bool:
+    def signatures(x: QueueItem) -> dict[str, object]:
+        return {name: value.signature for name, value in x.values.items()}
+
+    return item.error is None and signatures(item) == signatures(other)

@@ -1,4 +1,4 @@
-"""What a run gives, and the iterator over a pipeline's runs."""
+"""The result of a run, and the queue and iterator that deliver results to a reader."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import numpy as np
 
 import polytape as pt
 from polytape_media import Frame, MediaError
-from polytape_pipeline._errors import listed, unknown
+from polytape_pipeline._errors import join_names, unknown_name
 from polytape_pipeline._queue import LONG_WAIT
 from polytape_pipeline._streams import Time
-from polytape_pipeline._threads import NAP, never
+from polytape_pipeline._threads import WAIT_SLICE, never
 from polytape_pipeline._values import Value, Values, detached
 
 if TYPE_CHECKING:
@@ -27,11 +27,18 @@ log = logging.getLogger("polytape")
 
 
 class Result(Mapping[str, Any]):
-    """Tensors by name, or frames where a step gave those. Each moves only when it is asked for.
+    """The outputs of one run, as a mapping from names to tensors.
 
-    `stream`, `index` and `time` are the frame's, and None for `run_once`. Of stacked frames they
-    are the first one's, and `times` has them all. Of merged ones they are the leader's, and
-    `streams` names all that took part.
+    An output is a `Frame` if its step returned one. A CPU step's output is uploaded only when it is
+    looked up. For stacked frames, `stream`, `index` and `time` are those of the first frame; for
+    merged frames, those of the leading stream; and for `run_once`, None.
+
+    Attributes:
+        stream: The id of the frame's stream.
+        index: The frame's number in its stream.
+        time: The frame's timestamp in seconds, if it has one.
+        times: The timestamps of all stacked frames.
+        streams: The ids of all merged streams.
     """
 
     def __init__(
@@ -62,18 +69,37 @@ class Result(Mapping[str, Any]):
         return name in self._values
 
     def __repr__(self) -> str:
-        found = listed(f"{name}: {value.spec}" for name, value in self._values.items())
-        return f"<Result ({found}){f' of {self.stream!r}, {self.index}' * bool(self.stream)}>"
+        found = join_names(f"{name}: {value.spec}" for name, value in self._values.items())
+        origin = f" of {self.stream!r}, {self.index}" if self.stream else ""
+        return f"<Result ({found}){origin}>"
 
     def numpy(self, name: str | None = None) -> Any:
-        """An output, or the only one, on the host and read-only. A CPU step's is not copied."""
+        """Return an output on the host, read-only. A CPU step's output is not copied.
+
+        Args:
+            name: The output's name. It may be omitted for `output` or an only output.
+        """
         return self._value(name).on(None)
 
     def write(self, writer: Any, name: str | None = None) -> None:
-        """Give an output to a `VideoWriter` at the frame's time, or to an `AudioWriter`.
+        """Write an output to a `VideoWriter` at the frame's timestamp, or to an `AudioWriter`.
 
-        An image's numbers are from 0 to 255, and are rounded and clamped to that. An image from
-        anamorphic video needs the writer's `pixel_aspect` if a step may have changed that.
+        Pixel values are rounded and clamped to the range 0 to 255.
+
+        An image from anamorphic video keeps its pixel aspect through built-in ops, expressions,
+        merges, splits and links. Your own functions, models and shaders may change it, and so may
+        mixing it with data of another aspect. The writer then needs an explicit `pixel_aspect`: 1
+        after `letterbox`, or the reader's after a crop or a colour change. A `Frame` that a step
+        returns with an aspect other than 1 is written with that aspect. After another step,
+        `letterbox` receives a plain tensor, so pass it `pixel_aspect=reader.pixel_aspect`. Square
+        pixels need none of this.
+
+        Args:
+            writer: A writer from `polytape_media`.
+            name: The output's name. It may be omitted for `output` or an only output.
+
+        Raises:
+            MediaError: If the pixel aspect is unknown and the writer was not given one.
         """
         value = self._value(name)
         with self._engine.activate():
@@ -83,12 +109,12 @@ class Result(Mapping[str, Any]):
                 return
             if value.pixel_aspect is None and getattr(writer, "pixel_aspect", None) is None:
                 raise MediaError(
-                    "this image comes from video whose pixels are not square, by a step that may "
-                    "have changed their shape. Give the writer pixel_aspect: 1 after a letterbox "
-                    "of the Frame, or the reader's pixel_aspect after a crop or a change of colours"
+                    "this image comes from anamorphic video through a step that may have changed "
+                    "its pixel aspect. Give the writer pixel_aspect: 1 after a letterbox of the "
+                    "Frame, or the reader's pixel_aspect after a crop or a colour change"
                 )
             data = value.copies.get(self._engine)
-            images = _as_bytes(value.on(None) if data is None else data)
+            images = _to_uint8(value.on(None) if data is None else data)
             pairs = zip(images, self.times, strict=True) if self._stacked else [(images, self.time)]
             for image, at in pairs:
                 if value.pixel_aspect in (1, None) or isinstance(image, Frame):
@@ -100,23 +126,23 @@ class Result(Mapping[str, Any]):
         if name is None:
             name = next(iter(self._values)) if len(self._values) == 1 else "output"
         if name not in self._values:
-            raise pt.UnknownNameError(unknown("output", name, self._values))
+            raise pt.UnknownNameError(unknown_name("output", name, self._values))
         return self._values[name]
 
 
-def _as_bytes(image: Any) -> Any:
+def _to_uint8(image: Any) -> Any:
     if isinstance(image, Frame) or image.dtype == np.uint8:
         return image
     engine = pt.current_engine()
-    return engine.cached(_rounded, lambda: pt.jit(_rounded, tune="off"))(image)
+    return engine.cached(_round_to_uint8, lambda: pt.jit(_round_to_uint8, tune="off"))(image)
 
 
-def _rounded(image: pt.Tensor) -> pt.Tensor:
+def _round_to_uint8(image: pt.Tensor) -> pt.Tensor:
     return pt.round(pt.clip(image.astype(pt.float32), 0, 255)).astype(pt.uint8)
 
 
-class Outbox:
-    """Results on their way to one reader. The pipeline waits while `limit` of them are unread."""
+class ResultQueue:
+    """A bounded queue of results for one reader. The pipeline blocks while it is full."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit, self._changed = limit, threading.Condition()
@@ -124,16 +150,21 @@ class Outbox:
         self._wakers: list[Callable[[], object]] = []
         self._has_warned = self.is_over = self.is_attached = False
 
-    def put(self, item: Result | BaseException, must_hurry: Callable[[], bool] = never) -> None:
-        """A pipeline that `must_hurry` exceeds the limit instead of waiting for the reader."""
+    def put(self, item: Result | BaseException, must_not_block: Callable[[], bool] = never) -> None:
+        """Enqueue a result. If `must_not_block()` is true, exceed the limit instead of blocking."""
         with self._changed:
-            began = None
-            while self._limit is not None and len(self._items) >= self._limit and not must_hurry():
-                began = began or time.monotonic()
-                self._changed.wait(NAP)
-                if time.monotonic() - began >= LONG_WAIT and not self._has_warned:
+            start_time = None
+            while (
+                self._limit is not None and len(self._items) >= self._limit and not must_not_block()
+            ):
+                start_time = start_time or time.monotonic()
+                self._changed.wait(WAIT_SLICE)
+                if time.monotonic() - start_time >= LONG_WAIT and not self._has_warned:
                     self._has_warned = True
-                    log.warning("a pipeline waits until its results are read, or closed")
+                    log.warning(
+                        "a pipeline is blocked until its results are read or their iterator is "
+                        "closed"
+                    )
             if not self.is_over:
                 self._items.append(item)
                 self._wake()
@@ -151,13 +182,16 @@ class Outbox:
             self._wake()
 
     def get(self, waker: Callable[[], object] | None = None) -> Result | BaseException | None:
-        """None at the end, or in place of waiting if there is a `waker` to call later."""
+        """Dequeue an item, or return None at the end.
+
+        With a `waker`, return None instead of blocking, and call it when there is news.
+        """
         with self._changed:
             while not (self._items or self.is_over):
                 if waker is not None:
                     self._wakers.append(waker)
                     return None
-                self._changed.wait(NAP)
+                self._changed.wait(WAIT_SLICE)
             self._changed.notify_all()
             return self._items.popleft() if self._items else None
 
@@ -168,18 +202,21 @@ class Outbox:
 
 
 class Results:
-    """An iterator, plain or async, that ends when the pipeline has stopped.
+    """A synchronous and asynchronous iterator over results, returned by `Pipeline.results`.
 
-    A frame or a stream that failed raises its error in its place, and the iterator can go on
-    after that. It lets the pipeline go when it is closed, or when nothing refers to it.
+    It ends when the pipeline has stopped. A failed frame or stream raises its error in its place,
+    and iteration can continue afterwards. It is closed by `close`, by a `with` block, or when it is
+    garbage collected.
     """
 
-    def __init__(self, outbox: Outbox, start: Callable[[], object], *, raises: bool) -> None:
-        self._outbox, self._start, self._raises = outbox, start, raises
+    def __init__(
+        self, result_queue: ResultQueue, start: Callable[[], object], *, raises: bool
+    ) -> None:
+        self._result_queue, self._start, self._raises = result_queue, start, raises
 
     def close(self) -> None:
-        """Drop the unread results. The pipeline goes on, and waits for this reader no more."""
-        self._outbox.end(discard=True)
+        """Discard the unread results. The pipeline continues without waiting for this reader."""
+        self._result_queue.end(discard=True)
 
     __del__ = close
 
@@ -194,8 +231,9 @@ class Results:
 
     def __next__(self) -> Result:
         self._begin()
-        while (item := self._outbox.get()) is not None:
-            if (result := self._unwrapped(item)) is not None:
+        while (item := self._result_queue.get()) is not None:
+            result = self._unwrap(item)
+            if result is not None:
                 return result
         raise StopIteration
 
@@ -206,23 +244,25 @@ class Results:
         import asyncio  # Slow to import.
 
         self._begin()
-        await asyncio.sleep(0)  # Else a fast pipeline would keep other tasks from running.
+        # Yield to the event loop, or a fast pipeline would starve other tasks.
+        await asyncio.sleep(0)
         while True:
-            woken, was_over = asyncio.Event(), self._outbox.is_over
-            item = self._outbox.get(_waker(asyncio.get_running_loop(), woken))
+            woken, was_over = asyncio.Event(), self._result_queue.is_over
+            item = self._result_queue.get(_waker(asyncio.get_running_loop(), woken))
             if item is not None:
-                if (result := self._unwrapped(item)) is not None:
+                result = self._unwrap(item)
+                if result is not None:
                     return result
             elif was_over:
                 raise StopAsyncIteration
-            elif not self._outbox.is_over:
+            elif not self._result_queue.is_over:
                 await woken.wait()
 
     def _begin(self) -> None:
-        if not (self._outbox.is_attached or self._outbox.is_over):
+        if not (self._result_queue.is_attached or self._result_queue.is_over):
             self._start()
 
-    def _unwrapped(self, item: Result | BaseException) -> Result | None:
+    def _unwrap(self, item: Result | BaseException) -> Result | None:
         if isinstance(item, Result):
             return item
         if isinstance(item, StopIteration | StopAsyncIteration) and self._raises:

@@ -1,4 +1,4 @@
-"""What a pipeline counts and times."""
+"""A pipeline's frame counters and latency statistics."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ WINDOW = 1024
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds, over the last 1,024 runs."""
+    """Latency percentiles and the maximum over the last 1,024 runs, in seconds."""
 
     p50: float
     p90: float
@@ -24,7 +24,26 @@ class Latency:
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since the pipeline was made. `docs/pipelines.md` says what each is."""
+    """A pipeline's statistics since it was created, returned by `Pipeline.stats`.
+
+    Times are measured on the host, and end when the work is queued on the device. A stage's time
+    lasts until its tape is queued, so fused stages report about the same time.
+
+    Attributes:
+        received: The number of frames received, which is the sum of the next four counts.
+        completed: Frames that went through all stages.
+        failed: Frames for which a stage raised an error.
+        dropped: Frames dropped by the queue, a join or a stop.
+        pending: Frames that are queued or in flight.
+        unmerged: Completed frames that a merge by arrival skipped.
+        dropped_by_stream: The dropped frames by stream id.
+        latency: The time from `push` to the result, or None before the first run.
+        stages: The time of each stage, by id.
+        stalls: How often a frame blocked the submitting thread for longer than `stall_threshold`,
+            as compilation, an inline step or a slow reader can.
+        longest_stall: The longest of those stalls, in seconds.
+        recordings: The number of tapes recorded.
+    """
 
     received: int
     completed: int
@@ -40,7 +59,9 @@ class Stats:
     recordings: int
 
 
-class Meter:
+class StatsCollector:
+    """Accumulates `Stats` from any thread."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._frames: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""Where frames come from."""
+"""Streams, which are the sources of a pipeline's frames."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from typing import Any, Protocol
 import numpy as np
 
 import polytape as pt
-from polytape_pipeline._errors import PipelineError, is_number, name_of, one_of, plain
+from polytape_pipeline._errors import PipelineError, check_choice, check_name, is_number, to_python
 from polytape_pipeline._threads import thread
-from polytape_pipeline._values import Data, admitted
+from polytape_pipeline._values import Data, to_data
 
 TYPES = ("audio", "video", "screen")
 Time = Fraction | float
-_PATIENCE = 10  # Seconds for an iterator to give its next item, at a stop.
+_STOP_TIMEOUT = 10  # Seconds that a stop waits for an iterator's next item.
 
 
 class Sink(Protocol):
-    """A running pipeline, as a stream sees it."""
+    """The interface of a running pipeline that a stream pushes to."""
 
     def put(self, stream: MediaStream, data: Mapping[str, Data], time: Time | None) -> bool: ...
 
@@ -29,16 +29,34 @@ class Sink(Protocol):
 
 
 class MediaStream:
-    """Frames are given to `push`, from any thread.
+    """A source of frames that you supply by calling `push`.
 
-    A subclass opens and closes its source in `start_capture` and `stop_capture`. `name` is a label
-    for people, by default the id.
+    A subclass opens its device in `start_capture` and closes it in `stop_capture`. One stream can
+    feed several pipelines, each from the moment it starts.
 
-    A stream that is not `live` waits for room under every queue strategy. Without `copy`, host
-    data is used where it is, and must stay as it is until its result has come.
+    Args:
+        id: The stream's id, which must be unique in its pipeline.
+        type: `"audio"`, `"video"` or `"screen"`. Only an audio stream converts host integers to
+            float32: 8-bit and 16-bit samples are scaled to the range -1 to 1, and wider ones keep
+            their values.
+        name: A display name, by default the id.
+        live: Whether the queue may drop frames. Otherwise `push` blocks under every strategy.
+        copy: Copy host data, so that a capture buffer can be reused at once. Otherwise the data
+            must stay unchanged until its result has arrived and been used. Memory from
+            `Engine.pinned` with `copy=False` is the fastest.
+
+    Example:
+        >>> from polytape_pipeline import MediaStream, Pipeline
+        >>> with Pipeline("demo") as pipeline:
+        ...     microphone = pipeline.add_stream(MediaStream("microphone", "audio"))
+        ...     results = pipeline.results()
+        ...     pipeline.start().running and microphone.push(np.int16([16384]))
+        ...     next(results).numpy().tolist()
+        True
+        [0.5]
     """
 
-    _pulls = False  # Whether frames come as soon as it starts.
+    _starts_immediately = False  # Whether it produces frames by itself as soon as it starts.
 
     def __init__(
         self,
@@ -49,46 +67,60 @@ class MediaStream:
         live: bool = True,
         copy: bool = True,
     ) -> None:
-        self.id, self.type = name_of(id, "a stream's id"), one_of(type, TYPES, "a stream's type")
+        self.id, self.type = (
+            check_name(id, "a stream's id"),
+            check_choice(type, TYPES, "a stream's type"),
+        )
         self.name, self.live, self._copies = id if name is None else name, live, copy
         self._sinks: tuple[Sink, ...] = ()
-        self._changing = threading.Lock()
-        self._has_started = self._has_ended = self._captures = False
+        self._lock = threading.Lock()
+        self._has_started = self._has_ended = self._is_capturing = False
 
     @property
     def active(self) -> bool:
-        """Whether a running pipeline takes its frames."""
+        """Whether a running pipeline is accepting this stream's frames."""
         return bool(self._sinks) and not self._has_ended
 
     def start_capture(self) -> None:
-        """Called when the first of its pipelines starts."""
+        """Open the source when the first of its pipelines starts. This should return quickly."""
 
     def stop_capture(self) -> None:
-        """Called when the last of its pipelines stops, also at the end of the stream."""
+        """Close the source when the last of its pipelines stops, including at end of stream."""
 
     def push(self, data: Any, time: Time | None = None) -> bool:
-        """Give an array, a tensor, a `Frame`, an `Audio`, or a dict of these by input name.
+        """Send a frame to the stream's pipelines, from any thread.
 
-        `time` is in seconds, by default the data's own or, if it is live, that since the start.
-        It is False if the frame was dropped, or if no pipeline runs any more.
+        Args:
+            data: A tensor, a `Frame`, an `Audio` chunk, host data, or a dict of these by input
+                name. Host data is a number, a list, or an array with any strides and byte order.
+            time: The timestamp in seconds. It defaults to the data's own or, for a live stream, to
+                the time since the pipeline started.
+
+        Returns:
+            False if the frame was dropped or the pipeline has stopped.
         """
         if not self._has_started:
             raise PipelineError(f"the stream {self.id!r} has not started: start its pipeline first")
         if self._has_ended:
             raise PipelineError(f"the stream {self.id!r} has ended")
-        given = data if isinstance(data, Mapping) else {"input": data}
+        value = data if isinstance(data, Mapping) else {"input": data}
         if time is None:
-            time = next(
-                (t for x in given.values() if is_number(t := getattr(x, "time", None))), None
-            )
-        elif not is_number(time := plain(time)) or time != time:
-            raise pt.DTypeError(f"a frame's time is a number of seconds, not {time!r:.60}")
-        found = {name_of(name, "an input's name"): self._admitted(x) for name, x in given.items()}
+            times = (getattr(x, "time", None) for x in value.values())
+            time = next(filter(is_number, times), None)
+        else:
+            time = to_python(time)
+            if not is_number(time) or time != time:  # The second test rejects NaN.
+                raise pt.DTypeError(f"a frame's time must be a number of seconds, not {time!r:.60}")
+        found = {check_name(name, "an input's name"): self._convert(x) for name, x in value.items()}
         taken = [sink.put(self, found, time) for sink in self._sinks]
         return bool(taken) and all(taken)
 
     def end(self, error: BaseException | None = None) -> None:
-        """Say that no more frames come, perhaps for an error. Those that wait are still run."""
+        """Signal the end of the stream. Queued frames are still processed.
+
+        Args:
+            error: The reason for a failure, which the results raise after the queued frames.
+        """
         if not self._has_started:
             raise PipelineError(f"the stream {self.id!r} has not started: start its pipeline first")
         if not self._has_ended:
@@ -99,25 +131,25 @@ class MediaStream:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}: {self.type}>"
 
-    def _admitted(self, given: Any) -> Data:
-        is_audio = type(given).__name__ == "Audio"  # To import it would need PyAV.
-        if self.type == "audio" and isinstance(given, bytes | bytearray):
-            raise pt.DTypeError("bytes do not tell their samples' type: use np.frombuffer")
-        data = admitted(given.samples if is_audio else given, "a frame")
+    def _convert(self, value: Any) -> Data:
+        is_audio = type(value).__name__ == "Audio"  # Importing the class would require PyAV.
+        if self.type == "audio" and isinstance(value, bytes | bytearray):
+            raise pt.DTypeError("raw bytes have no sample format: convert them with np.frombuffer")
+        data = to_data(value.samples if is_audio else value, "a frame")
         if self.type == "audio" and isinstance(data, np.ndarray) and data.dtype.kind in "iu":
-            return _samples(data)
+            return _pcm_to_float(data)
         return data
 
     def _attach(self, sink: Sink) -> None:
-        with self._changing:
-            if self._captures and self._pulls and not self.live:
+        with self._lock:
+            if self._is_capturing and self._starts_immediately and not self.live:
                 raise PipelineError(
-                    f"the stream {self.id!r} is being read for another pipeline, and this one "
-                    "would miss its first frames: give each a stream, or link the two"
+                    f"the stream {self.id!r} is already being read by another pipeline, so this "
+                    "one would miss its first frames: give each its own stream, or link the two"
                 )
-            is_first, self._sinks = not self._captures, (*self._sinks, sink)
+            is_first, self._sinks = not self._is_capturing, (*self._sinks, sink)
             if is_first:
-                self._has_started, self._has_ended, self._captures = True, False, True
+                self._has_started, self._has_ended, self._is_capturing = True, False, True
         if not is_first:
             if self._has_ended:
                 sink.end(self, None)
@@ -125,36 +157,44 @@ class MediaStream:
         try:
             self.start_capture()
         except BaseException:
-            self._sinks, self._captures = (), False
+            self._sinks, self._is_capturing = (), False
             raise
 
     def _detach(self, sink: Sink) -> None:
-        with self._changing:
+        with self._lock:
             self._sinks = tuple(other for other in self._sinks if other is not sink)
 
     def _stop_if_unused(self) -> None:
-        with self._changing:
-            is_last = self._captures and not self._sinks
-            self._captures = self._captures and not is_last
+        with self._lock:
+            is_last = self._is_capturing and not self._sinks
+            self._is_capturing = self._is_capturing and not is_last
         if is_last:
             self.stop_capture()
 
 
-def _samples(data: np.ndarray) -> np.ndarray:
-    """Integers of 8 and 16 bits go to the range from -1 to 1, and wider ones by their value."""
+def _pcm_to_float(data: np.ndarray) -> np.ndarray:
+    """Convert PCM to float32. Only 8-bit and 16-bit samples are scaled to the range -1 to 1."""
     if data.itemsize > 2:
         return data.astype(np.float32)
     half = np.float32(1 << 8 * data.itemsize - 1)
-    return (data.astype(np.float32) - half * (data.dtype.kind == "u")) / half
+    offset = half if data.dtype.kind == "u" else np.float32(0)
+    return (data.astype(np.float32) - offset) / half
 
 
 class IterableStream(MediaStream):
-    """Pushes each item, such as those of a `VideoReader`, from a thread of its own, and then ends.
+    """A stream that pushes each item of an iterable from its own thread, and then ends.
 
-    With `realtime` it is live, and each item comes at its own `time`.
+    Args:
+        id: The stream's id.
+        items: The frames, such as a `VideoReader` or an `AudioReader`.
+        type: `"audio"`, `"video"` or `"screen"`, as for `MediaStream`.
+        name: A display name, by default the id.
+        realtime: Make the stream live, and pace each item by its `time`. Only a real-time stream
+            can feed several pipelines.
+        copy: Whether to copy host data, as for `MediaStream`.
     """
 
-    _pulls = True
+    _starts_immediately = True
 
     def __init__(
         self,
@@ -169,8 +209,8 @@ class IterableStream(MediaStream):
         super().__init__(id, type, name=name, live=realtime, copy=copy)
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise pt.DTypeError(
-                f"the items are frames to iterate over, not {items!r:.60}: for a file, give a "
-                "VideoReader or an AudioReader of polytape_media"
+                f"items must be an iterable of frames, not {items!r:.60}: for a file, pass a "
+                "VideoReader or an AudioReader from polytape_media"
             )
         self._items = items
         self._thread: threading.Thread | None = None
@@ -183,12 +223,12 @@ class IterableStream(MediaStream):
         self._thread.start()
 
     def stop_capture(self) -> None:
-        """End that thread. It is an error if the iterator gives no item for 10 seconds."""
+        """Stop the thread. Raise PipelineError if the iterator blocks for 10 more seconds."""
         self._stopping.set()
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(_PATIENCE)
+            self._thread.join(_STOP_TIMEOUT)
             if self._thread.is_alive():
-                raise PipelineError(f"the stream {self.id!r} still waits for its next item")
+                raise PipelineError(f"the stream {self.id!r} is still waiting for its next item")
 
     def _pump(self, stopping: threading.Event) -> None:
         error, origin = None, None
@@ -202,7 +242,7 @@ class IterableStream(MediaStream):
                     self.push(item)
                 if stopping.is_set() or not self._sinks:
                     return
-        except (Exception, SystemExit) as raised:
-            error = raised
+        except (Exception, SystemExit) as exception:
+            error = exception
         if not stopping.is_set():
             self.end(error)

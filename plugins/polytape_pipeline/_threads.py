@@ -1,4 +1,4 @@
-"""The threads of pipelines."""
+"""Threading helpers."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-NAP = 0.25  # Seconds of a wait that may be long: on Windows, Ctrl-C interrupts no lock.
+# Long waits wake up this often, in seconds, because Ctrl-C cannot interrupt a lock on Windows.
+WAIT_SLICE = 0.25
 
 
-class _Inside(threading.local):
-    """How deep this thread is in code that a pipeline may be waiting for."""
+class _CallbackDepth(threading.local):
+    """Counts how deeply this thread is nested in code that a pipeline may be waiting for."""
 
     depth = 0
 
@@ -22,7 +23,7 @@ class _Inside(threading.local):
         self.depth -= 1
 
 
-inside = _Inside()
+in_callback = _CallbackDepth()
 
 
 def never() -> bool:
@@ -30,6 +31,6 @@ def never() -> bool:
 
 
 def thread(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
-    """It has its maker's current engine, and does not keep Python from ending."""
+    """Create a daemon thread that inherits the caller's context, including its current engine."""
     run = contextvars.copy_context().run
     return threading.Thread(None, run, f"polytape-{name}", (function, *arguments), daemon=True)

@@ -1,4 +1,4 @@
-"""The rules of connections, which a pipeline and a network's validator share."""
+"""Port resolution and ordering for connections, shared by pipelines and the network validator."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeVar
 
-from polytape_pipeline._errors import PortError, hint, listed
+from polytape_pipeline._errors import PortError, join_names, suggestion
 
 T = TypeVar("T")
 
@@ -20,14 +20,14 @@ class Connection(NamedTuple):
 
 
 class Connections:
-    """Those of a pipeline. They make no loop, and feed no input twice."""
+    """A pipeline's connections, which are acyclic and feed each input at most once."""
 
     def __init__(self, connections: Iterable[Connection] = ()) -> None:
         self.all: list[Connection] = []
         self._inputs: dict[str, set[str]] = {}
         self._targets: dict[str, list[str]] = {}
         for connection in connections:
-            self._enter(connection)
+            self._insert(connection)
 
     @property
     def edges(self) -> list[tuple[str, str]]:
@@ -36,87 +36,89 @@ class Connections:
     def add(self, connection: Connection) -> None:
         source, _, target, input = connection
         if input in self._inputs.get(target, ()):
-            raise fed_twice(target, input)
-        # No search is long for a chain, from whichever end it is made.
-        may_loop = source == target or source in self._inputs
-        if may_loop and reaches(target, source, lambda stage: self._targets.get(stage, ())):
+            raise duplicate_input_error(target, input)
+        # This shortcut keeps building a chain linear, whichever end it is built from.
+        may_form_cycle = source == target or source in self._inputs
+        if may_form_cycle and reaches(target, source, lambda stage: self._targets.get(stage, ())):
             edges = [*self.edges, (source, target)]
-            ordered(dict.fromkeys(name for edge in edges for name in edge), edges)  # It raises.
-        self._enter(connection)
+            # Raises the error that names the cycle.
+            topological_order(dict.fromkeys(name for edge in edges for name in edge), edges)
+        self._insert(connection)
 
     def without(self, stage: str) -> Connections:
         return Connections(x for x in self.all if stage not in (x.source, x.target))
 
-    def _enter(self, connection: Connection) -> None:
+    def _insert(self, connection: Connection) -> None:
         self.all.append(connection)
         self._inputs.setdefault(connection.target, set()).add(connection.input)
         self._targets.setdefault(connection.source, []).append(connection.target)
 
 
-def reaches(start: T, goal: T, following: Callable[[T], Iterable[T]]) -> bool:
-    """Whether a path leads from the one to the other, or they are the same."""
+def reaches(start: T, goal: T, successors: Callable[[T], Iterable[T]]) -> bool:
+    """Return whether `goal` is `start` or is reachable from it."""
     found, pending = {start}, [start]
     while pending:
-        new = set(following(pending.pop())) - found
+        new = set(successors(pending.pop())) - found
         found |= new
         pending += new
     return goal in found
 
 
-def output_of(stage: str, ports: Collection[str], given: str | None) -> str:
+def resolve_output(stage: str, ports: Collection[str], name: str | None) -> str:
+    """Resolve the output port that a connection names or implies."""
     ports = ports or ["output"]
-    if given is None and len(ports) > 1 and "output" not in ports:
+    if name is None and len(ports) > 1 and "output" not in ports:
         raise PortError(
-            f"the stage {stage!r} has the outputs {listed(ports)}: name one",
+            f"the stage {stage!r} has the outputs {join_names(ports)}: name one",
             "CONNECTION_AMBIGUOUS_OUTPUT",
         )
-    if given is not None and given not in ports:
+    if name is not None and name not in ports:
         raise PortError(
-            f"the stage {stage!r} has no output {given!r}; {hint(given, ports)}",
+            f"the stage {stage!r} has no output {name!r}; {suggestion(name, ports)}",
             "CONNECTION_UNKNOWN_OUTPUT",
         )
-    return given if given is not None else next(iter(ports)) if len(ports) == 1 else "output"
+    return name if name is not None else next(iter(ports)) if len(ports) == 1 else "output"
 
 
-def input_of(stage: str, ports: Collection[str], given: str | None) -> str:
-    """A stage with no ports takes any name."""
-    if given is None and len(ports) > 1 and "input" not in ports:
+def resolve_input(stage: str, ports: Collection[str], name: str | None) -> str:
+    """Resolve the input port of a connection. A stage without ports accepts any name."""
+    if name is None and len(ports) > 1 and "input" not in ports:
         raise PortError(
-            f"the stage {stage!r} has the inputs {listed(ports)}: name one",
+            f"the stage {stage!r} has the inputs {join_names(ports)}: name one",
             "CONNECTION_AMBIGUOUS_INPUT",
         )
-    if given is not None and ports and given not in ports:
+    if name is not None and ports and name not in ports:
         raise PortError(
-            f"the stage {stage!r} has no input {given!r}; {hint(given, ports)}",
+            f"the stage {stage!r} has no input {name!r}; {suggestion(name, ports)}",
             "CONNECTION_UNKNOWN_INPUT",
         )
-    return given if given is not None else next(iter(ports)) if len(ports) == 1 else "input"
+    return name if name is not None else next(iter(ports)) if len(ports) == 1 else "input"
 
 
-def fed_twice(stage: str, name: str) -> PortError:
-    message = f"the input {name!r} of the stage {stage!r} has a connection already"
+def duplicate_input_error(stage: str, name: str) -> PortError:
+    message = f"the input {name!r} of the stage {stage!r} is already connected"
     return PortError(message, "CONNECTION_DUPLICATE_INPUT")
 
 
-def ordered(
+def topological_order(
     names: Iterable[str], edges: Iterable[tuple[str, str]], what: str = "connections"
 ) -> list[str]:
-    """Each time, the first of the names whose sources have all been taken."""
-    places = {name: place for place, name in enumerate(names)}
-    sources: dict[str, list[str]] = {name: [] for name in places}
+    """Sort names topologically, breaking ties by their original order."""
+    positions = {name: position for position, name in enumerate(names)}
+    sources: dict[str, list[str]] = {name: [] for name in positions}
     for source, target in edges:
         sources[target].append(source)
     sorter = graphlib.TopologicalSorter(sources)
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        loop = " -> ".join(error.args[1])
-        raise PortError(f"the {what} make a loop: {loop}", "CONNECTION_CYCLE") from None
+        cycle = " -> ".join(error.args[1])
+        raise PortError(f"the {what} form a cycle: {cycle}", "CONNECTION_CYCLE") from None
     ready: list[tuple[int, str]] = []
     found = []
     while sorter.is_active():
         for name in sorter.get_ready():
-            heapq.heappush(ready, (places[name], name))
+            heapq.heappush(ready, (positions[name], name))
         found.append(heapq.heappop(ready)[1])
         sorter.done(found[-1])
     return found

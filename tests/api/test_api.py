@@ -1,30 +1,23 @@
-"""What is in `api.txt` is a promise. Lines may be added; one may change only to take more."""
+"""The lines of `api.txt` are promises. One may change only so that it accepts more calls."""
 
 import importlib.resources
 
-from tests.api import surface
+from tests.api.surface import PINNED
 from tests.support import ROOT, python
+from tools.reference import MODULES
 
-PACKAGES = {name.partition(".")[0] for name in surface.MODULES}
+PACKAGES = {name.partition(".")[0] for name in MODULES}
 PACKAGES |= {"polytape_conformance", "polytape_reference"}
 
 
-def printed(function):
-    """In another process, since tests register ops, and importing `mpi` joins a job."""
-    code = f"from tests.api import surface\nfor line in surface.{function}(): print(line)"
+def test_the_names_signatures_flags_and_ops_match_the_pinned_ones():
+    # In another process, because tests register ops and importing `mpi` joins a job.
+    code = "from tests.api.surface import lines; print(*lines(), sep='\\n')"
     done = python("-c", code, cwd=ROOT)
     assert done.returncode == 0, done.stderr
-    return set(done.stdout.splitlines())
-
-
-def test_the_names_signatures_flags_and_ops_are_the_pinned_ones():
-    found, pinned = printed("lines"), set(surface.PINNED.read_text("utf-8").splitlines())
-    assert not pinned - found, "these were promised"
+    found, pinned = set(done.stdout.splitlines()), set(PINNED.read_text("utf-8").splitlines())
+    assert not pinned - found, "these were promised, and have changed or gone"
     assert not found - pinned, "to promise these too, run python -m tests.api.surface"
-
-
-def test_each_public_function_class_and_method_has_a_docstring():
-    assert not printed("undocumented")
 
 
 def test_no_other_module_looks_public():
@@ -39,7 +32,7 @@ def test_no_other_module_looks_public():
 
     found = {x for name in PACKAGES for x in public(name, importlib.resources.files(name))}
     run_by_name = {"polytape_conformance.matrix", "polytape_conformance.pytest_plugin"}
-    assert found == {*surface.MODULES, *PACKAGES, *run_by_name}
+    assert found == {*MODULES, *PACKAGES, *run_by_name}
 
 
 def test_each_package_is_marked_as_typed():

@@ -1,4 +1,4 @@
-"""Every kind of kernel that we generate goes through NVRTC, which needs no GPU."""
+"""Every kind of generated kernel compiles with NVRTC, which needs no GPU."""
 
 import re
 
@@ -6,20 +6,19 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape._base.lru import Lru
-from polytape._compiler import compile_graph
-from polytape._compiler.cache import DiskCache
-from polytape._compiler.checks import lower_checks
+from polytape._compiler.graph.checks import lower_checks
+from polytape._compiler.planner import Planner
 from polytape._compiler.target import Options, Target
+from polytape._compiler.tuning.disk_cache import DiskCache
 from polytape.nn import functional as F
-from polytape.plugin import Limits, Source
+from polytape.plugin import Source
 from polytape.raw import Code
 from polytape_conformance._cases.samples import dtypes_of, samples_of
 from polytape_cuda._attention import flash
-from polytape_cuda._dialect import OverlappingDialect
+from polytape_cuda._dialect import DependentLaunchDialect
 from polytape_cuda._signatures import is_writable, kernels
 from tests.raw.sources import AXPY, GELU
-from tests.support import batch, require, trainer
+from tests.support import batch, require, saved_spec, trainer
 
 
 @pytest.fixture(scope="module")
@@ -35,23 +34,17 @@ def nvrtc():
 
 @pytest.fixture(scope="module")
 def build(nvrtc):
-    class CompileOnly:
-        dialect, architecture = OverlappingDialect, "sm_90a"
+    spec = saved_spec("h100-cuda")
 
-        def compile(self, sources, cache):
-            return nvrtc.compile_all(sources, self.architecture, cache)
-
-    limits = Limits(
-        threads=1024, local_bytes=48 << 10, bindings=256, subgroup=32, cores=132, tensor_cores=True
-    )
-    offers = lambda body: flash(body, CompileOnly(), limits)  # noqa: E731
-    target = Target(CompileOnly(), "cuda", limits, "nvrtc", DiskCache(), Lru(1000), offers)
+    target = Target(spec, DependentLaunchDialect, lambda body: flash(body, spec))
 
     def build(tape, **options):
         graph, _ = lower_checks(tape.graph, len(tape.state))
-        schedule = compile_graph(graph, len(tape.state), target, Options(strict=True, **options))
-        assert all(cubin.startswith(b"\x7fELF") for cubin in schedule.kernels.values())
-        return schedule
+        plan = Planner(graph, len(tape.state), target, Options(strict=True, **options)).plan()
+        sources = list({dispatch.code: None for dispatch in plan.dispatches})
+        cubins = nvrtc.compile_all(sources, spec.architecture, DiskCache()) if sources else []
+        assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+        return plan
 
     return build
 
@@ -61,33 +54,33 @@ ON_DEVICES = [op for op in pt.op.registered() if op.lowering is not None or not 
 
 @pytest.mark.parametrize("op", ON_DEVICES, ids=lambda op: op.name)
 def test_each_op_compiles(build, op):
-    """Every sample of the first dtype, and the first sample of every other."""
+    """Compile every sample of the first dtype, and the first sample of each other dtype."""
     first, *others = filter(None, (samples_of(op, dtype) for dtype in dtypes_of(op)))
     samples = [*first, *(samples[0] for samples in others)]
 
     def function(operands):
         return [op.apply(*row, **s.attrs) for s, row in zip(samples, operands, strict=True)]
 
-    assert build(pt.jit(function).tape([s.operands for s in samples])).kernels
+    assert build(pt.jit(function).tape([s.operands for s in samples])).dispatches
 
 
 def test_every_matmul_candidate_compiles(build):
     a, b = np.ones((130, 600), np.float32), np.ones((600, 132), np.float32)
     tape = pt.jit(lambda a, b: pt.tanh(a @ b)).tape(a, b)
-    offered = build(tape).offered
+    offered = build(tape).candidates
     assert {name.split("-")[0] for name in offered} == {"tiled", "matvec", "naive"}
     assert any("split" in name for name in offered)
     for name in offered:
-        assert build(tape, candidate=name).segments[0][0].steps[0].candidate == name
+        assert build(tape, candidate=name).dispatches[0].summary.parts == (f"matmul: {name}",)
 
 
-def test_a_training_step_and_an_eager_map_compile(build):
+def test_a_training_step_and_an_eager_elementwise_op_compile(build):
     x, y = batch(128, 784, 10)
-    assert build(pt.jit(trainer(784, 256, 10)[2]).tape(x, y)).kernels
-    assert build(pt.jit(pt.add).tape(x, x[0]), any_size=True).kernels
+    assert build(pt.jit(trainer(784, 256, 10)[2]).tape(x, y)).dispatches
+    assert build(pt.jit(pt.add).tape(x, x[0]), any_size=True).dispatches
 
 
-def test_every_check_compiles(build):
+def test_every_run_time_check_compiles(build):
     def function(i, x):
         half = pt.zeros(x.shape, dtype=pt.float16).assign(x)
         return half[i], i.sum(), i.prod(), pt.cumulative_sum(i), i @ i
@@ -97,11 +90,7 @@ def test_every_check_compiles(build):
         (pt.jit(function).tape(i, x), False),
         (pt.jit(pt.take).tape(x, i), True),
     ):
-        assert any(
-            "set_error_word" in step.group.name
-            for d in build(tape, any_size=any_size).segments[0]
-            for step in d.steps
-        )
+        assert "set_error_word" in str(build(tape, any_size=any_size))
 
 
 def test_a_compile_error_carries_the_log(nvrtc):
@@ -119,19 +108,19 @@ def test_every_attention_kernel_compiles(build):
         return pt.grad(lambda q: attend(q).astype(pt.float32).sum())(q)
 
     tape = pt.jit(gradient).tape(*[np.ones((2, 70, 72), pt.bfloat16)] * 2)
-    names = [name for name in build(tape).offered if "mma" in name and name.endswith("128")]
+    names = [name for name in build(tape).candidates if "mma" in name and name.endswith("128")]
     assert len(names) == 2
     for name in names:
-        kernels = build(tape, candidate=name).kernels
-        assert sum(bool(re.match("attention_(forward|of_)", x)) for x in kernels) == 3
+        kernels = build(tape, candidate=name).dispatches
+        assert sum(bool(re.match("attention_(forward|grad_)", x.code.name)) for x in kernels) == 3
 
 
-def test_only_what_no_earlier_launch_writes_is_read_before_the_wait(build):
+def test_only_read_only_slots_are_loaded_before_the_wait(build):
     x, weight = np.ones(128, np.float32), np.ones((128, 128), np.float32)
     tape = pt.jit(lambda x, a, b: b @ (a @ x)).tape(x, weight, weight)
     first, second = (launch.code.text for launch in build(tape).segments[0])
     for text, early_slots, late_slots in ((first, 2, 1), (second, 1, 2)):
-        sides = text.partition("thread_id")[2].split(OverlappingDialect.WAIT)
+        sides = text.partition("thread_id")[2].split(DependentLaunchDialect.WAIT)
         early, late = (set(re.findall(r"slot\d", side)) for side in sides)
         assert (len(early), len(late), early & late) == (early_slots, late_slots, set())
 
@@ -143,7 +132,7 @@ def test_only_what_no_earlier_launch_writes_is_read_before_the_wait(build):
         (AXPY, "axpy", [("x", False), ("y", True), ("gain", False), ("n", False)]),
     ],
 )
-def test_a_users_kernel_compiles_and_is_read(nvrtc, sources, symbol, arguments):
+def test_a_users_kernel_compiles_and_its_signature_is_parsed(nvrtc, sources, symbol, arguments):
     code, cache = Code.checked(sources["cuda"], None, None, None), DiskCache()
     for _ in range(2):  # The second time from the cache.
         cubin, found, signature = nvrtc.compile_shader(code, "sm_90", cache)
@@ -151,7 +140,7 @@ def test_a_users_kernel_compiles_and_is_read(nvrtc, sources, symbol, arguments):
         assert [(name, is_writable(type)) for name, type in signature.arguments] == arguments
 
 
-def test_signatures_are_read_as_people_write_them():
+def test_signatures_are_parsed_despite_comments_attributes_and_defaults():
     found = kernels("""
         // __global__ void commented(int a) {}
         extern "C" __global__ void __launch_bounds__((256), 2) first(

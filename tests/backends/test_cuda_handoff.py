@@ -1,4 +1,7 @@
-"""With PyTorch, CuPy and JAX on an NVIDIA GPU. Slow work goes first, to make a wrong order show."""
+"""Sharing memory with PyTorch, CuPy and JAX on an NVIDIA GPU.
+
+The tests queue slow work first, so that a missing synchronization gives a wrong result.
+"""
 
 import contextlib
 import gc
@@ -32,7 +35,7 @@ def torch(cuda):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
-    torch.ones(SIZE, device="cuda").fill_(1).clone().min().item()  # Loading a kernel waits for all.
+    torch.ones(SIZE, device="cuda").fill_(1).clone().min().item()  # Loading a kernel synchronizes.
     return torch
 
 
@@ -82,24 +85,24 @@ def test_the_default_stream_stays_in_order_after_the_hand_off(torch):
         assert pt.max(x).item() == -value
 
 
-def test_our_memory_is_not_used_again_while_their_work_is_queued(torch, on_stream):
+def test_exported_memory_is_not_reused_while_their_work_is_queued(torch, on_stream):
     theirs = torch.from_dlpack(pt.full(SIZE, 3.0))
     torch.cuda._sleep(2 * 10**8)
     copy = theirs.clone()
     del theirs
-    litter = [pt.full(SIZE, 5.0) for _ in range(4)]
-    assert copy.min().item() == copy.max().item() == 3 and litter
+    other_allocations = [pt.full(SIZE, 5.0) for _ in range(4)]
+    assert copy.min().item() == copy.max().item() == 3 and other_allocations
 
 
-def test_their_memory_is_kept_while_our_work_is_queued_and_no_longer(cuda, torch, on_stream):
+def test_imported_memory_is_held_only_while_our_work_is_queued(cuda, torch, on_stream):
     before, slow = torch.cuda.memory_allocated(), pt.zeros(SIZE) + 1
     x = pt.from_dlpack(torch.full((SIZE,), 3.0, device="cuda"))
     fill_slowly(slow, 1)
     y = x + 1
     del x
-    litter = [torch.full((SIZE,), 5.0, device="cuda") for _ in range(4)]
+    other_allocations = [torch.full((SIZE,), 5.0, device="cuda") for _ in range(4)]
     assert set(y.tolist()) == {4}
-    del litter
+    del other_allocations
     cuda.synchronize()
     assert torch.cuda.memory_allocated() == before
 
@@ -108,13 +111,13 @@ def test_an_export_outlives_its_engine_and_is_freed_after_it(cuda, torch):
     with open_engine("cuda"):
         theirs = torch.from_dlpack(pt.full(1 << 20, 3.0))
     held = theirs.data_ptr()
-    assert theirs.min().item() == 3 and cuda._loans.exchange.holds(held)
+    assert theirs.min().item() == 3 and cuda.context.borrows.exchange.holds(held)
     del theirs
     gc.collect()
-    assert not cuda._loans.exchange.holds(held)
+    assert not cuda.context.borrows.exchange.holds(held)
 
 
-def test_views_dtypes_and_the_bytes_behind_a_part(torch):
+def test_imports_of_strided_views_slices_and_other_dtypes(torch):
     whole = torch.arange(24.0, device="cuda")
     for view in (whole.view(4, 6).T, whole[1:], whole[::3], whole[2].expand(5), whole[:0]):
         assert pt.from_dlpack(view).tolist() == view.tolist()
@@ -131,7 +134,7 @@ def test_views_dtypes_and_the_bytes_behind_a_part(torch):
             assert pt.from_dlpack(whole).tolist() == whole.tolist()
 
 
-def test_a_jit_step_takes_their_arrays_and_follows_their_weights(cuda, torch):
+def test_a_jit_step_sees_changes_to_imported_weights(cuda, torch):
     weight = torch.ones(64, 64, device="cuda")
     ours = pt.from_dlpack(weight)
     step = pt.jit(lambda x: x @ ours.sum(axis=0) + (x @ ours).sum(axis=1))
@@ -171,7 +174,7 @@ def test_jax_shares_and_its_arrays_are_never_written(cuda):
     assert theirs.min().item() == 3 and theirs.unsafe_buffer_pointer() == address(x)
     theirs = jnp.arange(8.0)
     x = pt.from_dlpack(theirs, copy=False)
-    assert x._data.block.buffer == theirs.unsafe_buffer_pointer()
+    assert x.impl.block.buffer == theirs.unsafe_buffer_pointer()
     for other in (theirs, theirs.astype(jnp.bfloat16)):
         assert pt.asarray(other, device=pt.Engine("cpu")).tolist() == pt.asarray(other).tolist()
     x += 1

@@ -1,4 +1,4 @@
-"""A device that is full says so and goes on working, and one that is lost says so and closes."""
+"""A device recovers after running out of memory, and a lost device reports that and closes."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from tests.support import open_engine, python
 
 MIB = 1 << 20
 
-# A software device's memory is the process's, so a limit on that fills it for real.
+# A software device uses the process's memory, so a limit on the process really fills it.
 FULL = """
 import contextlib, resource, sys
 import numpy as np, polytape as pt
@@ -38,7 +38,7 @@ resource.setrlimit(resource.RLIMIT_AS, (used + (280 << 20),) * 2)
 held = []
 with contextlib.suppress(pt.OutOfMemoryError):
     while True:
-        held.append(engine._memory.allocate(24 << 20))
+        held.append(engine.context.memory.allocate(24 << 20))
 for call in calls:
     try:
         call()
@@ -47,7 +47,7 @@ for call in calls:
         print("refused")
 assert memoryview(buffer.read(out=out)) == memoryview(data)
 for one in held:
-    engine._memory.free(one)
+    engine.context.memory.free(one)
 buffer.write(data)
 print(double(np.ones(2, np.int32)).tolist())
 """
@@ -60,7 +60,7 @@ print(double(np.ones(2, np.int32)).tolist())
     [("webgpu", "refused " * 4), ("opencl", "done refused ")],
     ids=["webgpu", "opencl"],
 )
-def test_a_full_software_device_goes_on_working(engines, backend, outcomes):
+def test_a_software_device_recovers_from_running_out_of_memory(engines, backend, outcomes):
     if engines(backend).device.kind != "software":
         pytest.skip("a limit on the process does not fill a GPU")
     done = python("-c", FULL, backend)
@@ -69,7 +69,7 @@ def test_a_full_software_device_goes_on_working(engines, backend, outcomes):
 
 
 @pytest.mark.slow
-def test_a_full_gpu_goes_on_working(backend):
+def test_a_gpu_recovers_from_running_out_of_memory(backend):
     with open_engine(backend) as engine:
         if engine.device.kind != "discrete":
             pytest.skip("filling this device would fill the host")
@@ -79,7 +79,7 @@ def test_a_full_gpu_goes_on_working(backend):
         for size in (min(1024 * MIB, engine.limits.buffer_bytes), 32 * MIB):
             with pytest.raises(pt.OutOfMemoryError):
                 while len(held) < 2000:
-                    held.append(engine._memory.allocate(size))
+                    held.append(engine.context.memory.allocate(size))
         with pytest.raises(pt.OutOfMemoryError):
             pt.zeros(256 * MIB, dtype=pt.uint8) + 1
         x.assign(data)
@@ -88,7 +88,7 @@ def test_a_full_gpu_goes_on_working(backend):
             with contextlib.suppress(pt.OutOfMemoryError):
                 assert np.array_equal(step(x).numpy(), expected)
         for buffer in held:
-            engine._memory.free(buffer)
+            engine.context.memory.free(buffer)
         assert (pt.zeros(64 * MIB, dtype=pt.int32) + 1)[-1].item() == 1
         assert np.array_equal(step(x).numpy(), expected)
 
@@ -118,34 +118,34 @@ def no_memory():
     return wgpu.GPUValidationError("Validation Error\n\nCaused by:\n    Not enough memory left.")
 
 
-def test_a_kernel_that_found_no_room_is_compiled_again(webgpu, monkeypatch, no_memory):
+def test_a_compilation_that_ran_out_of_memory_is_retried(webgpu, monkeypatch, no_memory):
     x = pt.asarray([1.0, 2])
     for work in (lambda: x * x, lambda: Shader(GELU["webgpu"])):
-        device = webgpu._memory._device
+        device = webgpu.context.memory._device
         failing(monkeypatch, device, "create_compute_pipeline", no_memory, times=3)
         with pytest.raises(pt.OutOfMemoryError):
             work()
     assert (x * x).tolist() == [1, 4]
 
 
-def test_a_texture_takes_the_pools_memory(webgpu, monkeypatch, no_memory):
+def test_a_texture_allocation_releases_the_pools_cache(webgpu, monkeypatch, no_memory):
     pt.asarray(np.ones(MIB, np.uint8))
     assert webgpu.memory().cached_bytes >= MIB
-    failing(monkeypatch, webgpu._memory._device, "create_texture", no_memory, times=2)
+    failing(monkeypatch, webgpu.context.memory._device, "create_texture", no_memory, times=2)
     texture = Texture.from_array(np.ones((2, 2, 4), np.uint8))
     assert webgpu.memory().cached_bytes < MIB and texture.read().all()
 
 
-def test_a_full_webgpu_device_is_read_in_small_pieces(webgpu, monkeypatch, no_memory):
+def test_a_full_webgpu_device_is_read_in_small_chunks(webgpu, monkeypatch, no_memory):
     data = np.random.default_rng(0).integers(256, size=MIB + 3, dtype=np.uint8)
     x = pt.asarray(data)
-    left = failing(monkeypatch, webgpu._memory._device, "create_buffer", no_memory)
+    left = failing(monkeypatch, webgpu.context.memory._device, "create_buffer", no_memory)
     assert np.array_equal(x.numpy(), data) and not left
 
 
 def test_a_write_that_cannot_be_staged_changes_nothing(webgpu, monkeypatch):
     buffer = pt.Buffer.from_array([1, 2])
-    monkeypatch.setattr(webgpu._memory, "_shares_memory", True)
+    monkeypatch.setattr(webgpu.context.memory, "_shares_memory", True)
     monkeypatch.setattr(_native, "can_stage", lambda device, nbytes: False)
     with pytest.raises(pt.OutOfMemoryError, match="stage 8 bytes"):
         buffer.write([3, 4])
@@ -161,7 +161,7 @@ engine = pt.use("webgpu")
 x, texture, step = pt.ones(4), Texture(4096, 4096), pt.jit(lambda x: x + 1)
 step(x)
 engine.synchronize()
-engine._memory._device.destroy()
+engine.context.memory._device.destroy()
 for call in (
     engine.synchronize,
     x.numpy,
@@ -184,7 +184,7 @@ with pt.Engine("webgpu"):
 
 
 @pytest.mark.slow
-def test_a_lost_webgpu_device_says_so_and_closes(engines):
+def test_a_lost_webgpu_device_raises_and_can_be_closed(engines):
     engines("webgpu")
     done = python("-c", LOST)
     assert (done.stdout.split(), done.stderr, done.returncode) == (["True"] * 9, "", 0)
@@ -206,20 +206,20 @@ def cl_error(name):
 @pytest.mark.parametrize(
     "status", ["MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "OUT_OF_RESOURCES"]
 )
-def test_opencl_finds_out_at_a_buffers_first_use(opencl, monkeypatch, status):
+def test_opencl_reports_a_lazy_allocation_failure_at_once(opencl, monkeypatch, status):
     failing(monkeypatch, sys.modules["pyopencl"], "enqueue_fill_buffer", cl_error(status), 3)
     with pytest.raises(pt.OutOfMemoryError, match=status):
-        opencl._memory.allocate(256)
-    window = Window(opencl._memory.allocate(256), 0, 256)  # At the second try.
-    opencl._memory.write(window, np.ones(4, np.uint8))
-    assert opencl._memory.read(window, 4).all()
+        opencl.context.memory.allocate(256)
+    window = Window(opencl.context.memory.allocate(256), 0, 256)  # The retry succeeds.
+    opencl.context.memory.write(window, np.ones(4, np.uint8))
+    assert opencl.context.memory.read(window, 4).all()
 
 
 @pytest.mark.parametrize(
     ("status", "error", "words"),
     [(-4, pt.OutOfMemoryError, "out of memory"), (-5, pt.DeviceError, "may be lost")],
 )
-def test_an_opencl_launch_that_is_refused_says_why(opencl, monkeypatch, status, error, words):
+def test_a_refused_opencl_launch_reports_its_cause(opencl, monkeypatch, status, error, words):
     statuses, direct = [status], (launches := sys.modules["polytape_opencl._launches"])._direct()
     if direct is None:
         pytest.skip("this platform launches through pyopencl")
@@ -252,7 +252,7 @@ def cuda():
         yield engine
 
 
-def test_a_cuda_graph_that_fails_is_launched_plainly_and_tried_again(cuda, monkeypatch):
+def test_a_failed_cuda_graph_capture_falls_back_and_is_retried(cuda, monkeypatch):
     from cupy.cuda import runtime
 
     launches, graphs = sys.modules["polytape_cuda._launches"], []
@@ -266,7 +266,7 @@ def test_a_cuda_graph_that_fails_is_launched_plainly_and_tried_again(cuda, monke
     assert (x.numpy() == 6).all() and not left and len(graphs) == 1
 
 
-def test_cuda_uploads_without_a_landing_and_refuses_without_a_workspace(cuda, monkeypatch):
+def test_cuda_recovers_when_a_staging_buffer_or_a_workspace_does_not_fit(cuda, monkeypatch):
     from cupy.cuda import runtime
 
     pinned, add = cuda.pinned(MIB, pt.uint8), pt.jit(lambda x: x + 1)
@@ -277,8 +277,8 @@ def test_cuda_uploads_without_a_landing_and_refuses_without_a_workspace(cuda, mo
 
     pytest.importorskip("nvmath")
     failing(monkeypatch, runtime, "malloc", runtime.CUDARuntimeError(2))
-    with pytest.raises(pt.OutOfMemoryError), cuda._memory._current:
-        cuda._memory._library()
+    with pytest.raises(pt.OutOfMemoryError), cuda.context.memory._current:
+        cuda.context.memory._library()
     x = np.ones((256, 256), np.float32)
     program = cuda.compile(pt.jit(pt.matmul).tape(x, x), candidate="cublaslt")
     assert (program(x, x).numpy() == 256).all()

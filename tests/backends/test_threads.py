@@ -1,4 +1,4 @@
-"""What the drivers make hard about threads."""
+"""The backends work around the drivers' problems with threads."""
 
 import threading
 import warnings
@@ -17,7 +17,7 @@ import polytape as pt
 def work():
     threading.main_thread().join()
     with pt.Engine(sys.argv[1], strict=True, tune="off") as engine:
-        engine._memory.limits = engine.limits.__class__()  # As a GPU, which compiles in parallel.
+        engine.context.memory.spec = engine.limits.__class__()  # A GPU compiles in parallel.
         print((pt.asarray([1]) + 1).item())
 
 threading.Thread(target=work).start()
@@ -36,11 +36,11 @@ def submit(*arguments, real=_native.submit):
 
 gc.disable()
 engine, dropped = pt.Engine("webgpu"), threading.Event()
-engine.cycle, idle, alive = engine, engine._memory._idle, weakref.ref(engine)
+engine.cycle, idle, alive = engine, engine.context.memory._idle, weakref.ref(engine)
 x = pt.ones(4, device=engine)
 (x + x).numpy()
 _native.submit, _batching._SECONDS = submit, 0.2
-while not engine._memory._batcher._held:
+while not engine.context.memory._batcher._held:
     x + x
 del engine, x
 (watcher,) = [thread for thread in threading.enumerate() if thread.name == "polytape-webgpu"]
@@ -57,7 +57,7 @@ def test_a_thread_compiles_after_the_main_one_has_ended(engines, backend):
     assert (done.stdout, done.stderr, done.returncode) == ("2\n", "", 0)
 
 
-def test_webgpu_sends_its_work_off_where_no_thread_can_start(monkeypatch):
+def test_webgpu_submits_at_once_if_no_timer_thread_can_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
@@ -70,13 +70,13 @@ def test_webgpu_sends_its_work_off_where_no_thread_can_start(monkeypatch):
         monkeypatch.setattr(threading.Thread, "start", refuse)
         for _ in range(50):
             step()
-            assert not engine._memory._batcher._held
+            assert not engine.context.memory._batcher._held
         assert total.item() == 50
 
 
 @pytest.mark.slow
 def test_fences_and_other_engines_do_not_disturb_a_replay(backend):
-    """On CUDA each new replay is a capture, during which no thread may wait for the device."""
+    """On CUDA each new replay captures a graph, and no thread may synchronize the device then."""
 
     def work(engine):
         with engine.activate(), ThreadPoolExecutor(1) as other:
@@ -85,17 +85,17 @@ def test_fences_and_other_engines_do_not_disturb_a_replay(backend):
                 step = pt.jit(lambda x=x: x.assign(x.mean(0) + x.mean(1, keepdims=True) - x + 1))
                 for count in range(1, 21):
                     step()
-                    waiting = other.submit(engine._memory.fence())
+                    waiting = other.submit(engine.context.memory.fence())
                     assert (x.numpy() == count).all()
                     waiting.result()
-                    if engine._memory.exchange is not None:
-                        engine._memory.exchange.wait_for_all()
+                    if engine.context.memory.exchange is not None:
+                        engine.context.memory.exchange.wait_for_all()
 
     with open_engine(backend) as one, open_engine(backend) as two, ThreadPoolExecutor(2) as pool:
         list(pool.map(work, (one, two)))
 
 
-def test_an_opencl_build_stays_quiet_when_one_that_began_before_it_ends(engines, recwarn):
+def test_overlapping_opencl_builds_all_suppress_compiler_warnings(engines, recwarn):
     engines("opencl")
     import pyopencl as cl
 
@@ -120,16 +120,20 @@ def test_an_opencl_build_stays_quiet_when_one_that_began_before_it_ends(engines,
     assert not recwarn and warnings.filters == filters
 
 
-def test_a_closed_webgpu_engines_device_serves_the_next_and_no_other():
+def test_a_closed_webgpu_engines_device_is_reused_by_only_one_engine():
     with open_engine("webgpu") as first:
         (kept := first.pinned(4))[:] = 7
     with open_engine("webgpu") as second, open_engine("webgpu") as third:
-        assert first._memory._device is second._memory._device is not third._memory._device
+        assert (
+            first.context.memory._device
+            is second.context.memory._device
+            is not third.context.memory._device
+        )
         assert (pt.asarray(kept, device=second) + 1).tolist() == [8] * 4
 
 
-def test_an_engine_can_be_collected_while_its_last_work_is_sent_off(engines):
-    """That is on a thread of the backend's. Stuck there, the collector would never run again."""
+def test_an_engine_can_be_collected_during_its_last_submission(engines):
+    """The finalizer runs on the timer thread. A deadlock there would stop all later collection."""
     engines("webgpu")
     done = python("-c", COLLECTED)
     assert (done.stdout, done.stderr, done.returncode) == ("False 1 True\n", "", 0)

@@ -1,3 +1,5 @@
+"""The WebGPU backend limits how far the host runs ahead of the GPU."""
+
 import numpy as np
 import pytest
 
@@ -9,25 +11,25 @@ MIB = 1 << 20
 
 
 @pytest.mark.parametrize(
-    ("work", "most"),
+    ("work", "max_steps_ahead"),
     [("replay", 256), ("buffer", 64), ("texture", 64), ("texture of a tensor", 64)],
 )
-def test_a_loop_that_reads_nothing_gets_only_so_far_ahead(monkeypatch, work, most):
+def test_a_loop_that_reads_nothing_is_throttled(monkeypatch, work, max_steps_ahead):
     submit, wait = _native.submit, _native.wait
     done = step = 0
     step_of = {}
 
-    def noting_submit(device, encoder):
+    def recording_submit(device, encoder):
         step_of[submission := submit(device, encoder)] = step
         return submission
 
-    def noting_wait(device, submission=None):
+    def recording_wait(device, submission=None):
         nonlocal done
         wait(device, submission)
         done = step if submission is None else step_of[submission]
 
-    monkeypatch.setattr(_native, "submit", noting_submit)
-    monkeypatch.setattr(_native, "wait", noting_wait)
+    monkeypatch.setattr(_native, "submit", recording_submit)
+    monkeypatch.setattr(_native, "wait", recording_wait)
     with open_engine("webgpu"):
         total, buffer, texture = pt.zeros(4), pt.Buffer(MIB, "uint8"), Texture(64, 64, "r32float")
         picture = pt.ones((64, 64))
@@ -45,5 +47,5 @@ def test_a_loop_that_reads_nothing_gets_only_so_far_ahead(monkeypatch, work, mos
         }[work]
         for step in range(1, 601):
             run()
-            assert step - done <= most
+            assert step - done <= max_steps_ahead
         assert last().all()

@@ -20,7 +20,7 @@ INPUTS = "--input x=x.npy --input shape=shape.npy"
 
 @pytest.fixture
 def polytape(tmp_path, monkeypatch, capsys, reference):
-    """Runs a command in this process, for what it prints or else its message."""
+    """Run a command in this process, and return its output or its error message."""
     monkeypatch.chdir(tmp_path)
     onnx.save(parse(TEXT, weight=WEIGHT), "m.onnx")
     pt.jit(lambda x: (x + 1, {"low": x.astype("bfloat16")})).tape(X).save("t.tape")
@@ -47,7 +47,7 @@ def test_run_writes_a_models_outputs_by_name(polytape, engine):
         close(found["out/flat"], (X @ WEIGHT).ravel())
 
 
-def test_run_names_a_tapes_outputs_by_their_places(polytape):
+def test_run_names_a_tapes_outputs_by_position(polytape):
     assert "output.1.low: bfloat16[3, 4]" in polytape("run t.tape -i x=x.npy -o o.npz")
     with np.load("o.npz") as found:
         close(found["output.0"], X + 1)
@@ -86,20 +86,23 @@ def test_inspect_lists_the_ops_of_a_refused_model(polytape):
     ("line", "message"),
     [
         ("run m.onnx -i x=x.npy", "needs the value of 'shape': pass --input"),
-        (f"run m.onnx {INPUTS} -o x.npy", "x.npy is not named as one"),
-        (f"convert m.onnx {INPUTS} -o m.onnx", "--output is a .tape file"),
+        (f"run m.onnx {INPUTS} -o x.npy", "must be a .npz file, not x.npy"),
+        (f"convert m.onnx {INPUTS} -o m.onnx", "--output must be a .tape file"),
         ("convert t.tape", "would replace t.tape itself"),
         (f"convert m.onnx --shape x={10**20},4", "the input 'x' cannot be"),
         (f"run m.onnx {INPUTS} -i z=x.npy", "no input 'z'"),
-        ("run m.onnx -i x=shape.npy -i shape=shape.npy", "'x' is float32[batch, 4], and got int64"),
+        (
+            "run m.onnx -i x=shape.npy -i shape=shape.npy",
+            "'x' must be float32[batch, 4], but got int64",
+        ),
         ("run t.tape", "pass --input x=FILE.npy"),
         ("run t.tape -i x=x.npy -i z=x.npy", "no input 'z'"),
         ("run t.tape -i x=x.npy -i x=x.npy", "given twice"),
         ("run t.tape -i x=shape.npy", "recorded as float32[3, 4]"),
         ("run t.tape -i x.npy", "NAME=FILE.npy"),
         ("run t.tape -i x=absent.npy", "absent.npy"),
-        ("run t.tape -i x=short.npy", "short.npy is no whole .npy file"),
-        ("run t.tape -i x=m.onnx", "m.onnx is no whole .npy file"),
+        ("run t.tape -i x=short.npy", "short.npy is not a complete .npy file"),
+        ("run t.tape -i x=m.onnx", "m.onnx is not a complete .npy file"),
         ("run t.tape -i x=objects.npy", "allow_pickle=False"),
         ("run t.tape -i x=words.npy", "words.npy holds <U1"),
         ("run t.tape -i x=x.npy -o absent/o.npz", "absent/o.npz"),

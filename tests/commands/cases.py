@@ -36,7 +36,10 @@ class Case(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """`gradients` maps an input to its gradient. The first `kinks` elements have no derivative."""
+    """A forward and a backward case. `gradients` maps each input to its gradient.
+
+    The function is not differentiable at the first `kinks` elements.
+    """
 
     forward: Case
     backward: Case
@@ -49,7 +52,7 @@ def noise(name, shape):
 
 
 def bind(label, fields, values, operands, tensors):
-    """Enter each value in `operands`, and each new tensor in `tensors`."""
+    """Add each value to `operands`, and each new tensor to `tensors`."""
 
     def tensor(name, value):
         name = f"{label}/{name}"
@@ -100,7 +103,7 @@ def pair(title, *values, kinks=0, **extra):
 
 
 def starting(*values, rest=None):
-    """A matrix whose first elements are chosen."""
+    """Return a matrix that starts with the given elements."""
     array = normal(*M) if rest is None else rest
     array.flat[: len(values)] = values
     return array
@@ -115,7 +118,7 @@ def fractions(*shape, seed=0):
 
 
 def quarters(*shape):
-    """Values that TF32 holds exactly."""
+    """Return multiples of 1/4, which TF32 represents exactly."""
     return np.round(4 * normal(*shape)) / 4
 
 
@@ -323,7 +326,7 @@ ENTRIES = {
 
 
 def apart(case):
-    """The case with names of its own, so that it can share a buffer with its forward."""
+    """Give a case unique tensor names, so that it can share a buffer with its forward case."""
 
     def rename(value):
         if isinstance(value, list):

@@ -241,7 +241,7 @@ def read(kind, value, tensors):
 
 
 def evaluate(commands, tensors):
-    """Every tensor as it is after the commands."""
+    """Return every tensor's value after the commands have run."""
     tensors = {name: np.asarray(value, np.float64) for name, value in tensors.items()}
     for opcode, operands in commands:
         formula, fields = TABLE[opcode][2], FIELDS[opcode]

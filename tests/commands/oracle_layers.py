@@ -1,4 +1,4 @@
-"""The oracle's longer formulas, as plain NumPy loops. `oracle.py` says which opcode each serves."""
+"""The oracle's longer formulas, as plain NumPy loops. `oracle.py` maps the opcodes to them."""
 
 import math
 
@@ -8,7 +8,7 @@ WORD = 0xFFFFFFFF
 
 
 def position(value, size):
-    """The index that a float stands for, or None if it is outside [0, size)."""
+    """Return a float as an index, or None if it is outside [0, size)."""
     return int(value) if 0 <= value < size else None
 
 
@@ -173,12 +173,12 @@ def avg_pool_backward(g, dx, size, stride):
 
 
 def standard_backward(g, xhat, rstd):
-    """Through (x - mean) * rstd, where both statistics come from x's last axis."""
+    """The VJP of (x - mean) * rstd, where both statistics are over the last axis of x."""
     return rstd * (g - g.mean(-1, keepdims=True) - xhat * (g * xhat).mean(-1, keepdims=True))
 
 
 def by_channel(x):
-    """[F], [N, F] or [C, H, W] as one row a channel."""
+    """Reshape [F], [N, F] or [C, H, W] to one row for each channel."""
     return x.T if x.ndim == 2 else x.reshape(len(x), -1)
 
 

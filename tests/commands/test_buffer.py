@@ -30,7 +30,7 @@ def test_the_listing_shows_every_kind_of_operand():
     ]
 
 
-def test_a_patch_reaches_each_slot_of_its_name_in_joined_buffers_too():
+def test_patch_overwrites_every_slot_of_a_name_in_concatenated_buffers():
     def written(rate, row):
         first = CommandBuffer().sgd_update("w", "g", rate).put_int(pc.OP_SLICE_ROW)
         first.put_string("x").put_string("y").put_int(row)
@@ -46,10 +46,10 @@ def test_a_patch_reaches_each_slot_of_its_name_in_joined_buffers_too():
     ("write", "message"),
     [
         (lambda b: b.add("a", "b"), r"ADD\(a, b, c\): missing .* 'c'"),
-        (lambda b: b.add("a", "b", 3), "ADD: c is a tensor's name"),
+        (lambda b: b.add("a", "b", 3), "ADD: c must be a tensor's name"),
         (lambda b: b.add("a", "", "c"), "ADD: b cannot be absent"),
-        (lambda b: b.add("a", None, "c"), "ADD: b is a tensor's name"),
-        (lambda b: b.slice_row("x", "y", 1.0), "row must be of the type int"),
+        (lambda b: b.add("a", None, "c"), "ADD: b must be a tensor's name"),
+        (lambda b: b.slice_row("x", "y", 1.0), "row must be of type int"),
         (lambda b: b.slice_row("x", "y", 2**31), "32 bits"),
         (lambda b: b.fill("x", 1e39), "32 bits"),
         (lambda b: b.fill("x", True), "type float"),
@@ -62,7 +62,7 @@ def test_a_patch_reaches_each_slot_of_its_name_in_joined_buffers_too():
         (lambda b: b.extend("text"), "CommandBuffer or bytes"),
     ],
 )
-def test_a_wrong_operand_is_named_and_writes_nothing(write, message):
+def test_an_invalid_operand_raises_and_writes_nothing(write, message):
     buffer = CommandBuffer().fill("x", Slot("lr", 1))
     with pytest.raises(pt.PolytapeError, match=message):
         write(buffer)

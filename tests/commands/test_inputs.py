@@ -1,4 +1,4 @@
-"""Tensors, scalars and bytes in the forms that people have them."""
+"""Tensors, scalars and bytes are accepted in any memory layout and container."""
 
 import numpy as np
 import pytest
@@ -6,14 +6,14 @@ import pytest
 import polytape as pt
 import polytape_commands as pc
 from polytape_commands import CommandBuffer, Slot
-from tests.pipeline.support import FORMS
+from tests.pipeline.support import MEMORY_LAYOUTS
 
 A = np.float32([[1, 2, 3], [4, 5, 6]])
 
 
 def test_tensors_in_any_form(engine):
     buffer = CommandBuffer().transpose("a", "t").broadcast_add("t", "one", "t")
-    for name, form in FORMS.items():
+    for name, form in MEMORY_LAYOUTS.items():
         for key, array in {"a": A, "t": 0 * A.T, "one": np.array(1, np.float32)}.items():
             engine.load(key, form(array))
         pc.run(engine, buffer)
@@ -22,7 +22,7 @@ def test_tensors_in_any_form(engine):
             engine.free(key)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("form", MEMORY_LAYOUTS.values(), ids=MEMORY_LAYOUTS)
 def test_host_functions_take_any_form(reference, form):
     pc.add_into(dest := np.ones(6, ">f4"), form(A))
     assert dest.tolist() == [2, 3, 4, 5, 6, 7]
@@ -32,7 +32,7 @@ def test_host_functions_take_any_form(reference, form):
     assert found.tolist() == [[0.5, 0.5], [0, 1]]
 
 
-def test_lists_of_uneven_rows_are_refused(reference):
+def test_ragged_lists_are_rejected(reference):
     for attempt in (
         lambda x: pc.markov_count(x, 1, 2),
         lambda x: pc.markov_predict(x, np.eye(2)),

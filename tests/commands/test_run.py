@@ -5,6 +5,7 @@ import pytest
 
 import polytape as pt
 import polytape_commands as pc
+from polytape._runtime.executor import DeviceExecutor
 from polytape_commands import CommandBuffer, Slot
 from tests.commands.cases import CASES
 from tests.commands.oracle import CODES, pack
@@ -18,9 +19,11 @@ def load(engine, **arrays):
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Gets an item for each graph that an engine compiles."""
-    graphs, original = [], pt.Engine._runner
-    monkeypatch.setattr(pt.Engine, "_runner", lambda *a, **k: graphs.append(a) or original(*a, **k))
+    """A list that gains an item for each graph that an engine compiles."""
+    graphs, original = [], DeviceExecutor.compile
+    monkeypatch.setattr(
+        DeviceExecutor, "compile", lambda *a, **k: graphs.append(a) or original(*a, **k)
+    )
     return graphs
 
 
@@ -30,7 +33,7 @@ def step(rate, number, seed, index):
     return buffer.adam_update("w", "g", "m", "v", rate, 0.9, 0.999, 1e-8, number, 0.0)
 
 
-def test_patched_scalars_compile_nothing_and_give_what_new_buffers_do(gpu, compiled):
+def test_patched_scalars_compile_nothing_and_match_new_buffers(gpu, compiled):
     start = {"data": normal(70000, 8), **dict.fromkeys(["g", "mask", "w", "m", "v"], np.zeros(8))}
     settings = [(0.1, 1, 0, 0), (0.0, 2, -7, 69999), (1.0, 2**24 + 1, 2**31 - 1, 65536)]
     buffer = step(*(Slot(name, 1) for name in "abcd"))
@@ -50,7 +53,7 @@ def test_patched_scalars_compile_nothing_and_give_what_new_buffers_do(gpu, compi
         close(gpu.retrieve("w"), fresh.retrieve("w"))
 
 
-def test_a_factor_that_is_patched_to_zero_stops_reading_c(reference):
+def test_matmul_does_not_read_c_once_beta_is_patched_to_zero(reference):
     buffer = CommandBuffer().matmul("a", "a", "c", False, False, 1, Slot("beta", 2), False)
     for beta, before, after in [(2, 1, 11), (0, np.nan, 9), (1, 1, 10)]:
         load(reference, a=[[3]], c=[[before]])
@@ -82,7 +85,7 @@ def test_the_cache_holds_no_tensor_and_follows_their_names_and_shapes(gpu, compi
         pc.run(gpu, buffer)
 
 
-def test_buffers_that_share_tensors_settle_under_few_bindings(backend):
+def test_shared_tensors_stop_moving_on_a_device_with_few_bindings(backend):
     with open_engine(backend, limits={"bindings": 8, "cpu": False}) as engine:
         load(engine, **{f"t{i}": [1.0] * 4 for i in range(18)})
         buffers = CommandBuffer(), CommandBuffer()
@@ -92,12 +95,12 @@ def test_buffers_that_share_tensors_settle_under_few_bindings(backend):
         blocks = []
         for _ in range(4):
             pc.run(engine, buffers[0]), pc.run(engine, buffers[1])
-            blocks.append(engine.tensor("t8")._data.block)
+            blocks.append(engine.tensor("t8").impl.block)
         assert blocks[1] is blocks[3] and blocks[3].end > blocks[3].offset + 256
         assert [engine.retrieve(f"t{i}")[0] for i in (0, 8, 17)] == [5, 46, 16]
 
 
-def test_it_is_free_of_autocast_and_refused_inside_jit(reference):
+def test_run_ignores_autocast_and_is_rejected_inside_jit(reference):
     load(reference, a=[[1.001]])
     buffer = CommandBuffer().matmul("a", "a", "a", False, False, 1, 0, True)
     for _ in range(2):
@@ -111,13 +114,13 @@ def test_it_is_free_of_autocast_and_refused_inside_jit(reference):
 @pytest.mark.parametrize(
     ("wrong", "command", "message"),
     [
-        (b"\x64\0", None, "the opcode is cut off"),
+        (b"\x64\0", None, "the opcode is truncated"),
         (b"\x65\0\0\0", None, "the opcode 101 is unknown"),
-        (b"\x64\0\0\0\1\0a\2\0b", "ADD", r"ADD\(a='a'\): the operand b is cut off"),
+        (b"\x64\0\0\0\1\0a\2\0b", "ADD", r"ADD\(a='a'\): the operand b is truncated"),
         (b"\x0a\0\0\0\1\0\xff", "ZERO_GRAD", "t is not UTF-8"),
         (b"\xc0\2\0\0\xff\xff\xff\xff", "STACK_ROWS", "count of -1"),
         (b"\xc0\2\0\0\xff\xff\xff\x7f", "STACK_ROWS", "0 to 65,536 names"),
-        (b"\xc0\2\0\0\0\0\1\0", "STACK_ROWS", "cut off"),
+        (b"\xc0\2\0\0\0\0\1\0", "STACK_ROWS", "truncated"),
         (b"\xc8\0\0\0" + b"\1\0a" * 3 + b"\2", "MATMUL", "trans_a is a bool"),
         (CommandBuffer().add("a", "nowhere", "a"), "ADD", "no tensor is called 'nowhere'"),
         (CommandBuffer().add("a", "b", "a"), "ADD", r"b must have the shape \(2, 3\).*\(3, 2\)"),
@@ -132,10 +135,16 @@ def test_it_is_free_of_autocast_and_refused_inside_jit(reference):
         (CommandBuffer().dropout_forward("a", "a", "a", 1.5, 0), "DROPOUT_FORWARD", "from 0 to 1"),
         (CommandBuffer().adam_update(*"aaaa", 1, 0, 0, 1, 0, 0), "ADAM_UPDATE", "at least 1"),
         (CommandBuffer().adam_update(*"aaaa", 1, 0, 1, 1, 1, 0), "ADAM_UPDATE", "beta2 must be"),
-        (CommandBuffer().markov_count("row", "a", 2**30, 3), "MARKOV_COUNT", "no table"),
+        (
+            CommandBuffer().markov_count("row", "a", 2**30, 3),
+            "MARKOV_COUNT",
+            "does not give a table",
+        ),
     ],
 )
-def test_a_fault_has_its_offset_and_command_and_changes_nothing(reference, wrong, command, message):
+def test_an_error_has_its_offset_and_command_and_changes_nothing(
+    reference, wrong, command, message
+):
     load(reference, a=np.ones((2, 3)), b=np.ones((3, 2)), row=np.ones(3))
     reference.load("whole", np.ones((2, 3), np.int32))
     fine = bytes(CommandBuffer().fill("a", 7))
@@ -160,8 +169,8 @@ def test_a_patched_index_is_checked_at_each_run(reference):
         pc.run(reference, buffer)
 
 
-def test_no_cut_shape_or_integer_gets_past_as_another_error(reference):
-    """A case of each opcode: cut short, and with each tensor and each int32 made wrong."""
+def test_truncation_and_bad_shapes_or_integers_raise_only_command_errors(reference):
+    """Take one case of each opcode, truncate it, and corrupt each tensor and each int32."""
     refused = set()
 
     def attempt(data):
@@ -173,7 +182,7 @@ def test_no_cut_shape_or_integer_gets_past_as_another_error(reference):
     first = {c.opcode: (case, c) for case in CASES[::-1] for c in case.commands}
     for case, command in first.values():
         load(reference, **case.tensors)
-        with pytest.raises(pc.CommandError, match=r"^byte 0: .*cut off"):
+        with pytest.raises(pc.CommandError, match=r"^byte 0: .*truncated"):
             pc.run(reference, pack(command)[:-1])
         for name, value in case.tensors.items():
             for shape in ((), (0,), (7, 11), (2, 0, 3), (1, 2, 3, 5)):
@@ -186,8 +195,8 @@ def test_no_cut_shape_or_integer_gets_past_as_another_error(reference):
     assert CODES.keys() - refused == {"fill", "zero_grad", "clip_grad_value"}
 
 
-def test_spare_axes_of_size_one_change_no_result(reference):
-    """But for the opcodes that take rows along the first axis."""
+def test_extra_axes_of_size_one_change_no_result(reference):
+    """The opcodes that index rows along the first axis are exempt."""
     for case in CASES:
         if any(word in c.opcode for c in case.commands for word in ("sample", "slice_row")):
             continue

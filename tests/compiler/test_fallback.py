@@ -32,7 +32,7 @@ def test_a_strict_engine_refuses_by_name(gpu):
 
 def test_a_kernel_that_the_driver_refuses_falls_back_alone(backend, caplog):
     with open_engine(backend, strict=False) as engine:
-        device = engine._target.device
+        device = engine.context.compiler.device
 
         class Broken(device.dialect):
             OPS = {**device.dialect.OPS, "exp": "no_such_function({0})"}  # noqa: RUF012

@@ -10,7 +10,7 @@ from tests.support import close, normal
 
 @pytest.fixture
 def with_library(gpu):
-    device = gpu._target.device
+    device = gpu.context.compiler.device
     prepare = device.prepare
 
     def multiply(gemm, windows):
@@ -31,8 +31,8 @@ def with_library(gpu):
         return prepare([launch])()
 
     device.prepare = lambda launches: lambda: [replay(launch) for launch in launches]
-    offer = lambda body: library_matmul("numpy", body, gpu.limits, lambda gemm: gemm, bias=True)  # noqa: E731
-    object.__setattr__(gpu._target, "extra_candidates", offer)
+    offer = lambda body: library_matmul("numpy", body, gpu.limits, bias=True)  # noqa: E731
+    gpu.context.compiler.plugin_candidates = offer
     return gpu
 
 

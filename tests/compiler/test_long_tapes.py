@@ -5,7 +5,8 @@ import pytest
 
 import polytape as pt
 from polytape import nn
-from tests.support import UNCHAINED, close, normal, open_engine, slow_if
+from tests.compiler.support import planned
+from tests.support import close, normal, open_engine, slow_if
 
 ORDER = np.random.default_rng(0).permutation(60).astype(np.int32).reshape(6, 10)
 STEPS = {
@@ -47,27 +48,18 @@ def test_each_step_of_a_long_loop_can_be_stacked(gpu):
 
 
 @pytest.mark.parametrize("step", [STEPS["stencil"], STEPS["butterfly"], lambda x: x[::2] + x[1::2]])
-def test_a_kernel_does_not_double_with_each_step_that_reads_two_places(step):
+def test_a_kernel_does_not_double_with_each_step_that_reads_two_elements(step):
     x = np.broadcast_to(np.float32(1), (6, 10) if step in STEPS.values() else 1 << 20)
-    with open_engine("opencl", limits=UNCHAINED, wrap=unbuilt):
-        program = pt.jit(repeated(step, 20)).program(x)
-        assert max(len(kernel.source) for kernel in program.kernels) < 300_000
+    assert max(len(d.code.text) for d in planned(repeated(step, 20), x).dispatches) < 300_000
 
 
-def test_a_recurrence_does_not_redo_all_its_steps():
-    def most_commands(steps):
-        program = pt.jit(lambda x: lstm(x)[1]).program(normal(steps, 2, 4))
-        return max(len(s.group.body.commands) for d in program._dispatches() for s in d.steps)
+def test_a_recurrence_does_not_recompute_all_its_steps(reference):
+    def longest_kernel(steps):
+        plan = planned(lambda x: lstm(x)[1], normal(steps, 2, 4))
+        return max(dispatch.code.text.count("\n") for dispatch in plan.dispatches)
 
-    with open_engine("opencl", limits=UNCHAINED, wrap=unbuilt) as engine:
-        with pt.Engine("reference"):
-            lstm = nn.LSTM(4, 4).to(engine).requires_grad_(False)
-        assert most_commands(36) == most_commands(18)
-
-
-def unbuilt(device):
-    device.compile = lambda sources, cache: list(sources)
-    return device
+    lstm = nn.LSTM(4, 4).requires_grad_(False)
+    assert longest_kernel(36) == longest_kernel(18)
 
 
 def test_backward_passes_through_a_call_with_thousands_of_results(reference):

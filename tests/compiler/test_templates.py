@@ -5,11 +5,8 @@ import pytest
 
 import polytape as pt
 from polytape import nn
-from polytape._kernel import control, narrow
-from polytape._kernel.builder import current
-from polytape._kernel.memory import local
-from polytape._kernel.scalar import Scalar
 from polytape.nn import functional as F
+from tests.compiler.support import checked
 from tests.support import UNCHAINED, normal, open_engine
 
 
@@ -19,7 +16,7 @@ def on_reference(function, *inputs):
 
 
 def check_candidates(engine, prefix, function, *inputs, tolerance=1e-5):
-    """Gives the programs of all candidates whose names start so."""
+    """Check each candidate whose name has this prefix, and return their programs."""
     expected, tape = on_reference(function, *inputs), pt.jit(function).tape(*inputs)
     names = [name for name in engine.compile(tape).candidates if name.startswith(prefix)]
     assert names
@@ -30,45 +27,44 @@ def check_candidates(engine, prefix, function, *inputs, tolerance=1e-5):
     return programs
 
 
-def by_local_memory(dtype, a, b, totals):
-    """`mma.sync.m16n8k16`, from the layouts in NVIDIA's PTX manual."""
-    words = current().remember("words", lambda: local(pt.uint32, 6 * current().routine.threads))
-    control.barrier()
-    for i, word in enumerate((*a, *b)):
-        words.store(control.thread() * 6 + i, word)
-    control.barrier()
-    first, (g, t) = control.thread() // 32 * 32, divmod(control.thread() % 32, 4)
-
-    def half(group, other, register, shift):
-        bits = words.load((first + group * 4 + other) * 6 + register) >> shift & 0xFFFF
-        return Scalar(narrow.unpack(bits.term, dtype))
-
-    sums = [control.Variable(total) for total in totals]
-    with control.loop(8) as term:
-        later, other = divmod(term, 4)
-        for i, total in enumerate(sums):
-            for shift in (0, 16):
-                left = half(g, other, later * 2 + i // 2, shift)
-                total.set(total.get() + left * half(2 * t + i % 2, other, later + 4, shift))
-    return [total.get() for total in sums]
+def norm_then_linear(x, gain, weight, bias):
+    normed = F.layer_norm(x, 200, gain)
+    return F.linear(normed, weight, bias) + x[:, :37] + normed[:, 1:38]
 
 
-@pytest.mark.parametrize("name", ["tensor-16x16", "tensor-32x32"])
-def test_tensor_core_tiles_take_windows_and_an_epilogue(monkeypatch, name):
-    monkeypatch.setattr(control, "multiply_fragments", by_local_memory)
-    x, weight, bias = (normal(*s).astype(np.float16) for s in [(2, 40, 5, 7), (20, 40, 3, 3), [20]])
-    limits = {"cpu": False, "cores": 4, "tensor_cores": True}
-    with open_engine("opencl", limits=limits) as engine:
-        layer = lambda x, weight, bias: F.relu(F.conv2d(x, weight, bias, padding=1))  # noqa: E731
-        check_candidates(engine, name, layer, x, weight, bias, tolerance=2**-9)
+@pytest.mark.parametrize("rows", [1, 2, 3, 8])
+def test_a_norm_runs_in_the_prologue_of_the_gemv_that_reads_it(gpu, rows):
+    inputs = normal(rows, 200) + np.arange(rows, dtype="f")[:, None], normal(200), normal(37, 200)
+    programs = check_candidates(gpu, "matvec", norm_then_linear, *inputs, normal(37))
+    assert {len(program.kernels) for program in programs} == {1}
 
 
-def test_a_norm_of_one_row_is_made_inside_the_product_that_reads_it(gpu):
-    def layer(x, gain, weight, bias):
-        return F.linear(F.layer_norm(x, 200, gain), weight, bias) + x[:, :37]
+@pytest.mark.parametrize("limits", [{"cores": 1}, {"local_bytes": 6144}], ids=["blocks", "chunks"])
+def test_a_gemv_loops_over_blocks_of_rows_and_chunks_of_vectors(backend, limits):
+    def layer(x, weight):
+        return F.linear(F.rms_norm(x, 200), weight), weight @ pt.tanh(x).T
 
-    inputs = normal(1, 200) + 3, normal(200), normal(37, 200), normal(37)
-    assert {len(p.kernels) for p in check_candidates(gpu, "matvec", layer, *inputs)} == {1}
+    with open_engine(backend, limits=UNCHAINED | {"threads": 64} | limits):
+        program = checked(layer, normal(7, 200), normal(333, 200), tolerance=1e-4)
+        parts = sorted(part for kernel in program.kernels for part in kernel.parts)
+        assert [part.split("-")[0] for part in parts] == ["matmul: matvec", "sum_matmul: matvec"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.linear(F.softmax(x, 0), w),
+        lambda x, w: F.linear(F.softmax(x, 1)[::-1], w),
+        lambda x, w: F.linear(x - x.mean(), w),
+        lambda x, w: F.linear(x, w) + x.sum(1)[::-1, None],
+        lambda x, w: F.linear(x, w * x.sum(1)[0]),
+        lambda x, w: F.linear(F.softmax(x, 1)[:1], w),
+    ],
+    ids=["columns", "reversed", "all rows", "epilogue", "matrix", "first row"],
+)
+def test_a_reduction_that_mixes_the_vectors_stays_out_of_the_gemv(unchained, function):
+    program = checked(function, normal(4, 64), normal(20, 64), tolerance=1e-4)
+    assert not any("_matmul" in part for kernel in program.kernels for part in kernel.parts)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
@@ -97,16 +93,17 @@ def test_decoding_leaves_out_what_the_mask_hides(gpu, keys, depth):
     check_candidates(gpu, "decoding", attend, q, k, v, mask)
 
 
-def test_the_pieces_of_a_cache_are_joined_inside_the_product_that_reads_them():
-    q, k, v, weight = normal(4, 1, 16), normal(2, 1536, 16), normal(2, 1536, 16), normal(20, 64)
-    mask = np.arange(1536) < 700
+@pytest.mark.parametrize(("keys", "used"), [(1536, 700), (1500, 1499), (9000, 9000)])
+def test_the_splits_of_a_kv_cache_are_merged_in_the_gemv_that_reads_them(keys, used):
+    q, k, v, weight = normal(4, 1, 16), normal(2, keys, 16), normal(2, keys, 16), normal(20, 64)
+    mask = np.arange(keys) < used
     k[:, ~mask] = v[:, ~mask] = np.nan
 
     def layer(q, k, v, mask, weight):
         heads = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         return F.linear(heads.reshape(1, 64), weight)
 
-    limits = UNCHAINED | {"overlaps": True, "threads": 256}
+    limits = UNCHAINED | {"dependent_launch": True, "threads": 256}
     with open_engine("webgpu", limits=limits) as engine:
         (program,) = check_candidates(engine, "decoding-256", layer, q, k, v, mask, weight)
     assert [kernel.parts[0].split(":")[0] for kernel in program.kernels] == [

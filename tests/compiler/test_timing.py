@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from polytape._compiler import timing
+from polytape._compiler.tuning import timing
 
 WAIT = 300e-6
 
@@ -42,9 +42,9 @@ def simulated(monkeypatch):
     return device
 
 
-def beats(device, rival, holder):
-    first = timing.Stopwatch(device, [holder])
-    return timing.beats(timing.Stopwatch(device, [rival]), first)
+def is_faster(device, challenger, incumbent):
+    first = timing.Stopwatch(device, [incumbent])
+    return timing.is_faster(timing.Stopwatch(device, [challenger]), first)
 
 
 @pytest.mark.parametrize("seconds", [5e-6, 50e-6, 500e-6, 5e-3])
@@ -56,19 +56,21 @@ def test_a_measurement_is_mostly_the_launch_and_not_the_wait(simulated, seconds)
 def test_a_device_that_speeds_up_does_not_change_the_winner(simulated, seconds):
     for slow_waits in range(40):
         found = [
-            beats(simulated(slowness=[5] * slow_waits), rival * seconds, holder * seconds)
-            for rival, holder in ((0.8, 1), (1, 0.8), (1, 1))
+            is_faster(
+                simulated(slowness=[5] * slow_waits), challenger * seconds, incumbent * seconds
+            )
+            for challenger, incumbent in ((0.8, 1), (1, 0.8), (1, 1))
         ]
         assert found == [True, False, False], slow_waits
 
 
-def test_stalls_before_a_duel_do_not_change_the_winner(simulated):
+def test_stalls_before_a_comparison_do_not_change_the_winner(simulated):
     for calm, stalled in itertools.product(range(4), range(1, 5)):
         stalls = [0] * calm + [3e-3] * stalled
-        assert not beats(simulated(stalls), 120e-6, 50e-6), (calm, stalled)
-        assert beats(simulated(stalls), 50e-6, 120e-6), (calm, stalled)
+        assert not is_faster(simulated(stalls), 120e-6, 50e-6), (calm, stalled)
+        assert is_faster(simulated(stalls), 50e-6, 120e-6), (calm, stalled)
 
 
-def test_on_a_busy_device_a_much_slower_rival_seldom_wins(simulated):
+def test_on_a_busy_device_a_much_slower_challenger_seldom_wins(simulated):
     stalls = np.random.default_rng(0).exponential(2e-3, (500, 100))
-    assert sum(beats(simulated(row), 120e-6, 50e-6) for row in stalls) <= 10
+    assert sum(is_faster(simulated(row), 120e-6, 50e-6) for row in stalls) <= 10

@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 
 import polytape as pt
-from polytape._compiler import tune
-from polytape._compiler.cache import DiskCache
-from polytape._templates.map import each_element
+from polytape._compiler.tuning import benchmark
+from polytape._compiler.tuning.disk_cache import DiskCache
+from polytape._templates.elementwise import per_element_part
 from polytape.kernel import Candidate
 from tests.support import close, normal, open_engine
 
@@ -27,7 +27,7 @@ def clock(monkeypatch):
         timed.append(launches)
         return Mock(**{"runs.return_value": 1, "seconds.return_value": 1 / len(timed)})
 
-    monkeypatch.setattr(tune, "Stopwatch", stopwatch)
+    monkeypatch.setattr(benchmark, "Stopwatch", stopwatch)
     return timed
 
 
@@ -56,9 +56,9 @@ def test_a_fast_candidate_that_is_wrong_loses(gpu, clock, caplog):
         def first_column(fused, flats):
             fused.store(body.outputs[0], flats, [fused.load(body.inputs[0], i * 64) for i in flats])
 
-        return [Candidate("wrong", (each_element(body, 4, gpu.limits, first_column),))]
+        return [Candidate("wrong", (per_element_part(body, 4, gpu.limits, first_column),))]
 
-    object.__setattr__(gpu._target, "extra_candidates", offer)
+    gpu.context.compiler.plugin_candidates = offer
     assert "wrong" in tuned(normal(4, 64)).candidates
     assert "wrong gave other results" in caplog.text
 
@@ -75,9 +75,9 @@ def test_half_inputs_do_not_excuse_a_float32_sum_that_is_off(gpu, clock, caplog)
             sums = [sum(fused.at(body.inputs[0], i * 8 + j) for j in range(8)) for i in flats]
             fused.store(body.outputs[0], flats, [total * 1.005 for total in sums])
 
-        return [Candidate("nearly", (each_element(body, 4, gpu.limits, nearly),))]
+        return [Candidate("nearly", (per_element_part(body, 4, gpu.limits, nearly),))]
 
-    object.__setattr__(gpu._target, "extra_candidates", offer)
+    gpu.context.compiler.plugin_candidates = offer
     pt.jit(lambda x: x.astype(pt.float32).sum(1), tune="full").program(normal(4, 8).astype("f2"))
     assert "nearly gave other results" in caplog.text
 

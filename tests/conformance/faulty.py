@@ -1,4 +1,4 @@
-"""The example C backend, with one fault planted in each of its devices."""
+"""The example C backend, with a different fault injected into each of its devices."""
 
 import dataclasses
 
@@ -14,36 +14,38 @@ POLYTAPE_API = 1
 FAULTS = {}
 
 
-def planted(cls):
+def add_device(cls):
     is_dialect = issubclass(cls, CDialect)
     FAULTS[cls.__name__] = type("Device", (CDevice,), {"dialect": cls}) if is_dialect else cls
     return cls
 
 
-def respelt(name, **ops):
+def add_device_with_ops(name, **ops):
     ops = {key.replace("__", ":"): form for key, form in ops.items()}
-    planted(type(name, (CDialect,), {"OPS": {**CDialect.OPS, **ops}}))
+    add_device(type(name, (CDialect,), {"OPS": {**CDialect.OPS, **ops}}))
 
 
-planted(type("sound", (CDevice,), {}))
-respelt("wrong_tie", rint__float32="roundf({0})")
-respelt("unstable_merge", less_equal__uint32="{0} < {1}")
-respelt(
+add_device(type("correct", (CDevice,), {}))
+add_device_with_ops("wrong_tie", rint__float32="roundf({0})")
+add_device_with_ops("unstable_merge", less_equal__uint32="{0} < {1}")
+add_device_with_ops(
     "lost_precision", multiply__float32="BITCAST(float, int, BITCAST(int, float, {0}) & ~127) * {1}"
 )
-respelt("narrowed_doubles", exp__float64="expf({0})")
-respelt("truncated_halves", to_half="BITCAST(uint16_t, _Float16, (_Float16)({0} * 0.9996f))")
-respelt("dropped_nan", maximum__f="fmax({0}, {1})")
-respelt("refuses_float32", exp__float32=None)
-respelt("lacks_a_double_function", exp__float64=None)
-respelt("crash", sqrt__float32="(abort(), {0})")
-planted(type("leak", (CDevice,), {"free": lambda self, buffer, kept=[]: kept.append(buffer)}))
-planted(type("no_barrier", (CDialect,), {"BARRIER": ";"}))
+add_device_with_ops("narrowed_doubles", exp__float64="expf({0})")
+add_device_with_ops(
+    "truncated_fp16", to_half="BITCAST(uint16_t, _Float16, (_Float16)({0} * 0.9996f))"
+)
+add_device_with_ops("dropped_nan", maximum__f="fmax({0}, {1})")
+add_device_with_ops("refuses_float32", exp__float32=None)
+add_device_with_ops("lacks_a_double_function", exp__float64=None)
+add_device_with_ops("crash", sqrt__float32="(abort(), {0})")
+add_device(type("leak", (CDevice,), {"free": lambda self, buffer, kept=[]: kept.append(buffer)}))
+add_device(type("no_barrier", (CDialect,), {"BARRIER": ";"}))
 
 
-@planted
+@add_device
 class overrun(CDialect):
-    """The results are all right, and one more element is written."""
+    """Computes correct results, but writes one element past the end."""
 
     def write(self, memory, index, values):
         lines = super().write(memory, index, values)
@@ -52,13 +54,13 @@ class overrun(CDialect):
         return lines
 
 
-@planted
+@add_device
 class unwritten_tail(CDialect):
     def frame(self, name, body):
         return super().frame(name, ["if (launch_id == 1 && thread_id >= 44) return;", *body])
 
 
-@planted
+@add_device
 class sloppy_copy(CDevice):
     def copy(self, pairs):
         super().copy(
@@ -66,7 +68,7 @@ class sloppy_copy(CDevice):
         )
 
 
-@planted
+@add_device
 class changed_input(CDevice):
     def prepare(self, launches):
         replay = super().prepare(launches)
@@ -82,6 +84,9 @@ class Backend(CBackend):
 
     def open(self, info):
         return FAULTS[info.name](Compiler())
+
+    def dialect(self, spec):
+        return FAULTS[spec.name].dialect
 
 
 @hookimpl

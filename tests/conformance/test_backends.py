@@ -6,12 +6,12 @@ import pytest
 
 import polytape as pt
 from polytape_conformance import _suite as suite
-from polytape_conformance._cases.ops import Trial
+from polytape_conformance._cases.ops import OpRunner
 from polytape_conformance._cases.samples import samples_of
-from polytape_conformance._harness import Subject
+from polytape_conformance._harness import DeviceUnderTest
 from tests.support import KERNEL_BACKENDS, open_engine, slow_if
 
-# Each op in its main dtype, and each other dtype in ops that treat it in a way of their own.
+# Every op in its main dtype, and the other dtypes in the ops that handle them specially.
 QUICK = [
     "edge/",
     "engine/",
@@ -26,8 +26,8 @@ QUICK = [
     "/argsort/ and 64/fused",
     "/gather/ and fused and not 64",
     "/nextafter/ and replayed",
-    "/matmul/float16 and not eager and not candidates",  # llvmpipe takes minutes over the tiles.
-    "/matmul/float32 and not candidates",  # These have a test of their own.
+    "/matmul/float16 and not eager and not candidates",  # These take minutes on llvmpipe.
+    "/matmul/float32 and not candidates",  # A separate test below covers the candidates.
     "/sum/float32",
     "/attention/float32 and not candidates and not eager",
     "/stockham/complex64",
@@ -40,11 +40,11 @@ SLOW = ("/candidates", "/gradient", "/complex64/fused")
 
 
 @pytest.fixture(scope="module", params=KERNEL_BACKENDS)
-def subject(request):
+def dut(request):
     open_engine(request.param).close()
-    subject = Subject(request.param)
-    yield subject
-    subject.close()
+    dut = DeviceUnderTest(request.param)
+    yield dut
+    dut.close()
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,8 @@ def subject(request):
     [slow_if(case.id.endswith(SLOW), case) for case in suite.cases(CASES, PROGRAMS)],
     ids=lambda case: case.id,
 )
-def test_the_backend_conforms(subject, case):
-    outcome = suite.run_case(case, subject)
+def test_the_backend_conforms(dut, case):
+    outcome = suite.run_case(case, dut)
     if outcome.status == "skipped":
         pytest.skip(outcome.message)
     assert outcome.status == "passed", outcome.message
@@ -61,20 +61,20 @@ def test_the_backend_conforms(subject, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "sampled"),
+    ("name", "sample_names"),
     [
         ("matmul", ["odd", "special", "batched", "row", "deep"]),
         ("attention", ["causal-grouped", "masked-dropped", "decoding", "special"]),
     ],
     ids=["matmul", "attention"],
 )
-def test_every_candidate_conforms(subject, name, sampled):
-    """WebGPU gets one sample at a time: llvmpipe takes minutes to build them side by side."""
+def test_every_candidate_conforms(dut, name, sample_names):
+    """WebGPU gets one sample at a time, because llvmpipe takes minutes to compile them batch."""
     (op,) = (op for op in pt.op.registered() if op.name == name)
-    samples = [sample for sample in samples_of(op, "float32") if sample.name in sampled]
-    apart = subject.device == "webgpu"
-    for together in [[sample] for sample in samples] if apart else [samples]:
-        Trial(op, together).candidates(subject)
+    samples = [sample for sample in samples_of(op, "float32") if sample.name in sample_names]
+    separately = dut.device == "webgpu"
+    for batch in [[sample] for sample in samples] if separately else [samples]:
+        OpRunner(op, batch).candidates(dut)
 
 
 def test_the_reference_passes_every_case():

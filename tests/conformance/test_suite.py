@@ -1,4 +1,4 @@
-"""The suite itself: it must fail what is wrong, and say what."""
+"""Tests of the suite itself: it must catch injected faults, and report them clearly."""
 
 import json
 import shlex
@@ -33,7 +33,7 @@ FAULTS = {
     "unstable_merge": ("op/argsort/float32/candidates", "by merge-from-"),
     "lost_precision": ("op/multiply/float32/replayed", "elements are wrong"),
     "narrowed_doubles": ("op/exp/float64/replayed", "elements are wrong"),
-    "truncated_halves": ("op/astype/float32/replayed", "to-float16"),
+    "truncated_fp16": ("op/astype/float32/replayed", "to-float16"),
     "dropped_nan": ("op/max/float32/fused", "should be nan"),
     "no_barrier": ("op/sum/float32/limited", "elements are wrong"),
     "refuses_float32": ("op/exp/float32/eager", "no exp for float32"),
@@ -46,18 +46,18 @@ FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_and_the_printed_command_repeats_it(conform, fault):
-    case, words = FAULTS[fault]
+def test_an_injected_fault_fails_and_the_printed_command_repeats_it(conform, fault):
+    case, message = FAULTS[fault]
     done = conform("conform", "--device", f"faulty:{fault}", "-k", case)
     assert done.returncode == 1 and f"FAILED {case}: " in done.stdout, done.stdout + done.stderr
-    assert words in done.stdout
+    assert message in done.stdout
     command = done.stdout.split("repeat it with: polytape ")[1].splitlines()[0]
     assert f"FAILED {case}: " in conform(*shlex.split(command)).stdout
 
 
-def test_those_cases_pass_without_the_faults(conform):
+def test_the_same_cases_pass_without_the_faults(conform):
     cases = " or ".join(case for case, _ in FAULTS.values())
-    done = conform("conform", "--device", "faulty:sound", "-k", cases)
+    done = conform("conform", "--device", "faulty:correct", "-k", cases)
     assert f"{len(FAULTS)} passed, 0 failed, 0 skipped" in done.stdout
 
 
@@ -68,16 +68,19 @@ def test_the_cases_around_a_crash_still_run(conform):
     assert "15 passed, 1 failed" in done.stdout
 
 
-def test_a_refused_dtype_is_a_skip_and_shows_in_the_matrix(conform, tmp_path):
+def test_an_unsupported_dtype_is_skipped_and_shown_in_the_matrix(conform, tmp_path):
     cases = "op/exp/ and replayed or op/abs/ and replayed"
     conform("conform", "--device", "faulty:lacks", "-k", cases, "--jobs", "2", "--json", "r.json")
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["passed"], report["failed"], report["skipped"]) == (18, 0, 2)
-    assert "| `exp` | floats, complex | not float64, complex128 |" in matrix.render([report])
-    assert "| `abs` | floats, signed, unsigned, complex | yes |" in matrix.render([report])
+    page = matrix.render([report])
+    assert "| lacks float64, complex128 | `exp` |" in page and "`abs`" not in page
+    page = matrix.render([report], all_ops=True)
+    assert "| floats, complex | `exp` |" in page
+    assert "| floats, signed, unsigned, complex | `abs` |" in page
 
 
-def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
+def test_every_op_has_cases_and_every_float_op_has_a_gradient_case():
     ids = {case.id for case in suite.cases("op/")}
     # The all-reduce needs other processes, and is checked by tests/distributed. Run-time checks
     # have no results to compare, and are in the edge cases.
@@ -92,7 +95,7 @@ def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
         *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "signbit"),
         *("isnan", "isinf", "isfinite", "argmax", "argmin", "argsort", "searchsorted"),
         *("positions", "uniform", "uniform_at", "normal", "rescale"),
-        "segment_sums",  # Only scatter_add uses it, and that has a rule of its own.
+        "segment_sums",  # Only scatter_add uses it, and that has its own VJP.
         "attention_sums",  # Only the compiler uses it, once gradients have been recorded.
     }
 
@@ -112,7 +115,7 @@ def test_every_op_has_cases_and_each_that_gives_floats_has_a_gradient():
         (1, np.nan, "complex64"),
     ],
 )
-def test_the_comparison_notices(found, expected, dtype):
+def test_the_comparison_rejects_an_error_above_the_tolerance(found, expected, dtype):
     with pytest.raises(Mismatch, match=r"at \(0,\)"):
         compare("case", np.array([found], getattr(pt, dtype)), np.array([expected], np.float64))
 
@@ -150,7 +153,7 @@ def test_a_wrong_gradient_fails(monkeypatch, rule, message):
         (lambda rng, d: [pt.op.Sample("a", (np.ones(3, d),))], "float32/gradient", "smooth=True"),
     ],
 )
-def test_an_op_that_its_samples_do_not_check_fails(monkeypatch, samples, case, message):
+def test_an_op_with_missing_or_invalid_samples_fails(monkeypatch, samples, case, message):
     @pt.op.composite(rule=lambda x: x, reference=lambda x: x, samples=samples)
     def same(x):
         return x
@@ -161,7 +164,7 @@ def test_an_op_that_its_samples_do_not_check_fails(monkeypatch, samples, case, m
 
 
 @pytest.mark.parametrize("scale", [None, lambda x: 30 * x])
-def test_a_formula_that_magnifies_a_rounding_needs_its_scale(monkeypatch, scale):
+def test_an_ill_conditioned_op_passes_only_if_it_declares_its_scale(monkeypatch, scale):
     @pt.op.elementwise(reference=lambda x: np.sin(30 * x), scale=scale)
     def ripple(x):
         return pt.kernel.sin(30 * x)

@@ -1,4 +1,4 @@
-"""Maps a data set on a local cluster, while one worker is killed."""
+"""Helpers to map a data set on a local cluster while one worker is killed."""
 
 import os
 import signal
@@ -9,10 +9,10 @@ import psutil
 import ray
 
 
-def dying(made, folder):
-    """The same class. Each worker notes its start, and the first to get a second batch dies."""
+def with_killed_worker(worker_class, folder):
+    """Subclass a predictor so that workers log their start, and one dies in its second batch."""
 
-    class Dying(made):
+    class KilledOnce(worker_class):
         def __init__(self):
             super().__init__()
             self.batches = 0
@@ -29,20 +29,20 @@ def dying(made, folder):
                     pass
             return super().__call__(batch)
 
-    return Dying
+    return KilledOnce
 
 
-def mapped(data, made, batch_size, column, workers=2):
-    """The column for each row, in the order of their `id`. None is lost and none comes twice."""
+def map_column(data, worker_class, batch_size, column, workers=2):
+    """Return a result column ordered by `id`, and check that no row is lost or duplicated."""
     pool = ray.data.ActorPoolStrategy(size=workers)
-    rows = data.map_batches(made, batch_size=batch_size, compute=pool).take_all()
+    rows = data.map_batches(worker_class, batch_size=batch_size, compute=pool).take_all()
     rows.sort(key=lambda row: row["id"])
     assert [row["id"] for row in rows] == list(range(len(rows)))
     return np.stack([row[column] for row in rows])
 
 
-def check_private():
-    """Every socket is on loopback, and the server that reports usage is not running."""
+def check_loopback_only():
+    """Check that every socket is on loopback, and that the usage server is not running."""
     for process in (own := psutil.Process(), *own.children(recursive=True)):
         try:
             command, sockets = " ".join(process.cmdline()), process.net_connections()

@@ -22,7 +22,7 @@ def start(ranks, *arguments, **options):
 
 
 def finish(job):
-    """A job that hangs is an error."""
+    """Wait for a job to end. A job that hangs raises TimeoutExpired."""
     with job:
         try:
             output = job.communicate(timeout=300)

@@ -15,7 +15,7 @@ from tests.support import ROOT, code_of, python
 EXAMPLE = ROOT / "examples" / "data_parallel.py"
 
 
-def passes(group, folder, *devices):
+def run_checks(group, folder, *devices):
     done = mpiexec(len(devices), "-m", "tests.distributed.on_ranks", group, folder, *devices)
     assert done.returncode == 0 and not done.stderr, done.stderr
     expected = [f"{rank} passed on {device}" for rank, device in enumerate(devices)]
@@ -23,15 +23,15 @@ def passes(group, folder, *devices):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_train_as_one_process_does(ranks, tmp_path):
-    passes("all", tmp_path, *["reference"] * ranks)
+def test_training_on_ranks_matches_a_single_process(ranks, tmp_path):
+    run_checks("all", tmp_path, *["reference"] * ranks)
 
 
 @pytest.mark.parametrize("devices", ["webgpu opencl", "cuda cuda", "cuda webgpu opencl reference"])
 def test_ranks_can_be_on_any_backends(devices, engines, tmp_path):
     found = [engines(backend).device for backend in devices.split()]
     on_gpu = any(device.kind == "discrete" for device in found)
-    passes("all" if on_gpu else "devices", tmp_path, *devices.split())
+    run_checks("all" if on_gpu else "devices", tmp_path, *devices.split())
 
 
 def losses_of(done):
@@ -40,7 +40,7 @@ def losses_of(done):
     return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
 
 
-def test_the_example_killed_and_started_again_gives_the_losses_of_one_process(tmp_path):
+def test_the_example_resumes_after_a_kill_with_the_losses_of_a_single_process(tmp_path):
     options = (EXAMPLE, "--epochs", 8)
     expected = losses_of(python(*options, env=LOOPBACK))
     assert expected[-1] < 0.2
@@ -81,10 +81,10 @@ def test_a_rank_that_fails_ends_the_job_with_a_message(fault, others, messages, 
     assert all(message in done.stderr for message in messages), done.stderr
 
 
-def test_copies_that_have_parted_are_reported_at_the_end():
+def test_diverged_replicas_are_reported_at_exit():
     lines = ["import polytape as pt", "from polytape_distributed import mpi", "w = pt.ones(3)"]
     done = mpiexec(2, "-c", "\n".join([*lines, "mpi.data_parallel(w)", "w += mpi.rank"]))
-    assert done.returncode == 0 and done.stderr.startswith("rank 1's copies have parted")
+    assert done.returncode == 0 and done.stderr.startswith("rank 1's replicas have diverged")
 
 
 def test_the_guide_runs_on_two_ranks(tmp_path):

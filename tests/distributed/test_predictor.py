@@ -1,4 +1,4 @@
-"""The callable, with no Ray."""
+"""`predictor`, called directly without Ray."""
 
 import cloudpickle
 import numpy as np
@@ -8,6 +8,7 @@ import pytest
 import polytape as pt
 import polytape_onnx
 from polytape import nn
+from polytape._runtime.executor import DeviceExecutor
 from polytape_distributed import predictor
 from tests.onnx.support import parse
 from tests.support import close, normal
@@ -21,18 +22,20 @@ def tape_of(function, *examples):
     return pt.jit(function).tape(*examples or [normal(4, 3)])
 
 
-def product():
+def matmul_tape():
     weight = pt.asarray(WEIGHT)
     return tape_of(lambda x: {"y": x @ weight})
 
 
 @pytest.mark.parametrize("kind", ["tape", "onnx"])
 def test_batches_of_any_size_share_one_compilation(kind, engine, monkeypatch):
-    model = product() if kind == "tape" else polytape_onnx.load(parse(TEXT, weight=WEIGHT))
-    compiled, runner = [], pt.Engine._runner
-    monkeypatch.setattr(pt.Engine, "_runner", lambda *a, **k: compiled.append(a) or runner(*a, **k))
-    made = predictor(model, batch_size=4, device=engine.device.id, strict=True, tune="off")
-    worker = cloudpickle.loads(cloudpickle.dumps(made))()
+    model = matmul_tape() if kind == "tape" else polytape_onnx.load(parse(TEXT, weight=WEIGHT))
+    compiled, runner = [], DeviceExecutor.compile
+    monkeypatch.setattr(
+        DeviceExecutor, "compile", lambda *a, **k: compiled.append(a) or runner(*a, **k)
+    )
+    worker_class = predictor(model, batch_size=4, device=engine.device.id, strict=True, tune="off")
+    worker = cloudpickle.loads(cloudpickle.dumps(worker_class))()
     with worker.engine:
         for rows in (3, 4, 1, 9, 0):
             found = worker({"id": np.arange(rows), "x": normal(rows, 3)})
@@ -42,19 +45,19 @@ def test_batches_of_any_size_share_one_compilation(kind, engine, monkeypatch):
 
 
 def test_files_are_read_before_any_worker_starts(tmp_path):
-    product().save(tmp_path / "a.tape")
+    matmul_tape().save(tmp_path / "a.tape")
     external = {"save_as_external_data": True, "size_threshold": 0}
     onnx.save(parse(TEXT, weight=WEIGHT), tmp_path / "a.onnx", **external)
     models = (tmp_path / "a.tape", str(tmp_path / "a.onnx"), parse(TEXT, weight=WEIGHT))
-    made = [predictor(model, batch_size=4) for model in models]
+    worker_class = [predictor(model, batch_size=4) for model in models]
     for path in tmp_path.iterdir():
         path.unlink()
-    for worker in made:
+    for worker in worker_class:
         close(worker()({"x": normal(5, 3)})["y"], normal(5, 3) @ WEIGHT)
 
 
 @pytest.mark.parametrize("large", [1e5, 100_000])
-def test_a_number_that_overflows_the_models_floats_is_refused(large):
+def test_a_value_that_overflows_the_input_dtype_is_rejected(large):
     worker = predictor(tape_of(lambda x: -x, np.float16([1])))()
     assert worker({"x": [np.inf, 0.5]})["output"].tolist() == [-np.inf, -0.5]
     with pytest.raises(pt.DTypeError, match="holds 100000"):
@@ -86,7 +89,7 @@ def test_columns_are_converted_chosen_and_kept():
         ([[1, 2]], pt.DTypeError, "batch_format"),
     ],
 )
-def test_a_batch_that_does_not_fit_is_named(batch, error, message):
+def test_an_invalid_batch_raises_a_clear_error(batch, error, message):
     with pytest.raises(error, match=message):
         predictor(tape_of(lambda ids: ids + 1, np.int8([[1, 2]])))()(batch)
 
@@ -100,7 +103,7 @@ def test_a_batch_that_does_not_fit_is_named(batch, error, message):
         lambda x: x.argmax(0),
     ],
 )
-def test_an_output_that_is_not_each_rows_own_is_found_out(function):
+def test_an_output_that_depends_on_other_rows_is_rejected(function):
     worker = predictor(tape_of(function, normal(8, 8)))()
     with pytest.raises(pt.ArgumentError, match="'output' depends on the other rows"):
         worker({"x": normal(8, 8)})
@@ -108,16 +111,16 @@ def test_an_output_that_is_not_each_rows_own_is_found_out(function):
         cloudpickle.dumps(worker)
 
 
-def test_a_model_that_does_not_fit_is_refused_at_once(reference):
+def test_an_unsuitable_model_is_rejected_before_any_worker_starts(reference):
     reshape = "g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
     for model, options, error, message in [
         (tape_of(nn.Dropout()), {}, pt.ArgumentError, r"model.eval\(\)"),
-        (tape_of(lambda x: x.sum(0)), {}, pt.ShapeError, "no row for each of 4"),
+        (tape_of(lambda x: x.sum(0)), {}, pt.ShapeError, "a column needs 4 rows"),
         (tape_of(lambda x, t: x / t, normal(4), 0.5), {}, pt.ShapeError, "'t' has no axis"),
-        (product(), {"batch_size": 8}, pt.ShapeError, "x has 4, batch_size has 8"),
-        (product(), {"outputs": ["z"]}, pt.ArgumentError, r"outputs \['y'\]"),
-        (product(), {"device": reference}, pt.DTypeError, "give a name"),
-        (product(), {"tune": "yes"}, pt.ArgumentError, "yes"),
+        (matmul_tape(), {"batch_size": 8}, pt.ShapeError, "x has 4, batch_size has 8"),
+        (matmul_tape(), {"outputs": ["z"]}, pt.ArgumentError, r"outputs \['y'\]"),
+        (matmul_tape(), {"device": reference}, pt.DTypeError, "give a name"),
+        (matmul_tape(), {"tune": "yes"}, pt.ArgumentError, "yes"),
         (parse(TEXT, weight=WEIGHT), {}, pt.ArgumentError, "give batch_size"),
         (parse(reshape), {}, pt.ArgumentError, "'shape' sets a shape"),
         (nn.ReLU(), {}, pt.DTypeError, "not a ReLU"),

@@ -5,7 +5,7 @@ import polytape as pt
 from tests.support import batch, close, normal, open_engine, python, trainer
 
 
-def test_named_tensors(engine):
+def test_named_tensors_are_loaded_initialized_and_freed(engine):
     engine.load("a", normal(2, 3))
     assert engine.names() == ["a"]
     close(engine.retrieve("a"), normal(2, 3))
@@ -46,7 +46,7 @@ def test_a_program_checks_its_arguments_and_exposes_its_state(reference):
     assert program(x, y).item() == program(x, y.tolist()).item()
 
 
-def test_the_pool_is_bounded_and_the_figures_add_up():
+def test_the_pool_is_bounded_and_its_statistics_add_up():
     with pt.Engine("reference", pool_bytes=10_000) as engine:
         tensors = [pt.asarray(np.zeros(1024, np.float32)) for _ in range(10)]
         memory = engine.memory()
@@ -80,13 +80,13 @@ def test_an_allocation_that_is_too_large_leaves_the_engine_working(engine):
 def test_a_new_eager_shape_compiles_nothing(backend):
     with open_engine(backend) as engine:
         close(pt.asarray(normal(30, 21)) + normal(21), normal(30, 21) + normal(21))
-        kernels = len(engine._target.kernels)
+        kernels = len(engine.context.compiler.loader.kernels)
         for rows, columns in ((5, 7), (101, 33), (9, 301)):
             close(
                 pt.asarray(normal(rows, columns)) + normal(columns),
                 normal(rows, columns) + normal(columns),
             )
-        assert len(engine._target.kernels) == kernels
+        assert len(engine.context.compiler.loader.kernels) == kernels
 
 
 def test_tensors_move_between_engines_only_by_to(engine):
@@ -135,14 +135,14 @@ def test_a_process_waits_for_its_queued_work_before_it_exits(backend, engines):
     code = f"""
 import polytape as pt
 engine = pt.use("{backend}")
-wait, engine.synchronize = engine.synchronize, lambda: print(wait())
+wait, engine.context.synchronize = engine.context.synchronize, lambda: print(wait())
 pt.sort(pt.random.normal(100))
 """
     done = python("-c", code, env={"MESA_SHADER_CACHE_DISABLE": "true"})
     assert (done.returncode, done.stdout) == (0, "None\n"), done.stderr
 
 
-def test_a_pinned_array_needs_whole_sizes_that_fit(engine):
+def test_a_pinned_array_needs_integer_sizes_that_fit_in_memory(engine):
     with pytest.raises(pt.DTypeError, match="must be integers"):
         engine.pinned((2.5,))
     with pytest.raises(pt.OutOfMemoryError, match="no room"):

@@ -1,4 +1,4 @@
-"""Threads share an engine, or use one each."""
+"""Threads can share an engine, or use one each."""
 
 import sys
 import threading
@@ -21,7 +21,7 @@ def frequent_switches():
     sys.setswitchinterval(before)
 
 
-def together(work):
+def run_in_threads(work):
     start = threading.Barrier(THREADS)
 
     def started(number):
@@ -32,21 +32,21 @@ def together(work):
         return list(pool.map(started, range(THREADS)))
 
 
-def test_calls_of_one_function_take_turns_from_the_first_on(engine):
+def test_calls_of_one_function_are_serialized_from_the_first_call(engine):
     total = pt.zeros(4)
     step = pt.jit(lambda x: total.assign(total + x))
-    seen = together(lambda _: [step(1.0)[0].item() for _ in range(50)])
+    seen = run_in_threads(lambda _: [step(1.0)[0].item() for _ in range(50)])
     assert sorted(x for own in seen for x in own) == list(range(1, 50 * THREADS + 1))
 
 
-def test_eager_ops_and_gradients_of_threads_stay_apart(engine):
+def test_eager_ops_and_gradients_of_threads_do_not_interfere(engine):
     def work(number):
         x = pt.asarray(np.full(5, number, np.float32), device=engine, requires_grad=True)
         for _ in range(30):
             (x * x + 1).sum().backward()
         return x.grad.tolist()
 
-    assert together(work) == [[60 * number] * 5 for number in range(THREADS)]
+    assert run_in_threads(work) == [[60 * number] * 5 for number in range(THREADS)]
 
 
 def test_threads_never_get_the_same_random_numbers():
@@ -56,13 +56,13 @@ def test_threads_never_get_the_same_random_numbers():
             with engine.activate():
                 return [pt.random.uniform(2).numpy().tobytes() for _ in range(100)]
 
-        assert len({draw for own in together(work) for draw in own}) == 100 * THREADS
+        assert len({draw for own in run_in_threads(work) for draw in own}) == 100 * THREADS
 
 
-def test_threads_that_push_each_others_recordings_out_of_the_cache(reference):
+def test_threads_can_evict_each_others_recordings(reference):
     step = pt.jit(lambda x, n: x + n, cache_size=1)
     x = pt.zeros(())
-    assert together(lambda n: {step(x, n).item() for _ in range(100)}) == [{0}, {1}, {2}, {3}]
+    assert run_in_threads(lambda n: {step(x, n).item() for _ in range(100)}) == [{0}, {1}, {2}, {3}]
 
 
 @pytest.mark.slow
@@ -75,10 +75,10 @@ def test_each_thread_trains_on_an_engine_of_its_own(engine):
             step = own.compile(tape)
             return [step(x, y).item() for _ in range(50)]
 
-    close(together(work), [work(0)] * THREADS)
+    close(run_in_threads(work), [work(0)] * THREADS)
 
 
-def test_a_thread_whose_engine_is_closed_under_it_gets_an_error(engine):
+def test_a_thread_gets_an_error_when_another_closes_its_engine(engine):
     own = open_engine(engine.device.id)
     x, step, running = pt.ones(64, device=own), pt.jit(lambda x: x + 1), threading.Semaphore(0)
 
@@ -92,7 +92,7 @@ def test_a_thread_whose_engine_is_closed_under_it_gets_an_error(engine):
                 running.release()
                 assert step(x + x).numpy()[0] == 3
 
-    together(work)
+    run_in_threads(work)
 
 
 FIRST_USE = """

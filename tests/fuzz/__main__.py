@@ -1,8 +1,13 @@
-"""Fuzzes one parser with atheris: `python -m tests.fuzz tape -max_total_time=600`.
+"""Fuzz one target with atheris: `python -m tests.fuzz tape -max_total_time=600`.
 
-A target is a module of this package with `MODULES`, the prefixes of the code whose coverage guides
-the search, `seeds()`, some valid inputs, and `check(data)`, which raises only for a fault of ours.
-It may also have `WORDS`, the tokens of its format, and `FLAGS`. Flags go to libFuzzer.
+A target is a module of this package that defines:
+
+- `MODULES`: prefixes of the modules whose coverage guides the search.
+- `seeds()`: some valid inputs.
+- `check(data)`: raises only if it finds a bug in Polytape.
+- Optionally `WORDS`, a dictionary of the format's tokens, and `FLAGS`.
+
+The flags, and those of the command line, are passed to libFuzzer.
 """
 
 import importlib
@@ -11,12 +16,12 @@ from pathlib import Path
 
 import atheris
 
-# Slower, or larger, than this is a finding. The memory includes the interpreter's own.
+# Exceeding these limits counts as a bug. The memory limit includes the interpreter itself.
 FLAGS = ["-timeout=10", "-rss_limit_mb=1500", "-malloc_limit_mb=256", "-max_len=8192"]
 
 
 def instrument(prefixes):
-    """Adds coverage counters to the functions of the modules that are loaded by now."""
+    """Add coverage counters to the functions of the matching modules that are already imported."""
     for name, module in list(sys.modules.items()):
         if not name.startswith(tuple(prefixes)):
             continue
@@ -33,7 +38,8 @@ def instrument(prefixes):
 def main(name, *flags):
     target = importlib.import_module(f"tests.fuzz.{name}")
     folder = Path(".fuzz", name)
-    (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
+    corpus = folder / "corpus"
+    corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(target.seeds()):
         target.check(seed)
         (corpus / f"seed{number}").write_bytes(seed)

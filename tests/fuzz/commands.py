@@ -1,4 +1,4 @@
-"""Command buffers: listed, written again, recorded, and run on the reference."""
+"""Fuzz target for command buffers: decode, re-encode, lower, and run on the reference."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from tests.commands.cases import CASES
 MODULES = ["polytape_commands"]
 ODD = [(), (0,), (1,), (1, 1), (0, 3), (3, 0), (2, 0, 3), (1, 3, 1), (1, 2, 3, 5)]
 SHAPES = sorted({*ODD, *(np.shape(x) for case in CASES for x in case.tensors.values())})
-# A name is one character, so that a changed byte is mostly another tensor.
+# Names have one character, so that mutating a byte usually selects another valid tensor.
 LETTERS = [chr(code) for code in range(1, 128)]
 NAMES = dict(zip(SHAPES, LETTERS, strict=False))
 assert len(NAMES) == len(SHAPES)
@@ -59,7 +59,7 @@ def check(data):
     assert len(lines) == len(commands)
     operands = [x for command in commands for x in command.operands.values()]
     names = {x for found in operands for x in (found if type(found) is list else [found])}
-    # The methods refuse an empty name, and a NaN need not keep its bits.
+    # The round trip is skipped for empty names, which the methods reject, and for NaN payloads.
     if "" not in names and all(x == x for x in names):
         assert written((x.opcode.name.lower(), x.operands.values()) for x in commands) == data
     tensors = {name: TENSORS[name] for name in names & TENSORS.keys()}
@@ -69,13 +69,13 @@ def check(data):
             run(engine, data)
         except CommandError as error:
             assert error.offset in [command.offset for command in commands]
-            np.testing.assert_equal(_held(engine), tensors)
+            np.testing.assert_equal(_snapshot(engine), tensors)
             return
-        found = _held(engine)
+        found = _snapshot(engine)
         assert all(found[name].shape == x.shape for name, x in tensors.items())
         _load(engine, tensors)
         engine.run(lower(engine, data).to_bytes())
-        np.testing.assert_equal(_held(engine), found)
+        np.testing.assert_equal(_snapshot(engine), found)
 
 
 def _load(engine, tensors):
@@ -83,5 +83,5 @@ def _load(engine, tensors):
         engine.load(name, array)
 
 
-def _held(engine):
+def _snapshot(engine):
     return {name: engine.retrieve(name) for name in engine.names()}

@@ -1,14 +1,19 @@
-"""A shader's source on its way to the compiler: directives, constants, and a body's wrapping."""
+"""Fuzz target for shader preprocessing: directives, constants, and wrapping a body."""
 
 import enum
 
 import numpy as np
 
 from polytape_pipeline import ExpressionError
-from polytape_pipeline._steps import wrapping
-from polytape_pipeline._steps.directives import LONGEST, Template, named_by, with_constants
+from polytape_pipeline._steps import shader_wrapper
+from polytape_pipeline._steps.preprocessor import (
+    MAX_LENGTH,
+    Template,
+    referenced_parameters,
+    with_constants,
+)
 
-MODULES = ["polytape_pipeline._steps.directives", "polytape_pipeline._steps.wrapping"]
+MODULES = ["polytape_pipeline._steps.preprocessor", "polytape_pipeline._steps.shader_wrapper"]
 SECRET = "§"
 VALUES = {
     "ON": True,
@@ -44,14 +49,16 @@ def seeds():
 
 
 def outcome(source, values):
-    """The whole shader, or None."""
+    """Return the preprocessed shader, or None if the source is rejected."""
     try:
         expanded = Template(source).expanded(values)
-        assert len(expanded) <= LONGEST + len(source)
+        assert len(expanded) <= MAX_LENGTH + len(source)
         if "#" not in source and "${" not in source:
             assert expanded == "\n".join(source.removeprefix("\ufeff").splitlines())
-        whole = wrapping.whole(expanded, 2, 1, 64, np.dtype("f4"), within_input=True)
-        return wrapping.with_access(with_constants(whole.source, values), ["a"])
+        whole = shader_wrapper.complete_shader(
+            expanded, 2, 1, 64, np.dtype("f4"), within_input=True
+        )
+        return shader_wrapper.with_access(with_constants(whole.source, values), ["a"])
     except ExpressionError as error:
         assert len(str(error)) < 1000
         return None
@@ -59,8 +66,12 @@ def outcome(source, values):
 
 def check(data):
     source = data.decode(errors="replace")
-    if (found := outcome(source, VALUES)) is None:
+    found = outcome(source, VALUES)
+    if found is None:
         return
     assert SECRET not in found or SECRET in source
-    # A change to any other parameter compiles nothing again, and so must change nothing.
-    assert outcome(source, {name: VALUES[name] for name in named_by(source, VALUES)}) == found
+    # Parameters that the source does not name trigger no recompilation, so they must not matter.
+    assert (
+        outcome(source, {name: VALUES[name] for name in referenced_parameters(source, VALUES)})
+        == found
+    )

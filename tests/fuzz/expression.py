@@ -1,4 +1,4 @@
-"""Expressions: parsed, written out again, and run on the reference."""
+"""Fuzz target for expressions: parse, print, parse again, and run on the reference."""
 
 import warnings
 
@@ -6,10 +6,10 @@ import numpy as np
 
 import polytape as pt
 from polytape_pipeline import ExpressionError, Pipeline, StageBuilder
-from polytape_pipeline._steps.parsing import FUNCTIONS, Apply, parse
+from polytape_pipeline._steps.expression_parser import FUNCTIONS, Apply, parse
 from tests.pipeline.test_expressions import CASES
 
-MODULES = ["polytape_pipeline._steps.parsing", "polytape_pipeline._steps.expression"]
+MODULES = ["polytape_pipeline._steps.expression_parser", "polytape_pipeline._steps.expression"]
 WORDS = [f"{name}(".encode() for name in FUNCTIONS]
 WORDS += b"|| && == != <= >= ? : , ( ) - ! % pi tau x i n gain on other 1e39 1e999 1e-50 .5".split()
 INPUTS = {
@@ -23,7 +23,7 @@ def seeds():
 
 
 def bracketed(postfix):
-    """With no use of precedence."""
+    """Print a postfix expression with full parentheses, so that precedence plays no part."""
     stack = []
     for item in postfix:
         if not isinstance(item, Apply):
@@ -63,6 +63,6 @@ def check(data):
         with warnings.catch_warnings(action="error"):
             found = evaluated(text)
     except ExpressionError as error:
-        assert "is no numeric parameter" in str(error)
+        assert "is not a numeric parameter" in str(error)
     else:
         assert (found.shape, found.dtype) == (INPUTS["input"].shape, np.float32)

@@ -1,7 +1,8 @@
-"""Networks and patches: read, validated, built, saved, patched, and run on the reference.
+"""Fuzz target for networks and patches: load, validate, save, patch, and run on the reference.
 
-An input that begins with a zero is edits to the tree of a valid network and patch, since changed
-bytes seldom get past JSON. Any other is a file. No network is started, so no asset is loaded.
+Mutated bytes are rarely valid JSON. So an input that begins with a zero byte is decoded as edits to
+the JSON trees of a valid network and patch, and any other input is used as a file. No network is
+started, so no asset is loaded.
 """
 
 import copy
@@ -17,7 +18,7 @@ import numpy as np
 
 import polytape as pt
 from polytape_pipeline import NetworkError, apply_patch, load_network, network_schema, validate
-from polytape_pipeline._json.report import MOST_ISSUES, RUN_ERRORS
+from polytape_pipeline._json.report import MAX_ISSUES, RUN_ERRORS
 from polytape_pipeline._ports import ShapeRule
 from polytape_pipeline._steps.registry import CPU_OPS, TENSOR_OPS
 from tests.pipeline.support import (
@@ -70,7 +71,7 @@ INPUTS = dict.fromkeys(["input", "samples", "k"], np.float32([1, -2, 0, 4]))
 
 
 def _places(tree):
-    """Each list or object with each of its keys."""
+    """Yield a (container, key) pair for every node of a JSON tree."""
     keys = tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
     for key in keys:
         yield tree, key
@@ -104,11 +105,15 @@ def seeds():
 
 
 def edited(data):
-    """A byte picks a network and a patch. An edit is an action, a place and a value."""
+    """Apply edits to the network and patch that the first byte selects.
+
+    Each edit is an action, a location and a value.
+    """
     number, start = divmod(int.from_bytes(data[:1]), len(NETWORKS))
     trees = json.loads(json.dumps([NETWORKS[start], PATCHES[number % len(PATCHES)]]))
     for at in range(1, len(data) - EDIT + 1, EDIT)[:MOST_EDITS]:
-        if not (places := [place for tree in trees for place in _places(tree)]):
+        places = [place for tree in trees for place in _places(tree)]
+        if not places:
             break
         action, choice = data[at], int.from_bytes(data[at + 3 : at + 5])
         tree, key = places[int.from_bytes(data[at + 1 : at + 3]) % len(places)]
@@ -136,14 +141,15 @@ def check(data):
         if data.startswith(b"\0"):
             return _check(*edited(data[1:]))
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "n.json")).write_bytes(data)
+            file = Path(folder, "n.json")
+            file.write_bytes(data)
             _check(file, PATCHES[0])
             _check_patch(NETWORKS[1], file)
 
 
 def _check(document, patch):
     report = validate(document)
-    assert max(len(report.errors), len(report.warnings)) <= MOST_ISSUES
+    assert max(len(report.errors), len(report.warnings)) <= MAX_ISSUES
     assert json.loads(json.dumps(report.to_dict(), ensure_ascii=False).encode())["ok"] == report.ok
     try:
         loaded = load_network(document)

@@ -1,33 +1,33 @@
-"""Ops' rules, which are all that stands between a tape's commands and the code that runs them.
+"""Fuzz target for shape inference, the only check between a tape's commands and their execution.
 
-An input picks a conformance sample and alters its attributes and operands. If the verifier takes
-the command, then its reference, its decomposition, its gradient and its kernels must take it too.
+An input selects a conformance sample and mutates its attributes and operands. If the verifier
+accepts the command, then its reference, its decomposition, its VJP and its kernels must accept it
+too. The compiler may refuse only what `is_legitimate_refusal` names.
 """
 
 import contextlib
 import functools
 import math
-from types import SimpleNamespace
+import re
 
 import numpy as np
 
 import polytape as pt
 from polytape import op
 from polytape._base.dtypes import NAMES, Spec, kind, named
-from polytape._base.lru import Lru
-from polytape._compiler import compile_graph
-from polytape._compiler.decompose import decompose
+from polytape._compiler.graph.decompose import decompose
+from polytape._compiler.planner import Planner
 from polytape._compiler.target import Options, Target
-from polytape._device import Limits
+from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import single
 from polytape._tape.interpreter import interpret
 from polytape._tape.verify import verify_graph
-from polytape_cuda._dialect import OverlappingDialect
+from polytape_cuda._dialect import DependentLaunchDialect
 from polytape_opencl._dialect import OpenClDialect
 
 MODULES = ("polytape._ops", "polytape.op")
 FLAGS = ["-max_len=32", "-len_control=0"]
-SMALL = 1 << 17  # Elements. A larger tensor is work that the tape has asked for.
+SMALL = 1 << 17  # Commands with larger tensors are valid, but too slow to run here.
 DTYPES = [named(name) for name in NAMES]
 SIZES = [0, 1, 2, 3, 4, 5, 8, 17, 64, 130, 300, 2**31, 2**40]
 INTEGERS = [*SIZES, -1, -2, -9, 2**15, 2**30, 2**31 - 1, 2**32, 2**63 - 1, -(2**31), -(2**63)]
@@ -38,28 +38,26 @@ KEYS = ["x", "x2", "bias", "starts", "result", "dtype", "axis", "shape", "causal
 
 
 def _target(dialect, **limits):
-    """A device that prints kernels, and has no driver to build them."""
-    device = SimpleNamespace(dialect=dialect, compile=lambda sources, cache: list(sources))
-    return Target(device, "none", Limits(**limits), "", None, Lru(1), lambda body: [])
+    return Target(DeviceSpec(**limits), dialect, lambda body: [])
 
 
 TARGETS = [
-    _target(OverlappingDialect, threads=1024, subgroup=32, overlaps=True, bindings=64),
+    _target(DependentLaunchDialect, threads=1024, subgroup=32, dependent_launch=True, bindings=64),
     _target(OpenClDialect, cpu=True, cores=2, local_bytes=1 << 18),
 ]
 
 
 @functools.cache
 def ops():
-    """Those with samples. Of the many that share the usual elementwise rule, a few will do."""
+    """Return the ops that have samples. Three stand for all with the default shape inference."""
     found = sorted((each for each in op.registered() if each.samples), key=lambda each: each.name)
-    usual = [each for each in found if each.rule.__name__ == "usual_rule"]
-    return [each for each in found if each not in usual or each.name in ("add", "abs", "less")]
+    default = [each for each in found if each.rule.__name__ == "default_rule"]
+    return [each for each in found if each not in default or each.name in ("add", "abs", "less")]
 
 
 @functools.cache
 def samples(record):
-    """The operands' specs and the attributes of each, in the narrower dtypes that the op takes."""
+    """Return the operand specs and attributes of an op's samples, in dtypes of up to 32 bits."""
     dtypes = map(named, ("float32", "int32", "uint32", "uint8", "complex64", "bool", "float16"))
     return [
         ([Spec(x.shape, x.dtype) for x in sample.operands], dict(sample.attrs))
@@ -74,7 +72,7 @@ def seeds():
 
 
 def command_of(data):
-    """The op, the operands' specs, the attributes and the target that these bytes stand for."""
+    """Decode bytes into an op, its operand specs, its attributes and a target."""
     rest = list(data[:32][::-1])
 
     def pick(choices):
@@ -89,7 +87,7 @@ def command_of(data):
 
 
 def _altered(value, pick):
-    """A value of the same type, or a tuple with one item changed, dropped or doubled."""
+    """Return another value of the same type. In a tuple, change, drop or double one item."""
     if isinstance(value, tuple) and value:
         i = pick(range(len(value)))
         middle = pick([(_altered(value[i], pick),)] * 4 + [(), (value[i],) * 2, (pick(VALUES),)])
@@ -101,7 +99,8 @@ def _altered(value, pick):
 
 
 def _alter_attribute(specs, attrs, pick):
-    if name := pick(list(attrs)):
+    name = pick(list(attrs))
+    if name:
         attrs[name] = _altered(attrs[name], pick)
 
 
@@ -114,7 +113,7 @@ def _drop_attribute(specs, attrs, pick):
 
 
 def _resize(specs, attrs, pick):
-    """One size becomes another everywhere, so that what fitted together mostly still does."""
+    """Replace one size everywhere, so that compatible shapes mostly stay compatible."""
     shapes = [name for name in ("shape", "sizes", "part") if isinstance(attrs.get(name), tuple)]
     sizes = [n for shape in [x.shape for x in specs] + [attrs[x] for x in shapes] for n in shape]
     old, new = pick(sizes), pick(SIZES)
@@ -128,7 +127,7 @@ def _convert(specs, attrs, pick):
 
 
 def _reshape(specs, attrs, pick):
-    """An axis comes, goes or changes, in one operand or in all."""
+    """Add, remove or change an axis, in one operand or in all."""
     start, count, sizes = pick(range(5)), pick([0, 1, 1, 9]), pick([(), (), *zip(SIZES)])
     for i in pick([range(len(specs)), *zip(range(len(specs)))]):
         shape, dtype = specs[i]
@@ -136,9 +135,10 @@ def _reshape(specs, attrs, pick):
 
 
 def _change_operand(specs, attrs, pick):
-    """One is dropped, doubled or converted, or poses as an attribute."""
+    """Drop, duplicate or convert one operand, and perhaps pass it as an attribute."""
     if specs:
-        x = specs[i := pick(range(len(specs)))]
+        i = pick(range(len(specs)))
+        x = specs[i]
         specs[i : i + 1] = pick([[], [x, x], [Spec(x.shape, pick(DTYPES))]])
         attrs.update(pick([{}, {}, {pick(KEYS): tuple(x)}]))
 
@@ -152,7 +152,7 @@ CHANGES = [
 
 
 def verified(record, specs, attrs):
-    """The graph of this command, or None if the verifier refuses it."""
+    """Return the graph of this command, or None if the verifier rejects it."""
     try:
         results = record.infer(specs, attrs)
     except Exception:
@@ -168,14 +168,14 @@ def is_small(graph):
 
 
 def data_for(specs):
-    """Vectors are in order, as a search needs them."""
+    """Return random operands. Vectors are sorted, because `searchsorted` requires that."""
     rng = np.random.default_rng(0)
     arrays = [op.random_array(rng, *spec) for spec in specs]
     return [x[np.argsort(x.real.astype(float))] if x.ndim == 1 else x for x in arrays]
 
 
 def agree(found, expected, attrs):
-    """Roughly, and not where an attribute is so extreme that float32 and float64 part ways."""
+    """Compare results loosely, unless an attribute is too extreme for float32 to match float64."""
     numbers = [n for x in attrs.values() for n in (x if isinstance(x, tuple) else [x])]
     if any(isinstance(n, float) and n != 0 and not 1e-8 < abs(n) < 1e5 for n in numbers):
         return
@@ -203,6 +203,16 @@ def _differentiate(record, arrays, attrs):
             first.backward(pt.ones_like(first))
 
 
+def is_legitimate_refusal(error, decomposed):
+    """Return whether a CompileError is the documented limit of 32-bit indices.
+
+    A command with small operands and results can still decompose into a view of 2**31 elements or
+    more, such as a heavily padded input. Every other refusal is a bug.
+    """
+    has_huge_tensor = any(spec.size >= 2**31 for spec in decomposed.values)
+    return has_huge_tensor and re.search("32.bit", str(error)) is not None
+
+
 def check_command(record, specs, attrs, target):
     graph = verified(record, specs, attrs)
     if graph is None:
@@ -212,8 +222,11 @@ def check_command(record, specs, attrs, target):
     if not is_small(graph):
         return
     parts = decompose(graph, target)
-    with contextlib.suppress(pt.CompileError):
-        compile_graph(graph, 0, target, Options(strict=True))
+    try:
+        Planner(graph, 0, target, Options(strict=True)).plan()
+    except pt.CompileError as error:
+        if not is_legitimate_refusal(error, parts):
+            raise
     if is_small(parts):
         arrays = data_for(specs)
         agree(interpret(parts, arrays), interpret(graph, arrays), attrs)

@@ -1,4 +1,4 @@
-"""What the Hypothesis tests of the parsers share."""
+"""Hypothesis settings and strategies that the fuzz tests share."""
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -7,7 +7,7 @@ EXTREMES = [b"\0", b"\xff", b"\xff\xff\xff\x7f", b"\xff" * 4, b"\0\0\0\x80", b"\
 
 
 def seeded(examples):
-    """The same examples on every run, with no clock and nothing stored."""
+    """Return settings that generate the same examples on every run, without a deadline."""
     return settings(
         max_examples=examples,
         derandomize=True,
@@ -19,7 +19,7 @@ def seeded(examples):
 
 @st.composite
 def damaged(draw, target):
-    """One of a target's seeds, with a few stretches overwritten, inserted or cut out."""
+    """Draw one of a target's seeds with a few byte ranges overwritten, inserted or deleted."""
     data = bytearray(draw(st.sampled_from(target.seeds())))
     pieces = st.sampled_from([*EXTREMES, *getattr(target, "WORDS", ())]) | st.binary(max_size=4)
     for _ in range(draw(st.integers(1, 4))):

@@ -1,4 +1,4 @@
-"""A tape's bytes: the decoder, the verifier and the listing, then the interpreter."""
+"""Fuzz target for serialized tapes: decode, verify, print and interpret."""
 
 import functools
 import struct
@@ -47,7 +47,7 @@ def seeds():
 
 
 def sealed(data):
-    """With the size and the checksum that let the bytes through to the tables."""
+    """Fix the size and checksum fields, so that mutated bytes reach the rest of the decoder."""
     if len(data) < 32:
         return bytes(data)
     body = bytes(data[:20]) + struct.pack("<Q", len(data)) + bytes(data[28:-4])

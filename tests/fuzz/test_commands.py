@@ -15,7 +15,7 @@ SCALARS = {
 
 @st.composite
 def command(draw):
-    """Its tensors are of few shapes, so that they often fit."""
+    """Draw a command whose tensors have at most two shapes, so that they are often compatible."""
     opcode = OPCODES[draw(st.sampled_from(sorted(OPCODES)))]
     names = st.sampled_from(draw(st.lists(NAMES, min_size=1, max_size=2)))
     wires = SCALARS | {"name": names, "names": st.lists(names, max_size=3)}

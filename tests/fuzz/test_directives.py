@@ -1,12 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polytape_pipeline._steps.directives import Template
+from polytape_pipeline._steps.preprocessor import Template
 from tests.fuzz import directives
 from tests.fuzz.strategies import damaged, seeded
 
 CONDITIONS = {"ON": True, "OFF": False, "ABSENT": False, "N > 2": True, "MODE == slow": False}
-# A block is its lines, and the words that they give. `@` is the counter of the loop around it.
+# A block is a pair of source lines and the words that they expand to. `@` stands for the counter
+# of the enclosing loop.
 LEAVES = [(["a"], ["a"]), (["${N} W${OFF}"], ["3", "W0"]), (["i ${i}"], ["@", "@"]), ([], [])]
 
 
@@ -22,9 +23,13 @@ def branched(branches, otherwise):
     return [*lines, " # else // last", *otherwise[0], "#endif"], kept[1]
 
 
-def looped(turns, block):
-    words = [str(k) if word == "@" else word for k in range(turns) for word in block[1]]
-    return [f"#for i in range({'N' if turns == 3 else turns})", *block[0], "#endfor"], words
+def looped(iterations, block):
+    words = [str(k) if word == "@" else word for k in range(iterations) for word in block[1]]
+    return [
+        f"#for i in range({'N' if iterations == 3 else iterations})",
+        *block[0],
+        "#endfor",
+    ], words
 
 
 def larger(blocks):
@@ -46,6 +51,6 @@ def test_damaged_sources(data):
 
 @seeded(150)
 @given(st.recursive(st.sampled_from(LEAVES), larger, max_leaves=8), st.sampled_from(["\n", "\r\n"]))
-def test_nested_directives_give_their_lines(block, newline):
+def test_nested_directives_expand_to_the_expected_lines(block, newline):
     lines, words = looped(2, block)
     assert Template(newline.join(lines)).expanded(directives.VALUES).split() == words

@@ -17,7 +17,7 @@ LEVELS = [
 ]
 BINARY = {symbol: (level, f) for level, row in enumerate(LEVELS, 1) for symbol, f in row.items()}
 TIGHTEST = len(LEVELS) + 1
-# A term is its text, with the fewest brackets, how tightly that binds, and its exact value.
+# A term is a tuple of its text with minimal parentheses, its precedence and its exact value.
 ATOMS = {"0": 0, "1": 1, "3.": 3, ".5e1": 5, "gain": 2, "on": 1, "n": 6, "i": np.arange(6)}
 LEAVES = [(text, TIGHTEST, np.zeros(6) + value) for text, value in ATOMS.items()]
 

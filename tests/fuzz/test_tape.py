@@ -23,7 +23,7 @@ def test_damaged_bytes_give_a_tape_that_runs_or_a_tape_error(data):
 
 @seeded(100)
 @given(RESULTS)
-def test_any_form_of_result_comes_back_from_the_bytes(form):
+def test_any_structure_of_results_survives_serialization(form):
     marks, rebuild = take_apart(form, lambda x: x is ...)
     with pt.Engine("reference") as engine:
         recorded = pt.jit(lambda x: rebuild(x + i for i in range(len(marks)))).tape(np.int32(0))

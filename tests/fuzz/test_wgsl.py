@@ -40,7 +40,7 @@ def doubling(form, count):
     ],
     ids=["alias", "struct", "doubling"],
 )
-def test_types_without_end_are_refused(space, types, message):
+def test_recursive_and_exponential_types_are_rejected(space, types, message):
     with pytest.raises(pt.CompileError, match=message):
         read(f"{types} {space} x: T40;")
 
@@ -57,5 +57,5 @@ def test_types_without_end_are_refused(space, types, message):
     ],
     ids=["doubling", "chain", "circle", "shift", "zero", "signs"],
 )
-def test_arithmetic_ends(constants, size, threads):
+def test_constant_evaluation_terminates(constants, size, threads):
     assert read(constants, size).threads == threads

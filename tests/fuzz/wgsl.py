@@ -1,4 +1,4 @@
-"""Our reading and rewriting of a user's WGSL, with no driver to refuse a bad source first."""
+"""Fuzz target for the WGSL parser and rewriter, without a driver to reject bad source first."""
 
 import contextlib
 import warnings

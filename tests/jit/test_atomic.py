@@ -1,4 +1,4 @@
-"""A call happens whole or not at all, under Ctrl-C and between threads."""
+"""A call happens completely or not at all, under Ctrl-C and between threads."""
 
 import linecache
 import signal
@@ -11,17 +11,18 @@ import pytest
 import polytape as pt
 from polytape import nn, optim
 from polytape._base import interrupts
+from polytape._runtime.executor import DeviceExecutor
 from polytape_webgpu import _batching
 
 
 def interrupted_at(line, function, number=signal.SIGINT):
-    """Send the signal at that line of Polytape's code in the call. Say whether it got so far."""
+    """Send the signal at the nth line of Polytape's code. Return whether the call reached it."""
     lines, before = iter(range(line, -1, -1)), sys.gettrace()
 
     def trace(frame, event, arg):
         if "polytape" not in frame.f_globals.get("__name__", "") or "__del__" in str(frame):
             return None
-        # No signal comes between the end of a `with` block and the release of a native lock.
+        # No signal can arrive between the end of a `with` block and a native lock's release.
         text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
         if event == "line" and not text.startswith("with ") and next(lines, None) == 0:
             signal.raise_signal(number)
@@ -38,7 +39,7 @@ def interrupted_at(line, function, number=signal.SIGINT):
 
 
 @pytest.mark.parametrize("holder", [False, True])
-def test_ctrl_c_at_any_line_of_a_replay_tears_no_step(engine, holder):
+def test_ctrl_c_at_any_line_of_a_replay_leaves_no_partial_step(engine, holder):
     weights, box = [nn.Parameter(pt.zeros(n)) for n in (3, 5000, 7)], types.SimpleNamespace()
     optimizer, handler = optim.SGD(weights, lr=1.0), signal.getsignal(signal.SIGINT)
 
@@ -64,7 +65,7 @@ def test_ctrl_c_at_any_line_of_a_replay_tears_no_step(engine, holder):
 
 @pytest.mark.parametrize("interrupted", ["read", "synchronize", "eager op"])
 def test_ctrl_c_after_a_step_does_not_lose_it(engine, interrupted, monkeypatch):
-    monkeypatch.setattr(_batching, "_SECONDS", 0.05)  # WebGPU holds steps back for this long.
+    monkeypatch.setattr(_batching, "_SECONDS", 0.05)  # WebGPU batches steps for this long.
     total, x, index, steps = pt.zeros(4), pt.ones(4), pt.asarray([0, 1, 2, 3]), 0
     step = pt.jit(lambda: total.assign(total + x[index]))
     then = {"read": x.numpy, "synchronize": engine.synchronize, "eager op": lambda: x + x}
@@ -89,7 +90,7 @@ def test_ctrl_c_before_the_first_run_undoes_the_python_state(reference, monkeypa
         total.assign(total + 1)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pt.Engine, "_runner", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(DeviceExecutor, "compile", lambda *_: signal.raise_signal(signal.SIGINT))
         step()
     step()
     assert box.count == total.item() == 1
@@ -105,8 +106,8 @@ def test_a_handler_of_sigterm_runs_after_the_step(reference):
     assert seen == ["step", "handler"]
 
 
-def test_a_second_ctrl_c_gets_through_to_a_step_that_hangs(monkeypatch):
-    monkeypatch.setattr(interrupts, "_PATIENCE", -1.0)
+def test_a_second_ctrl_c_interrupts_a_step_that_hangs(monkeypatch):
+    monkeypatch.setattr(interrupts, "_FORCE_AFTER_SECONDS", -1.0)
     reached = []
 
     def hanging():
@@ -144,7 +145,7 @@ def test_threads_lose_no_gradient_from_the_first_call_on(engine):
 
 
 @pytest.mark.parametrize("period", [3, 10**6])
-def test_threads_lose_no_count(reference, period):
+def test_threads_lose_no_update_of_a_python_counter(reference, period):
     total, box = pt.zeros(()), types.SimpleNamespace(count=0)
 
     @pt.jit
@@ -156,7 +157,7 @@ def test_threads_lose_no_count(reference, period):
     assert total.item() == sum((n + 1) % period for n in range(calls))
 
 
-def test_a_signal_handler_is_no_part_of_a_recording(reference):
+def test_a_signal_handler_is_not_recorded(reference):
     box = types.SimpleNamespace(count=0)
 
     def handler(*_):

@@ -1,4 +1,4 @@
-"""An object that a call makes has no guards of its own, but its class may change."""
+"""An object that a call creates has no guards of its own, but its class may change."""
 
 import copy
 import dataclasses
@@ -90,7 +90,7 @@ READS = {
 @pytest.mark.parametrize("where", ["class", "base"])
 @pytest.mark.parametrize("name", classes()[1])
 @pytest.mark.parametrize("read", READS)
-def test_a_change_to_the_class_is_followed(reference, read, name, where, made):
+def test_a_change_to_the_class_is_detected(reference, read, name, where, made):
     (base, kinds), (read, change) = classes(), READS[read]
     kind, instance = kinds[name], kinds[name]()
     function = pt.jit(
@@ -106,7 +106,7 @@ def test_a_change_to_the_class_is_followed(reference, read, name, where, made):
         assert function().item() == value
 
 
-def test_a_class_attribute_that_was_not_read_costs_no_recording(reference):
+def test_an_unread_class_attribute_causes_no_new_recording(reference):
     for kind in classes()[1].values():
         function, recordings = counted(lambda kind=kind: pt.ones(1) * kind().k * kind().method())
         for kind.unread in range(3):
@@ -114,7 +114,7 @@ def test_a_class_attribute_that_was_not_read_costs_no_recording(reference):
         assert len(recordings) == 1
 
 
-def test_a_replaced_constructor_is_followed(reference):
+def test_a_replaced_constructor_is_detected(reference):
     kind = classes()[1]["filled"]
     function = pt.jit(lambda: pt.ones(1) * kind().x)
     for value in (1, 2, 3):
@@ -224,7 +224,7 @@ def attribute_of_a_made_dataclass():
         *(attribute_of_a_string, attribute_of_a_tuple, attribute_of_a_made_dataclass),
     ],
 )
-def test_state_behind_the_data_model_is_followed(reference, case):
+def test_state_reached_through_descriptors_and_classes_is_guarded(reference, case):
     read, change = case()
     function, recordings = counted(lambda: pt.ones(1) * read())
     for value in (1, 2, 0.5, 0.25, 1.5, 3):
@@ -245,7 +245,7 @@ def test_state_behind_the_data_model_is_followed(reference, case):
         (dict, "__contains__", True, lambda x: 2 if "absent" in x else 1),
     ],
 )
-def test_a_special_method_that_a_class_gains_is_followed(reference, base, name, result, read, made):
+def test_a_special_method_that_a_class_gains_is_detected(reference, base, name, result, read, made):
     parent = type("Parent", (base,), {})
     kind = type("Child", (parent,), {})
     instance = kind()

@@ -1,4 +1,4 @@
-"""A function that changes Python's state is right at every call."""
+"""A function that changes Python state gives the right result at every call."""
 
 import collections
 import dataclasses
@@ -12,19 +12,20 @@ import pytest
 
 import polytape as pt
 from polytape import nn, optim
+from polytape._runtime.executor import DeviceExecutor
 from tests.jit.support import Box, counted
 
 
 @pytest.fixture
 def compilations(monkeypatch):
-    found, compile = [], pt.Engine._runner
+    found, compile = [], DeviceExecutor.compile
 
     def counting(engine, *args, eager=False):
         if not eager:
             found.append(1)
         return compile(engine, *args, eager=eager)
 
-    monkeypatch.setattr(pt.Engine, "_runner", counting)
+    monkeypatch.setattr(DeviceExecutor, "compile", counting)
     return found
 
 
@@ -204,7 +205,7 @@ def state_in_a_new_object():
         state_in_a_new_object,
     ],
 )
-def test_state_that_the_function_changes(reference, make):
+def test_a_function_that_changes_its_state_matches_the_plain_function(reference, make):
     def results(wrap):
         advance = make()
         function = wrap(lambda: pt.ones(1) * advance())
@@ -222,7 +223,7 @@ def test_state_that_the_function_changes(reference, make):
         lambda: uuid.uuid4().int % 10**6,
     ],
 )
-def test_the_outside_world_is_read_at_each_call(reference, draw):
+def test_impure_functions_are_called_at_each_call(reference, draw):
     function = pt.jit(lambda: pt.ones(1) * draw())
     assert len({function().item() for _ in range(6)}) > 3
 
@@ -235,7 +236,7 @@ def test_a_file_is_read_at_each_call(reference, tmp_path):
         assert function().item() == n
 
 
-def test_a_generator_with_a_seed_of_its_own_is_no_state(reference):
+def test_a_locally_seeded_generator_is_not_state(reference):
     function, recordings = counted(lambda: pt.asarray(np.random.default_rng(0).normal(size=2)))
     function(), function()
     assert len(recordings) == 1
@@ -292,7 +293,7 @@ def test_stores_are_repeated_by_each_replay(reference):
     assert len(recordings) == 1
 
 
-def test_a_gradient_reaches_through_a_stored_tensor(reference):
+def test_a_gradient_flows_through_a_stored_tensor(reference):
     w, box = nn.Parameter([1.0]), Box()
 
     @pt.jit
@@ -304,7 +305,7 @@ def test_a_gradient_reaches_through_a_stored_tensor(reference):
     assert w.grad.item() == 3
 
 
-def test_a_cache_that_is_filled_at_the_first_call(reference):
+def test_a_function_may_fill_a_cache_at_its_first_call(reference):
     box = Box(mask=None)
 
     def plain(x):
@@ -317,7 +318,7 @@ def test_a_cache_that_is_filled_at_the_first_call(reference):
     assert len(recordings) == 2
 
 
-def test_results_are_made_anew_for_each_call(reference):
+def test_results_are_rebuilt_for_each_call(reference):
     @dataclasses.dataclass
     class Output:
         value: pt.Tensor
@@ -331,7 +332,7 @@ def test_results_are_made_anew_for_each_call(reference):
     assert len(recordings) == 1
 
 
-def test_a_change_of_requires_grad_lasts(reference):
+def test_a_change_of_requires_grad_persists(reference):
     w = nn.Parameter([1.0])
 
     @pt.jit
@@ -414,7 +415,7 @@ def test_an_addition_to_a_set_happens_in_each_call(reference):
         assert dirty == {"w"}
 
 
-def test_a_recording_error_is_swallowed_only_by_its_name(reference):
+def test_only_an_explicit_except_clause_can_catch_a_recording_error(reference):
     def read(x, error):
         try:
             return x * x.item()
@@ -431,7 +432,7 @@ def test_a_generator_function_is_refused():
         pt.jit(lambda: (yield))
 
 
-def test_a_tape_holds_what_a_file_says_now_and_is_refused_for_the_clock(reference, tmp_path):
+def test_a_tape_may_capture_the_contents_of_a_file_but_not_the_clock(reference, tmp_path):
     (path := tmp_path / "scale").write_text("3")
     tape = pt.jit(lambda x: x * float(path.read_text())).tape(1.0)
     assert reference.run(tape, 2.0).item() == 6

@@ -1,4 +1,4 @@
-"""A Python float means the same under jit as outside, as an argument or wherever it is read."""
+"""A Python float behaves the same under jit as outside, however the function reaches it."""
 
 import collections
 import json
@@ -32,7 +32,7 @@ def caught(function, error):
         return 7
 
 
-# These never look at the value.
+# These functions never need the float's value in Python.
 INPUTS = {
     "float64": lambda s: tensor(pt.float64) * s,
     "float32": lambda s: s - tensor(pt.float32),
@@ -76,7 +76,7 @@ VALUE_NEEDED = {
 
 @pytest.mark.parametrize("name", INPUTS | VALUE_NEEDED)
 @pytest.mark.parametrize("passed", [True, False])
-def test_a_float_means_the_same(reference, name, passed):
+def test_a_float_behaves_as_in_the_plain_function(reference, name, passed):
     plain, box = (INPUTS | VALUE_NEEDED)[name], {}
     function, recordings = counted(plain if passed else lambda: plain(box["s"]))
     for box["s"] in VALUES * 2:
@@ -146,7 +146,7 @@ def test_a_float_argument_is_an_input_of_the_tape(reference, dtype, s):
     assert function.program(1.0, x, 0.0)(-s, x, 0.0)[0].tolist() == [1, 2, 3]
 
 
-def test_a_tape_holds_the_present_value_of_a_float_that_is_closed_over(reference):
+def test_a_tape_stores_the_current_value_of_a_captured_float(reference):
     function = pt.jit(lambda x: x * beta)
     for beta in (1.0, 2.0, 3.0):  # noqa: B007
         function(pt.ones(1))

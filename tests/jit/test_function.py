@@ -41,7 +41,7 @@ def test_floats_and_arrays_are_inputs_and_the_rest_selects_a_recording(reference
     assert len(recordings) == 3
 
 
-def test_nested_arguments_and_results(reference):
+def test_arguments_and_results_can_be_nested(reference):
     Pair = collections.namedtuple("Pair", "low high")
     found = pt.jit(lambda d: Pair(d["a"][0] - 1, {"b": d["a"][1] + 1}))({"a": [1.0, 2.0]})
     assert (found.low.item(), found.high["b"].item()) == (0, 3)
@@ -104,7 +104,7 @@ def test_a_recording_that_fails_changes_nothing(reference):
     assert (state + 1).item() == 2
 
 
-def test_flags_frozen_and_replaced_parameters_select_the_recording(reference):
+def test_flags_and_frozen_or_replaced_parameters_select_the_recording(reference):
     class Scaled(nn.Module):
         def __init__(self):
             self.weight = nn.Parameter([2.0])
@@ -226,7 +226,7 @@ def test_a_function_without_state_follows_the_current_engine(engines, backend):
             assert function(1.0).device is engine
 
 
-def test_gradients_that_a_step_zeroes_and_never_reads_stay(engine):
+def test_gradients_that_a_step_zeroes_and_never_reads_are_kept(engine):
     w = pt.asarray([1.0], requires_grad=True)
     optimizer = pt.optim.SGD([w], lr=1.0)
 
@@ -243,7 +243,7 @@ def test_gradients_that_a_step_zeroes_and_never_reads_stay(engine):
         assert w.item() == expected
 
 
-def test_gradients_that_a_step_only_looks_at_or_clips_stay(engine):
+def test_gradients_that_a_step_only_reads_or_clips_are_kept(engine):
     a, b = (pt.asarray([0.0], requires_grad=True) for _ in range(2))
     optimizer = optim.SGD([a, b], 1.0)
 
@@ -262,7 +262,7 @@ def test_gradients_that_a_step_only_looks_at_or_clips_stay(engine):
     assert (a.item(), b.item()) == (-4, -3)
 
 
-def test_a_result_without_a_gradient_sends_none_back(engine):
+def test_a_result_that_gets_no_gradient_propagates_none(engine):
     a, b = (pt.asarray([0.0, 1.0], requires_grad=True) for _ in range(2))
     loss, norm = pt.jit(lambda: ((a * 2).sum(), (pt.sqrt(a * a) + b).sum()))()
     loss.backward()
@@ -306,7 +306,7 @@ def test_any_array_is_an_input(reference):
     assert function(x).item() == 10
 
 
-def test_a_name_that_is_rebound_is_followed(reference):
+def test_a_rebound_name_is_detected(reference):
     h = pt.asarray(1.0)
     double = pt.jit(lambda: h * 2)
     double()

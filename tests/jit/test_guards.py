@@ -1,4 +1,4 @@
-"""A recording is replayed exactly as long as all that it read stays as it was."""
+"""A recording is replayed for exactly as long as everything that it read is unchanged."""
 
 import collections
 import contextvars
@@ -28,7 +28,7 @@ CASES = {}
 
 
 def case(make):
-    """It gives a function of no arguments, a change to its result, and changes that are none."""
+    """Register a case: it returns a function, a change that affects it, and changes that do not."""
     CASES[make.__name__] = make
     return make
 
@@ -582,7 +582,7 @@ def function_with_many_names():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_change_is_noticed_if_and_only_if_it_was_read(reference, name):
+def test_a_guard_fails_if_and_only_if_something_that_was_read_changes(reference, name):
     read, change, *others = CASES[name]()
     plain = lambda: pt.ones(1) * read()  # noqa: E731
     function, recordings = counted(plain)
@@ -616,7 +616,7 @@ def test_a_method_follows_its_instance(reference):
     assert net(x).item() == 0
 
 
-def test_an_object_that_is_passed_is_followed_even_if_it_compares_by_value(reference):
+def test_an_object_argument_is_guarded_even_if_it_compares_by_value(reference):
     @dataclasses.dataclass(frozen=True)
     class Config:
         name: str
@@ -645,7 +645,7 @@ def test_a_replaced_optimizer_takes_over(reference):
     assert w.item() == 0
 
 
-def test_output_is_no_state(reference, caplog, capsys):
+def test_printing_and_logging_are_not_state(reference, caplog, capsys):
     def function():
         print("printed")  # noqa: T201
         sys.stderr.write("written")
@@ -667,7 +667,7 @@ def test_names_and_keys_stay_out_of_the_guards_source(reference):
     assert function().item() == 5
 
 
-def test_the_level_of_a_logger_is_followed(reference):
+def test_the_level_of_a_logger_is_guarded(reference):
     log = logging.getLogger("test.levels")
     function = pt.jit(lambda: pt.ones(1) * log.isEnabledFor(logging.DEBUG))
     for level in (logging.INFO, logging.DEBUG) * 2:
@@ -675,7 +675,7 @@ def test_the_level_of_a_logger_is_followed(reference):
         assert [function().item() for _ in range(3)] == [level == logging.DEBUG] * 3
 
 
-def test_an_object_in_an_array_is_followed(reference):
+def test_an_object_in_an_array_is_guarded(reference):
     boxes = np.array([Box(n=0)])
     function = pt.jit(lambda: pt.ones(1) * boxes[0].n)
     assert [function().item() for boxes[0].n in (1, 2, 3)] == [1, 2, 3]

@@ -1,4 +1,4 @@
-"""Random functions of random Python state, which changes between calls: jit is the plain function.
+"""Fuzzes jit against the plain function, on random code whose Python state changes between calls.
 
 A seed makes the source of a function and a list of changes. Two worlds run them, one under jit.
 """
@@ -61,15 +61,15 @@ net = Net(1)
 optimizer = optim.SGD(net.parameters(), lr=1 / 64, momentum=0.5)
 """
 
-# These can be read and written.
-PLACES = (
+# Locations that can be both read and written.
+LOCATIONS = (
     *("number", "real", "box.n", "box.f", "box.inner.n", "box.inner.f", "Box.shared", "slotted.n"),
     *("space.n", "table['a']", "table[key]", "table['deep']['list'][1]", "items[0]", "items[-1]"),
     *("table['deep']['list'][2].n", "boxes[0].f", "boxes[-1].n", "array[0, 1]", "queue[0]"),
     *("net.scale", "vars(box)['f']"),
 )
 READS = (
-    *PLACES,
+    *LOCATIONS,
     *("get()", "helper()", "box.method()", "box.inner.doubled", "box.shared", "sum(items)"),
     *("len(items)", "sum(b.n for b in boxes)", "max([b.f for b in boxes])", "table.get('c', 3)"),
     *(
@@ -84,10 +84,10 @@ READS = (
     *("functools.reduce(lambda a, b: a + b.f, boxes, 0)", "(s * real)"),
 )
 IMPURE_READS = ("rng.integers(4).item()", "own.randrange(4)")
-# Statements for the function or for between its calls. A value stands in for {v}.
+# Statements to run inside the function or between its calls. {v} is replaced by a value.
 CHANGES = (
-    *(f"{place} = {{v}}" for place in PLACES),
-    *(f"{place} = ({place} + 1) % 3" for place in PLACES),
+    *(f"{place} = {{v}}" for place in LOCATIONS),
+    *(f"{place} = ({place} + 1) % 3" for place in LOCATIONS),
     *("flag = not flag", "key = 'b' if key == 'a' else 'a'", "put({v})", "table['c'] = {v}"),
     *(
         "table.pop('c', None)",
@@ -130,9 +130,9 @@ def function_source(rng):
         if rng.random() < changing:
             lines.append(change(rng, CHANGES))
         elif rng.random() < 0.1:
-            lines.append(TRAIN.format(read=rng.choice(PLACES)))
+            lines.append(TRAIN.format(read=rng.choice(LOCATIONS)))
         elif rng.random() < 0.2:
-            lines.append(f"if {rng.choice(PLACES)} > 1: y = y - {rng.choice(reads)}")
+            lines.append(f"if {rng.choice(LOCATIONS)} > 1: y = y - {rng.choice(reads)}")
         else:
             lines.append(f"y = y * 0.5 + x * {rng.choice(reads)}")
     return "def function(x, s):\n" + textwrap.indent("\n".join([*lines, "return y"]), "    ")
@@ -143,7 +143,7 @@ def observed(value):
 
 
 def run(seed, wrap):
-    """The result of each call, and then all the state."""
+    """Return the result of each call, followed by the final state."""
     rng, world = random.Random(seed), {"__name__": "world"}
     exec(WORLD + function_source(rng), world)
     function, world["x"] = wrap(world["function"]), pt.asarray([1.0, -2.0])

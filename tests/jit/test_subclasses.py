@@ -1,4 +1,4 @@
-"""A subclass of tuple, list or dict is the same under jit as outside."""
+"""A subclass of tuple, list or dict behaves the same under jit as outside."""
 
 import collections
 import os
@@ -96,7 +96,7 @@ def test_a_result_keeps_its_class(reference, make, use):
     assert len(recordings) == 1
 
 
-def test_an_arguments_attributes_and_class_are_followed(reference, monkeypatch):
+def test_an_arguments_attributes_and_class_are_guarded(reference, monkeypatch):
     function, x = pt.jit(lambda items: items.total()), pt.ones(1)
     assert [function(weighted(Weighted, x, k)).item() for k in (2, 3, 0.5, 4.0)] == [2, 3, 0.5, 4]
     assert function(Weighted([x])).item() == 1
@@ -109,7 +109,7 @@ def test_a_default_that_a_replay_would_not_insert_is_refused(reference):
         pt.jit(lambda d: pt.ones(1) * d["new"])(collections.defaultdict(int))
 
 
-def test_a_native_tuple_is_taken_by_its_items(reference):
+def test_a_native_tuple_subclass_is_flattened_by_its_items(reference):
     assert pt.jit(lambda size: pt.ones(size).sum())(os.terminal_size((2, 3))).item() == 6
 
 

@@ -30,7 +30,7 @@ def test_another_trace_function_keeps_its_events(reference):
     assert lines == ["call", "line", "return"] and function().item() == 5
 
 
-def test_a_function_that_ends_the_tracing_is_never_replayed(reference):
+def test_a_function_that_disables_tracing_is_never_replayed(reference):
     box, before = Box(n=2), sys.gettrace()
     function = pt.jit(lambda: sys.settrace(None) or pt.ones(1) * box.n)
     function()
@@ -44,7 +44,7 @@ def test_a_thread_that_runs_the_same_code_hides_no_read(reference):
     def shared(log):
         return log.warning("") or box.n
 
-    class InAThread(logging.Handler):  # No trace follows this, so only a missed read shows.
+    class InAThread(logging.Handler):  # Untraced, so only a missed read can show.
         def emit(self, record):
             thread = threading.Thread(target=shared, args=(logging.Logger("off", 100),))
             thread.start(), thread.join()

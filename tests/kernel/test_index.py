@@ -1,3 +1,5 @@
+"""Index arithmetic simplifies without changing values or losing bounds."""
+
 import itertools
 import math
 import random
@@ -13,7 +15,7 @@ def evaluate(index, known):
             case Symbol(key):
                 return known[key]
             case Digit(base, divisor, modulus):
-                assert evaluate(base, known) >= 0, "kernels divide without a sign"
+                assert evaluate(base, known) >= 0, "kernels use unsigned division"
                 quotient = evaluate(base, known) // divisor
                 return quotient % modulus if modulus else quotient
             case Bounded(base, low, high):

@@ -1,3 +1,5 @@
+"""Long kernels compile, and deeply nested ones are refused with a clear error."""
+
 from contextlib import ExitStack
 
 import numpy as np
@@ -23,7 +25,7 @@ def test_a_chain_of_scalars_can_be_of_any_length(gpu):
 def test_an_index_that_nests_too_deeply_is_refused():
     with (
         pytest.raises(pt.CompileError, match="nests too deeply"),
-        Builder(ir.Routine(99, 1)).active(),
+        Builder(ir.KernelBody(99, 1)).active(),
     ):
         i = k.thread()
         for _ in range(2000):
@@ -32,7 +34,7 @@ def test_an_index_that_nests_too_deeply_is_refused():
 
 
 def test_blocks_that_nest_too_deeply_are_refused():
-    with Builder(ir.Routine(1, 1)).active(), ExitStack() as blocks:
+    with Builder(ir.KernelBody(1, 1)).active(), ExitStack() as blocks:
         for _ in range(60):
             blocks.enter_context(k.loop(2))
         with pytest.raises(pt.CompileError, match="at most 60 deep"):

@@ -1,4 +1,4 @@
-"""Media files that PyAV makes by itself, with what our writers never put in one."""
+"""Creates media files directly with PyAV, including features that the writers never produce."""
 
 from fractions import Fraction
 
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def pictures(count, width=64, height=48):
-    """A texture that moves, so that frames refer to one another, with noise to give them bulk."""
+    """Return a moving texture, which is inter-coded, with noise so that packets are large."""
     rng = np.random.default_rng(0)
     texture = rng.integers(40, 200, (height, width, 3))
     noise = rng.integers(0, 40, (count, height, width, 3))
@@ -15,7 +15,7 @@ def pictures(count, width=64, height=48):
 
 
 def encode(path, codec, images, *, ticks=None, options=None, muxer=None, **shown):
-    """`ticks` are in 25ths of a second. `shown` may have a display `matrix` and an `aspect`."""
+    """Encode a clip. `ticks` are in 1/25 s, and `shown` may set a `matrix` and an `aspect`."""
     with av.open(str(path), "w", container_options=muxer or {}) as container:
         stream = container.add_stream(codec, 25, {"g": "12", **(options or {})})
         context = stream.codec_context
@@ -34,7 +34,7 @@ def encode(path, codec, images, *, ticks=None, options=None, muxer=None, **shown
 
 
 def remux(source, target, keep, shift=0):
-    """A stream copy of the packets whose numbers are kept, earlier by `shift` seconds."""
+    """Stream-copy the packets whose index passes `keep`, `shift` seconds earlier."""
     with av.open(str(source)) as old, av.open(str(target), "w") as new:
         stream = new.add_stream_from_template(old.streams[0], opaque=True)
         for number, packet in enumerate(old.demux()):
@@ -47,7 +47,7 @@ def remux(source, target, keep, shift=0):
 
 
 def packets(path):
-    """The position and the size of each."""
+    """Return the byte position and the size of each packet."""
     with av.open(str(path)) as container:
         return [(packet.pos, packet.size) for packet in container.demux() if packet.size]
 

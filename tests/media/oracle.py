@@ -1,10 +1,10 @@
-"""Frames of noise, and their colours in float64 from the published coefficients."""
+"""Random frames, and a float64 reference conversion from the published coefficients."""
 
 import numpy as np
 
 from polytape_media import Frame, Plane
 
-# Black, the factor of luma, and those of Cr in R, Cb in G, Cr in G and Cb in B.
+# The black level, the luma gain, and the coefficients of Cr in R, Cb in G, Cr in G and Cb in B.
 COEFFICIENTS = {
     ("bt601", "limited"): (16, 1.164384, 1.596027, 0.391762, 0.812968, 2.017232),
     ("bt601", "full"): (0, 1, 1.402, 0.344136, 0.714136, 1.772),
@@ -24,7 +24,7 @@ CHANNELS = {
 
 
 def noise(format, width, height, padding=0, matrix="bt709", range="full", seed=0):
-    """A frame in one buffer, with noise in its padding and between its planes; and its planes."""
+    """Return a random frame in one buffer, with random padding, and its planes as arrays."""
     rng = np.random.default_rng(seed)
     data = rng.integers(256, size=4 * (width + padding + 1) * (height + 9), dtype=np.uint8)
     planes, arrays, offset = [], [], padding
@@ -58,9 +58,9 @@ def rgba(frame, planes=None):
 def resized(image, width, height):
     for size in (height, width):
         centres = np.clip((np.arange(size) + 0.5) * len(image) / size - 0.5, 0, len(image) - 1)
-        below, share = centres.astype(int), centres[:, None, None] % 1
+        below, fraction = centres.astype(int), centres[:, None, None] % 1
         above = np.minimum(below + 1, len(image) - 1)
-        image = (image[below] * (1 - share) + image[above] * share).swapaxes(0, 1)
+        image = (image[below] * (1 - fraction) + image[above] * fraction).swapaxes(0, 1)
     return image
 
 

@@ -19,7 +19,7 @@ def written(path, samples, rate=8000, **options):
 
 @pytest.mark.parametrize("target", [1, 2, 3, 6, 8])
 @pytest.mark.parametrize("source", range(1, 9))
-def test_a_sound_in_every_channel_keeps_its_level(tmp_path, source, target):
+def test_a_signal_in_every_channel_keeps_its_level(tmp_path, source, target):
     samples = (
         AudioReader(written(tmp_path / "a.wav", [SINE] * source), channels=target).read().samples
     )
@@ -28,7 +28,7 @@ def test_a_sound_in_every_channel_keeps_its_level(tmp_path, source, target):
     assert target > 2 or len(audible) == target
 
 
-def test_a_downmix_keeps_the_sides_apart(tmp_path):
+def test_a_downmix_keeps_left_and_right_separate(tmp_path):
     path = written(tmp_path / "a.wav", 0.5 * np.eye(6))
     left, right = 2 * AudioReader(path, channels=2).read().samples
     # ITU-R BS.775: the centre and the surround are 3 dB down, and the LFE is left out.
@@ -38,7 +38,7 @@ def test_a_downmix_keeps_the_sides_apart(tmp_path):
 
 @pytest.mark.parametrize("channels", range(1, 9))
 @pytest.mark.parametrize("suffix", ["flac", "m4a", "opus"])
-def test_each_written_channel_keeps_its_place_and_level(tmp_path, suffix, channels):
+def test_each_written_channel_keeps_its_position_and_level(tmp_path, suffix, channels):
     levels = np.linspace(0.8, 0.2, channels)
     hertz = [60 if channels > 5 and i == 3 else 500 + 100 * i for i in range(channels)]
     samples = levels[:, None] * np.sin(2 * np.pi * np.outer(hertz, np.arange(24000)) / 48000)
@@ -70,7 +70,7 @@ def vorbis(path, samples, rate):
 @pytest.mark.parametrize(
     "name", ["a.wav", "a.flac", "a.mp3", "a.m4a", "a.aac", "a.opus", "vorbis.ogg", "a.mka"]
 )
-def test_a_seek_gives_the_samples_of_a_whole_read(tmp_path, name):
+def test_seeking_is_sample_accurate(tmp_path, name):
     noise, path = np.random.default_rng(0).uniform(-0.3, 0.3, (2, 4 * 44100)), tmp_path / name
     (vorbis if name == "vorbis.ogg" else written)(path, noise, 44100)
     for options in ({}, {"rate": 16001}, {"rate": 48000, "channels": 1}):

@@ -9,7 +9,7 @@ from tests.media.clips import contents, encode, packets, pictures, remux
 
 COUNT = 48
 OPEN_GOP = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}
-# By name: the encoder, its options and the muxer's.
+# For each file name: the encoder, its options and the muxer's options.
 CLIPS = {
     "h264.mp4": ("libx264", OPEN_GOP, {"movflags": "faststart"}),
     "fragments.mp4": ("libx264", {}, {"movflags": "frag_keyframe+empty_moov"}),
@@ -69,9 +69,9 @@ def test_damage_is_an_error_unless_it_is_skipped(clip, tmp_path, caplog, name, k
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv", "vp8.webm", "mpeg4.avi", "h264.avi"])
-def test_a_cut_between_the_last_two_frames_is_an_error(clip, tmp_path, name):
+def test_truncation_before_the_last_frame_is_an_error(clip, tmp_path, name):
     (path := tmp_path / name).write_bytes(clip(name).read_bytes()[: packets(clip(name))[-1][0]])
-    with pytest.raises(MediaError, match="cut short"):
+    with pytest.raises(MediaError, match="truncated"):
         list(VideoReader(path))
 
 
@@ -86,7 +86,7 @@ def test_zeros_inside_one_frame_are_an_error(clip, tmp_path, name, number):
 
 
 @pytest.mark.parametrize("fill", [b"\0", b"\x55"])
-def test_a_lost_first_frame_does_not_pass_for_a_cut(clip, tmp_path, fill):
+def test_a_lost_first_frame_is_not_mistaken_for_a_late_start(clip, tmp_path, fill):
     data, (position, size) = bytearray(clip("h264.mp4").read_bytes()), packets(clip("h264.mp4"))[0]
     data[position : position + size] = fill * size
     (path := tmp_path / "a.mp4").write_bytes(data)
@@ -94,13 +94,13 @@ def test_a_lost_first_frame_does_not_pass_for_a_cut(clip, tmp_path, fill):
         list(VideoReader(path))
 
 
-def test_a_checksum_shows_one_flipped_byte(clip, tmp_path):
+def test_a_checksum_detects_one_flipped_byte(clip, tmp_path):
     with pytest.raises(MediaError, match="damaged cluster"):
         list(VideoReader(damaged(clip("hevc.mkv"), tmp_path, "flipped")))
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "h264.ts", "hevc.mkv"])
-def test_a_lost_reference_frame_is_an_error_in_a_sound_container(clip, tmp_path, name):
+def test_a_lost_reference_frame_is_an_error_in_a_valid_container(clip, tmp_path, name):
     with pytest.raises(MediaError):
         list(VideoReader(remux(clip(name), tmp_path / name, lambda number: number != 1)))
 
@@ -111,7 +111,7 @@ def test_frames_after_a_hole_are_read_when_it_is_skipped(clip, tmp_path):
 
 
 @pytest.mark.parametrize("name", CLIPS)
-def test_a_seek_gives_the_frames_of_a_whole_read(clip, name):
+def test_seeking_is_frame_accurate(clip, name):
     whole = contents(VideoReader(clip(name)))
     assert len(whole) == COUNT
     for first in (1, 10, 11, 12, 13, 23, 24, 26, COUNT - 1):
@@ -133,13 +133,13 @@ def test_an_edit_list_hides_frames(clip, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["libx264.mp4", "libx264.mkv", "libvpx.webm", "mpeg4.avi"])
-def test_a_varying_rate_and_null_frames_are_no_damage(tmp_path, name):
+def test_a_variable_frame_rate_and_null_frames_are_not_errors(tmp_path, name):
     ticks = [0, 1, 2, 30, 31, 35, 200]
     reader = VideoReader(encode(tmp_path / name, name.partition(".")[0], pictures(7), ticks=ticks))
     assert [frame.time * 25 for frame in reader] == ticks and reader.frames in (7, None)
 
 
-def test_transport_streams_can_be_joined(clip, tmp_path):
+def test_transport_streams_can_be_concatenated(clip, tmp_path):
     (path := tmp_path / "a.ts").write_bytes(clip("h264.ts").read_bytes() * 2)
     whole = contents(VideoReader(path))
     assert len(whole) == 2 * COUNT
@@ -147,7 +147,7 @@ def test_transport_streams_can_be_joined(clip, tmp_path):
         assert contents(VideoReader(path, start=whole[first][0])) == whole[first:]
 
 
-def sound(path):
+def audio(path):
     with AudioWriter(path, 48000, 2, options={"b": 128_000}) as writer:
         writer.write(np.random.default_rng(0).uniform(-0.3, 0.3, (2, 3 * 48000)))
     return path
@@ -162,23 +162,23 @@ COMPRESSED = ["flac", "mp3", "opus", "ogg", "mka", "aac", "wma"]
     + [(suffix, "cut") for suffix in ("wav", "aiff", "au", "caf", "w64")]
     + [("m4a", "hole"), ("flac", "flipped"), ("opus", "flipped")],
 )
-def test_damaged_sound_is_an_error_unless_it_is_skipped(tmp_path, suffix, kind):
-    whole = AudioReader(healthy := sound(tmp_path / f"a.{suffix}")).read().samples
+def test_damaged_audio_is_an_error_unless_it_is_skipped(tmp_path, suffix, kind):
+    whole = AudioReader(healthy := audio(tmp_path / f"a.{suffix}")).read().samples
     with pytest.raises(MediaError, match="skip_damage=True"):
         AudioReader(path := damaged(healthy, tmp_path, kind)).read()
     left = AudioReader(path, skip_damage=True).read().samples
     assert np.array_equal(left[:, :24000], whole[:, :24000])
 
 
-def test_skipped_sound_is_silence_so_that_the_rest_keeps_its_time(tmp_path):
-    whole = AudioReader(healthy := sound(tmp_path / "a.opus")).read().samples
+def test_skipped_audio_becomes_silence_so_the_rest_stays_in_sync(tmp_path):
+    whole = AudioReader(healthy := audio(tmp_path / "a.opus")).read().samples
     left = AudioReader(damaged(healthy, tmp_path, "flipped"), skip_damage=True).read().samples
     assert left.shape == whole.shape and not left[:, 60000:90000].any()
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "ac3"])
-def test_sound_at_a_constant_bit_rate_keeps_its_time_after_damage(tmp_path, suffix):
-    whole = AudioReader(path := sound(tmp_path / f"a.{suffix}")).read().samples
+def test_constant_bit_rate_audio_stays_in_sync_after_damage(tmp_path, suffix):
+    whole = AudioReader(path := audio(tmp_path / f"a.{suffix}")).read().samples
     data = path.read_bytes()
     path.write_bytes(data[:20000] + bytes(3000) + data[23000:])
     left = AudioReader(path, skip_damage=True).read().samples
@@ -190,15 +190,15 @@ def test_sound_at_a_constant_bit_rate_keeps_its_time_after_damage(tmp_path, suff
     )
 
 
-def test_a_tag_between_joined_files_takes_no_time(tmp_path):
-    data = sound(path := tmp_path / "a.mp3").read_bytes()
+def test_a_tag_between_concatenated_files_has_no_duration(tmp_path):
+    data = audio(path := tmp_path / "a.mp3").read_bytes()
     tag = b"ID3\4\0\0\0\1\0\0" + bytes(1 << 14)
     path.write_bytes(data + tag + data)
     assert AudioReader(path, skip_damage=True).read().samples.shape[1] < 6.2 * 48000
 
 
-def test_a_wav_file_from_a_pipe_has_no_size_and_is_whole(tmp_path):
-    data = bytearray(sound(path := tmp_path / "a.wav").read_bytes())
+def test_a_wav_file_with_a_placeholder_size_is_read_in_full(tmp_path):
+    data = bytearray(audio(path := tmp_path / "a.wav").read_bytes())
     for at in (4, data.index(b"data") + 4):
         data[at : at + 4] = b"\xff" * 4
     path.write_bytes(data)

@@ -48,7 +48,7 @@ def test_a_real_clip_agrees_with_pyav(engine, name):
             assert distance(ours.to_rgba(), theirs.to_ndarray(format="rgba")) <= 4
 
 
-def test_reading_can_start_between_key_frames():
+def test_reading_can_start_between_keyframes():
     every = list(VideoReader(clip("carphone_pristine")))
     later = list(VideoReader(clip("carphone_pristine"), start=every[70].time))
     assert len(every) == VideoReader(clip("carphone_pristine")).frames == 120
@@ -60,7 +60,7 @@ def test_reading_can_start_between_key_frames():
 @pytest.mark.parametrize(
     "colours", [("bt709", "full"), ("bt601", "limited"), ("bt2020", "limited")]
 )
-def test_times_and_tags_come_back(reference, tmp_path, suffix, colours):
+def test_timestamps_and_colour_tags_round_trip(reference, tmp_path, suffix, colours):
     path, times = tmp_path / f"clip é: 1.{suffix}", [Fraction(n, 100) for n in (0, 4, 8, 20, 23)]
     with VideoWriter(path, 25, options={"crf": 10}) as writer:
         for i, time in enumerate(times):
@@ -75,7 +75,7 @@ def test_times_and_tags_come_back(reference, tmp_path, suffix, colours):
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mov", "webm", "avi", "gif"])
-def test_tensors_without_times_follow_the_rate(reference, tmp_path, suffix):
+def test_tensors_without_timestamps_follow_the_frame_rate(reference, tmp_path, suffix):
     with VideoWriter(path := tmp_path / f"clip.{suffix}", 25) as writer:
         for i in range(6):
             writer.write(pt.asarray(picture(i)))
@@ -89,7 +89,7 @@ def test_tensors_without_times_follow_the_rate(reference, tmp_path, suffix):
 @pytest.mark.parametrize(
     "name", ["mjpeg.avi", "libx264.avi", "prores.mov", "png.mov", "libvpx.webm", "mpeg2video.ts"]
 )
-def test_an_encoder_with_colours_of_its_own_is_given_those(reference, tmp_path, name):
+def test_colours_are_converted_to_what_the_encoder_requires(reference, tmp_path, name):
     with VideoWriter(tmp_path / name, 25, codec=name.partition(".")[0]) as writer:
         for _ in range(6):
             writer.write(Frame.from_array(picture()).to_nv12("bt709", "full"))
@@ -113,7 +113,7 @@ def test_a_lossless_copy_at_an_odd_size_can_replace_its_source(reference, tmp_pa
 @pytest.mark.parametrize(
     "format", ["yuv444p", "yuv422p", "yuv420p10le", "yuvj420p", "nv21", "rgb48le", "argb", "gbrp"]
 )
-def test_other_formats_are_converted_with_their_own_colours(reference, format):
+def test_other_pixel_formats_are_converted_using_their_colour_tags(reference, format):
     flat = np.full((16, 16, 3), (200, 60, 30), np.uint8)
     range = 2 if format == "yuvj420p" else 1
     options = {"dst_colorspace": "itu709", "dst_color_range": range} if "v" in format else {}
@@ -122,7 +122,7 @@ def test_other_formats_are_converted_with_their_own_colours(reference, format):
 
 
 @pytest.mark.parametrize("format", CHANNELS)
-def test_a_frame_goes_to_pyav_and_back(reference, format):
+def test_a_frame_round_trips_through_pyav(reference, format):
     frame, planes = noise(format, 35, 19, 3, "bt601", "limited")
     frame.time = Fraction(7, 3)
     back = Frame.from_av(frame.to_av())
@@ -130,7 +130,7 @@ def test_a_frame_goes_to_pyav_and_back(reference, format):
 
 
 @pytest.mark.parametrize(("suffix", "channels"), [("wav", 1), ("flac", 2), ("wav", 6), ("wav", 8)])
-def test_sound_comes_back_sample_for_sample(reference, tmp_path, suffix, channels):
+def test_lossless_audio_round_trips(reference, tmp_path, suffix, channels):
     samples, path = tone(20001, 16000, channels), tmp_path / f"sound.{suffix}"
     with AudioWriter(path, 16000, channels) as writer:
         writer.write(samples[:, :777])
@@ -142,7 +142,7 @@ def test_sound_comes_back_sample_for_sample(reference, tmp_path, suffix, channel
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "m4a", "opus"])
-def test_lossy_sound_is_resampled_as_needed(tmp_path, suffix):
+def test_lossy_audio_is_resampled_as_needed(tmp_path, suffix):
     with AudioWriter(path := tmp_path / f"sound.{suffix}", 44100) as writer:
         writer.write(tone(44100, 44100)[0])
     audio = AudioReader(path, rate=8000).read()
@@ -150,7 +150,7 @@ def test_lossy_sound_is_resampled_as_needed(tmp_path, suffix):
     assert distance(audio.samples[:, 500:7500], tone(8000, 8000)[:, 500:7500]) < 0.1
 
 
-def test_a_gap_in_the_times_is_silence(tmp_path):
+def test_a_gap_in_the_timestamps_is_written_as_silence(tmp_path):
     with AudioWriter(path := tmp_path / "sound.wav", 8000) as writer:
         for time in (0, 1.5):
             writer.write(Audio(tone(8000, 8000), 8000, time))
@@ -160,14 +160,14 @@ def test_a_gap_in_the_times_is_silence(tmp_path):
     assert len(samples) == 20000 and not samples[8000:12000].any() and samples[12000:].any()
 
 
-def test_a_clip_keeps_its_sound(reference, tmp_path):
-    sound, path = AudioReader(clip("bigbuckbunny"), channels=2), tmp_path / "clip.mp4"
-    with VideoWriter(path, 25, audio_rate=sound.rate) as writer:
-        for piece in sound:
-            writer.write_audio(piece)
+def test_a_clip_keeps_its_audio(reference, tmp_path):
+    audio, path = AudioReader(clip("bigbuckbunny"), channels=2), tmp_path / "clip.mp4"
+    with VideoWriter(path, 25, audio_rate=audio.rate) as writer:
+        for chunk in audio:
+            writer.write_audio(chunk)
         for i in range(20):
             writer.write(picture(i))
-    expected, found = sound.read().samples, AudioReader(path).read().samples
+    expected, found = audio.read().samples, AudioReader(path).read().samples
     assert len(list(VideoReader(path))) == 20 and VideoReader(path).has_audio
     assert 0 <= found.shape[1] - expected.shape[1] < 1024
     assert np.corrcoef(expected[0], found[0, : expected.shape[1]])[0, 1] > 0.98
@@ -184,7 +184,7 @@ def test_an_error_keeps_the_old_file_and_what_was_written(reference, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "said"),
+    ("ending", "message"),
     [
         ("with writer: raise KeyboardInterrupt", "What was written before this is in"),
         ("os.kill(os.getpid(), signal.SIGTERM)", ""),
@@ -192,7 +192,7 @@ def test_an_error_keeps_the_old_file_and_what_was_written(reference, tmp_path):
     ],
     ids=["interrupt", "kill", "exit"],
 )
-def test_a_writer_that_is_never_closed_keeps_the_old_file(reference, tmp_path, ending, said):
+def test_a_writer_that_is_never_closed_keeps_the_old_file(reference, tmp_path, ending, message):
     written(path := tmp_path / "clip.mkv", picture(), picture())
     old = path.read_bytes()
     code = f"""if True:
@@ -204,8 +204,10 @@ def test_a_writer_that_is_never_closed_keeps_the_old_file(reference, tmp_path, e
         {ending}
     """
     done = python("-c", code, cwd=tmp_path)
-    assert path.read_bytes() == old and said in done.stderr and len(list(tmp_path.iterdir())) == 2
-    if "closed" in said:
+    assert (
+        path.read_bytes() == old and message in done.stderr and len(list(tmp_path.iterdir())) == 2
+    )
+    if "closed" in message:
         assert done.returncode == 0 and len(done.stderr.splitlines()) == 1
 
 
@@ -216,15 +218,15 @@ def test_a_full_disk_keeps_the_old_file_even_if_the_error_is_ignored(
     resource = pytest.importorskip("resource")
     (path := tmp_path / name).write_bytes(b"old")
     if name == "a.wav":
-        writer, piece = AudioWriter(path, 8000), tone(8000, 8000)
+        writer, chunk = AudioWriter(path, 8000), tone(8000, 8000)
     else:
-        writer, piece = VideoWriter(path, codec="png"), noise("rgb24", 64, 48)[0]
+        writer, chunk = VideoWriter(path, codec="png"), noise("rgb24", 64, 48)[0]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
         with contextlib.suppress(OSError):
             for _ in range(count):
-                writer.write(piece)
+                writer.write(chunk)
         with pytest.raises((OSError, MediaError), match="too large") as caught:
             writer.close()
     finally:
@@ -246,7 +248,7 @@ def test_any_name_is_a_plain_file_and_keeps_its_permissions(reference, tmp_path,
     assert len(list(VideoReader(name))) == 2 and path.stat().st_mode == mode
 
 
-def test_a_picture_with_a_percent_sign_is_no_pattern(reference, tmp_path):
+def test_an_image_name_with_a_percent_sign_is_not_a_pattern(reference, tmp_path):
     Image.fromarray(picture()).save(tmp_path / "%d.png")
     Image.fromarray(picture(1)).save(tmp_path / "1.png")
     (frame,) = VideoReader(tmp_path / "%d.png")
@@ -261,13 +263,13 @@ def test_a_title_need_not_be_utf8(tmp_path):
     assert AudioReader(path).read().samples.shape == (1, 100)
 
 
-def test_samples_can_lie_in_memory_in_any_way(tmp_path):
+def test_samples_may_have_any_memory_layout(tmp_path):
     x = tone(50, 8000, 2)
     forms = [np.asfortranarray(x), x.repeat(2, 1)[:, ::2], x.astype(">f8"), x.tolist()]
     with AudioWriter(path := tmp_path / "a.wav", 8000, 2, codec="pcm_f32le") as writer:
         for samples in (*forms, np.broadcast_to(x, x.shape)):
             writer.write(samples)
-        with pytest.raises(pt.ShapeError, match="of one length"):
+        with pytest.raises(pt.ShapeError, match="same length"):
             writer.write([[0.0], [0.0, 0.0]])
     assert np.array_equal(AudioReader(path).read().samples, np.tile(x, 5))
 
@@ -284,8 +286,8 @@ def written(path, *frames, **options):
         (lambda folder: written(folder / "a.mp4", picture(width=33)), "even width"),
         (lambda folder: written(folder / "a.mp4"), "nothing was written"),
         (lambda folder: written(folder / "a.xyz"), "suffix '.xyz'"),
-        (lambda folder: written(folder / "a.wav"), "holds no video"),
-        (lambda folder: written(folder / "a.mp4", codec="h265x"), "none of that name"),
+        (lambda folder: written(folder / "a.wav"), "cannot hold video"),
+        (lambda folder: written(folder / "a.mp4", codec="h265x"), "no encoder of that name"),
         (lambda folder: written(folder / "a.webm", codec="libx264"), "libx264"),
         (lambda folder: written(folder / "a.mp4", fps=0), "fps"),
         (lambda folder: written(folder / "a.mp4", picture(), options={"preset": "x"}), "preset"),
@@ -299,18 +301,18 @@ def written(path, *frames, **options):
         (lambda folder: written(folder / "a.m3u8", picture()), "one file"),
         (lambda folder: AudioWriter(folder / "a.mp3", 8000, options={"q2": 1}), "no option 'q2'"),
         (lambda folder: AudioWriter(folder / "a.wav", 8000, 9), "channels"),
-        (lambda folder: VideoReader(0), "given by its path"),
+        (lambda folder: VideoReader(0), "expected a file path"),
         (lambda folder: AudioReader(clip("bikes")), "has no audio"),
     ],
 )
-def test_bad_requests_say_why_and_leave_no_file(reference, tmp_path, call, message):
+def test_invalid_requests_give_a_clear_error_and_leave_no_file(reference, tmp_path, call, message):
     with pytest.raises(pt.PolytapeError, match=message):
         call(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["libx264.ts", "mpeg2video.ts", "libx264.h264", "libx264.mkv"])
-def test_a_start_loses_no_frame_in_a_file_with_no_index(reference, tmp_path, name):
+def test_seeking_loses_no_frame_in_a_file_without_an_index(reference, tmp_path, name):
     options = {"codec": name.partition(".")[0], "options": {"g": 40}}
     written(tmp_path / name, *[picture(i % 9) for i in range(100)], fps=25, **options)
     times = [frame.time for frame in VideoReader(tmp_path / name)]
@@ -321,7 +323,7 @@ def test_a_start_loses_no_frame_in_a_file_with_no_index(reference, tmp_path, nam
         ]
 
 
-def test_a_varying_rate_keeps_its_duration_and_a_pixel_format_can_be_chosen(reference, tmp_path):
+def test_a_variable_frame_rate_keeps_its_duration_and_pix_fmt_is_used(reference, tmp_path):
     frames = [Frame.from_array(picture(), time=time) for time in (0, 1, 2, 3, 10)]
     written(path := tmp_path / "clip.mp4", *frames, fps=25, options={"pix_fmt": "yuv444p"})
     with VideoReader(path) as reader, av.open(str(path)) as container:
@@ -330,7 +332,7 @@ def test_a_varying_rate_keeps_its_duration_and_a_pixel_format_can_be_chosen(refe
         assert np.abs(next(iter(reader)).to_rgb().numpy() - picture().astype(int)).mean() < 2
 
 
-def test_a_writer_keeps_to_its_file_through_a_link_and_a_change_of_folder(tmp_path, monkeypatch):
+def test_a_writer_follows_symlinks_and_survives_chdir(tmp_path, monkeypatch):
     (tmp_path / "other").mkdir()
     (tmp_path / "link.mp4").symlink_to("real.mp4")
     monkeypatch.chdir(tmp_path)
@@ -341,7 +343,7 @@ def test_a_writer_keeps_to_its_file_through_a_link_and_a_change_of_folder(tmp_pa
     assert len(list(tmp_path.rglob("*"))) == 3
 
 
-def test_time_cannot_run_backwards(reference, tmp_path):
+def test_timestamps_must_increase(reference, tmp_path):
     with VideoWriter(tmp_path / "clip.mp4") as writer:
         writer.write(picture(), 1)
         with pytest.raises(MediaError, match="does not come after"):

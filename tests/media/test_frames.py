@@ -25,7 +25,7 @@ def test_every_format_matrix_and_range_is_rounded_from_float64(engine, format):
         assert tensor.dtype == pt.uint8 and distance(tensor, rgba(*case)) <= 0.501
 
 
-def test_a_frame_on_the_device_gives_the_same(engine):
+def test_a_device_frame_matches_a_host_frame(engine):
     frame, planes = noise("nv12", 37, 21, 5, "bt601", "limited")
     expected, uploaded = rgba(frame, planes), frame.to(engine)
     assert isinstance(uploaded.planes[0].data, pt.Tensor)
@@ -50,7 +50,7 @@ def test_pure_red_has_the_published_values(reference, matrix, range, expected):
     assert [luma[0, 0, 0], *chroma[0, 0]] == expected
 
 
-def test_the_way_back_averages_each_block_at_odd_sizes(engine):
+def test_chroma_downsampling_averages_each_block_at_odd_sizes(engine):
     frame, (pixels,) = noise("bgra32", 35, 19, 4)
     black, a, b, c, d, e = COEFFICIENTS["bt601", "limited"]
     decoding = np.array([[a, 0, b], [a, -c, -d], [a, e, 0]])
@@ -70,7 +70,7 @@ def test_the_way_back_averages_each_block_at_odd_sizes(engine):
         assert distance(np.concatenate(chroma, 2), blocks.mean((1, 3))) <= 0.502
 
 
-def test_moving_between_layouts_loses_nothing(engine):
+def test_repacking_between_formats_is_lossless(engine):
     frame, planes = noise("yuv420p", 35, 19, 4, "bt709", "limited")
     assert all(map(np.array_equal, frame.to_nv12().convert("yuv420p").arrays(), planes))
     frame, (pixels,) = noise("rgba32", 5, 3, 1)
@@ -83,7 +83,7 @@ def test_gray_is_luma_in_the_full_range(reference):
     assert distance(frame.convert("gray8").arrays()[0], expected) <= 0.501
 
 
-def test_planes_come_as_people_have_them(reference):
+def test_planes_accept_common_buffer_types(reference):
     whole = np.random.default_rng(0).integers(256, size=(9, 12), dtype=np.uint8)
     part = whole[1:5, 2:8]
     planes = [
@@ -141,12 +141,12 @@ def test_a_short_plane_is_refused_by_name(reference, format, sizes, named, on_de
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Frame("yuyv", 2, 2, []), "format is one of"),
+        (lambda: Frame("yuyv", 2, 2, []), "format must be one of"),
         (lambda: Frame("nv12", 2, 2, [Plane(bytes(9))]), r"2 planes \(luma, chroma\)"),
         (lambda: Frame("rgb24", 4, 2, [Plane(bytes(99), 4)]), "stride of 4.*needs 12"),
         (lambda: Frame("gray8", 2, 2, [Plane(bytes(9), -2)]), "stride.*at least 0"),
         (lambda: Frame("rgb24", 2, 2, [Plane(np.zeros((2, 2, 4), np.uint8))]), "3 channels"),
-        (lambda: Frame.from_array(np.zeros((2, 2))), "made of uint8"),
+        (lambda: Frame.from_array(np.zeros((2, 2))), "must be uint8"),
         (lambda: Frame("gray8", 0, 2, [Plane(bytes(9))]), "width"),
         (lambda: Frame("gray8", 2.0, 2, [Plane(bytes(9))]), "integer"),
         (lambda: Frame("gray8", 2, 2, [bytes(9)]), "list of Plane"),
@@ -158,7 +158,7 @@ def test_a_short_plane_is_refused_by_name(reference, format, sizes, named, on_de
         (lambda: Frame.from_array(np.zeros((4, 4, 3), np.uint8), "bgra32"), "4 channels"),
     ],
 )
-def test_bad_frames_say_why(make, message):
+def test_invalid_frames_give_a_clear_error(make, message):
     with pytest.raises(pt.PolytapeError, match=message):
         make()
 
@@ -188,7 +188,7 @@ def resident_bytes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_ten_thousand_frames_leave_memory_flat(backend):
+def test_ten_thousand_frames_run_in_constant_memory(backend):
     data = np.zeros((96, 64), np.uint8)
     with open_engine(backend) as engine:
         step = pt.jit(lambda frame: normalize(resize(frame, 8, 8)))
@@ -212,8 +212,8 @@ def test_ten_thousand_frames_leave_memory_flat(backend):
             use = engine.memory()
             return use.live_buffers, use.live_textures, use.allocations, resident_bytes()
 
-        # A driver keeps the memory of its longest queue, and another process on the GPU can make
-        # that longer at any time. So the GPU falls behind during the warm-up.
+        # A driver keeps the memory for its deepest queue, which another process on the GPU can
+        # deepen at any time. The warm-up therefore makes the GPU fall behind on purpose.
         *before, resident = state_after(300, lagging=True)
         *after, later = state_after(10_000)
         assert after == before and later - resident < 4 << 20

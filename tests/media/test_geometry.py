@@ -13,7 +13,7 @@ ORIENTATIONS = [(turns, mirror) for turns in range(4) for mirror in (False, True
 
 
 def display_matrix(turns, mirror):
-    """For so many quarter turns anticlockwise, and then a mirror from left to right."""
+    """Return the matrix for anticlockwise quarter turns followed by a horizontal flip."""
     cos, sin = [(1, 0), (0, 1), (-1, 0), (0, -1)][turns]
     sign = -1 if mirror else 1
     return [x << 16 for x in (sign * cos, -sin, 0, sign * sin, cos, 0, 0, 0)] + [1 << 30]
@@ -49,7 +49,7 @@ def test_frames_are_read_upright(reference, tmp_path, name, turns, mirror):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_photo_of_an_odd_size_is_turned_as_pillow_turns_it(reference, tmp_path, orientation):
+def test_exif_orientation_at_an_odd_size_matches_pillow(reference, tmp_path, orientation):
     image, exif = np.zeros((21, 35, 3), np.uint8), Image.Exif()
     image[:16, :16], exif[0x0112] = (200, 40, 40), orientation
     Image.fromarray(image).save(tmp_path / "photo.jpg", exif=exif)
@@ -58,7 +58,7 @@ def test_a_photo_of_an_odd_size_is_turned_as_pillow_turns_it(reference, tmp_path
     assert np.abs(frame.to_rgb().numpy() - expected).mean() < 3
 
 
-def test_a_slanted_clip_is_refused(tmp_path):
+def test_a_rotation_that_is_not_a_multiple_of_90_is_rejected(tmp_path):
     matrix = [46341, -46341, 0, 46341, 46341, 0, 0, 0, 1 << 30]
     with pytest.raises(MediaError, match="multiples of 90"):
         list(VideoReader(encode(tmp_path / "a.mp4", "libx264", pictures(1), matrix=matrix)))
@@ -68,7 +68,7 @@ def test_a_slanted_clip_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "name", ["a.mp4", "a.mov", "a.mkv", "ffv1.mkv", "a.webm", "a.avi", "a.ts", "a.gif", "a.y4m"]
 )
-def test_a_copy_is_shown_in_the_same_shape(reference, tmp_path, name, turns):
+def test_a_copy_keeps_its_display_aspect_ratio(reference, tmp_path, name, turns):
     shape = {"matrix": display_matrix(turns, False), "aspect": Fraction(3, 2)}
     reader = VideoReader(encode(tmp_path / "source.mp4", "libx264", pictures(3), **shape))
     step = pt.jit(lambda frame: frame.to_nv12())
@@ -96,7 +96,7 @@ def test_a_file_has_one_pixel_aspect(reference, tmp_path):
     with VideoWriter(tmp_path / "a.mp4") as writer:
         writer.write(Frame.from_array(image, pixel_aspect=4 / 3))
         writer.write(image)
-        with pytest.raises(MediaError, match="pixel aspect 4/3, and got a frame with 1"):
+        with pytest.raises(MediaError, match="pixel aspect 4/3, but got a frame with 1"):
             writer.write(Frame.from_array(image))
     assert [frame.pixel_aspect for frame in VideoReader(writer.path)] == [Fraction(4, 3)] * 2
 
@@ -107,13 +107,13 @@ def test_a_pixel_aspect_is_a_positive_number(aspect):
         Frame.from_array(np.zeros((2, 2), np.uint8), pixel_aspect=aspect)
 
 
-def test_letterbox_keeps_the_proportions_that_are_shown(reference):
+def test_letterbox_keeps_the_display_aspect_ratio(reference):
     frame = Frame.from_array(np.full((8, 8, 3), 255, np.uint8), pixel_aspect=2)
     assert letterbox_area(8, 8, 16, 16, pixel_aspect=2) == (0, 4, 16, 8)
     assert letterbox(frame, 16, 16).numpy()[:, 0, 0].tolist() == [0] * 4 + [255] * 8 + [0] * 4
 
 
-def test_an_encoder_with_alpha_is_given_it(reference, tmp_path):
+def test_alpha_is_written_if_the_pixel_format_has_it(reference, tmp_path):
     image = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
     with VideoWriter(tmp_path / "a.mov", codec="png", options={"pix_fmt": "rgba"}) as writer:
         writer.write(image)

@@ -10,7 +10,7 @@ from tests.support import close, normal
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def test_resizing_is_bilinear_between_centres(engine):
+def test_resizing_is_bilinear_with_half_pixel_centres(engine):
     frame, planes = noise("nv12", 37, 21, 3)
     sizes = (37, 21), (80, 50), (11, 7), (1, 1), (37, 7), (5, 64)
     found = pt.jit(lambda frame: [resize(frame, *size) for size in sizes])(frame)
@@ -31,7 +31,7 @@ def test_a_batch_and_its_gradient_agree_with_interpolate(reference, ours, theirs
         close(*pair)
 
 
-def test_bytes_stay_bytes_and_a_gray_image_keeps_its_rank(engine):
+def test_resizing_keeps_uint8_and_the_rank_of_a_gray_image(engine):
     _, (pixels,) = noise("gray8", 13, 9)
     found = resize(pixels[..., 0], 20, 5)
     assert found.dtype == pt.uint8
@@ -101,16 +101,16 @@ def test_a_whole_chain_at_full_size_is_one_kernel(unchained, chain):
         (lambda x: crop(x, pt.asarray(1.0), 0, 4, 2), "one integer"),
         (lambda x: resize(x, 0, 2), "width"),
         (lambda x: resize(x, 2, 2, "cubic"), "bilinear, nearest"),
-        (lambda x: resize(x[0, 0], 2, 2), "an image is"),
+        (lambda x: resize(x[0, 0], 2, 2), "an image must have"),
         (lambda x: resize(x.astype(np.int32), 2, 2), "nearest"),
-        (lambda x: letterbox(x, 2, 2, (1, 2)), "fill is one number or 3"),
+        (lambda x: letterbox(x, 2, 2, (1, 2)), "fill must be one number or 3"),
         (lambda x: letterbox(x, 2, 2, 300), "uint8 cannot hold"),
         (lambda x: normalize(x, 0, (1, 0, 1)), "std cannot be 0"),
-        (lambda x: normalize(x, dtype=pt.uint8), "floats"),
-        (lambda x: change_layout(np.stack([x, x]), "chw"), "does not go from nhwc to chw"),
+        (lambda x: normalize(x, dtype=pt.uint8), "floating-point"),
+        (lambda x: change_layout(np.stack([x, x]), "chw"), "cannot convert .* from nhwc to chw"),
     ],
 )
-def test_bad_arguments_say_why(reference, call, message):
+def test_invalid_arguments_give_a_clear_error(reference, call, message):
     with pytest.raises(pt.PolytapeError, match=message):
         call(np.zeros((4, 6, 3), np.uint8))
 
@@ -127,7 +127,7 @@ def test_bad_arguments_say_why(reference, call, message):
     ],
     ids=["fortran", "strided", "padded", "upside-down", "big-endian", "read-only"],
 )
-def test_an_image_can_lie_in_memory_in_any_way(engine, form):
+def test_an_image_may_have_any_memory_layout(engine, form):
     pixels = np.arange(72, dtype=np.uint8).reshape(6, 4, 3)
     assert np.array_equal(Frame.from_array(form(pixels)).to_rgb(), pixels)
     assert np.array_equal(
@@ -139,7 +139,7 @@ def test_an_image_can_lie_in_memory_in_any_way(engine, form):
     assert np.array_equal(crop(form(deep), np.array(1), 2, 3, 4), deep[2:, 1:])
 
 
-def test_an_image_can_be_a_list_of_even_rows(reference):
+def test_an_image_can_be_a_list_of_equal_rows(reference):
     assert normalize([[2, 4]], np.array(1), scale=1).tolist() == [[1, 3]]
-    with pytest.raises(pt.ShapeError, match="of one length"):
+    with pytest.raises(pt.ShapeError, match="same length"):
         normalize([[2, 4], [1]])

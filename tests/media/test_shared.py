@@ -45,7 +45,7 @@ def test_a_second_process_sees_each_fill(sharing):
                 assert backend == sharing.device.backend
                 assert distance(seen[..., [2, 1, 0, 3]], rgba(frame, planes)) <= 0.501
             assert reader.communicate() == ("", "") and reader.returncode == 0
-        # The reader's end has not taken the memory away.
+        # The memory stays valid after the reader has exited.
         assert np.array_equal(SharedFrame.open(surface.handle).numpy(), seen)
 
 
@@ -62,7 +62,7 @@ def test_filling_allocates_nothing(sharing):
         assert kept.numpy()[5, 7].tolist() == [3, 2, 1, 4]
 
 
-def test_mistakes_are_named(sharing):
+def test_invalid_use_gives_a_clear_error(sharing):
     with SharedFrame.create(8, 6) as surface:
         with pytest.raises(pt.ShapeError, match="is 8x6"):
             surface.fill(np.zeros((8, 6, 4), np.uint8))
@@ -72,13 +72,13 @@ def test_mistakes_are_named(sharing):
             SharedFrame.open(surface.handle.replace("8x6", "8000x6000"))
     with pytest.raises(pt.ArgumentError, match="closed"):
         surface.numpy()
-    with pytest.raises(pt.ArgumentError, match="no handle"):
+    with pytest.raises(pt.ArgumentError, match="not the handle"):
         SharedFrame.open("frame")
     done = python("-c", READER, surface.handle, input="")
     assert "its maker may have closed it" in done.stderr
 
 
-def test_a_maker_that_forgets_to_close_ends_quietly(sharing):
+def test_a_creator_that_never_closes_exits_cleanly(sharing):
     code = "from polytape_media import SharedFrame; kept = SharedFrame.create(8, 8)"
     done = python("-c", code, env={"POLYTAPE_DEVICE": sharing.device.id})
     assert (done.returncode, done.stderr) == (0, "")

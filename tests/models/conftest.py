@@ -5,5 +5,5 @@ from tests.models.folders import write
 
 @pytest.fixture
 def folder(tmp_path):
-    """Writes one of the small models, with other weights or settings if they are given."""
+    """A function that writes one of the small models, optionally with other weights or settings."""
     return lambda name, *weights, **changes: write(tmp_path / name, name, *weights, **changes)

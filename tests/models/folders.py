@@ -1,6 +1,6 @@
 """Small models with seeded weights, in folders as transformers writes them.
 
-To store its keys and its results again: `python -m tests.models.folders`.
+To regenerate the stored keys and results of transformers: python -m tests.models.folders
 """
 
 import json
@@ -69,7 +69,7 @@ def write(folder, name, weights=None, **changes):
 
 
 def write_tokenizer(folder, **settings):
-    """Each byte is the token of its number, and 299 is `<end>`."""
+    """Write a tokenizer in which each byte is its own token, and token 299 is `<end>`."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     vocabulary = {chr(byte): byte for byte in printable}

@@ -5,7 +5,7 @@ import pytest
 
 import polytape as pt
 import polytape_models as models
-from polytape_models._sampling import choose
+from polytape_models._sampling import sample_token
 from tests.models.folders import TOKENS, weights_of, write_tokenizer
 from tests.support import close
 
@@ -13,7 +13,7 @@ PROMPT = TOKENS[0, :5].tolist()
 
 
 def greedy(model, prompt, count):
-    """With no cache."""
+    """Decode greedily without a KV cache."""
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(model(tokens)[-1].argmax().item())
@@ -58,11 +58,11 @@ def test_a_text_ends_at_a_stop_token_or_with_the_context(folder, reference):
     )
     assert list(generator.generate(PROMPT, 0)) == []
     assert list(generator.generate(PROMPT, temperature=0, stop=expected[0])) == []
-    with pytest.raises(pt.ShapeError, match=r"prompt of 65 tokens is beyond .* context of 64"):
+    with pytest.raises(pt.ShapeError, match=r"prompt of 65 tokens exceeds .* context of 64"):
         generator.generate([1] * 65)
 
 
-def test_a_seed_decides_the_draws(folder, reference):
+def test_a_seed_makes_sampling_repeatable(folder, reference):
     generator = models.Generator(models.load(folder("gpt2")))
 
     def drawn(**options):
@@ -87,16 +87,16 @@ def test_a_seed_decides_the_draws(folder, reference):
         ((1.0, np.int32(3), 0.75), [0, 0.4, 0, 0.3, 0, 0]),
     ],
 )
-def test_tokens_are_drawn_as_often_as_they_should_be(options, weights, reference):
+def test_sampled_tokens_follow_the_distribution(options, weights, reference):
     logits = pt.log(pt.asarray([0.1, 0.4, 0.05, 0.3, 0.15, 0])) + 7
     seed = pt.asarray(np.uint32(0))
-    draw = pt.jit(lambda *options: choose(logits, seed, *options))
+    draw = pt.jit(lambda *options: sample_token(logits, seed, *options))
     counts = np.bincount([draw(*options).item() for _ in range(1000)], minlength=6)
     expected = 1000 * np.array(weights) / sum(weights)
     assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()
 
 
-def test_a_device_draws_what_the_reference_does(engines, backend):
+def test_a_device_samples_the_same_tokens_as_the_reference(engines, backend):
     found = []
     for name in ("reference", backend):
         with engines(name).activate():
@@ -104,7 +104,7 @@ def test_a_device_draws_what_the_reference_does(engines, backend):
                 pt.asarray(TOKENS.ravel() / np.float32(60), dtype=pt.float32),
                 pt.asarray(np.uint32(5)),
             )
-            draw = pt.jit(choose)
+            draw = pt.jit(sample_token)
             found.append([draw(logits, seed, 0.7, np.int32(9), 0.9).item() for _ in range(30)])
     assert found[0] == found[1] and len(set(found[0])) > 3
 
@@ -116,11 +116,11 @@ def test_a_generator_follows_a_change_of_its_model(folder, reference):
         assert list(generator.generate(PROMPT, 4, temperature=0)) == greedy(model, PROMPT, 4)
 
 
-def test_an_earlier_text_cannot_go_on_from_a_later_ones_cache(folder, reference):
+def test_a_new_generation_invalidates_an_earlier_iterator(folder, reference):
     generator = models.Generator(models.load(folder("gpt2")))
     first = generator.generate(PROMPT)
     generator.generate([1, 2])
-    with pytest.raises(pt.ArgumentError, match="has begun another text"):
+    with pytest.raises(pt.ArgumentError, match="has started another generation"):
         next(first)
 
 
@@ -142,7 +142,7 @@ def test_logits_that_are_not_finite_give_no_token(folder, reference):
         {"max_tokens": 1.5},
     ],
 )
-def test_a_bad_option_is_named(options, folder, reference):
+def test_an_invalid_option_is_named_in_the_error(options, folder, reference):
     with pytest.raises(pt.PolytapeError, match=next(iter(options))):
         models.Generator(models.load(folder("gpt2"))).generate(PROMPT, **options)
 
@@ -154,8 +154,8 @@ def test_a_stream_never_splits_a_character(folder):
     assert list(tokenizer.stream([97, 0xE6])) == ["a", "\N{REPLACEMENT CHARACTER}"]
 
 
-def test_a_stream_goes_on_from_a_prompt_in_fallback_bytes(folder):
-    """Llama 2's decoder spoils a whole run of bytes if one of them is out of place."""
+def test_a_stream_continues_a_prompt_of_byte_fallback_tokens(folder):
+    """Llama 2's decoder corrupts a whole run of bytes if one of them is out of place."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
     stored = {"version": "1.0", "model": model, "decoder": {"type": "ByteFallback"}}
@@ -193,6 +193,6 @@ def test_a_chat_template_is_applied(folder):
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
     ],
 )
-def test_a_template_that_fails_is_named(template, message, folder):
+def test_a_failing_template_raises_a_model_error(template, message, folder):
     with pytest.raises(models.ModelError, match=message):
         models.Tokenizer(write_tokenizer(folder("gpt2"), chat_template=template)).chat("hi")

@@ -7,7 +7,7 @@ import polytape as pt
 import polytape_models as models
 from tests.models.folders import write_tokenizer
 from tests.models.generation_cases import CASES, PLAIN, Case, write_case
-from tests.models.test_commands import polytape
+from tests.models.test_cli_and_images import polytape
 
 pytestmark = pytest.mark.usefixtures("reference")
 PROMPT = [*b"hi"]
@@ -75,7 +75,7 @@ def test_min_p_keeps_the_tokens_that_are_near_the_likeliest(tmp_path):
         {"typical_p": 0.5, "do_sample": True},
     ],
 )
-def test_a_setting_that_is_not_implemented_is_refused_until_it_is_turned_off(settings, tmp_path):
+def test_an_unsupported_setting_raises_until_it_is_turned_off(settings, tmp_path):
     generator, name = generator_of(tmp_path, **settings), next(iter(settings))
     with pytest.raises(models.ModelError, match=f"not implemented.* pass {name}=None"):
         generator.generate(PROMPT)
@@ -89,25 +89,32 @@ def test_a_setting_that_is_not_implemented_is_refused_until_it_is_turned_off(set
         ({"repetition_penalty": 0}, "must be positive"),
         ({"bad_words_ids": [[300]]}, "lists of the model's 300 tokens"),
         ({"sequence_bias": [[5, 1.0]]}, "pairs of such a list and a number"),
-        ({"suppress_tokens": ["a"]}, "holds integers"),
+        ({"suppress_tokens": ["a"]}, "must hold integers"),
         ({"suppress_tokens": [*range(300)]}, "rule out every token"),
         ({"stop_strings": [""]}, "not empty"),
         ({"stop_strings": 5}, "'stop_strings' must be a list"),
     ],
 )
-def test_a_bad_setting_is_named(settings, message, tmp_path):
+def test_an_invalid_setting_raises_a_clear_error(settings, message, tmp_path):
     with pytest.raises(pt.PolytapeError, match=message):
         next(generator_of(tmp_path, **settings).generate(PROMPT))
 
 
-def test_the_cache_grows_as_a_text_nears_the_models_own_limit(folder):
+def test_the_cache_grows_as_a_text_nears_the_models_own_limit(folder, monkeypatch):
+    capacities = []
+
+    def recording_cache(model, capacity):
+        capacities.append(capacity)
+        return models.Cache(model, capacity)
+
+    monkeypatch.setattr("polytape_models._generator.Cache", recording_cache)
     (path := folder("gpt2", eos_token_id=None)).joinpath("generation_config.json").write_text(
         '{"do_sample": false, "max_length": 100000, "no_repeat_ngram_size": 2}'
     )
     model, prompt = models.load(path), [*range(220)] * 2
     generator = models.Generator(model, capacity=285)
     tokens = generator.generate(prompt)
-    assert generator._cache.capacity == 570
+    assert capacities == [570]
     assert list(tokens) == list(models.Generator(model).generate(prompt, 161))
     assert generator.ended == "context"
 

@@ -25,7 +25,7 @@ def test_a_resnet_on_a_device(folder, engines, backend):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral"])
-def test_a_cache_gives_the_logits_of_the_whole_text(name, folder, reference):
+def test_a_kv_cache_gives_the_logits_of_a_full_forward_pass(name, folder, reference):
     model = models.load(folder(name))
     cache, step = models.Cache(model, 24, batch=2), pt.jit(model)
     parts = [step(part, cache) for part in np.split(TOKENS, [7, 8, 9, 16], axis=1)]
@@ -56,7 +56,7 @@ def test_a_negative_position_is_an_error(name, folder, engine):
             step(TOKENS[0, :1]).item()
 
 
-def test_a_decoding_step_goes_on_from_its_tape(folder, reference):
+def test_a_decode_step_resumes_from_its_tape(folder, reference):
     model = models.load(folder("gpt2"), quantize="int8")
     cache = models.Cache(model, 16)
     model(TOKENS[0, :5], cache)
@@ -68,7 +68,7 @@ def test_a_decoding_step_goes_on_from_its_tape(folder, reference):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "bottleneck"])
-def test_quantizing_on_the_way_is_quantizing_afterwards(name, folder, reference):
+def test_quantizing_while_loading_equals_quantizing_afterwards(name, folder, reference):
     early = models.load(folder(name), quantize="int4", group=8)
     late = nn.quantize(models.load(folder(name)), "int4", group=8)
     assert early.state_dict().keys() == late.state_dict().keys()
@@ -86,7 +86,7 @@ def test_a_model_computes_in_the_dtype_asked_for(name, dtype, format, folder, re
     ).eps * expected.std()
 
 
-def test_a_loaded_model_is_frozen_until_it_is_let_train(folder, reference):
+def test_a_loaded_model_is_frozen_until_requires_grad_is_set(folder, reference):
     model = models.load(folder("llama"))
     assert not model.training and not model(TOKENS).requires_grad
     F.cross_entropy(model.requires_grad_()(TOKENS[0])[:-1], TOKENS[0, 1:]).backward()
@@ -96,15 +96,15 @@ def test_a_loaded_model_is_frozen_until_it_is_let_train(folder, reference):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model([0] * 65), "input of 65 tokens is beyond this model's context of 64"),
-        (lambda model: models.Cache(model, 65), "cache of 65 tokens is beyond"),
-        (lambda model: model([1, 300]), "token 300 is not among this model's 300"),
+        (lambda model: model([0] * 65), "input of 65 tokens exceeds this model's context of 64"),
+        (lambda model: models.Cache(model, 65), "cache of 65 tokens exceeds"),
+        (lambda model: model([1, 300]), "token 300 is outside this model's vocabulary of 300"),
         (lambda model: model("text"), "integers from a Tokenizer"),
         (lambda model: model([]), r"not \(0,\)"),
-        (lambda model: model([[1], [1, 2]]), "of one length"),
+        (lambda model: model([[1], [1, 2]]), "the same length"),
         (lambda model: model(TOKENS, models.Cache(model, 32)), r"it holds \(1, 32\)"),
     ],
 )
-def test_bad_tokens_are_named(call, message, folder, reference):
+def test_invalid_tokens_raise_a_clear_error(call, message, folder, reference):
     with pytest.raises(pt.PolytapeError, match=message):
         call(models.load(folder("llama")))

@@ -1,4 +1,4 @@
-"""The tokens are those of transformers 5, with which tests/peers/test_tokenizers.py compares."""
+"""The expected tokens are those of transformers 5. tests/peers/test_tokenizers.py checks them."""
 
 import copy
 import pickle
@@ -27,14 +27,12 @@ def test_a_folder_gives_the_tokens_of_transformers(name, tmp_path):
         ({"tokenizer_class": "GemmaTokenizer"}, "'tokenizer_class' is 'GemmaTokenizer'"),
         ({"fix_mistral_regex": True}, "fix_mistral_regex"),
         ({"fast_tokenizer_files": ["tokenizer.4.0.json"]}, "fast_tokenizer_files"),
-        ({"added_tokens_decoder": {"x": {"content": "<a>"}}}, "id is a whole number"),
+        ({"added_tokens_decoder": {"x": {"content": "<a>"}}}, "id must be a whole number"),
         ({"added_tokens_decoder": {"3": {"special": True}}}, "lacks 'content'"),
         ({"eos_token": 5}, "eos_token"),
     ],
 )
-def test_a_setting_that_cannot_be_followed_is_named_and_can_be_replaced(
-    settings, message, tmp_path
-):
+def test_an_unsupported_setting_raises_and_can_be_overridden(settings, message, tmp_path):
     folder = write_tokenizer(tmp_path, **settings)
     with pytest.raises(models.ModelError, match=message):
         models.Tokenizer(folder)
@@ -89,7 +87,7 @@ def test_a_template_gets_special_tokens_and_messages_without_nones(tmp_path):
     assert rendered(tmp_path, [call]) == "ABhm"
 
 
-def test_control_tokens_are_not_left_in_a_chat_that_is_to_be_sanitized(tmp_path):
+def test_sanitize_control_tokens_is_rejected_and_not_ignored(tmp_path):
     write_tokenizer(tmp_path, chat_template="{{ 1 }}", sanitize_control_tokens=True)
     with pytest.raises(models.ModelError, match="sanitize_control_tokens"):
         rendered(tmp_path)

@@ -67,7 +67,7 @@ def write_files(folder, tokenizer, **files):
     return folder
 
 
-# tokenizer.json, the other files, a text, and its tokens and their text by transformers 5.
+# Each case: tokenizer.json, the other files, a text, and what transformers 5 encodes and decodes.
 TOKEN_CASES = {
     "two files give one id to two tokens": (
         WORD_PIECES | {"added_tokens": [{"id": 13, "content": "<a>", "special": True} | FLAGS]},

@@ -1,4 +1,4 @@
-"""Layers that read the same in PyTorch and Polytape: `make(nn)`, and `call(layer, t, x)`."""
+"""Layers that run unchanged in PyTorch and Polytape: `make(nn)`, and `call(layer, t, x)`."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ def on(*shape):
 
 
 def trained_twice(*shape):
-    """Two batches move the running figures, which evaluation then uses."""
+    """Update the running statistics with two batches, then evaluate."""
     return lambda layer, t, x: (layer(x(*shape)), layer(x(*shape) + 1), layer.eval()(x(*shape)))
 
 

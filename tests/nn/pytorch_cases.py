@@ -1,4 +1,4 @@
-"""Calls that read the same in PyTorch and Polytape: `case(F, t, x)`.
+"""Calls that are written identically in PyTorch and Polytape: `case(F, t, x)`.
 
 `t` makes a constant of an array, and `x(*shape)` a seeded tensor whose gradient is checked too.
 """
@@ -16,7 +16,7 @@ MASK = np.array([[True, False, True, True, False], [False] * 5, [True] * 5])
 TIES = np.array([[[1, 1, 0, 0], [1, 0, 0, 0], [2, 2, 5, 5], [2, 2, 5, 6.0]]])
 
 
-def running_figures(F, t, x):
+def running_statistics(F, t, x):
     mean, var = t(np.zeros(3)), t(np.ones(3))
     y = F.batch_norm(x(4, 3, 2, 5) * 2 + 1, mean, var, x(3), x(3), True, 0.3)
     return y, mean, var
@@ -47,7 +47,7 @@ CASES = {
     "layer_norm": lambda F, t, x: F.layer_norm(x(2, 5, 4), (5, 4), x(5, 4), x(5, 4)),
     "rms_norm": lambda F, t, x: (F.rms_norm(x(5, 4), (4,), x(4), 0.1), F.rms_norm(x(4), (4,))),
     "group_norm": lambda F, t, x: F.group_norm(x(2, 6, 3, 2), 3, x(6), x(6)),
-    "batch_norm_training": running_figures,
+    "batch_norm_training": running_statistics,
     "batch_norm_untracked": lambda F, t, x: F.batch_norm(x(5, 4), None, None, training=True),
     "batch_norm": lambda F, t, x: F.batch_norm(x(5, 4, 2), t(-WEIGHT), t(WEIGHT), x(4), x(4)),
     "softmax": lambda F, t, x: (F.softmax(x(5, 4, 2), 0), F.log_softmax(x(5, 4, 2), 1)),
@@ -89,7 +89,7 @@ for mode in ("constant", "reflect", "replicate", "circular"):
 
 
 def geometry(rng):
-    """A rank, a plane, and a kernel, stride, padding and dilation that fit it."""
+    """Draw a rank, a spatial size, and a kernel, stride, padding and dilation that fit it."""
     rank = rng.choice([1, 2])
     kernel, stride, dilation = (tuple(rng.randint(1, n) for _ in range(rank)) for n in (4, 3, 2))
     plane = tuple((k - 1) * d + rng.randint(1, 6) for k, d in zip(kernel, dilation, strict=True))

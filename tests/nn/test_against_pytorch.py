@@ -26,7 +26,7 @@ def test_the_reference_gives_pytorchs_results(reference, name):
 
 
 @pytest.mark.parametrize("name", [n for n in CASES if not n[-1].isdigit() or n.endswith("s3")][::4])
-def test_a_compiled_call_gives_them_too(engine, name):
+def test_a_compiled_call_matches_pytorch(engine, name):
     call = pt.jit(lambda: values_and_gradients(pt, pt.asarray, CASES[name], np.float32))
     for found, expected in zip(call(), stored(__file__)[name], strict=True):
         close(digest(found), expected, 1e-4)

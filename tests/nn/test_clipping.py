@@ -18,7 +18,7 @@ def with_gradients(*grads):
 @pytest.mark.parametrize(
     ("order", "norm"), [(2, 13), (1, 19), (math.inf, 12), (3, 1819 ** (1 / 3))]
 )
-def test_the_norm_of_all_is_brought_down_and_returned(reference, order, norm):
+def test_the_total_norm_is_clipped_and_returned(reference, order, norm):
     a, b, unused = params = with_gradients([3.0, -4.0], [[12.0]])
     close(clip_grad_norm_(params, 2, order), norm)
     close(pt.concat([a.grad, b.grad], axis=None), np.array([3, -4, 12]) * 2 / norm)
@@ -35,7 +35,7 @@ def test_clipping_is_replayed_with_a_limit_that_changes(engine):
     close(a.grad, [1.5, -1.75])
 
 
-def test_what_cannot_be_clipped_is_named(reference):
+def test_bad_clipping_arguments_raise(reference):
     params = with_gradients([math.inf])
     for make, message in [
         (lambda: clip_grad_norm_(params, 1, error_if_nonfinite=True), "norm is inf"),

@@ -29,7 +29,7 @@ def weight():
         (init.kaiming_normal_, {"mode": "fan_out", "nonlinearity": "relu"}, 0, 800**-0.5, False),
     ],
 )
-def test_each_has_its_distribution(weight, fill, options, mean, deviation, even):
+def test_each_initializer_has_the_right_distribution(weight, fill, options, mean, deviation, even):
     assert fill(weight, **options) is weight and weight.requires_grad
     found = (weight.numpy() - mean) / deviation
     assert abs(found.mean()) < 0.01 and abs(found.std() - 1) < 0.01
@@ -59,7 +59,7 @@ def test_constants_and_gains():
     assert gains == [1, 5 / 3, 1]
 
 
-def test_what_cannot_be_filled_is_named(weight):
+def test_bad_initializer_arguments_raise(weight):
     for make, message in [
         (lambda: init.zeros_(weight[0]), "would not change"),
         (lambda: init.xavier_normal_(pt.zeros(3)), "two axes"),

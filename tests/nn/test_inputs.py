@@ -1,4 +1,4 @@
-"""Layers and optimizers take arrays and numbers as people have them."""
+"""Layers and optimizers accept NumPy scalars and arrays of any layout."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def converted(state, array):
 
 
 @pytest.mark.parametrize("form", [slow_if(form != "big-endian", form) for form in FORMS])
-def test_the_form_of_sizes_inputs_and_state_changes_nothing(reference, form):
+def test_numpy_sizes_inputs_and_state_give_the_same_results(reference, form):
     def run(array, n):
         model = network(n)
         betas = array(np.array([0.5, 0.75]))
@@ -79,7 +79,7 @@ def test_a_schedule_keeps_an_option_that_numpy_gave(reference):
     assert schedule.get_last_lr() == [1 / 64] and schedule.state_dict()["gamma"] == 0.125
 
 
-def test_options_from_numpy_bring_no_float64_into_a_step(reference):
+def test_numpy_options_do_not_promote_a_step_to_float64(reference):
     model, wide = nn.Sequential(nn.Linear(6, 2), nn.BatchNorm1d(2, np.float64(0.1))), np.float64
     optimizer = optim.SGD(model.parameters(), wide(0.1), wide(0.9), weight_decay=wide(0.1))
     optimizer.param_groups[0]["dampening"] = wide(0.5)

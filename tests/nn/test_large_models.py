@@ -35,10 +35,10 @@ def test_modules_nest_a_hundred_deep_and_far_more_is_refused(reference, use):
 
 
 @pytest.mark.parametrize("use", USES)
-def test_a_module_that_holds_itself_is_named(reference, use):
+def test_a_module_that_contains_itself_raises(reference, use):
     module = nn.Sequential()
     module.append(module)
-    with pytest.raises(pt.ArgumentError, match="holds itself"):
+    with pytest.raises(pt.ArgumentError, match="contains itself"):
         use(module)
 
 
@@ -58,7 +58,7 @@ def test_five_thousand_layers_train(reference):
     assert {weight.item() for weight in model.state_dict().values()} == {1.5}
 
 
-def test_a_look_up_does_not_search_the_container(monkeypatch):
+def test_indexing_does_not_scan_the_container(monkeypatch):
     layers, named = nn.ModuleList([nn.ReLU()]), nn.ModuleDict({"first": nn.ReLU()})
     assert len(layers) == len(named) == 1
     monkeypatch.setattr(nn.Module, "_members", None)

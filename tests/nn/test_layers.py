@@ -49,7 +49,7 @@ def test_the_reference_gives_pytorchs_keys_and_results(reference, name):
 
 
 @pytest.mark.parametrize("name", ["GRU", "attention_masked", "cumulative", "conv_reflect"])
-def test_a_compiled_call_gives_them_too(engine, name):
+def test_a_compiled_call_matches_pytorch(engine, name):
     _, results = prepared(pt, pt.asarray, name, "float32")
     for found, expected in zip(pt.jit(results)(), stored(__file__)[name][1:], strict=True):
         close(digest(found), expected, 1e-4)
@@ -74,7 +74,7 @@ def test_a_compiled_call_gives_them_too(engine, name):
         ),
     ],
 )
-def test_weights_start_with_pytorchs_spread(reference, make, deviations):
+def test_initial_weights_have_pytorchs_distribution(reference, make, deviations):
     pt.manual_seed(0)
     weights = make().state_dict()
     for name, deviation in deviations.items():

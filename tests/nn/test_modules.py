@@ -41,7 +41,7 @@ def test_a_wrong_state_dict_changes_nothing():
     assert model.weight.tolist() == before
 
 
-def test_layer_norm_does_not_cancel():
+def test_layer_norm_avoids_catastrophic_cancellation():
     close(F.layer_norm([1e4, 10001, 10002, 10003], 4), [-1.34164, -0.44721, 0.44721, 1.34164])
 
 
@@ -69,12 +69,12 @@ def test_buffers_may_be_absent_or_left_out_of_the_state_dict():
     assert model.state_dict()["later"].tolist() == [0, 0]
 
 
-def test_loading_loosely_reports_the_keys():
+def test_non_strict_loading_reports_the_keys():
     found = nn.Linear(1, 1).load_state_dict({"weight": [[1]], "other": 0}, strict=False)
     assert (found.missing_keys, found.unexpected_keys) == (["bias"], ["other"])
 
 
-def test_to_converts_floats_and_moves_engines_with_ties_kept(engines):
+def test_to_casts_and_moves_and_keeps_weights_tied(engines):
     model = nn.Sequential(nn.Embedding(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 4))
     model[2].weight = model[0].weight
     model[1].requires_grad_(False)
@@ -86,7 +86,7 @@ def test_to_converts_floats_and_moves_engines_with_ties_kept(engines):
     close(model([1, 2]), expected)
 
 
-def test_lists_and_dicts_of_modules_change_as_pythons_do():
+def test_module_lists_and_dicts_mutate_like_python_containers():
     a, b, c = nn.ReLU(), nn.Tanh(), nn.GELU()
     items = nn.ModuleList([a]).append(b)
     items.insert(0, c)
@@ -97,7 +97,7 @@ def test_lists_and_dicts_of_modules_change_as_pythons_do():
     assert named.pop("a") is a and dict(named) == {"b": b} and "a" not in named
 
 
-def test_a_recording_follows_options_and_the_items_of_a_list():
+def test_a_recording_guards_options_and_list_items():
     model = nn.Sequential(nn.LeakyReLU(0.5))
     blocks = nn.ModuleList([model])
     call = pt.jit(lambda x: sum(block(x) for block in blocks))
@@ -153,7 +153,7 @@ def test_dropout_layers_drop_elements_or_channels_in_training():
         assert runs[0] != runs[1] and runs[2] == runs[3]
 
 
-def test_attention_gives_the_weights_that_it_used_and_zeros_where_all_is_hidden():
+def test_attention_returns_the_weights_it_used_and_zeros_for_fully_masked_rows():
     layer, x = nn.MultiheadAttention(4, 1, 0.5, bias=False), pt.asarray(normal(5, 4))
     mask = np.arange(5)[:, None] == np.full(5, 2)
     y, weights = layer(x, x, x, attn_mask=mask)
@@ -169,7 +169,7 @@ def test_is_causal_needs_no_mask(need_weights):
     close(layer(*x, need_weights=need_weights, is_causal=True)[0], expected)
 
 
-def test_the_backward_pass_of_a_sequence_grows_in_step_with_its_length():
+def test_the_backward_pass_of_a_sequence_is_linear_in_its_length():
     layer = nn.LSTM(2, 3)
 
     def elements(steps):
@@ -179,16 +179,16 @@ def test_the_backward_pass_of_a_sequence_grows_in_step_with_its_length():
     assert elements(40) < 4.2 * elements(10)
 
 
-def test_bad_layers_and_inputs_are_named():
+def test_bad_layer_arguments_and_inputs_raise():
     x = normal(5, 2, 4)
     for make, message in [
         (lambda: nn.Linear(2.5, 1), "in_features must be an integer"),
-        (lambda: nn.Linear(1, 1, device="cuda"), "device is an Engine"),
+        (lambda: nn.Linear(1, 1, device="cuda"), "device must be an Engine"),
         (lambda: nn.Linear(1, 1).to("cuda"), r"Engine\('cuda'\)"),
         (lambda: setattr(nn.Linear(1, 1), "bias", pt.zeros(1)), "is a parameter"),
-        (lambda: nn.Conv2d(3, 4, 3, groups=2), "do not make 2 groups"),
+        (lambda: nn.Conv2d(3, 4, 3, groups=2), "not divisible by 2 groups"),
         (lambda: nn.Conv1d(1, 1, 3, 2, "same"), "stride of 1"),
-        (lambda: nn.ConvTranspose1d(2, 1, 3, 2)(x, [11]), r"cannot make \[11\]"),
+        (lambda: nn.ConvTranspose1d(2, 1, 3, 2)(x, [11]), r"cannot produce output_size \[11\]"),
         (lambda: nn.Dropout(1.5), "probability"),
         (lambda: nn.Embedding(3, 2, 3), "padding_idx 3"),
         (lambda: nn.BatchNorm2d(2)(x), r"\(N, 2, ...\) with 4 axes"),

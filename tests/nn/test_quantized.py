@@ -7,7 +7,7 @@ import pytest
 
 import polytape as pt
 from polytape import nn, optim
-from polytape.nn import _layer
+from polytape._runtime import context
 from polytape.nn import functional as F
 from tests.support import close, normal
 
@@ -22,7 +22,7 @@ GRIDS = {
 
 
 def unpacked(module):
-    """A twin whose weights are plain tensors of the same values."""
+    """Return a copy whose weights are dequantized to plain tensors."""
     twin = copy.deepcopy(module)
     for layer in list(twin.modules()):
         for name, weight in list(vars(layer).items()):
@@ -47,7 +47,7 @@ def test_codes_fill_words_from_the_low_bits(format, row, words, reference):
 
 
 @pytest.mark.parametrize("format", GRIDS)
-def test_each_weight_gets_the_nearest_number_of_its_format(format, reference):
+def test_each_weight_rounds_to_the_nearest_code(format, reference):
     weight = normal(40, 64) * 10 ** normal(40, 1) * np.exp(normal(64))
     packed = nn.QuantizedWeight(weight, format, group=16)
     grid = GRIDS[format].astype(float)
@@ -97,7 +97,7 @@ def test_linear_and_embedding_give_the_unpacked_weights_results(engine):
 
 
 @pytest.mark.parametrize("format", ["float16", "int4"])
-def test_no_kernel_stores_an_unpacked_weight(format, gpu):
+def test_no_kernel_materializes_an_unpacked_weight(format, gpu):
     table = nn.quantize(nn.Embedding(512, 256), format, embeddings=format)
 
     def step(tokens):
@@ -146,7 +146,7 @@ def test_a_quantized_convolution_is_one_kernel(gpu):
     close(pt.jit(layer)(x), unpacked(layer)(x))
 
 
-def test_what_lies_around_a_quantized_layer_still_trains(reference):
+def test_layers_around_a_quantized_one_still_train(reference):
     model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.quantize(nn.Linear(8, 3), "int4"))
     twin = unpacked(model)
     for module in (model, twin):
@@ -171,7 +171,7 @@ def test_tied_weights_stay_tied_in_the_embeddings_format(embeddings, expected, r
     assert [layer.weight.format for layer in model] == [expected, "int4", expected]
 
 
-def test_a_recording_notices_quantizing(reference):
+def test_quantizing_invalidates_a_recording(reference):
     model, tokens = tied(), np.arange(4)
     run = pt.jit(model)
     before = run(tokens)
@@ -191,12 +191,12 @@ def test_a_state_dict_fits_only_its_own_format(reference, tmp_path):
 
 def test_a_state_dict_fits_no_other_shape_that_packs_alike(reference):
     narrow, wide = (nn.quantize(nn.Linear(width, 4), "int8") for width in (40, 64))
-    with pytest.raises(pt.ShapeError, match=r"\(0, 4, 40\), and got \(0, 4, 64\)"):
+    with pytest.raises(pt.ShapeError, match=r"\(0, 4, 40\), not \(0, 4, 64\)"):
         narrow.load_state_dict(wide.state_dict())
 
 
 @pytest.mark.parametrize("format", ["float16", "int8"])
-def test_a_dtype_is_that_of_the_results_and_leaves_the_packing(format, reference):
+def test_casting_changes_the_result_dtype_but_not_the_packing(format, reference):
     model = nn.quantize(tied(), format)
     before, expected = model[0].state_dict(), model([1, 2])
     with pt.autocast():
@@ -209,7 +209,7 @@ def test_a_dtype_is_that_of_the_results_and_leaves_the_packing(format, reference
 
 
 @pytest.mark.parametrize(("format", "bad"), [("int8", np.nan), ("fp4", np.inf), ("float16", 1e5)])
-def test_a_weight_out_of_range_is_named_and_nothing_changes(format, bad, reference):
+def test_a_weight_out_of_range_raises_and_nothing_changes(format, bad, reference):
     model = tied()
     with pt.no_grad():
         model[1].weight[2, 3] = bad
@@ -225,19 +225,19 @@ def test_a_weight_out_of_range_is_named_and_nothing_changes(format, bad, referen
         (lambda: nn.quantize(tied(), "int8", group=12), "multiple of 8"),
         (lambda: nn.quantize(nn.quantize(tied(), "int8"), "int4"), "not quantized yet"),
         (lambda: nn.quantize(normal(2, 2), "int8"), "takes a module"),
-        (lambda: nn.QuantizedWeight(normal(8), "int8"), "rows and columns"),
+        (lambda: nn.QuantizedWeight(normal(8), "int8"), "at least two axes"),
         (lambda: nn.QuantizedWeight(np.float16([[65504]]), "fp4"), "cannot hold a weight of 655"),
         (lambda: nn.QuantizedWeight([[1, 2]], "int8"), "only floats"),
         (lambda: nn.quantize(nn.Linear(4, 2), "int8")(normal(3, 5)), r"\(3, 5\) and .* \(2, 4\)"),
         (lambda: nn.quantize(tied(), "int8")([12]), "12 is out of range"),
     ],
 )
-def test_bad_input_is_named(call, message, reference):
+def test_bad_input_raises_a_clear_error(call, message, reference):
     with pytest.raises(pt.PolytapeError, match=message):
         call()
 
 
-def test_skip_init_draws_nothing(reference):
+def test_skip_init_draws_no_random_numbers(reference):
     before = pt.random.get_rng_state()
     layer = nn.utils.skip_init(nn.Linear, 3, 2, dtype=pt.float16)
     np.testing.assert_array_equal(pt.random.get_rng_state(), before)
@@ -246,13 +246,13 @@ def test_skip_init_draws_nothing(reference):
     assert layer(np.ones(3, np.float16)).tolist() == [3, 3]
 
 
-def test_weights_that_skip_init_left_unset_convert_whatever_they_hold(engine, monkeypatch):
-    class Dirty(_layer.Storage):
+def test_uninitialized_weights_can_be_cast_whatever_they_hold(engine, monkeypatch):
+    class Dirty(context.Storage):
         def __init__(self, engine, nbytes):
             super().__init__(engine, nbytes)
             self.write(np.full(nbytes // 4, 1e30, np.float32))
 
-    monkeypatch.setattr(_layer, "Storage", Dirty)
+    monkeypatch.setattr(context, "Storage", Dirty)
     layer = nn.utils.skip_init(nn.Linear, 3, 2)
     assert layer.bias.detach().tolist() == [np.float32(1e30)] * 2
     assert copy.deepcopy(layer).to(pt.bfloat16).to(pt.float16).weight.dtype == pt.float16
@@ -269,7 +269,7 @@ def every_format():
 
 
 def test_stored_files_still_open(engine):
-    """They were written from `normal(3, 20)`, and hold the unpacked weights too."""
+    """The files were written from `normal(3, 20)`, and hold the unpacked weights too."""
     layers, x = every_format(), normal(2, 20)
     state = pt.load_safetensors(DATA / "quantized1.safetensors")
     expected = x @ state.pop("unpacked").mT

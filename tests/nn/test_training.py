@@ -81,14 +81,14 @@ def losses(library, make, wrap, name):
 
 
 @pytest.mark.parametrize("name", [slow_if(n in ("lstm", "transformer"), n) for n in MODELS])
-def test_the_losses_are_pytorchs(engine, name):
+def test_jit_losses_match_pytorch(engine, name):
     expected = stored(__file__)[name]
     assert expected[-2] < 0.97 * expected[0]
     np.testing.assert_allclose(losses(pt, pt.asarray, pt.jit, name), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_so_are_those_without_jit(reference, name):
+def test_eager_losses_match_pytorch(reference, name):
     close(losses(pt, pt.asarray, lambda step: step, name), stored(__file__)[name], 1e-4)
 
 

@@ -1,7 +1,11 @@
-"""What the ONNX tests share: small models, and ONNX's own node tests."""
+"""Helpers for the ONNX tests: small models, and ONNX's own node tests.
+
+To update the list of unsupported node tests: python -m tests.onnx.support
+"""
 
 import functools
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,9 +16,13 @@ from onnx.backend.test.runner import Runner
 import polytape as pt
 from polytape_onnx import backend
 
+# The node tests of onnx 1.24 that raise UnsupportedError on the reference. All others must pass.
+UNSUPPORTED_FILE = Path(__file__).with_name("unsupported_node_tests.txt")
+NODE_TEST_COUNT = 2228
+
 
 def parse(text, opset=18, **weights):
-    """A model from ONNX's text syntax. `local` is the domain of its own functions."""
+    """Parse a model in ONNX's text syntax. `local` is the domain of its own functions."""
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}'
     )
@@ -23,7 +31,7 @@ def parse(text, opset=18, **weights):
 
 
 def one_node(op, opset, inputs, outputs=1, **attributes):
-    """A model of one node, and its inputs by name. An input of None is left out."""
+    """Return a model of one node, and its inputs by name. An input of None is omitted."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     feeds = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
     while not names[-1]:
@@ -49,8 +57,11 @@ def node_tests():
         return {case.name: case for case in collect_testcases(None)}
 
 
-def refusal_of(case, engine):
-    """Why a node test is refused, or None once it has passed by ONNX's own comparison."""
+def run_node_test(case, engine):
+    """Return None if a node test passes ONNX's own comparison, or why it is unsupported.
+
+    A wrong result raises AssertionError.
+    """
     try:
         prepared = backend.prepare(case.model, engine)
         for inputs, expected in case.data_sets:
@@ -61,5 +72,15 @@ def refusal_of(case, engine):
     return None
 
 
+def unsupported_node_tests():
+    return set(UNSUPPORTED_FILE.read_text().split())
+
+
 def _arrays(items):
     return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in items]
+
+
+if __name__ == "__main__":
+    with pt.Engine("reference") as engine:
+        names = [name for name, case in node_tests().items() if run_node_test(case, engine)]
+    UNSUPPORTED_FILE.write_text("".join(f"{name}\n" for name in sorted(names)))

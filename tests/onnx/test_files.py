@@ -22,7 +22,7 @@ def path(tmp_path, reference):
 
 
 def edit(path, **entries):
-    """Change where the model says that its last tensor is."""
+    """Change the external data entries of the model's last tensor."""
     model = onnx.load(path, load_external_data=False)
     tensor = model.graph.initializer[-1]
     entries = {entry.key: entry.value for entry in tensor.external_data} | entries
@@ -49,14 +49,14 @@ def test_a_tensor_in_an_attribute_can_be_external(tmp_path, reference):
     close(polytape_onnx.load(tmp_path / "m.onnx")(n=[2])["y"], X[0, [0, 0]])
 
 
-def test_a_cache_of_links_into_one_folder_works(path, tmp_path):
+def test_symlinks_as_in_the_hugging_face_cache_work(path, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for name in ("m.onnx", "weights"):
         (snapshot / name).symlink_to(path.parent / name)
     close(polytape_onnx.load(snapshot / "m.onnx")(x=X)["y"], X @ A @ B)
 
 
-def test_missing_and_truncated_data_is_named(path):
+def test_missing_or_truncated_external_data_raises(path):
     data = path.parent / "weights"
     data.write_bytes(data.read_bytes()[:-1])
     with pytest.raises(ModelError, match=r"m.onnx: the tensor 'b'.*weights is truncated.* 511 b"):
@@ -77,7 +77,7 @@ def test_data_that_is_too_long_gets_a_warning(path, caplog):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"length": "128"}, "takes 256 bytes, and the model gives it 128"),
+        ({"length": "128"}, "takes 256 bytes, but the model gives it 128"),
         ({"offset": "-4"}, "at byte -4"),
         ({"offset": "many"}, "not a number"),
         ({"checksum": "0" * 40}, "checksum"),
@@ -87,7 +87,7 @@ def test_data_that_is_too_long_gets_a_warning(path, caplog):
         ({"location": "link"}, "outside the model's folder"),
     ],
 )
-def test_data_that_does_not_match_or_is_elsewhere_is_refused(path, tmp_path, entries, message):
+def test_mismatched_data_or_data_outside_the_folder_is_rejected(path, tmp_path, entries, message):
     (other := tmp_path / "other").write_bytes(bytes(512))
     (path.parent / "link").symlink_to(other)
     edit(path, **{key: value.format(other=other) for key, value in entries.items()})
@@ -95,7 +95,7 @@ def test_data_that_does_not_match_or_is_elsewhere_is_refused(path, tmp_path, ent
         polytape_onnx.load(path)
 
 
-def test_tensors_can_share_bytes_but_not_without_end(path):
+def test_tensors_can_overlap_up_to_a_limit(path):
     model = onnx.load(path, load_external_data=False)
 
     def repeat(numbers):
@@ -110,12 +110,12 @@ def test_tensors_can_share_bytes_but_not_without_end(path):
         polytape_onnx.load(repeat(range(12, 40)))
 
 
-def test_a_right_checksum_passes(path):
+def test_a_correct_checksum_passes(path):
     edit(path, checksum=hashlib.sha1((path.parent / "weights").read_bytes()).hexdigest())
     close(polytape_onnx.load(path)(x=X)["y"], X @ A @ B)
 
 
-def test_a_model_that_is_cut_anywhere_is_named_as_such(reference):
+def test_truncation_at_any_byte_is_reported(reference):
     model = parse(TEXT, a=A, b=B)
     del model.opset_import[1:]
     data = model.SerializeToString()
@@ -124,7 +124,7 @@ def test_a_model_that_is_cut_anywhere_is_named_as_such(reference):
             polytape_onnx.load(data[:size])
 
 
-def test_other_files_and_short_tensors_are_named(path):
+def test_missing_files_lfs_pointers_and_short_tensors_raise(path):
     with pytest.raises(FileNotFoundError):
         polytape_onnx.load(path.with_name("absent.onnx"))
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
@@ -163,7 +163,7 @@ def test_onnx_is_imported_only_to_read_a_model(path):
         (b"weights", "its location"),
     ],
 )
-def test_a_string_that_is_not_utf8_is_named(good, message, path):
+def test_a_string_that_is_not_utf8_raises(good, message, path):
     text = 'g (float[rows, 8] x) => (y) { h = MatMul(x, a)\ny = Einsum<equation="ij->ji">(h) }'
     onnx.save(
         parse(text, a=A), path, save_as_external_data=True, location="weights2", size_threshold=0
@@ -173,7 +173,7 @@ def test_a_string_that_is_not_utf8_is_named(good, message, path):
         polytape_onnx.load(path)
 
 
-def test_neither_of_two_values_for_one_name_is_passed_over(reference):
+def test_duplicate_initializers_and_attributes_are_rejected(reference):
     model = parse(TEXT, a=A, b=B)
     model.graph.initializer.append(onnx.numpy_helper.from_array(B, "a"))
     with pytest.raises(ModelError, match="the initializer 'a' twice"):

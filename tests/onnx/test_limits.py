@@ -1,4 +1,4 @@
-"""Long and deep models load, and a few bytes cannot ask for much time or memory."""
+"""Long and deep models load, and a tiny model cannot demand much time or memory."""
 
 import pickle
 
@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 import polytape as pt
 import polytape_onnx
 from polytape_onnx import ModelError
-from polytape_onnx._limits import DEEPEST
+from polytape_onnx._limits import MAX_NESTING
 from tests.onnx.support import one_node, parse
 from tests.support import normal, slow_if
 
@@ -20,7 +20,7 @@ HUGE = 2**30
 
 
 def calling(depth, body, leaf="b = Neg(a)"):
-    """Functions whose `body` calls the next, down to the `leaf`."""
+    """Build a chain of functions in which each `body` calls the next, ending in `leaf`."""
     bodies = [body.replace("Next", f"local.F{i + 1}") for i in range(depth - 1)] + [leaf]
     header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
     functions = "\n".join(f"{header} F{i} (a) => (b) {{ {x} }}" for i, x in enumerate(bodies))
@@ -61,22 +61,22 @@ def test_a_shape_can_come_from_a_long_chain_of_large_constants():
 
 def test_functions_and_branches_nest_up_to_the_limit():
     for make, inputs in ((lambda n: calling(n, "b = Next(a)"), {}), (branching, {"c": True})):
-        model = pickle.loads(pickle.dumps(polytape_onnx.load(make(DEEPEST))))
+        model = pickle.loads(pickle.dumps(polytape_onnx.load(make(MAX_NESTING))))
         assert model(x=[1, 2], **inputs)["y"].tolist() == [-1, -2]
-        for depth in (DEEPEST + 1, 2000):
+        for depth in (MAX_NESTING + 1, 2000):
             with pytest.raises(pt.UnsupportedError, match="levels of branches and functions"):
                 polytape_onnx.load(make(depth))
 
 
-def test_a_file_that_nests_deeper_than_protobuf_reads_says_so():
+def test_nesting_beyond_protobufs_limit_is_reported():
     assert polytape_onnx.load(branching(30).SerializeToString()).fixed_inputs == ("c",)
     with pytest.raises(ModelError, match="nested too deep"):
         polytape_onnx.load(branching(40).SerializeToString())
 
 
-def test_functions_cannot_multiply_nodes_or_tensors():
+def test_inlining_cannot_blow_up_nodes_or_tensors():
     twice = "c = Next(a)\nb = Next(c)"
-    with pytest.raises(pt.UnsupportedError, match=r"nodes.* 1,000,000 is the most"):
+    with pytest.raises(pt.UnsupportedError, match=r"nodes.* the limit is 1,000,000"):
         polytape_onnx.load(calling(60, twice))
     model = calling(12, twice, "w = Constant<value = float[1] {0}>()\nb = Neg(a)")
     tensor = onnx.numpy_helper.from_array(np.zeros(1 << 20, np.float32))
@@ -85,7 +85,7 @@ def test_functions_cannot_multiply_nodes_or_tensors():
         polytape_onnx.load(model)
 
 
-def test_a_function_takes_no_graph():
+def test_a_graph_attribute_of_a_function_is_unsupported():
     model = calling(1, "")
     model.graph.node[0].attribute.append(helper.make_attribute("body", onnx.GraphProto()))
     with pytest.raises(pt.UnsupportedError, match="a function with a graph"):
@@ -136,7 +136,7 @@ def test_a_tensor_is_no_larger_than_its_data(dims, message, external, tmp_path):
         ([HUGE], "y = NonZero(big)", "constants to compute"),
     ],
 )
-def test_recording_does_no_work_in_step_with_a_size_that_is_only_named(shape, node, message):
+def test_a_huge_declared_size_is_rejected_before_any_work(shape, node, message):
     text = f"g () => (y) {{ big = ConstantOfShape(shape)\n{node} }}"
     sizes = {"shape": np.array(shape), "far": np.array([1, 1, HUGE]), "one": np.ones(3, np.int64)}
     model = polytape_onnx.load(parse(text, 19, w=normal(1, 1, 1), **sizes))
@@ -157,21 +157,21 @@ def test_the_reads_of_sequences_are_counted_over_a_whole_recording(monkeypatch):
         }}"""
         return polytape_onnx.load(parse(text))
 
-    monkeypatch.setattr("polytape_onnx._limits.MOST_SEQUENCE_ITEMS", 1000)
+    monkeypatch.setattr("polytape_onnx._limits.MAX_SEQUENCE_ITEMS", 1000)
     for _ in range(2):
         assert inserting(30)(x=[1, 2])["y"].tolist() == [1, 2] * 31
     with pytest.raises(pt.UnsupportedError, match="items in the sequences that its nodes read"):
         inserting(32).tape()
 
 
-def test_a_damaged_model_gives_only_our_errors():
+def test_a_damaged_model_raises_only_polytape_errors():
     model, _ = one_node("Conv", 18, [normal(1, 1, 3), normal(1, 1, 2)], auto_pad="VALID")
     data = model.SerializeToString()
     refused = 0
-    for place in range(len(data)):
+    for offset in range(len(data)):
         for byte in (0, 0x7F, 0xFF):
             try:
-                polytape_onnx.load(data[:place] + bytes([byte]) + data[place + 1 :]).tape()
+                polytape_onnx.load(data[:offset] + bytes([byte]) + data[offset + 1 :]).tape()
             except pt.PolytapeError:
                 refused += 1
     assert refused > len(data)

@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 import polytape as pt
 import polytape_onnx
+from polytape_onnx._record import record
 from tests.onnx.support import node_tests, parse
 from tests.support import close, normal
 
@@ -72,7 +73,7 @@ def test_shape_arithmetic_is_folded_and_names_stay(reference):
     assert list(reference.run(tape.to_bytes(), normal(2, 3, 8))) == ["y"]
 
 
-def test_weights_are_shared_and_the_recordings_are_bounded(reference):
+def test_weights_are_shared_and_the_recordings_are_bounded(reference, monkeypatch):
     weight = normal(512, 512)
     text = "g (float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, weight) }"
     model = polytape_onnx.load(parse(text, weight=weight), cache_size=2)
@@ -80,7 +81,16 @@ def test_weights_are_shared_and_the_recordings_are_bounded(reference):
         model(x=normal(rows, 512))
     gc.collect()
     assert weight.nbytes <= reference.memory().live_bytes < 1.1 * weight.nbytes
-    assert len(model._jit._cache) == 2
+    recordings = []
+
+    def counted_record(*args):
+        recordings.append(None)
+        return record(*args)
+
+    monkeypatch.setattr("polytape_onnx._model.record", counted_record)
+    for rows, expected in [(8, 0), (7, 0), (6, 1)]:
+        model(x=normal(rows, 512))
+        assert len(recordings) == expected
     del model
     gc.collect()
     assert reference.memory().live_bytes == 0
@@ -94,7 +104,7 @@ def test_an_input_that_sets_a_shape_selects_the_recording(engine):
     assert model.tape(shape=[2, 3]).arguments == ("x",)
 
 
-def test_inputs_can_lie_in_memory_in_any_way(engine):
+def test_inputs_can_have_any_memory_layout(engine):
     text = """g (float[2, 3] x, float gain, int64[2] shape) => (float[a, b] y) {
         scaled = Mul(x, gain)
         y = Reshape(scaled, shape)
@@ -136,7 +146,7 @@ def test_a_shape_can_come_from_weights_and_large_constants(reference):
     assert ops_of(model.tape(x=normal(6))) == ["reshape"]
 
 
-def test_a_large_constant_is_made_on_the_tape(reference):
+def test_a_large_constant_is_recorded_instead_of_folded(reference):
     text = """g () => (float[1000, 1000] y) {
         shape = Constant<value_ints = [1000, 1000]>()
         y = ConstantOfShape<value = float[1] {2}>(shape)
@@ -157,7 +167,7 @@ def test_if_takes_the_branch_that_is_known(engine):
     assert model(flip=False, x=[1, 2])["y"].tolist() == [2, 6]
 
 
-def test_functions_take_attributes_defaults_and_left_out_inputs(reference):
+def test_functions_take_attributes_defaults_and_omitted_inputs(reference):
     text = """g (float[6] x, int64[2] shape) => (float[a, b] y, float[a, b] z) {
         y = local.Outer<slope = 0.5>(x, shape)
         z = local.Outer(x, shape)
@@ -272,35 +282,35 @@ def test_a_small_cnn_and_transformer_block_match_onnxs_own_evaluator(engine):
 @pytest.mark.parametrize(
     ("inputs", "error", "message"),
     [
-        ({}, pt.ArgumentError, r"lacks its input 'x'.*x: float32\[batch, length, 8\]"),
+        ({}, pt.ArgumentError, r"input 'x' is missing.*x: float32\[batch, length, 8\]"),
         ({"x": normal(1, 2, 8), "z": 1}, pt.ArgumentError, "no input 'z'"),
-        ({"x": normal(1, 2, 7)}, pt.ShapeError, r"'x' is .* and got float32\[1, 2, 7\]"),
+        ({"x": normal(1, 2, 7)}, pt.ShapeError, r"'x' must be .* but got float32\[1, 2, 7\]"),
         ({"x": normal(2, 8)}, pt.ShapeError, r"got float32\[2, 8\]"),
         ({"x": np.zeros((1, 2, 8))}, pt.DTypeError, "got float64"),
         ({"x": [[1.0], [1.0, 2.0]]}, pt.DTypeError, "the input 'x'"),
         (normal(1, 2, 8), pt.ArgumentError, "by name"),
     ],
 )
-def test_a_wrong_input_is_named(reference, inputs, error, message):
+def test_an_invalid_input_raises_a_clear_error(reference, inputs, error, message):
     with pytest.raises(error, match=message):
         heads()(inputs)
 
 
-def test_a_tape_needs_what_the_model_leaves_open(reference):
+def test_a_tape_needs_dynamic_shapes_and_fixed_inputs(reference):
     with pytest.raises(pt.TapeError, match=r"the shape of 'x' \(float32\[batch, length, 8\]\)"):
         heads().tape()
     with pytest.raises(pt.TapeError, match="the value of 'shape'"):
         polytape_onnx.load(parse(RESHAPE)).tape()
 
 
-def test_an_error_while_recording_names_the_node_and_does_no_harm(reference):
+def test_a_recording_error_names_the_node_and_leaves_the_model_usable(reference):
     model = polytape_onnx.load(parse(RESHAPE))
     with pytest.raises(pt.ShapeError, match="Reshape 'y'"):
         model(x=normal(6), shape=[4, 2])
     assert model(x=normal(6), shape=[3, 2])["y"].shape == (3, 2)
 
 
-def test_everything_that_is_refused_is_in_one_error_before_any_upload(reference):
+def test_one_error_lists_everything_unsupported_before_any_upload(reference):
     text = """g (float[4] x, bool c, string[1] s) => (float[n] y) {
         a = Det(x)
         b = com.example.Special(x)
@@ -344,7 +354,7 @@ def test_an_opset_out_of_range_is_refused_unless_the_op_has_not_changed(referenc
             polytape_onnx.load(parse(text.format(op), opset))
 
 
-def test_a_shape_that_depends_on_much_data_is_refused(reference):
+def test_a_shape_that_depends_on_a_large_input_is_rejected(reference):
     text = """g (int64[n] x) => (float[m] y) {
         size = ReduceMax(x)
         y = ConstantOfShape(size)
@@ -358,12 +368,12 @@ def test_a_shape_that_depends_on_much_data_is_refused(reference):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y = Relu(absent)", "nothing before it makes its input 'absent'"),
-        ("z = Relu(x)", "nothing makes the output 'y'"),
-        ("y = Relu(x)\ny = Neg(x)", "also makes 'y'"),
+        ("y = Relu(absent)", "no earlier node produces its input 'absent'"),
+        ("z = Relu(x)", "no node produces the output 'y'"),
+        ("y = Relu(x)\ny = Neg(x)", "redefines 'y'"),
         ("y = Relu(x, x)", "cannot have 2 inputs"),
         ("y = Relu<alpha = 1.0>(x)", "no attribute alpha"),
-        ("y = Softmax<axis = 1.0>(x)", "no attribute axis of the type"),
+        ("y = Softmax<axis = 1.0>(x)", "no attribute axis of the given type"),
         ("y = Concat(x, x)", "lacks the attribute axis"),
         ("y = Cast<to = 7>(x)", "'y' is declared float32"),
         ("n = Shape(x)\ny = Add(x, n)", "Add 'y'.* float32 and int64"),
@@ -371,7 +381,7 @@ def test_a_shape_that_depends_on_much_data_is_refused(reference):
         ('y = local.F(x) }\n<domain: "local">\nF (a) => (b) { b = local.F(a)', "calls itself"),
     ],
 )
-def test_an_inconsistent_model_is_named(reference, body, message):
+def test_an_inconsistent_model_raises_a_clear_error(reference, body, message):
     proto = parse(f"g (float[2] x) => (float[2] y) {{ {body} }}")
     with pytest.raises((polytape_onnx.ModelError, pt.DTypeError), match=message):
         polytape_onnx.load(proto)(x=[1, 2])
@@ -395,7 +405,7 @@ def test_bfloat16_weights_and_constant_nodes_are_state(reference):
         ("uint8", [np.int8(-1)]),
     ],
 )
-def test_numbers_that_an_input_cannot_hold_are_refused(kind, given, reference):
+def test_numbers_out_of_an_inputs_range_are_rejected(kind, given, reference):
     model = polytape_onnx.load(parse(f"g ({kind}[1] x) => (y) {{ y = Identity(x) }}"))
     with pytest.raises(pt.DTypeError, match="out of bounds"):
         model(x=given)

@@ -1,4 +1,4 @@
-"""ONNX's node tests, and the cases of older opsets and of arithmetic that they leave out."""
+"""ONNX's node tests, and the older opsets and edge cases that they do not cover."""
 
 import re
 
@@ -7,13 +7,19 @@ import pytest
 
 import polytape as pt
 import polytape_onnx
-from polytape_onnx import _ops  # noqa: F401  It fills the table.
-from polytape_onnx._table import TABLE
-from tests.onnx.support import node_tests, one_node, refusal_of
-from tests.support import ROOT, close, normal
+from polytape_onnx import _ops  # noqa: F401  Registers the converters.
+from polytape_onnx._registry import CONVERTERS
+from tests.onnx.support import (
+    NODE_TEST_COUNT,
+    node_tests,
+    one_node,
+    run_node_test,
+    unsupported_node_tests,
+)
+from tests.support import close, normal
 
 SAME = {"auto_pad": "SAME_UPPER"}
-# One for each way in which a converter uses the device.
+# One test for each way in which converters use the device.
 ON_DEVICES = (
     "attention_4d_causal_fp16_expanded",
     "averagepool_2d_ceil",
@@ -35,37 +41,43 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-def test_no_node_test_is_wrong_on_the_reference(reference):
-    passed = 0
+def test_exactly_the_pinned_node_tests_pass_on_the_reference(reference):
+    reasons = {}
     for name, case in node_tests().items():
         try:
-            reason = refusal_of(case, reference)
+            reason = run_node_test(case, reference)
         except Exception as error:
             error.add_note(name)
             raise
-        passed += reason is None
-        assert reason is None or "not supported" in reason, name
-    assert passed >= 1200
+        if reason is not None:
+            assert "not supported" in reason, name
+            reasons[name] = reason
+    expected = unsupported_node_tests()
+    regressions = {name: reason for name, reason in reasons.items() if name not in expected}
+    assert not regressions, f"these node tests must pass: {regressions}"
+    new_passes = sorted(expected - reasons.keys())
+    assert not new_passes, f"run `python -m tests.onnx.support` to pin these passes: {new_passes}"
+    assert len(node_tests()) == NODE_TEST_COUNT
 
 
 @pytest.mark.parametrize("name", ON_DEVICES)
 def test_a_sample_of_the_node_tests_passes_on_each_device(name, engine):
-    assert refusal_of(node_tests()[f"test_{name}"], engine) is None
+    assert run_node_test(node_tests()[f"test_{name}"], engine) is None
 
 
-def test_the_page_lists_the_ops():
-    section = (ROOT / "docs/onnx.md").read_text().split("## Ops")[1].split("\n## ")[0]
-    listed = re.findall(r"\w+", " ".join(re.findall(r"^\| [^|]+ \| (.*) \|$", section, re.M)[1:]))
-    assert sorted(listed) == sorted([*TABLE, "Constant", "If"])
+def test_the_package_docstring_lists_every_supported_op():
+    section = polytape_onnx.__doc__.split("## Supported ops\n\n")[1].split("\n\n")[0]
+    listed = re.findall(r"\w+", re.sub(r"\*\*.*?\*\*", "", section))
+    assert sorted(listed) == sorted([*CONVERTERS, "Constant", "If"])
 
 
-def test_softmax_covered_all_the_last_axes_before_opset_13(reference):
+def test_softmax_covers_all_trailing_axes_before_opset_13(reference):
     x = normal(2, 3, 4)
     close(run("Softmax", 12, x).sum((1, 2)), [1, 1])
     close(run("Softmax", 13, x, axis=1).sum(1), np.ones((2, 4)))
 
 
-def test_axes_were_attributes(reference):
+def test_axes_are_attributes_in_older_opsets(reference):
     x = normal(2, 1, 3)
     close(run("ReduceSum", 11, x, axes=[-1], keepdims=0), x.sum(-1))
     close(run("Squeeze", 11, x, axes=[-2]), x[:, 0])
@@ -88,7 +100,7 @@ def test_negative_pads_crop_before_the_rest_is_padded(reference):
     assert run("Pad", 13, ints(1, 2, 3), ints(-1, 2), mode="edge").tolist() == [2, 3, 3, 3]
 
 
-def test_ceil_mode_does_not_count_what_passes_the_pads(reference):
+def test_ceil_mode_does_not_count_elements_beyond_the_padding(reference):
     options = {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
     close(
         run("AveragePool", 11, np.ones((1, 1, 4), np.float32), pads=[1, 0], **options),

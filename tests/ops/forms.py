@@ -1,4 +1,4 @@
-"""The forms in which people hold arrays and numbers: for each, a function to make either."""
+"""The ways a user may pass data. Each form has one converter for arrays and one for numbers."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The array functions mean what NumPy's do. Each call reads `(xp, x)`, for x of (3, 4, 5)."""
+"""The array functions agree with NumPy. Each call takes a namespace and an `x` of (3, 4, 5)."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ def ints(xp, x):
     return xp.astype(x * 3, xp.int32)
 
 
-def z(xp, x):
+def complex_of(xp, x):
     return x + 1j * x[::-1]
 
 
@@ -28,18 +28,32 @@ CALLS = [
     lambda xp, x: (*xp.meshgrid(x[0, 0], x[0, :, 0], x[:, 0, 0]), *xp.meshgrid(x[0, 0])),
     lambda xp, x: xp.meshgrid(x[0, 0], x[0, :, 0], indexing="ij"),
     lambda xp, x: (xp.linspace(-5, 5, 4, dtype=xp.int32), *divmod(x, 0.7), *divmod(2, x)),
-    # Elementwise, beyond what each op's own reference is
+    # Elementwise functions, beyond what conformance checks for each op
     lambda xp, x: (xp.clip(x, -0.5, x[0]), xp.clip(x, max=0), xp.clip(ints(xp, x), min=1)),
     lambda xp, x: (+x, xp.square(x), xp.reciprocal(x), x // 0.3, 2 % x, xp.round(x * 4)),
     lambda xp, x: (ints(xp, x) // -2, ints(xp, x) % 3, ints(xp, x) ** 5, xp.floor(ints(xp, x))),
     lambda xp, x: (ints(xp, x) << 3, ints(xp, x) >> 1, 5 ^ ints(xp, x), 2 ** abs(ints(xp, x))),
     lambda xp, x: (xp.logical_and(x > 0, x < 1), xp.logical_or(x, 0), xp.logical_not(x > 0)),
     lambda xp, x: (xp.logical_xor(x > 0, True), xp.nextafter(x, 0) - x, xp.isfinite(1 / (x - x))),
-    lambda xp, x: (z(xp, x).real, z(xp, x).imag, z(xp, x).conj(), abs(z(xp, x)), xp.real(x)),
-    lambda xp, x: (z(xp, x) ** z(xp, x)[0], xp.log1p(z(xp, x)), z(xp, x) @ z(xp, x).mT),
+    lambda xp, x: (
+        complex_of(xp, x).real,
+        complex_of(xp, x).imag,
+        complex_of(xp, x).conj(),
+        abs(complex_of(xp, x)),
+        xp.real(x),
+    ),
+    lambda xp, x: (
+        complex_of(xp, x) ** complex_of(xp, x)[0],
+        xp.log1p(complex_of(xp, x)),
+        complex_of(xp, x) @ complex_of(xp, x).mT,
+    ),
     # Statistics and searching
     lambda xp, x: (x.sum(axis=(2, 0), keepdims=True), xp.prod(x, axis=1), x.mean(), x.min(-1)),
-    lambda xp, x: (xp.var(x, axis=1, correction=1), xp.std(x, axis=(0, 1)), z(xp, x).mean(0)),
+    lambda xp, x: (
+        xp.var(x, axis=1, correction=1),
+        xp.std(x, axis=(0, 1)),
+        complex_of(xp, x).mean(0),
+    ),
     lambda xp, x: (x.argmax(keepdims=True), xp.argmin(x, axis=1), xp.argmax(x > 0, axis=-1)),
     lambda xp, x: (xp.any(x > 1, axis=1), xp.all(x), xp.all(x[:0], axis=0), (x > 0).sum(axis=0)),
     lambda xp, x: (xp.count_nonzero(ints(xp, x), axis=(0, 2)), *xp.nonzero(x > 1)),
@@ -54,9 +68,12 @@ CALLS = [
         ints(xp, x)[0, 0], ints(xp, x), side="right", sorter=xp.argsort(x[0, 0])
     ),
     lambda xp, x: (xp.isin(ints(xp, x), ints(xp, x)[0, 0]), xp.isin(x, x[0, :0], invert=True)),
-    lambda xp, x: (xp.isin(z(xp, x), z(xp, x)[1]), xp.isin(2, ints(xp, x))),
+    lambda xp, x: (xp.isin(complex_of(xp, x), complex_of(xp, x)[1]), xp.isin(2, ints(xp, x))),
     lambda xp, x: (*xp.unique_all(ints(xp, x)), *xp.unique_counts(x > 0), *xp.unique_all(x[:0])),
-    lambda xp, x: (*xp.unique_inverse(xp.round(z(xp, x))), *xp.unique_counts(xp.sqrt(x[0, 0]))),
+    lambda xp, x: (
+        *xp.unique_inverse(xp.round(complex_of(xp, x))),
+        *xp.unique_counts(xp.sqrt(x[0, 0])),
+    ),
     # Shapes
     lambda xp, x: (
         xp.permute_dims(x, (2, 0, -2)).reshape(5, -1).T,
@@ -86,8 +103,13 @@ CALLS = [
     lambda xp, x: [xp.pad(x[0], (6, 2), mode) for mode in ("edge", "reflect", "symmetric", "wrap")],
     lambda xp, x: (xp.take(x, [[-1, 0]], axis=1), xp.take(x[0, 0], xp.argsort(x[0, 1]))),
     lambda xp, x: [xp.take_along_axis(x, xp.argsort(x, axis=1)[i:], axis=1) for i in (0, 2)],
-    # Products
-    lambda xp, x: (x @ x[0, 0], x[0, :, 0] @ x, x @ x[0].mT, xp.vecdot(z(xp, x), x[0], axis=-2)),
+    # Matmul and contractions
+    lambda xp, x: (
+        x @ x[0, 0],
+        x[0, :, 0] @ x,
+        x @ x[0].mT,
+        xp.vecdot(complex_of(xp, x), x[0], axis=-2),
+    ),
     lambda xp, x: (
         xp.tensordot(x, x[0]),
         xp.tensordot(x, x, axes=([0, -1], [0, 2])),
@@ -102,16 +124,18 @@ CALLS = [
     ),
     # Fourier transforms
     lambda xp, x: [xp.fft.fft(x, n=n, axis=1) for n in (1, 3, 19, 34, 64)],
-    lambda xp, x: [xp.fft.ifft(z(xp, x), norm=norm) for norm in ("backward", "ortho", "forward")],
+    lambda xp, x: [
+        xp.fft.ifft(complex_of(xp, x), norm=norm) for norm in ("backward", "ortho", "forward")
+    ],
     lambda xp, x: (xp.fft.fftn(x), xp.fft.ifftn(x, s=(2, 7), axes=(2, 0), norm="ortho")),
     lambda xp, x: (xp.fft.rfft(x), xp.fft.rfft(x, n=6, axis=0), xp.fft.rfftn(x, axes=(2, 1))),
-    lambda xp, x: [xp.fft.irfft(z(xp, x), n=n) for n in (None, 1, 2, 7, 13)],
+    lambda xp, x: [xp.fft.irfft(complex_of(xp, x), n=n) for n in (None, 1, 2, 7, 13)],
     lambda xp, x: (
-        xp.fft.irfftn(z(xp, x)),
-        xp.fft.irfftn(z(xp, x), s=(5, 3), axes=(2, 0), norm="forward"),
+        xp.fft.irfftn(complex_of(xp, x)),
+        xp.fft.irfftn(complex_of(xp, x), s=(5, 3), axes=(2, 0), norm="forward"),
     ),
     lambda xp, x: (
-        xp.fft.hfft(z(xp, x), n=9),
+        xp.fft.hfft(complex_of(xp, x), n=9),
         xp.fft.ihfft(x, axis=1),
         xp.fft.hfft(x, norm="forward"),
     ),
@@ -125,14 +149,14 @@ CALLS = [
 IDS = [f"line{call.__code__.co_firstlineno}" for call in CALLS]
 
 
-def several(found):
-    return list(found) if isinstance(found, tuple | list) else [found]
+def as_list(actual):
+    return list(actual) if isinstance(actual, tuple | list) else [actual]
 
 
-def check(found, call):
+def check(actual, call):
     with np.errstate(all="ignore"):
-        expected = several(call(np, normal(3, 4, 5)))
-    for tensor, array in zip(several(found), expected, strict=True):
+        expected = as_list(call(np, normal(3, 4, 5)))
+    for tensor, array in zip(as_list(actual), expected, strict=True):
         assert tensor.shape == np.shape(array)
         assert tensor.dtype.kind == array.dtype.kind
         close(tensor, array)
@@ -147,10 +171,10 @@ def test_the_reference_gives_numpys_results(reference, call):
 def test_results_stay_on_their_operands_engine(reference, call):
     with pt.Engine("reference") as other, reference.activate():
         x = pt.asarray(normal(3, 4, 5), device=other, requires_grad=True)
-        found = [y for y in several(call(pt, x)) if y.requires_grad]
-        assert all(y.device is other for y in found)
-        if found:
-            sum(abs(y).sum() for y in found).backward()
+        actual = [y for y in as_list(call(pt, x)) if y.requires_grad]
+        assert all(y.device is other for y in actual)
+        if actual:
+            sum(abs(y).sum() for y in actual).backward()
             assert x.grad.device is other
 
 
@@ -158,7 +182,7 @@ def test_results_stay_on_their_operands_engine(reference, call):
 def test_compiled_calls_give_numpys_results_or_cannot_be_recorded(engines, call):
     eager_only = {"nonzero", "unique_all", "unique_inverse", "repeat"} & {*call.__code__.co_names}
     with engines("webgpu").activate():
-        function = pt.jit(lambda x: several(call(pt, x)))
+        function = pt.jit(lambda x: as_list(call(pt, x)))
         if eager_only:
             with pytest.raises(pt.RecordingError, match="depends on the data"):
                 function(normal(3, 4, 5))
@@ -169,9 +193,9 @@ def test_compiled_calls_give_numpys_results_or_cannot_be_recorded(engines, call)
 @pytest.mark.parametrize("call", CALLS, ids=IDS)
 def test_gradients_agree_with_finite_differences(reference, call):
     def loss(x):
-        found = [y for y in several(call(pt, x)) if y.dtype.kind in "fc" and y.size]
-        weighed = [(y * (1 - 2j) * normal(*y.shape)).real for y in found if pt.isfinite(y).all()]
-        return sum((y.sum() for y in weighed), x.sum())
+        actual = [y for y in as_list(call(pt, x)) if y.dtype.kind in "fc" and y.size]
+        weighted = [(y * (1 - 2j) * normal(*y.shape)).real for y in actual if pt.isfinite(y).all()]
+        return sum((y.sum() for y in weighted), x.sum())
 
     x, step = normal(3, 4, 5).astype(float), normal(3, 4, 5, seed=1) * 1e-7
     slope = (loss(pt.asarray(x + step)) - loss(pt.asarray(x - step))).item() / 2e-7
@@ -186,18 +210,37 @@ def test_topk_and_scatter_add(reference):
     rows, expected = np.array([5, 0, -1]), x.copy()
     np.add.at(expected, (slice(None), rows), x[:, :3])
     close(pt.scatter_add(x, rows, x[:, :3], axis=1), expected)
-    places, expected = np.array([[0, 0], [1, 2], [5, 5], [3, 0]]), x.copy()
-    np.add.at(expected, (np.arange(4)[:, None], places), 2)
-    close(pt.scatter_add(x, pt.asarray(places), 2, axis=1), expected)
+    element_indices, expected = np.array([[0, 0], [1, 2], [5, 5], [3, 0]]), x.copy()
+    np.add.at(expected, (np.arange(4)[:, None], element_indices), 2)
+    close(pt.scatter_add(x, pt.asarray(element_indices), 2, axis=1), expected)
 
 
-def test_a_python_number_keeps_its_range_beside_a_half(engine):
+def test_einsum_avoids_large_intermediate_results(reference):
+    shapes = [(50, 2), (2, 50), (50, 2), (2, 50), (50,)]
+    arrays = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    function = pt.jit(lambda *operands: pt.einsum("ab,bc,cd,de,e->a", *operands))
+    close(function(*arrays), np.linalg.multi_dot(arrays), 1e-4)
+    assert max(spec.size for spec in function.tape(*arrays).graph.values) == 100
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_einsum_of_many_operands_agrees_with_numpy(reference, seed):
+    rng = np.random.default_rng(seed)
+    sizes = dict(zip("abcdef", rng.integers(0 if seed % 8 == 0 else 1, 4, 6), strict=True))
+    terms = ["".join(rng.choice([*sizes], rng.integers(4))) for _ in range(3 + seed % 16)]
+    output = "".join(label for label in sorted({*"".join(terms)}) if rng.random() < 0.4)
+    arrays = [rng.uniform(0.5, 1.5, [sizes[label] for label in term]) for term in terms]
+    subscripts = f"{','.join(terms)}->{output}"
+    close(pt.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays))
+
+
+def test_a_python_number_is_not_rounded_to_fp16_before_it_is_used(engine):
     x = pt.full(1, 1000, dtype=pt.float16)
-    found = [x / 1e5, x * 1e-8, x / 1e6 * 65536, x**0.3, pt.einsum("i,i,i->i", x, x, 1 / x)]
-    assert {y.dtype for y in found} == {pt.float16}
-    np.testing.assert_allclose(pt.concat(found), [1e-2, 1e-5, 65.536, 1000**0.3, 1000], 2e-3)
+    actual = [x / 1e5, x * 1e-8, x / 1e6 * 65536, x**0.3, pt.einsum("i,i,i->i", x, x, 1 / x)]
+    assert {y.dtype for y in actual} == {pt.float16}
+    np.testing.assert_allclose(pt.concat(actual), [1e-2, 1e-5, 65.536, 1000**0.3, 1000], 2e-3)
 
 
-def test_equal_elements_have_no_gradient_in_their_deviation(reference):
-    found = pt.grad(lambda x: x.std(axis=1).sum())(np.array([[1.0, 1], [1, 2]]))
-    assert found.tolist() == [[0, 0], [-0.5, 0.5]]
+def test_the_gradient_of_std_is_zero_for_equal_elements(reference):
+    actual = pt.grad(lambda x: x.std(axis=1).sum())(np.array([[1.0, 1], [1, 2]]))
+    assert actual.tolist() == [[0, 0], [-0.5, 0.5]]

@@ -1,4 +1,4 @@
-"""The namespace, against array-api-strict, which is the standard and nothing else."""
+"""The namespace is compared with array-api-strict, a minimal implementation of the standard."""
 
 import inspect
 import itertools
@@ -10,13 +10,13 @@ import polytape as pt
 
 pytestmark = pytest.mark.usefixtures("reference")
 
-OWN = ("strict", "Strict", "Device", "linalg", "__version__")
-NAMES = [name for name in strict.__all__ if not any(word in name for word in OWN)]
+NOT_STANDARD = ("strict", "Strict", "Device", "linalg", "__version__")
+NAMES = [name for name in strict.__all__ if not any(word in name for word in NOT_STANDARD)]
 DTYPES = list(strict.__array_namespace_info__().dtypes())
 
 
 @pytest.mark.parametrize("name", [*NAMES, *(f"fft.{name}" for name in strict.fft.__all__)])
-def test_each_name_is_there_and_takes_the_standards_arguments(name):
+def test_each_standard_name_exists_and_accepts_the_standard_arguments(name):
     module, _, name = name.rpartition(".")
     ours, theirs = (getattr(getattr(xp, module) if module else xp, name) for xp in (pt, strict))
     if inspect.isfunction(theirs):
@@ -40,7 +40,7 @@ def test_tensors_have_the_standards_attributes():
     assert [10, 20][pt.asarray(1)] == 20 and complex(pt.asarray(2j)) == 2j
 
 
-def test_promotion_is_the_standards_wherever_that_has_one():
+def test_promotion_follows_the_standard_wherever_it_is_defined():
     for a, b in itertools.product(DTYPES, DTYPES):
         pair = getattr(strict, a), getattr(strict, b)
         assert pt.can_cast(a, b) == strict.can_cast(*pair), (a, b)
@@ -71,7 +71,7 @@ def test_promotion_beyond_the_standard(given, expected):
     assert pt.result_type(*given).name == expected
 
 
-def test_questions_about_dtypes_and_devices(reference):
+def test_dtype_and_device_inspection(reference):
     assert pt.finfo(pt.bfloat16).eps == 2**-7 and pt.finfo(pt.complex128).dtype == pt.float64
     assert pt.iinfo(pt.ones(1, dtype=pt.int8)).min == -128
     assert pt.isdtype(pt.bfloat16, ("integral", "real floating")) and not pt.isdtype(

@@ -8,7 +8,7 @@ X = np.ones((2, 3, 4, 5), np.float32)
 M = X[0, 0]
 
 
-def learnt():
+def trainable():
     return pt.asarray(0.5, requires_grad=True)
 
 
@@ -16,11 +16,11 @@ def learnt():
     ("call", "message"),
     [
         (lambda: pt.concat([M, M.T]), r"concat: \(4, 5\) and \(5, 4\) differ"),
-        (lambda: pt.ones(2).assign([learnt(), 1]), "polytape.stack"),
+        (lambda: pt.ones(2).assign([trainable(), 1]), "polytape.stack"),
         (lambda: pt.jit(lambda x: pt.asarray([x, x]))(M), "polytape.stack"),
-        (lambda: pt.linspace(learnt(), 1, 3), "no gradient"),
-        (lambda: F.leaky_relu(M, learnt()), "no gradient"),
-        (lambda: F.scaled_dot_product_attention(M, M, M, scale=learnt()), "no gradient"),
+        (lambda: pt.linspace(trainable(), 1, 3), "no gradient"),
+        (lambda: F.leaky_relu(M, trainable()), "no gradient"),
+        (lambda: F.scaled_dot_product_attention(M, M, M, scale=trainable()), "no gradient"),
         (lambda: pt.jit(F.dropout)(M, pt.asarray(0.5)), "give a Python number"),
         (lambda: pt.pad(M, 1, constant_values=(1, 2)), "one number"),
         (lambda: pt.concat([]), "at least one"),
@@ -28,7 +28,7 @@ def learnt():
         (lambda: pt.take(M, [4], axis=0), "4 is out of range"),
         (lambda: pt.take(M, [0]), "needs an axis"),
         (lambda: pt.take_along_axis(M, [0]), "do not fit"),
-        (lambda: pt.scatter_add(M, [[0]], 1), "scatter_add: indices are"),
+        (lambda: pt.scatter_add(M, [[0]], 1), "scatter_add: indices must be"),
         (lambda: pt.topk(M, 6), "does not have 6"),
         (lambda: pt.sort(M * 1j), "not complex64"),
         (lambda: pt.searchsorted(M, 1), "a vector"),
@@ -78,6 +78,6 @@ def learnt():
         ),
     ],
 )
-def test_bad_input_is_named(reference, call, message):
+def test_the_error_describes_the_bad_input(reference, call, message):
     with pytest.raises(pt.PolytapeError, match=message):
         call()

@@ -10,7 +10,7 @@ SHAPE = (3, 4, 2, 5)
 
 
 def random_key(rng):
-    """A key that NumPy may well refuse, in which case so must we."""
+    """Return a random subscript. It may be invalid, and must then be rejected as NumPy does."""
     key, axis, count = [], 0, rng.choice([(2,), (2,), (1, 2), (0,), ()])
     for _ in range(rng.randint(0, 4)):
         size, data = SHAPE[min(axis, 3)], np.random.default_rng(rng.randrange(1000))
@@ -105,7 +105,7 @@ def test_assignment_changes_no_other_tensor_and_passes_gradients(reference):
         (0, 0.5, pt.DTypeError, "astype"),
     ],
 )
-def test_a_bad_assignment_is_named_and_changes_nothing(reference, key, value, error, message):
+def test_a_bad_assignment_raises_and_changes_nothing(reference, key, value, error, message):
     x = pt.arange(3)
     with pytest.raises(error, match=message):
         x[key] = value
@@ -114,7 +114,7 @@ def test_a_bad_assignment_is_named_and_changes_nothing(reference, key, value, er
 
 def test_a_mask_in_a_tensor_is_counted_eagerly_and_not_read_while_recording(reference):
     x = pt.arange(3)
-    with pytest.raises(pt.ShapeError, match="3 values by a mask that holds in 2"):
+    with pytest.raises(pt.ShapeError, match="3 values by a mask that selects 2"):
         x[x > 0] = [4, 5, 6]
     with pytest.raises(pt.RecordingError, match=r"depends on the data.*polytape\.where"):
         pt.jit(lambda x: x[x > 0])(x)

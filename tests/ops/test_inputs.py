@@ -1,4 +1,4 @@
-"""Arrays and numbers as people have them give what plain ones do."""
+"""Results do not depend on the layout, byte order or Python type of the arguments."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ def written(x, key, value):
     return x
 
 
-# `a` gives an array in some form, and `n` a number.
+# `a` converts an array to the form under test, and `n` converts a number.
 CALLS = {
     "asarray": lambda a, n: pt.asarray(a(X)),
     "creation": lambda a, n: pt.full((n(2), n(3)), n(1.5), dtype=pt.float32) * pt.eye(n(2), n(3)),
@@ -73,7 +73,7 @@ def test_kernels_read_arrays_of_any_layout(engine):
         close(pt.matmul(array(M), array(M.T)), M @ M.T)
 
 
-def test_a_vector_meets_one_matrix_of_many(gpu):
+def test_a_gemv_reads_one_matrix_of_a_stack(gpu):
     x, layers = normal(1, 64), normal(60, 16, 64)
     close(pt.jit(lambda x, layers: F.linear(x, layers[7]))(x, layers), x @ layers[7].T)
 
@@ -104,7 +104,7 @@ def test_einsum_takes_64_operands(reference):
         pt.einsum(",".join("i" * 65), *[x] * 65)
 
 
-def test_differences_end_with_their_axis(reference):
+def test_diff_stops_once_the_axis_is_empty(reference):
     assert pt.diff(M, n=10**15).shape == (6, 0)
 
 

@@ -1,4 +1,4 @@
-"""Indices and labels that only the device can see to be out of range."""
+"""Out-of-range indices and labels in tensors, which only the device can detect."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,8 @@ def written(x, i):
     return y
 
 
-# Each takes a matrix of (2, 3), and two indices. With it are its name, and the least valid index.
+# Each case has the name in the error message, the lowest valid index, and a function of a (2, 3)
+# matrix and two indices.
 USES = {
     "rows": ("indexing", -3, lambda x, i: x.T[i]),
     "pairs": ("indexing", -3, lambda x, i: x[[0, 1], i]),
@@ -30,13 +31,13 @@ USES = {
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize(("name", "least", "function"), USES.values(), ids=USES)
-def test_the_ends_of_the_range_are_taken_and_their_neighbours_raise(
-    engine, wrap, name, least, function
+@pytest.mark.parametrize(("name", "lowest", "function"), USES.values(), ids=USES)
+def test_the_ends_of_the_range_are_accepted_and_their_neighbours_raise(
+    engine, wrap, name, lowest, function
 ):
     x, call = pt.asarray(np.arange(6, dtype=np.float32).reshape(2, 3)), wrap(function)
-    close(call(x, pt.asarray([least, 2])), function(x, np.int32([least, 2])))
-    for wrong in (least - 1, 3):
+    close(call(x, pt.asarray([lowest, 2])), function(x, np.int32([lowest, 2])))
+    for wrong in (lowest - 1, 3):
         result = call(x, pt.asarray([0, wrong]))
         with pytest.raises(pt.IndexingError, match=f"^{name}: "):
             result.numpy()
@@ -77,7 +78,7 @@ def test_a_write_past_the_end_of_a_cache_raises_and_changes_no_row(engine):
 
 
 @pytest.mark.parametrize("place", [np.asarray, pt.asarray])
-def test_filling_and_dropping_are_asked_for_by_mode(engine, place):
+def test_the_mode_fills_or_drops_instead_of_raising(engine, place):
     x, i = pt.asarray([1.0, 2.0, 3.0]), place(np.int32([-1, 3, -4]))
     close(pt.take(x, i, mode="fill"), [3, np.nan, np.nan])
     assert pt.take_along_axis(x.astype(pt.int32), i, mode="fill").tolist() == [3, 0, 0]

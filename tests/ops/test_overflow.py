@@ -1,4 +1,4 @@
-"""Integer sums and products are right or raise."""
+"""An integer sum or product either gives the exact result or raises."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import polytape as pt
 from polytape.nn import functional as F
 from tests.support import open_engine
 
-TOP = 2**31 - 1
+INT32_MAX = 2**31 - 1
 ONES = np.ones(2, np.int32)
 
 
@@ -21,7 +21,7 @@ def outcome(function, *arrays):
         return "overflow"
 
 
-def exactly(numbers, dtype):
+def expected_outcome(numbers, dtype):
     bounds = np.iinfo(dtype)
     return (
         numbers
@@ -50,21 +50,23 @@ def test_a_total_raises_exactly_when_it_does_not_fit(reference, dtype):
     for _ in range(200):
         x = rng.choice(np.array(edges, dtype), rng.integers(1, 6))
         terms = x.tolist()
-        assert outcome(pt.sum, x) == exactly(sum(terms), dtype)
-        assert outcome(pt.prod, x) == exactly(math.prod(terms), dtype)
-        assert outcome(pt.cumulative_sum, x) == exactly([*itertools.accumulate(terms)], dtype)
+        assert outcome(pt.sum, x) == expected_outcome(sum(terms), dtype)
+        assert outcome(pt.prod, x) == expected_outcome(math.prod(terms), dtype)
+        assert outcome(pt.cumulative_sum, x) == expected_outcome(
+            [*itertools.accumulate(terms)], dtype
+        )
         running = [*itertools.accumulate(terms, int.__mul__)]
-        assert outcome(pt.cumulative_prod, x) == exactly(running, dtype)
+        assert outcome(pt.cumulative_prod, x) == expected_outcome(running, dtype)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
-def test_a_long_sum_that_cancels_is_told_from_one_that_wraps(engine, wrap):
-    x, total = np.repeat(np.int32([TOP, -TOP]), 70_000), wrap(pt.sum)
+def test_cancellation_in_a_long_sum_is_not_mistaken_for_overflow(engine, wrap):
+    x, total = np.repeat(np.int32([INT32_MAX, -INT32_MAX]), 70_000), wrap(pt.sum)
     x[-1] = 0
-    assert outcome(total, x) == TOP
+    assert outcome(total, x) == INT32_MAX
     x[-1] = 1
     assert outcome(total, x) == "overflow"
-    x[-2:] = 0, -TOP + 2  # The true sum is TOP + 2.
+    x[-2:] = 0, -INT32_MAX + 2  # The true sum is INT32_MAX + 2.
     assert outcome(total, x) == "overflow"
 
 
@@ -75,7 +77,7 @@ def test_narrow_integers_overflow_32_bits_too(reference):
     assert outcome(pt.prod, np.int8([100] * 40 + [0])) == 0
 
 
-RELATIVES = {
+SUMMING_OPS = {
     "rows": lambda x: pt.stack([x * 0, x]).sum(1, keepdims=True)[1, 0],
     "cumulative_sum": lambda x: pt.cumulative_sum(x)[1],
     "matmul": lambda x: x @ ONES,
@@ -89,22 +91,22 @@ RELATIVES = {
 }
 
 
-@pytest.mark.parametrize("function", RELATIVES.values(), ids=RELATIVES)
-def test_each_way_to_add_up_is_checked(engine, function):
+@pytest.mark.parametrize("function", SUMMING_OPS.values(), ids=SUMMING_OPS)
+def test_every_op_that_sums_is_checked(engine, function):
     call = pt.jit(function)
-    assert outcome(call, np.int32([TOP - 1, 1])) == TOP
-    assert outcome(call, np.int32([TOP, 1])) == "overflow"
+    assert outcome(call, np.int32([INT32_MAX - 1, 1])) == INT32_MAX
+    assert outcome(call, np.int32([INT32_MAX, 1])) == "overflow"
 
 
 def test_a_product_is_checked_on_the_device(engine):
     call = pt.jit(pt.prod)
     assert outcome(call, np.int32([65536, -32768] + [1] * 8)) == -(2**31)
     assert outcome(call, np.int32([65536, 32768] + [1] * 8)) == "overflow"
-    assert outcome(call, np.int32([TOP] * 10)) == "overflow"
-    assert outcome(call, np.int32([TOP] * 9 + [0])) == 0
+    assert outcome(call, np.int32([INT32_MAX] * 10)) == "overflow"
+    assert outcome(call, np.int32([INT32_MAX] * 9 + [0])) == 0
 
 
-def test_products_of_matrices_do_not_wrap_in_their_terms(reference):
+def test_overflow_in_the_terms_of_a_matmul_is_detected(reference):
     assert outcome(pt.matmul, np.int8([100, 100]), np.int8([1, 1])) == "overflow"
     assert outcome(pt.matmul, np.int8([100, 100]), np.int8([2, -1])) == 100
     assert outcome(pt.matmul, np.int32([2**30 + 4, -(2**30)]), np.int32([2**30] * 2)) == "overflow"
@@ -119,7 +121,7 @@ def test_the_error_names_the_op_and_the_remedy(reference):
 
 
 def test_a_given_dtype_and_elementwise_arithmetic_wrap(engine):
-    x = pt.asarray([TOP, 1])
+    x = pt.asarray([INT32_MAX, 1])
     assert x.sum(dtype=pt.int32).item() == (x[0] + 1).item() == -(2**31)
     assert x.sum(dtype=pt.int64).item() == 2**31
 
@@ -128,4 +130,4 @@ def test_the_checks_need_no_64_bit_dtype(backend):
     narrow = frozenset({"bool", "int32", "uint32", "float32"})
     with open_engine(backend, limits={"dtypes": narrow}):
         for function in (pt.sum, pt.prod, pt.cumulative_sum, lambda x: x @ x):
-            assert outcome(pt.jit(function), np.int32([TOP, 2])) == "overflow"
+            assert outcome(pt.jit(function), np.int32([INT32_MAX, 2])) == "overflow"

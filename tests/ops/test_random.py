@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
-from polytape._ops.random import _below, _deviates, threefry
+from polytape._ops.random import _bounded_integer, _normal_from_bits, threefry
 from polytape.nn import functional as F
 from tests.support import close, normal
 
@@ -31,14 +31,14 @@ def test_uniform_numbers_fill_their_range_evenly():
 def test_normal_numbers_follow_their_distribution():
     pt.manual_seed(1)
     found = np.sort(pt.random.normal(100_000, 3, 2).numpy())
-    shares = (1 + pt.erf((found - 3) / (2 * math.sqrt(2))).numpy()) / 2
-    assert abs(shares - np.linspace(0, 1, len(found))).max() < 1.63 / math.sqrt(len(found))  # 1%
+    cdf = (1 + pt.erf((found - 3) / (2 * math.sqrt(2))).numpy()) / 2
+    assert abs(cdf - np.linspace(0, 1, len(found))).max() < 1.63 / math.sqrt(len(found))  # 1%
 
 
 def test_a_normal_number_is_the_quantile_of_its_bits():
     odd = np.unique(np.geomspace(1, 2**24 - 1, 5000).astype(int) | 1)
     expected = [NormalDist().inv_cdf(n / 2**25) for n in odd]
-    found = _deviates((-odd).astype(np.float32).view(np.uint32), np.take)
+    found = _normal_from_bits((-odd).astype(np.float32).view(np.uint32), np.take)
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
@@ -54,12 +54,12 @@ def test_integers_fill_their_range_evenly(low, high, dtype):
     assert abs(counts - 2000).max() < 200
 
 
-def test_an_integer_is_the_top_of_a_product():
+def test_a_bounded_integer_is_the_high_word_of_bits_times_span():
     key, span = words(1, 2, 3), 3_000_000_019
     positions = np.arange(500, dtype=np.uint32)
     high, low = (w.tolist() for w in threefry(*key[:2], positions, key[2]))
     expected = [(a << 32 | b) * span >> 64 for a, b in zip(high, low, strict=True)]
-    assert _below(*key, positions, span=span).tolist() == expected
+    assert _bounded_integer(*key, positions, span=span).tolist() == expected
 
 
 def test_dropout_keeps_the_mean_and_its_gradient_has_the_same_mask():
@@ -80,7 +80,7 @@ def test_attention_drops_its_weights_as_dropout_does():
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_rope_turns_pairs_by_their_position(interleaved):
+def test_rope_rotates_pairs_by_their_position(interleaved):
     x = normal(2, 3, 4)
     angles = np.arange(7, 10)[:, None] * np.array([1, 100**-0.5])
     pairs = [[0, 2], [1, 3]] if interleaved else [[0, 1], [2, 3]]
@@ -91,7 +91,7 @@ def test_rope_turns_pairs_by_their_position(interleaved):
 
 
 @pytest.mark.parametrize("seed", [np.int8(-3), np.int32(-3), np.uint32(2**31), np.int64(2**40 + 1)])
-def test_a_seed_alone_decides_a_draw_and_moves_no_state(seed):
+def test_an_explicit_seed_determines_the_result_and_leaves_the_state_alone(seed):
     pt.manual_seed(seed)
     state = pt.random.get_rng_state()
     draws = [pt.random.normal(5, seed=given).tolist() for given in (int(seed), pt.asarray(seed))]

@@ -14,7 +14,7 @@ FORMS = pytest.mark.parametrize("wrap", [lambda step: step, pt.jit], ids=["plain
 
 
 class Smoothed(optim.Optimizer):
-    """A subclass as the guide shows it."""
+    """A subclass written as the documentation describes."""
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})
@@ -89,19 +89,19 @@ def follows_float32(rule, dtype, wrap, steps):
 @FORMS
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("rule", RULES)
-def test_small_updates_add_up_as_in_float32(reference, rule, dtype, wrap):
+def test_small_updates_accumulate_as_in_float32(reference, rule, dtype, wrap):
     follows_float32(rule, dtype, wrap, 30)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("rule", "wrap"), [("adamw", pt.jit), ("subclass", lambda step: step)])
-def test_so_they_do_on_each_device(engine, rule, dtype, wrap):
+def test_small_updates_accumulate_on_each_device(engine, rule, dtype, wrap):
     follows_float32(rule, dtype, wrap, 60)
 
 
 @FORMS
 @pytest.mark.parametrize("rule", ["adam", "subclass"])
-def test_a_write_to_the_weight_wins_over_its_master(reference, rule, wrap):
+def test_a_write_to_the_parameter_overrides_its_master_weight(reference, rule, wrap):
     w, optimizer, step = run(rule, "bfloat16", wrap)
     repeat(step, 10)
     before = master(optimizer)
@@ -115,7 +115,7 @@ def test_a_write_to_the_weight_wins_over_its_master(reference, rule, wrap):
 @FORMS
 @pytest.mark.parametrize("rule", ["sgd", "adamw", "subclass"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_resumed_run_is_an_unbroken_one(reference, tmp_path, rule, wrap, order):
+def test_a_resumed_run_matches_an_uninterrupted_one(reference, tmp_path, rule, wrap, order):
     (w, optimizer, step), (twin, other, resumed) = (run(rule, "bfloat16", wrap) for _ in range(2))
     repeat(step, 25), repeat(resumed, 3)
     pt.save_checkpoint(tmp_path / "run", w=w, optimizer=optimizer)
@@ -188,7 +188,7 @@ def test_the_closure_of_a_subclass_works_on_the_parameters(reference, wrap):
     assert w.item() == pytest.approx(1 - 27.7e-4, abs=3e-4)
 
 
-def test_a_subclass_that_goes_round_the_master_weights_is_refused(reference):
+def test_a_subclass_that_bypasses_the_master_weights_raises(reference):
     class Direct(optim.SGD):
         def step(self):
             w.assign(w.detach() - 1e-4)
@@ -203,7 +203,7 @@ def test_a_subclass_that_goes_round_the_master_weights_is_refused(reference):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_running_statistics_move_as_in_float32(reference, dtype):
+def test_running_statistics_update_as_in_float32(reference, dtype):
     x = pt.asarray(normal(8, 2) + 3).astype(dtype)
     made, wide = nn.BatchNorm1d(2, momentum=1e-4, dtype=dtype), nn.BatchNorm1d(2, momentum=1e-4)
     converted = nn.BatchNorm1d(2, momentum=1e-4).to(dtype)

@@ -31,7 +31,7 @@ CLASSES = sorted({kind for kind, _ in OPTIMIZERS.values()})
 
 
 def trained(library, make, wrap=lambda step: step):
-    """For each: two tensors, and the state. The second has no gradient at first."""
+    """Train two tensors, and return them and the state. The second starts with no gradient."""
     runs = {}
     for name, (kind, options) in OPTIMIZERS.items():
         a, b = (make(normal(3, seed=seed), requires_grad=True) for seed in (0, 1))
@@ -63,7 +63,7 @@ def test_each_optimizer_matches_pytorchs(engine):
     check(trained(pt, pt.asarray, pt.jit))
 
 
-def test_so_it_does_without_jit(reference):
+def test_each_optimizer_matches_pytorchs_without_jit(reference):
     check(trained(pt, pt.asarray))
 
 
@@ -77,7 +77,7 @@ def test_the_defaults_are_pytorchs(reference, kind):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_state_dict_brings_the_options_and_the_state(reference, name):
+def test_a_state_dict_restores_the_options_and_the_state(reference, name):
     kind, options = OPTIMIZERS[name]
     model, optimizer, step = trainer(4, 3, optimizer=getattr(optim, kind), lr=0.1, **options)
     other, fresh, resumed = trainer(4, 3, optimizer=getattr(optim, kind))
@@ -89,7 +89,7 @@ def test_a_state_dict_brings_the_options_and_the_state(reference, name):
     assert [resumed(*data).item() for _ in range(3)] == expected
 
 
-def test_a_parameter_with_no_state_in_the_dict_starts_afresh(reference):
+def test_a_parameter_missing_from_the_state_dict_is_reset(reference):
     _, optimizer, step = trainer(4, 3, optimizer=optim.Adagrad, initial_accumulator_value=2)
     step(*batch(8, 4, 3))
     optimizer.load_state_dict({**optimizer.state_dict(), "state": {}})
@@ -107,12 +107,15 @@ def test_a_parameter_with_no_state_in_the_dict_starts_afresh(reference):
         (lambda s: s["param_groups"][0].pop("betas"), r"lacks \['betas'\]"),
         (lambda s: s["param_groups"][0].update(eps=-1), "eps cannot be negative"),
         (lambda s: s["param_groups"][0].update(amsgrad=True), "max_exp_avg_sq"),
-        (lambda s: s["param_groups"][0]["params"].pop(), "has 2 parameters, and got 1"),
+        (
+            lambda s: s["param_groups"][0]["params"].pop(),
+            "has 2 parameters, but the saved one has 1",
+        ),
         (lambda s: s["param_groups"].clear(), "list of 1 groups"),
         (lambda s: s.pop("state"), r"lacks \['state'\]"),
     ],
 )
-def test_a_wrong_state_dict_is_named_and_changes_nothing(reference, damage, message):
+def test_a_bad_state_dict_raises_and_changes_nothing(reference, damage, message):
     _, optimizer, step = trainer(4, 3)
     saved = optimizer.state_dict()
     saved["param_groups"][0]["lr"] = 0.5
@@ -157,7 +160,7 @@ def test_a_subclass_with_its_own_step_is_recorded_and_saved(reference):
     assert w.item() == 1 and optimizer.state[w]["sum"].item() == 4
 
 
-def test_bad_arguments_are_named(reference):
+def test_bad_arguments_raise(reference):
     params = list(nn.Linear(2, 2).parameters())
     for make, message in [
         (lambda: optim.SGD([]), "no parameters"),

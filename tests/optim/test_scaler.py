@@ -25,16 +25,16 @@ def test_an_overflow_skips_the_step_and_halves_the_scale_which_then_grows(engine
     assert found == [(-1, 8), (-1, 4), (-3.5, 4), (-5.75, 8)]
 
 
-def test_its_state_dict_resumes_it_and_nothing_is_done_twice_before_an_update(reference):
+def test_the_scaler_resumes_and_rejects_repeated_calls_before_update(reference):
     first, second = optim.GradScaler(init_scale=2, growth_interval=2), optim.GradScaler()
     first.update()
     second.load_state_dict(first.state_dict())
     second.update()
     assert second.get_scale() == 4
     second.unscale_(optimizer := optim.SGD([pt.ones(1)]))
-    with pytest.raises(pt.GradientError, match=r"unscale_\(\) has been called"):
+    with pytest.raises(pt.GradientError, match=r"unscale_\(\) has already been called"):
         second.unscale_(optimizer)
     step = pt.jit(lambda: second.step(optimizer))
     step()
-    with pytest.raises(pt.GradientError, match=r"step\(\) has been called"):
+    with pytest.raises(pt.GradientError, match=r"step\(\) has already been called"):
         step()

@@ -1,4 +1,4 @@
-"""The settings of a model's folder against transformers, on small models with seeded weights."""
+"""Compares how a folder's settings are applied with transformers, on small seeded models."""
 
 import json
 
@@ -31,7 +31,7 @@ def test_the_stored_tokens_are_those_of_transformers(name, tmp_path):
 @pytest.mark.parametrize(
     "settings", [{}, {"temperature": 0.5, "top_p": 0.6}, {"top_k": 0, "min_p": 0.3}]
 )
-def test_tokens_are_drawn_from_the_same_set(settings, tmp_path):
+def test_sampling_keeps_the_same_tokens_as_transformers(settings, tmp_path):
     folder = write_tokenizer(write(tmp_path, "llama3"))
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, **settings}))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -58,7 +58,7 @@ def test_other_spellings_give_the_same_logits(name, changes, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"size": 32}, {"resample": 2}, {"size": 400}])
-def test_pictures_are_prepared_alike(settings, tmp_path):
+def test_images_are_preprocessed_as_in_transformers(settings, tmp_path):
     (write(tmp_path, "basic") / "preprocessor_config.json").write_text(json.dumps(settings))
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype="u1"))
     theirs = transformers.ConvNextImageProcessorPil.from_pretrained(tmp_path)

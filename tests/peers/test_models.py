@@ -1,4 +1,4 @@
-"""Whole models against PyTorch: with real weights, and with random ones, which need no network."""
+"""Compares whole models with PyTorch. The tests with random weights need no network."""
 
 import functools
 import json
@@ -32,13 +32,13 @@ FULL_SIZE = {
 
 @pytest.fixture(params=BACKENDS)
 def device(request):
-    """As users get it: a GPU tunes its kernels."""
+    """An engine with the default options, so a GPU autotunes its kernels."""
     with open_engine(request.param, tune=None) as engine:
         yield engine
 
 
 def continuation(model, prompt):
-    """32 greedy tokens, and the logits of each."""
+    """Return 32 greedy tokens, and the logits of each."""
     model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     model.generation_config.eos_token_id = None
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -110,7 +110,7 @@ def test_random_quantized_weights_give_the_references_logits(
 
 
 def resnet18(arrays, pictures):
-    """In PyTorch's functions, by the keys that torchvision and timm share."""
+    """ResNet-18 in PyTorch's functional API, on the keys that torchvision and timm share."""
     weights, f = {key: torch.tensor(x) for key, x in arrays.items()}, torch.nn.functional
 
     def layer(x, conv, norm, stride=1):

@@ -1,4 +1,4 @@
-"""Whole models against onnxruntime. `-k "not downloaded"` leaves out the one from the network."""
+"""Compares whole models with onnxruntime. `-k "not downloaded"` skips the one that downloads."""
 
 import functools
 
@@ -12,7 +12,7 @@ import polytape as pt
 import polytape_onnx
 
 TOLERANCE = 1e-3
-pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters' own.
+pytestmark = pytest.mark.filterwarnings("ignore")  # Warnings from the exporters.
 
 
 def images(batch):
@@ -97,7 +97,7 @@ def exported(tmp_path_factory):
 
 
 def largest_error(path, calls, engine):
-    """Over these calls of the model, and the last of them again from its tape's bytes."""
+    """Return the largest error over these calls, and a replay of the last from a saved tape."""
     session, model = onnxruntime.InferenceSession(path), polytape_onnx.load(path, device=engine)
     names, errors = [output.name for output in session.get_outputs()], []
     results = [(feeds, model(feeds)) for feeds in calls]

@@ -1,6 +1,6 @@
-"""Single nodes against onnxruntime, for what ONNX's node tests leave out.
+"""Compares single nodes with onnxruntime, for the cases that ONNX's node tests do not cover.
 
-Each maker draws a node at random, in one of the opsets that changed some op's meaning.
+Each maker builds a random node, in one of the opsets that changed the meaning of some op.
 """
 
 import numpy as np
@@ -302,7 +302,8 @@ def norms(d):
     axis, channels = d.axis(x.ndim), [d.array(4), d.array(4)]
     affine = [d.array(x.shape[axis:]), d.pick(None, d.array(x.shape[axis:]))]
     per_group = channels if d.opset >= 21 else [d.array(2), d.array(2)]
-    if d.opset >= 17 and d.pick(0, 0, 1):  # Before, onnxruntime has its own op of this name.
+    # Before opset 17, onnxruntime has its own op of this name.
+    if d.opset >= 17 and d.pick(0, 0, 1):
         return "LayerNormalization", [x, *affine], {"axis": axis, "epsilon": 0.1, "outputs": 3}
     return d.pick(
         ("RMSNormalization", [x, affine[0]], {"axis": axis}),

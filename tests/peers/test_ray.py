@@ -1,4 +1,4 @@
-"""The guide's MiniLM on a local cluster, against one process."""
+"""Runs the guide's MiniLM example on a local cluster, and compares it with a single process."""
 
 import re
 
@@ -17,21 +17,22 @@ pathlib.Path("sentences.txt").write_text("\\n".join(sentences))
 """
 AFTER_THE_GUIDE = """
     from huggingface_hub import close_session
-    from tests.distributed.on_ray import check_private, dying, mapped
+    from tests.distributed.on_ray import check_loopback_only, with_killed_worker, map_column
 
     by_text = {row["text"]: row["embedding"] for row in rows}
     assert len(rows) == len(by_text) == len(sentences) == 2000
     whole = ray.data.from_items([{"id": i, "text": x} for i, x in enumerate(sentences)])
-    broken = mapped(whole.map_batches(tokenize), dying(predictor(tape), "."), ROWS, "embedding")
+    worker_class = with_killed_worker(predictor(tape), ".")
+    broken = map_column(whole.map_batches(tokenize), worker_class, ROWS, "embedding")
     close_session()  # The download's connection may be kept alive, and is not Ray's.
-    check_private()
+    check_loopback_only()
 
     ids = tokenize({"text": sentences[:100]})["ids"]
     mask = (ids != 0).astype(np.int64)
     inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
     items = [{"id": i} | {name: x[i] for name, x in inputs.items()} for i in range(100)]
     data = ray.data.from_items(items)
-    states = mapped(data, predictor(model, batch_size=ROWS), ROWS, "last_hidden_state")
+    states = map_column(data, predictor(model, batch_size=ROWS), ROWS, "last_hidden_state")
 
 import onnxruntime
 

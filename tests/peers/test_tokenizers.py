@@ -1,4 +1,4 @@
-"""Tokenizers against transformers: of real models, and of folders with randomly drawn settings."""
+"""Compares tokenizers with transformers, for real models and for random settings."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""What the tests of pipelines share."""
+"""Helpers shared by the pipeline tests."""
 
 import cProfile
 import threading
@@ -10,9 +10,9 @@ import numpy as np
 from polytape_pipeline import MediaStream, Pipeline, StageBuilder, load_network
 
 X = np.float32([1, 2, 3, 4])
-PATIENCE = 60
-# The same numbers in other memory.
-FORMS = {
+TIMEOUT = 60
+# Functions that return the same values in another memory layout.
+MEMORY_LAYOUTS = {
     "fortran": lambda x: np.array(x, order="F"),
     "strided": lambda x: np.stack([x, 0 * x], -1)[..., 0],
     "reversed": lambda x: np.flip(np.array(np.flip(x))),
@@ -28,7 +28,7 @@ def run(builder, inputs=X, **options):
         return pipeline.run_once(inputs)
 
 
-def listed(result):
+def as_lists(result):
     return {name: result.numpy(name).tolist() for name in result}
 
 
@@ -37,7 +37,7 @@ def numbers(results):
 
 
 def outcomes(results):
-    """Each result's number, or the error in its place."""
+    """Return each result as a number, or the error that was raised in its place."""
     found = []
     while True:
         try:
@@ -48,41 +48,41 @@ def outcomes(results):
             found.append(error)
 
 
-def heard(pipeline, kinds="*"):
+def record_events(pipeline, kinds="*"):
     events = []
     pipeline.on(kinds, events.append)
     return events
 
 
-def with_streams(pipeline, *ids, **options):
+def add_streams(pipeline, *ids, **options):
     return [pipeline.add_stream(MediaStream(id, **options)) for id in ids]
 
 
 @contextmanager
-def little_memory(most=8 << 20):
+def memory_limit(limit=8 << 20):
     tracemalloc.start()
     try:
         yield
-        assert tracemalloc.get_traced_memory()[1] < most
+        assert tracemalloc.get_traced_memory()[1] < limit
     finally:
         tracemalloc.stop()
 
 
-def calls_of(function):
-    """A measure of work that is the same on every machine."""
+def count_calls(function):
+    """Count Python calls, as a measure of work that is the same on every machine."""
     (profile := cProfile.Profile()).runcall(function)
     return sum(entry.callcount for entry in profile.getstats())
 
 
 class Gate:
-    """A CPU step that holds frames until it is opened."""
+    """A CPU step that blocks frames until it is opened."""
 
     def __init__(self):
         self.entered, self.opened = threading.Event(), threading.Event()
 
     def __call__(self, x):
         self.entered.set()
-        assert self.opened.wait(PATIENCE)
+        assert self.opened.wait(TIMEOUT)
         return x
 
     def stage(self, **options):
@@ -90,7 +90,7 @@ class Gate:
 
     def hold(self, stream, frame=0):
         stream.push(frame)
-        assert self.entered.wait(PATIENCE)
+        assert self.entered.wait(TIMEOUT)
 
 
 def op(name, *arguments, kind="tensor_op", **more):

@@ -9,10 +9,10 @@ import pytest
 import polytape as pt
 from polytape_pipeline import Asset, AssetError, AssetManager, Pipeline, StageBuilder, load_network
 from tests.pipeline import support
-from tests.pipeline.support import X, heard, listed, little_memory
+from tests.pipeline.support import X, as_lists, memory_limit, record_events
 
 
-def told(manager):
+def event_log(manager):
     events = []
     manager.on("*", lambda event: events.append(f"{event.kind} {event.asset}"))
     return events
@@ -28,11 +28,11 @@ def asset(name, required=True, **source):
 
 @pytest.fixture
 def server():
-    """On the loopback address. `/away` leads to the same server by another name."""
+    """Serve on the loopback address. `/away` redirects to this server under another name."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(self.path)
+            requests.append(self.path)
             places = {
                 "/moved": "/data",
                 "/away": f"http://localhost:{self.server.server_port}/data",
@@ -49,16 +49,16 @@ def server():
         def log_message(self, *arguments):
             pass
 
-    asked = []
+    requests = []
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as opened:
         (thread := threading.Thread(target=opened.serve_forever, args=[0.01])).start()
-        yield f"http://127.0.0.1:{opened.server_port}", asked
+        yield f"http://127.0.0.1:{opened.server_port}", requests
         opened.shutdown()
         thread.join()
 
 
-def test_holders_persistence_and_eviction_by_last_use():
-    events = told(manager := AssetManager(limit=8))
+def test_reference_counts_caching_and_lru_eviction():
+    events = event_log(manager := AssetManager(limit=8))
     first, second = (manager.load(Asset("brief", b"12", cache=False)) for _ in range(2))
     first.close(), first.close()
     assert manager.holders("brief") == 1
@@ -110,7 +110,7 @@ def test_a_network_loads_preload_assets_at_the_start_and_shares_them(reference, 
     with load_network(tmp_path / "n.json") as network:
         manager = network.assets
         manager.load(Asset("given", b"mine")).close()
-        events = told(manager)
+        events = event_log(manager)
         network.pipelines["a"].run_once(X)
         assert not events
         network.start()
@@ -127,9 +127,9 @@ def test_a_network_loads_preload_assets_at_the_start_and_shares_them(reference, 
         with manager.load("lazy"):
             assert manager.text("lazy") == "later"
         for read, message in [
-            (manager.config, "no JSON"),
-            (manager.text, "no text"),
-            (manager.tensor, "no float32"),
+            (manager.config, "not valid JSON"),
+            (manager.text, "not UTF-8 text"),
+            (manager.tensor, "not a whole number of float32"),
         ]:
             with pytest.raises(AssetError, match=message):
                 read("list")
@@ -139,8 +139,8 @@ def test_a_network_loads_preload_assets_at_the_start_and_shares_them(reference, 
 
 def test_a_required_asset_that_fails_releases_the_others(reference):
     network = load_network(document(asset("good", text="a"), asset("bad", type="preloaded")))
-    events = heard(pipeline := network.pipelines["a"])
-    with pytest.raises(AssetError, match="'bad' does not load"):
+    events = record_events(pipeline := network.pipelines["a"])
+    with pytest.raises(AssetError, match="'bad' failed to load"):
         pipeline.start()
     assert [x.kind for x in events] == ["pipeline_error"]
     assert not pipeline.running and network.assets.holders("good") == 0
@@ -160,13 +160,13 @@ def test_a_networks_files_stay_in_its_folder_unless_more_is_allowed(tmp_path, pa
 
 
 def test_a_networks_urls_are_refused_unless_their_host_is_allowed(server, tmp_path):
-    address, asked = server
+    address, requests = server
     paths = ("data", "moved", "away", "empty", "gone")
     assets = [asset(path, type="url", url=f"{address}/{path}") for path in paths]
     given = document(*assets, asset("file", type="url", url=tmp_path.as_uri()))
     with pytest.raises(AssetError, match="allow_hosts"):
         load_network(given).assets.load("data")
-    assert not asked
+    assert not requests
     manager = load_network(given, allow_hosts="127.0.0.1").assets
     manager.load("data", "moved", Asset("own", url=f"{address}/data"))
     assert {manager.text(name) for name in manager.names()} == {"served"}
@@ -178,7 +178,7 @@ def test_a_networks_urls_are_refused_unless_their_host_is_allowed(server, tmp_pa
     ]:
         with pytest.raises(AssetError, match=message):
             manager.load(name)
-    assert asked.count("/data") == 3
+    assert requests.count("/data") == 3
 
 
 def test_an_asset_can_be_a_port(engine):
@@ -188,10 +188,10 @@ def test_an_asset_can_be_a_port(engine):
     with Pipeline("p", [builder.build()]) as pipeline:
         with pytest.raises(KeyError, match="start its pipeline"):
             pipeline.run_once([2, 0])
-        assert listed(pipeline.start().run_once([2, 0])) == {"output": [7, 5]}
+        assert as_lists(pipeline.start().run_once([2, 0])) == {"output": [7, 5]}
 
 
-def test_an_npy_file_is_read_as_one_and_a_name_has_one_source(reference, tmp_path):
+def test_npy_assets_are_parsed_and_a_name_cannot_have_two_sources(reference, tmp_path):
     np.save(tmp_path / "a.npy", np.int16([[1, 2]]))
     stages = [StageBuilder(id).asset("a", path=tmp_path / "a.npy").build() for id in "ab"]
     with Pipeline("p", stages) as pipeline:
@@ -200,21 +200,21 @@ def test_an_npy_file_is_read_as_one_and_a_name_has_one_source(reference, tmp_pat
         assert pipeline.start().assets.tensor("a").tolist() == [[1, 2]]
 
 
-def test_a_download_is_whole_and_bounded_whatever_its_length_claims(server, monkeypatch):
+def test_downloads_are_complete_and_bounded_despite_a_false_content_length(server, monkeypatch):
     def loaded(path):
         (manager := AssetManager()).load(Asset("a", url=f"{server[0]}/{path}"))
         return manager.text("a")
 
     assert loaded("whole") == "served"
     for path, message in [("cut", "2,147,483,642 bytes early"), ("vast", "4,294,967,296 bytes")]:
-        with little_memory(), pytest.raises(AssetError, match=message):
+        with memory_limit(), pytest.raises(AssetError, match=message):
             loaded(path)
-    monkeypatch.setattr("polytape_pipeline._asset.MOST_DOWNLOADED", 5)
+    monkeypatch.setattr("polytape_pipeline._asset.MAX_DOWNLOAD_BYTES", 5)
     with pytest.raises(AssetError, match="more than 5 bytes"):
         loaded("data")
 
 
-def test_an_npy_header_is_followed_only_as_far_as_its_data_goes(reference):
+def test_an_npy_header_cannot_claim_more_data_than_the_file_has(reference):
     def read(data):
         (manager := AssetManager()).load(Asset("a", data))
         return manager.tensor("a")
@@ -233,11 +233,11 @@ def test_an_npy_header_is_followed_only_as_far_as_its_data_goes(reference):
     ]:
         wrong.append(data.replace(old, new) + bytes(64))
     for data in wrong:
-        with little_memory(), pytest.raises(AssetError, match=r"no sound \.npy"):
+        with memory_limit(), pytest.raises(AssetError, match=r"not a valid \.npy"):
             read(data)
 
 
-def test_a_loop_of_links_is_an_error_of_its_asset(tmp_path):
+def test_a_symlink_loop_raises_asset_error(tmp_path):
     (tmp_path / "a").symlink_to(tmp_path / "a")
-    with pytest.raises(AssetError, match="'a' does not load"):
+    with pytest.raises(AssetError, match="'a' failed to load"):
         AssetManager().load(Asset("a", path=tmp_path / "a"))

@@ -117,7 +117,7 @@ def fade(tmp_path):
     return tmp_path / "fade.mp4"
 
 
-def test_a_clip_follows_autorun_links_and_keeps_its_sound(command, fade, tmp_path):
+def test_a_clip_follows_autorun_links_and_keeps_its_audio(command, fade, tmp_path):
     lifts = [stage("s", op("addScalar", "param:by"), parameters={"by": 30})] * 2
     both = expression("2 * x - early", input_keys=["input", "early"])
     last = pipeline(stage("s", both, inputs=[port("input"), port("early")]), id="c")
@@ -143,7 +143,7 @@ def test_a_clip_follows_autorun_links_and_keeps_its_sound(command, fade, tmp_pat
     assert sound.shape[1] >= 6400 and abs(sound[:, :6400].std() - 0.35) < 0.05
 
 
-def test_sound_is_left_out_only_when_that_is_asked(command, fade, tmp_path):
+def test_audio_is_dropped_only_with_no_audio(command, fade, tmp_path):
     done = command("run", network(pipeline()), "-i", fade, "-o", "out.gif")
     assert done.returncode == 1 and "--no-audio" in done.stderr
     done = command("run", network(pipeline()), "-i", fade, "-o", "out.gif", "--no-audio")
@@ -189,7 +189,7 @@ def test_a_damaged_clip_fails_unless_damage_is_skipped(command, tmp_path):
     assert done.returncode == 0 and 0 < VideoReader(tmp_path / "out.mp4").frames < 20
 
 
-def test_sound_alone_goes_through_too(command, tmp_path):
+def test_an_audio_only_file_is_processed(command, tmp_path):
     with AudioWriter(tmp_path / "in.wav", 8000, 2) as writer:
         writer.write(samples := np.random.default_rng(0).uniform(-1, 1, (2, 9000)))
     command(
@@ -210,11 +210,11 @@ def test_sound_alone_goes_through_too(command, tmp_path):
             [pipeline(stage("s", MIRROR, parameters={"most": 95}))],
             "too bright\nIn the step mirror of the stage 's'",
         ),
-        ([pipeline(), pipeline(id="q")], "by --pipeline: p, q"),
+        ([pipeline(), pipeline(id="q")], "with --pipeline: p, q"),
         ([pipeline(stage("s", op("nothing")))], "OP_NAME_UNKNOWN"),
     ],
 )
-def test_a_run_that_fails_says_why_and_leaves_the_old_file(
+def test_a_failed_run_reports_the_cause_and_keeps_the_old_file(
     command, fade, tmp_path, pipelines, message
 ):
     (tmp_path / "out.mp4").write_text("old")
@@ -223,7 +223,7 @@ def test_a_run_that_fails_says_why_and_leaves_the_old_file(
     assert (tmp_path / "out.mp4").read_text() == "old"
 
 
-def test_a_setting_is_text_for_a_parameter_that_is():
+def test_set_does_not_parse_the_value_of_a_string_parameter():
     loaded = load_network(network(pipeline(stage("s", parameters={"label": "", "count": 1}))))
     for setting in ("s.label=42", "s.count=42"):
         _set(loaded, setting)

@@ -1,4 +1,4 @@
-"""Each port gets the value that it names, and no result is dropped, once and in a stream alike."""
+"""Ports get the values that they name and no result is lost, in `run_once` and in streams."""
 
 import json
 import random
@@ -21,9 +21,9 @@ from polytape_pipeline import (
 )
 from tests.pipeline.support import (
     X,
+    as_lists,
     connection,
     expression,
-    listed,
     network,
     op,
     output,
@@ -55,7 +55,7 @@ def cpu(*keys, **more):
 
 
 def once_and_streamed(stages, inputs=X, **more):
-    """Each is the outputs as lists, or the error."""
+    """Run the stages both ways, and return each way's outputs as lists, or its error."""
 
     def streamed(built):
         built.add_stream(IterableStream("a", [inputs]))
@@ -65,39 +65,39 @@ def once_and_streamed(stages, inputs=X, **more):
     for how in (lambda built: built.run_once(inputs), streamed):
         with load_network(network(pipeline(*stages, **more))) as loaded:
             try:
-                found.append(listed(how(loaded.pipelines["p"])))
+                found.append(as_lists(how(loaded.pipelines["p"])))
             except pt.PolytapeError as error:
                 found.append(error)
     return found
 
 
-def ported(*operations, inputs):
+def stage_with_ports(*operations, inputs):
     return stage("s", *operations, inputs=[port(name) for name in inputs])
 
 
 @pytest.mark.parametrize(
     ("stages", "inputs", "expected"),
     [
-        ([DOUBLE, ported(PLUS, inputs=["input"])], X, 2 * X + 1),
+        ([DOUBLE, stage_with_ports(PLUS, inputs=["input"])], X, 2 * X + 1),
         ([NAMED, stage("s", PLUS)], X, 2 * X + 1),
         ([DOUBLE, NAMED, stage("s", PLUS)], X, 4 * X + 1),
-        ([NAMED, ported(PLUS, inputs=["twice"])], X, 2 * X + 1),
+        ([NAMED, stage_with_ports(PLUS, inputs=["twice"])], X, 2 * X + 1),
         ([NAMED, stage("s", op("abs", input_keys=["twice"]))], X, 2 * X),
-        ([NAMED, ported(op("add", "tensor:twice"), inputs=["input", "twice"])], X, 3 * X),
-        ([DOUBLE, ported(op("add", "tensor:output"), inputs=["input"])], X, 3 * X),
-        ([DOUBLE, ported(op("abs", input_keys=["any"]), inputs=["any"])], X, 2 * X),
-        ([ported(PLUS, inputs=["samples"])], X, X + 1),
+        ([NAMED, stage_with_ports(op("add", "tensor:twice"), inputs=["input", "twice"])], X, 3 * X),
+        ([DOUBLE, stage_with_ports(op("add", "tensor:output"), inputs=["input"])], X, 3 * X),
+        ([DOUBLE, stage_with_ports(op("abs", input_keys=["any"]), inputs=["any"])], X, 2 * X),
+        ([stage_with_ports(PLUS, inputs=["samples"])], X, X + 1),
         ([DOUBLE, stage("empty")], {"any": X}, 2 * X),
         ([DOUBLE], {"output": -X, "input": X}, 2 * X),
         ([stage("s", op("add", "tensor:k"))], {"k": 10 * X, "input": X}, 11 * X),
-        ([DOUBLE, ported(op("passthrough", kind="cpu"), inputs=["input"])], X, 2 * X),
+        ([DOUBLE, stage_with_ports(op("passthrough", kind="cpu"), inputs=["input"])], X, 2 * X),
         ([stage("s", cpu("output", output_keys=["a"]), op("exp", input_keys=["a"]))], 0 * X, X / X),
         ([stage("s", PLUS, cpu())], X, X + 1),
         ([stage("s", cpu("only"))], X, -X),
         (
             [
                 DOUBLE,
-                ported(PLUS | {"output_keys": ["y"]}, inputs=["input"])
+                stage_with_ports(PLUS | {"output_keys": ["y"]}, inputs=["input"])
                 | {"outputs": [output("output")]},
             ],
             X,
@@ -113,23 +113,35 @@ def test_run_once_and_a_stream_give_the_same_result(reference, stages, inputs, e
     ("stages", "inputs", "message"),
     [
         (
-            [ported(op("add", "tensor:b", input_keys=["a"]), inputs="ab")],
+            [stage_with_ports(op("add", "tensor:b", input_keys=["a"]), inputs="ab")],
             {"a": X},
             "'b' is missing",
         ),
-        ([ported(op("add", "tensor:mask"), inputs=["mask"])], X, "'mask' is missing"),
-        ([ported(PLUS, inputs=["samples"])], {"sampels": X}, "'samples' is missing"),
-        ([DOUBLE, ported(PLUS, inputs=["gain"])], {"input": X, "gian": X}, "did you mean 'gian'"),
-        ([NAMED, ported(PLUS, inputs=["twise"])], X, "'twise' is missing"),
+        ([stage_with_ports(op("add", "tensor:mask"), inputs=["mask"])], X, "'mask' is missing"),
+        ([stage_with_ports(PLUS, inputs=["samples"])], {"sampels": X}, "'samples' is missing"),
+        (
+            [DOUBLE, stage_with_ports(PLUS, inputs=["gain"])],
+            {"input": X, "gian": X},
+            "did you mean 'gian'",
+        ),
+        ([NAMED, stage_with_ports(PLUS, inputs=["twise"])], X, "'twise' is missing"),
         ([stage("s", op("abs", input_keys=["inptu"]))], X, "reads 'inptu'"),
         ([stage("s", cpu("output", input_keys=["absent"]))], X, "reads 'absent'"),
-        ([stage("s", cpu("outptu", output_keys=["output"]))], X, "must give 'output'"),
-        ([stage("s", PLUS, cpu("other"))], X, "its last step gave other"),
-        ([stage("s", cpu("a", "b"))], X, "its last step gave a, b"),
-        ([DOUBLE], {"a": X, "b": X}, "gets a, b"),
-        ([DOUBLE, ported(PLUS, inputs=["k"])], {"input": X, "k": X}, "nothing reads the result"),
-        ([FORK, DOUBLE], X, "gets a, b"),
-        ([DOUBLE, ported(op("add", "tensor:k"), inputs=["input", "k"])], {"k": X}, "gets k"),
+        ([stage("s", cpu("outptu", output_keys=["output"]))], X, "must produce 'output'"),
+        ([stage("s", PLUS, cpu("other"))], X, "its last step returned other"),
+        ([stage("s", cpu("a", "b"))], X, "its last step returned a, b"),
+        ([DOUBLE], {"a": X, "b": X}, "got a, b"),
+        (
+            [DOUBLE, stage_with_ports(PLUS, inputs=["k"])],
+            {"input": X, "k": X},
+            "nothing reads the result",
+        ),
+        ([FORK, DOUBLE], X, "got a, b"),
+        (
+            [DOUBLE, stage_with_ports(op("add", "tensor:k"), inputs=["input", "k"])],
+            {"k": X},
+            "got k",
+        ),
         (
             [stage("s", op("add", "tensor:k"), inputs=[port("input"), port("k", required=False)])],
             X,
@@ -142,12 +154,12 @@ def test_run_once_and_a_stream_give_the_same_result(reference, stages, inputs, e
         ),
     ],
 )
-def test_nothing_stands_in_for_a_value_that_is_absent(reference, stages, inputs, message):
+def test_a_missing_value_is_never_substituted(reference, stages, inputs, message):
     for error in once_and_streamed(stages, inputs):
         assert isinstance(error, PortError) and message in str(error)
 
 
-def test_random_networks_run_alike_once_and_streamed(reference):
+def test_random_networks_give_the_same_result_once_and_streamed(reference):
     rng, names, ran = random.Random(0), ["input", "input", "output", "output", "a", "b"], 0
     for _ in range(300):
         stages = []
@@ -190,7 +202,7 @@ def test_validation_finds_each_result_that_nothing_reads(operations, unread):
     ]
 
 
-def test_a_saved_network_that_drops_a_result_opens_whole_and_can_be_repaired(reference, tmp_path):
+def test_a_network_with_an_unused_result_loads_and_can_be_patched(reference, tmp_path):
     steps = [{"type": "operation"} | x for x in (op("multiplyScalar", 2), op("addScalar", 100))]
     saved = network(pipeline(stage("s", *steps, type="stage"), type="pipeline"), notes="kept")
     with load_network(saved) as loaded:
@@ -201,15 +213,15 @@ def test_a_saved_network_that_drops_a_result_opens_whole_and_can_be_repaired(ref
         chained = stage("s", steps[0], steps[1] | {"input_keys": ["output"]})
         change = {"op": "replace_stage", "target_stage_id": "s", "stage": chained}
         with loaded.rebuilt({"pipeline_id": "p", "ops": [change]}) as repaired:
-            assert listed(repaired.pipelines["p"].run_once([1.0])) == {"output": [102]}
+            assert as_lists(repaired.pipelines["p"].run_once([1.0])) == {"output": [102]}
 
 
 def test_a_branch_ends_in_a_declared_output(reference):
     wires = [connection("double", "named"), connection("double", "last")]
     document = network(pipeline(DOUBLE, NAMED, stage("last", PLUS), connections=wires))
     with load_network(document) as loaded:
-        assert listed(loaded.pipelines["p"].run_once(X)) == {"output": [3, 5, 7, 9]}
-        assert listed(loaded.pipelines["p"].latest("named")) == {"twice": [4, 8, 12, 16]}
+        assert as_lists(loaded.pipelines["p"].run_once(X)) == {"output": [3, 5, 7, 9]}
+        assert as_lists(loaded.pipelines["p"].latest("named")) == {"twice": [4, 8, 12, 16]}
 
 
 @pytest.mark.parametrize(
@@ -222,12 +234,12 @@ def test_a_branch_ends_in_a_declared_output(reference):
         (lambda b: b.split(["a", "b"]).output(), "writes 'output'"),
     ],
 )
-def test_the_builder_refuses_a_dropped_or_guessed_result(make, message):
+def test_the_builder_rejects_an_unused_or_ambiguous_result(make, message):
     with pytest.raises(PortError, match=message):
         make(StageBuilder("s")).build()
 
 
-def test_a_stage_whose_result_is_dropped_is_refused_unless_it_is_kept(reference):
+def test_an_unused_stage_result_is_rejected_unless_it_is_in_keep(reference):
     stages = [
         StageBuilder("lost").op("abs").build(),
         StageBuilder("s").apply(pt.add, inputs=["a", "b"]).build(),
@@ -236,10 +248,10 @@ def test_a_stage_whose_result_is_dropped_is_refused_unless_it_is_kept(reference)
     with pytest.raises(PortError, match="nothing reads the result of the stage 'lost'"):
         Pipeline("p", stages).run_once(inputs)
     (kept := Pipeline("p", stages, keep="lost")).run_once(inputs)
-    assert listed(kept.latest("lost")) == {"output": X.tolist()}
+    assert as_lists(kept.latest("lost")) == {"output": X.tolist()}
 
 
-def test_an_asset_port_is_neither_reshaped_nor_narrowed_nor_left_out(reference):
+def test_an_asset_port_is_never_silently_reshaped_narrowed_or_skipped(reference):
     def with_table(table, **options):
         builder = StageBuilder("s").asset("t", table).input(Input("t", asset="t", **options))
         return Pipeline("p", [builder.cpu(lambda x, t: x if t is None else t).build()])
@@ -254,7 +266,7 @@ def test_an_asset_port_is_neither_reshaped_nor_narrowed_nor_left_out(reference):
     with with_table(np.int32([1, 2]), dtype=pt.uint8, shape=(2, 1), required=False) as built:
         with pytest.raises(pt.PolytapeError, match="start its pipeline"):
             built.run_once(X)
-        assert listed(built.start().run_once(X)) == {"output": [[1], [2]]}
+        assert as_lists(built.start().run_once(X)) == {"output": [[1], [2]]}
 
 
 def test_a_misspelled_weight_is_refused(reference):

@@ -5,7 +5,7 @@ import pytest
 
 import polytape as pt
 from polytape_pipeline import ExpressionError, PortError, StageBuilder
-from tests.pipeline.support import X, expression, listed, port, run, run_json, stage
+from tests.pipeline.support import X, as_lists, expression, port, run, run_json, stage
 from tests.support import close
 
 V = np.float32([-2.5, -0.5, 0, 0.49999997, 1.5, 7])
@@ -38,7 +38,7 @@ CASES = {
 }
 
 
-def test_the_arithmetic_is_darts(engine):
+def test_arithmetic_follows_dart(engine):
     builder = StageBuilder("s")
     for text in CASES:
         builder.expression(text, inputs="input", outputs=text).output(text)
@@ -47,7 +47,7 @@ def test_the_arithmetic_is_darts(engine):
         np.testing.assert_allclose(found.numpy().ravel(), CASES[text], 1e-5, 1e-6, err_msg=text)
 
 
-def test_indices_past_float32s_integers_are_exact(reference):
+def test_indices_above_2_to_the_24_are_exact(reference):
     count = 2**24 + 4
     found = run(StageBuilder("s").expression("i % 2 + 2 * (i == n - 1)"), np.zeros(count, np.uint8))
     assert found.numpy()[-5:].tolist() == [1, 0, 1, 0, 3]
@@ -71,11 +71,11 @@ def test_names_are_looked_up_in_order(reference):
     assert found.numpy().tolist() == np.float32([25513.57, 25513.57, 25513.07, 25513.07]).tolist()
 
 
-def test_the_builder_neither_cuts_nor_pads_another_input(reference):
+def test_the_builder_neither_truncates_nor_pads_other_inputs(reference):
     builder = StageBuilder("s").expression("x + other", inputs=["input", "other"])
-    assert listed(run(builder, {"input": X, "other": np.arange(4)})) == {"output": [1, 3, 5, 7]}
+    assert as_lists(run(builder, {"input": X, "other": np.arange(4)})) == {"output": [1, 3, 5, 7]}
     for other in ([1], np.arange(9)):
-        with pytest.raises(PortError, match="as many elements"):
+        with pytest.raises(PortError, match="same number of elements"):
             run(builder, {"input": X, "other": other})
 
 
@@ -85,23 +85,23 @@ def test_the_builder_neither_cuts_nor_pads_another_input(reference):
         ("x ** 2", "column 3.*use pow"),
         ("+x", "column 1"),
         ("x +", "ends"),
-        ("(x", r"needs '\)'"),
-        ("x ? 1", "needs ':'"),
-        ("x y", "needs an operator"),
-        ("x = 1", "has '='"),
+        ("(x", r"expected '\)'"),
+        ("x ? 1", "expected ':'"),
+        ("x y", "expected an operator"),
+        ("x = 1", "found '='"),
         ("", "ends"),
         ("sine(x)", "did you mean 'sin'"),
         ("min(x)", "takes 2 arguments, not 1"),
         ("sin()", "takes 1 arguments, not 0"),
-        ("gain * x", "'gain' is no numeric parameter"),
-        ("__import__('os')", "no function"),
-        ("x.real", "has '.'"),
+        ("gain * x", "'gain' is not a numeric parameter"),
+        ("__import__('os')", "unknown function"),
+        ("x.real", "found '.'"),
         ("(" * 100 + "x" + ")" * 100, "nests deeper"),
         ("x" * 30_000, "at most"),
     ],
     ids=lambda x: x[:20],
 )
-def test_mistakes_are_named(text, message):
+def test_invalid_use_gives_a_clear_error(text, message):
     with pytest.raises(ExpressionError, match=message):
         StageBuilder("s").expression(text).build()
 

@@ -1,4 +1,4 @@
-"""Executors, and whatever goes wrong while a pipeline runs. Nothing may hang or be left behind."""
+"""Executors, and failures while a pipeline runs. Nothing may hang or leak a thread."""
 
 import itertools
 import os
@@ -17,7 +17,16 @@ from polytape_pipeline import (
     Queue,
     StageBuilder,
 )
-from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, outcomes, run, with_streams
+from tests.pipeline.support import (
+    TIMEOUT,
+    Gate,
+    X,
+    add_streams,
+    as_lists,
+    outcomes,
+    record_events,
+    run,
+)
 from tests.support import open_engine, python
 
 
@@ -40,9 +49,9 @@ def test_each_executor_keeps_its_state_and_reports_a_step_that_raises(executor):
     builder = StageBuilder("s").parameter("offset", 10).op("abs").cpu(count, executor=executor)
     with Pipeline("p", [builder.op("abs").build()]) as pipeline:
         pipeline.add_stream(IterableStream("a", range(4)))
-        events = heard(pipeline, ["error", "operation_error"])
+        events = record_events(pipeline, ["error", "operation_error"])
         first, second, error, last = outcomes(pipeline.results())
-        assert listed(pipeline.run_once(0)) == {"output": 15}
+        assert as_lists(pipeline.run_once(0)) == {"output": 15}
     assert (first, second, last) == (11, 12, 14) and isinstance(error, ZeroDivisionError)
     assert error.__notes__[-1] == "In the step count of the stage 's' of 'p'."
     assert [(x.kind, x.stage, x.operation, x.stream, x.error) for x in events] == [
@@ -51,7 +60,7 @@ def test_each_executor_keeps_its_state_and_reports_a_step_that_raises(executor):
     assert (pipeline.stats().failed, len(seen)) == (1, 0 if executor == "process" else 5)
 
 
-def test_a_step_of_a_fused_tape_is_named_and_an_unheard_error_is_logged(caplog):
+def test_an_error_without_a_listener_is_logged_with_its_fused_step(caplog):
     stages = [StageBuilder("a").op("abs").build(), StageBuilder("b").apply(lambda x: x[2]).build()]
     with Pipeline("p", stages) as pipeline:
         pipeline.add_stream(IterableStream("a", [X, X[:1], -X]))
@@ -59,11 +68,11 @@ def test_a_step_of_a_fused_tape_is_named_and_an_unheard_error_is_logged(caplog):
     assert "In the step <lambda> of the stage 'b'" in caplog.text
 
 
-def test_workers_run_side_by_side_and_results_keep_their_order():
+def test_workers_run_concurrently_and_results_keep_their_order():
     together, order = threading.Barrier(3), []
 
     def meet(x):
-        together.wait(PATIENCE)
+        together.wait(TIMEOUT)
         time.sleep(0.002 * (2 - x % 3))
         return x
 
@@ -83,7 +92,7 @@ def test_a_killed_worker_process_fails_one_frame_and_is_replaced():
 
     with Pipeline("p", [StageBuilder("s").cpu(work, executor="process").build()]) as pipeline:
         pipeline.add_stream(IterableStream("a", range(4)))
-        events = heard(pipeline, "error")
+        events = record_events(pipeline, "error")
         old, error, new, same = outcomes(pipeline.results())
         os.kill(new, signal.SIGKILL)
         with pytest.raises(PipelineError, match="killed by signal 9"):
@@ -95,25 +104,25 @@ def test_a_killed_worker_process_fails_one_frame_and_is_replaced():
         os.kill(last, 0)
 
 
-def test_a_function_that_cannot_travel_is_refused():
+def test_an_unpicklable_function_is_rejected():
     lock = threading.Lock()
     with pytest.raises(pt.ArgumentError, match="use the executor 'thread'"):
         run(StageBuilder("s").cpu(lambda x: lock, executor="process"))
 
 
-def test_a_listener_that_raises_is_reported_and_costs_no_frame(caplog):
+def test_a_listener_that_raises_is_reported_and_loses_no_frame(caplog):
     with Pipeline("p", [StageBuilder("s").build()]) as pipeline:
         pipeline.add_stream(IterableStream("a", range(3)))
         pipeline.on(["run_complete", "pipeline_error"], lambda event: 1 / 0)
-        events = heard(pipeline, ["run_complete", "error"])
+        events = record_events(pipeline, ["run_complete", "error"])
         assert outcomes(pipeline.results()) == [0, 1, 2]
     assert [x.kind for x in events] == ["pipeline_error", "run_complete"] * 3
-    assert caplog.text.count("a listener for pipeline_error has failed") == 3
+    assert caplog.text.count("a listener for pipeline_error failed") == 3
 
 
 @pytest.mark.parametrize("executor", ["inline", "thread"])
 @pytest.mark.parametrize("drain", [True, False])
-def test_a_stop_in_mid_frame_is_reported_and_frees_the_producer(executor, drain):
+def test_a_stop_in_mid_frame_is_reported_and_unblocks_the_producer(executor, drain):
     gate = Gate()
     with Pipeline(
         "p", [gate.stage(executor=executor), StageBuilder("s").op("abs").build()]
@@ -121,11 +130,11 @@ def test_a_stop_in_mid_frame_is_reported_and_frees_the_producer(executor, drain)
         stream = pipeline.add_stream(IterableStream("a", itertools.count()))
         results, events = (
             pipeline.results(limit=1),
-            heard(pipeline, ["pipeline_stop", "frame_dropped"]),
+            record_events(pipeline, ["pipeline_stop", "frame_dropped"]),
         )
         pipeline.start()
         full = 12 if executor == "inline" else 14
-        while pipeline._lifecycle._inbox._blocked == 0 or pipeline.stats().received < full:
+        while pipeline._lifecycle._input_queue._blocked == 0 or pipeline.stats().received < full:
             time.sleep(0.001)
         pipeline.on("stream_stop", lambda event: gate.opened.set())
         pipeline.stop(drain=drain)
@@ -139,7 +148,10 @@ def test_a_stop_in_mid_frame_is_reported_and_frees_the_producer(executor, drain)
 def test_a_stuck_process_is_killed_at_the_timeout():
     stuck = StageBuilder("stuck").cpu(lambda x: time.sleep(1000), executor="process").build()
     pipeline = Pipeline("p", [stuck])
-    (stream,), events = with_streams(pipeline, "a"), heard(pipeline, ["error", "frame_dropped"])
+    (stream,), events = (
+        add_streams(pipeline, "a"),
+        record_events(pipeline, ["error", "frame_dropped"]),
+    )
     pipeline.start()
     stream.push(X)
     with pytest.raises(PipelineError, match=r"no frame for 0\.3 s, in the stage 'stuck'"):
@@ -151,7 +163,7 @@ def test_a_stuck_process_is_killed_at_the_timeout():
 def test_a_stuck_inline_step_does_not_hang_a_stop(monkeypatch):
     monkeypatch.setattr("polytape_pipeline._run.lifecycle._GRACE", 0.01)
     pipeline = Pipeline("p", [(gate := Gate()).stage()])
-    (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+    (stream,), results = add_streams(pipeline, "a"), pipeline.results()
     pipeline.start()
     gate.hold(stream)
     with pytest.raises(PipelineError, match="in the stage 'gate'"):
@@ -164,13 +176,13 @@ def test_a_stuck_inline_step_does_not_hang_a_stop(monkeypatch):
 @pytest.mark.parametrize(
     "where", ["pipeline_start", "stream_start", "tensor_update", "run_complete", "step"]
 )
-def test_a_pipeline_can_be_closed_from_within(where):
+def test_a_pipeline_can_be_closed_from_its_own_callbacks(where):
     def step(x):
         return (where == "step" and pipeline.close()) or x
 
     pipeline = Pipeline("p", [StageBuilder("s").cpu(step, executor="thread").build()])
     pipeline.add_stream(IterableStream("a", itertools.count()))
-    events = heard(pipeline, ["error", "pipeline_stop"])
+    events = record_events(pipeline, ["error", "pipeline_stop"])
     if where != "step":
         pipeline.on(where, lambda event: pipeline.close())
     found = outcomes(pipeline.results())
@@ -181,12 +193,12 @@ def test_a_pipeline_can_be_closed_from_within(where):
 def test_a_stream_that_fails_raises_after_its_frames():
     with Pipeline("p") as pipeline:
         pipeline.add_stream(IterableStream("a", (1 // k for k in (1, -1, 0))))
-        events = heard(pipeline, "error")
+        events = record_events(pipeline, "error")
         *frames, error = outcomes(pipeline.results())
     assert frames == [1, -1] and [(x.kind, x.error) for x in events] == [("stream_error", error)]
 
 
-def test_a_start_that_fails_undoes_itself():
+def test_a_failed_start_is_rolled_back():
     class Missing(MediaStream):
         def start_capture(self):
             raise OSError("no camera")
@@ -194,7 +206,7 @@ def test_a_start_that_fails_undoes_itself():
     stopped = []
     stage = StageBuilder("s").asset("a", b"1").on_stop(stopped.append).build()
     with Pipeline("p", [stage]) as pipeline:
-        (good,), events = with_streams(pipeline, "good"), heard(pipeline, "error")
+        (good,), events = add_streams(pipeline, "good"), record_events(pipeline, "error")
         pipeline.add_stream(Missing("bad"))
         with pytest.raises(OSError, match="no camera"):
             pipeline.start()
@@ -208,7 +220,7 @@ def test_a_start_that_fails_undoes_itself():
 
 def test_a_failed_autorun_is_an_error_of_its_pipeline():
     with Pipeline("b", [StageBuilder("s").input(shape=[1]).build()]) as b, Pipeline("a") as a:
-        events = heard(b, "error")
+        events = record_events(b, "error")
         a.link(b, autorun=True)
         a.run_once(X)
         b.start()
@@ -239,16 +251,16 @@ def test_a_step_can_push_into_its_own_full_queue(executor):
 
     stage = StageBuilder("s").cpu(step, executor=executor).build()
     with Pipeline("p", [stage], queue=Queue(max_total_items=1)) as pipeline:
-        (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+        (stream,), results = add_streams(pipeline, "a"), pipeline.results()
         pipeline.start()
         stream.push(0)
         assert [next(results).numpy() for _ in range(4)] == [0, 1, 2, 3]
 
 
-def test_the_reader_can_remove_a_stream_whose_producer_waits():
+def test_the_reader_can_remove_a_stream_whose_producer_is_blocked():
     with Pipeline("p", queue=Queue(max_total_items=1)) as pipeline:
         pipeline.add_stream(IterableStream("a", itertools.count()))
-        results, errors = pipeline.results(limit=1), heard(pipeline, "error")
+        results, errors = pipeline.results(limit=1), record_events(pipeline, "error")
         pipeline.start()
         while pipeline.stats().received < 4:
             time.sleep(0.001)
@@ -258,7 +270,7 @@ def test_the_reader_can_remove_a_stream_whose_producer_waits():
 
 def test_ctrl_c_during_a_close_drops_the_rest(monkeypatch):
     pipeline = Pipeline("p", [(gate := Gate()).stage()])
-    (stream,) = with_streams(pipeline, "a")
+    (stream,) = add_streams(pipeline, "a")
     pipeline.start()
     gate.hold(stream), stream.push(1)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
@@ -267,12 +279,12 @@ def test_ctrl_c_during_a_close_drops_the_rest(monkeypatch):
         )
         pipeline.close()
     gate.opened.set()
-    assert pipeline.wait(PATIENCE) and pipeline.stats().dropped == 2
+    assert pipeline.wait(TIMEOUT) and pipeline.stats().dropped == 2
 
 
 @pytest.mark.parametrize("ending", ["", "raise SystemExit(3)"])
-def test_python_exits_with_producers_and_readers_left_waiting(ending):
-    """The first pipeline waits for its reader, its streams for room, and the second for frames."""
+def test_python_exits_while_producers_and_readers_are_blocked(ending):
+    """One pipeline is blocked on its reader, its stream on the queue, and another on frames."""
     code = f"""
 import itertools, time
 from polytape_pipeline import IterableStream, MediaStream, Pipeline, StageBuilder

@@ -1,4 +1,4 @@
-"""Data in the forms that people have it."""
+"""Input data in different memory layouts and container types."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 
 from polytape_pipeline import MediaStream, Pipeline, Queue, StageBuilder, load_network
 from tests.pipeline import support
-from tests.pipeline.support import FORMS, listed, run
+from tests.pipeline.support import MEMORY_LAYOUTS, as_lists, run
 from tests.support import normal
 
 # The last is large enough to go through pinned memory.
@@ -25,8 +25,8 @@ def check(result, array):
         np.testing.assert_array_equal(result[name].numpy(), expected, name, strict=True)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_runs_standing_inputs_and_frames_in_any_form(engine, form):
+@pytest.mark.parametrize("form", MEMORY_LAYOUTS.values(), ids=MEMORY_LAYOUTS)
+def test_inputs_and_frames_in_any_memory_layout(engine, form):
     with Pipeline("p", [negating()]) as pipeline:
         streams = [pipeline.add_stream(MediaStream(str(x), copy=x)) for x in (True, False)]
         results = pipeline.results()
@@ -41,8 +41,8 @@ def test_runs_standing_inputs_and_frames_in_any_form(engine, form):
                 assert result.time == 0.5
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_stacks_results_and_parameters_in_any_form(reference, form):
+@pytest.mark.parametrize("form", MEMORY_LAYOUTS.values(), ids=MEMORY_LAYOUTS)
+def test_stacked_frames_results_and_parameters_in_any_memory_layout(reference, form):
     builder = StageBuilder("s").parameter("by", form(np.float32([1, 2, 3])))
     builder.cpu(lambda x: form(np.array(x))).apply(lambda x, by: x * by)
     builder.op("addScalar", form(np.array(1.0))).split(["a", "b"], sizes=form(np.int32([1, 1])))
@@ -52,16 +52,16 @@ def test_stacks_results_and_parameters_in_any_form(reference, form):
         pipeline.start()
         for row in ARRAYS[1]:
             stream.push(form(row))
-        assert listed(next(results)) == {"a": [[2, 5, 10]], "b": [[5, 11, 19]]}
+        assert as_lists(next(results)) == {"a": [[2, 5, 10]], "b": [[5, 11, 19]]}
 
 
-def test_big_endian_sound_and_lists_of_arrays(reference):
+def test_big_endian_audio_and_lists_of_arrays(reference):
     samples = np.array([16384, -32768], ">i2")
     with Pipeline("p") as pipeline:
         stream, results = pipeline.add_stream(MediaStream("a", "audio")), pipeline.results()
         pipeline.start()
         stream.push(samples)
-        assert listed(next(results)) == {"output": [0.5, -1]}
+        assert as_lists(next(results)) == {"output": [0.5, -1]}
     found = run(StageBuilder("s").cpu(np.copy), [samples]).numpy()
     assert found.dtype.isnative and found.tolist() == [[16384, -32768]]
 

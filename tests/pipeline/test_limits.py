@@ -1,4 +1,4 @@
-"""Past a limit the refusal needs little memory, and below it work grows in step with the input."""
+"""Input over a size limit is rejected in little memory, and below it the work is linear."""
 
 import inspect
 import itertools
@@ -18,17 +18,17 @@ from polytape_pipeline import (
     save_network,
     validate,
 )
-from polytape_pipeline._json.reading import MOST_BYTES, MOST_VALUES
-from polytape_pipeline._steps.directives import LONGEST, Template, with_constants
-from polytape_pipeline._steps.parsing import parse
+from polytape_pipeline._json.reading import MAX_BYTES, MAX_VALUES
+from polytape_pipeline._steps.expression_parser import parse
+from polytape_pipeline._steps.preprocessor import MAX_LENGTH, Template, with_constants
 from tests.pipeline.support import (
     X,
-    calls_of,
+    as_lists,
     connection,
+    count_calls,
     expression,
     link,
-    listed,
-    little_memory,
+    memory_limit,
     network,
     op,
     output,
@@ -41,7 +41,7 @@ from tests.pipeline.support import (
 PASS = op("passthrough", kind="cpu")
 
 
-def staged(*operations, **more):
+def one_stage_network(*operations, **more):
     return network(pipeline(stage("s", *operations, **more)))
 
 
@@ -51,33 +51,33 @@ def ids(count):
 
 def test_a_file_of_too_many_bytes_or_brackets_is_not_parsed(tmp_path):
     with (file := tmp_path / "n.json").open("wb") as opened:
-        opened.truncate(2 * MOST_BYTES)
-    with little_memory(MOST_BYTES + (1 << 20)):
+        opened.truncate(2 * MAX_BYTES)
+    with memory_limit(MAX_BYTES + (1 << 20)):
         assert "more than 33,554,432 bytes" in str(validate(file))
-    file.write_bytes(b"[" + b"{}," * MOST_VALUES + b"0]")
-    with little_memory(MOST_BYTES + (1 << 20)):
+    file.write_bytes(b"[" + b"{}," * MAX_VALUES + b"0]")
+    with memory_limit(MAX_BYTES + (1 << 20)):
         assert "more than 1,000,000 values" in str(validate(file))
 
 
-def test_values_count_each_time_that_they_appear_and_an_assets_bytes_once(monkeypatch):
-    monkeypatch.setattr("polytape_pipeline._json.reading.MOST_VALUES", 1000)
+def test_shared_values_count_each_time_and_a_byte_list_counts_once(monkeypatch):
+    monkeypatch.setattr("polytape_pipeline._json.reading.MAX_VALUES", 1000)
     doubled = [0]
     for _ in range(50):
         doubled = [doubled, doubled]
-    assert "values" in validate(staged(resource={"a": doubled})).errors[0].message
+    assert "values" in validate(one_stage_network(resource={"a": doubled})).errors[0].message
     assert "values" in validate(network(*[0] * 1000)).errors[0].message
     assert validate(network(assets=[{"name": "a", "source": {"bytes": [0] * 5000}}])).ok
 
 
-def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+def test_a_network_too_large_to_load_is_not_saved(tmp_path):
     (file := tmp_path / "n.json").write_bytes(b"old")
     with pytest.raises(NetworkError, match="more than 33,554,432 bytes"):
-        save_network(network(notes="a" * MOST_BYTES), file)
+        save_network(network(notes="a" * MAX_BYTES), file)
     assert file.read_bytes() == b"old"
 
 
 @pytest.mark.parametrize(
-    ("most", "make"),
+    ("maximum", "make"),
     [
         (10_000, lambda n: network(*(pipeline(id=id) for id in ids(n)))),
         (10_000, lambda n: network(assets=[{"name": x, "source": {"text": ""}} for x in ids(n)])),
@@ -85,28 +85,28 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
             10_000,
             lambda n: network(pipeline(stage("s")), inter_pipeline_links=[link("p", "p")] * n),
         ),
-        (1000, lambda n: staged(*[op("abs", output_keys=["input"])] * n)),
-        (1000, lambda n: staged(inputs=[*map(port, ids(n))])),
-        (1000, lambda n: staged(outputs=[*map(output, ids(n))])),
-        (1000, lambda n: staged(parameters=dict.fromkeys(ids(n), 1))),
-        (1000, lambda n: staged(assets=ids(n))),
-        (64, lambda n: staged(op("abs", workgroup_size=[1] * n))),
-        (256, lambda n: staged(PASS | {"input_keys": ids(n)})),
-        (256, lambda n: staged(op("abs", output_keys=ids(n)))),
-        (64, lambda n: staged(outputs=[output("a", op="fixed", shape=[1] * n)])),
-        (20_000, lambda n: staged(expression("x".ljust(n)))),
+        (1000, lambda n: one_stage_network(*[op("abs", output_keys=["input"])] * n)),
+        (1000, lambda n: one_stage_network(inputs=[*map(port, ids(n))])),
+        (1000, lambda n: one_stage_network(outputs=[*map(output, ids(n))])),
+        (1000, lambda n: one_stage_network(parameters=dict.fromkeys(ids(n), 1))),
+        (1000, lambda n: one_stage_network(assets=ids(n))),
+        (64, lambda n: one_stage_network(op("abs", workgroup_size=[1] * n))),
+        (256, lambda n: one_stage_network(PASS | {"input_keys": ids(n)})),
+        (256, lambda n: one_stage_network(op("abs", output_keys=ids(n)))),
+        (64, lambda n: one_stage_network(outputs=[output("a", op="fixed", shape=[1] * n)])),
+        (20_000, lambda n: one_stage_network(expression("x".ljust(n)))),
     ],
 )
-def test_each_count_is_taken_up_to_its_limit(most, make):
-    assert validate(make(most)).ok
-    (error,) = validate(make(most + 1)).errors
-    assert f"at most {most:,} " in error.message
+def test_each_count_is_accepted_up_to_its_limit(maximum, make):
+    assert validate(make(maximum)).ok
+    (error,) = validate(make(maximum + 1)).errors
+    assert f"at most {maximum:,} " in error.message
 
 
 def test_a_patch_has_a_limit_too():
     change = {"op": "set_param", "stage_id": "s", "name": "a", "value": 1}
     with pytest.raises(NetworkError, match="at most 10,000 items, not 10,001"):
-        apply_patch(staged(), {"pipeline_id": "p", "ops": [change] * 10_001})
+        apply_patch(one_stage_network(), {"pipeline_id": "p", "ops": [change] * 10_001})
 
 
 def test_a_report_ends_at_100_issues_and_its_hints_are_short():
@@ -117,9 +117,9 @@ def test_a_report_ends_at_100_issues_and_its_hints_are_short():
     assert report.errors[0].message.endswith("n39 and 460 more")
 
 
-def test_errors_past_those_of_a_report_take_no_memory():
+def test_errors_beyond_the_report_limit_use_no_memory():
     document = network(pipeline(*[{}] * 20_000), inter_pipeline_links=[link("p", "p")])
-    with little_memory():
+    with memory_limit():
         assert len(validate(document).errors) == 100
 
 
@@ -128,13 +128,13 @@ def chain(count):
 
 
 def staged_chain(count):
-    assert listed(run_json(*chain(count))) == {"output": (X + count).tolist()}
+    assert as_lists(run_json(*chain(count))) == {"output": (X + count).tolist()}
 
 
 def connected_chain(count):
     wires = [connection(*pair) for pair in itertools.pairwise(ids(count))]
     found = run_json(*chain(count)[::-1], connections=wires)
-    assert listed(found) == {"output": (X + count).tolist()}
+    assert as_lists(found) == {"output": (X + count).tolist()}
 
 
 def linked_chain(count):
@@ -155,7 +155,9 @@ def wide_stage(count):
         expression("", output_keys=[id], named_arguments={id: f"x + {id}"}) for id in ids(count)
     ]
     outputs = [output(id, op="same_as", input=id) for id in ids(count)]
-    load_network(staged(*operations, outputs=outputs, parameters=dict.fromkeys(ids(count), 1)))
+    load_network(
+        one_stage_network(*operations, outputs=outputs, parameters=dict.fromkeys(ids(count), 1))
+    )
 
 
 def renaming_patch(count):
@@ -171,7 +173,7 @@ def built_in_python(count):
         built = Pipeline("p", [StageBuilder(id).asset(id, b"").build() for id in ids(count)])
         for pair in list(itertools.pairwise(ids(count)))[::order]:
             built.connect(*pair)
-        with pytest.raises(PortError, match="make a loop"):
+        with pytest.raises(PortError, match="form a cycle"):
             built.connect(f"n{count - 1}", "n0")
 
 
@@ -192,9 +194,9 @@ def long_expression(count):
         long_expression,
     ],
 )
-def test_work_grows_in_step(reference, work):
+def test_work_grows_linearly(reference, work):
     work(2)
-    assert calls_of(lambda: work(160)) < 4.1 * calls_of(lambda: work(40))
+    assert count_calls(lambda: work(160)) < 4.1 * count_calls(lambda: work(40))
 
 
 @pytest.mark.slow
@@ -233,16 +235,16 @@ def test_the_deepest_nesting_needs_under_half_of_pythons_stack():
         "#for i in range(HUGE)\n${" + " " * 100_000 + "i}\n#endfor",
         "#for i in range(HUGE)\n#if " + "a" * 100_000 + "\n#endif\n#endfor",
         "#for i in range(HUGE)\n#for " + "j" * 100_000 + " in range(0)\n#endfor\n#endfor",
-        "\n" * (LONGEST + 1),
+        "\n" * (MAX_LENGTH + 1),
     ],
     ids=["values", "placeholder", "condition", "loop", "source"],
 )
-def test_no_directive_gets_round_the_longest_shader(source):
-    with little_memory(), pytest.raises(ExpressionError, match="1,048,576 characters"):
+def test_no_directive_bypasses_the_shader_length_limit(source):
+    with memory_limit(), pytest.raises(ExpressionError, match="1,048,576 characters"):
         Template(source).expanded({"LIST": [0.1] * 1000, "HUGE": 2**62})
 
 
-def test_the_longest_shader_is_taken():
-    source = "let a = b;".ljust(LONGEST)
+def test_a_shader_at_the_length_limit_is_accepted():
+    source = "let a = b;".ljust(MAX_LENGTH)
     found = with_constants(Template(source).expanded({}), {"a": None, "b": 1})
     assert found == f"{source}\nconst b: i32 = 1;"

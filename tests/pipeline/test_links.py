@@ -18,17 +18,17 @@ from polytape_pipeline import (
     load_network,
 )
 from tests.pipeline.support import (
-    PATIENCE,
+    TIMEOUT,
     Gate,
-    heard,
+    add_streams,
     link,
     network,
     numbers,
     op,
     outcomes,
     pipeline,
+    record_events,
     stage,
-    with_streams,
 )
 
 COUNT = 60
@@ -45,7 +45,7 @@ def chain(**options):
 def test_a_network_with_no_strategy_keeps_every_live_frame(reference, options):
     with chain(**options) as loaded:
         first, _, last = loaded.pipelines.values()
-        (stream,), results = with_streams(first, "camera"), last.results(limit=None)
+        (stream,), results = add_streams(first, "camera"), last.results(limit=None)
         loaded.start()
         assert all(stream.push(k) for k in ALL)
         assert "strategy" not in str(loaded.document)
@@ -53,7 +53,7 @@ def test_a_network_with_no_strategy_keeps_every_live_frame(reference, options):
 
 
 @pytest.mark.parametrize("strategy", ["latest_only", "latest_n", "drop_on_overrun", "batched"])
-def test_a_file_waits_at_a_link_under_every_strategy(reference, strategy):
+def test_a_file_gets_backpressure_across_links_under_every_strategy(reference, strategy):
     with chain(queue={"strategy": strategy}) as loaded:
         first, _, last = loaded.pipelines.values()
         first.add_stream(IterableStream("file", ALL))
@@ -62,11 +62,11 @@ def test_a_file_waits_at_a_link_under_every_strategy(reference, strategy):
         assert numbers(next(results) for _ in ALL) == ALL
 
 
-def test_live_frames_are_dropped_where_that_is_asked_but_never_replace_a_files(reference):
+def test_live_frames_may_be_dropped_but_never_replace_a_files_frames(reference):
     gate = Gate()
     with Pipeline("b", [gate.stage()], queue="latest_only") as b, Pipeline("a") as a:
         a.link(b, autorun=True)
-        (file,), (camera,) = with_streams(a, "file", live=False), with_streams(a, "camera")
+        (file,), (camera,) = add_streams(a, "file", live=False), add_streams(a, "camera")
         results, forwarded = b.results(), a.results()
         a.start()
         gate.hold(camera)
@@ -76,21 +76,21 @@ def test_live_frames_are_dropped_where_that_is_asked_but_never_replace_a_files(r
     assert numbers(results) == [0, 1, 3] and b.stats().dropped == 1
 
 
-def test_starting_a_source_starts_the_pipelines_that_it_runs(reference):
+def test_starting_a_source_starts_its_autorun_targets(reference):
     with chain() as loaded:
         first, _, last = loaded.pipelines.values()
         first.add_stream(IterableStream("file", ALL))
         results = last.results(limit=None)
-        assert first.start().wait(PATIENCE)
+        assert first.start().wait(TIMEOUT)
         with pytest.raises(PipelineError, match="before start"):
             last.results()
     assert numbers(results) == ALL
 
 
-def test_a_target_that_stops_first_waits_for_the_frames_under_way(reference):
+def test_a_target_that_stops_first_waits_for_the_frames_in_flight(reference):
     with chain() as loaded:
         first, _, last = loaded.pipelines.values()
-        (stream,), drops = with_streams(first, "a"), heard(last, "frame_dropped")
+        (stream,), drops = add_streams(first, "a"), record_events(last, "frame_dropped")
         unread, results = first.results(limit=1), last.results(limit=1)
         loaded.start()
         for k in range(10):
@@ -106,19 +106,19 @@ def test_a_target_that_stops_first_waits_for_the_frames_under_way(reference):
 def test_a_stop_does_not_wait_for_a_reader_downstream(reference, drain):
     with chain(queue={"max_total_items": 2}) as loaded:
         first, _, last = loaded.pipelines.values()
-        (stream,), results = with_streams(first, "a"), last.results(limit=1)
+        (stream,), results = add_streams(first, "a"), last.results(limit=1)
         loaded.start()
-        for k in range(10):  # All that the three queues, their threads and the reader hold.
+        for k in range(10):  # The capacity of the three queues, their threads and the reader.
             stream.push(k)
         loaded.stop(drain=drain)
     found, dropped = numbers(results), sum(x.stats().dropped for x in loaded.pipelines.values())
     assert found == list(range(10 - dropped)) and (dropped == 0) == drain
 
 
-def test_a_target_outlasts_its_own_streams_while_a_source_has_frames(reference):
+def test_a_target_outlives_its_own_streams_while_a_source_has_frames(reference):
     with chain() as loaded:
         first, _, last = loaded.pipelines.values()
-        (stream,), results = with_streams(first, "a"), last.results(limit=None)
+        (stream,), results = add_streams(first, "a"), last.results(limit=None)
         last.add_stream(IterableStream("own", [100]))
         loaded.start()
         assert next(results).numpy() == 100 and not last.wait(0.02)
@@ -137,7 +137,7 @@ def test_a_failed_frame_or_file_raises_in_its_place_downstream(reference):
         a.link(b, autorun=True), b.link(c, autorun=True)
         a.add_stream(IterableStream("file", (int(x) for x in "102?")))
         results = c.results()
-        assert a.start().wait(PATIENCE)
+        assert a.start().wait(TIMEOUT)
     first, failed, second, ended = outcomes(results)
     assert (first, second) == (6, 3)
     assert isinstance(failed, ZeroDivisionError) and isinstance(ended, ValueError)
@@ -152,7 +152,7 @@ def test_a_stored_input_stays_with_its_frame_when_the_source_runs_ahead(referenc
         a.on("pipeline_stop", lambda event: ahead.set())
         results = c.results()
         a.start()
-        assert ahead.wait(PATIENCE)
+        assert ahead.wait(TIMEOUT)
         gate.opened.set()
     assert numbers(results) == [0] * 5
 
@@ -164,13 +164,13 @@ def test_queued_runs_each_read_the_feedback_of_the_one_before(reference):
         a.link(b, autorun=True), b.link(b, input="total"), b.set_input("total", 0)
         a.add_stream(IterableStream("file", range(1, 5)))
         results = b.results()
-        assert a.start().wait(PATIENCE)
+        assert a.start().wait(TIMEOUT)
         gate.opened.set()
     assert numbers(results) == [1, 3, 6, 10]
 
 
 def wire(stack, links):
-    """In `ab=x`, `a` runs `b` with the input `x`. In `ab-x` it only sets that."""
+    """Link pipelines: `ab=x` makes `a` autorun `b` with the input `x`, and `ab-x` only sets it."""
     made = {id: stack.enter_context(Pipeline(id)) for x in links.split() for id in x[:2]}
     for source, target, mode, input in links.split():
         made[source].link(made[target], input=input, autorun=mode == "=")
@@ -186,7 +186,7 @@ def wire(stack, links):
         "al=i ar=i lc=i rc=i cb=u lb-v",
     ],
 )
-def test_branches_that_would_pair_different_frames_do_not_start(reference, links):
+def test_unsynchronized_branches_do_not_start(reference, links):
     with ExitStack() as stack:
         made = wire(stack, links)
         for first in "ab":
@@ -198,7 +198,7 @@ def test_branches_that_would_pair_different_frames_do_not_start(reference, links
 @pytest.mark.parametrize(
     "links", ["al=i ar=i lb=u rb=u", "ab-u ar=i rb=v", "ab=u cb-v", "ab=u cb=v", "ab=u bc=i cb-v"]
 )
-def test_links_that_pair_no_different_frames_start(reference, links):
+def test_synchronized_links_start(reference, links):
     with ExitStack() as stack:
         made = wire(stack, links)
         assert made["a"].start().running and made["b"].running

@@ -12,8 +12,8 @@ from polytape_pipeline import (
     Queue,
     StageBuilder,
 )
-from polytape_pipeline._run.merging import Latest
-from tests.pipeline.support import X, heard, listed, with_streams
+from polytape_pipeline._run.merging import ArrivalMerger
+from tests.pipeline.support import X, add_streams, as_lists, record_events
 
 
 def mixer(merged=True, how="sum", weights=None, **options):
@@ -28,9 +28,9 @@ def timed(id, value, times):
 
 
 def test_the_first_stream_leads_and_takes_the_latest_of_the_others(engine, monkeypatch):
-    monkeypatch.setattr("polytape_pipeline._run.merging._Seen.is_silent", lambda *_: False)
+    monkeypatch.setattr("polytape_pipeline._run.merging._LastFrame.is_silent", lambda *_: False)
     with mixer() as pipeline:
-        (a, b), results = with_streams(pipeline, "a", "b"), pipeline.results()
+        (a, b), results = add_streams(pipeline, "a", "b"), pipeline.results()
         pipeline.start()
         for stream, value in [(b, 1), (a, 10), (a, 20), (b, 2), (b, 3)]:
             stream.push(value)
@@ -42,7 +42,7 @@ def test_the_first_stream_leads_and_takes_the_latest_of_the_others(engine, monke
 
 def test_a_silent_leader_is_replaced_and_old_frames_age_out():
     over = set()
-    latest = Latest(over.__contains__, lambda: None)
+    latest = ArrivalMerger(over.__contains__, lambda: None)
     offers = [
         ("a", 0.00, "a"),
         ("b", 0.04, None),  # At least 50 ms.
@@ -67,7 +67,7 @@ def test_a_silent_leader_is_replaced_and_old_frames_age_out():
         ("drop", [(0, 22.5), (2, 22.5)]),
     ],
 )
-def test_a_join_pairs_frames_by_their_times(engine, unmatched, expected):
+def test_a_join_matches_frames_by_timestamp(engine, unmatched, expected):
     with mixer(Join(0.01, unmatched=unmatched)) as pipeline:
         pipeline.add_stream(timed("a", 1, [0, 1, 2, 3]))
         pipeline.add_stream(timed("b", 10, [0.005, 1.995, 2.5]))
@@ -76,7 +76,7 @@ def test_a_join_pairs_frames_by_their_times(engine, unmatched, expected):
 
 
 @pytest.mark.parametrize("executor", ["inline", "thread"])
-def test_a_join_holds_a_fast_stream_back_and_loses_nothing(reference, executor):
+def test_a_join_applies_backpressure_and_loses_nothing(reference, executor):
     stage = StageBuilder("each").cpu(np.copy, executor=executor).build()
     with Pipeline("p", [stage], queue=Queue(max_total_items=2)) as pipeline:
         pair = StageBuilder("pair").apply(lambda a, b: a - b, inputs=["stream_a", "stream_b"])
@@ -89,7 +89,7 @@ def test_a_join_holds_a_fast_stream_back_and_loses_nothing(reference, executor):
 
 def test_a_join_waits_only_until_its_timeout(reference):
     with mixer(Join(timeout=0.01)) as pipeline:
-        (a, _), results = with_streams(pipeline, "a", "b"), pipeline.results()
+        (a, _), results = add_streams(pipeline, "a", "b"), pipeline.results()
         pipeline.start()
         a.push(1)
         assert next(results).streams == ("a",)
@@ -97,21 +97,21 @@ def test_a_join_waits_only_until_its_timeout(reference):
 
 def test_a_failed_merge_raises_in_a_stream_as_in_run_once(reference):
     with mixer(Join(), "weighted_average", {"a": 3}) as pipeline:
-        assert listed(pipeline.run_once({"stream_a": X, "stream_b": -X})) == {
+        assert as_lists(pipeline.run_once({"stream_a": X, "stream_b": -X})) == {
             "output": (X + 0.5).tolist()
         }
-        with pytest.raises(PortError, match="one shape"):
+        with pytest.raises(PortError, match="same shape"):
             pipeline.run_once({"stream_a": X, "stream_b": X[:2]})
-        errors = heard(pipeline, "error")
+        errors = record_events(pipeline, "error")
         pipeline.add_stream(IterableStream("a", [Audio(X, 1, 0)]))
         pipeline.add_stream(timed("b", 1, [0]))
-        with pytest.raises(PortError, match="one shape"):
+        with pytest.raises(PortError, match="same shape"):
             next(pipeline.results())
     assert [(x.kind, x.stage) for x in errors] == [("stage_error", "mix")]
 
 
 @pytest.mark.parametrize("merged", [Join(), True])
-def test_files_with_no_time_are_joined_by_their_numbers(reference, merged):
+def test_files_without_timestamps_are_joined_by_index(reference, merged):
     with mixer(merged) as pipeline:
         pipeline.add_stream(IterableStream("a", range(50)))
         pipeline.add_stream(IterableStream("b", range(50)))
@@ -121,7 +121,7 @@ def test_files_with_no_time_are_joined_by_their_numbers(reference, merged):
 
 def test_a_file_is_not_merged_by_arrival_with_a_live_stream(reference):
     with mixer() as pipeline:
-        with_streams(pipeline, "camera"), pipeline.add_stream(file := IterableStream("file", [1]))
+        add_streams(pipeline, "camera"), pipeline.add_stream(file := IterableStream("file", [1]))
         with pytest.raises(PipelineError, match="would skip frames of 'file'"):
             pipeline.start()
         pipeline.remove_stream("file"), pipeline.start()
@@ -136,20 +136,20 @@ def test_a_merge_does_not_guess_among_a_streams_values(reference):
         pipeline.run_once({"stream_x": X})
 
 
-def test_wrong_settings_of_a_merge_are_named(reference, caplog):
+def test_invalid_merge_settings_give_a_clear_error(reference, caplog):
     with mixer(Join(), "weighted_average", {"stream_left": 1, "rigth": 2}) as pipeline:
         pipeline.add_stream(IterableStream("left", [1]))
         pipeline.add_stream(IterableStream("right", [1]))
         with pytest.raises(pt.UnknownNameError, match="did you mean 'right'"):
             pipeline.start()
-        with_streams(pipeline, "live"), pipeline.start()
-        assert "the stream 'rigth', and has none so far" in caplog.text
+        add_streams(pipeline, "live"), pipeline.start()
+        assert "the stream 'rigth', which has not been added" in caplog.text
     with pytest.raises(TypeError, match="such as Join"):
         mixer(Join)
 
 
 @pytest.mark.parametrize("inputs", [None, "stream_b", "b"])
-def test_no_stream_stands_in_for_another(reference, inputs):
+def test_one_stream_is_never_substituted_for_another(reference, inputs):
     pipeline = Pipeline("p")
     pipeline.add_stage(StageBuilder("s").op("abs", inputs=inputs).build(), merged=True)
     with pytest.raises(PortError, match="stream_a"):

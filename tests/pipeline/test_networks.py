@@ -18,10 +18,10 @@ from polytape_pipeline import (
 )
 from tests.pipeline.support import (
     X,
+    as_lists,
     connection,
     expression,
     link,
-    listed,
     network,
     op,
     output,
@@ -53,18 +53,18 @@ def test_a_stored_network_of_version_1_runs(engine, engines):
             "latest_n", max_items_per_stream=2, max_total_items=5, batch_size=3
         )
         result = front.run_once({"samples": X})
-        assert result["output"].device is engine and listed(result) == {
+        assert result["output"].device is engine and as_lists(result) == {
             "output": [3.25, 16.25, 29.25, 42.25]
         }
-        assert listed(back.run_once({})) == {"output": [-3.25, -16.25, -29.25, -42.25]}
+        assert as_lists(back.run_once({})) == {"output": [-3.25, -16.25, -29.25, -42.25]}
         with pytest.raises(ValueError, match=r"takes the shape \(4,\)"):
             back.run_once({"input": X[:3]})
         results = back.results()
         loaded.start().pipelines["front"].run_once({"samples": 0 * X})
-        assert listed(next(results)) == {"output": [-0.25, -10.25, -20.25, -30.25]}
+        assert as_lists(next(results)) == {"output": [-0.25, -10.25, -20.25, -30.25]}
 
 
-def test_saving_round_trips_and_tidies(tmp_path):
+def test_saving_round_trips_and_normalizes(tmp_path):
     load_network(STORED).save(saved := tmp_path / "saved é.json")
     assert json.loads(saved.read_bytes()) == json.loads(STORED.read_bytes())
     nested = {
@@ -92,21 +92,24 @@ def test_saving_round_trips_and_tidies(tmp_path):
     assert json.loads(saved.read_bytes()) == expected
 
 
-def test_the_published_schema_takes_networks_and_is_current():
+def schema_fields(schema):
+    """Return each key's description and limit, which do not vary with pydantic's version."""
+    return {
+        (name, key): (field.get("description"), field.get("maxItems"))
+        for name, model in {**schema["$defs"], "Network": schema}.items()
+        for key, field in model["properties"].items()
+    }
+
+
+def test_the_published_schema_accepts_networks_and_is_current():
     published = json.loads((ROOT / "docs/network.schema.json").read_bytes())
     for schema in (published, network_schema()):
         jsonschema.Draft202012Validator.check_schema(schema)
         jsonschema.validate(json.loads(STORED.read_bytes()), schema)
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(network(pipeline(queue={"strategy": "newest"})), schema)
-    keys = [
-        {
-            name: {key: field.get("maxItems") for key, field in x["properties"].items()}
-            for name, x in s["$defs"].items()
-        }
-        for s in (published, network_schema())
-    ]
-    assert keys[0] == keys[1]
+    assert schema_fields(published) == schema_fields(network_schema())
+    assert all(description for description, _ in schema_fields(published).values())
 
 
 def test_a_patch_on_a_document_gives_a_new_one():
@@ -135,7 +138,7 @@ def test_a_patch_on_a_document_gives_a_new_one():
     ("wrong", "message"),
     [
         (set_param("head", "gian", 1), r"ops\[1\].name.*did you mean 'gain'"),
-        (set_param("gone", "gain", 1), "no stage"),
+        (set_param("gone", "gain", 1), "unknown stage"),
         (
             {"op": "replace_stage", "target_stage_id": "head", "stage": stage("tail")},
             "another stage",
@@ -148,7 +151,7 @@ def test_a_patch_on_a_document_gives_a_new_one():
         ({"op": "remove_stage"}, "SCHEMA_INVALID"),
     ],
 )
-def test_a_patch_is_all_or_nothing(wrong, message, caplog):
+def test_a_patch_is_atomic(wrong, message, caplog):
     loaded = load_network(STORED)
     both = patch(set_param("tail", "lift", 1), wrong)
     with pytest.raises(ValueError, match=message):
@@ -167,39 +170,39 @@ def test_a_patch_applies_live_or_by_rebuilding(engine):
     )
     with load_network(network(pipeline(scaled))) as old:
         live = old.pipelines["p"]
-        assert listed(live.run_once(X)) == {"output": [3, 5, 7, 9]}
+        assert as_lists(live.run_once(X)) == {"output": [3, 5, 7, 9]}
         assert old.patch(patch(set_param("s", "a", 3), set_param("s", "b", 0), id="p"))
         assert not old.patch(patch(set_param("s", "a", 9), set_param("s", "b", "text"), id="p"))
         assert (
-            listed(live.run_once(X)) == {"output": [3, 6, 9, 12]} and live.stats().recordings == 1
+            as_lists(live.run_once(X)) == {"output": [3, 6, 9, 12]} and live.stats().recordings == 1
         )
         with old.rebuilt(patch(set_param("s", "a", 2), set_param("s", "b", 0.5), id="p")) as new:
             assert repr(new.pipelines["p"].stages["s"].parameters["a"]) == "2.0"
-            assert listed(new.pipelines["p"].run_once(X)) == {"output": [2.5, 4.5, 6.5, 8.5]}
+            assert as_lists(new.pipelines["p"].run_once(X)) == {"output": [2.5, 4.5, 6.5, 8.5]}
             assert new.assets is old.assets and new.pipelines["p"].engine is engine
 
 
-def test_a_stage_needs_no_input_and_each_of_its_outputs(reference):
-    assert listed(run_json(DOUBLE | {"operations": []}, inputs={})) == {}
-    with pytest.raises(PortError, match="must give 'b'"):
+def test_a_stage_may_have_no_input_but_must_produce_each_output(reference):
+    assert as_lists(run_json(DOUBLE | {"operations": []}, inputs={})) == {}
+    with pytest.raises(PortError, match="must produce 'b'"):
         run_json(stage("s", op("abs", output_keys=["a"]), outputs=[output("a"), output("b")]))
 
 
-def test_with_connections_an_unfed_stage_reads_the_runs_inputs(reference):
+def test_an_unconnected_input_reads_the_runs_input(reference):
     last = stage(
         "last", op("subtract", "tensor:k", input_keys=["fed"]), inputs=[port("fed"), port("k")]
     )
     first = stage("first", op("add", "tensor:k"))
     wires = [connection("double", "last", to_input="fed"), connection("first", "double")]
     found = run_json(last, DOUBLE, first, connections=wires, inputs={"input": X, "k": np.ones(4)})
-    assert listed(found) == {"output": [3, 5, 7, 9]}
+    assert as_lists(found) == {"output": [3, 5, 7, 9]}
 
 
 def test_a_tensor_op_runs_for_each_input(reference):
     each = op("multiplyScalar", "size:a", input_keys=["a", "input"], output_keys=["x", "y"])
     ports = {"inputs": [port("a")], "outputs": [output("x"), output("y")]}
     found = run_json(stage("s", each, **ports), inputs={"a": [1, 2], "input": [5]})
-    assert listed(found) == {"x": [2, 4], "y": [10]}
+    assert as_lists(found) == {"x": [2, 4], "y": [10]}
     for name in ("param:gone", "tensor:gone", "shape:gone"):
         with pytest.raises(ValueError, match="'gone'"):
             run_json(stage("s", op("addScalar", name)))
@@ -233,7 +236,7 @@ def test_the_contract_of_a_cpu_op(engine, caplog):
     found = run_json(
         stage("s", *temporaries, custom | {"arguments": arguments}, **ports), inputs=X.reshape(2, 2)
     )
-    assert list(listed(found).values()) == [
+    assert list(as_lists(found).values()) == [
         [[11, 12], [13, 14]],
         [[11], [12], [13], [14]],
         [11, 12, 13],
@@ -244,7 +247,9 @@ def test_the_contract_of_a_cpu_op(engine, caplog):
     assert seen["parameters"] == {"a": 1, "b": 2, "c": 3, "d": (2, 2)}
     assert seen["shapes"] == {"temp_10": (2, 2), "input": (2, 2)}
     with caplog.at_level(logging.INFO, "polytape"):
-        assert listed(run_json(stage("s", op("debug_info", kind="cpu")))) == {"output": X.tolist()}
+        assert as_lists(run_json(stage("s", op("debug_info", kind="cpu")))) == {
+            "output": X.tolist()
+        }
     assert "input is float32 of (4,), from 1.0 to 4.0" in caplog.text
 
 

@@ -3,9 +3,9 @@ import pytest
 
 import polytape as pt
 from polytape_pipeline import ExpressionError, Pipeline, PortError, StageBuilder, load_network
-from polytape_pipeline._steps.directives import Template
+from polytape_pipeline._steps.preprocessor import Template
 from tests.pipeline import support
-from tests.pipeline.support import X, listed, output, port, run, run_json, shader, stage
+from tests.pipeline.support import X, as_lists, output, port, run, run_json, shader, stage
 from tests.support import close, normal
 
 WHOLE = """
@@ -23,9 +23,7 @@ def webgpu(engines):
         yield engine
 
 
-def test_a_shader_runs_on_every_backend_and_says_once_if_that_is_by_the_host(
-    engine, engines, caplog
-):
+def test_a_shader_runs_on_every_backend_and_logs_host_transfers_once(engine, engines, caplog):
     engines("webgpu")
     builder = StageBuilder("s").parameter("gain", 2.0).op("addScalar", 1)
     builder.shader("return gain * input_val;").shader("return input_val + f32(index);")
@@ -39,13 +37,13 @@ def test_a_shader_runs_on_every_backend_and_says_once_if_that_is_by_the_host(
     assert caplog.text.count("through the host") == (not is_native)
 
 
-def test_a_result_outlasts_the_webgpu_engine_that_made_it(reference, engines):
+def test_a_result_outlives_the_webgpu_engine_that_computed_it(reference, engines):
     engines("webgpu")
     result = run(StageBuilder("s").shader("return -input_val;"))
-    assert result["output"].device is reference and listed(result) == {"output": [-1, -2, -3, -4]}
+    assert result["output"].device is reference and as_lists(result) == {"output": [-1, -2, -3, -4]}
 
 
-def test_buffers_bind_by_position_and_outputs_last_between_runs(webgpu):
+def test_buffers_bind_by_position_and_outputs_persist_between_runs(webgpu):
     keys = {"input_keys": ["input", "input"], "shader_parameters": {"gain": 0.5}}
     document = support.network(support.pipeline(stage("s", shader(WHOLE, **keys))))
     pipeline = load_network(document).pipelines["p"]
@@ -55,7 +53,7 @@ def test_buffers_bind_by_position_and_outputs_last_between_runs(webgpu):
         WHOLE, inputs=["input"] * 2, constants={"gain": 1.0}, reuse=False
     )
     pipeline = Pipeline("p", [fresh.build()])
-    assert [listed(pipeline.run_once(X)) for _ in range(2)] == [{"output": X.tolist()}] * 2
+    assert [as_lists(pipeline.run_once(X)) for _ in range(2)] == [{"output": X.tolist()}] * 2
     assert len(pipeline.programs()[0].kernels) == 2  # No input is copied.
 
 
@@ -90,7 +88,7 @@ def test_bodies_of_each_form(webgpu):
     }
     for name in expected:
         builder.output(name)
-    assert listed(run(builder, {"a": X.astype(np.uint8), "b": np.ones(4)})) == expected
+    assert as_lists(run(builder, {"a": X.astype(np.uint8), "b": np.ones(4)})) == expected
     assert run(StageBuilder("s").shader("return 1.0;"), np.ones((0, 3)))["output"].shape == (0, 3)
 
 
@@ -104,7 +102,7 @@ def test_a_shader_with_its_own_dtype_and_grid(webgpu):
     options = {"dtype": pt.int32, "grid": lambda shapes: shapes["input"][::-1], "reuse": False}
     builder = StageBuilder("s").parameter("bins", 3).output(shape=lambda shapes, bins: [bins])
     builder.shader(source.replace("% bins", "% ${bins}u"), outputs="output", **options)
-    assert listed(run(builder, np.uint8([[0, 1, 1, 2], [2, 2, 5, 3]]))) == {"output": [2, 2, 4]}
+    assert as_lists(run(builder, np.uint8([[0, 1, 1, 2], [2, 2, 5, 3]]))) == {"output": [2, 2, 4]}
 
 
 def test_more_workgroups_than_one_axis_holds(webgpu):
@@ -128,7 +126,7 @@ def test_parameters_are_typed_constants(webgpu):
     own = {"count": 9, "ratio": 2.0, "minus": -1, "text": "0.25", "other": "param:max", "on": True}
     parameters = {"count": 2, "max": 100.0, "tint": [0, 1000], "not-a-name": 1, "label": "x y"}
     found = run_json(stage("s", shader(body, shader_parameters=own), parameters=parameters))
-    assert listed(found) == {"output": [3 + 3.5 + 2 + 1000 + 0.25 + 100] * 4}
+    assert as_lists(found) == {"output": [3 + 3.5 + 2 + 1000 + 0.25 + 100] * 4}
 
 
 @pytest.mark.parametrize("body", ["return ${gain};", "return gain;"])
@@ -137,7 +135,7 @@ def test_a_parameters_text_never_reaches_the_source(webgpu, body):
         run_json(stage("s", shader(body), parameters={"gain": "input_val + 1.0"}))
 
 
-def test_only_a_parameter_that_a_shader_names_compiles_it_again(webgpu):
+def test_only_referenced_parameters_recompile_a_shader(webgpu):
     builder = StageBuilder("s").parameter("gain", 1.0).parameter("a", 0.0)
     pipeline = Pipeline("p", [builder.shader("return gain;").op("addScalar", "param:a").build()])
     for gain, a, recordings in [(1, 0, 1), (1, 5, 1), (2, 5, 2), (1, 7, 2)]:
@@ -154,7 +152,7 @@ def test_only_a_parameter_that_a_shader_names_compiles_it_again(webgpu):
         ("a b", "return ${ a b };"),
     ],
 )
-def test_a_parameter_compiles_it_again_however_it_is_named(webgpu, name, body):
+def test_an_indirectly_referenced_parameter_recompiles_a_shader(webgpu, name, body):
     stage = StageBuilder("s").parameter(name, 0.0).shader(body.replace("|", "\n")).build()
     pipeline = Pipeline("p", [stage])
     for value in (1, 2):
@@ -162,11 +160,11 @@ def test_a_parameter_compiles_it_again_however_it_is_named(webgpu, name, body):
         assert pipeline.run_once(X).numpy()[0] == value
 
 
-def test_numpys_values_are_constants_like_pythons(webgpu):
+def test_numpy_values_work_as_constants(webgpu):
     body = "#if n|#if on|#if grid != 1|return tint.y + f32(n);|#endif|#endif|#endif"
     constants = {"n": np.int64(2), "on": np.True_, "tint": np.float32([1, 3]), "grid": np.eye(2)}
     found = run(StageBuilder("s").shader(body.replace("|", "\n"), constants=constants))
-    assert listed(found) == {"output": [5] * 4}
+    assert as_lists(found) == {"output": [5] * 4}
 
 
 @pytest.mark.parametrize(
@@ -195,22 +193,22 @@ def test_directives(text, expected):
     ("text", "message"),
     [
         ("a|#if N", "line 2.*no #endif"),
-        ("#endfor", "closes no #for"),
-        ("#for i in range(N)|#endif", "closes no #if"),
-        ("#if N|#else|#elif N|#endif", "follows no #if"),
+        ("#endfor", "no matching #for"),
+        ("#for i in range(N)|#endif", "no matching #if"),
+        ("#if N|#else|#elif N|#endif", "no matching #if"),
         ("#if N|#else if N|#endif", "write #elif"),
-        ("#for 1 in range(N)|#endfor", "a loop is written"),
-        ("#if N && N|#endif", "a condition is"),
-        ("#if N == 2 && N == 2|#endif", "a condition is"),
-        ("#for i in N|#endfor", "a loop is written"),
-        ("#for i in range(M)|#endfor", "M is no integer"),
+        ("#for 1 in range(N)|#endfor", "a loop must have"),
+        ("#if N && N|#endif", "a condition must be"),
+        ("#if N == 2 && N == 2|#endif", "a condition must be"),
+        ("#for i in N|#endfor", "a loop must have"),
+        ("#for i in range(M)|#endfor", "M is not an integer"),
         ("#for i in range(1000000000)|#endfor", "longer than"),
         ("#if N|" * 40, "nest deeper"),
-        ("${M}", "no parameter is called 'M'"),
+        ("${M}", "unknown parameter 'M'"),
     ],
     ids=lambda x: x[:20],
 )
-def test_wrong_directives_are_named(text, message):
+def test_invalid_directives_give_a_clear_error(text, message):
     with pytest.raises(ExpressionError, match=message):
         Template(text.replace("|", "\n")).expanded({"N": 2})
 
@@ -245,13 +243,13 @@ def test_a_port_sizes_a_shaders_output(webgpu, shape, expected):
     ("operation", "message"),
     [
         (shader("#if A\n#endif\nreturn inptu_val;"), "at line 3: return inptu_val"),
-        (shader(WHOLE, shader_parameters={"gain": 1.0}), "nothing goes to 'total'"),
-        (shader("return 1.0;", input_keys=["input", "short"]), "as many elements"),
+        (shader(WHOLE, shader_parameters={"gain": 1.0}), "nothing is bound to 'total'"),
+        (shader("return 1.0;", input_keys=["input", "short"]), "same number of elements"),
         (shader("return 1.0;", output_keys=[]), "an input and an output"),
         (shader("return gain;", shader_parameters={"gain": "param:gone"}), "'gone'"),
         (shader("fn f() {}"), "no body"),
     ],
 )
-def test_mistakes_are_named(webgpu, operation, message):
+def test_invalid_use_gives_a_clear_error(webgpu, operation, message):
     with pytest.raises(pt.PolytapeError, match=message):
         run_json(stage("s", operation, inputs=[port("input")]), inputs={"input": X, "short": X[:2]})

@@ -18,12 +18,12 @@ from polytape_pipeline import (
     StageBuilder,
     register_tensor_op,
 )
-from tests.pipeline.support import X, heard, listed, run, with_streams
+from tests.pipeline.support import X, add_streams, as_lists, record_events, run
 from tests.support import close, normal, open_engine
 
 
 class Counting:
-    """A device that notes its transfers and launches."""
+    """A device wrapper that records its transfers and launches."""
 
     def __init__(self, device, calls):
         self._device, self._calls = device, calls
@@ -62,7 +62,7 @@ def test_ten_chained_tensor_steps_are_one_kernel_with_one_upload(calls, stages):
     close(result["output"], expected)
 
 
-def test_data_moves_only_when_a_step_needs_the_other_side(calls):
+def test_data_moves_between_host_and_device_only_when_needed(calls):
     on_host = [StageBuilder(id).cpu(np.flip).cpu(lambda x: x + 1).build() for id in "ab"]
     result = Pipeline("host", on_host).run_once(np.uint8([1, 2, 254]))
     assert result.numpy().tolist() == [3, 4, 0] and result.numpy().dtype == np.uint8 and not calls
@@ -88,17 +88,17 @@ def test_a_key_that_is_written_in_place_never_goes_stale(engine):
     builder.cpu(lambda *all: all, inputs=["x", "old", "input"], outputs=["x", "old", "same"])
     given = pt.asarray(X)
     expected = {"x": [31, 51, 71, 91], "old": [2, 4, 6, 8], "same": [1, 2, 3, 4]}
-    assert listed(run(builder, given)) == expected and given.tolist() == X.tolist()
+    assert as_lists(run(builder, given)) == expected and given.tolist() == X.tolist()
 
 
-def test_results_do_not_change_with_memory_that_is_filled_again(reference):
+def test_results_do_not_change_when_a_buffer_is_reused(reference):
     kept, given = np.zeros(4, np.float32), X.copy()
     add = StageBuilder("add").cpu(lambda x: np.add(kept, x, out=kept)).build()
     pipeline = Pipeline("p", [StageBuilder("same").build(), add])
     first, passed = pipeline.run_once(given), pipeline.latest("same")
     given[:] = 7
     assert not pipeline.run_once(given)["output"].assign(0).any()
-    assert listed(first) == listed(passed) == {"output": X.tolist()}
+    assert as_lists(first) == as_lists(passed) == {"output": X.tolist()}
     assert pipeline.latest("add")["output"].tolist() == (X + 7).tolist()
     with pytest.raises(ValueError, match="read-only") as raised:
         run(StageBuilder("s").cpu(lambda x: x.fill(0)))
@@ -209,7 +209,7 @@ def test_compiling_a_pipeline_for_each_clip_is_reported_by_its_name(caplog):
 def test_sums_of_integers_and_of_masks_do_not_wrap(engine):
     assert run(StageBuilder("s").op("sum"), np.int32([2**31 - 1] * 2)).numpy() == 2**32 - 2
     masks = run(StageBuilder("s").op("add", "tensor:input"), np.array([True, False]))
-    assert listed(masks) == {"output": [2, 0]}
+    assert as_lists(masks) == {"output": [2, 0]}
 
 
 def test_parameters_change_live_without_a_new_recording(engine):
@@ -218,7 +218,7 @@ def test_parameters_change_live_without_a_new_recording(engine):
     builder.op("multiplyScalar", "param:gain").expression("x + steps")
     builder.apply(lambda x, on, bias: pt.where(on, x + bias, -x))
     pipeline = Pipeline("p", [stage := builder.build()])
-    events = heard(pipeline, "parameter_change")
+    events = record_events(pipeline, "parameter_change")
     assert pipeline.run_once(X)["output"].tolist() == [3, 5, 7, 10]
     stage.parameters.update(gain=3, steps=-1, bias=np.float32([1, 0, 0, 0]))
     assert pipeline.run_once(X)["output"].tolist() == [3, 5, 8, 11]
@@ -258,12 +258,12 @@ def test_constant_parameters_select_a_recording(reference):
         ("on", 1, "True or False"),
         ("word", "c", "one of a, b"),
         ("mode", "SIDE", "one of"),
-        ("tint", (1, 1), "has 3 numbers"),
+        ("tint", (1, 1), "must have 3 numbers"),
         ("taps", [1, "2"], "a sequence of numbers"),
         ("gian", 1, "did you mean 'gain'"),
     ],
 )
-def test_a_wrong_value_changes_no_parameter(name, value, message):
+def test_an_invalid_value_changes_no_parameter(name, value, message):
     builder = StageBuilder("s").parameter("gain", 1.0, min=0, max=10).parameter("count", 1)
     builder.parameter("on", True).parameter("word", "a", choices="ab").parameter("mode", Mode.HEAD)
     parameters = builder.parameter("tint", (1, 1, 1)).parameter("taps", [0.5]).build().parameters
@@ -292,7 +292,7 @@ def test_a_wrong_value_changes_no_parameter(name, value, message):
 def test_inputs_are_checked(reference, port, good, bad, fused):
     stages = [StageBuilder("before").op("abs").build()] * fused
     pipeline = Pipeline("p", [*stages, StageBuilder("s").input(port).op("abs").build()])
-    events = heard(pipeline, "error")
+    events = record_events(pipeline, "error")
     close(pipeline.run_once(normal(*good))["output"], abs(normal(*good)))
     with pytest.raises(ValueError, match="the input 'input' takes"):
         pipeline.run_once(normal(*bad))
@@ -302,8 +302,8 @@ def test_inputs_are_checked(reference, port, good, bad, fused):
 def test_ports_by_name(reference):
     masked = StageBuilder("s").input(dtype=pt.float32).input("mask", required=False)
     masked.apply(lambda x, mask: x if mask is None else x * mask)
-    assert listed(run(masked)) == {"output": [1, 2, 3, 4]}
-    assert listed(run(masked, {"input": X, "mask": [1, 0, 1, 0]})) == {"output": [1, 0, 3, 0]}
+    assert as_lists(run(masked)) == {"output": [1, 2, 3, 4]}
+    assert as_lists(run(masked, {"input": X, "mask": [1, 0, 1, 0]})) == {"output": [1, 0, 3, 0]}
     for inputs, message in [({"mask": X}, "'input' is missing"), (np.ones(2), "takes float32")]:
         with pytest.raises(PortError, match=message):
             run(masked, inputs)
@@ -313,12 +313,12 @@ def test_ports_by_name(reference):
         run(StageBuilder("s").op("abs").output(shape=(3,)))
     first = StageBuilder("first").op("multiplyScalar", 2).output("doubled").build()
     result = Pipeline("p", [first, masked.build()]).run_once({"input": X, "mask": -X})
-    assert listed(result) == {"output": [-2, -8, -18, -32]}
+    assert as_lists(result) == {"output": [-2, -8, -18, -32]}
 
 
 def test_each_stream_has_a_history_of_its_own(engine):
     with Pipeline("p", [StageBuilder("s").op("abs").output(history=3).build()]) as pipeline:
-        a, b = with_streams(pipeline, "a", "b")
+        a, b = add_streams(pipeline, "a", "b")
         pipeline.start()
         for k in range(1, 5):
             a.push([-k, 0.0])
@@ -329,7 +329,7 @@ def test_each_stream_has_a_history_of_its_own(engine):
 
 def test_no_stream_loses_its_history_to_the_cache(reference):
     with Pipeline("p", [StageBuilder("s").output(history=2).build()], tensor_cache=1) as pipeline:
-        streams = with_streams(pipeline, *"abc")
+        streams = add_streams(pipeline, *"abc")
         pipeline.start()
         for value in (1, 2):
             for stream in streams:
@@ -350,7 +350,7 @@ def test_the_caches_are_bounded(reference, caplog):
 
 def test_split_and_merge(reference):
     halves = lambda: StageBuilder("s").split(["a", "b"])  # noqa: E731
-    assert listed(run(halves())) == {"a": [1, 2], "b": [3, 4]}
+    assert as_lists(run(halves())) == {"a": [1, 2], "b": [3, 4]}
     for how, expected in [
         ("average", [2, 3]),
         ("sum", [4, 6]),
@@ -359,15 +359,15 @@ def test_split_and_merge(reference):
         ("first", [1, 2]),
         ("last", [3, 4]),
     ]:
-        assert listed(run(halves().merge(how))) == {"output": expected}
-    assert listed(run(halves().merge("weighted_average", {"b": 3}))) == {"output": [2.5, 3.5]}
+        assert as_lists(run(halves().merge(how))) == {"output": expected}
+    assert as_lists(run(halves().merge("weighted_average", {"b": 3}))) == {"output": [2.5, 3.5]}
     uneven = StageBuilder("s").split(["a", "b"], axis=-1, sizes=[1, 3])
-    assert listed(run(uneven, X[None])) == {"a": [[1]], "b": [[2, 3, 4]]}
-    with pytest.raises(PortError, match="one shape"):
+    assert as_lists(run(uneven, X[None])) == {"a": [[1]], "b": [[2, 3, 4]]}
+    with pytest.raises(PortError, match="same shape"):
         run(uneven.merge())
 
 
-def test_a_frame_reaches_functions_whole_and_other_steps_as_its_colours(engine):
+def test_functions_get_a_frame_and_other_steps_get_its_rgb(engine):
     data = np.random.default_rng(0).integers(256, size=(9, 8), dtype=np.uint8)
     frame = Frame.from_array(data, "nv12")
     builder = StageBuilder("s").cpu(lambda frame: frame.arrays()[0], outputs="luma")
@@ -404,8 +404,8 @@ def test_a_tape_a_model_and_a_module_are_steps_of_one_tape(engine, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"inputs": ["b", "input"]}, "'b' would stand for the model's 'a'"),
-        ({"inputs": ["a", "b"], "outputs": ["product", "c"]}, "'product' would stand for"),
+        ({"inputs": ["b", "input"]}, "'b' would be matched with the model's 'a'"),
+        ({"inputs": ["a", "b"], "outputs": ["product", "c"]}, "'product' would be matched with"),
         ({"inputs": ["a", "b"], "outputs": "prodcut"}, "did you mean 'product'"),
     ],
 )
@@ -423,7 +423,7 @@ def test_a_registered_tensor_op_gets_references(reference):
 
     builder = StageBuilder("s").parameter("slope", 2).parameter("axis", 0)
     builder.op("test_ramp", "param:slope", like="shape:input", axis="param:axis")
-    assert listed(run(builder)) == {"output": [20] * 4}
+    assert as_lists(run(builder)) == {"output": [20] * 4}
     with pytest.raises(pt.ArgumentError, match="built in"):
         register_tensor_op("abs")(ramp)
 
@@ -432,7 +432,7 @@ def test_a_registered_tensor_op_gets_references(reference):
     ("make", "message"),
     [
         (lambda b: b.op("addscalar", 1), "did you mean 'addScalar'"),
-        (lambda b: b.op("addScalar"), "do not fit addScalar"),
+        (lambda b: b.op("addScalar"), "invalid arguments for addScalar"),
         (lambda b: b.op("addScalar", "param:gain"), "no parameter 'gain'"),
         (lambda b: b.op("add", 1), "tensor:KEY"),
         (lambda b: b.input("a").op("abs", inputs="b"), "reads 'b'"),
@@ -445,22 +445,22 @@ def test_a_registered_tensor_op_gets_references(reference):
         (lambda b: b.merge("weighted_average"), "takes weights"),
         (lambda b: b.split(["a", "b"]).merge("weighted_average", {"c": 1}), "weight 'c'"),
         (lambda b: b.split(["a", "b"]).merge(outputs=()), "a merge has one output"),
-        (lambda b: b.split(["a", "b"], sizes=[-1, 5]), "from 0 on, not -1"),
+        (lambda b: b.split(["a", "b"], sizes=[-1, 5]), "at least 0, not -1"),
         (lambda b: b.op("sum", axes=0), "'axes'"),
         (lambda b: b.op("fft", isRealInput="true"), "true or false"),
-        (lambda b: b.parameter("tau", 0.5).expression("x * tau"), "'tau' has its own meaning"),
-        (lambda b: b.model(abs), "give a module or a function to apply"),
-        (lambda b: b.split(["a", "b", "c"]), "do not make the 4"),
+        (lambda b: b.parameter("tau", 0.5).expression("x * tau"), "'tau' is a reserved name"),
+        (lambda b: b.model(abs), "pass a module or a function to apply"),
+        (lambda b: b.split(["a", "b", "c"]), "axis size 4"),
     ],
 )
-def test_mistakes_are_named(reference, make, message):
+def test_invalid_use_gives_a_clear_error(reference, make, message):
     with pytest.raises(pt.PolytapeError, match=message):
         run(make(StageBuilder("s")))
 
 
 @pytest.mark.parametrize("keep", [None, ()])
-def test_random_stages_give_what_numpy_gives_step_by_step(reference, keep):
-    """Whatever a tape leaves out as unwanted, no later step may miss."""
+def test_random_stages_match_numpy(reference, keep):
+    """A tape must never drop a value that a later step reads."""
     rng = random.Random(0)
     for _ in range(150):
         pool, last, stages = {"input": X}, X, []
@@ -485,4 +485,4 @@ def test_random_stages_give_what_numpy_gives_step_by_step(reference, keep):
             pool[name], last = held[other], held[key]
             stages.append(builder.build())
         found = Pipeline("p", stages, keep=keep).run_once(X)
-        assert listed(found) == {name: pool[name].tolist(), "output": last.tolist()}
+        assert as_lists(found) == {name: pool[name].tolist(), "output": last.tolist()}

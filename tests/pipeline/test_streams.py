@@ -18,7 +18,7 @@ from polytape_pipeline import (
     Queue,
     StageBuilder,
 )
-from tests.pipeline.support import PATIENCE, Gate, X, heard, listed, numbers, with_streams
+from tests.pipeline.support import TIMEOUT, Gate, X, add_streams, as_lists, numbers, record_events
 from tests.support import close
 
 
@@ -36,9 +36,9 @@ def scale(id, factor):
         (Queue("batched"), [0, 11, 1, 12, 2, 13, 3, 14, 4], None),
     ],
 )
-def test_each_strategy_drops_what_it_says(reference, queue, expected, reason):
+def test_each_strategy_drops_the_documented_frames(reference, queue, expected, reason):
     with Pipeline("p", [(gate := Gate()).stage()], queue=queue) as pipeline:
-        (a, b), drops = with_streams(pipeline, "a", "b"), heard(pipeline, "frame_dropped")
+        (a, b), drops = add_streams(pipeline, "a", "b"), record_events(pipeline, "frame_dropped")
         results = pipeline.results()
         pipeline.start()
         gate.hold(a)
@@ -53,11 +53,11 @@ def test_each_strategy_drops_what_it_says(reference, queue, expected, reason):
 
 
 @pytest.mark.parametrize("strategy", ["process_all", "latest_only"])
-def test_a_producer_waits_for_room_unless_it_is_live_and_may_drop(reference, strategy):
+def test_a_producer_blocks_unless_its_frames_may_be_dropped(reference, strategy):
     queue = Queue(strategy, max_total_items=1)
     with Pipeline("p", [(gate := Gate()).stage()], queue=queue) as pipeline:
         (stream,), results = (
-            with_streams(pipeline, "a", live=strategy == "process_all"),
+            add_streams(pipeline, "a", live=strategy == "process_all"),
             pipeline.results(),
         )
         pipeline.start()
@@ -72,8 +72,8 @@ def test_a_producer_waits_for_room_unless_it_is_live_and_may_drop(reference, str
 
 
 def test_a_batch_waits_until_it_is_full_or_old(reference):
-    with Pipeline("p", queue=Queue("batched", batch_size=3, max_age=PATIENCE)) as pipeline:
-        (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+    with Pipeline("p", queue=Queue("batched", batch_size=3, max_age=TIMEOUT)) as pipeline:
+        (stream,), results = add_streams(pipeline, "a"), pipeline.results()
         pipeline.start()
         stream.push(0), stream.push(1), time.sleep(0.05)
         assert pipeline.stats().completed == 0
@@ -82,7 +82,7 @@ def test_a_batch_waits_until_it_is_full_or_old(reference):
         stream.end()
         assert numbers(results) == [3]
     with Pipeline("p", queue=Queue("batched", batch_size=3, max_age=0.01)) as pipeline:
-        (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+        (stream,), results = add_streams(pipeline, "a"), pipeline.results()
         pipeline.start()
         stream.push(7)
         assert next(results).numpy() == 7
@@ -90,7 +90,7 @@ def test_a_batch_waits_until_it_is_full_or_old(reference):
 
 @pytest.mark.parametrize("kind", [np.asarray, pt.asarray, Frame.from_array])
 def test_a_batch_can_be_stacked_into_one_run(engine, kind):
-    queue = Queue("batched", batch_size=2, max_age=PATIENCE, stack=True)
+    queue = Queue("batched", batch_size=2, max_age=TIMEOUT, stack=True)
     frames = [kind(np.full((2 + (k == 3), 2, 3), k, np.uint8)) for k in range(5)]
     with Pipeline("p", [scale("double", 2)], queue=queue) as pipeline:
         pipeline.add_stream(IterableStream("a", frames))
@@ -101,7 +101,7 @@ def test_a_batch_can_be_stacked_into_one_run(engine, kind):
 
 
 @pytest.mark.slow
-def test_100_000_frames_from_four_threads_arrive_in_order_in_flat_memory(reference):
+def test_100_000_frames_from_four_threads_arrive_in_order_in_constant_memory(reference):
     count, seen, sizes = 25_000, dict.fromkeys("abcd", 0), []
     with Pipeline("p", [StageBuilder("s").op("addScalar", 0.5).build()]) as pipeline:
         for id in seen:
@@ -115,8 +115,8 @@ def test_100_000_frames_from_four_threads_arrive_in_order_in_flat_memory(referen
     assert sizes[1][0] - sizes[0][0] < 5000 and sizes[1][1] < 1 << 14
 
 
-def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine, monkeypatch):
-    monkeypatch.setattr("polytape_pipeline._run.staging._SHARED", 1000)
+def test_large_frames_reuse_staging_buffers_without_corruption(engine, monkeypatch):
+    monkeypatch.setattr("polytape_pipeline._run.staging._PARALLEL_COPY_BYTES", 1000)
     blocks, pinned = [], engine.pinned
     monkeypatch.setattr(engine, "pinned", lambda *given: (blocks.append(given), pinned(*given))[1])
     buffer = np.empty((256, 600), np.uint8)[:, ::2]
@@ -136,7 +136,7 @@ def test_large_frames_reuse_their_staging_memory_and_stay_whole(engine, monkeypa
     assert "polytape-copy" not in [x.name for x in threading.enumerate()]
 
 
-def test_a_stream_can_lend_its_memory(engine):
+def test_a_stream_without_copy_shares_its_memory(engine):
     (frame := engine.pinned(100_000, pt.uint8)).fill(1)
     with Pipeline(
         "p", [StageBuilder("same").build(), StageBuilder("s").apply(pt.sum).build()]
@@ -150,7 +150,7 @@ def test_a_stream_can_lend_its_memory(engine):
 def test_results_can_be_awaited(reference):
     async def main():
         with Pipeline("p", [scale("double", 2)]) as pipeline:
-            (stream,), results = with_streams(pipeline, "a"), pipeline.results()
+            (stream,), results = add_streams(pipeline, "a"), pipeline.results()
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(anext(results), 0.01)
             producer = asyncio.to_thread(
@@ -164,10 +164,10 @@ def test_results_can_be_awaited(reference):
     assert asyncio.run(main()) == list(range(0, 100, 2))
 
 
-def test_no_result_is_missed_in_silence(reference):
+def test_no_result_is_silently_missed(reference):
     with Pipeline("p") as pipeline:
         pipeline.add_stream(IterableStream("a", range(3)))
-        with_streams(pipeline, "open")
+        add_streams(pipeline, "open")
         pipeline.start()
         with pytest.raises(PipelineError, match="before start"):
             pipeline.results()
@@ -176,16 +176,16 @@ def test_no_result_is_missed_in_silence(reference):
             next(pipeline.results())
         pipeline.remove_stream("open")
         both = pipeline.results(limit=None), pipeline.results()
-        assert pipeline.start().wait(PATIENCE) and not pipeline.running
+        assert pipeline.start().wait(TIMEOUT) and not pipeline.running
         assert [numbers(results) for results in both] == [[0, 1, 2]] * 2
 
 
-def test_a_reader_that_leaves_lets_the_pipeline_go_on(reference):
+def test_an_abandoned_iterator_does_not_block_the_pipeline(reference):
     with Pipeline("p") as pipeline:
         pipeline.add_stream(IterableStream("a", range(100)))
         for _ in pipeline.results():
             break
-        assert pipeline.wait(PATIENCE) and pipeline.stats().completed == 100
+        assert pipeline.wait(TIMEOUT) and pipeline.stats().completed == 100
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_only_audio_streams_turn_integers_into_samples(reference, type, given, e
         np.testing.assert_array_equal(next(pipeline.results()).numpy(), expected, strict=True)
 
 
-def test_frames_keep_their_times(reference):
+def test_frames_keep_their_timestamps(reference):
     image = Frame.from_array(np.zeros((2, 2), np.uint8), time=0.01)
     with Pipeline("p") as pipeline:
         pipeline.add_stream(IterableStream("a", [image, Audio(X, 8000, 0.02), X], realtime=True))
@@ -219,7 +219,7 @@ def test_selective_stages_and_the_latest_output_of_each(reference):
         pipeline.add_stage(scale("only", 2), include="a", exclude="a")
         pipeline.add_stage(scale("but", 3), exclude=["a", "b"])
         pipeline.add_stage(scale("all", 5))
-        streams, results = with_streams(pipeline, "a", "b", "c"), pipeline.results()
+        streams, results = add_streams(pipeline, "a", "b", "c"), pipeline.results()
         pipeline.start()
         for stream in streams:
             stream.push(1)
@@ -228,11 +228,11 @@ def test_selective_stages_and_the_latest_output_of_each(reference):
         [pipeline.latest("only"), pipeline.latest("all", "b"), pipeline.latest("all")]
     ) == [2, 5, 15]
     assert pipeline.latest("only", "b") is None
-    with pytest.raises(pt.ArgumentError, match="not among those to keep"):
+    with pytest.raises(pt.ArgumentError, match="add it to keep"):
         pipeline.latest("but")
 
 
-def test_connections_order_the_stages_and_skip_those_behind_an_empty_one(reference):
+def test_connections_order_the_stages_and_skip_those_after_a_bypassed_one(reference):
     with Pipeline("p") as pipeline:
         pipeline.add_stage(
             StageBuilder("sum").apply(lambda *x: sum(x), inputs=["a", "b", "input"]).build()
@@ -245,7 +245,7 @@ def test_connections_order_the_stages_and_skip_those_behind_an_empty_one(referen
         with pytest.raises(PortError, match="name one"):
             pipeline.connect("right", "sum", input="b")
         pipeline.connect("right", "sum", output="yes", input="b")
-        with pytest.raises(PortError, match="loop"):
+        with pytest.raises(PortError, match="cycle"):
             pipeline.connect("sum", "left")
         close(pipeline.run_once(X)["output"], 111 * X)
         for id in ("skipped", "whole"):
@@ -256,20 +256,20 @@ def test_connections_order_the_stages_and_skip_those_behind_an_empty_one(referen
             pipeline.run_once(X)
 
 
-def test_links_store_or_run(engine):
+def test_links_set_an_input_or_queue_a_run(engine):
     add = StageBuilder("add").apply(pt.add, inputs=["input", "bias"]).build()
     with Pipeline("b", [add]) as b, Pipeline("a", [scale("double", 2)]) as a:
         a.link(b, input="bias")
         a.run_once(X)
-        assert listed(b.run_once(X)) == {"output": [3, 6, 9, 12]}
-        assert listed(b.run_once({"input": X, "bias": -X})) == {"output": [0] * 4}
+        assert as_lists(b.run_once(X)) == {"output": [3, 6, 9, 12]}
+        assert as_lists(b.run_once({"input": X, "bias": -X})) == {"output": [0] * 4}
         a.link(b, autorun=True)
         with pytest.raises(PortError, match="run each other"):
             b.link(a, autorun=True)
         results = b.results(limit=None)
         b.start()
         a.add_stream(IterableStream("s", [Audio(np.float32([k]), 1, k) for k in range(30)]))
-        assert a.start().wait(PATIENCE)
+        assert a.start().wait(TIMEOUT)
         b.stop()
         assert [(x.time, x.numpy()[0]) for x in results] == [(k, 4 * k) for k in range(30)]
         with pytest.raises(PortError, match="is missing"):
@@ -277,29 +277,29 @@ def test_links_store_or_run(engine):
 
 
 def test_hooks_and_events_come_in_order(reference):
-    told = []
+    log = []
 
     class Camera(MediaStream):
         def start_capture(self):
-            told.append("start_capture")
+            log.append("start_capture")
 
         def stop_capture(self):
-            told.append("stop_capture")
+            log.append("stop_capture")
 
     builder = StageBuilder("s").asset("a", "text").op("abs").cpu(np.copy)
-    builder.on_start(lambda p: told.append(p.assets.text("a"))).on_stop(
-        lambda p: told.append("on_stop")
+    builder.on_start(lambda p: log.append(p.assets.text("a"))).on_stop(
+        lambda p: log.append("on_stop")
     )
-    pipeline = Pipeline("p", [builder.build()], benchmark=True, stall_threshold=PATIENCE)
-    pipeline.on("*", lambda event: told.append(event.kind))
-    events, camera = heard(pipeline), pipeline.add_stream(Camera("camera", name="Front"))
+    pipeline = Pipeline("p", [builder.build()], benchmark=True, stall_threshold=TIMEOUT)
+    pipeline.on("*", lambda event: log.append(event.kind))
+    events, camera = record_events(pipeline), pipeline.add_stream(Camera("camera", name="Front"))
     with pytest.raises(PipelineError, match="has not started"):
         camera.push(X)
     assert pipeline.start().start().running and camera.active
     camera.push(X), camera.end()
-    assert pipeline.wait(PATIENCE) and not camera.active
+    assert pipeline.wait(TIMEOUT) and not camera.active
     pipeline.close(), pipeline.close()
-    assert told == [
+    assert log == [
         *(
             "text",
             "pipeline_start",
@@ -312,14 +312,14 @@ def test_hooks_and_events_come_in_order(reference):
         *("stage_complete", "run_complete", "benchmark"),
         *("stop_capture", "stream_stop", "on_stop", "pipeline_stop"),
     ]
-    assert all(x.pipeline == "p" and abs(x.time - time.time()) < PATIENCE for x in events)
+    assert all(x.pipeline == "p" and abs(x.time - time.time()) < TIMEOUT for x in events)
     complete = next(x for x in events if x.kind == "run_complete")
     assert list(complete.details["stages"]) == ["s"] and complete.details["result"].index == 0
     with pytest.raises(PipelineError, match="is closed"):
         pipeline.run_once(X)
 
 
-def test_streams_come_and_go_and_are_shared(reference):
+def test_streams_can_be_added_removed_and_shared_while_running(reference):
     with Pipeline("a") as a, Pipeline("b", [scale("double", 2)]) as b:
         shared = b.add_stream(a.add_stream(MediaStream("shared")))
         both = a.results(), b.results()
@@ -327,7 +327,7 @@ def test_streams_come_and_go_and_are_shared(reference):
         late = a.add_stream(MediaStream("late"))
         shared.push(1), late.push(2)
         a.remove_stream("shared"), late.end()
-        assert a.wait(PATIENCE) and shared.push(3)
+        assert a.wait(TIMEOUT) and shared.push(3)
         with pytest.raises(PipelineError, match="stop it to change"):
             b.remove_stage("double")
     assert [numbers(x) for x in both] == [[1, 2], [2, 6]] and not shared.push(4)
@@ -337,7 +337,7 @@ def test_latency_and_stalls_are_counted(reference):
     slow = StageBuilder("slow").cpu(lambda x: time.sleep(0.02), outputs=()).build()
     with Pipeline("p", [scale("double", 2), slow], stall_threshold=0.01) as pipeline:
         pipeline.add_stream(IterableStream("a", range(3)))
-        stalls = heard(pipeline, "stall")
+        stalls = record_events(pipeline, "stall")
         assert numbers(pipeline.results()) == [0, 2, 4]
     stats = pipeline.stats()
     assert stats.stalls == len(stalls) == 3 and stats.longest_stall >= 0.02
@@ -347,19 +347,19 @@ def test_latency_and_stalls_are_counted(reference):
 
 def test_a_removed_stream_leaves_nothing_behind(reference):
     with Pipeline("p", [StageBuilder("s").op("abs").output(history=2).build()]) as pipeline:
-        (last,), results, live = with_streams(pipeline, "last"), pipeline.results(), []
+        (last,), results, live = add_streams(pipeline, "last"), pipeline.results(), []
         pipeline.start()
         for id in "abca":
             pipeline.add_stream(MediaStream(id)).push(1.0)
             pipeline.remove_stream(id), last.push(1.0)
             result, _ = next(results), next(results)
-            assert (result.index, listed(result)) == (0, {"output": [0, 1]})
+            assert (result.index, as_lists(result)) == (0, {"output": [0, 1]})
             assert pipeline.latest("s", id) is None
             live.append(len(pipeline.programs()))
     assert live == [1] * 4
 
 
-def test_a_file_is_not_shared_halfway_and_inputs_set_by_hand_last(reference):
+def test_a_started_file_cannot_be_shared_and_standing_inputs_persist(reference):
     add = StageBuilder("add").apply(pt.add, inputs=["input", "bias"]).build()
     with Pipeline("b", [add]) as b, Pipeline("a") as a:
         with pytest.raises(PortError, match="reads 'bais'"):
@@ -382,7 +382,7 @@ def test_a_file_is_not_shared_halfway_and_inputs_set_by_hand_last(reference):
             b.run_once(1)
 
 
-def test_frames_with_no_time_are_written_one_after_another(reference, tmp_path):
+def test_frames_without_timestamps_are_written_consecutively(reference, tmp_path):
     queue = Queue("batched", batch_size=2, stack=True)
     with Pipeline("p", queue=queue) as pipeline, VideoWriter(tmp_path / "a.mp4", 25) as writer:
         pipeline.add_stream(IterableStream("a", [np.full((16, 16, 3), x) for x in (-9, 99.6, 300)]))

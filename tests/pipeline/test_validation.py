@@ -16,7 +16,6 @@ from tests.pipeline.support import (
     shader,
     stage,
 )
-from tests.support import ROOT
 
 S = "pipelines[0].stages[0]"
 OP, SHAPE = f"{S}.operations[0]", f"{S}.outputs[0].shape_expr"
@@ -29,12 +28,14 @@ TWO_OUT, TWO_IN = (
 TEXT = {"name": "a", "source": {"text": ""}}
 
 
-def staged(*operations, **more):
+def one_stage_network(*operations, **more):
     return network(pipeline(stage("s", *operations, **more)))
 
 
 def shaped(*operations, **shape):
-    return staged(*operations, outputs=[output("output", **shape)], parameters={"real": 2.0})
+    return one_stage_network(
+        *operations, outputs=[output("output", **shape)], parameters={"real": 2.0}
+    )
 
 
 def connected(*connections, stages=(A, B)):
@@ -49,12 +50,16 @@ ERRORS = [
     ("UNSUPPORTED_SCHEMA_VERSION", "schema_version", network() | {"schema_version": 2}),
     ("SCHEMA_INVALID", "schema_version", network() | {"schema_version": True}),
     ("SCHEMA_INVALID", "pipelines[0].connections", network({"id": "p", "stages": []})),
-    ("SCHEMA_INVALID", f"{OP}.input_keys[0]", staged(op("abs", input_keys=[1]))),
-    ("JSON_INVALID", f"{OP}.arguments.args[0]", staged(op("addScalar", 2**63))),
-    ("JSON_INVALID", f"{S}.parameters.n", staged(parameters={"n": float("nan")})),
+    ("SCHEMA_INVALID", f"{OP}.input_keys[0]", one_stage_network(op("abs", input_keys=[1]))),
+    ("JSON_INVALID", f"{OP}.arguments.args[0]", one_stage_network(op("addScalar", 2**63))),
+    ("JSON_INVALID", f"{S}.parameters.n", one_stage_network(parameters={"n": float("nan")})),
     ("DUP_PIPELINE_ID", "pipelines[1].id", network(pipeline(), pipeline())),
     ("DUP_STAGE_ID", "pipelines[0].stages[1].stage_id", network(pipeline(A, A))),
-    ("DUP_PORT_NAME", f"{S}.inputs[1].name", staged(inputs=[port("a")] * 2, outputs=[output("a")])),
+    (
+        "DUP_PORT_NAME",
+        f"{S}.inputs[1].name",
+        one_stage_network(inputs=[port("a")] * 2, outputs=[output("a")]),
+    ),
     ("DUP_ASSET_NAME", "assets[1].name", network(assets=[TEXT, TEXT])),
     (
         "QUEUE_STRATEGY_UNKNOWN",
@@ -67,14 +72,22 @@ ERRORS = [
         "pipelines[0].queue.max_total_items",
         network(pipeline(queue={"max_total_items": "2"})),
     ),
-    ("PORT_TYPE_UNKNOWN", f"{S}.inputs[0].port_type", staged(inputs=[output("a")])),
-    ("PORT_SHAPE_INVALID", f"{S}.inputs[0].shape_expr", staged(inputs=[port("a", "exact_input")])),
+    ("PORT_TYPE_UNKNOWN", f"{S}.inputs[0].port_type", one_stage_network(inputs=[output("a")])),
+    (
+        "PORT_SHAPE_INVALID",
+        f"{S}.inputs[0].shape_expr",
+        one_stage_network(inputs=[port("a", "exact_input")]),
+    ),
     (
         "PORT_DIMENSIONS_INVALID",
         f"{S}.inputs[0]",
-        staged(inputs=[port("a", min_dimensions=2, max_dimensions=1)]),
+        one_stage_network(inputs=[port("a", min_dimensions=2, max_dimensions=1)]),
     ),
-    ("PORT_DIMENSIONS_INVALID", f"{S}.inputs[0]", staged(inputs=[port("a", max_dimensions=-1)])),
+    (
+        "PORT_DIMENSIONS_INVALID",
+        f"{S}.inputs[0]",
+        one_stage_network(inputs=[port("a", max_dimensions=-1)]),
+    ),
     ("SHAPE_INVALID_DIM", SHAPE, shaped(op="fixed", shape=[2, 0])),
     ("SHAPE_PARAM_MISSING", SHAPE, shaped(op="fixed", shape=["param:real"])),
     ("SHAPE_EVAL_ERROR", SHAPE, shaped(op="fixed")),
@@ -87,23 +100,27 @@ ERRORS = [
     ("SHAPE_RESULT_EMPTY", SHAPE, shaped(op="concat_along", inputs=[])),
     ("SHAPE_AXIS_OOB", SHAPE, shaped(op="concat_along", inputs=["input"], axis=-1)),
     ("SHAPE_OP_UNKNOWN", SHAPE, shaped(op="square")),
-    ("OP_KIND_MISSING", f"{OP}.op_kind", staged({"op_kind": ""})),
+    ("OP_KIND_MISSING", f"{OP}.op_kind", one_stage_network({"op_kind": ""})),
     *[
-        ("OP_KIND_UNSUPPORTED", f"{OP}.op_kind", staged({"op_kind": x}))
+        ("OP_KIND_UNSUPPORTED", f"{OP}.op_kind", one_stage_network({"op_kind": x}))
         for x in ("dynamic_cpu", "merge", "split")
     ],
-    ("OP_KIND_UNKNOWN", f"{OP}.op_kind", staged({"op_kind": "tensor"})),
-    ("OP_NAME_MISSING", f"{OP}.operation", staged({"op_kind": "cpu"})),
-    ("OP_NAME_UNKNOWN", f"{OP}.operation", staged(op("passthrough"))),
-    ("OP_NAME_UNKNOWN", f"{OP}.operation", staged(op("abs", kind="cpu"))),
-    ("OP_INPUTS_INVALID", f"{OP}.input_keys", staged(op("abs", input_keys=["*"]))),
-    ("SHADER_SOURCE_MISSING", f"{OP}.wgsl", staged(shader(" \n"))),
-    ("EXPRESSION_MISSING", f"{OP}.named_arguments", staged({"op_kind": "expression_cpu"})),
-    ("EXPRESSION_INVALID", f"{OP}.named_arguments.output", staged(expression("pow(x)"))),
+    ("OP_KIND_UNKNOWN", f"{OP}.op_kind", one_stage_network({"op_kind": "tensor"})),
+    ("OP_NAME_MISSING", f"{OP}.operation", one_stage_network({"op_kind": "cpu"})),
+    ("OP_NAME_UNKNOWN", f"{OP}.operation", one_stage_network(op("passthrough"))),
+    ("OP_NAME_UNKNOWN", f"{OP}.operation", one_stage_network(op("abs", kind="cpu"))),
+    ("OP_INPUTS_INVALID", f"{OP}.input_keys", one_stage_network(op("abs", input_keys=["*"]))),
+    ("SHADER_SOURCE_MISSING", f"{OP}.wgsl", one_stage_network(shader(" \n"))),
+    (
+        "EXPRESSION_MISSING",
+        f"{OP}.named_arguments",
+        one_stage_network({"op_kind": "expression_cpu"}),
+    ),
+    ("EXPRESSION_INVALID", f"{OP}.named_arguments.output", one_stage_network(expression("pow(x)"))),
     (
         "EXPRESSION_UNKNOWN_NAME",
         f"{OP}.named_arguments.output",
-        staged(expression("on"), parameters={"on": True}),
+        one_stage_network(expression("on"), parameters={"on": True}),
     ),
     ("CONNECTION_UNKNOWN_STAGE", f"{C}[0].to_stage", connected(connection("a", "c"))),
     (
@@ -170,9 +187,9 @@ ERRORS = [
 ABS = stage("a", op("abs"))
 NAMED = [stage(id, op("abs"), outputs=[output(id)]) for id in "xy"]
 RUN_ERRORS = [
-    ("OP_RESULT_UNUSED", OP, staged(op("abs"), op("abs"))),
-    ("OP_ARGUMENTS_INVALID", OP, staged(op("sum", named_arguments={"axes": 0}))),
-    ("OP_ARGUMENTS_INVALID", OP, staged(op("addScalar"))),
+    ("OP_RESULT_UNUSED", OP, one_stage_network(op("abs"), op("abs"))),
+    ("OP_ARGUMENTS_INVALID", OP, one_stage_network(op("sum", named_arguments={"axes": 0}))),
+    ("OP_ARGUMENTS_INVALID", OP, one_stage_network(op("addScalar"))),
     ("STAGE_RESULT_UNUSED", S, connected(connection("b", "c"), stages=[ABS, B, stage("c")])),
     ("STAGE_RESULT_UNUSED", S, connected(stages=[ABS, TWO_IN])),
     ("STAGE_INPUT_AMBIGUOUS", "pipelines[0].stages[1]", connected(stages=[*NAMED, TWO_IN])),
@@ -191,12 +208,16 @@ RUN_ERRORS = [
     ),
 ]
 WARNINGS = [
-    ("STAGE_KIND_UNKNOWN", f"{S}.stage_kind", staged(stage_kind="Other")),
-    ("ARGUMENTS_UNUSED", OP, staged(shader("x", arguments={"a": 1}))),
+    ("STAGE_KIND_UNKNOWN", f"{S}.stage_kind", one_stage_network(stage_kind="Other")),
+    ("ARGUMENTS_UNUSED", OP, one_stage_network(shader("x", arguments={"a": 1}))),
     ("ASSET_SOURCE_INVALID", "assets[0].source", network(assets=[TEXT | {"source": {}}])),
-    ("ASSET_UNDECLARED", f"{S}.assets[1]", staged(assets=["a", "b"]) | {"assets": [TEXT]}),
+    (
+        "ASSET_UNDECLARED",
+        f"{S}.assets[1]",
+        one_stage_network(assets=["a", "b"]) | {"assets": [TEXT]},
+    ),
     ("LINK_DUPLICATE_INPUT", f"{L}[2]", linked(link("p", "q"), link("q", "p"), link("q", "q"))),
-    ("KEY_UNKNOWN", f"{OP}.input_key", staged(op("abs", input_key="x"))),
+    ("KEY_UNKNOWN", f"{OP}.input_key", one_stage_network(op("abs", input_key="x"))),
 ]
 
 
@@ -212,7 +233,7 @@ def test_each_error_has_its_code_and_path_and_stops_loading(code, path, document
 
 
 @pytest.mark.parametrize(("code", "path", "document"), RUN_ERRORS, ids=[x[0] for x in RUN_ERRORS])
-def test_an_error_of_data_flow_lets_it_load_and_stops_it_running(reference, code, path, document):
+def test_a_data_flow_error_allows_loading_but_not_running(reference, code, path, document):
     report = validate(document)
     assert [(x.code, x.path) for x in report.errors] == [(code, path)] and not report.ok
     with load_network(document) as loaded:
@@ -223,19 +244,14 @@ def test_an_error_of_data_flow_lets_it_load_and_stops_it_running(reference, code
 
 
 @pytest.mark.parametrize(("code", "path", "document"), WARNINGS, ids=[x[0] for x in WARNINGS])
-def test_each_warning_has_its_code_and_path_and_lets_it_load(code, path, document, caplog):
+def test_each_warning_has_its_code_and_path_and_allows_loading(code, path, document, caplog):
     report = validate(document)
     assert [(x.code, x.path, x.severity) for x in report.warnings] == [(code, path, "warning")]
     assert report.ok and load_network(document).report == report and code in caplog.text
 
 
-def test_the_cases_are_all_the_codes_in_the_docs():
-    page = (ROOT / "docs/networks.md").read_text()
-    documented = set(
-        re.findall(
-            r"`([A-Z]+(?:_[A-Z]+)+)`", page.partition("## Validation")[2].partition("\n## ")[0]
-        )
-    )
+def test_the_cases_cover_exactly_the_documented_codes():
+    documented = set(re.findall(r"`([A-Z]+(?:_[A-Z]+)+)`", validate.__doc__))
     assert documented == {case[0] for case in (*ERRORS, *RUN_ERRORS, *WARNINGS)}
     assert len({case[0] for case in ERRORS} - {"SCHEMA_INVALID", "JSON_INVALID"}) == 41
 
@@ -262,8 +278,8 @@ def test_errors_come_in_the_order_of_the_format_and_keys_get_a_hint():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_any_unicode_and_line_ends_load_alike(tmp_path, encoding, newline):
-    document = staged(shader("// é\nreturn 1.0;")) | {"notes": "naïve 音"}
+def test_all_unicode_encodings_and_line_endings_load_the_same(tmp_path, encoding, newline):
+    document = one_stage_network(shader("// é\nreturn 1.0;")) | {"notes": "naïve 音"}
     text = json.dumps(document, indent=2, ensure_ascii=False)
     (file := tmp_path / "n.json").write_text(text, encoding, newline=newline)
     assert load_network(file).document == load_network(document).document
@@ -290,7 +306,7 @@ def test_any_unicode_and_line_ends_load_alike(tmp_path, encoding, newline):
     ],
     ids=lambda x: x[:12],
 )
-def test_what_is_no_json_gets_its_line_and_column(tmp_path, encoding, text, message):
+def test_invalid_json_is_reported_with_its_line_and_column(tmp_path, encoding, text, message):
     (file := tmp_path / "n.json").write_bytes(text.encode(encoding))
     (error,) = validate(file).errors
     assert error.code == "JSON_INVALID" and message in error.message

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture
 def device(backend, engines):
-    """The lasting engine of each backend that runs kernels."""
+    """The session's engine for each backend that runs kernels."""
     with engines(backend).activate() as engine:
         yield engine
 

@@ -57,7 +57,7 @@ __kernel void axpy(__global const float *x, __global float *y, float gain, unsig
 }""",
 }
 
-# Counts x in two halves of the range, and doubles x where it is.
+# Counts the elements of x in each half of the range, and doubles x in place.
 COUNT = {
     "webgpu": """
 @group(0) @binding(0) var<storage, read_write> counts: array<atomic<i32>>;

@@ -22,7 +22,7 @@ def test_every_dtype_is_written_and_read_at_any_offset(engine, name):
         assert buffer.read().tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("limits", [{}, {"grain": 0}], ids=["fine", "coarse"])
+@pytest.mark.parametrize("limits", [{}, {"transfer_alignment": 0}], ids=["fine", "coarse"])
 def test_copies_may_overlap_and_start_anywhere(engine, limits):
     with open_engine(engine.device.id, limits=limits):
         arrays = [np.arange(999).astype(np.uint8), np.arange(999)[::-1].astype(np.uint8)]
@@ -43,7 +43,7 @@ def test_a_read_can_fill_the_callers_array(engine):
     assert out.ravel().tolist() == [-1] * 3 + list(range(3, 9))
 
 
-def test_a_tensor_keeps_its_value_on_both_ways(engine):
+def test_tensors_copied_to_and_from_a_buffer_keep_their_values(engine):
     source = pt.arange(4.0)
     buffer = pt.Buffer.from_array(source)
     taken = buffer.tensor((2, 2))
@@ -87,7 +87,7 @@ def test_freeing_gives_the_memory_back(engine):
         (lambda b: b.read(offset=1.0), "integer"),
         (lambda b: b.write(np.zeros(2)), "holds int32, not float64"),
         (lambda b: b.write([0.5]), "holds int32"),
-        (lambda b: b.write(b"abc"), "no whole number"),
+        (lambda b: b.write(b"abc"), "not a whole number"),
         (lambda b: b.read(out=np.zeros(8, np.int32)[::2]), "contiguous"),
         (lambda b: b.read(3, out=np.zeros(2, np.int32)), "count is 3"),
         (lambda b: b.copy_from(pt.Buffer(5, pt.int32)), "5 elements from 0"),
@@ -96,7 +96,7 @@ def test_freeing_gives_the_memory_back(engine):
         (lambda b: pt.Buffer(2**58), "do not fit|no room"),
     ],
 )
-def test_mistakes_are_named_and_change_nothing(reference, call, message):
+def test_invalid_calls_raise_clear_errors_and_change_nothing(reference, call, message):
     buffer = pt.Buffer.from_array([1, 2, 3, 4])
     with pytest.raises(pt.PolytapeError, match=message):
         call(buffer)

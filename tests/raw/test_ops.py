@@ -29,7 +29,7 @@ def test_a_shader_records_and_replays_between_fused_kernels(device):
         x = normal(10, 10, seed=seed)
         close(step(pt.asarray(x)), gelu(gelu(x.T * 2).T + 1).sum(0), 1e-4)
     close(activation(x), gelu(x))
-    close(pt.jit(lambda: activation(x))(), gelu(x))  # Of a constant.
+    close(pt.jit(lambda: activation(x))(), gelu(x))  # The operand is a constant.
     program = step.program(x)
     assert not program.host_steps and "my_gelu" in str(program.profile())
 
@@ -99,6 +99,6 @@ def test_another_backend_needs_a_source_or_a_reference(backend):
         (lambda f, x: f({n: f"oops\n{s}" for n, s in GELU.items()})(x), "at line [12]"),
     ],
 )
-def test_mistakes_are_named(device, call, message):
+def test_invalid_calls_raise_clear_errors(device, call, message):
     with pytest.raises(pt.PolytapeError, match=message):
         call(lambda sources, **options: op.shader("mine", sources, **options), normal(100))

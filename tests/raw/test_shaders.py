@@ -11,7 +11,7 @@ from tests.support import close, normal, open_engine
 X = np.linspace(-5, 5, 100, dtype=np.float32)
 
 
-def test_gelu_over_a_hundred_floats(device):
+def test_a_shader_computes_gelu(device):
     x, y = pt.asarray(X), pt.zeros(100)
     kernel = shader(device, GELU)
     kernel.bind(inp=x, out=y)
@@ -27,7 +27,7 @@ def test_buffers_tensors_and_values_bind_by_slot_and_in_order(device):
     close(y.read(), 0.5 * X + 2 * (X + 1) * (np.arange(100) < 10))
 
 
-def test_a_dispatch_keeps_its_order_with_tensor_work_and_spares_other_values(device):
+def test_a_dispatch_is_ordered_with_tensor_ops_and_leaves_copies_unchanged(device):
     x, y = pt.asarray(X), pt.ones(100)
     kernel, earlier = shader(device, AXPY).bind(x, y, 1.0, 100), [y.detach()]
     for _ in range(3):
@@ -90,7 +90,7 @@ kernel void fill(global int* out) {
 }
 
 
-def test_three_axes_an_entry_point_and_constants(device):
+def test_a_shader_takes_a_3d_grid_an_entry_point_and_constants(device):
     out = pt.zeros(240, dtype=pt.int32)
     kernel = shader(device, GRID, "fill", threads=(2, 3), constants={"BASE": -7}).bind(out)
     kernel.dispatch(4, 0, 5)
@@ -181,14 +181,14 @@ def free_once_bound(kernel):
         (lambda k: pt.jit(k.dispatch)(), "as_op"),
     ],
 )
-def test_mistakes_are_python_errors_and_lose_no_work(device, call, message):
+def test_invalid_calls_raise_python_errors_and_lose_no_work(device, call, message):
     kernel, queued = shader(device, AXPY).bind(x=X, gain=1.0, n=100), pt.asarray(X) + 1
     with pytest.raises(pt.PolytapeError, match=message):
         call(kernel)
     close(queued, X + 1)
 
 
-def test_counts_show_what_is_live_and_one_call_frees_all_shaders(backend):
+def test_live_shaders_are_counted_and_one_call_frees_them_all(backend):
     with open_engine(backend) as engine:
         y, start = pt.zeros(100), engine.memory()
         kept = [shader(engine, AXPY).bind(X, y, 1.0, 100) for _ in range(3)]

@@ -18,13 +18,13 @@ def tinted(image, tint=(1, 1, 1)):
     return result.read()
 
 
-def test_a_texture_shader_with_a_parameter_struct(webgpu):
+def test_a_shader_binds_textures_and_a_parameter_struct(webgpu):
     _, (pixels,) = noise("rgba32", 37, 21)
     found = tinted(Texture.from_array(pixels), (1, 0.5, 0.25))
     assert distance(found, pixels * [1, 0.5, 0.25, 1]) <= 0.6
 
 
-def test_every_format_goes_in_and_out_with_rows_of_any_length(webgpu):
+def test_every_format_round_trips_with_rows_of_any_length(webgpu):
     for format, (dtype, channels) in FORMATS.items():
         data = op.random_array(np.random.default_rng(0), (5, 67, channels), dtype)
         texture = Texture(67, 5, format)
@@ -60,7 +60,7 @@ SAMPLED = """
 }"""
 
 
-def test_samplers_volumes_and_layers(webgpu):
+def test_3d_and_layered_textures_can_be_sampled(webgpu):
     table, layers, out = normal(2, 2, 2, 1), np.arange(8, dtype=np.int16), pt.zeros(2)
     layered = Texture.from_array(pt.asarray(layers.reshape(2, 2, 2, 1)), dimension="2d")
     kernel = Shader(SAMPLED).bind(Texture.from_array(table), layered, Sampler(), out)
@@ -101,7 +101,7 @@ def free_once_bound(kernel):
         (lambda k: Sampler("cubic"), "nearest"),
     ],
 )
-def test_mistakes_are_python_errors_and_lose_no_work(webgpu, call, message):
+def test_invalid_calls_raise_python_errors_and_lose_no_work(webgpu, call, message):
     kernel = Shader(TINT).bind(result=Texture(4, 4), params=((1, 1, 1), (4, 4)))
     queued = [pt.arange(4) + i for i in range(3)]
     with pytest.raises(pt.PolytapeError, match=message):
@@ -124,7 +124,7 @@ def test_textures_are_counted_and_a_shader_keeps_only_those_that_are_bound():
         kept.read()
 
 
-def test_a_loop_over_frames_makes_nothing_new_in_the_driver(monkeypatch):
+def test_a_loop_over_frames_creates_no_new_driver_objects(monkeypatch):
     with open_engine("webgpu") as engine:
         tint, sampled, out = Shader(TINT), Shader(SAMPLED), pt.zeros(2)
         layers = Texture(2, 2, "r16sint", depth=2)
@@ -141,12 +141,12 @@ def test_a_loop_over_frames_makes_nothing_new_in_the_driver(monkeypatch):
         for i in range(30):
             step(i)
         for name in ("create_texture", "create_sampler", "create_bind_group"):
-            monkeypatch.setattr(engine._memory._device, name, None)
+            monkeypatch.setattr(engine.context.memory._device, name, None)
         for i in range(30, 60):
             step(i)
 
 
-def test_a_texture_shows_nothing_of_an_earlier_one_and_queued_work_nothing_of_a_later(webgpu):
+def test_reusing_texture_memory_leaks_no_data_in_either_direction(webgpu):
     kernel, results, kept = Shader(TINT).bind(params=((1, 1, 1), (4, 4))), [], []
     for i in range(1, 25):
         pixels = np.full((4, 4, 4), i, np.uint8)
@@ -165,16 +165,16 @@ def test_a_texture_shows_nothing_of_an_earlier_one_and_queued_work_nothing_of_a_
         results[0].write(pixels)
 
 
-def test_few_and_small_textures_are_kept_and_only_until_the_caches_are_cleared():
+def test_the_texture_cache_is_bounded_and_can_be_cleared():
     with open_engine("webgpu") as engine:
         sizes = [*((width, 1) for width in range(1, 13)), (4096, 2049)]
-        images = [weakref.ref(Texture(*size)._handle) for size in sizes]
+        images = [weakref.ref(Texture(*size).handle) for size in sizes]
         assert [image() is not None for image in images] == [False] * 4 + [True] * 8 + [False]
         engine.clear_caches()
         assert not any(image() for image in images)
 
 
-def test_a_texture_takes_arrays_as_people_have_them(webgpu):
+def test_a_texture_accepts_common_array_shapes_and_dtypes(webgpu):
     image = np.arange(6, dtype=np.float32).reshape(2, 3)
     frozen, strided = np.broadcast_to(image, (2, 3)), np.repeat(image, 2, 1)[:, ::2]
     for given in (image.astype(">f4"), np.asfortranarray(image), strided, frozen, image.tolist()):

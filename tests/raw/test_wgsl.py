@@ -84,7 +84,7 @@ PARTICLES = """struct Particle { place: vec3f, age: u32, speed: vec3f }
     @compute @workgroup_size(1) fn main() { out[0] = all[1].speed.z + f32(all[1].age); }"""
 
 
-def test_records_must_lie_as_the_shader_has_them(webgpu):
+def test_a_structured_array_must_match_the_shaders_layout(webgpu):
     fields = [("place", "f4", 3), ("age", "u4"), ("speed", "f4", 3)]
     records, out = np.zeros(2, [*fields, ("unused", "f4")]), pt.zeros(1)
     records["age"], records["speed"] = 2, 0.5
@@ -169,7 +169,7 @@ def test_an_array_ends_where_its_tensor_does_and_nothing_beyond_is_touched(webgp
     assert out[0].item() == 3 and not pt.any(neighbour)
 
 
-def test_directives_and_narrow_types_as_other_hosts_take_them(webgpu):
+def test_directives_and_narrow_types_work_as_on_other_webgpu_hosts(webgpu):
     source = """\ufeffenable f16, subgroups;\r
         requires packed_4x8_integer_dot_product;\r
         diagnostic(off, derivative_uniformity);\r
@@ -215,7 +215,7 @@ def test_directives_and_narrow_types_as_other_hosts_take_them(webgpu):
         ),
     ],
 )
-def test_what_cannot_run_is_refused_when_it_is_made(webgpu, source, message):
+def test_an_unsupported_shader_is_refused_at_creation(webgpu, source, message):
     with pytest.raises(pt.CompileError, match=message):
         Shader(source)
 
@@ -224,7 +224,7 @@ def test_what_cannot_run_is_refused_when_it_is_made(webgpu, source, message):
     "size",
     ["-7 / 2 + 5", "-7 % 4 + 5", "u32(1f / 2 * 4)", "u32(WIDE / 2 * 4) - 4", "u32(n / 2 * 2)"],
 )
-def test_sizes_are_worked_out_as_the_device_does(webgpu, size):
+def test_size_expressions_are_evaluated_as_on_the_device(webgpu, size):
     source = f"""const WIDE: f32 = 3; override n = 1u; // A line can also end so:\u2028
         @compute @workgroup_size({size}) fn main(@builtin(local_invocation_index) i: u32) {{
             out[i] = f32(n); }}"""

@@ -14,7 +14,7 @@ VERSION_1 = Path(__file__).parent / "data" / "version1.safetensors"
 
 
 def run(seed, width=4):
-    """Parts of every kind, and a step that uses all of them and the random state."""
+    """Return parts of every kind, and a step that uses all of them and the random state."""
     pt.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.BatchNorm1d(width), nn.Dropout(0.3))
     optimizer, rng = optim.Adam(model.parameters(), 0.1), np.random.default_rng(seed)
@@ -40,7 +40,7 @@ def run(seed, width=4):
     }, losses
 
 
-def test_a_resumed_run_is_an_unbroken_one_on_this_engine_and_another(engine, engines, tmp_path):
+def test_a_resumed_run_matches_an_uninterrupted_one_on_any_engine(engine, engines, tmp_path):
     path, (parts, losses) = tmp_path / "é a.safetensors", run(0)
     losses(3)
     pt.save_checkpoint(path, **parts, epoch=3)
@@ -52,7 +52,7 @@ def test_a_resumed_run_is_an_unbroken_one_on_this_engine_and_another(engine, eng
     close(losses(4), expected, 1e-3)
 
 
-def test_loading_records_nothing_again(reference, monkeypatch):
+def test_loading_does_not_invalidate_recordings(reference, monkeypatch):
     parts, losses = run(1)
     losses(1)
     pt.load_checkpoint(VERSION_1, **parts)
@@ -60,14 +60,14 @@ def test_loading_records_nothing_again(reference, monkeypatch):
     assert np.isfinite(losses(1))
 
 
-def test_a_checkpoint_of_version_1_goes_on_as_it_did(reference):
+def test_a_version_1_checkpoint_reproduces_its_losses(reference):
     parts, losses = run(1)
     rest = pt.load_checkpoint(VERSION_1, **parts)
     assert rest["notes"] == {"pair": (1, None), 2: ["é", 1.5, True]}
     close(losses(4), rest["expected"], 1e-4)
 
 
-def test_parts_that_are_left_out_are_returned_and_the_random_state_can_be_left(reference):
+def test_omitted_parts_are_returned_and_the_random_state_is_optional(reference):
     state = pt.random.get_rng_state()
     rest = pt.load_checkpoint(VERSION_1, random=False)
     assert rest["model"]["0.weight"].shape == (4, 3) and "random" not in rest
@@ -97,21 +97,21 @@ def replaced(**changes):
     [
         (lambda path: pt.save_checkpoint(path, **run(0, 5)[0]), r"'0.weight'.*\(4, 3\).*\(5, 3\)"),
         (lambda path: replaced(model=nn.Linear(3, 4))(path), r"model: .*lacks \['0.weight'"),
-        (lambda path: replaced(total=pt.zeros(2))(path), r"'total' has the shape \(\)"),
+        (lambda path: replaced(total=pt.zeros(2))(path), r"'total' must have the shape \(\)"),
         (replaced(rng={"seed": 1}), "does not fit rng"),
         (replaced(schedule={}), r"schedule: .*lacks .*'T_max'"),
         (lambda path: pt.save_checkpoint(path, model=run(0)[0]["model"]), r"lacks \['optimizer'"),
         (lambda path: path.write_bytes(path.read_bytes()[:-5]), "damaged"),
-        (lambda path: path.write_bytes(b""), "no safetensors file"),
+        (lambda path: path.write_bytes(b""), "not a safetensors file"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x55"), "has changed"),
         (rewritten(lambda a, m: a.pop("model.0.bias")), "'model.0.bias' is missing"),
-        (rewritten(lambda a, m: a.update(total=np.zeros(2))), r"saved as \(\), and is \(2,\)"),
+        (rewritten(lambda a, m: a.update(total=np.zeros(2))), r"saved as \(\), but is \(2,\)"),
         (rewritten(lambda a, m: m.update(parts=m["parts"].replace("0.999", "0.998"))), "changed"),
         (rewritten(lambda a, m: m.update({"polytape.checkpoint": "2"})), "version 2"),
         (rewritten(lambda a, m: m.clear()), "use load_safetensors"),
     ],
 )
-def test_a_wrong_file_is_named_and_changes_nothing(reference, tmp_path, damage, message):
+def test_a_bad_file_raises_and_changes_nothing(reference, tmp_path, damage, message):
     (path := tmp_path / "run.safetensors").write_bytes(VERSION_1.read_bytes())
     damage(path)
     expected = run(1)[1](4)
@@ -135,15 +135,18 @@ def test_a_save_that_fails_leaves_the_old_file(reference, tmp_path, monkeypatch,
     assert pt.load_checkpoint(path) == {"epoch": 1} and list(tmp_path.iterdir()) == [path]
 
 
-def test_what_cannot_be_saved_or_restored_is_named(reference, tmp_path):
+def test_unsupported_parts_raise_a_clear_error(reference, tmp_path):
     path = tmp_path / "run.safetensors"
     for make, message in [
         (lambda: pt.save_checkpoint(path, notes={"f": abs}), "notes.f is a builtin"),
         (lambda: pt.save_checkpoint(path, v={(1, 2): 0}), r"key \(1, 2\)"),
-        (lambda: pt.save_checkpoint(path, random=np.random.default_rng()), "name that part"),
+        (
+            lambda: pt.save_checkpoint(path, random=np.random.default_rng()),
+            "give that part another name",
+        ),
         (lambda: pt.save_checkpoint(path, x=np.array(["a"])), "'x'"),
         (lambda: pt.save_safetensors(path, {"z": np.array(1j)}), "no complex128"),
-        (lambda: pt.save_safetensors(path, nn.Linear(1, 1)), "as a dict"),
+        (lambda: pt.save_safetensors(path, nn.Linear(1, 1)), "must be a dict"),
         (lambda: pt.load_checkpoint(VERSION_1, epoch=0), "dict that is returned"),
         (pt.jit(lambda: pt.save_checkpoint(path)), "outside a jit function"),
     ]:

@@ -1,4 +1,4 @@
-"""Whatever stops a save, the file that was there stays whole."""
+"""A save that fails or is interrupted leaves the existing file intact."""
 
 import os
 import stat
@@ -39,7 +39,7 @@ FAULTS = {
 @posix
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", [slow_if(name != "a.tape", name) for name in SAVES])
-def test_the_old_file_stays_whole(name, fault, tmp_path):
+def test_an_interrupted_save_leaves_the_old_file_intact(name, fault, tmp_path):
     (folder := tmp_path / "mes modèles").mkdir()
     (folder / name).write_bytes(b"old")
     done = python("-c", f"{START}{FAULTS[fault]}\n{SAVES[name]}", folder / name, cwd=tmp_path)
@@ -83,7 +83,7 @@ def test_a_pipe_is_written_and_not_replaced(tape, tmp_path):
     assert pipe.is_fifo()
 
 
-def test_a_missing_folder_or_a_folder_as_the_file_is_named(tape, tmp_path):
+def test_a_bad_path_appears_in_the_error(tape, tmp_path):
     for path in (tmp_path / "missing" / "a.tape", tmp_path):
         with pytest.raises(OSError) as caught:
             tape.save(path)

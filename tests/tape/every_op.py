@@ -1,6 +1,6 @@
-"""Makes a tape of every op, whose result holds a digest of what each should give.
+"""Builds a tape that calls every op, and whose result holds a digest of each expected output.
 
-A new format version stores its own: `python -m tests.tape.every_op tests/tape/data/NAME.tape`.
+To store one for a new format version: `python -m tests.tape.every_op tests/tape/data/NAME.tape`.
 """
 
 import math
@@ -13,7 +13,7 @@ from polytape._base.dtypes import kind
 
 
 def data_for(spec):
-    """The same with every NumPy. Integers and vectors are in order, as a search needs them."""
+    """Return data that is the same in every NumPy version. Integers and vectors are sorted."""
     positions = np.arange(spec.size).reshape(spec.shape)
     if kind(spec.dtype) in "fc":
         fractions = 0.1 + 0.8 * (positions * 0.6180339887 % 1)
@@ -22,7 +22,7 @@ def data_for(spec):
 
 
 def digest(tensor):
-    """A sum that depends on the elements' order, and the size of its terms."""
+    """Return an order-dependent sum of the elements, and the magnitude of its terms."""
     values = np.nan_to_num(tensor.numpy().ravel().astype(complex), nan=7, posinf=8, neginf=9)
     terms = (values.real + 2 * values.imag) * (1 + np.arange(values.size) % 5)
     return float(terms.sum()), float(abs(terms).sum())
@@ -34,7 +34,7 @@ def _oddness(sample):
 
 
 def _calls(op):
-    """A sample of middling size for each form that the op's attributes take."""
+    """Select a medium-sized sample for each form that the op's attributes take."""
     dtypes = [pt.float32, pt.int32, pt.uint32, pt.uint8, pt.bool, pt.complex64]
     offers = (list(op.samples(np.random.default_rng(0), x)) for x in dtypes if x.kind in op.kinds)
     samples, chosen = next(filter(None, offers)), {}

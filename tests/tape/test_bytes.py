@@ -14,7 +14,7 @@ from tests.support import batch, close, normal, trainer
 from tests.tape.every_op import data_for, digest
 
 STORED = Path(__file__).parent / "data" / "version1.tape"
-STORED_LOSSES = [0.885697, 0.798981, 0.72252]  # What the process that saved it went on to compute.
+STORED_LOSSES = [0.885697, 0.798981, 0.72252]  # The next losses of the process that saved it.
 
 
 @pytest.fixture
@@ -48,19 +48,19 @@ def test_the_listing_names_arguments_state_and_ops(tape):
         assert part in str(tape)
 
 
-def test_the_stored_version_1_tape_trains_as_it_did(engine):
+def test_the_stored_version_1_tape_reproduces_its_losses(engine):
     step = engine.compile(pt.load(STORED))
     close([step(*batch(6, 4, 3)).item() for _ in range(3)], STORED_LOSSES)
 
 
-def test_every_op_of_version_1_takes_and_gives_what_it_did(reference):
+def test_every_op_on_a_version_1_tape_reproduces_its_result(reference):
     tape = pt.load(STORED.with_name("version1-ops.tape"))
     inputs = (data_for(tape.graph.values[value]) for value in tape.graph.inputs)
     for name, result, expected, size in reference.run(tape, *inputs):
         assert abs(digest(result)[0] - expected) <= 1e-5 * size, name
 
 
-def test_results_keep_their_form(reference):
+def test_results_keep_their_structure(reference):
     tape = pt.jit(lambda x: {"a": (x + 1, None), "b": [x * 2, "label", 3]}).tape(normal(2))
     found = reference.run(tape.to_bytes(), normal(2))
     assert found["a"][1] is None and found["b"][1:] == ["label", 3]
@@ -68,7 +68,7 @@ def test_results_keep_their_form(reference):
 
 
 def test_a_large_file_is_mapped_and_survives_being_replaced(tape, tmp_path, monkeypatch):
-    monkeypatch.setattr(tape_module, "_MAP_FROM", 0)
+    monkeypatch.setattr(tape_module, "_MMAP_MIN_BYTES", 0)
     tape.save(tmp_path / "a.tape")
     loaded = pt.load(tmp_path / "a.tape")
     pt.jit(lambda: None).tape().save(tmp_path / "a.tape")
@@ -101,12 +101,12 @@ def test_a_failed_save_keeps_the_old_file(tape, tmp_path, monkeypatch):
         (lambda data: sealed(data.replace(b"relu", b"gone")), "'gone'.*plugin 'ops'"),
     ],
 )
-def test_damage_is_named(tape, damage, message):
+def test_a_damaged_tape_raises_a_clear_error(tape, damage, message):
     with pytest.raises(pt.TapeError, match=message):
         pt.Tape.from_bytes(damage(tape.to_bytes()))
 
 
-def test_changed_tables_under_a_right_checksum_give_only_tape_errors(tape):
+def test_corrupt_tables_with_a_valid_checksum_raise_only_tape_errors(tape):
     data, rng, refused = tape.to_bytes(), random.Random(0), 0
     (tables,) = struct.unpack_from("<Q", data, 12)
     for _ in range(300):

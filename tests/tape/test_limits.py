@@ -1,4 +1,4 @@
-"""Past each limit there is a clear refusal, and little memory is used on the way to it."""
+"""Exceeding a limit raises a clear error, without first using much memory."""
 
 import dataclasses
 import functools
@@ -56,17 +56,17 @@ def counts(*numbers):
     ],
     ids=["tables", "short", "list", "short list", "commands", "depth", "axes"],
 )
-def test_a_file_that_claims_too_much(data, message):
+def test_a_file_with_oversized_counts_is_rejected(data, message):
     refused(data, message)
 
 
-def test_state_cannot_share_its_data_to_multiply_it(reference):
+def test_state_tensors_cannot_overlap_in_the_file(reference):
     first, second = pt.zeros(16), pt.ones(16)
     second.name = "second"
     data = pt.jit(lambda: first + second).tape().to_bytes()
     offset = b"second\0" + struct.pack("<Q", 64)
     assert offset in data
-    refused(sealed(data.replace(offset, b"second\0" + bytes(8))), "does not lie behind")
+    refused(sealed(data.replace(offset, b"second\0" + bytes(8))), "overlaps or precedes")
 
 
 def test_bools_are_0_or_1(reference):
@@ -87,9 +87,9 @@ def test_a_huge_tensor_takes_no_memory_until_the_tape_is_run(reference):
         program(X)
 
 
-def test_a_name_that_is_no_unicode_is_refused(reference):
+def test_a_name_that_is_not_valid_unicode_is_rejected(reference):
     tape = pt.jit(pt.negative).tape(X)
-    with pytest.raises(pt.TapeError, match="no Unicode"):
+    with pytest.raises(pt.TapeError, match="not valid Unicode"):
         dataclasses.replace(tape, arguments=("\udc80",)).to_bytes()
 
 
@@ -98,13 +98,13 @@ def test_a_loop_that_never_ends_is_refused_while_it_is_recorded(reference, monke
         while True:
             x = x + 1
 
-    monkeypatch.setattr(Recorder, "_max_length", 100)
+    monkeypatch.setattr(Recorder, "max_commands", 100)
     with pytest.raises(pt.RecordingError, match="at most 1048576 commands"):
         pt.jit(forever)(X)
 
 
-def test_few_commands_with_many_results_are_refused_too(reference, monkeypatch):
-    monkeypatch.setattr(Recorder, "_max_values", 100)
+def test_recording_too_many_values_is_rejected(reference, monkeypatch):
+    monkeypatch.setattr(Recorder, "max_values", 100)
     assert len(pt.jit(pt.unstack)(np.ones(40))) == 40
     with pytest.raises(pt.RecordingError, match="and 4194304 values"):
         pt.jit(lambda x: [pt.unstack(x) for _ in range(3)])(np.ones(40))
@@ -124,7 +124,7 @@ def test_containers_can_be_nested_32_deep(reference, tmp_path):
 @pytest.mark.parametrize(
     "given", [nested(33, 1.0), nested(5000, 1.0), endless()], ids=["33", "5000", "cycle"]
 )
-def test_deeper_ones_are_refused(reference, tmp_path, given):
+def test_containers_nested_deeper_are_rejected(reference, tmp_path, given):
     program = pt.jit(pt.negative).program(X)
     for use in (
         pt.asarray,

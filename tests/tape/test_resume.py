@@ -38,7 +38,7 @@ def test_a_tape_from_mid_training_resumes_in_a_new_process_on_each_backend(
     close(json.loads(done.stdout), expected, 2e-6)
 
 
-def test_a_program_saves_where_it_has_got_to(reference):
+def test_a_program_saves_its_current_state(reference):
     x, y = batch(8, 4, 3)
     first = reference.compile(pt.jit(trainer(4, 3)[2]).tape(x, y))
     first(x, y)

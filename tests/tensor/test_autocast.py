@@ -10,7 +10,7 @@ HALVES = ["float16", "bfloat16"]
 
 
 @pytest.mark.parametrize("half", HALVES)
-def test_products_are_halved_and_losses_norms_and_sums_are_not(reference, half):
+def test_matmuls_run_in_half_precision_but_losses_norms_and_sums_do_not(reference, half):
     x, image, labels = pt.asarray(normal(4, 4)), normal(1, 1, 4, 4), np.arange(4)
     with pt.autocast(half):
         y = x @ x
@@ -26,7 +26,7 @@ def test_products_are_halved_and_losses_norms_and_sums_are_not(reference, half):
     assert y.tolist() == (x.astype(half) @ x.astype(half)).tolist()
 
 
-def test_it_selects_the_recording_and_reaches_no_gradient_or_decomposition(engine):
+def test_autocast_selects_the_recording_and_does_not_affect_vjps_or_decompositions(engine):
     x, w = normal(8, 8), pt.asarray(normal(8, 8, seed=1), requires_grad=True)
     call = pt.jit(lambda x: F.linear(x, w))
     exact = call(x)
@@ -40,7 +40,7 @@ def test_it_selects_the_recording_and_reaches_no_gradient_or_decomposition(engin
 
 
 @pytest.mark.parametrize("half", HALVES)
-def test_mixed_training_follows_float32_and_keeps_float32_weights(engine, half):
+def test_mixed_precision_training_matches_float32_and_keeps_float32_weights(engine, half):
     data, (*_, exact) = batch(16, 8, 3), trainer(8, 16, 3, lr=0.01)
     model, optimizer, _ = trainer(8, 16, 3, lr=0.01)
     scaler = optim.GradScaler(init_scale=1024, enabled=half == "float16")
@@ -61,7 +61,7 @@ def test_mixed_training_follows_float32_and_keeps_float32_weights(engine, half):
     close(found, expected, 0.01)
 
 
-def test_the_composite_layers_run_under_it(reference):
+def test_composite_layers_run_under_autocast(reference):
     x = normal(5, 2, 4)
     for layer in (nn.LSTM(4, 3), nn.GRU(4, 3), nn.TransformerEncoderLayer(4, 2, 8, 0.0)):
         with pt.autocast(pt.float16):
@@ -71,6 +71,6 @@ def test_the_composite_layers_run_under_it(reference):
         assert {p.grad.dtype for p in layer.parameters()} == {pt.float32}
 
 
-def test_another_dtype_is_refused():
+def test_autocast_rejects_a_dtype_that_is_not_half_precision():
     with pytest.raises(pt.DTypeError, match="float16 or bfloat16"), pt.autocast(pt.float32):
         pass

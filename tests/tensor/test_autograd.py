@@ -12,7 +12,7 @@ def leaf(values):
     return pt.asarray(values, requires_grad=True)
 
 
-def test_gradients_add_up_over_uses_and_calls():
+def test_gradients_accumulate_over_uses_and_calls():
     x = leaf([1.0, 2.0])
     (x * x + x).sum().backward()
     first = x.grad
@@ -26,7 +26,7 @@ def test_a_gradient_has_its_tensors_shape_and_dtype():
     assert x.grad.spec == x.spec and x.grad.tolist() == [[12], [12]]
 
 
-def test_backward_sees_operands_as_they_were():
+def test_backward_uses_operand_values_from_the_forward_pass():
     x, scale = leaf([2.0]), pt.asarray([3.0])
     y = (x * scale).sum()
     scale.assign(100)
@@ -50,7 +50,7 @@ def test_no_grad_and_detach_cut_history():
     assert x.grad.item() == 1
 
 
-def test_a_freed_graph_says_so():
+def test_backward_through_a_freed_graph_raises():
     y = (leaf([1.0]) * 2).sum()
     y.backward(retain_graph=True)
     y.backward()
@@ -81,7 +81,7 @@ def test_a_long_chain_needs_no_recursion():
     assert x.grad.item() == 1
 
 
-def test_a_gradient_hook_sees_each_way_to_a_gradient_and_selects_the_recording():
+def test_a_gradient_hook_sees_backward_and_grad_and_selects_the_recording():
     w, unused, seen = leaf([1.0, 2.0]), leaf(0.0), []
 
     def tenfold(tensors, gradients, added):
@@ -104,7 +104,7 @@ def test_a_gradient_hook_sees_each_way_to_a_gradient_and_selects_the_recording()
         assert seen == once * (2 if call is function else 1)
 
 
-def test_the_innermost_gradient_hook_comes_first_and_one_that_loses_gradients_is_named():
+def test_the_innermost_gradient_hook_runs_first_and_a_bad_result_raises():
     with gradient_hook(lambda _, g, __: [g[0] * 2]), gradient_hook(lambda _, g, __: [g[0] + 1]):
         assert pt.grad(lambda x: x * 3)(1.0).item() == 8
     with gradient_hook(lambda *_: None), pytest.raises(pt.PluginError, match="gradient hook"):
@@ -132,7 +132,7 @@ def test_a_gradient_passes_through_another_engine(engine):
         np.from_dlpack,
     ],
 )
-def test_numpy_is_refused_a_tensor_that_needs_a_gradient(reference, take):
+def test_exporting_a_tensor_that_requires_grad_to_numpy_raises(reference, take):
     w = pt.asarray([2.0], requires_grad=True)
     with pytest.raises(pt.GradientError, match="detach"):
         take(w * w)
@@ -141,7 +141,7 @@ def test_numpy_is_refused_a_tensor_that_needs_a_gradient(reference, take):
         assert np.mean(take(w)) == 2
 
 
-def test_a_program_does_not_cut_a_gradient_off_silently(reference):
+def test_a_program_does_not_drop_a_gradient_silently(reference):
     w = pt.asarray([2.0], requires_grad=True)
     program = pt.jit(pt.negative).program(pt.ones(1))
     for run in (program, pt.jit(lambda x: program(x))):

@@ -1,4 +1,4 @@
-"""Arrays as people have them give the same values, by each way into an engine."""
+"""Arrays of any layout keep their values on every path into an engine."""
 
 import array
 
@@ -73,7 +73,7 @@ def program(x):
     return pt.jit(pt.abs).program(np.zeros(np.shape(x), np.float32))(x)
 
 
-WAYS = [
+PATHS = [
     pt.asarray,
     lambda x: pt.zeros(()) + x,
     lambda x: pt.zeros(np.shape(x)).assign(x),
@@ -85,43 +85,43 @@ WAYS = [
     as_gradient,
     program,
 ]
-ARRAY_WAYS = [*WAYS, pt.jit(pt.abs), pt.from_dlpack]
+ARRAY_PATHS = [*PATHS, pt.jit(pt.abs), pt.from_dlpack]
 
 
 def check(ways, given, expected):
     for number, way in enumerate(ways):
         found = np.asarray(way(given))
-        np.testing.assert_array_equal(found, expected, f"way {number}", strict=True)
+        np.testing.assert_array_equal(found, expected, f"path {number}", strict=True)
 
 
 def test_arrays_of_each_layout(engine):
     for name, form in FORMS.items():
         given = form(PLAIN)
-        check(ARRAY_WAYS, given, PLAIN)
+        check(ARRAY_PATHS, given, PLAIN)
         assert np.array_equal(given, PLAIN), name
 
 
 def test_arrays_that_are_too_large_to_be_queued_at_once(engine):
     large = np.arange(40_000, dtype=np.float32).reshape(200, 200)
     for form in FORMS.values():
-        check([pt.asarray, ARRAY_WAYS[-2]], form(large), large)
+        check([pt.asarray, ARRAY_PATHS[-2]], form(large), large)
 
 
 def test_arrays_with_no_axes_and_broadcast_ones(engine):
     for given in (np.array(3, np.float32), np.array(3, ">f4"), read_only(np.float32(3))):
-        check(ARRAY_WAYS, given, np.float32(3))
-    check(WAYS, np.float32(3), np.float32(3))
-    check(ARRAY_WAYS, np.broadcast_to(np.float32(3), (3, 4)), np.full((3, 4), 3, np.float32))
+        check(ARRAY_PATHS, given, np.float32(3))
+    check(PATHS, np.float32(3), np.float32(3))
+    check(ARRAY_PATHS, np.broadcast_to(np.float32(3), (3, 4)), np.full((3, 4), 3, np.float32))
 
 
 def test_lists_tuples_and_buffers(engine):
     for given in (PLAIN.tolist(), tuple(map(tuple, PLAIN.tolist())), list(PLAIN)):
-        check(WAYS, given, PLAIN)
+        check(PATHS, given, PLAIN)
     for given in (array.array("f", [1, 2]), memoryview(np.array([1, 2], np.float32))):
         check([pt.asarray], given, np.array([1, 2], np.float32))
 
 
-def test_a_buffer_keeps_its_digits(reference):
+def test_a_python_buffer_keeps_its_precision(reference):
     assert pt.asarray(array.array("d", [0.1])).item() == 0.1
     assert pt.asarray(array.array("q", [2**40])).item() == 2**40
 
@@ -139,6 +139,6 @@ def test_each_dtype_in_the_other_byte_order(reference, tmp_path, dtype):
     [[[1], [2, 3]], ["a"], [None], np.array(["2026"], "M8[Y]"), np.ma.masked_less([1, 2], 2)],
     ids=["ragged", "text", "None", "dates", "masked"],
 )
-def test_what_is_no_array_of_numbers_is_refused(reference, given):
+def test_non_numeric_input_raises(reference, given):
     with pytest.raises(pt.DTypeError):
         pt.asarray(given)

@@ -91,7 +91,7 @@ def line_of(function):
 
 
 @pytest.mark.parametrize("write", LOST)
-def test_the_next_read_raises_once(reference, write):
+def test_a_lost_write_raises_once_at_the_next_read(reference, write):
     x = pt.zeros((2, 2))
     with pytest.raises(pt.LostWriteError, match=line_of(write)):
         write(x)
@@ -101,7 +101,7 @@ def test_the_next_read_raises_once(reference, write):
 
 @pytest.mark.parametrize("write", LOST)
 @pytest.mark.parametrize("passed", [True, False])
-def test_a_recording_raises_at_once(reference, write, passed):
+def test_a_lost_write_under_jit_raises_at_the_call(reference, write, passed):
     x = pt.zeros((2, 2))
     with pytest.raises(pt.LostWriteError, match=line_of(write)):
         pt.jit(write)(x) if passed else pt.jit(lambda: write(x))()
@@ -160,7 +160,7 @@ def test_a_copy_that_is_written_and_then_read_is_a_value(engine, read):
     assert x.sum().item() == 0
 
 
-def test_writes_that_are_no_fault(reference):
+def test_intentional_writes_to_copies_do_not_raise(reference):
     x = pt.zeros((2, 2))
 
     def work():

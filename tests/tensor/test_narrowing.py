@@ -43,7 +43,9 @@ class Holder(nn.Module):
 
 @pytest.mark.parametrize("write", [pt.Tensor.assign, by_index])
 @pytest.mark.parametrize(("source", "target", "good", "bad"), ASSIGNED)
-def test_host_data_raises_at_once_and_changes_nothing(reference, write, source, target, good, bad):
+def test_host_data_that_does_not_fit_raises_at_once_and_changes_nothing(
+    reference, write, source, target, good, bad
+):
     x = pt.zeros(1, dtype=target)
     write(x, np.array([good], source))
     with pytest.raises(pt.DTypeError, match=f"does not fit in {target}"):
@@ -53,7 +55,9 @@ def test_host_data_raises_at_once_and_changes_nothing(reference, write, source, 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(("source", "target", "good", "bad"), ASSIGNED)
-def test_a_tensor_raises_at_the_next_read(engine, wrap, source, target, good, bad):
+def test_a_tensor_that_does_not_fit_raises_at_the_next_read(
+    engine, wrap, source, target, good, bad
+):
     x = pt.zeros(1, dtype=target)
     assign = wrap(lambda value: x.assign(value))
     assert assign(pt.asarray([good], dtype=source)).tolist() == [good]
@@ -72,7 +76,7 @@ def test_indexed_and_in_place_writes_of_tensors_are_checked(engine, write):
 
 @pytest.mark.parametrize("place", [np.asarray, pt.asarray])
 @pytest.mark.parametrize(("source", "target", "good", "bad"), LOADED)
-def test_a_state_dict_is_loaded_whole_or_not_at_all(engine, place, source, target, good, bad):
+def test_loading_a_state_dict_is_atomic(engine, place, source, target, good, bad):
     module = Holder(target)
     module.load_state_dict({"first": [1.0], "second": place(np.array([good], source))})
     with pytest.raises(pt.DTypeError, match=f"'second': .* does not fit in {target}"):
@@ -88,7 +92,7 @@ def test_a_checkpoint_that_would_be_narrowed_is_refused(reference, tmp_path):
     assert steps.tolist() == [3]
 
 
-def test_python_numbers_are_loaded_with_all_their_digits(reference):
+def test_python_numbers_are_loaded_at_full_precision(reference):
     module = Holder(pt.int64)
     module.load_state_dict({"first": [0.1], "second": [2**40 + 1]})
     assert module.second.item() == 2**40 + 1
@@ -146,7 +150,7 @@ def test_a_load_takes_a_tensor_that_needs_a_gradient(reference):
         assert model.weight.item() == reference.tensor("weight").item() == other.weight.item()
 
 
-def test_a_conversion_of_a_module_keeps_its_parameters_finite(engine):
+def test_casting_a_module_raises_if_a_parameter_overflows(engine):
     model = pt.nn.Linear(1, 1)
     model.bias.assign(1e6)
     with pytest.raises(pt.DTypeError, match=r"'bias' .* does not fit in float16"):

@@ -1,4 +1,4 @@
-"""A gradient is differentiated rightly, or not at all."""
+"""Second derivatives are correct, or raise an error."""
 
 import functools
 
@@ -64,7 +64,7 @@ def slopes():
 
 
 @pytest.mark.parametrize("slope", slopes())
-def test_without_create_graph_it_is_refused(reference, slope):
+def test_a_second_derivative_without_create_graph_raises(reference, slope):
     w = nn.Parameter([1.0])
     with pytest.raises(pt.GradientError, match="create_graph=True"):
         (w.sum() + (slope(w) ** 2).sum()).backward()
@@ -77,7 +77,7 @@ def test_create_graph_does_not_pass_through_a_jit_call(reference):
         pt.grad(pt.jit(lambda: (w**3).sum())(), w, create_graph=True)
 
 
-def test_first_order_gradients_serve_as_numbers_and_keep_no_graph(engine):
+def test_first_order_gradients_are_usable_as_values_and_keep_no_graph(engine):
     w, momentum, sizes = nn.Parameter(normal(4096)), pt.zeros(4096), []
     for _ in range(6):
         slope = pt.grad((w**2).sum(), w)
@@ -97,7 +97,7 @@ def test_descent_on_a_computed_tensor(reference):
 
 
 def check_second_derivative(function, arrays):
-    """Against finite differences of the first, in one random direction."""
+    """Compare with finite differences of the first derivative, in one random direction."""
     rng = np.random.default_rng(0)
 
     def slope(arrays, create_graph):

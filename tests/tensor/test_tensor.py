@@ -14,7 +14,7 @@ def test_python_numbers_default_to_32_bits_and_arrays_keep_their_dtype():
     assert [pt.asarray(x).dtype for x in given] == expected
 
 
-def test_nothing_is_narrowed_on_the_way_in():
+def test_inputs_are_not_narrowed():
     assert pt.zeros(1, dtype=pt.float64).assign([0.1]).item() == 0.1
     assert pt.asarray([np.zeros(2), np.ones(2)]).dtype == pt.float64
 
@@ -72,7 +72,7 @@ def test_promotion():
         (lambda: ~pt.ones(3), pt.DTypeError, "not float32"),
     ],
 )
-def test_bad_input_is_named(call, error, message):
+def test_bad_input_raises_a_clear_error(call, error, message):
     with pytest.raises(error, match=message) as caught:
         call()
     assert isinstance(caught.value, pt.PolytapeError)

@@ -1,1 +1,1 @@
-"""The cases, a file a kind."""
+"""The conformance cases, with one module for each kind."""

@@ -1,4 +1,4 @@
-"""The cases that need processes of their own: a shared disk cache, forks, and peak memory."""
+"""Cases that need processes of their own: a shared disk cache, forks and peak memory."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import sys
 import tempfile
 
 from polytape_conformance._compare import expect
-from polytape_conformance._harness import Cases, Subject
+from polytape_conformance._harness import Cases, DeviceUnderTest
 
 CASES = Cases("edge")
 
-_ONE_NAME = """
+_SAME_OP_NAME = """
 import sys
 import polytape as pt
 
@@ -47,7 +47,7 @@ in_child()
 """
 
 
-_PEAKS = """
+_PEAK_MEMORY = """
 import resource, sys
 import numpy as np
 import polytape as pt
@@ -62,8 +62,8 @@ with pt.Engine(sys.argv[1], pool_bytes=0) as engine:
 """
 
 
-def _printed(code: str, subject: Subject, **environment: str) -> list[str]:
-    command = [sys.executable, "-c", code, subject.device]
+def _run_script(code: str, dut: DeviceUnderTest, **environment: str) -> list[str]:
+    command = [sys.executable, "-c", code, dut.device]
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | environment, timeout=120
     )
@@ -72,22 +72,22 @@ def _printed(code: str, subject: Subject, **environment: str) -> list[str]:
 
 
 @CASES
-def stale_cache(subject: Subject) -> None:
+def stale_cache(dut: DeviceUnderTest) -> None:
     with tempfile.TemporaryDirectory() as shared:
         for factor in (2.0, 3.0):
-            found = _printed(_ONE_NAME.format(factor=factor), subject, POLYTAPE_CACHE_DIR=shared)
+            found = _run_script(_SAME_OP_NAME.format(factor=factor), dut, POLYTAPE_CACHE_DIR=shared)
             expect(found == [str(factor)], f"a kernel that multiplies 1 by {factor} gave {found}")
 
 
-def fork(subject: Subject) -> None:
-    """A child can compute if no device was open. Otherwise it computes, or is told to spawn."""
-    found = _printed(_FORKS, subject)
+def fork(dut: DeviceUnderTest) -> None:
+    """A forked child works if no device was open. Otherwise it works, or is told to use spawn."""
+    found = _run_script(_FORKS, dut)
     expect(found in (["2.0", "2.0", "2.0"], ["2.0", "2.0", "spawn"]), f"the processes gave {found}")
 
 
-def freed_host_memory_is_given_back(subject: Subject) -> None:
-    """A GPU's own memory is shared with other processes, and so cannot be judged here."""
-    peaks = list(map(int, _printed(_PEAKS, subject)))
+def freed_host_memory_is_given_back(dut: DeviceUnderTest) -> None:
+    """Only host memory is measured, because other processes share a GPU's memory."""
+    peaks = list(map(int, _run_script(_PEAK_MEMORY, dut)))
     grown = peaks[-1] - peaks[3]
     expect(grown < 256, f"16 buffers of 32 MiB, each freed before the next, took {grown} MiB")
 

@@ -1,7 +1,8 @@
-"""Seeded random programs, compiled against interpreted.
+"""Differential tests of the compiler: seeded random programs against the reference.
 
-Every step is continuous in its operands, so that a rounding cannot change the answer by much.
-Integers of mixed widths are computed apart from the floats, and must be exact.
+Each case runs two programs. The floating-point one uses only continuous ops, so that a rounding
+error cannot change the result by much. Its tolerance treats every tensor of both calls as one term
+of a sum. The other mixes integers of every width and sign, and must be exact.
 """
 
 from __future__ import annotations
@@ -16,22 +17,22 @@ import numpy as np
 import polytape as pt
 from polytape.nn import functional as F
 from polytape_conformance._compare import compare
-from polytape_conformance._harness import AS_GPU, TIGHT, Case, Subject
+from polytape_conformance._harness import SMALL_GPU, TINY_GPU, Case, DeviceUnderTest
 
 _SHAPES = [(6, 8), (8, 8), (8,), (2, 3, 8), (6, 1), (5, 7), ()]
 _STATE = [(6, 8), (8, 8), (8, 8), (8,), (2, 3, 8)]
 _ENGINES: list[dict[str, Any]] = [
     {},
-    {"guarded": True, **AS_GPU},
+    {"guarded": True, **SMALL_GPU},
     {"cpu": False, "cores": 132},
-    TIGHT,
+    TINY_GPU,
 ]
 _UNARY_OPS: Sequence[Any] = (pt.abs, pt.negative, pt.sign, pt.bitwise_invert, pt.sort)
 _BINARY_OPS: Sequence[Any] = (
     *(pt.add, pt.subtract, pt.multiply, pt.floor_divide, pt.remainder),
     *(pt.maximum, pt.minimum, pt.bitwise_and, pt.bitwise_or, pt.bitwise_xor),
 )
-_LARGE = 200  # Elements. Nothing grows from a tensor of so many.
+_LARGE = 200  # A tensor with this many elements is not made any larger.
 
 
 def program_cases(count: int) -> Iterator[Case]:
@@ -39,7 +40,7 @@ def program_cases(count: int) -> Iterator[Case]:
 
 
 class _Program:
-    """Takes 5 to 40 steps. Each draws its operands from `pool`, and adds its result there."""
+    """Runs 5 to 40 random steps. Each takes operands from `pool` and appends its result."""
 
     def __init__(self, seed: int, inputs: Sequence[pt.Tensor], state: list[pt.Tensor]) -> None:
         self.rng, self.state, self.indices = random.Random(seed), state, inputs[-1]
@@ -48,15 +49,17 @@ class _Program:
             self.view: 6,
             self.combine: 10,
             self.reduce: 5,
-            self.product: 4,
-            self.map: 3,
+            self.matmul: 4,
+            self.elementwise: 3,
             self.along_an_axis: 4,
             self.update: 4,
             self.gradient: 2,
-            self.normed_product: 1,
+            self.norm_and_gemv: 1,
         }
         for step in self.rng.choices(list(steps), list(steps.values()), k=self.rng.randint(5, 40)):
-            self.pool.append(step(self.rng.choice(self.pool[-4 * (self.rng.random() < 0.7) :])))
+            # Prefer recent results, which gives long chains to fuse.
+            operands = self.pool[-4:] if self.rng.random() < 0.7 else self.pool
+            self.pool.append(step(self.rng.choice(operands)))
         self.results = [self.pool[-1], *self.rng.sample(self.pool, 2)]
 
     def one_of(self, *options: Callable[[], pt.Tensor]) -> pt.Tensor:
@@ -91,13 +94,13 @@ class _Program:
         axes = self.rng.sample(range(x.ndim), self.rng.randint(min(x.ndim, 1), x.ndim))
         return self.rng.choice([pt.mean, pt.max, pt.min])(x, axes, keepdims=self.rng.random() < 0.7)
 
-    def product(self, x: pt.Tensor) -> pt.Tensor:
+    def matmul(self, x: pt.Tensor) -> pt.Tensor:
         if x.ndim < 2 or x.size >= _LARGE:
             return -x
         others = [y for y in self.pool if y.ndim == 2 and y.shape[0] == x.shape[-1]]
         return pt.tanh(x @ self.rng.choice([*others, x.mT]) / x.shape[-1])
 
-    def map(self, x: pt.Tensor) -> pt.Tensor:
+    def elementwise(self, x: pt.Tensor) -> pt.Tensor:
         return self.one_of(
             lambda: pt.tanh(x), lambda: abs(x), lambda: x * 0.5 + 1, lambda: F.silu(x)
         )
@@ -107,23 +110,25 @@ class _Program:
             return F.relu(x)
         axis = self.rng.randrange(x.ndim)
         size = x.shape[axis]
-        rows, twins = self.indices % size, [y for y in self.pool if y.shape == x.shape]
+        rows, same_shape = self.indices % size, [y for y in self.pool if y.shape == x.shape]
         return self.one_of(
-            lambda: pt.concat(self.rng.choices(twins, k=self.rng.choice([2, 2, 5])), axis=axis),
+            lambda: pt.concat(
+                self.rng.choices(same_shape, k=self.rng.choice([2, 2, 5])), axis=axis
+            ),
             lambda: pt.take(x, rows, axis=axis),
             lambda: pt.scatter_add(
-                x, rows, pt.take(self.rng.choice(twins), rows[::-1], axis=axis), axis=axis
+                x, rows, pt.take(self.rng.choice(same_shape), rows[::-1], axis=axis), axis=axis
             ),
             lambda: pt.cumulative_sum(x, axis=axis) / size,
             lambda: pt.sort(x, axis=axis),
             lambda: pt.pad(
-                x, [(a == axis, 2 * (a == axis)) for a in range(x.ndim)], constant_values=1
+                x, [(1, 2) if a == axis else (0, 0) for a in range(x.ndim)], constant_values=1
             ),
             lambda: F.softmax(x, axis),
         )
 
     def gradient(self, x: pt.Tensor) -> pt.Tensor:
-        """A backward pass, which reads many of the forward pass's values again."""
+        """Add a backward pass, which reuses many values of its forward pass."""
         if not x.ndim:
             return -x
         axis, y = self.rng.randrange(x.ndim), pt.tanh(self.combine(x))
@@ -134,8 +139,8 @@ class _Program:
 
         return pt.grad(loss)(x)
 
-    def normed_product(self, x: pt.Tensor) -> pt.Tensor:
-        """One row that is long enough for the kernel of a matrix times a vector."""
+    def norm_and_gemv(self, x: pt.Tensor) -> pt.Tensor:
+        """Add a norm and a linear layer on one row that is long enough to use the GEMV kernel."""
 
         def filled(x: pt.Tensor, size: int) -> pt.Tensor:
             return pt.tile(x.reshape(-1), (size // x.size + 1,))[:size]
@@ -161,14 +166,14 @@ class _Program:
 
 
 def _integer_program(seed: int, dtypes: Sequence[Any], *inputs: pt.Tensor) -> list[pt.Tensor]:
-    """10 to 30 steps over vectors of one length. It converts often, and all that it does wraps."""
+    """Run 10 to 30 random steps on integer vectors, with many casts and wrapping arithmetic."""
     rng, pool = random.Random(seed), list(inputs)
 
     def step(x: pt.Tensor, y: pt.Tensor) -> pt.Tensor:
         if {x.dtype.kind, y.dtype.kind} == {"i", "u"} and pt.uint64 in (x.dtype, y.dtype):
             y = y.astype(x.dtype)
-        number = rng.choice(_edges(x.dtype))
-        other = rng.choice([y, number])
+        number = rng.choice(_boundary_values(x.dtype))
+        other: Any = rng.choice([y, number])
         compared = rng.choice([pt.less, pt.less_equal, pt.greater, pt.greater_equal, pt.equal])
         options: list[Callable[[], pt.Tensor]] = [
             lambda: rng.choice(_BINARY_OPS)(x, other),
@@ -188,19 +193,21 @@ def _integer_program(seed: int, dtypes: Sequence[Any], *inputs: pt.Tensor) -> li
     return pool[len(inputs) + 3 :: 3] + pool[-1:]
 
 
-def _edges(dtype: Any) -> list[int]:
-    """Small numbers, and those at and beside the ends of each width, as far as they fit."""
+def _boundary_values(dtype: Any) -> list[int]:
+    """Return small numbers, and those around the limits of each width, that fit in `dtype`."""
     ends = [sign * 2**bits for sign in (1, -1) for bits in (0, 2, 7, 8, 15, 16, 31, 32, 63, 64)]
     bounds = np.iinfo(dtype)
     return [x for end in ends for x in (end - 1, end, end + 1) if bounds.min <= x <= bounds.max]
 
 
-def _check_integers(seed: int, subject: Subject) -> None:
-    engine, rng = subject.engine(**_ENGINES[seed % len(_ENGINES)]), np.random.default_rng(seed)
+def _check_integers(seed: int, dut: DeviceUnderTest) -> None:
+    engine, rng = dut.engine(**_ENGINES[seed % len(_ENGINES)]), np.random.default_rng(seed)
     dtypes = [np.dtype(name) for name in sorted(engine.limits.dtypes) if "int" in name]
-    inputs = [rng.choice(np.array(_edges(dtype), dtype), 12 + seed % 3) for dtype in dtypes]
+    inputs = [
+        rng.choice(np.array(_boundary_values(dtype), dtype), 12 + seed % 3) for dtype in dtypes
+    ]
     function = functools.partial(_integer_program, seed, dtypes)
-    with subject.engine("reference").activate():
+    with dut.engine("reference").activate():
         expected = [x.numpy() for x in function(*map(pt.asarray, inputs))]
     with engine.activate():
         found = [x.numpy() for x in pt.jit(function)(*inputs)]
@@ -211,15 +218,15 @@ def _check_integers(seed: int, subject: Subject) -> None:
 def _run(
     seed: int, dtype: Any, wrap: Callable[..., Any]
 ) -> tuple[list[np.ndarray], list[pt.Tensor]]:
-    """The results of two calls and the state after them, and all that the calls computed."""
-    rng, seen = np.random.default_rng(seed), list[pt.Tensor]()
+    """Call the program twice. Return its results and final state, and every intermediate."""
+    rng, intermediates = np.random.default_rng(seed), list[pt.Tensor]()
 
     def normal(shapes: Sequence[tuple[int, ...]]) -> list[pt.Tensor]:
         return [pt.asarray(rng.standard_normal(shape, np.float32), dtype=dtype) for shape in shapes]
 
     def function(*inputs: pt.Tensor) -> list[pt.Tensor]:
         program = _Program(seed, inputs, state)
-        seen.extend(x.detach() for x in program.pool)
+        intermediates.extend(x.detach() for x in program.pool)
         return [x.detach() for x in program.results]
 
     state, call = normal(_STATE), wrap(function)
@@ -227,15 +234,15 @@ def _run(
         call(*normal(_SHAPES), pt.asarray(rng.integers(100, size=5, dtype=np.int32)))
         for _ in range(2)
     ]
-    return [x.numpy() for x in (*calls[0], *calls[1], *state)], seen
+    return [x.numpy() for x in (*calls[0], *calls[1], *state)], intermediates
 
 
-def _check(seed: int, subject: Subject) -> None:
-    with subject.engine("reference").activate():
-        expected, seen = _run(seed, pt.float64, lambda function: function)
-        scale = max(np.abs(x.numpy()).max() for x in seen)
-    with subject.engine(**_ENGINES[seed % len(_ENGINES)]).activate():
+def _check(seed: int, dut: DeviceUnderTest) -> None:
+    with dut.engine("reference").activate():
+        expected, intermediates = _run(seed, pt.float64, lambda function: function)
+        scale = max(np.abs(x.numpy()).max() for x in intermediates)
+    with dut.engine(**_ENGINES[seed % len(_ENGINES)]).activate():
         found, _ = _run(seed, pt.float32, pt.jit)
     for i, pair in enumerate(zip(found, expected, strict=True)):
-        compare(f"result {i}", *pair, terms=len(seen), scale=scale)
-    _check_integers(seed, subject)
+        compare(f"result {i}", *pair, terms=len(intermediates), scale=scale)
+    _check_integers(seed, dut)

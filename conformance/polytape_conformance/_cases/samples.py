@@ -1,4 +1,4 @@
-"""An op's samples, and what the op and its reference make of one."""
+"""Generates an op's samples, and applies the op or its reference to one."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ DTYPES = {
 
 
 def dtypes_of(op: Op) -> list[str]:
-    """By name, because bfloat16 takes a second to import and most selections have none."""
+    """Return names, not dtypes, because bfloat16 is slow to import and is often not needed."""
     return [name for kind in DTYPES if kind in op.kinds for name in DTYPES[kind]]
 
 
@@ -36,7 +36,7 @@ def specs_of(op: Op, sample: Sample) -> list[Spec]:
     return op.infer([Spec(x.shape, x.dtype) for x in sample.operands], sample.attrs)
 
 
-def applied(op: Op, sample: Sample, operands: Sequence[Any]) -> list[pt.Tensor]:
+def apply_op(op: Op, sample: Sample, operands: Sequence[Any]) -> list[pt.Tensor]:
     found = op.apply(*operands, **sample.attrs)
     return [found] if isinstance(found, pt.Tensor) else list(found)
 

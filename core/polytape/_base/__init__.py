@@ -1,1 +1,1 @@
-"""The ground floor: dtypes, errors, and what an op is."""
+"""The lowest layer: dtypes, errors, the op record and small utilities."""

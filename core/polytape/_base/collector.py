@@ -1,4 +1,4 @@
-"""Pauses Python's cycle collector."""
+"""Pauses Python's cyclic garbage collector."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For work that makes many objects which all stay alive, and would be scanned over and over."""
+    """Pause collection while creating many long-lived objects, which it would rescan in vain."""
     was_enabled = gc.isenabled()
-    if was_enabled:  # Else another thread may have paused it, and will start it again.
+    if was_enabled:  # If it is off, another thread may have paused it and will resume it.
         gc.disable()
     try:
         yield

@@ -1,7 +1,7 @@
-"""Arrays in raw memory, and the DLPack capsules that describe them.
+"""Describes arrays in raw memory, and converts them to and from DLPack capsules.
 
-NumPy makes the capsules, and only their fields are changed here. So no deleter is ever Python
-code, which other libraries would call from any thread and while the interpreter ends.
+NumPy creates the capsules, and this module only edits their fields. The deleter is therefore never
+Python code, which matters because other libraries call it from any thread and during shutdown.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ import numpy as np
 
 from polytape._base.dtypes import NAMES, DType, Spec, named
 
-# DLPack's name for a device: its type, and its index.
+# A DLPack device: its type and its index.
 Place = tuple[int, int]
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 HOST: Place = (CPU, 0)
 VERSION = (1, 0)
 
 _BFLOAT = 4
-_FAMILIES = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex", 6: "bool"}
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex", 6: "bool"}
 _READ_ONLY, _IS_COPIED = 1, 2
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device", ctypes.c_int32 * 2),
@@ -40,25 +40,36 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("context", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
 _signature = ctypes.py_object, ctypes.c_char_p
-_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, *_signature)(("PyCapsule_IsValid", ctypes.pythonapi))
-_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_signature)(
+_capsule_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, *_signature)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_signature)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 class View(NamedTuple):
-    """An array at an address, which stays good while `owner` lives. `strides` count bytes."""
+    """An array in raw memory.
+
+    Attributes:
+        address: The address of the first element.
+        spec: The shape and the dtype.
+        owner: An object that keeps the memory valid for as long as it lives.
+        place: The DLPack device type and index.
+        strides: The strides in bytes, or None for row-major order.
+        read_only: Whether the memory must not be written.
+    """
 
     address: int
     spec: Spec
@@ -69,7 +80,7 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Whether the elements follow each other in row-major order."""
+        """Whether the array is contiguous in row-major order."""
         shape, dtype = self.spec
         return all(
             shape[axis] == 1 or stride == math.prod(shape[axis + 1 :]) * dtype.itemsize
@@ -77,7 +88,7 @@ class View(NamedTuple):
         )
 
     def array(self, dtype: DType | None = None) -> np.ndarray:
-        """NumPy's view of it. Unless the place is the host, its elements must not be touched."""
+        """Wrap the memory in a NumPy array. Its elements may be accessed only on the host."""
         dtype = dtype or self.spec.dtype
         if not self.spec.size:
             return np.empty(self.spec.shape, dtype)
@@ -88,8 +99,8 @@ class View(NamedTuple):
             "strides": self.strides,
             "version": 3,
         }
-        holder = SimpleNamespace(__array_interface__=interface, owner=self.owner)
-        return np.asarray(holder).view(dtype)
+        wrapper = SimpleNamespace(__array_interface__=interface, owner=self.owner)
+        return np.asarray(wrapper).view(dtype)
 
 
 def view_of(array: np.ndarray) -> View:
@@ -101,7 +112,7 @@ def to_capsule(view: View, max_version: tuple[int, int] | None, *, copied: bool)
     is_bfloat = view.spec.dtype.kind == "V"
     array: Any = view.array(np.dtype(np.uint16) if is_bfloat else None)
     capsule = array.__dlpack__(max_version=max_version)
-    tensor, versioned = _opened(capsule)
+    tensor, versioned = _open_capsule(capsule)
     tensor.device[:] = view.place
     if not view.spec.size and view.place != HOST:
         tensor.data = 0
@@ -113,19 +124,19 @@ def to_capsule(view: View, max_version: tuple[int, int] | None, *, copied: bool)
 
 
 def from_capsule(capsule: Any) -> View:
-    """The capsule is left unconsumed as the owner, so that its maker's destructor frees it.
+    """Describe a capsule's array. The capsule is not consumed, so its own destructor frees it.
 
-    One with no version cannot say that it is read-only, and so is taken to be, as NumPy does.
+    An unversioned capsule has no read-only flag, so it is treated as read-only, as in NumPy.
     """
-    tensor, versioned = _opened(capsule)
-    family = _FAMILIES.get(tensor.code, f"type {tensor.code} of ")
+    tensor, versioned = _open_capsule(capsule)
+    family = _TYPE_CODES.get(tensor.code, f"type {tensor.code} of ")
     name = family if (family, tensor.bits) == ("bool", 8) else f"{family}{tensor.bits}"
     if name not in NAMES or tensor.lanes != 1:
-        lanes = f" in {tensor.lanes} lanes" * (tensor.lanes != 1)
+        lanes = f" in {tensor.lanes} lanes" if tensor.lanes != 1 else ""
         raise BufferError(f"no dtype matches DLPack's {name}{lanes}: convert the array first")
     spec, strides = Spec(tuple(tensor.shape[: tensor.ndim]), named(name)), None
     if tensor.strides:
-        # CuPy's negative strides are right only once they have wrapped around, as they do in C.
+        # CuPy's negative strides are correct only after wrapping to int64, as they would in C.
         steps = tensor.strides[: tensor.ndim]
         strides = tuple(ctypes.c_int64(step * spec.dtype.itemsize).value for step in steps)
     read_only = versioned is None or bool(versioned.flags & _READ_ONLY)
@@ -133,12 +144,16 @@ def from_capsule(capsule: Any) -> View:
     return View(tensor.data + tensor.byte_offset, spec, capsule, place, strides, read_only)
 
 
-def _opened(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
-    if _is_named(capsule, b"dltensor"):
-        return _Tensor.from_address(_contents(capsule, b"dltensor")), None
-    if not _is_named(capsule, b"dltensor_versioned"):
-        raise BufferError(f"__dlpack__ gave {capsule!r}, which is no unused DLPack capsule")
-    versioned = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
+def _open_capsule(capsule: Any) -> tuple[_DLTensor, _DLManagedTensorVersioned | None]:
+    if _capsule_is_valid(capsule, b"dltensor"):
+        return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), None
+    if not _capsule_is_valid(capsule, b"dltensor_versioned"):
+        raise BufferError(f"__dlpack__ returned {capsule!r}, which is not an unused DLPack capsule")
+    versioned = _DLManagedTensorVersioned.from_address(
+        _capsule_pointer(capsule, b"dltensor_versioned")
+    )
     if versioned.version[0] != VERSION[0]:
-        raise BufferError(f"DLPack {versioned.version[0]} is not known; {VERSION[0]} is")
+        raise BufferError(
+            f"DLPack version {versioned.version[0]} is not supported, only version {VERSION[0]}"
+        )
     return versioned.tensor, versioned

@@ -1,4 +1,4 @@
-"""The dtypes, which are NumPy's own objects, and how they combine."""
+"""The dtypes, which are NumPy's own objects, with type promotion and conversion to arrays."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ NAMES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 _PYTHON_DEFAULTS: dict[Any, DType] = {bool: bool_, int: int32, float: float32, complex: complex64}
-_NUMPY_OWN = {np.dtype(name): np.dtype(name) for name in NAMES if name != "bfloat16"}
-_RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+_NUMPY_DTYPES = {np.dtype(name): np.dtype(name) for name in NAMES if name != "bfloat16"}
+_KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 class Spec(NamedTuple):
@@ -45,7 +45,7 @@ class Spec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all elements."""
+        """The total size of the elements, in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -54,10 +54,10 @@ class Spec(NamedTuple):
 
 @functools.cache
 def named(name: str) -> DType:
-    """The dtype for one of `NAMES`."""
+    """Return the dtype for one of `NAMES`."""
     if name != "bfloat16":
         return np.dtype(name)
-    import ml_dtypes  # Several times as slow to import as NumPy.
+    import ml_dtypes  # Importing this takes several times as long as importing NumPy.
 
     return np.dtype(ml_dtypes.bfloat16)
 
@@ -70,7 +70,7 @@ def _native(dtype: DType) -> DType:
 
 
 def as_dtype(given: Any) -> DType:
-    """The dtype for a name, a NumPy type or a Python type, in native byte order."""
+    """Return the native-endian dtype for a name, a NumPy type or a Python type."""
     if isinstance(given, type) and given in _PYTHON_DEFAULTS:
         return _PYTHON_DEFAULTS[given]
     try:
@@ -82,7 +82,7 @@ def as_dtype(given: Any) -> DType:
 
 
 def kind(dtype: DType) -> str:
-    """One of b, u, i, f and c, as in NumPy, which does not count bfloat16 as a float."""
+    """Return NumPy's kind letter (b, u, i, f or c), but with bfloat16 counted as a float."""
     return "f" if dtype.kind == "V" else dtype.kind
 
 
@@ -92,44 +92,46 @@ def is_half(dtype: DType) -> bool:
 
 @functools.cache
 def widened(dtype: DType) -> DType:
-    """The dtype that is computed in: 32 bits for the integers and floats of 8 and 16."""
+    """Return the compute dtype: 32 bits for 8- and 16-bit numbers, and otherwise `dtype`."""
     return named(f"{kind(dtype)}4") if dtype.itemsize < 4 and dtype != bool_ else dtype
 
 
 def real_dtype(dtype: DType) -> DType:
-    """The dtype of a complex number's parts, and any other as it is."""
+    """Return the dtype of a complex dtype's components. Return any other dtype unchanged."""
     return named(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
 def complex_dtype(dtype: DType) -> DType:
-    """The complex dtype that holds this one's precision."""
+    """Return the smallest complex dtype with at least this dtype's precision."""
     return promote(dtype, complex64)
 
 
 @functools.cache
 def promote(a: DType, b: DType) -> DType:
-    """The array API's promotion. Between integers and floats, the float's dtype wins."""
-    low, high = sorted((a, b), key=lambda dtype: _RANK[kind(dtype)])
-    if _RANK[kind(low)] < min(_RANK[kind(high)], _RANK["f"]) or a == b:
+    """Promote two dtypes as the array API does. An integer with a float gives the float's dtype."""
+    low, high = sorted((a, b), key=lambda dtype: _KIND_ORDER[kind(dtype)])
+    if _KIND_ORDER[kind(low)] < min(_KIND_ORDER[kind(high)], _KIND_ORDER["f"]) or a == b:
         return high
     if "bfloat16" in (a.name, b.name):
         return promote(float32, b if a.name == "bfloat16" else a)
     result = np.promote_types(a, b)
     if kind(result) == "f" and kind(high) != "f":
-        raise DTypeError(f"no integer dtype holds both {a} and {b}: convert one with astype")
+        raise DTypeError(f"no integer dtype can hold both {a} and {b}: convert one with astype")
     return as_dtype(result)
 
 
 def promote_scalar(dtype: DType | None, scalar: complex) -> DType:
-    """A Python number takes the tensor's dtype, unless it is of a higher kind."""
+    """Promote with a Python number, which takes `dtype` unless it is of a higher kind."""
     default = _PYTHON_DEFAULTS[type(scalar)]
     if dtype is None:
         return default
-    return dtype if _RANK[kind(default)] <= _RANK[kind(dtype)] else promote(dtype, default)
+    return (
+        dtype if _KIND_ORDER[kind(default)] <= _KIND_ORDER[kind(dtype)] else promote(dtype, default)
+    )
 
 
 def common(dtypes: Sequence[DType], numbers: Iterable[complex]) -> DType:
-    """What tensors of these dtypes and these Python numbers are promoted to."""
+    """Return the promoted dtype of tensors with these dtypes and of these Python numbers."""
     dtype = functools.reduce(promote, dtypes) if dtypes else None
     for number in numbers:
         dtype = promote_scalar(dtype, number)
@@ -138,7 +140,7 @@ def common(dtypes: Sequence[DType], numbers: Iterable[complex]) -> DType:
 
 
 def finfo(dtype: DType) -> Any:
-    """NumPy's `finfo`, for bfloat16 too."""
+    """Return NumPy's `finfo`, with support for bfloat16."""
     if dtype.name != "bfloat16":
         return np.finfo(dtype)
     import ml_dtypes
@@ -147,8 +149,8 @@ def finfo(dtype: DType) -> Any:
 
 
 def is_plain(given: Any) -> bool:
-    """Whether these are Python's own numbers, which have no dtype, or lists of them."""
-    for _ in range(64):  # NumPy's most axes. A list may hold itself.
+    """Return whether a value is a Python number or a nested list of them, and so has no dtype."""
+    for _ in range(64):  # NumPy's maximum rank. The bound matters if a list contains itself.
         if not (isinstance(given, list | tuple) and given):
             break
         given = given[0]
@@ -156,22 +158,22 @@ def is_plain(given: Any) -> bool:
 
 
 def as_array_like(given: Any, dtype: DType) -> np.ndarray:
-    """As `as_array`, but Python's numbers take this dtype unless they are of a higher kind."""
+    """Call `as_array`, giving Python numbers this dtype unless they are of a higher kind."""
     if not is_plain(given):
         return as_array(given)
     try:
-        fits = _RANK.get(np.asarray(given).dtype.kind, 4) <= _RANK[kind(dtype)]
+        fits = _KIND_ORDER.get(np.asarray(given).dtype.kind, 4) <= _KIND_ORDER[kind(dtype)]
     except ValueError:
         fits = False
     return as_array(given, dtype if fits else None)
 
 
 def as_array(given: Any, dtype: DType | None = None) -> np.ndarray:
-    """A C-ordered host array. Python floats and ints become float32 and int32."""
-    if type(given) is np.ndarray and dtype is None and given.dtype in _NUMPY_OWN:
-        found = np.asarray(given, _NUMPY_OWN[given.dtype], "C")
+    """Convert a value to a C-contiguous array. Python floats and ints become 32 bits wide."""
+    if type(given) is np.ndarray and dtype is None and given.dtype in _NUMPY_DTYPES:
+        found = np.asarray(given, _NUMPY_DTYPES[given.dtype], "C")
     else:
-        found = _converted(given, dtype)
+        found = _convert(given, dtype)
     if found.ndim > MAX_RANK:
         raise ShapeError(f"a tensor has at most {MAX_RANK} axes, and this has {found.ndim}")
     return found
@@ -182,7 +184,7 @@ def _overflows(values: np.ndarray, dtype: DType) -> bool:
         return bool((np.isfinite(values) != np.isfinite(values.astype(dtype))).any())
 
 
-def _converted(given: Any, dtype: DType | None) -> np.ndarray:
+def _convert(given: Any, dtype: DType | None) -> np.ndarray:
     try:
         if isinstance(given, np.ndarray) and np.any(getattr(given, "_mask", False)):
             raise ValueError("some of its elements are masked: choose their value with filled()")

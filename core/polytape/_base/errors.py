@@ -1,32 +1,42 @@
-"""Every error that Polytape raises."""
+"""Polytape's exceptions."""
 
 
 class PolytapeError(Exception):
-    """The base of all of Polytape's errors."""
+    """The base class of Polytape's errors.
+
+    Each subclass also derives from the built-in exception that NumPy or Python would raise.
+
+    Example:
+        >>> try:
+        ...     pt.ones(3) + pt.ones(4)
+        ... except pt.PolytapeError as error:
+        ...     print(type(error).__name__, isinstance(error, ValueError))
+        ShapeError True
+    """
 
 
 class ArgumentError(PolytapeError, ValueError):
-    """An argument has a value that the function does not take."""
+    """An argument has an invalid value."""
 
 
 class ShapeError(PolytapeError, ValueError):
-    """Shapes or axes do not fit together."""
+    """Shapes or axes are incompatible."""
 
 
 class DTypeError(PolytapeError, TypeError):
-    """A dtype or a Python type is not one that the function takes."""
+    """A dtype or a Python type is not accepted, or a value does not fit in a dtype."""
 
 
 class IndexingError(PolytapeError, IndexError):
-    """An index is out of range, or of a kind that is not supported."""
+    """An index is out of range, or is of an unsupported kind."""
 
 
 class AxisError(ShapeError, IndexingError):
-    """An axis is out of range, which NumPy and the array API count as both."""
+    """An axis is out of range. As in NumPy, this is both a ValueError and an IndexError."""
 
 
 class UnknownNameError(PolytapeError, KeyError):
-    """Nothing goes by that name."""
+    """A name was not found, such as that of an op, a submodule or a named tensor."""
 
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
@@ -40,23 +50,42 @@ class CheckpointError(PolytapeError, ValueError):
 
 
 class RecordingError(PolytapeError, RuntimeError):
-    """Something was done that a recording cannot replay."""
+    """A `jit` function did something that a replay cannot reproduce, such as read a value."""
 
 
 class LostWriteError(PolytapeError, RuntimeError):
-    """A write went to a copy that was never read, and so has had no effect."""
+    """A write had no effect, because it went to a copy that was never read.
+
+    Slicing, transposing, reshaping, iterating, `detach()` and `state_dict()` return copies, not
+    views. If such a copy is written and then dropped unread, the write was meant for its source.
+    The engine's next read or write then raises this error, which names the line. Under `jit`, the
+    call itself raises it.
+
+    A copy made by `pt.asarray(x, copy=True)` is never checked. Nor is one that has become state: a
+    module's attribute, a tensor that a `jit` function captures, or a `detach()` that one line keeps
+    updating from its old value, such as a moving average.
+
+    Example:
+        >>> x = pt.zeros((2, 2))
+        >>> x[0][1] = 5  # should be x[0, 1] = 5
+        >>> try:
+        ...     x.numpy()
+        ... except pt.LostWriteError as error:
+        ...     print(error)
+        the write at ... had no effect, because it went to a copy that was never read. ...
+    """
 
 
 class GradientError(PolytapeError, RuntimeError):
-    """A gradient cannot be computed."""
+    """A gradient cannot be computed, or would be dropped silently."""
 
 
 class CompileError(PolytapeError, RuntimeError):
-    """Work cannot be turned into a kernel for this device."""
+    """An op or a graph cannot be compiled for this device."""
 
 
 class UnsupportedError(CompileError):
-    """The device lacks a dtype, or a function for a dtype."""
+    """The device does not support a dtype, or a function for a dtype."""
 
 
 class DeviceError(PolytapeError, RuntimeError):
@@ -64,7 +93,7 @@ class DeviceError(PolytapeError, RuntimeError):
 
 
 class OutOfMemoryError(DeviceError, MemoryError):
-    """The device cannot hold an allocation."""
+    """The device has too little memory for an allocation."""
 
 
 class PluginError(PolytapeError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Importing what only an extra installs."""
+"""Imports optional dependencies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,14 @@ from polytape._base.errors import PluginError, PolytapeError
 def import_extra(
     module: str, extra: str, *, name: str | None = None, error: type[PolytapeError] = PluginError
 ) -> Any:
-    """The module, or an error with the line that installs it. `name` is what users know it by."""
+    """Import an optional dependency, or raise an error that says how to install it.
+
+    Args:
+        module: The module to import.
+        extra: The Polytape extra that installs it.
+        name: The name to show in the error, by default `module`.
+        error: The type of error to raise.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as cause:

@@ -1,4 +1,4 @@
-"""Writing a file so that readers see the old one or the new one, never a part."""
+"""Atomic file writes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,15 @@ from pathlib import Path
 def write_atomically(
     path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview], *, sync: bool = True
 ) -> None:
-    """Write beside the file, then rename. With `sync`, the data also survives a power cut.
+    """Write a file so that readers see either the old contents or the new, never a part.
 
-    A link is followed, and a file that was there passes its permissions on.
+    The data goes to a temporary file that is then renamed. Symbolic links are followed, and an
+    existing file's permissions are kept.
+
+    Args:
+        path: The file to create or replace.
+        chunks: The contents, in pieces.
+        sync: Flush the data to disk before renaming, so that it survives a power failure.
     """
     try:
         mode = os.stat(path).st_mode
@@ -24,7 +30,7 @@ def write_atomically(
     try:
         if mode is None or stat.S_ISREG(mode):
             _replace(Path(path).resolve(), chunks, mode, sync=sync)
-        else:  # A device or a pipe must stay what it is.
+        else:  # A device or a pipe must not be replaced by a regular file.
             with open(path, "wb") as file:
                 file.writelines(chunks)
     except OSError as error:

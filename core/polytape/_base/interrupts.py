@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C while a replay writes state, so that a step happens whole or not at all."""
+"""Defers SIGINT and SIGTERM while a replay writes state, so that a step is atomic."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import threading
 import time
 
-# `signal` converts its results to enums, which takes longer than a small step.
+# The public `signal` module converts results to enums, which takes longer than a small step.
 from _signal import SIGINT, SIGTERM, getsignal, signal
 from collections.abc import Callable
 from threading import get_ident
@@ -14,60 +14,61 @@ from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_PATIENCE = 1.0  # Seconds after which a second signal gets through, as a step may hang.
+_FORCE_AFTER_SECONDS = 1.0  # After this long a second signal is delivered, in case the step hangs.
 
 
-class _Holder:
-    """The handler that stands in for the program's own during a step. Only the main thread has one.
+class _DeferringHandler:
+    """Replaces the program's signal handlers during a step on the main thread.
 
-    A step inside another finds it installed, and leaves all to the outer one.
+    A nested step finds it already installed, and leaves everything to the outer step.
     """
 
     def __init__(self) -> None:
         self.handlers: dict[int, Any] = {}
-        self.held: list[tuple[int, float]] = []
+        self.pending: list[tuple[int, float]] = []
         self.active = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self.active and not (self.held and time.monotonic() - self.held[0][1] > _PATIENCE):
-            self.held.append((number, time.monotonic()))
+        overdue = self.pending and time.monotonic() - self.pending[0][1] > _FORCE_AFTER_SECONDS
+        if self.active and not overdue:
+            self.pending.append((number, time.monotonic()))
         else:
-            self.held = []
+            self.pending = []
             self.handlers[number](number, frame)
 
 
-_holder = _Holder()
+_handler = _DeferringHandler()
 
 
 def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
-    """Call the function, and only then Python's handlers of the signals that came meanwhile."""
-    holder = _holder
-    on_interrupt, on_terminate = getsignal(SIGINT), getsignal(SIGTERM)
-    if get_ident() != _main or (holder.active and holder in (on_interrupt, on_terminate)):
+    """Call a function, and defer Python's handlers for SIGINT and SIGTERM until it returns."""
+    handler = _handler
+    int_handler, term_handler = getsignal(SIGINT), getsignal(SIGTERM)
+    if get_ident() != _main or (handler.active and handler in (int_handler, term_handler)):
         return function(*arguments)
-    interrupts, terminates = callable(on_interrupt), callable(on_terminate)
+    interrupts, terminates = callable(int_handler), callable(term_handler)
     try:
-        holder.active = True
+        handler.active = True
         if interrupts:
-            if on_interrupt is not holder:  # It is left there if a signal cuts the clean-up short.
-                holder.handlers[SIGINT] = on_interrupt
-            signal(SIGINT, holder)
+            if int_handler is not handler:  # It stays installed if a signal interrupts the cleanup.
+                handler.handlers[SIGINT] = int_handler
+            signal(SIGINT, handler)
         if terminates:
-            if on_terminate is not holder:
-                holder.handlers[SIGTERM] = on_terminate
-            signal(SIGTERM, holder)
+            if term_handler is not handler:
+                handler.handlers[SIGTERM] = term_handler
+            signal(SIGTERM, handler)
         return function(*arguments)
     finally:
         try:
             if terminates:
-                signal(SIGTERM, on_terminate)
+                signal(SIGTERM, term_handler)
             if interrupts:
-                signal(SIGINT, on_interrupt)
+                signal(SIGINT, int_handler)
         finally:
-            holder.active = False
-        while holder.held:
-            number, _ = holder.held.pop(0)
-            holder.handlers[number](number, None)
+            handler.active = False
+        while handler.pending:
+            number, _ = handler.pending.pop(0)
+            handler.handlers[number](number, None)
 
 
 def _note_main_thread() -> None:

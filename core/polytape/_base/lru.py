@@ -1,4 +1,4 @@
-"""The bounded mapping behind every in-memory cache."""
+"""The least-recently-used mapping behind every in-memory cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ V = TypeVar("V")
 
 
 class Lru(Generic[K, V]):
-    """Keeps the `capacity` entries that were used last. Threads can share one."""
+    """Keeps the `capacity` most recently used entries. It can be shared between threads."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -23,9 +23,9 @@ class Lru(Generic[K, V]):
     def get(self, key: K) -> V | None:
         value = self._entries.get(key)
         if value is not None:
-            try:  # noqa: SIM105  (`suppress` would take longer than all the rest)
+            try:  # noqa: SIM105  (`suppress` would dominate the time of a hit)
                 self._entries.move_to_end(key)
-            except KeyError:  # Another thread has just dropped it.
+            except KeyError:  # Another thread has just evicted it.
                 pass
         return value
 

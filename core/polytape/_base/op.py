@@ -1,4 +1,4 @@
-"""The record that says everything about an op, and the kinds of lowering."""
+"""The `Op` record, and the kinds of lowering that tell the compiler how to implement an op."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ Attrs = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Elementwise:
-    """`expression(*scalars, **attrs)` gives one element; the operands broadcast.
+    """Lowers an op to a scalar expression over its broadcast operands.
 
-    An `inline` op unpacks something: each reader computes it anew, rather than have it stored.
-    A `stored` one is there to lay its result out in memory, so no reader does.
+    Attributes:
+        expression: `expression(*scalars, **attrs)` returns one element of the result.
+        inline: Always recompute the result inside its consumers instead of storing it.
+            Dequantization uses this.
+        stored: Always store the result, because the op exists to fix a memory layout.
     """
 
     expression: Callable[..., Any]
@@ -29,9 +32,11 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class IndexMap:
-    """`source(index, operand_shape, **attrs)` says which element of the operand a result shows.
+    """Lowers a view: an op whose result only rearranges the elements of its operand.
 
-    With no `source`, the elements keep their order and only the shape changes.
+    Attributes:
+        source: `source(index, operand_shape, **attrs)` maps an index of the result to an index of
+            the operand. None means a reshape, which keeps the row-major order.
     """
 
     source: Callable[..., Sequence[Any]] | None
@@ -39,25 +44,37 @@ class IndexMap:
 
 @dataclass(frozen=True)
 class Position:
-    """`element(flat, **attrs)` gives each element from its position in row-major order alone."""
+    """Lowers an op without operands, such as an iota, whose elements depend only on their index.
+
+    Attributes:
+        element: `element(flat, **attrs)` returns the element at the row-major index `flat`.
+    """
 
     element: Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Of the operands (table, indices), the table's slices along the attribute `axis`.
+    """Lowers a gather: the slices of a table at run-time indices, along the attribute `axis`.
 
-    Indices are int32, and are clamped. `in_pieces(table, indices, axis, rows)` does the same
-    with kernels that each reach only so many slices.
+    The operands are the table and the int32 indices, which are clamped to the axis.
+
+    Attributes:
+        chunked: `chunked(table, indices, axis, rows)` computes the same result with kernels that
+            each read at most `rows` slices, for a table that is too large to bind at once.
     """
 
-    in_pieces: Callable[..., Any]
+    chunked: Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """`combine(a, b)` folds the axes in the attribute `axes`, starting from `identity(dtype)`."""
+    """Lowers a reduction over the axes in the attribute `axes`.
+
+    Attributes:
+        combine: `combine(a, b)` is the associative operator, on kernel scalars.
+        identity: `identity(dtype)` returns the operator's identity element.
+    """
 
     combine: Callable[[Any, Any], Any]
     identity: Callable[[DType], Any]
@@ -65,15 +82,18 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Contraction:
-    """A matrix product over the last two axes; the others broadcast."""
+    """Lowers a matmul over the last two axes. The leading axes broadcast."""
 
 
 @dataclass(frozen=True)
 class Decomposition:
-    """`function(*tensors, **attrs)` computes the op with other ops.
+    """Lowers an op by expressing it with other ops.
 
-    `in_place`, if it does not give None, does so for a result that updates the first operand. An
-    op that is `offered` stays whole on a device for which a plugin has candidates for it.
+    Attributes:
+        function: `function(*tensors, **attrs)` computes the result.
+        in_place: An alternative to `function` for a result that overwrites the first operand. It
+            returns None if it does not apply.
+        offered: Keep the op whole on a device for which a plugin offers kernels for it.
     """
 
     function: Callable[..., Any]
@@ -83,19 +103,25 @@ class Decomposition:
 
 @dataclass(frozen=True)
 class Template:
-    """`candidates(body, limits)` gives the op's own kernels, for a tape that ends in its command.
+    """Lowers an op to kernels of its own.
 
-    With no `reads`, the operands are that tape's inputs. Otherwise views and cheap maps are fused
-    in, and `reads` says about how often an element of each operand is needed; the last number
-    serves for the rest. It can be a function of the operands' specs. Kernels that `patch` find
-    the first operand in the result's place, and write only what differs. `rewrite(limits,
-    *tensors, **attrs)` may give the result by other ops that suit the device better. `native(body,
-    target)` gives more candidates, in the device's own language.
+    Attributes:
+        candidates: `candidates(body, limits)` returns the candidate kernels for a fusion group that
+            ends in this op.
+        reads: About how many times the kernels read each element of each operand, or a function
+            that computes this from the operands' specs. The last number also applies to all later
+            operands. If it is given, views and cheap elementwise producers are fused in as a
+            prologue. If it is empty, the operands are the group's inputs.
+        in_place: The result's buffer already holds the first operand, and the kernels write only
+            the elements that change.
+        rewrite: `rewrite(limits, *tensors, **attrs)` computes the result with other ops that suit
+            the device better, or returns None.
+        native: `native(body, loader)` returns further candidates in the device's own language.
     """
 
     candidates: Callable[..., Iterable[Any]]
     reads: tuple[int, ...] | Callable[..., tuple[int, ...]] = ()
-    patch: bool = False
+    in_place: bool = False
     rewrite: Callable[..., Any] | None = None
     native: Callable[..., Iterable[Any]] | None = None
 
@@ -107,12 +133,18 @@ Lowering = (
 
 @dataclass(frozen=True)
 class Sample:
-    """One call of an op for the conformance suite.
+    """One test case of an op, which the conformance suite runs on every backend.
 
-    `terms` is the length of the longest sum behind an element of the result, or 0 where every
-    element must be accurate on its own. `scale` is the size of those terms, if the result's largest
-    element would overstate or understate it. `smooth` says that finite differences are valid here,
-    and `exact` that nothing is rounded.
+    Attributes:
+        name: The name of the case in test reports.
+        operands: The operands, as NumPy arrays.
+        attrs: The op's attributes.
+        terms: The number of terms in the longest sum behind an element of the result, which widens
+            the tolerance. With 0, each element must be accurate relative to its own size.
+        smooth: Finite differences are valid at these operands, so the gradient is checked too.
+        scale: The magnitude of the terms, for when the result's largest element would overstate or
+            understate it.
+        exact: The op rounds nothing, so the result must match the reference exactly.
     """
 
     name: str
@@ -128,18 +160,25 @@ class Sample:
             raise PluginError(f"the operands of the sample {self.name!r} must be a tuple of arrays")
 
 
-# Quoted, since NumPy imports its random module at the first mention.
+# The name is quoted because the first use of `np.random` imports it, which is slow.
 Samples = Callable[["np.random.Generator", DType], Iterable[Sample]]
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """An op: its rule, its NumPy reference, one lowering, its samples and its gradient.
+    """The complete definition of an op.
 
-    `rule(*specs, **attrs)` gives the result's spec, or a list of specs, and words the op's errors.
-    An op with no lowering runs on the host. One with `effects` is never dropped or reordered.
-    The reference of one that works `in_place` is lent copies of the operands, to overwrite.
-    `kinds` holds NumPy's letters for the kinds of dtype that `samples` is asked for.
+    Attributes:
+        name: The name under which tapes store the op.
+        rule: Shape inference. `rule(*specs, **attrs)` returns the result's spec, or a list of
+            specs, and raises for any operands or attributes that the op does not support.
+        reference: The NumPy implementation, which defines the correct result.
+        lowering: How the compiler implements the op. With None, the reference runs on the host.
+        samples: `samples(rng, dtype)` yields the op's conformance cases.
+        kinds: The kinds of dtype that `samples` is called for, as NumPy's letters (`"buifc"`).
+        effects: The op has side effects, so it is never removed or reordered.
+        gradient_rule: The VJP (vector-Jacobian product).
+        in_place: The reference receives copies of the operands, which it may overwrite.
     """
 
     name: str
@@ -162,27 +201,27 @@ class Op:
 
     @property
     def differentiable(self) -> bool:
-        """Whether it has a gradient rule, or inherits one from its decomposition."""
+        """Whether the op has a VJP, or inherits one from its decomposition."""
         return self.gradient_rule is not None or isinstance(self.lowering, Decomposition)
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether it is an expression over one element of each operand."""
+        """Whether the op is lowered to a scalar expression."""
         return isinstance(self.lowering, Elementwise)
 
     @property
     def is_inline(self) -> bool:
-        """Whether each reader computes it anew, rather than have it stored."""
+        """Whether the op is always recomputed inside its consumers instead of being stored."""
         return isinstance(self.lowering, Elementwise) and self.lowering.inline
 
     @property
     def has_kernels(self) -> bool:
-        """Whether it brings a choice of kernels, and is not just code within another op's."""
+        """Whether the op has candidate kernels of its own, instead of being fused into others."""
         offered = isinstance(self.lowering, Decomposition) and self.lowering.offered
         return offered or isinstance(self.lowering, Reduction | Contraction | Template)
 
     def infer(self, operands: Sequence[Spec], attrs: Attrs) -> list[Spec]:
-        """The specs of the results, or an error that begins with the op's name."""
+        """Return the specs of the results. An error's message is prefixed with the op's name."""
         try:
             specs = self.rule(*operands, **attrs)
             specs = [specs] if isinstance(specs, Spec) else specs

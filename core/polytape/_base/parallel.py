@@ -1,4 +1,4 @@
-"""Work that waits for a compiler, on all cores."""
+"""A parallel map, for compiling several kernels at once."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ T = TypeVar("T")
 
 
 def in_parallel(function: Callable[..., T], *items: Sequence[Any]) -> list[T]:
-    """`map` on a thread for each core, for a function that lets go of the interpreter's lock."""
+    """Map a function over sequences with one thread per core. It should release the GIL."""
     try:
         from concurrent.futures import ThreadPoolExecutor  # Slow to import.
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             results = pool.map(function, *items)
-    except RuntimeError:  # Python starts no pool once its main thread has ended.
+    except RuntimeError:  # Python refuses to start a pool once the main thread has ended.
         results = map(function, *items)
     return list(results)

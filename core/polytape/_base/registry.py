@@ -1,4 +1,4 @@
-"""Ops by name. Plugins fill the registry at its first use."""
+"""The registry of ops by name, which plugins fill on first use."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from polytape._base.op import Op
 
 
 class Registry:
-    """Maps names to ops, and remembers which plugin brought each."""
+    """Maps names to ops, and records which plugin registered each."""
 
     def __init__(self) -> None:
         self._ops: dict[str, Op] = {}
         self._plugins: dict[str, str] = {}
-        # Plugin loading is floors above this one, and hands itself down.
+        # The plugin loader is in a higher layer, which cannot be imported here, so it sets this.
         self.load_plugins: Callable[[], object] = lambda: None
 
     def add(self, op: Op, plugin: str) -> None:
+        """Register an op. Raise PluginError if a different op already has its name."""
         if self._ops.setdefault(op.name, op) is not op:
             raise PluginError(
                 f"the op {op.name!r} is claimed by both {self._plugins[op.name]!r} and {plugin!r}"
@@ -25,6 +26,7 @@ class Registry:
         self._plugins.setdefault(op.name, plugin)
 
     def find(self, name: str) -> Op | None:
+        """Return the op with this name, loading the plugins if necessary, or None."""
         if name not in self._ops:
             self.load_plugins()
         return self._ops.get(name)
@@ -36,7 +38,7 @@ class Registry:
         return op
 
     def plugin_of(self, name: str) -> str:
-        """The plugin that registered the name, or an empty string."""
+        """Return the name of the plugin that registered an op, or an empty string."""
         self.load_plugins()
         return self._plugins.get(name, "")
 

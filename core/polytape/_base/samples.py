@@ -1,4 +1,4 @@
-"""Data for ops' conformance samples."""
+"""Generators of test data for the conformance samples of ops."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from polytape._base.op import Sample, Samples
 
 
 def random_array(rng: np.random.Generator, shape: Shape, dtype: DType) -> np.ndarray:
-    """Sample data: normal floats, small integers, or even odds."""
+    """Return random sample data: normal floats, small integers or evenly distributed bools."""
     if kind(dtype) == "c":
         return np.asarray(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), dtype)
     if kind(dtype) == "f":
@@ -23,9 +23,12 @@ def random_array(rng: np.random.Generator, shape: Shape, dtype: DType) -> np.nda
 
 
 def special_values(dtype: DType) -> np.ndarray:
-    """The ends of a dtype's range, halves, zeros of both signs, and what is not finite.
+    """Return a vector of the edge cases of a dtype.
 
-    Complex numbers lie on the axes, where the branch cuts are, and off them. None is infinite.
+    For integers these are the ends of the range and the shift counts around the bit width. For
+    floats they are zeros of both signs, rounding ties, very large and very small numbers,
+    infinities and NaN. Complex values lie both on the axes, where the branch cuts are, and off
+    them, and none is infinite.
     """
     if kind(dtype) == "b":
         return np.array([False, True])
@@ -46,7 +49,16 @@ def special_values(dtype: DType) -> np.ndarray:
 def elementwise_samples(
     arity: int = 1, *, within: tuple[float, float] | None = None, **attrs: Any
 ) -> Samples:
-    """Odd, broadcast, empty, wide and special values. Ordinary floats are `within` a range."""
+    """Return the default sample generator of an elementwise op.
+
+    It covers odd sizes, broadcasting, empty tensors, special values and a wide range of magnitudes.
+
+    Args:
+        arity: The number of operands.
+        within: The range of the ordinary floats, for an op that is not smooth everywhere. By
+            default they are normally distributed.
+        **attrs: The op's attributes, which every sample gets.
+    """
 
     def samples(rng: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         def one(shape: Shape) -> np.ndarray:
@@ -79,7 +91,7 @@ def elementwise_samples(
 
 
 def with_scale(samples: Samples, scale: Callable[..., Any]) -> Samples:
-    """The samples, each with the scale that a function of its operands, in 64 bits, gives."""
+    """Set the `scale` of each sample to a function of its operands, evaluated in 64 bits."""
 
     def scaled(rng: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         for sample in samples(rng, dtype):

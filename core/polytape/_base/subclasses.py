@@ -1,5 +1,7 @@
-"""Takes apart and rebuilds instances of subclasses of tuple, list and dict, running none of their
-methods: a constructor or a `__setitem__` that converts its values must not do so twice.
+"""Decomposes and rebuilds instances of subclasses of tuple, list and dict.
+
+None of the subclass's methods run, because a constructor or `__setitem__` that converts its values
+must not convert them twice.
 """
 
 from __future__ import annotations
@@ -12,9 +14,10 @@ _BASES = OrderedDict, defaultdict, *_PLAIN
 
 
 class Subclass(NamedTuple):
-    """All of an instance except its items and attributes.
+    """Describes an instance, apart from the values of its items and attributes.
 
-    Dicts with attribute access are either their own `__dict__`, or repeat items as attributes.
+    A dict with attribute access is either its own `__dict__` (`is_own_dict`), or stores some items
+    as attributes too (`repeated`).
     """
 
     kind: Any
@@ -45,14 +48,14 @@ class Subclass(NamedTuple):
 
 
 def take_subclass_apart(x: Any) -> tuple[Subclass, list[Any]] | None:
-    """With the arguments of `build`. None for all else, native subclasses included."""
+    """Return a `Subclass` and the arguments of its `build`, or None if `x` is not supported."""
     kind = type(x)
     if kind in _PLAIN or not issubclass(kind, _PLAIN):
         return None
     base: Any = next(base for base in _BASES if issubclass(kind, base))
     try:
         base.__new__(kind)
-    except TypeError:  # Only its own constructor can make one.
+    except TypeError:  # A native subclass can be created only by its own constructor.
         return None
     is_dict = issubclass(base, dict)
     items = dict(base.items(x)) if is_dict else base(base.__iter__(x))

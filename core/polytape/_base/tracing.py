@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# `sys.settrace(None)` would have Python 3.12 and later rewrite all running code, twice.
+# `sys.settrace(None)` would make Python 3.12 and later reinstrument all running code twice.
 _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 _suspend, _resume = (
     ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
@@ -17,7 +17,10 @@ _suspend, _resume = (
 
 
 def without_tracing(function: Callable[..., T], *arguments: Any) -> T:
-    """Use this within `sys.call_tracing`, which undoes a suspension that Ctrl-C cuts short."""
+    """Call a function with tracing suspended.
+
+    Use this inside `sys.call_tracing`, which restores tracing if Ctrl-C interrupts the cleanup.
+    """
     state = _thread_state()
     _suspend(state)
     try:

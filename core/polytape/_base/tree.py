@@ -1,4 +1,4 @@
-"""Taking nested tuples, lists and dicts apart and putting them together again."""
+"""Flattens nested containers into leaves and a structure, like JAX's pytrees."""
 
 from __future__ import annotations
 
@@ -8,26 +8,30 @@ from typing import Any
 from polytape._base.errors import ArgumentError
 from polytape._base.subclasses import Subclass, take_subclass_apart
 
-# A tree is ("leaf",), ("const", value, type name), ("tuple" or "list", *trees), ("dict", keys,
-# *trees), ("subclass", Subclass, items, attributes, slots) or ("object", class, what is fixed,
-# *trees): tuples, so that it hashes and a tape can store it. An object is a JAX pytree.
+# A tree is made of tuples, so that it is hashable and a tape can store it. Its forms are:
+#   ("leaf",)
+#   ("const", value, type name)
+#   ("tuple", *trees) and ("list", *trees)
+#   ("dict", keys, *trees)
+#   ("subclass", Subclass, items, attributes, slots)
+#   ("object", class, aux data, *trees), for a class with JAX's `tree_flatten`
 Tree = tuple[Any, ...]
 LEAF: Tree = ("leaf",)
 MAX_DEPTH = 32
 
 
 def check_depth(depth: int) -> int:
-    """The depth of a container's items."""
+    """Return the depth of a container's items, or raise if it exceeds the limit."""
     if depth >= MAX_DEPTH:
         raise ArgumentError(
-            f"tuples, lists and dicts can be nested {MAX_DEPTH} deep, and these are deeper or "
-            "hold themselves"
+            f"tuples, lists and dicts can be nested {MAX_DEPTH} deep, but these are deeper or "
+            "contain themselves"
         )
     return depth + 1
 
 
 def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int = 0) -> Tree:
-    """Append the leaves of `nested` to `leaves`, and return what is left."""
+    """Append the leaves of `nested` to `leaves`, and return its structure."""
     if is_leaf(nested):
         leaves.append(nested)
         return LEAF
@@ -35,7 +39,7 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], dept
     items: Iterable[Any] = nested
     if taken_apart := take_subclass_apart(nested):
         subclass, parts = taken_apart
-        return ("subclass", subclass, *[_part(x, is_leaf, leaves, depth) for x in parts])
+        return ("subclass", subclass, *[_flatten_part(x, is_leaf, leaves, depth) for x in parts])
     if isinstance(nested, tuple):
         head = ("tuple",)
     elif isinstance(nested, list):
@@ -43,21 +47,21 @@ def flatten(nested: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], dept
     elif isinstance(nested, dict):
         head, items = ("dict", tuple(nested)), nested.values()
     elif hasattr(type(nested), "tree_flatten"):
-        items, fixed = nested.tree_flatten()
-        head = ("object", type(nested), fixed)
+        items, aux_data = nested.tree_flatten()
+        head = ("object", type(nested), aux_data)
     else:  # True == 1, so the type's name keeps the two apart.
         return ("const", nested, type(nested).__name__)
     depth = check_depth(depth)
     return (*head, *[flatten(item, is_leaf, leaves, depth) for item in items])
 
 
-def _part(part: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int) -> Tree:
-    """The plain container for a subclass's items or attributes is never a leaf itself."""
+def _flatten_part(part: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int) -> Tree:
+    """Flatten a subclass's items or attributes, whose container is never a leaf itself."""
     return flatten(part, lambda x: x is not part and is_leaf(x), leaves, depth)
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
-    """The inverse of `flatten`."""
+    """Rebuild the containers that `tree` describes around `leaves`."""
     match tree:
         case ("leaf",):
             return next(leaves)
@@ -69,16 +73,16 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
             return [unflatten(child, leaves) for child in children]
         case ("subclass", Subclass() as subclass, *children):
             return subclass.build(*[unflatten(child, leaves) for child in children])
-        case ("object", type() as cls, fixed, *children):
+        case ("object", type() as cls, aux_data, *children):
             items = [unflatten(child, leaves) for child in children]
-            return cls.tree_unflatten(fixed, items)  # type: ignore[attr-defined]
+            return cls.tree_unflatten(aux_data, items)  # type: ignore[attr-defined]
         case ("dict", tuple(keys), *children):
             return {k: unflatten(child, leaves) for k, child in zip(keys, children, strict=True)}
     raise ValueError(f"{tree!r} is not a tree")
 
 
 def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
-    """A name for each leaf, from the keys and positions that lead to it."""
+    """Yield a name for each leaf, built from the keys and positions that lead to it."""
     match tree:
         case ("leaf",):
             yield name or "output"
@@ -91,7 +95,7 @@ def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
 
 
 def portable(tree: Tree) -> Tree:
-    """The tree with plain containers for subclasses and objects, as a file cannot hold a class."""
+    """Replace subclasses and objects by plain containers, since a file cannot store a class."""
     match tree:
         case ("subclass", _, items, *attributes):
             with_leaves = [x for x in map(portable, attributes) if any(leaf_names(x))]

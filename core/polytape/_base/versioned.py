@@ -1,4 +1,4 @@
-"""Objects that count their changes, so that one comparison shows that none has changed."""
+"""Objects that share a version counter, so that one comparison shows that none has changed."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _versions = itertools.count()
-version = next(_versions)  # Of all such objects. It never comes back to a value.
+version = next(_versions)  # Shared by all versioned objects. It never repeats a value.
 
 
 def note_change() -> None:
-    """Call this after the change."""
+    """Advance the version. Call this after making the change."""
     global version
     version = next(_versions)
 
@@ -25,11 +25,12 @@ class _HasDict:
     pass
 
 
+# Returns an object's `__dict__` without counting that as a change.
 own_dict: Callable[[Any], dict[str, Any]] = vars(_HasDict)["__dict__"].__get__
 
 
 class Versioned(_HasDict):
-    """Setting an attribute is a change, and so is taking `vars()`, which may be for writing."""
+    """Counts setting an attribute as a change, and `vars()` too, since that allows writes."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -51,13 +52,13 @@ class Versioned(_HasDict):
 
 
 _exposed: weakref.WeakValueDictionary[int, Versioned] = weakref.WeakValueDictionary()
-_UNSHARED = sys.getrefcount(own_dict(_probe := _HasDict()))
+_UNSHARED_REFCOUNT = sys.getrefcount(own_dict(_probe := _HasDict()))
 
 
 def is_reliable() -> bool:
-    """False while something holds the `vars()` of such an object, and so may change it unseen."""
+    """Return False while anything holds a versioned object's `vars()` and could write to it."""
     for key, owner in list(_exposed.items()):
-        if sys.getrefcount(own_dict(owner)) > _UNSHARED:
+        if sys.getrefcount(own_dict(owner)) > _UNSHARED_REFCOUNT:
             return False
         _exposed.pop(key, None)
     return True
@@ -71,23 +72,23 @@ class VersionedList(list[V]):
     __slots__ = ("__weakref__",)
 
 
-def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
-    def changing(*args: Any, **kwargs: Any) -> Any:
+def _with_version_bump(method: Callable[..., Any]) -> Callable[..., Any]:
+    def mutator(*args: Any, **kwargs: Any) -> Any:
         try:
             return method(*args, **kwargs)
         finally:
             note_change()
 
-    return changing
+    return mutator
 
 
-_CHANGING = (
+_MUTATORS = (
     *("__setitem__", "__delitem__", "__iadd__", "__imul__", "__ior__", "append", "extend"),
     *("insert", "remove", "reverse", "sort", "pop", "popitem", "clear", "update", "setdefault"),
 )
 for _kind, _base in ((VersionedDict, dict), (VersionedList, list)):
-    for _name in _CHANGING:
+    for _name in _MUTATORS:
         if hasattr(_base, _name):
-            setattr(_kind, _name, _noting(getattr(_base, _name)))
+            setattr(_kind, _name, _with_version_bump(getattr(_base, _name)))
 
 CONTAINERS = (VersionedDict, VersionedList)

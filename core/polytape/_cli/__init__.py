@@ -13,9 +13,9 @@ import typer
 
 from polytape._base.errors import PolytapeError
 from polytape._cli import reports, running, tapes
-from polytape._engine.plugins import command_name, installed
+from polytape._plugins.loader import command_name, installed
 
-_OWN: list[Callable[..., None]] = [
+_BUILT_IN: list[Callable[..., None]] = [
     reports.devices,
     reports.plugins,
     reports.cache,
@@ -47,10 +47,12 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(_options)
-    own = {command.__name__: command for command in _OWN}
-    for command in (*_OWN, *installed().commands()):
-        if own.get(name := command_name(command), command) is not command:
-            logging.getLogger("polytape").warning("a plugin's %r is left out", name)
+    built_in = {command.__name__: command for command in _BUILT_IN}
+    for command in (*_BUILT_IN, *installed().commands()):
+        if built_in.get(name := command_name(command), command) is not command:
+            logging.getLogger("polytape").warning(
+                "a plugin's command %r is ignored, because a built-in one has that name", name
+            )
         elif isinstance(command, typer.Typer):
             app.add_typer(command)
         else:
@@ -60,7 +62,7 @@ def application() -> typer.Typer:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has a narrow code page.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows may use a legacy code page.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         application()(prog_name="polytape")

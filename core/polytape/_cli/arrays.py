@@ -1,4 +1,4 @@
-"""Arrays on the command line: the options that name them, and NumPy's files without pickle."""
+"""The options that name arrays, and reading and writing NumPy files without pickle."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def read_inputs(options: list[str] | None) -> dict[str, np.ndarray]:
 
 
 def examples(inputs: list[str] | None, shapes: list[str] | None) -> dict[str, np.ndarray | Shape]:
-    """What `polytape.load` takes as its `inputs`."""
+    """Parse `--input` and `--shape` into the `inputs` argument of `polytape.load`."""
     found: dict[str, np.ndarray | Shape] = {**read_inputs(inputs)}
     for name, text in _pairs(shapes, "--shape takes NAME=1,2,3").items():
         sizes = [size.strip() for size in text.split(",")] if text else []
         if not all(size.isdecimal() for size in sizes):
-            raise ArgumentError(f"--shape takes sizes such as {name}=1,2,3, and got {text!r}")
+            raise ArgumentError(f"--shape takes sizes such as {name}=1,2,3, not {text!r}")
         if name in found:
             raise ArgumentError(f"the input {name!r} is given twice")
         found[name] = tuple(map(int, sizes))
@@ -45,7 +45,7 @@ def examples(inputs: list[str] | None, shapes: list[str] | None) -> dict[str, np
 
 
 def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """As `numpy.savez`, but atomic and for any names. bfloat16, which it lacks, is widened."""
+    """Write an .npz file atomically, with any names. bfloat16 is stored as float32."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, array in arrays.items():
@@ -60,7 +60,7 @@ def _pairs(options: list[str] | None, usage: str) -> dict[str, str]:
     for option in options or ():
         name, equals, value = option.partition("=")
         if not name or not equals:
-            raise ArgumentError(f"{usage}, and got {option!r}")
+            raise ArgumentError(f"{usage}, not {option!r}")
         if name in found:
             raise ArgumentError(f"the input {name!r} is given twice")
         found[name] = value
@@ -73,10 +73,12 @@ def _read(path: Path) -> np.ndarray:
             array = np.lib.format.read_array(file, allow_pickle=False)
         except (ValueError, EOFError, MemoryError, SyntaxError, TokenError) as error:
             reason = str(error).partition("\n")[0]
-            raise ArgumentError(f"{path} is no whole .npy file of numbers: {reason}") from None
+            raise ArgumentError(
+                f"{path} is not a complete .npy file of numbers: {reason}"
+            ) from None
     if array.dtype == np.dtype("V2"):  # NumPy saves bfloat16 as two bytes without a type.
         return array.view(named("bfloat16"))
     try:
         return as_array(array)
     except DTypeError:
-        raise DTypeError(f"{path} holds {array.dtype}, which is no tensor's dtype") from None
+        raise DTypeError(f"{path} holds {array.dtype}, which is not a tensor dtype") from None

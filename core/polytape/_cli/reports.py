@@ -8,18 +8,18 @@ from typing import Annotated
 import typer
 
 from polytape._base.errors import DeviceError
-from polytape._compiler.cache import DiskCache
-from polytape._engine.devices import backends, find, listing
-from polytape._engine.plugins import installed
+from polytape._compiler.tuning.disk_cache import DiskCache
+from polytape._plugins.devices import backends, find, listing
+from polytape._plugins.loader import installed
 from polytape.console import JsonOption, print_json, print_table
 
 
 def devices(as_json: JsonOption = False) -> None:
-    """List every backend's devices, or why it has none and the remedy."""
+    """List each backend's devices, or explain why it has none and how to fix that."""
     listings = [listing(backend) for backend in backends().values()]
     try:
         default = find(None).id
-    except DeviceError as error:  # This list is what helps to mend POLYTAPE_DEVICE.
+    except DeviceError as error:  # Go on, since the list helps the user to fix POLYTAPE_DEVICE.
         default = None
         typer.echo(f"There is no default device: {error}", err=True)
     if as_json:
@@ -33,7 +33,12 @@ def devices(as_json: JsonOption = False) -> None:
         ]
         return print_json({"default": default, "backends": found})
     rows = [
-        (info.id + " (default)" * (info.id == default), info.name, info.kind, info.driver)
+        (
+            f"{info.id} (default)" if info.id == default else info.id,
+            info.name,
+            info.kind,
+            info.driver,
+        )
         for found in listings
         for info in found.devices
     ]
@@ -44,7 +49,7 @@ def devices(as_json: JsonOption = False) -> None:
 
 
 def plugins(as_json: JsonOption = False) -> None:
-    """List the installed plugins, what each contributes, and what is wrong with it."""
+    """List the installed plugins, what each provides, and any errors in loading it."""
     loaded = installed().loaded
     if as_json:
         return print_json({"plugins": [asdict(plugin) for plugin in loaded]})

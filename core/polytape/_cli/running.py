@@ -1,4 +1,4 @@
-"""The commands that run a tape or a model, and turn a model into a tape."""
+"""The `run` and `convert` commands."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from polytape._base.errors import ArgumentError, TapeError
 from polytape._cli.arrays import InputOption, ShapeOption, examples, read_inputs, write_npz
 from polytape._cli.tapes import describe
 from polytape._engine.engine import Engine
-from polytape._engine.extensions import load, takes_inputs
+from polytape._plugins.importers import load, takes_inputs
 from polytape._tape.tape import Tape
 from polytape._tensor.tensor import take_apart
 from polytape.console import DeviceOption, JsonOption, print_json
@@ -28,7 +28,16 @@ def run(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a tape or a model once, and list its outputs or write them to a file."""
+    """Run a tape or a model once, and list its outputs or write them to a file.
+
+    A file is read as ONNX if its name ends in .onnx. Each input must have
+    exactly the expected dtype; for bfloat16, save an ml_dtypes array. Pickles
+    are never read.
+
+    Outputs keep their names, and a tape's unnamed ones are called output, or
+    output.0 and so on. bfloat16 is written as float32. The output file is
+    replaced atomically.
+    """
     _check_output(output, ".npz", file)
     given, imported = read_inputs(inputs), takes_inputs(file)
     try:
@@ -48,7 +57,9 @@ def run(
         found = [(name, x.numpy()) for name, x in zip(tape.outputs, tensors, strict=True)]
     arrays = dict(found)
     if len(arrays) != len(found):
-        raise ArgumentError(f"two outputs have one name: {', '.join(name for name, _ in found)}")
+        raise ArgumentError(
+            f"two outputs have the same name: {', '.join(name for name, _ in found)}"
+        )
     if output is not None:
         write_npz(output, arrays)
     if as_json:
@@ -70,7 +81,7 @@ def convert(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a model's tape, for inputs like the given ones where the model leaves shapes open."""
+    """Convert a model to a tape. Use --input or --shape to fix any dynamic shapes."""
     given = examples(inputs, shapes)
     tape, output = load(file, given), output or Path(f"{file.stem}.tape")
     _check_output(output, ".tape", file)
@@ -82,13 +93,13 @@ def convert(
         return print_json({"file": str(output), **ports, "fixed": fixed})
     typer.echo(f"Wrote {output}, which takes ({_arguments(tape)})")
     if fixed:
-        typer.echo(f"It holds only for the given {', '.join(fixed)}")
+        typer.echo(f"It is valid only for the given {', '.join(fixed)}")
 
 
 def _check_output(output: Path | None, suffix: str, source: Path) -> None:
-    """The suffix keeps a slip from replacing a model, its external data or an input."""
+    """Require the suffix, so that a typo cannot overwrite a model, its data or an input."""
     if output is not None and output.suffix.lower() != suffix:
-        raise ArgumentError(f"--output is a {suffix} file, and {output} is not named as one")
+        raise ArgumentError(f"--output must be a {suffix} file, not {output}")
     if output is not None and output.exists() and output.samefile(source):
         raise ArgumentError(f"the output would replace {source} itself: pass another --output")
 

@@ -1,4 +1,4 @@
-"""The commands that work on a tape file."""
+"""The `inspect` command."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import typer
 from polytape._base.errors import ArgumentError, TapeError, UnsupportedError
 from polytape._cli.arrays import InputOption, ShapeOption, examples
 from polytape._engine.engine import Engine
-from polytape._engine.extensions import load, takes_inputs
-from polytape._engine.plugins import installed
-from polytape._engine.profiling.profile import Profile
-from polytape._engine.profiling.text import plain_table
 from polytape._engine.program import Program
+from polytape._plugins.importers import load, takes_inputs
+from polytape._plugins.loader import installed
+from polytape._profiling.profile import Profile
+from polytape._profiling.text import plain_table
 from polytape._tape.tape import Tape
 from polytape.console import DeviceOption, JsonOption, print_json
 
@@ -26,14 +26,24 @@ def inspect(
     device: DeviceOption = None,
     source: Annotated[bool, typer.Option("--source", help="Show each kernel's source.")] = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Time each kernel, and compare that with its floor.")
+        bool, typer.Option("--profile", help="Time each kernel, and compare it with its roofline.")
     ] = False,
     trace: Annotated[
         Path | None, typer.Option("--trace", help="Profile, and write a Chrome trace (.json).")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Decode a tape. With --device, --source, --profile or --trace, list its kernels too."""
+    """Decode a tape. With --device, --source, --profile or --trace, list its kernels too.
+
+    For an ONNX model with dynamic shapes, --input and --shape fix them. Without
+    these, it lists the model's inputs, outputs and ops. For an unsupported
+    model, it lists the ops and the reasons.
+
+    With --json, each entry of "kernels" has the fields of a profile's record.
+    It has the source only with --source, and the times only with --profile.
+    That option also adds "profile", which has the totals, the ceilings and all
+    "launches", including host steps.
+    """
     if trace is not None and trace.suffix.lower() != ".json":
         raise ArgumentError(f"--trace writes a file that ends in .json, not {trace}")
     profile = profile or trace is not None
@@ -66,15 +76,17 @@ def inspect(
 def describe(tape: Tape) -> dict[str, Any]:
     graph = tape.graph
 
-    def typed(value: int, **more: str) -> dict[str, Any]:
+    def describe_value(value: int, **more: str) -> dict[str, Any]:
         return {**more, "shape": graph.values[value].shape, "dtype": graph.values[value].dtype.name}
 
     names = (*tape.arguments, *(state.name for state in tape.state))
-    inputs = [typed(value, name=name) for name, value in zip(names, graph.inputs, strict=True)]
+    inputs = [
+        describe_value(value, name=name) for name, value in zip(names, graph.inputs, strict=True)
+    ]
     return {
         "arguments": inputs[: len(tape.arguments)],
         "state": inputs[len(tape.arguments) :],
-        "outputs": [typed(value) for value in graph.outputs],
+        "outputs": [describe_value(value) for value in graph.outputs],
         "commands": [command.op.name for command in graph.commands],
     }
 

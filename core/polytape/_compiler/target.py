@@ -1,15 +1,14 @@
-"""What the compiler knows of a device, and how it gets kernels built there."""
+"""What the planner knows about a device, and the options of one compilation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
 
-from polytape._base.errors import ArgumentError, CompileError
-from polytape._base.lru import Lru
-from polytape._device import Cache, KernelDevice, Limits
-from polytape._kernel.printer import Source
+from polytape._base.errors import ArgumentError
+from polytape._device_spec import DeviceSpec
+from polytape._kernel.printer import Dialect
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
 
@@ -23,7 +22,14 @@ def check_tune(tune: Tune | None) -> None:
 
 @dataclass(frozen=True)
 class Options:
-    """`candidate` is taken wherever it is offered. With `any_size`, maps bake no sizes in."""
+    """The options of one compilation.
+
+    Attributes:
+        tune: How much autotuning to do. Planning alone does none.
+        strict: Raise an error instead of running a task on the host.
+        candidate: The name of a candidate to use wherever it is offered.
+        any_size: Pass sizes to elementwise kernels at run time, so that all shapes share a kernel.
+    """
 
     tune: Tune = "off"
     strict: bool = False
@@ -33,31 +39,14 @@ class Options:
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """A kernel device. `identity` names it and its driver in the keys of the disk cache."""
+    """A device as the planner sees it.
 
-    device: KernelDevice
-    backend: str
-    limits: Limits
-    identity: str
-    cache: Cache
-    kernels: Lru[str, Any]
-    extra_candidates: Callable[[Graph], Sequence[Candidate]]
-    warned: set[str] = field(default_factory=set)
+    Attributes:
+        spec: Its limits, features and costs.
+        dialect: The printer of its kernel language.
+        plugin_candidates: Returns the candidates that plugins offer for a task's body.
+    """
 
-    def build(self, sources: Iterable[Source]) -> dict[str, Any]:
-        """For each source's name, its handle or its CompileError. New ones build in one batch."""
-        distinct = {source.name: source for source in sources}
-        found = {name: self.kernels.get(name) for name in distinct}
-        missing = [distinct[name] for name, handle in found.items() if handle is None]
-        for source, handle in zip(missing, self._compile(missing), strict=True):
-            found[source.name] = self.kernels.put(source.name, handle)
-        return found
-
-    def _compile(self, sources: Sequence[Source]) -> list[Any]:
-        try:
-            return self.device.compile(sources, self.cache) if sources else []
-        except CompileError as error:
-            if len(sources) == 1:
-                return [error]
-        half = len(sources) // 2
-        return self._compile(sources[:half]) + self._compile(sources[half:])
+    spec: DeviceSpec
+    dialect: type[Dialect]
+    plugin_candidates: Callable[[Graph], Sequence[Candidate]]

@@ -1,1 +1,1 @@
-"""Engines, programs, `jit`, device memory and plugin loading."""
+"""`Engine` and `Program`, the user-facing layer over the runtime."""

@@ -1,4 +1,4 @@
-"""A compiled tape."""
+"""A compiled tape, ready to be called."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ from polytape._base.errors import (
 )
 from polytape._base.interrupts import uninterrupted
 from polytape._base.tree import Tree, unflatten
-from polytape._compiler.assemble import Dispatch
-from polytape._engine.profiling.kernels import Kernel, describe
-from polytape._engine.profiling.profile import Profile, profile
-from polytape._engine.runner import Runner
+from polytape._profiling.kernels import Kernel, describe
+from polytape._profiling.profile import Profile, profile
+from polytape._runtime.runner import Runner
 from polytape._tape.contents import State
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
@@ -31,7 +30,24 @@ from polytape._tensor.tensor import ArrayLike, Tensor
 
 
 class Program:
-    """Call it with the tape's arguments. Each call updates its `state`."""
+    """A tape that has been compiled for one engine.
+
+    Get one from `Engine.compile` or from a `jit` function's `program` method. Call it with the
+    tape's arguments, flattened, as tensors or host data. Each call updates its `state`.
+
+    Inside a `jit` function, a call is inlined into the recording. Gradients do not flow through a
+    program to its arguments.
+
+    Attributes:
+        state: The tensors that persist between calls, by name.
+
+    Example:
+        >>> total = pt.zeros(2)
+        >>> program = pt.jit(lambda x: total.assign(total + x)).program(pt.ones(2))
+        >>> _ = program([1.0, 2.0]), program([1.0, 2.0])
+        >>> total.tolist()
+        [2.0, 4.0]
+    """
 
     def __init__(
         self,
@@ -52,9 +68,9 @@ class Program:
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         if recording.get() is not None:
-            results = self._inlined(inputs)
+            results = self._inline(inputs)
         else:
-            operands = self._fitted(inputs)
+            operands = self._check_arguments(inputs)
             if self._graph.updates:
                 found = uninterrupted(self._runner.run, operands, self._tensors)
             else:
@@ -62,17 +78,21 @@ class Program:
             results = list(map(Tensor, self._outputs, found))
             for position in self._written:
                 if isinstance(x := inputs[position], Tensor):
-                    x._written()
-        tracked = [x._live() for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+                    x.note_write()
+        tracked = [x.traced() for x in inputs if isinstance(x, Tensor) and x.requires_grad]
         if tracked and grad_enabled.get():
             track(results, tracked, _refuse_gradient)
         return unflatten(self._result, iter(results))
 
-    def _inlined(self, inputs: Sequence[ArrayLike]) -> list[Tensor]:
-        """Records the commands onto the tape of the `jit` function that has called it."""
+    def _inline(self, inputs: Sequence[ArrayLike]) -> list[Tensor]:
+        """Record the commands onto the tape of the calling `jit` function."""
         graph = self._graph
         given = dict(
-            zip(graph.inputs, map(as_tensor, [*self._fitted(inputs), *self._tensors]), strict=True)
+            zip(
+                graph.inputs,
+                map(as_tensor, [*self._check_arguments(inputs), *self._tensors]),
+                strict=True,
+            )
         )
         values: dict[int, Any] = {**graph.constants, **{v: x.detach() for v, x in given.items()}}
         for command in graph.commands:
@@ -82,19 +102,19 @@ class Program:
             given[target].assign(values[value])
         return [as_tensor(values[v]).detach() for v in graph.outputs]
 
-    def _fitted(self, inputs: Sequence[ArrayLike]) -> list[Operand]:
+    def _check_arguments(self, inputs: Sequence[ArrayLike]) -> list[Operand]:
         if len(inputs) != len(self._arguments):
             wanted = ", ".join(f"{name}: {spec}" for name, spec in self._arguments)
             raise ArgumentError(f"the program takes ({wanted}), and got {len(inputs)} arguments")
         pairs = zip(inputs, self._arguments, strict=True)
-        return [self._fit(x, *argument) for x, argument in pairs]
+        return [self._check_argument(x, *argument) for x, argument in pairs]
 
-    def _fit(self, given: ArrayLike, name: str, spec: Spec) -> Operand:
+    def _check_argument(self, given: ArrayLike, name: str, spec: Spec) -> Operand:
         if type(given) is Number:
             given = given.astype(spec.dtype) if recording.get() else given.item()
         if isinstance(given, Tensor):
-            if recording.get() is None:  # Else the recorder checks.
-                self._runner.engine._check_owner(given)
+            if recording.get() is None:  # During a recording, the recorder checks this.
+                self._runner.context.check_owner(given)
             x: Operand = given
         else:
             x = host_value(given, spec.dtype)
@@ -106,47 +126,62 @@ class Program:
         return x
 
     def tape(self) -> Tape:
-        """The tape, with the state as it is now."""
+        """Return the program's tape, with a snapshot of the current state."""
         arguments = tuple(name for name, _ in self._arguments)
         return snapshot(self._graph, arguments, self.state, self._result)
 
     @property
     def kernels(self) -> list[Kernel]:
-        """The launches of one run, in order. A device that takes whole tapes has none."""
-        engine = self._runner.engine
-        steps = () if engine._target is None else describe(self._runner.schedule, engine.limits)
+        """The launches of one run, in order. It is empty on a device that takes whole graphs."""
+        steps = describe(self._runner.plan)
         return [kernel for _, kernel in steps if kernel.kind != "host"]
 
     @property
     def host_steps(self) -> list[str]:
-        """The groups that run on the host between device replays."""
-        return [s.name for s in self._runner.schedule.segments if not isinstance(s, tuple)]
+        """The names of the fusion groups that run on the host, between device launches."""
+        return [step.name for step in self._runner.plan.host_steps]
 
     @property
     def candidates(self) -> tuple[str, ...]:
-        """The names of all the candidates that were offered for any group."""
-        return self._runner.schedule.offered
+        """The names of all kernel candidates that were offered for any fusion group."""
+        return self._runner.plan.candidates
 
     @property
     def arena_bytes(self) -> int:
-        """The device memory that holds a run's temporaries."""
-        return sum(self._runner.schedule.memory.arenas)
+        """The size of the device memory that holds a run's temporaries."""
+        return sum(self._runner.plan.memory.arenas)
 
     def profile(self, *inputs: ArrayLike) -> Profile:
-        """Time each launch, on these arguments or made-up ones and a copy of the state.
+        """Time each launch, and compare it with the device's roofline.
 
-        Nothing changes, and no op with effects is run.
+        The program runs once on copies of its arguments and of the state that it writes, so
+        nothing changes. It stops at each distinct launch and times it by the wall clock, which
+        means that a tiny kernel shows its launch overhead. A host step is timed on its second run.
+        Ops with effects are not run, and their results are generated. Device-side checks are timed
+        as the op `set_error_word`, and raise nothing.
+
+        The first profile on an engine also measures the roofline, which briefly needs up to
+        550 MiB.
+
+        Args:
+            *inputs: The program's arguments. If left out, they are generated: floats between -0.25
+                and 1, and integers and bools 0 or 1. Pass real ones where indices or masks matter.
+
+        Example:
+            >>> profile = pt.jit(pt.tanh).program(pt.ones(4)).profile()
+            >>> len(profile)  # The reference device runs no kernels.
+            0
         """
         if recording.get() is not None:
             raise RecordingError("a profile cannot be taken inside a jit function")
-        arguments = self._fitted(inputs) if inputs else [spec for _, spec in self._arguments]
+        arguments = (
+            self._check_arguments(inputs) if inputs else [spec for _, spec in self._arguments]
+        )
         return profile(self._runner, arguments, self._tensors)
 
-    def _dispatches(self) -> list[Dispatch]:
-        return [d for s in self._runner.schedule.segments if isinstance(s, tuple) for d in s]
-
     def __repr__(self) -> str:
-        return f"<Program: {len(self._dispatches())} kernels on {self._runner.engine.device.id}>"
+        runner = self._runner
+        return f"<Program: {len(runner.plan.dispatches)} kernels on {runner.context.device.id}>"
 
 
 def _refuse_gradient(*_: object) -> NoReturn:
@@ -159,9 +194,9 @@ def _refuse_gradient(*_: object) -> NoReturn:
 def snapshot(
     graph: Graph, arguments: tuple[str, ...], state: Mapping[str, Tensor], result: Tree
 ) -> Tape:
-    """A tape with the present contents of these tensors."""
+    """Return a tape that stores the current contents of the state tensors."""
     stored = tuple(
-        State(name, tensor.numpy(), tensor.device._named.get(name) is tensor)
+        State(name, tensor.numpy(), tensor.device.context.named_tensors.get(name) is tensor)
         for name, tensor in state.items()
     )
     return Tape(graph, arguments, stored, result)

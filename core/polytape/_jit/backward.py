@@ -1,4 +1,4 @@
-"""Lets `backward()` pass through a `jit` call, by a second graph that recomputes what it needs."""
+"""Lets `backward()` pass through a `jit` call, with a graph that recomputes the forward values."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 from polytape._base.errors import GradientError
 from polytape._base.lru import Lru
-from polytape._engine.engine import Engine
-from polytape._engine.runner import Runner
+from polytape._runtime.executor import DeviceExecutor
+from polytape._runtime.runner import Runner
 from polytape._tape.graph import Graph, extract, needed
 from polytape._tensor import autograd
 from polytape._tensor.context import grad_enabled
@@ -17,25 +17,26 @@ from polytape._tensor.recorder import Link, Recorder, value_of
 from polytape._tensor.replicas import current_replicas
 from polytape._tensor.tensor import Tensor
 
-_SUBSETS = 8
+_MAX_RUNNERS = 8
 
 
 class Backward:
-    """The VJP from the results in `outputs` to the inputs in `leaves`.
+    """The VJP of a recording, from the results in `outputs` to the inputs in `leaves`.
 
-    There is a graph for each set of results that gets gradients: zeros for the others would turn
-    an infinity on their paths into NaN. It takes the inputs in `saved`, then those gradients.
+    Each subset of results that receives gradients gets its own graph, because zero gradients for
+    the others would turn an infinity on their paths into NaN. A graph takes the inputs in `saved`,
+    followed by the incoming gradients.
     """
 
     def __init__(
         self, recorder: Recorder, inputs: list[int], links: list[Link], results: list[Tensor]
     ) -> None:
         self._recorder, self._inputs = recorder, inputs
-        self._runners: Lru[tuple[int, ...], tuple[Runner, list[int]]] = Lru(_SUBSETS)
+        self._runners: Lru[tuple[int, ...], tuple[Runner, list[int]]] = Lru(_MAX_RUNNERS)
         position_of = {id(link.leaf): i for i, link in enumerate(links) if link.source is not None}
         self._seeds: dict[int, tuple[autograd.Edge, Tensor]] = {}
-        edges = [result._edge() for result in results]
-        for i, edge in _flowing(edges, position_of.keys()):
+        edges = [result.grad_edge() for result in results]
+        for i, edge in _differentiable(edges, position_of.keys()):
             self._seeds[i] = edge, recorder.tensor(recorder.builder.value(results[i].spec))
         _, found = autograd.history(edge for edge, _ in self._seeds.values())
         self._targets = {position_of[id(leaf)]: leaf for leaf in found if id(leaf) in position_of}
@@ -44,7 +45,7 @@ class Backward:
         try:
             graph, _ = self._graph(self.outputs)
         except GradientError:
-            return  # Only a caller who wants these gradients gets to see the error.
+            return  # The error is raised later, if a caller asks for these gradients.
         used = {
             *graph.outputs,
             *(value for command in graph.commands for value in command.operands),
@@ -52,25 +53,27 @@ class Backward:
         self.saved = [position for position in self.saved if position in used]
 
     def _graph(self, outputs: Sequence[int]) -> tuple[Graph, list[int]]:
-        """The graph, and which of the leaves it reaches."""
+        """Return the VJP graph for these outputs, and the indices of the leaves that it reaches."""
         seeds = [self._seeds[i] for i in outputs]
         with self._recorder.resumed():
             grads = autograd.gradients(seeds, list(self._targets.values()), retain=True)
         results = [value_of(grad) for grad in grads if grad is not None]
-        whole = self._recorder.builder.finish((), results, {})
-        commands = needed(whole, effects=False)
+        recorded = self._recorder.builder.finish((), results, {})
+        commands = needed(recorded, effects=False)
         replicas = current_replicas()
         collective = None if replicas is None else replicas.collective
         if any(command.op.effects and command.op is not collective for command in commands):
             raise GradientError("backward() through this jit call would repeat an op with effects")
         ports = [*(self._inputs[i] for i in self.saved), *(value_of(seed) for _, seed in seeds)]
         reached = [i for i, grad in enumerate(grads) if grad is not None]
-        return extract(whole, commands, ports, results), reached
+        return extract(recorded, commands, ports, results), reached
 
-    def before(self, engine: Engine, inputs: Sequence[Operand]) -> Callable[[list[Tensor]], None]:
-        """Keep the inputs as they are now, and give the function that ties results to them."""
-        kept = [inputs[position] for position in self.saved]
-        kept = [x._copy() if isinstance(x, Tensor) else x.copy() for x in kept]
+    def save_inputs(
+        self, context: DeviceExecutor, inputs: Sequence[Operand]
+    ) -> Callable[[list[Tensor]], None]:
+        """Save the current inputs, and return a function that attaches the VJP to the results."""
+        saved = [inputs[position] for position in self.saved]
+        saved = [x.shallow_copy() if isinstance(x, Tensor) else x.copy() for x in saved]
         leaves = [inputs[position] for position in self.leaves]
         specs = [target.spec for target in self._targets.values()]
 
@@ -81,35 +84,41 @@ class Backward:
                     "jit function, or put jit around both"
                 )
             given = {i: g for i, g in zip(self.outputs, incoming, strict=True) if g is not None}
-            if (compiled := self._runners.get(tuple(given))) is None:
+            compiled = self._runners.get(tuple(given))
+            if compiled is None:
                 graph, reached = self._graph(list(given))
                 compiled = self._runners.put(
-                    tuple(given), (engine._runner(graph, 0, None), reached)
+                    tuple(given), (context.compile(graph, 0, None), reached)
                 )
-            found = dict(zip(compiled[1], compiled[0].run([*kept, *given.values()]), strict=True))
-            return [Tensor(spec, found[i]) if i in found else None for i, spec in enumerate(specs)]
+            runner, reached = compiled
+            grads = dict(zip(reached, runner.run([*saved, *given.values()]), strict=True))
+            return [Tensor(spec, grads[i]) if i in grads else None for i, spec in enumerate(specs)]
 
-        def tie(results: list[Tensor]) -> None:
-            # Results may be independent, so going back from one must not use up the others.
+        def attach(results: list[Tensor]) -> None:
+            # Results may be independent, so a backward pass from one must not free the node.
             track([results[i] for i in self.outputs], leaves, vjp).lasting = len(self.outputs) > 1
 
-        return tie
+        return attach
 
 
-def _flowing(
+def _differentiable(
     edges: Sequence[autograd.Edge | None], leaves: Iterable[int]
 ) -> Iterator[tuple[int, autograd.Edge]]:
-    """Those that lead to a leaf with such an id. None does from a loss whose backward() has run."""
-    reaching: set[object] = set(leaves)
-    spent: set[object] = set()
+    """Yield the edges that lead to one of these leaf ids and whose history is not yet freed."""
+    reaches_leaf: set[object] = set(leaves)
+    freed: set[object] = set()
 
-    def end(edge: autograd.Edge | None) -> object:
+    def node_of(edge: autograd.Edge | None) -> object:
         return edge[0] if isinstance(edge, tuple) else id(edge)
 
     for node in autograd.history(edges)[0]:
-        ends = set(map(end, node.edges))
-        if node.vjp is None or not spent.isdisjoint(ends):
-            spent.add(node)
-        elif not reaching.isdisjoint(ends):
-            reaching.add(node)
-    return ((i, edge) for i, edge in enumerate(edges) if edge is not None and end(edge) in reaching)
+        ends = set(map(node_of, node.edges))
+        if node.vjp is None or not freed.isdisjoint(ends):
+            freed.add(node)
+        elif not reaches_leaf.isdisjoint(ends):
+            reaches_leaf.add(node)
+    return (
+        (i, edge)
+        for i, edge in enumerate(edges)
+        if edge is not None and node_of(edge) in reaches_leaf
+    )

@@ -1,7 +1,7 @@
-"""Translates CPython's bytecode, which differs by version, into a few steps that do not.
+"""Translates CPython's bytecode, which differs by version, into a few version-independent steps.
 
-Only instructions that load, store or call need a step of their own. Any other counts as using
-its operands in full, so an instruction of a later Python costs precision and never correctness.
+Only instructions that load, store or call need a specific step. Any other instruction is treated
+as using its operands in full, so an unknown opcode costs precision but never correctness.
 """
 
 from __future__ import annotations
@@ -14,19 +14,19 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-Step = tuple[str, Any]  # The name of a method of the shadow frame, and its argument.
+Step = tuple[str, Any]  # The name of a method of `ShadowFrame`, and its argument.
 
-_OLD_CALLS = sys.version_info < (3, 12)  # PRECALL and LOAD_METHOD.
-_NULL_FIRST = sys.version_info < (3, 13)  # Of the two entries for a callable.
-_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_OLD_CALLS = sys.version_info < (3, 12)  # These versions have PRECALL and LOAD_METHOD.
+_NULL_FIRST = sys.version_info < (3, 13)  # Whether NULL is pushed before the callable.
+_EXITS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
-_INERT = (
+_NO_STEPS = (
     *_JUMPS,
     *("NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "FOR_ITER"),
     *("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "DELETE_FAST"),
     *("MAKE_CELL", "COPY_FREE_VARS", "RETURN_CONST"),
 )
-_UNSEEN = ("RETURN_GENERATOR", "END_SEND")
+_WITHOUT_EVENT = ("RETURN_GENERATOR", "END_SEND")
 _DISCARDS = ("POP_TOP", "POP_ITER", "END_FOR", "RETURN_VALUE", "STORE_FAST")
 _APPENDS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "DICT_MERGE", "DICT_UPDATE")
 _BY_ARGVAL = {
@@ -59,14 +59,14 @@ _BY_ARGVAL = {
 }
 
 
-START, END = -1, -2  # The offsets before a frame's first instruction, and after its last.
+START, END = -1, -2  # Pseudo-offsets before a frame's first instruction and after its last.
 
 
 class Instruction(NamedTuple):
-    """What runs at `offset`, when the value stack holds `depth` entries.
+    """The instruction at `offset`, which starts with `depth` entries on the value stack.
 
-    Unless it raises, one of its `successors` runs next. One that is `skippable` has nothing to
-    log, and Python may run it without an event.
+    Unless it raises, one of its `successors` runs next. A `skippable` instruction has nothing to
+    log, and Python may run it without a trace event.
     """
 
     offset: int
@@ -78,28 +78,29 @@ class Instruction(NamedTuple):
 
 @functools.lru_cache(maxsize=2048)
 def decode(code: CodeType) -> dict[int, Instruction]:
-    """The instructions by the offset that a trace function sees, which may be a prefix's."""
+    """Return the instructions by offset. An EXTENDED_ARG prefix maps to its instruction."""
     bytecode = dis.Bytecode(code)
     listed = list(bytecode)
-    depths = _depths(listed, bytecode.exception_entries)  # type: ignore[attr-defined]
-    # A generator's events may begin only after the prologue that makes it.
+    depths = _stack_depths(listed, bytecode.exception_entries)  # type: ignore[attr-defined]
+    # A generator's events may begin only after its RETURN_GENERATOR instruction.
     starts = [b.offset for a, b in itertools.pairwise(listed) if a.opname == "RETURN_GENERATOR"]
     found, after = {START: Instruction(START, 0, (), (0, *starts))}, END
     for x in reversed(listed):
         if x.opname != "EXTENDED_ARG":
             steps = tuple(_steps(x, code))
-            skippable = x.opname in _UNSEEN or all(name == "discard" for name, _ in steps)
+            skippable = x.opname in _WITHOUT_EVENT or all(name == "discard" for name, _ in steps)
             depth, successors = depths.get(x.offset, 0), _successors(x, after)
             instruction = Instruction(x.offset, depth, steps, successors, skippable)
         found[x.offset], after = instruction, x.offset
     return found
 
 
-def follows(instructions: dict[int, Instruction], last: Instruction, offset: int) -> bool:
-    """Whether the event at this offset can be the next after the `last` instruction."""
+def can_follow(instructions: dict[int, Instruction], last: Instruction, offset: int) -> bool:
+    """Return whether an event at this offset can directly follow the `last` instruction."""
     pending, seen = [last], set[int]()
     while pending:
-        if (successors := pending.pop().successors) is None or offset in successors:
+        successors = pending.pop().successors
+        if successors is None or offset in successors:
             return True
         reached = [instructions[x] for x in successors if x != END and x not in seen]
         if any(x.offset == offset for x in reached):
@@ -112,7 +113,7 @@ def follows(instructions: dict[int, Instruction], last: Instruction, offset: int
 def _successors(x: dis.Instruction, after: int) -> tuple[int, ...] | None:
     if x.opname in ("RERAISE", "RAISE_VARARGS", "CLEANUP_THROW", "END_ASYNC_FOR"):
         return None
-    if x.opname in _ENDS:
+    if x.opname in _EXITS:
         return (END,)
     if x.opname in ("YIELD_VALUE", "RETURN_GENERATOR"):
         return after, END
@@ -120,13 +121,13 @@ def _successors(x: dis.Instruction, after: int) -> tuple[int, ...] | None:
     return jumps if x.opname in _JUMPS else (after, *jumps)
 
 
-def _effect(x: dis.Instruction, *, jump: bool = False) -> int:
-    if _OLD_CALLS and x.opname in ("PRECALL", "CALL"):  # `dis` has PRECALL pop the arguments.
+def _stack_effect(x: dis.Instruction, *, jump: bool = False) -> int:
+    if _OLD_CALLS and x.opname in ("PRECALL", "CALL"):  # `dis` counts the pops at PRECALL.
         return -1 - x.argval if x.opname == "CALL" else 0
     return dis.stack_effect(x.opcode, x.arg, jump=jump)
 
 
-def _depths(listed: list[dis.Instruction], handlers: list[Any]) -> dict[int, int]:
+def _stack_depths(listed: list[dis.Instruction], handlers: list[Any]) -> dict[int, int]:
     position = {x.offset: i for i, x in enumerate(listed)}
     depths: dict[int, int] = {}
     starts = [(h.target, h.depth + 1 + h.lasti) for h in handlers] + [(0, 0)]
@@ -138,23 +139,24 @@ def _depths(listed: list[dis.Instruction], handlers: list[Any]) -> dict[int, int
                 break
             depths[x.offset] = depth
             if x.opcode in dis.hasjrel and x.opname != "END_ASYNC_FOR":
-                starts.append((x.argval, depth + _effect(x, jump=True)))
-            if x.opname in _ENDS or x.opname in _JUMPS:
+                starts.append((x.argval, depth + _stack_effect(x, jump=True)))
+            if x.opname in _EXITS or x.opname in _JUMPS:
                 break
-            depth = max(depth + _effect(x), 0)  # A generator starts by popping what was sent.
+            depth = max(depth + _stack_effect(x), 0)  # A generator starts by popping what was sent.
     return depths
 
 
 def _steps(x: dis.Instruction, code: CodeType) -> Iterator[Step]:
-    name, effect = x.opname, _effect(x)
-    if name in _INERT:
+    name, effect = x.opname, _stack_effect(x)
+    if name in _NO_STEPS:
         return
     if name in _BY_ARGVAL:
         yield _BY_ARGVAL[name], x.argval
     elif name in _DISCARDS or name.endswith(("_IF_NONE", "_IF_NOT_NONE")):
         yield "discard", -effect
     elif name == "LOAD_COMMON_CONSTANT":
-        yield from [("constant", x.argval)] if x.argrepr == repr(x.argval) else ()
+        if x.argrepr == repr(x.argval):
+            yield "constant", x.argval
     elif name.startswith(("LOAD_FAST", "STORE_FAST")):
         yield from _local_steps(x, code)
     elif name == "LOAD_GLOBAL":
@@ -188,7 +190,7 @@ def _steps(x: dis.Instruction, code: CodeType) -> Iterator[Step]:
 
 
 def _method_steps(for_call: bool) -> Iterator[Step]:
-    """A method takes two entries. On the shadow stack, one is the bound method and one NULL."""
+    """Push the second entry of a method call. The shadow stack has the bound method and NULL."""
     if for_call:
         yield "push_null", None
 
@@ -201,7 +203,9 @@ def _local_steps(x: dis.Instruction, code: CodeType) -> Iterator[Step]:
     for verb, name in zip(verbs, names, strict=True):
         if verb == "STORE":
             yield "discard", 1
-        elif name in code.co_cellvars or name in code.co_freevars:  # The cell, for a closure.
+        elif (
+            name in code.co_cellvars or name in code.co_freevars
+        ):  # This loads the cell for a closure.
             yield "push_null", None
         else:
             yield "load_local", name

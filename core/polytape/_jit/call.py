@@ -1,4 +1,4 @@
-"""Takes a call's arguments apart: what selects a recording, and what a replay is given."""
+"""Splits a call's arguments into the cache key and the inputs of a replay."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 
 from polytape._base.dtypes import as_array
 from polytape._base.tree import LEAF, Tree, flatten
-from polytape._engine import current
-from polytape._jit.values import has_identity_hash, is_atom
+from polytape._engine.engine import chosen_engine
+from polytape._jit.values import has_identity_hash, is_immutable
 from polytape._tensor import context
 from polytape._tensor.autograd import FIRST_ORDER
 from polytape._tensor.number import Number
@@ -20,7 +20,7 @@ from polytape._tensor.tensor import Tensor
 
 
 def is_input(x: object) -> bool:
-    """Whether it is a run-time input: a float, a tensor or an array."""
+    """Return whether the value is a run-time input: a float, a tensor or an array."""
     return isinstance(x, float) or hasattr(type(x), "__array__")
 
 
@@ -29,75 +29,86 @@ def is_container(x: object) -> bool:
 
 
 def is_leaf(x: object) -> bool:
-    """An input, or an object whose attributes the function may read."""
-    return is_input(x) or not (is_container(x) or is_atom(x))
+    """Return whether the value is an input, or an object whose attributes the function may read."""
+    return is_input(x) or not (is_container(x) or is_immutable(x))
 
 
 def is_weak_key(x: object) -> bool:
-    """Whether a weak reference can stand for it in a dict."""
+    """Return whether a weak reference can replace the value as a dict key."""
     return has_identity_hash(x) and bool(type(x).__weakrefoffset__)
 
 
 class Call:
-    """`leaves` are all the leaves of the `tree`: the `arguments` of the tape, and the `given` rest.
+    """The flattened arguments of one call.
 
-    `kinds` has what each contributes to the choice of a recording, and holds no model alive.
+    Attributes:
+        leaves: All leaves of the argument `tree`.
+        arguments: The leaves that are tensors or arrays, which become the tape's arguments.
+        python_values: The other leaves, floats and objects, which are passed to the guards.
+        signature: Each leaf's part of the cache key. It keeps no model alive.
+        executor: The executor of the tensor arguments, if there are any.
     """
 
-    __slots__ = ("_nesting", "arguments", "engine", "given", "kinds", "leaves")
+    __slots__ = ("_tree", "arguments", "executor", "leaves", "python_values", "signature")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         leaves: Any = args
-        self._nesting = None  # The usual call, of leaves and no keywords, needs no tree.
+        self._tree = None  # The usual call, with only positional leaves, needs no tree.
         for x in args:
             if type(x) is not Tensor and not is_leaf(x):
                 leaves = None
                 break
         if kwargs or leaves is None:
             leaves = []
-            self._nesting = flatten((args, kwargs), is_leaf, leaves, -2)
-        engine = None
+            self._tree = flatten((args, kwargs), is_leaf, leaves, -2)
+        executor = None
         arguments: list[Any] = []
-        given: list[Any] = []
-        kinds: list[object] = []
-        first: dict[int, int] = {}
+        python_values: list[Any] = []
+        signature: list[object] = []
+        first_position: dict[int, int] = {}
         for x in leaves:
             kind = type(x)
             if kind is Tensor or (kind is not Number and issubclass(kind, Tensor)):
-                engine, history = x._data.executor, x._history and x._history is FIRST_ORDER
-                same = first.setdefault(id(x), len(kinds))
-                kinds.append((x.spec, engine, same, x._is_target, history))
+                executor = x.impl.executor
+                first_order = x.grad_node and x.grad_node is FIRST_ORDER
+                alias = first_position.setdefault(id(x), len(signature))
+                signature.append((x.spec, executor, alias, x.is_grad_leaf, first_order))
                 arguments.append(x)
             elif kind is float or kind is Number:
-                kinds.append(float)
-                given.append(float(x))
+                signature.append(float)
+                python_values.append(float(x))
             elif kind is np.ndarray or is_input(x):
                 arguments.append(array := as_array(x))
-                kinds.append((array.shape, array.dtype))
+                signature.append((array.shape, array.dtype))
             else:
-                kinds.append(weakref.ref(x) if is_weak_key(x) else (kind, x))
-                given.append(x)
+                signature.append(weakref.ref(x) if is_weak_key(x) else (kind, x))
+                python_values.append(x)
         self.leaves: Sequence[Any] = leaves
-        self.arguments, self.given, self.engine, self.kinds = arguments, given, engine, kinds
+        self.arguments, self.python_values, self.executor, self.signature = (
+            arguments,
+            python_values,
+            executor,
+            signature,
+        )
 
     @property
     def tree(self) -> Tree:
-        """That of the positional arguments and the keywords."""
-        return self._nesting or ("tuple", ("tuple", *[LEAF] * len(self.leaves)), ("dict", ()))
+        """The structure of `(args, kwargs)`."""
+        return self._tree or ("tuple", ("tuple", *[LEAF] * len(self.leaves)), ("dict", ()))
 
     def key(self) -> object:
-        """Equal for the calls that may share a recording."""
-        return self._nesting, context.modes(), self.engine or current.chosen(), *self.kinds
+        """Return a cache key that is equal for calls that may share a recording."""
+        return self._tree, context.modes(), self.executor or chosen_engine(), *self.signature
 
     def is_argument(self, position: int) -> bool:
-        """Whether that leaf is among the `arguments`."""
-        return self.kinds[position] is not float and is_input(self.leaves[position])
+        """Return whether the leaf at this position is among the `arguments`."""
+        return self.signature[position] is not float and is_input(self.leaves[position])
 
 
-def by_name(
+def arguments_by_name(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """The arguments, under the names of the function's parameters."""
+    """Return the arguments keyed by the names of the function's parameters."""
     try:
         parameters = inspect.signature(function).parameters.values()
         known = [
@@ -109,7 +120,7 @@ def by_name(
 
 
 def leaf_names(named: dict[str, Any], is_named: Callable[[Any], bool]) -> tuple[str, ...]:
-    """A name for each such leaf: its parameter's, numbered if that holds several."""
+    """Name each leaf after its parameter, with a number if the parameter holds several."""
     names = []
     for name, value in named.items():
         leaves: list[Any] = []

@@ -13,56 +13,60 @@ from polytape._base import collector
 from polytape._base.dtypes import Spec
 from polytape._base.errors import RecordingError
 from polytape._base.tree import flatten, unflatten
-from polytape._jit.call import Call, by_name, is_leaf, leaf_names
+from polytape._jit.call import Call, arguments_by_name, is_leaf, leaf_names
 from polytape._jit.effects import Effects
 from polytape._jit.export import Export
 from polytape._jit.guards import Guards
 from polytape._jit.recording import Recording
-from polytape._jit.state import FloatHistory, PythonState, changes
+from polytape._jit.state import FloatHistory, PythonState, mutation_message
 from polytape._jit.tracer import Tracer
 from polytape._jit.untraced import Untraced
-from polytape._jit.values import MISSING, is_atom, same
+from polytape._jit.values import MISSING, is_immutable, same
 from polytape._tensor import context, lost_writes
-from polytape._tensor.number import Floats, Number, Term
-from polytape._tensor.recorder import Link, Recorder, value_of
+from polytape._tensor.number import Number, Term
+from polytape._tensor.recorder import Floats, Link, Recorder, value_of
 from polytape._tensor.tensor import Tensor, is_tensor
 
 
-class NeedsFloats(RecordingError, TypeError):
-    """The function has asked something of a run-time float that only a real one can answer."""
+class NeedsRealFloats(RecordingError, TypeError):
+    """The function did something with a traced float that only a real float supports."""
 
 
 @dataclass(eq=False)
 class Capture:
-    """A recording whose Python has run, and whose tape has not. It holds all that was read.
+    """The outcome of running the function's Python code. The recorded graph has not run yet.
 
-    `found` is what its guards would find. It has none if it is `unrepeatable`. `advances` names the
-    state that it has read and then changed, other than by a first store.
+    Attributes:
+        guard_values: What the recording's guards would return for this call.
+        why_uncacheable: Why the recording cannot be replayed later. If set, it has no guards.
+        why_stateful: Describes Python state that the function both reads and changes. Filling an
+            empty slot does not count.
+        roll_back: Undoes the function's writes to Python state.
     """
 
     recording: Recording
-    found: list[Any]
-    unrepeatable: str | None
-    advances: str | None
+    guard_values: list[Any]
+    why_uncacheable: str | None
+    why_stateful: str | None
     roll_back: Callable[[], None]
 
 
 def capture(
-    function: Callable[..., Any], call: Call, history: FloatHistory, expired: Callable[[Any], None]
+    function: Callable[..., Any], call: Call, history: FloatHistory, evict: Callable[[Any], None]
 ) -> Capture:
-    """Record the call. If its floats turn out to be needed as such, they become constants."""
+    """Record the call. If tracing its floats fails, record again with them as constants."""
     recorder = Recorder()
     floats = Floats(recorder)
     try:
-        # At a debugger's prompt tracing is suspended, and the recording would get no guards.
-        return sys.call_tracing(_capture, (function, call, history, expired, floats))
+        # Tracing is suspended at a debugger's prompt, and the recording would get no guards.
+        return sys.call_tracing(_capture, (function, call, history, evict, floats))
     except Exception as error:
-        suspect = floats.inspected or (floats.terms and isinstance(error, TypeError))
-        if history.constant or not suspect:
+        floats_suspected = floats.inspected or (floats.terms and isinstance(error, TypeError))
+        if history.constant or not floats_suspected:
             raise
         history.constant = True
         try:
-            return capture(function, call, history, expired)
+            return capture(function, call, history, evict)
         except Exception:
             history.constant = False
             raise error from None
@@ -72,7 +76,7 @@ def _capture(
     function: Callable[..., Any],
     call: Call,
     history: FloatHistory,
-    expired: Callable[[Any], None],
+    evict: Callable[[Any], None],
     floats: Floats,
 ) -> Capture:
     recorder, state = floats.recorder, PythonState(floats, history)
@@ -80,39 +84,41 @@ def _capture(
     recorder.floats, recorder.observer = floats, untraced
     settings = [(variable, variable.get()) for variable in context.SETTINGS]
     try:
-        inputs, links, roots = _inputs(function, call, state, floats, real=history.constant)
+        inputs, links, roots = _make_inputs(
+            function, call, state, floats, real_floats=history.constant
+        )
         given = unflatten(call.tree, iter(inputs))
         with recorder.resumed(), collector.paused(), Tracer(state, untraced).active():
             untraced.use_all(roots)
-            for kind in _objects(call.tree):
+            for kind in _mutable_objects(call.tree):
                 if isinstance(kind, type):
                     untraced.use_class(kind)
             result = function(*given[0], **given[1])
-            if state.swallowed is not None:
-                raise state.swallowed
+            if state.caught_error is not None:
+                raise state.caught_error
             untraced.use(result)
             _check_arguments(call, given, inputs, links)
             untraced.finish()
-            recording = _recording(call, links, roots, result, state)
-            untraced.finish()  # Again, for the gradient rules that have run by now.
+            recording = _build_recording(call, links, roots, result, state)
+            untraced.finish()  # Again, to cover the VJPs that have run in the meantime.
         if floats.inspected:
-            raise NeedsFloats(
+            raise NeedsRealFloats(
                 "the function tests the type of a float, which under jit is a tensor too"
             )
-        found = [x.value if type(x) is Term else x for x in recording.effects.wanted]
-        if not state.unrepeatable:
-            recording.guards = Guards(state, floats, roots, recording.effects.wanted, expired)
-        recording.effects.wanted = []
+        guard_values = [x.value if type(x) is Term else x for x in recording.effects.needed]
+        if not state.why_uncacheable:
+            recording.guards = Guards(state, floats, roots, recording.effects.needed, evict)
+        recording.effects.needed = []
         state.restore_floats()
         return Capture(
             recording,
-            found,
-            state.unrepeatable,
-            state.advances or _advances(state),
+            guard_values,
+            state.why_uncacheable,
+            state.why_stateful or _why_stateful(state),
             state.roll_back,
         )
     except BaseException:
-        for variable, value in settings:  # Ctrl-C may have cut a `with` block's exit short.
+        for variable, value in settings:  # Ctrl-C may have interrupted a `with` block's exit.
             variable.set(value)
         state.restore_floats()
         state.roll_back()
@@ -121,44 +127,54 @@ def _capture(
         recorder.close()
 
 
-def _inputs(
-    function: Callable[..., Any], call: Call, state: PythonState, floats: Floats, *, real: bool
+def _make_inputs(
+    function: Callable[..., Any],
+    call: Call,
+    state: PythonState,
+    floats: Floats,
+    *,
+    real_floats: bool,
 ) -> tuple[list[Any], list[Link], list[Any]]:
-    """What the function gets for each leaf, the arguments' links, and the roots of the guards."""
-    names = leaf_names(by_name(function, *unflatten(call.tree, iter(call.leaves))), is_leaf)
+    """Return the value to pass for each leaf, the arguments' links, and the guards' roots."""
+    names = leaf_names(
+        arguments_by_name(function, *unflatten(call.tree, iter(call.leaves))), is_leaf
+    )
     inputs, links, roots = list[Any](), list[Link](), list[Any]([function])
-    arguments, given = iter(call.arguments), iter(call.given)
+    arguments, given = iter(call.arguments), iter(call.python_values)
     for position, name in enumerate(names):
         if call.is_argument(position):
             x = next(arguments)
             links.append(floats.recorder.link(Spec(x.shape, x.dtype), x if is_tensor(x) else None))
-            inputs.append(links[-1].stand_in)
-        elif type(x := next(given)) is float and not real:
+            inputs.append(links[-1].tracer)
+            continue
+        x = next(given)
+        if type(x) is float and not real_floats:
             inputs.append(floats.source(x, argument=True))
             roots.append(inputs[-1].term)
         else:
-            state.adopt(x, name)
+            state.mark_external(x, name)
             inputs.append(x)
             roots.append(x)
-    state.adopt(function, getattr(function, "__name__", "self"))
-    for x in _objects((call.tree, context.modes())):
-        state.adopt(x, type(x).__name__)
+    state.mark_external(function, getattr(function, "__name__", "self"))
+    for x in _mutable_objects((call.tree, context.modes())):
+        state.mark_external(x, type(x).__name__)
     return inputs, links, roots
 
 
-def _objects(nested: Any) -> list[Any]:
-    found: list[Any] = []
+def _mutable_objects(nested: Any) -> list[Any]:
+    objects: list[Any] = []
     pending = [nested]
     while pending:
-        if isinstance(x := pending.pop(), tuple):
+        x = pending.pop()
+        if isinstance(x, tuple):
             pending += x
-        elif not is_atom(x):
-            found.append(x)
-    return found
+        elif not is_immutable(x):
+            objects.append(x)
+    return objects
 
 
 def _check_arguments(call: Call, given: Any, inputs: list[Any], links: list[Link]) -> None:
-    """The function gets copies of lists, dicts and arrays, so a change to one would be lost."""
+    """Raise if the function changed a list, dict or array argument, since it gets only copies."""
     leaves: list[Any] = []
     tree = flatten(given, is_leaf, leaves, -2)
     if tree != call.tree or list(map(id, leaves)) != list(map(id, inputs)):
@@ -168,29 +184,29 @@ def _check_arguments(call: Call, given: Any, inputs: list[Any], links: list[Link
         )
     arrays = [x for position, x in enumerate(call.leaves) if call.is_argument(position)]
     for x, link in zip(arrays, links, strict=True):
-        if not isinstance(x, Tensor | np.generic) and value_of(link.stand_in) != link.value:
+        if not isinstance(x, Tensor | np.generic) and value_of(link.tracer) != link.value:
             raise RecordingError(
-                f"a replay cannot write to the {type(x).__name__} of {link.stand_in.spec} that is "
+                f"a replay cannot write to the {type(x).__name__} of {link.tracer.spec} that is "
                 "passed to it: pass a tensor, or use `x = x + y` in place of `x += y`"
             )
 
 
-def _recording(
+def _build_recording(
     call: Call, links: list[Link], roots: list[Any], result: Any, state: PythonState
 ) -> Recording:
     floats = state.floats
     effects = Effects(state, result, [term for term, _ in floats.inputs])
     floats.closed = True
-    lost_writes.report_unread(floats.recorder.written)
+    lost_writes.raise_if_unread(floats.recorder.written)
     export = Export.of(result, [x for x in roots if type(x) is Term], floats)
     return Recording(floats, call.arguments, links, effects, export)
 
 
-def _advances(state: PythonState) -> str | None:
+def _why_stateful(state: PythonState) -> str | None:
     for key, write in state.writes.items():
         read = state.reads.get(key)
         if read and read.value is not None and read.value is not MISSING:
             now = write.slot.get()
             if type(now) is Number or not same(now, read.value):
-                return changes(write.label)
+                return mutation_message(write.label)
     return None

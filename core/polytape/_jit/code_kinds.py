@@ -1,4 +1,4 @@
-"""Which Python code the tracer follows, and which native code it takes to be pure."""
+"""Decides which Python code the tracer follows, and which native code it assumes to be pure."""
 
 from __future__ import annotations
 
@@ -9,99 +9,108 @@ import sysconfig
 from types import FrameType
 from typing import Any
 
+from polytape._plugins.loader import installed
+
 
 class Kind(enum.Enum):
-    USER = "It is always traced."
-    LAYERS = "It is always traced, and its functions and classes are taken to stay as they are."
-    LIBRARY = "As LAYERS, but it is only traced for a caller that is, or as a module's method."
-    CORE = "It is never traced: it uses its arguments in full, and declares any other read."
-    OPAQUE = "Neither it nor what it calls is traced: it writes output, or drives a device."
+    """How the tracer treats a module's code."""
+
+    # Always traced.
+    USER = enum.auto()
+    # Always traced, but its functions and classes are assumed not to change.
+    LAYERS = enum.auto()
+    # Like LAYERS, but traced only if its caller is, or if it is a method of a layer.
+    LIBRARY = enum.auto()
+    # Never traced. It uses its arguments in full, and reports any other read to the observer.
+    CORE = enum.auto()
+    # Neither it nor anything that it calls is traced. It writes output or drives a device.
+    OPAQUE = enum.auto()
 
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_LAYERS = ("polytape.nn.", "polytape.optim.")
-_DECLARING = (
+LAYER_PREFIXES = ("polytape.nn.", "polytape.optim.")
+# These lie among the layers, but report their reads to the observer like the rest of the core.
+SELF_REPORTING_MODULES = (
     *("polytape.nn._module", "polytape.nn._containers", "polytape.nn._layer"),
-    "polytape.optim._dial",
+    "polytape.optim._device_scalar",
 )
-_DRIVING = ("polytape._engine.", "polytape._raw.", "polytape._compiler", "polytape._stored.")
-_OUTPUT = (
+DEVICE_PREFIXES = (
+    *("polytape._engine.", "polytape._runtime.", "polytape._plugins.", "polytape._profiling."),
+    *("polytape._raw.", "polytape._compiler", "polytape._stored."),
+)
+_OUTPUT_PACKAGES = (
     *("logging", "warnings", "_py_warnings", "traceback", "linecache", "pprint", "pdb", "bdb"),
     *("importlib", "_frozen_importlib", "_frozen_importlib_external", "encodings", "codecs"),
     *("inspect", "typing", "abc", "re"),
 )
-# The native parts of these keep no state that their results show, outside their arguments.
-_PURE = (
+# The results of these packages' native functions depend only on their arguments.
+_PURE_PACKAGES = (
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "types"),
     *("struct", "array", "bisect", "heapq", "decimal", "json", "re", "sre", "string", "typing"),
     *("unicodedata", "hashlib", "blake2", "sha2", "zlib", "binascii", "statistics", "abc", "sys"),
     *("contextvars", "weakref", "thread", "warnings", "numpy", "ml_dtypes"),
 )
-LOG_LEVELS = ("isEnabledFor", "getEffectiveLevel")  # The parts of logging that give a result.
+LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")  # Logging calls that return a value.
 _IMPURE_NAMES = frozenset({"input", "fromfile", "get_ident", "get_native_id"})
 _PURE_NAMES = frozenset({"fspath", "write", "flush"})
 
 
 def kind_of(namespace: dict[str, Any]) -> Kind:
-    """That of the code which has these globals."""
+    """Return the kind of the code that has these globals."""
     return _kind_of(str(namespace.get("__name__")), namespace.get("__file__"))
 
 
 @functools.cache
 def _kind_of(module: str, file: str | None) -> Kind:
     package = module.partition(".")[0]
-    if module.startswith(_DRIVING):
+    if module.startswith(DEVICE_PREFIXES):
         return Kind.OPAQUE
     if package == "polytape":
-        traced = module.startswith(_LAYERS) and module not in _DECLARING
+        traced = module.startswith(LAYER_PREFIXES) and module not in SELF_REPORTING_MODULES
         return Kind.LAYERS if traced else Kind.CORE
     if package in sys.stdlib_module_names and _is_standard(file):
-        return Kind.OPAQUE if package in _OUTPUT else Kind.LIBRARY
+        return Kind.OPAQUE if package in _OUTPUT_PACKAGES else Kind.LIBRARY
     if package == "numpy" or (file is None and module.startswith("namedtuple_")):
         return Kind.LIBRARY
-    return Kind.LIBRARY if is_own(module) else Kind.USER
+    return Kind.LIBRARY if is_polytape_module(module) else Kind.USER
 
 
-def is_users_class(kind: type) -> bool:
-    """Whether it can be changed, and is from a module whose code counts as the user's."""
+def is_user_class(kind: type) -> bool:
+    """Return whether the class is mutable and comes from the user's code."""
     if kind.__flags__ & _IMMUTABLE_TYPE:
         return False
-    home = getattr(sys.modules.get(str(kind.__module__)), "__dict__", {})
-    # Classes that are made by a call, such as `make_dataclass`, may name its module as theirs.
-    return kind_of(home) is Kind.USER or home.get(kind.__qualname__.partition(".")[0]) is None
+    namespace = getattr(sys.modules.get(str(kind.__module__)), "__dict__", {})
+    # A class that is made by a call such as `make_dataclass` may claim that function's module.
+    return (
+        kind_of(namespace) is Kind.USER
+        or namespace.get(kind.__qualname__.partition(".")[0]) is None
+    )
 
 
-def is_own(module: str) -> bool:
-    """Whether it is a part of Polytape."""
+def is_polytape_module(module: str) -> bool:
+    """Return whether the module belongs to the core or to a bundled backend or plugin."""
     package = module.partition(".")[0]
-    return package == "polytape" or (package.startswith("polytape_") and package in _own_packages())
+    return package == "polytape" or (
+        package.startswith("polytape_") and package in installed().bundled
+    )
 
 
 def is_dependency(frame: FrameType) -> bool:
-    """Whether it is a call from one of Polytape's plugins into an installed package."""
+    """Return whether the frame is a call from a bundled plugin into an installed package."""
     caller = "" if frame.f_back is None else str(frame.f_back.f_globals.get("__name__"))
     installed = any(x in frame.f_code.co_filename for x in ("site-packages", "dist-packages"))
-    return installed and caller.startswith("polytape_") and is_own(caller)
-
-
-@functools.cache
-def _own_packages() -> frozenset[str]:
-    """The backends and plugins that come with Polytape."""
-    from importlib.metadata import entry_points  # Slow to import.
-
-    own = [x for x in entry_points(group="polytape") if x.dist and x.dist.name == "polytape"]
-    return frozenset(entry.module.partition(".")[0] for entry in own)
+    return installed and caller.startswith("polytape_") and is_polytape_module(caller)
 
 
 def _is_standard(file: str | None) -> bool:
-    """A user's module may have the name of a standard one."""
+    """Check the file's location, since a user's module may have the name of a standard one."""
     return file is None or file.startswith((sysconfig.get_path("stdlib"), sys.base_prefix))
 
 
 def is_pure(module: str, name: str) -> bool:
-    """Whether a native function gives the same result for the same arguments. By default not."""
+    """Return whether a native function is known to depend only on its arguments."""
     if name in _PURE_NAMES:
         return True
     if module.startswith("numpy.random"):  # A seedless generator reads `os.urandom` by itself.
         return name in ("default_rng", "generate_state") or name[:1].isupper()
-    return module.partition(".")[0].lstrip("_") in _PURE and name not in _IMPURE_NAMES
+    return module.partition(".")[0].lstrip("_") in _PURE_PACKAGES and name not in _IMPURE_NAMES

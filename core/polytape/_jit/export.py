@@ -1,4 +1,4 @@
-"""Turns a recording into the graph of a tape, which has no host to work out its floats."""
+"""Converts a recording to a tape's graph, in which the device does the arithmetic on floats."""
 
 from __future__ import annotations
 
@@ -10,21 +10,27 @@ from polytape._base.dtypes import DType, Spec, float32, float64, real_dtype
 from polytape._base.errors import RecordingError
 from polytape._base.tree import Tree, flatten
 from polytape._jit.call import is_container
-from polytape._jit.values import is_atom
+from polytape._jit.values import is_immutable
 from polytape._tape.graph import Graph, prune
-from polytape._tensor.number import Floats, Number, Term
-from polytape._tensor.recorder import Recorder, value_of
+from polytape._tensor.number import Number, Term
+from polytape._tensor.recorder import Floats, Recorder, value_of
 from polytape._tensor.tensor import Tensor, is_tensor
 
-_TEXT = (repr, str, format)
+_FORMATTERS = (repr, str, format)
 
 
 @dataclass(eq=False)
 class Export:
-    """`outputs` has, for each leaf of the `result`, a position in the graph's outputs or a float.
+    """What is needed to turn a recording into a standalone graph.
 
-    `refusal` says why no tape can do what the function does. With `closed_floats`, the recording
-    has inputs that a tape would hold as constants.
+    Attributes:
+        result: The structure of the function's result.
+        outputs: For each leaf of the result, a position in the graph's outputs, or a float.
+        sources: The float arguments.
+        terms: All float expressions, in the order of their evaluation.
+        inputs: The float expressions that the recorded graph takes as inputs.
+        why_impossible: Why no tape can do what the function does, if that is so.
+        has_captured_floats: Whether the recording has inputs that a tape would hold as constants.
     """
 
     result: Tree
@@ -32,14 +38,14 @@ class Export:
     sources: list[Term]
     terms: list[Term]
     inputs: list[tuple[Term, DType]]
-    refusal: str | None
-    closed_floats: bool
+    why_impossible: str | None
+    has_captured_floats: bool
 
     @classmethod
     def of(cls, result: Any, sources: list[Term], floats: Floats) -> Export:
         leaves: list[Any] = []
-        tree = flatten(result, lambda x: not (is_atom(x) or is_container(x)), leaves)
-        refusal, outputs, count = None, list[int | Term | float](), 0
+        tree = flatten(result, lambda x: not (is_immutable(x) or is_container(x)), leaves)
+        why_impossible, outputs, count = None, list[int | Term | float](), 0
         for x in leaves:
             if type(x) is Number:
                 outputs.append(x.term or x.value)
@@ -47,17 +53,24 @@ class Export:
                 outputs.append(count)
                 count += 1
             else:
-                refusal = f"it returns a {type(x).__name__}. Return tensors, in tuples or dicts"
-        if any(term.function not in _TEXT for term, _ in floats.conditions):
-            refusal = (
+                why_impossible = (
+                    f"it returns a {type(x).__name__}. Return tensors, in tuples or dicts"
+                )
+        if any(term.function not in _FORMATTERS for term, _ in floats.conditions):
+            why_impossible = (
                 "it needs the value of a float argument in Python, as for a branch or an op's "
                 "option. Close over that number, or compute with Polytape's functions"
             )
-        closed = any(term.function is None and not term.argument for term in floats.terms)
-        return cls(tree, outputs, sources, floats.terms, list(floats.inputs), refusal, closed)
+        captured = any(term.function is None and not term.argument for term in floats.terms)
+        return cls(
+            tree, outputs, sources, floats.terms, list(floats.inputs), why_impossible, captured
+        )
 
     def graph(self, recorded: Graph, is_float: Sequence[bool]) -> Graph:
-        """With an input for each argument, of which these are floats, and then the state."""
+        """Return a graph whose inputs are the arguments and then the state.
+
+        `is_float` says for each argument whether it is a Python float.
+        """
         if not self.sources and self.outputs == list(range(len(recorded.outputs))):
             return recorded
         if len(self.sources) != sum(is_float):
@@ -65,19 +78,22 @@ class Export:
         recorder = Recorder()
         recorder.builder.values = list(recorded.values)
         recorder.builder.constants = dict(recorded.constants)
-        wide = any(real_dtype(dtype) == float64 for _, dtype in self.inputs)
-        spec = Spec((), float64 if wide else float32)
-        known = {term: recorder.link(spec, None).stand_in for term in self.sources}
-        floats = [value_of(x) for x in known.values()]
+        needs_float64 = any(real_dtype(dtype) == float64 for _, dtype in self.inputs)
+        spec = Spec((), float64 if needs_float64 else float32)
+        tensors = {term: recorder.link(spec, None).tracer for term in self.sources}
+        floats = [value_of(x) for x in tensors.values()]
         count = len(is_float) - len(floats)
         with recorder.resumed():
-            self._evaluate(known)
-            places = zip(recorded.inputs[count:], self.inputs, strict=False)
-            new = {place: value_of(known[term].astype(dtype)) for place, (term, dtype) in places}
+            self._evaluate(tensors)
+            float_inputs = zip(recorded.inputs[count:], self.inputs, strict=False)
+            new = {
+                place: value_of(tensors[term].astype(dtype))
+                for place, (term, dtype) in float_inputs
+            }
             outputs = [
                 recorded.outputs[x]
                 if type(x) is int
-                else value_of(known[x] if isinstance(x, Term) else Number.constant(x)._live())
+                else value_of(tensors[x] if isinstance(x, Term) else Number.constant(x).traced())
                 for x in self.outputs
             ]
         recorder.builder.commands += [
@@ -89,9 +105,9 @@ class Export:
         updates = {target: new.get(value, value) for target, value in recorded.updates.items()}
         return prune(recorder.builder.finish(inputs, [new.get(v, v) for v in outputs], updates))
 
-    def _evaluate(self, known: dict[Term, Tensor]) -> None:
-        """Python's operators serve for tensors too."""
+    def _evaluate(self, tensors: dict[Term, Tensor]) -> None:
+        """Record the float expressions as tensor ops, by applying their operators to tensors."""
         for term in self.terms:
-            if term.function is not None and term.function not in _TEXT:
-                operands = (known[x] if type(x) is Term else x for x in term.operands)
-                known[term] = term.function(*operands)
+            if term.function is not None and term.function not in _FORMATTERS:
+                operands = (tensors[x] if type(x) is Term else x for x in term.operands)
+                tensors[term] = term.function(*operands)

@@ -1,4 +1,4 @@
-"""`jit`: record a function once for each kind of call, and replay it."""
+"""`jit`: records a function once for each call signature, and replays it."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from polytape._base.interrupts import uninterrupted
 from polytape._base.lru import Lru
 from polytape._base.tree import flatten, unflatten
 from polytape._compiler.target import Tune, check_tune
-from polytape._engine import repeats
 from polytape._engine.program import Program, snapshot
-from polytape._jit.call import Call, by_name, is_input, leaf_names
+from polytape._jit.call import Call, arguments_by_name, is_input, leaf_names
 from polytape._jit.capture import Capture, capture
-from polytape._jit.diagnosis import History
+from polytape._jit.history import RecordingHistory
 from polytape._jit.recording import Recording
 from polytape._jit.state import FloatHistory
 from polytape._jit.variants import Variants
+from polytape._runtime import recompiles
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
 from polytape._tensor import context
@@ -31,11 +31,11 @@ from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor, is_tensor
 
 R = TypeVar("R")
-_STALE: Any = object()
+_MISS: Any = object()
 
 
 class Jit(Generic[R]):
-    """A function under `jit`. Call it as the function itself."""
+    """A function wrapped by `jit`. Call it like the function itself."""
 
     def __init__(self, function: Callable[..., R], tune: Tune | None, cache_size: int) -> None:
         if not callable(function):
@@ -52,8 +52,8 @@ class Jit(Generic[R]):
         self._function, self._tune = function, tune
         self._cache: Lru[object, Variants] = Lru(cache_size)
         self._bound: tuple[object, ...] = ()
-        self._history = History(function)
-        self._lock = threading.RLock()  # For running the function's Python, or its stores.
+        self._history = RecordingHistory(function)
+        self._lock = threading.RLock()  # Held while recording, and while repeating stores.
 
     def __get__(self, instance: object, owner: type | None = None) -> Jit[R]:
         if instance is None or self._bound:
@@ -64,7 +64,7 @@ class Jit(Generic[R]):
         return method
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """A copy of a model gets recordings of its own."""
+        """Leave the cache out, so that a copy of a model gets its own recordings."""
         return self._function, self._tune, self._cache.capacity, self._bound
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -73,37 +73,54 @@ class Jit(Generic[R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         if context.recording.get() is not None:
-            return self._inlined((*self._bound, *args), kwargs)
+            return self._inline((*self._bound, *args), kwargs)
         call = Call(self._bound + args, kwargs)
-        result = self._replayed(call)
-        while result is _STALE:
+        result = self._try_replay(call)
+        while result is _MISS:
             with self._lock:  # Another thread may have made the recording meanwhile.
-                result = self._replayed(call, locked=True)
-                result = self._recorded(call) if result is _STALE else result
+                result = self._try_replay(call, locked=True)
+                result = self._record_and_run(call) if result is _MISS else result
         return result
 
     def tape(self, *args: Any, **kwargs: Any) -> Tape:
-        """The tape for such a call, with the state as it is now. Nothing is run."""
-        recording, _, graph, names, state = self._example(args, kwargs)
+        """Return the tape for a call with these arguments, without running it.
+
+        A tape runs without Python. It stores the current value of everything that the function
+        reads, and repeats none of its writes to Python state. A float argument becomes a float32
+        input, or float64 if it meets such a tensor, and the device does its arithmetic.
+
+        Raises:
+            RecordingError: If the function changes Python state that it reads, records a different
+                graph each time, or needs the value of a float argument in Python.
+
+        Example:
+            >>> tape = pt.jit(lambda x, scale: x * scale).tape(pt.ones(3), 2.0)
+            >>> tape.arguments
+            ('x', 'scale')
+        """
+        recording, _, graph, names, state = self._trace(args, kwargs)
         return snapshot(graph, names, state, recording.export.result)
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
-        """The program that such a call replays, over the same state. Nothing is run."""
-        recording, variants, graph, names, state = self._example(args, kwargs)
-        own = graph is recording.graph and (
-            recording.compiled or self._compile(recording, variants)
-        )
-        if own and not own.lifted:
-            runner = own.runner
+        """Return the program that a call with these arguments replays, without running it.
+
+        The program shares its state with the function. It has the same restrictions as `tape`.
+        """
+        recording, variants, graph, names, state = self._trace(args, kwargs)
+        compiled = None
+        if graph is recording.graph:
+            compiled = recording.compiled or self._compile(recording, variants)
+        if compiled and not compiled.lifted:
+            runner = compiled.runner
         else:
-            runner = recording.engine._runner(graph, len(state), self._tune)
+            runner = recording.context.compile(graph, len(state), self._tune)
         return Program(runner, graph, names, state, recording.export.result)
 
     def clear_cache(self) -> None:
         """Forget all recordings, and free their programs."""
         self._cache.clear()
 
-    def _inlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         leaves: list[Any] = []
         tree = flatten((args, kwargs), is_input, leaves, -2)
         inputs = [
@@ -111,7 +128,9 @@ class Jit(Generic[R]):
             for x in leaves
         ]
         args, kwargs = unflatten(tree, iter(inputs))
-        context.watch(self._history, "function")  # So the outer recording guards what that reads.
+        context.guard_attribute(
+            self._history, "function"
+        )  # The outer recording must guard the function.
         return self._function(*args, **kwargs)
 
     def _variants(self, call: Call) -> Variants | None:
@@ -123,108 +142,120 @@ class Jit(Generic[R]):
                 f"hashable, or a tuple, list or dict of these: {error}"
             ) from None
 
-    def _replayed(self, call: Call, *, locked: bool = False) -> Any:
+    def _try_replay(self, call: Call, *, locked: bool = False) -> Any:
+        """Replay the first recording whose guards pass, or return `_MISS`."""
         if (variants := self._variants(call)) is None:
-            return _STALE
+            return _MISS
         for recording in variants.recordings:
             if recording.effects.stores and not locked:
                 with self._lock:
-                    return self._replayed(call, locked=True)
-            found = recording.guards.check(self._function, call.given)
-            if isinstance(found, int):
+                    return self._try_replay(call, locked=True)
+            guard_values = recording.guards.check(self._function, call.python_values)
+            if isinstance(guard_values, int):
                 continue
-            with recording.engine._lock:
-                if not recording.tensors_hold(call.arguments):
+            with recording.context.lock:
+                if not recording.tensors_match(call.arguments):
                     continue
                 if recording.compiled is None:
                     self._compile(recording, variants)
                 if recording.writes:
-                    return uninterrupted(recording.replay, call.arguments, found)
-                return recording.replay(call.arguments, found)
-        return _STALE
+                    return uninterrupted(recording.replay, call.arguments, guard_values)
+                return recording.replay(call.arguments, guard_values)
+        return _MISS
 
-    def _recorded(self, call: Call) -> Any:
-        """Run the function's Python and then its tape. If the tape is not run, nothing changes."""
+    def _record_and_run(self, call: Call) -> Any:
+        """Record the function and run the graph. If it is not run, undo the function's stores."""
         variants = self._variants(call) or Variants()
-        why, replaced = variants.sort_out(self._function, call.given)
-        self._history.note(call, why, bound=bool(self._bound), cache=self._cache)
+        why, replaced = variants.diagnose_miss(self._function, call.python_values)
+        self._history.count_recording(call, why, bound=bool(self._bound), cache=self._cache)
         results: list[Any] = []
-        taken = self._capture(call, variants, variants.floats)
+        captured = self._capture(call, variants, variants.floats)
         try:
-            recording = taken.recording
-            self._compile(recording, variants, once=bool(taken.unrepeatable or taken.advances))
-            del replaced  # Until now, they kept their runners for the new recording.
-            with recording.engine._lock:
-                if recording.tensors_hold(call.arguments):
-                    run = functools.partial(recording.replay, call.arguments, taken.found, False)
+            recording = captured.recording
+            self._compile(
+                recording, variants, once=bool(captured.why_uncacheable or captured.why_stateful)
+            )
+            del replaced  # They were kept so that the new recording could reuse their runners.
+            with recording.context.lock:
+                if recording.tensors_match(call.arguments):
+                    run = functools.partial(
+                        recording.replay, call.arguments, captured.guard_values, False
+                    )
                     uninterrupted(lambda: results.append(run()))
         finally:
             if not results:
-                taken.roll_back()
-        return results[0] if results else _STALE
+                captured.roll_back()
+        return results[0] if results else _MISS
 
     def _capture(self, call: Call, variants: Variants, floats: FloatHistory) -> Capture:
-        expired = variants.expiry()
-        taken = capture(self._function, call, floats, expired)
-        taken.recording.advances, variants.unrepeatable = taken.advances, taken.unrepeatable
-        if not taken.unrepeatable:
-            variants.add(taken.recording, expired)
-        # The key is taken only now, as recording may have opened the default engine.
-        variants.live_in(self._cache, call.key(), [x for x in call.kinds if type(x) is weakref.ref])
-        return taken
+        evict = variants.evictor()
+        captured = capture(self._function, call, floats, evict)
+        captured.recording.why_stateful, variants.why_uncacheable = (
+            captured.why_stateful,
+            captured.why_uncacheable,
+        )
+        if not captured.why_uncacheable:
+            variants.add(captured.recording, evict)
+        # The key is computed last, because recording may have opened the default engine.
+        variants.store_in(
+            self._cache, call.key(), [x for x in call.signature if type(x) is weakref.ref]
+        )
+        return captured
 
     def _compile(self, recording: Recording, variants: Variants, *, once: bool = False) -> Any:
-        engine = recording.engine
+        counter = recording.context.recompiles
         if self._history.count == 1 and not self._bound:
-            kind = getattr(self._function, "__code__", None), repeats.fingerprint(recording.graph)
-            if engine._repeats.is_replaced(kind, self):
-                why = "it is given to jit anew each time. Keep the result, or what holds that"
-                engine._repeats.note(kind, self._history.name, why)
+            code = getattr(self._function, "__code__", None)
+            key = code, recompiles.fingerprint(recording.graph)
+            if counter.replaces_owner(key, self):
+                why = "it is passed to jit again each time. Keep the function that jit returns"
+                counter.count(key, self._history.name, why)
         return recording.compile(variants.runners, self._tune, once=once)
 
-    def _example(
+    def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Recording, Variants, Graph, tuple[str, ...], dict[str, Tensor]]:
         if context.recording.get() is not None:
             raise RecordingError("a tape cannot be taken inside a jit function")
-        # Copies, so that each argument is an input of its own even if two are one tensor.
+        # Copy the tensors, so that one tensor that is passed twice becomes two inputs.
         tensors: list[Any] = []
         tree = flatten(((*self._bound, *args), kwargs), is_tensor, tensors, -2)
         args, kwargs = unflatten(tree, map(copy.copy, tensors))
         call = Call(args, kwargs)
         with self._lock:
             variants = self._variants(call) or Variants()
-            recording = variants.for_tape(self._function, call) or self._unrun(call, variants)
-        if why := recording.advances or recording.export.refusal:
+            recording = variants.for_tape(self._function, call) or self._record_only(call, variants)
+        why = recording.why_stateful or recording.export.why_impossible
+        if why:
             raise RecordingError(f"no tape can be made of {self._history.name}: {why}")
-        inputs = [kind for kind, x in zip(call.kinds, call.leaves, strict=True) if is_input(x)]
+        inputs = [kind for kind, x in zip(call.signature, call.leaves, strict=True) if is_input(x)]
         graph = recording.export.graph(recording.graph, [kind is float for kind in inputs])
-        names = leaf_names(by_name(self._function, args, kwargs), is_input)
-        return recording, variants, graph, names, _named(recording.state(call.arguments))
+        names = leaf_names(arguments_by_name(self._function, args, kwargs), is_input)
+        return recording, variants, graph, names, _name_state(recording.state(call.arguments))
 
-    def _unrun(self, call: Call, variants: Variants) -> Recording:
-        """A recording in which the floats that the function closes over are constants."""
-        self._history.note(call, None, bound=bool(self._bound), cache=self._cache)
+    def _record_only(self, call: Call, variants: Variants) -> Recording:
+        """Record without running, with the floats that the function closes over as constants."""
+        self._history.count_recording(call, None, bound=bool(self._bound), cache=self._cache)
         graphs = []
-        for _ in range(2):  # The first may have filled a cache, or read what differs each time.
-            taken = self._capture(call, variants, FloatHistory())
-            taken.roll_back()
-            if not taken.unrepeatable:
-                return taken.recording
-            graphs.append(taken.recording.graph.signature)
+        for _ in range(2):  # Try twice, since the first call may only have filled a cache.
+            captured = self._capture(call, variants, FloatHistory())
+            captured.roll_back()
+            if not captured.why_uncacheable:
+                return captured.recording
+            graphs.append(captured.recording.graph.signature)
         if graphs[0] != graphs[1]:
-            taken.recording.advances = taken.advances or taken.unrepeatable
-        return taken.recording
+            captured.recording.why_stateful = captured.why_stateful or captured.why_uncacheable
+        return captured.recording
 
 
-def _named(state: Sequence[Tensor]) -> dict[str, Tensor]:
-    """The engine's named tensors keep their names; other state is numbered where names clash."""
-    reserved = {t.name for t in state if t.device._named.get(t.name) is t}
+def _name_state(state: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Name the state tensors. Named tensors keep their names, and other clashes get numbers."""
+    reserved = {t.name: t for t in state if t.device.context.named_tensors.get(t.name) is t}
     named: dict[str, Tensor] = {}
     counts: dict[str, int] = {}
     for tensor in state:
         name = base = tensor.name or "state"
-        while name in named or (name in reserved and tensor.device._named[name] is not tensor):
+        while name in named or reserved.get(name, tensor) is not tensor:
             counts[base] = counts.get(base, 0) + 1
             name = f"{base}.{counts[base]}"
         named[name] = tensor
@@ -244,10 +275,60 @@ def jit(
 ) -> Any:
     """Record a function at its first call, and replay it as fused kernels from then on.
 
-    Tensors, arrays and floats among the arguments are run-time inputs, and tensors that it closes
-    over are state. It is recorded again for other shapes, dtypes or remaining arguments, and when
-    anything else that it read has changed. The last `cache_size` kinds of call are kept. `tune`
-    overrides the engine's setting.
+    A `jit` function returns the plain function's results or raises, with two exceptions. Output,
+    such as `print`, logging or appending to a list that it does not read, happens only while
+    recording. And gradients that it zeroes, computes and applies are left as None.
+
+    **Arguments.** Tensors, arrays, NumPy scalars and Python floats are run-time inputs. Tuples,
+    lists, dicts, their subclasses, and objects with JAX's `tree_flatten` and `tree_unflatten` are
+    taken item by item. Any other argument must be hashable, and is part of the *call signature*,
+    along with shapes, dtypes, `no_grad`, `autocast` and `random.stream`. A module that is passed
+    as an argument is not kept alive. Tensors that the function reaches in any other way are state,
+    which each replay reads and writes by reference.
+
+    **Guards.** Everything else that the function or its callees read is checked before each
+    replay: globals, closure variables, attributes and items at any depth, inherited class
+    attributes, and the elements of NumPy arrays. A container that is iterated or passed to other
+    code counts as read in full. If a guard fails, the function is recorded again. The last eight
+    recordings of each signature are kept. Tracing uses `sys.settrace`, and debuggers and coverage
+    tools keep working. Code that Polytape calls from other threads, or as the body of a host op,
+    is not part of the recording.
+
+    **Floats.** A float that the function reads from Python state becomes a run-time input once it
+    has changed. Arithmetic among such floats is Python's own, in double precision. Next to a
+    tensor, the result takes the tensor's dtype. NumPy floats keep their dtype. A float argument
+    also has a tensor's methods, and if returned becomes a 0-d tensor that keeps all its digits. A
+    branch on a float is recorded once for each side. If Python needs the value itself, as for
+    `math.exp`, formatting, a type test or an op's option, each value gets its own recording.
+
+    **Effects.** Each call, including the first, performs writes to tensors, random draws, changes
+    of `requires_grad`, `train()` and `eval()`, and stores to globals, attributes and items exactly
+    once. A function that changes Python state that it also reads is recorded again whenever that
+    state is new. Calls of native code outside NumPy and the pure parts of the standard library
+    count as such state. Recordings that differ only in constants share a compiled program. A
+    warning names the cause after ten recordings, or a quarter of `cache_size` if that is more.
+
+    **Atomicity.** A call happens completely or not at all, and threads take turns. Ctrl-C and
+    SIGTERM handlers take effect before or after a step. A second Ctrl-C, a second later,
+    interrupts a step that hangs. If a recording fails, its stores are undone. A later call never
+    overwrites an earlier result. A `jit` call inside another is inlined.
+
+    Args:
+        function: The function or method. Leave it out to use `jit` as a decorator with options.
+        tune: Overrides the engine's autotuning level: `"off"`, `"quick"` or `"full"`.
+        cache_size: How many call signatures to keep.
+
+    Returns:
+        A callable that also has the methods `tape`, `program` and `clear_cache`.
+
+    Example:
+        >>> total = pt.zeros(2)
+        >>> @pt.jit
+        ... def accumulate(x, scale):
+        ...     total.assign(total + x * scale)
+        ...     return total.sum()
+        >>> accumulate(pt.ones(2), 1.0).item(), accumulate(pt.ones(2), 2.0).item()
+        (2.0, 6.0)
     """
     if function is None:
         return lambda function: Jit(function, tune, cache_size)

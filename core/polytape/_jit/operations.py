@@ -1,4 +1,4 @@
-"""What one frame's attribute accesses, subscripts and calls read and write of Python's state."""
+"""Logs what one frame's attribute accesses, subscripts and calls read and write."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from polytape._base import versioned
-from polytape._jit.code_kinds import Kind, is_users_class, kind_of
+from polytape._jit.code_kinds import Kind, is_user_class, kind_of
 from polytape._jit.slots import (
     Attribute,
     Definition,
+    Derived,
     Elements,
     Item,
     Slot,
-    View,
-    has_foreign_attributes,
-    is_python,
-    is_stored,
+    has_native_getattr,
+    is_data_attribute,
+    is_python_function,
 )
 from polytape._jit.state import PythonState
 from polytape._jit.untraced import Untraced
@@ -35,15 +35,15 @@ from polytape._jit.values import (
     has_identity_hash,
     has_plain_new,
     is_a,
-    is_atom,
+    is_immutable,
 )
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
 
-_NOT_KNOWN: Any = object()
-_SIZES = ("shape", "dtype", "ndim", "size")
+_NOT_HANDLED: Any = object()
+_METADATA_ATTRIBUTES = ("shape", "dtype", "ndim", "size")
 _SIZED = (*SEQUENCES, *versioned.CONTAINERS, dict, set, np.ndarray)
-DEFINITIONS = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
+DEFINITION_TYPES = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 _METHODS = (types.FunctionType, classmethod, staticmethod)
 _NATIVE_METHODS = (
     types.MethodDescriptorType,
@@ -51,7 +51,7 @@ _NATIVE_METHODS = (
     types.ClassMethodDescriptorType,
 )
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-_READING_ATTRIBUTES = frozenset(
+_REFLECTIVE_FUNCTIONS = frozenset(
     {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "format", "format_map"}
     | {"__getattribute__", "__setattr__", "__delattr__"}
 )
@@ -63,9 +63,14 @@ if sys.version_info < (3, 13):
 
 
 class Operations:
-    """Each is done just before the real one, and gives its result where that is safe to work out.
+    """Simulates each operation just before Python performs it.
 
-    Otherwise the result is UNKNOWN, or will be what the traced function `callee` returns.
+    A method returns the operation's result if that is safe to compute, and UNKNOWN otherwise.
+
+    Attributes:
+        callee: The traced function that is about to be called. Its return value will replace the
+            UNKNOWN result.
+        muted: Whether the frame is calling something that only writes output.
     """
 
     def __init__(
@@ -74,22 +79,22 @@ class Operations:
         self._state, self._untraced, self._frame = state, untraced, frame
         self.is_user = kind is Kind.USER
         self.callee: Any = None
-        self.muted = False  # Whether the frame is calling something that only writes output.
+        self.muted = False
 
     def close(self) -> None:
-        """The frame refers to its trace function, so a cycle would keep its variables alive."""
+        """Drop the frame. It refers to its trace function, and the cycle would keep it alive."""
         del self._frame
 
     def local_variables(self) -> Any:
         found = self._frame.f_locals
         if sys.version_info < (3, 13):
-            # Python would write these back after the trace function, over any newer value that
-            # a closure cell has got by then.
+            # Otherwise Python writes this snapshot back after the trace function returns, over
+            # any newer value that a closure cell has by then.
             _LOCALS_TO_FAST(self._frame, 0)
         return found
 
     def global_variables(self) -> dict[str, Any]:
-        self._state.adopt(self._frame.f_globals, "globals()")
+        self._state.mark_external(self._frame.f_globals, "globals()")
         return self._frame.f_globals
 
     def store(self, slot: Slot, value: Any) -> None:
@@ -99,11 +104,11 @@ class Operations:
     def use_natively(self, values: Sequence[Any]) -> None:
         for value in values:
             self._untraced.use(value)
-            if type(value) is types.SimpleNamespace:  # Its `==` and its text are native.
+            if type(value) is types.SimpleNamespace:  # Its `==` and `repr` are native.
                 self._untraced.use_attributes(value)
 
     def test_type(self, value: Any, kinds: Any) -> None:
-        """Only a real float gives the plain function's answer, if that is not a tensor's."""
+        """Note a type test whose result would differ between a traced float and a real one."""
         if type(value) is Number and self.is_user:
             differs = kinds is UNKNOWN or isinstance(value, kinds) != isinstance(value.value, kinds)
             self._state.floats.inspected |= differs
@@ -112,61 +117,61 @@ class Operations:
         if is_a(value, Tensor):
             return value.shape[0] if value.shape else UNKNOWN
         if type(value) in _SIZED and not (type(value) is np.ndarray and value.size <= 1):
-            return self._state.read(View(value, len))
+            return self._state.read(Derived(value, len))
         self._untraced.use(value)
         return UNKNOWN
 
     def attribute(self, owner: Any, name: str) -> Any:
         state, kind = self._state, type(owner)
         if owner is UNKNOWN:
-            self._untraced.read_anywhere(name)
+            self._untraced.read_unknown_attribute(name)
             return UNKNOWN
         if issubclass(kind, Tensor) and hasattr(Tensor, name):
-            return getattr(owner, name) if name in _SIZES else UNKNOWN
+            return getattr(owner, name) if name in _METADATA_ATTRIBUTES else UNKNOWN
         if kind is super:
             return self._inherited(owner, name)
         slot = Attribute(owner, name)
-        state.adopt_atom(owner)
+        state.mark_immutable_external(owner)
         if self.is_user and not state.is_external(owner):
             self._read_class(slot)
-        if is_stored(owner, name) or name == "__dict__":
-            if has_foreign_attributes(owner):
+        if is_data_attribute(owner, name) or name == "__dict__":
+            if has_native_getattr(owner):
                 self._untraced.use(owner)
                 return UNKNOWN
-            found = slot.get() if self._is_fixed(slot) else state.read(slot)
+            found = slot.get() if self._is_library_import(slot) else state.read(slot)
             hook = class_attribute(kind, "__getattr__") if found is MISSING else MISSING
             return found if hook is MISSING else self.call(hook, [owner, name])
         defined = class_attribute(owner if issubclass(kind, type) else kind, name)
         if is_a(defined, _METHODS):
             return state.read_method(owner, name) if self.is_user else slot.get()
-        if callable(defined) and not is_python(class_attribute(type(defined), "__get__")):
-            state.adopt(defined, f"{state.label(owner)}.{name}")
+        if callable(defined) and not is_python_function(class_attribute(type(defined), "__get__")):
+            state.mark_external(defined, f"{state.label(owner)}.{name}")
             return slot.get()
         if type(defined) is types.GetSetDescriptorType:
-            if not issubclass(kind, np.ndarray) or name in _SIZES:
+            if not issubclass(kind, np.ndarray) or name in _METADATA_ATTRIBUTES:
                 return state.read(slot)
         elif type(defined) is property and not issubclass(kind, type):
             return self.call(defined.fget, [owner])
         if self.is_user:
             self._untraced.use_descriptor(owner, name)
-        state.adopt(defined, f"{state.label(owner)}.{name}")
+        state.mark_external(defined, f"{state.label(owner)}.{name}")
         self._untraced.use_all((owner, defined))
         return UNKNOWN
 
     def _read_class(self, slot: Attribute) -> None:
-        """Guard what an object that has no guards of its own inherits under that name."""
+        """Guard a class attribute that is read through an instance that the call created."""
         kind, name = type(slot.owner), slot.key
-        if is_users_class(kind) and not has_foreign_attributes(slot.owner):
+        if is_user_class(kind) and not has_native_getattr(slot.owner):
             self._untraced.use_class(kind)
-            plain = is_stored(kind, name) or is_a(class_attribute(kind, name), _METHODS)
-            if plain and name not in ("__dict__", "__class__") and slot.held() is MISSING:
+            plain = is_data_attribute(kind, name) or is_a(class_attribute(kind, name), _METHODS)
+            if plain and name not in ("__dict__", "__class__") and slot.own_value() is MISSING:
                 self._state.read(Attribute(kind, name))
 
-    def _is_fixed(self, slot: Attribute) -> bool:
-        """Whether it is a name that one library takes from another."""
+    def _is_library_import(self, slot: Attribute) -> bool:
+        """Return whether it is a name that a library takes from a module, and so needs no guard."""
         if self.is_user or not is_a(slot.owner, types.ModuleType):
             return False
-        return kind_of(vars(slot.owner)) is Kind.CORE or is_a(slot.get(), DEFINITIONS)
+        return kind_of(vars(slot.owner)) is Kind.CORE or is_a(slot.get(), DEFINITION_TYPES)
 
     def _inherited(self, proxy: Any, name: str) -> Any:
         bases = proxy.__self_class__.__mro__
@@ -174,30 +179,30 @@ class Operations:
         base = next((x for x in later if name in vars(x)), None)
         if base is not None and is_a(vars(base)[name], (*_METHODS, *_NATIVE_METHODS)):
             searched = later[: later.index(base) + 1] if self.is_user else ()
-            for kind in filter(is_users_class, searched):
+            for kind in filter(is_user_class, searched):
                 self._state.read(Definition(kind, name))
             return getattr(proxy, name)
         self._untraced.use(proxy.__self__)
-        if base is not None and is_stored(base, name):
+        if base is not None and is_data_attribute(base, name):
             return self._state.read(Attribute(base, name))
         return UNKNOWN
 
     def set_attribute(self, owner: Any, name: str, value: Any, *, hooks: bool = True) -> None:
         self._untraced.use(value)
         if owner is UNKNOWN:
-            return self._untraced.read_anywhere(name, missing=True)
-        self._state.adopt_atom(owner)
-        hooked = hooks and is_python(class_attribute(type(owner), "__setattr__"))
+            return self._untraced.read_unknown_attribute(name, missing=True)
+        self._state.mark_immutable_external(owner)
+        hooked = hooks and is_python_function(class_attribute(type(owner), "__setattr__"))
         if not (hooked or (is_a(owner, Tensor) and hasattr(Tensor, name))):
             self._untraced.will_set(owner, name, value)
 
     def item(self, container: Any, key: Any) -> Any:
         method = class_attribute(type(container), "__getitem__")
-        if is_python(method):
+        if is_python_function(method):
             return self.call(method, [container, key])
         if slot := self._item_slot(container, key):
             return self._state.read(slot)
-        if type(container) is np.ndarray and is_atom(key) and not container.dtype.hasobject:
+        if type(container) is np.ndarray and is_immutable(key) and not container.dtype.hasobject:
             self._state.read(Elements(container, key))
         else:
             self._untraced.use_all((container, key))
@@ -207,7 +212,7 @@ class Operations:
         if is_a(container, SEQUENCES):
             return Item(container, key) if type(key) is int else None
         by_identity = has_identity_hash(key) and self._state.is_external(key)
-        by_value = is_atom(key) and type(key) is not slice
+        by_value = is_immutable(key) and type(key) is not slice
         return Item(container, key) if is_a(container, dict) and (by_identity or by_value) else None
 
     def contains(self, container: Any, key: Any) -> None:
@@ -220,7 +225,7 @@ class Operations:
     def set_item(self, container: Any, key: Any, value: Any) -> None:
         method = class_attribute(type(container), "__setitem__")
         self._untraced.use(key)
-        if is_python(method) and type(container) not in versioned.CONTAINERS:
+        if is_python_function(method) and type(container) not in versioned.CONTAINERS:
             self.call(method, [container, key, value])
             self.callee = None
         elif method is not MISSING and (slot := self._item_slot(container, key)):
@@ -229,7 +234,7 @@ class Operations:
             self._untraced.use_all((container, value))
 
     def call(self, callee: Any, arguments: Sequence[Any], *, by_position: bool = True) -> Any:
-        """The result, if it is known before the call."""
+        """Log a call, and return its result if that is known in advance."""
         if callee is UNKNOWN:
             self._untraced.use_all(arguments)
             return UNKNOWN
@@ -239,20 +244,20 @@ class Operations:
             if self.muted:
                 return UNKNOWN
         function = callee.__func__ if type(callee) is types.MethodType else callee
-        if is_python(method := class_attribute(type(function), "__call__")):
+        method = class_attribute(type(function), "__call__")
+        if is_python_function(method):
             self._untraced.use(function)
             function = method
-        if is_python(function):
+        if is_python_function(function):
             if kind_of(function.__globals__) in (Kind.CORE, Kind.OPAQUE):
                 self._untraced.use_all((callee, *arguments))
             else:
                 self.callee = function
             return UNKNOWN
-        if (
-            by_position
-            and (found := self._known_call(callee, receiver, arguments)) is not _NOT_KNOWN
-        ):
-            return found
+        if by_position:
+            found = self._builtin_call(callee, receiver, arguments)
+            if found is not _NOT_HANDLED:
+                return found
         if is_a(callee, type) and self.is_user:
             self._untraced.use_class(callee)
         if is_a(callee, type) and _is_python_class(callee):
@@ -260,30 +265,30 @@ class Operations:
             return UNKNOWN
         self.use_natively(arguments)
         self._untraced.call_native(callee)
-        if getattr(callee, "__name__", "") in _READING_ATTRIBUTES:
-            if is_a(receiver, str) and re.search(r"{[^{}:]*\.", receiver):  # As "{0.a.b}".
+        if getattr(callee, "__name__", "") in _REFLECTIVE_FUNCTIONS:
+            if is_a(receiver, str) and re.search(r"{[^{}:]*\.", receiver):  # Like "{0.a.b}".
                 self._untraced.use_attributes(UNKNOWN)
             for argument in arguments:
                 if argument is not UNKNOWN or not is_a(receiver, str):
                     self._untraced.use_attributes(argument)
         return UNKNOWN
 
-    def _known_call(self, callee: Any, receiver: Any, arguments: Sequence[Any]) -> Any:
-        """The result of a builtin that reads less than all of its arguments, if it is one."""
-        if is_a(callee, _NATIVE_METHODS) and arguments:  # As `object.__setattr__(self, ...)`.
+    def _builtin_call(self, callee: Any, receiver: Any, arguments: Sequence[Any]) -> Any:
+        """Simulate a builtin that reads only part of its arguments, or return `_NOT_HANDLED`."""
+        if is_a(callee, _NATIVE_METHODS) and arguments:  # Like `object.__setattr__(x, ...)`.
             receiver, *arguments = arguments
         name = callee.__name__ if is_a(callee, (type, *_BOUND, *_NATIVE_METHODS)) else ""
         if receiver is not None and not is_a(receiver, types.ModuleType):
-            return self._known_method(receiver, name, arguments)
+            return self._builtin_method(receiver, name, arguments)
         if callee is not self._frame.f_builtins.get(name):
-            return _NOT_KNOWN
+            return _NOT_HANDLED
         match name, *arguments:
             case "getattr" | "hasattr", owner, str(attribute), *default:
                 self._untraced.use_all(default)
                 if type(owner) is Number and self.is_user and (default or name == "hasattr"):
                     self._state.floats.inspected |= not hasattr(owner.value, attribute)
                 if owner is UNKNOWN:
-                    self._untraced.read_anywhere(attribute, missing=True)
+                    self._untraced.read_unknown_attribute(attribute, missing=True)
                 found = self.attribute(owner, attribute)
                 if name == "getattr":
                     return found
@@ -308,9 +313,9 @@ class Operations:
                 return self.global_variables()
             case "super", *given:
                 return self.super_of(*given)
-        return _NOT_KNOWN
+        return _NOT_HANDLED
 
-    def _known_method(self, receiver: Any, name: str, arguments: Sequence[Any]) -> Any:
+    def _builtin_method(self, receiver: Any, name: str, arguments: Sequence[Any]) -> Any:
         match name, *arguments:
             case "__getattribute__", str(attribute):
                 return self.attribute(receiver, attribute)
@@ -324,7 +329,7 @@ class Operations:
                 self._untraced.use(value)
                 self._state.append_to(receiver)
                 return None
-        return _NOT_KNOWN
+        return _NOT_HANDLED
 
     def super_of(self, *given: Any) -> Any:
         if not given and self._frame.f_code.co_argcount:
@@ -338,6 +343,6 @@ class Operations:
 
 
 def _is_python_class(kind: type) -> bool:
-    """Whether making an instance runs no native code but `object`'s."""
-    made, filled = (class_attribute(kind, name) for name in ("__new__", "__init__"))
-    return is_python(filled) or is_a(made, staticmethod) or has_plain_new(kind)
+    """Return whether creating an instance runs no native code except that of `object`."""
+    new, init = (class_attribute(kind, name) for name in ("__new__", "__init__"))
+    return is_python_function(init) or is_a(new, staticmethod) or has_plain_new(kind)

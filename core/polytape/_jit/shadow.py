@@ -1,7 +1,8 @@
-"""A shadow of one frame's value stack, which tells the log what each instruction reads.
+"""Mirrors one frame's value stack, to find out what each instruction reads.
 
-A trace function cannot see the real stack. So each load is done here too, just before the real
-one, and the results of all else are UNKNOWN. A value that becomes UNKNOWN is first `use`d.
+A trace function cannot see the real stack. So each load is repeated here just before Python
+performs it, and every other result is UNKNOWN. A value that the shadow stack loses track of is
+first logged as used in full.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any
 from polytape._base.errors import RecordingError
 from polytape._jit.bytecode import Instruction
 from polytape._jit.code_kinds import Kind
-from polytape._jit.operations import DEFINITIONS, Operations
+from polytape._jit.operations import DEFINITION_TYPES, Operations
 from polytape._jit.slots import (
     Cell,
     Global,
@@ -27,11 +28,11 @@ from polytape._jit.values import (
     MISSING,
     UNKNOWN,
     is_a,
-    is_atom,
+    is_immutable,
 )
 from polytape._tensor.number import Number
 
-NULL: Any = object()  # Beside a callable.
+NULL: Any = object()  # The placeholder that CPython pushes next to a callable.
 _TYPES = (type, types.UnionType)
 _INTEGER_OPS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -39,9 +40,10 @@ Cells = dict[str, list[Cell]]
 
 
 class ShadowFrame:
-    """Its methods are the steps of `bytecode`. `cells` are the external closure variables.
+    """The shadow stack of one frame. Its methods implement the steps of `bytecode`.
 
-    `made` is told of each function that the frame makes, which may share those.
+    `cells` holds the frame's external closure variables. `on_make_function` is called for each
+    function that the frame defines, since that function may share them.
     """
 
     def __init__(
@@ -50,9 +52,9 @@ class ShadowFrame:
         untraced: Untraced,
         frame: types.FrameType,
         kind: Kind,
-        made: Callable[[types.CodeType, Cells], None],
+        on_make_function: Callable[[types.CodeType, Cells], None],
     ) -> None:
-        self._state, self._untraced, self._made = state, untraced, made
+        self._state, self._untraced, self._on_make_function = state, untraced, on_make_function
         self._globals, self._builtins = frame.f_globals, frame.f_builtins
         self.operations = Operations(state, untraced, frame, kind)
         self.cells: Cells = {}
@@ -71,21 +73,21 @@ class ShadowFrame:
             getattr(self, step)(argument)
 
     def returned(self, value: Any) -> None:
-        """The `callee` has given this."""
+        """Put the value that the traced callee returned on the stack."""
         self.stack[self._result_at], self.operations.callee = value, None
 
     def raised(self, error: BaseException) -> None:
-        """The frame may catch an error that only the recording has, and go another way."""
+        """Note an exception, which the frame may catch although a plain call would not raise it."""
         self.operations.callee = None
         self.use(len(self.stack))
         if self.operations.is_user and isinstance(error, RecordingError):
-            self._state.swallowed = error
+            self._state.caught_error = error
         elif isinstance(error, TypeError) and self._state.floats.terms:
             self._state.floats.inspected = True
 
     def catch(self, _: None) -> None:
-        if self._pop(1)[0] is RecordingError:  # It is meant to go another way under jit.
-            self._state.swallowed = None
+        if self._pop(1)[0] is RecordingError:  # The code handles `jit` on purpose.
+            self._state.caught_error = None
 
     def _pop(self, count: int) -> list[Any]:
         if not count:
@@ -115,13 +117,13 @@ class ShadowFrame:
 
     def constant(self, value: Any) -> None:
         if type(value) is types.CodeType:
-            self._made(value, self.cells)
+            self._on_make_function(value, self.cells)
         self.stack.append(value)
 
     def build_tuple(self, count: int) -> None:
         items = self._pop(count)
         self._untraced.use_all(items)
-        known = all(is_atom(x) or is_a(x, type) for x in items)
+        known = all(is_immutable(x) or is_a(x, type) for x in items)
         self.stack.append(tuple(items) if known else UNKNOWN)
 
     def build_slice(self, count: int) -> None:
@@ -163,7 +165,12 @@ class ShadowFrame:
 
     def load_global(self, name: str) -> None:
         value = self._globals.get(name, MISSING)
-        fixed = value is MISSING or is_atom(value) or callable(value) or is_a(value, DEFINITIONS)
+        fixed = (
+            value is MISSING
+            or is_immutable(value)
+            or callable(value)
+            or is_a(value, DEFINITION_TYPES)
+        )
         if self.operations.is_user or not fixed:
             value = self._state.read(Global(self.operations.global_variables(), name))
         self._push(self._builtins.get(name, UNKNOWN) if value is MISSING else value)
@@ -175,7 +182,7 @@ class ShadowFrame:
         value = self.operations.local_variables().get(name, MISSING)
         for cell in self.cells.get(name, ()):
             if cell.get() is value and (found := self._state.read(cell)) is not value:
-                for other in self.cells[name]:  # It is not known which of them is this frame's.
+                for other in self.cells[name]:  # Any of them may be this frame's.
                     self._state.read(other)
                 return self._push(found)
         self._push(value)
@@ -229,7 +236,7 @@ class ShadowFrame:
 
 
 def _split(entries: list[Any]) -> tuple[Any, list[Any]]:
-    """The callee and its arguments. Without a NULL, the second entry is an argument."""
+    """Return the callee and its arguments. Without a NULL, the second entry is an argument."""
     first, second, *arguments = entries
     if first is NULL or second is NULL:
         return second if first is NULL else first, arguments

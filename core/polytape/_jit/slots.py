@@ -1,4 +1,4 @@
-"""The places where Python keeps state: attributes, items, globals and closure cells."""
+"""Slots: the locations of Python state, such as attributes, items, globals and closure cells."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import numpy as np
 
 from polytape._base import versioned
 from polytape._jit.code_kinds import is_pure
-from polytape._jit.values import MISSING, class_attribute, is_a, is_atom
+from polytape._jit.values import MISSING, class_attribute, is_a, is_immutable
 
-Namer = Callable[[Any], str]  # Gives the expression for a value in a guard's source.
+Namer = Callable[[Any], str]  # Returns the expression for a value in a guard's source.
 _FIELD = type(collections.namedtuple("_FIELD", "x").x)  # type: ignore[attr-defined]
 
 
 class Slot:
-    """One place in an `owner`. Reading and writing it runs none of the user's code."""
+    """One location in an `owner`. Reading or writing it runs none of the user's code."""
 
     __slots__ = ("key", "owner")
 
@@ -28,12 +28,12 @@ class Slot:
 
     @property
     def identity(self) -> object:
-        """Equal for slots that are the same place."""
+        """A key that is equal for slots that are the same location."""
         return type(self), id(self.owner), self.key
 
     @staticmethod
     def fetch(owner: Any, key: Any) -> Any:
-        """The value, or MISSING."""
+        """Return the value, or MISSING."""
         raise NotImplementedError
 
     @staticmethod
@@ -47,16 +47,16 @@ class Slot:
     def set(self, value: Any) -> None:
         self.put(self.owner, self.key, value)
 
-    def held(self) -> Any:
-        """What `set` must be given to bring back the present state."""
+    def own_value(self) -> Any:
+        """Return the value that `set` must be given to restore the current state."""
         return self.get()
 
     def source(self, name: Namer, *, present: bool) -> str:
-        """An expression for the value. If that was `present`, it may raise once it is not."""
+        """Return a guard's expression for the value. If `present`, it may raise once it is gone."""
         return f"{name(self.fetch)}({name(self.owner)}, {name(self.key)})"
 
     def label(self, owner: str) -> str:
-        """What the user would call it, given that of the owner."""
+        """Return the slot's name for messages, given its owner's."""
         return owner
 
 
@@ -69,7 +69,7 @@ class Attribute(Slot):
             return versioned.own_dict(owner)
         lookup = class_attribute(type(owner), "__getattribute__")
         try:
-            return (object.__getattribute__ if is_python(lookup) else lookup)(owner, key)
+            return (object.__getattribute__ if is_python_function(lookup) else lookup)(owner, key)
         except AttributeError:
             return MISSING
 
@@ -77,16 +77,16 @@ class Attribute(Slot):
     def put(owner: Any, key: str, value: Any) -> None:
         method = "__delattr__" if value is MISSING else "__setattr__"
         methods = (vars(base).get(method) for base in type(owner).__mro__)
-        native = next(found for found in methods if found and not is_python(found))
+        native = next(found for found in methods if found and not is_python_function(found))
         if value is not MISSING:
             native(owner, key, value)
-        elif Attribute(owner, key).held() is not MISSING:
+        elif Attribute(owner, key).own_value() is not MISSING:
             native(owner, key)
         if is_a(owner, versioned.Versioned):
             versioned.note_change()
 
-    def held(self) -> Any:
-        """MISSING for a value that the owner only inherits from a class."""
+    def own_value(self) -> Any:
+        """Return MISSING for a value that the owner only inherits from a class."""
         defined = class_attribute(type(self.owner), self.key)
         own = self.fetch(self.owner, "__dict__")
         if own is MISSING or class_attribute(type(defined), "__set__") is not MISSING:
@@ -97,7 +97,7 @@ class Attribute(Slot):
         if self.key == "__dict__" and is_a(self.owner, versioned.Versioned):
             return f"{name(versioned.own_dict)}({name(self.owner)})"
         plain = self.key.isascii() and self.key.isidentifier() and not keyword.iskeyword(self.key)
-        hooked = is_python(class_attribute(type(self.owner), "__getattribute__"))
+        hooked = is_python_function(class_attribute(type(self.owner), "__getattribute__"))
         if present and plain and not hooked:
             return f"{name(self.owner)}.{self.key}"
         return super().source(name, present=present)
@@ -107,7 +107,7 @@ class Attribute(Slot):
 
 
 class Override(Slot):
-    """What an instance or a class has of its own in place of what it inherits."""
+    """An entry in an object's own `__dict__`, which would hide an inherited attribute."""
 
     __slots__ = ()
 
@@ -124,7 +124,7 @@ class Override(Slot):
 
 
 class Definition(Slot):
-    """What a class or one of its bases defines, with no descriptor run."""
+    """An attribute as a class or one of its bases defines it, without running descriptors."""
 
     __slots__ = ()
 
@@ -137,7 +137,7 @@ class Definition(Slot):
 
 
 class Item(Slot):
-    """Of a dict, a list, a tuple or a deque."""
+    """An item of a dict, a list, a tuple or a deque."""
 
     __slots__ = ()
 
@@ -145,24 +145,24 @@ class Item(Slot):
     def identity(self) -> object:
         key = self.key
         if not is_a(self.owner, dict) and key < 0:
-            key += _native(self.owner).__len__(self.owner)
-        return Item, id(self.owner), key if is_atom(key) else (Item, id(key))
+            key += _native_base(self.owner).__len__(self.owner)
+        return Item, id(self.owner), key if is_immutable(key) else (Item, id(key))
 
     @staticmethod
     def fetch(owner: Any, key: Any) -> Any:
         if is_a(owner, dict):
             return dict.get(owner, key, MISSING)
         try:
-            return _native(owner).__getitem__(owner, key)
+            return _native_base(owner).__getitem__(owner, key)
         except IndexError:
             return MISSING
 
     @staticmethod
     def put(owner: Any, key: Any, value: Any) -> None:
         if value is not MISSING:
-            _native(owner).__setitem__(owner, key, value)
+            _native_base(owner).__setitem__(owner, key, value)
         elif Item.fetch(owner, key) is not MISSING:
-            _native(owner).__delitem__(owner, key)
+            _native_base(owner).__delitem__(owner, key)
         if is_a(owner, versioned.CONTAINERS):
             versioned.note_change()
 
@@ -174,7 +174,7 @@ class Item(Slot):
         return super().source(name, present=present)
 
     def label(self, owner: str) -> str:
-        return f"{owner}[{self.key!r:.40}]" if is_atom(self.key) else f"{owner}[...]"
+        return f"{owner}[{self.key!r:.40}]" if is_immutable(self.key) else f"{owner}[...]"
 
 
 class Global(Item):
@@ -185,7 +185,7 @@ class Global(Item):
 
 
 class Cell(Slot):
-    """A function's closure variable, by its position."""
+    """A function's closure variable, by position."""
 
     __slots__ = ()
 
@@ -216,8 +216,8 @@ class Cell(Slot):
         return self.owner.__code__.co_freevars[self.key]
 
 
-class View(Slot):
-    """What the function in `key` makes of the owner, such as its length or its keys."""
+class Derived(Slot):
+    """The result of applying the function `key` to the owner, such as its length or its keys."""
 
     __slots__ = ()
 
@@ -230,7 +230,7 @@ class View(Slot):
 
 
 class Elements(Slot):
-    """The type and the bytes of an array's elements at the index in `key`."""
+    """The shape, dtype and bytes of an array's elements at the index `key`."""
 
     __slots__ = ()
 
@@ -248,27 +248,27 @@ class Elements(Slot):
         return part.shape, part.dtype, part.tobytes(), mask.tobytes()
 
 
-def is_python(function: Any) -> bool:
+def is_python_function(function: Any) -> bool:
     return type(function) is types.FunctionType
 
 
-def _native(container: Any) -> Any:
-    """The first base class whose item access is not written in Python."""
+def _native_base(container: Any) -> Any:
+    """Return the first base class whose item access is not written in Python."""
     for base in type(container).__mro__:
         methods = [class_attribute(base, f"__{verb}item__") for verb in ("get", "set", "del")]
-        if not any(map(is_python, methods)):
+        if not any(map(is_python_function, methods)):
             return base
     raise AssertionError
 
 
-def has_foreign_attributes(owner: Any) -> bool:
-    """Whether native code of another library looks them up, which is not safe to run at will."""
+def has_native_getattr(owner: Any) -> bool:
+    """Return whether attribute lookup runs a library's native code, which is not safe to repeat."""
     home = getattr(class_attribute(type(owner), "__getattribute__"), "__objclass__", object)
     return not is_pure(home.__module__, "")
 
 
-def is_stored(owner: Any, name: str) -> bool:
-    """Whether the attribute is plain data, as against a method or a property."""
+def is_data_attribute(owner: Any, name: str) -> bool:
+    """Return whether the attribute is plain data rather than a method or a property."""
     found = class_attribute(owner if is_a(owner, type) else type(owner), name)
     if found is MISSING or is_a(found, (types.MemberDescriptorType, _FIELD)):
         return True

@@ -1,4 +1,4 @@
-"""Follows a function's Python code, instruction by instruction, while it is recorded."""
+"""Follows a function's Python code instruction by instruction while it is recorded."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from polytape._jit.bytecode import END, START, Instruction, decode, follows
+from polytape._jit.bytecode import END, START, Instruction, can_follow, decode
 from polytape._jit.code_kinds import (
-    LOG_LEVELS,
+    LOG_LEVEL_QUERIES,
     Kind,
     is_dependency,
-    is_own,
-    is_users_class,
+    is_polytape_module,
+    is_user_class,
     kind_of,
 )
 from polytape._jit.shadow import ShadowFrame
-from polytape._jit.slots import Attribute, Cell, is_python
+from polytape._jit.slots import Attribute, Cell, is_python_function
 from polytape._jit.state import PythonState
 from polytape._jit.untraced import Untraced
 from polytape._jit.values import MISSING, class_attribute, is_a
@@ -30,100 +30,105 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 class Tracer:
-    """A debugger's or a coverage tool's trace function goes on getting its events."""
+    """Installs the trace function, and decides for each new frame whether to follow it.
+
+    The trace function of a debugger or a coverage tool keeps receiving its events.
+    """
 
     def __init__(self, state: PythonState, untraced: Untraced) -> None:
         self.state, self.untraced = state, untraced
-        self._frames: dict[FrameType, _Traced] = {}
-        self._made: dict[CodeType, dict[str, list[Cell]]] = {}
-        self._methods: set[tuple[int, CodeType]] = set()  # By the id of the receiver's class.
-        self._muted = 0  # The calls in progress that are opaque.
-        self._other: Any = None
-        self._core: set[str] = set()  # The files of the core that have been met.
+        self._frames: dict[FrameType, _FrameTracer] = {}
+        self._cells_of_code: dict[CodeType, dict[str, list[Cell]]] = {}
+        self._guarded_methods: set[tuple[int, CodeType]] = set()  # By the receiver class's id.
+        self._muted = 0  # The number of opaque calls in progress.
+        self._previous_trace: Any = None
+        self._core_files: set[str] = set()  # The core's source files that have been seen.
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self._other = sys.gettrace()
-        core, on_call = self._core, self._on_call
+        self._previous_trace = sys.gettrace()
+        core_files, on_call = self._core_files, self._on_call
 
         def skip_core(frame: FrameType, event: str, arg: Any) -> Any:
-            """Nearly all calls are the core's, so this is what a recording's time depends on."""
-            return None if frame.f_code.co_filename in core else on_call(frame, event, arg)
+            """Reject the core's frames quickly. They are nearly all of a recording's calls."""
+            return None if frame.f_code.co_filename in core_files else on_call(frame, event, arg)
 
-        own = skip_core if self._other is None else on_call
+        own = skip_core if self._previous_trace is None else on_call
         if sys.version_info[:2] == (3, 12):
-            # It sends opcode events only once some frame has asked, and crashes if a frame that
-            # asks goes on untraced while another thread traces. So one that never runs asks.
-            asking = _unstarted()
-            asking.gi_frame.f_trace_opcodes = True
-            asking.gi_frame.f_trace_opcodes = False
+            # Python 3.12 sends opcode events only once some frame has asked for them. It crashes if
+            # that frame runs on untraced while another thread traces, so use one that never runs.
+            idle = _idle_generator()
+            idle.gi_frame.f_trace_opcodes = True
+            idle.gi_frame.f_trace_opcodes = False
         sys.settrace(own)
         try:
             yield
         finally:
             found = sys.gettrace()
             if found is None or found == own:
-                sys.settrace(self._other)
+                sys.settrace(self._previous_trace)
             if found != own:
-                self.state.refuse_replay("a debugger has taken over the trace function")
-            for frame, traced in self._frames.items():  # Those of generators.
+                self.state.disable_replay("a debugger has taken over the trace function")
+            for frame, traced in self._frames.items():  # Only generators' frames are left.
                 frame.f_trace, frame.f_trace_opcodes = None, False
                 traced.shadow.operations.close()
             self._frames.clear()
 
     def _shadow(self, frame: FrameType, kind: Kind) -> ShadowFrame:
-        return ShadowFrame(self.state, self.untraced, frame, kind, self._note_made)
+        return ShadowFrame(self.state, self.untraced, frame, kind, self._note_new_function)
 
-    def _note_made(self, code: CodeType, cells: dict[str, list[Cell]]) -> None:
-        """A traced frame with these external cells makes a function of this code."""
-        known = self._made.setdefault(code, {})
+    def _note_new_function(self, code: CodeType, cells: dict[str, list[Cell]]) -> None:
+        """Note that a traced frame with these external cells defines a function with this code."""
+        known = self._cells_of_code.setdefault(code, {})
         for name in code.co_freevars:
             own = known.setdefault(name, [])
             own += [cell for cell in cells.get(name, ()) if cell not in own]
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        other = None
-        if self._other is not None:
-            other = self._other(frame, event, arg)
-            if sys.gettrace() != self._on_call:  # coverage.py puts itself back.
+        chained = None
+        if self._previous_trace is not None:
+            chained = self._previous_trace(frame, event, arg)
+            if sys.gettrace() != self._on_call:  # coverage.py reinstalls itself.
                 sys.settrace(self._on_call)
         kind = kind_of(frame.f_globals)
         if kind is Kind.CORE and frame.f_code.co_filename == frame.f_globals.get("__file__"):
-            self._core.add(frame.f_code.co_filename)
+            self._core_files.add(frame.f_code.co_filename)
         if kind is Kind.CORE or self._muted:
-            return other
+            return chained
         caller = self._frames.get(frame.f_back)  # type: ignore[arg-type]
         muted = (
-            self._is_plugins_own(frame, kind) if caller is None else caller.shadow.operations.muted
+            self._is_plugin_dependency(frame, kind)
+            if caller is None
+            else caller.shadow.operations.muted
         )
-        if kind is Kind.OPAQUE and caller is not None and frame.f_code.co_name in LOG_LEVELS:
+        if kind is Kind.OPAQUE and caller is not None and frame.f_code.co_name in LOG_LEVEL_QUERIES:
             kind = Kind.LIBRARY
-        if muted or kind is Kind.OPAQUE or (kind is Kind.USER and self._is_handler(frame)):
+        if muted or kind is Kind.OPAQUE or (kind is Kind.USER and self._is_signal_handler(frame)):
             self._muted += 1
-            return _Muted(self._unmute, other)
+            return _OpaqueFrameTracer(self._unmute, chained)
         traced = self._frames.get(frame)
         if traced is None:
             if kind is Kind.LIBRARY and caller is None and not self._is_module_method(frame, kind):
-                return other
+                return chained
             shadow = self._shadow(frame, kind)
-            traced = self._frames[frame] = _Traced(self, frame, shadow)
+            traced = self._frames[frame] = _FrameTracer(self, frame, shadow)
             callee = None if caller is None else caller.shadow.operations.callee
             direct = callee is not None and callee.__code__ is frame.f_code
             self._enter(frame, shadow, callee if direct else None, kind)
             if direct and caller and not frame.f_code.co_flags & _RESUMABLE:
                 traced.caller = caller.shadow
-        traced.other, frame.f_trace, frame.f_trace_opcodes = other, traced, True
-        frame.f_trace_lines = other is not None
+        traced.chained, frame.f_trace, frame.f_trace_opcodes = chained, traced, True
+        frame.f_trace_lines = chained is not None
         return traced
 
-    def _is_plugins_own(self, frame: FrameType, kind: Kind) -> bool:
-        """A plugin's calls of its libraries, as against those of a function that it was given."""
+    def _is_plugin_dependency(self, frame: FrameType, kind: Kind) -> bool:
+        """Return whether a plugin is calling one of its libraries, and not a user's function."""
         if kind is not Kind.USER or frame.f_code in self.state.functions:
             return False
         return is_dependency(frame) and not self._is_module_method(frame, kind)
 
-    def _is_handler(self, frame: FrameType) -> bool:
-        """A signal's handler is no part of the call. It is given the frame that it interrupts."""
+    def _is_signal_handler(self, frame: FrameType) -> bool:
+        """Recognize a signal handler, which is not part of the call, by its frame argument."""
         if frame in self._frames:
             return False
         own = self._shadow(frame, Kind.USER).operations.local_variables()
@@ -135,7 +140,7 @@ class Tracer:
     def _is_module_method(self, frame: FrameType, kind: Kind) -> bool:
         code = frame.f_code
         if not code.co_argcount or (
-            kind is Kind.LIBRARY and not is_own(frame.f_globals["__name__"])
+            kind is Kind.LIBRARY and not is_polytape_module(frame.f_globals["__name__"])
         ):
             return False
         own = self._shadow(frame, kind).operations.local_variables()
@@ -155,7 +160,7 @@ class Tracer:
             candidates = [function]
         else:
             candidates = self._functions(frame, shadow, kind) if function is None else []
-            shadow.cells = {name: list(x) for name, x in self._made.get(code, {}).items()}
+            shadow.cells = {name: list(x) for name, x in self._cells_of_code.get(code, {}).items()}
         for function in candidates:
             for position, name in enumerate(code.co_freevars):
                 cell, known = Cell(function, position), shadow.cells.setdefault(name, [])
@@ -163,7 +168,7 @@ class Tracer:
                     known.append(cell)
             if kind is Kind.USER:
                 state.read(Attribute(function, "__code__"))
-                with state.in_retrospect():
+                with state.late_reads():
                     for name in ("__defaults__", "__kwdefaults__"):
                         if getattr(function, name) is not None:
                             self.untraced.use(state.read(Attribute(function, name)))
@@ -171,34 +176,34 @@ class Tracer:
         if not (packed or keywords or (kind is Kind.USER and code.co_argcount)):
             return
         own = shadow.operations.local_variables()
-        # Packed arguments are in a tuple or a dict that no instruction has built.
+        # `*args` and `**kwargs` are containers that no traced instruction has built.
         self.untraced.use_all((*own.get(packed, ()), *own.get(keywords, {}).values()))
         first = [own.get(code.co_varnames[0])] if code.co_argcount else own.get(packed, ())[:1]
         if kind is Kind.USER and first:
             self._guard_method(code, first[0])
 
     def _guard_method(self, code: CodeType, receiver: Any) -> None:
-        """Python finds operators, constructors and properties in the class with no instruction."""
+        """Guard operators, constructors and properties, which Python looks up implicitly."""
         cls = type(receiver)
-        if not is_users_class(cls) or (id(cls), code) in self._methods:
+        if not is_user_class(cls) or (id(cls), code) in self._guarded_methods:
             return
-        self._methods.add((id(cls), code))
+        self._guarded_methods.add((id(cls), code))
         for base in cls.__mro__:
             for name, defined in list(vars(base).items()):
                 parts: Any = (
                     (defined.fget, defined.fset) if type(defined) is property else (defined,)
                 )
-                if any(x.__code__ is code for x in filter(is_python, parts)):
+                if any(x.__code__ is code for x in filter(is_python_function, parts)):
                     self.state.read(Attribute(cls, name))
                     self.untraced.use_class(cls)
 
     def _functions(self, frame: FrameType, shadow: ShadowFrame, kind: Kind) -> list[Any]:
-        """The external functions that the frame may be a call of. It does not say which."""
+        """Return the external functions that the frame may belong to. A frame has only the code."""
         state, code, own = self.state, frame.f_code, shadow.operations.local_variables()
         if code.co_argcount:
             method = class_attribute(type(own.get(code.co_varnames[0])), code.co_name)
-            if is_python(method) and method.__code__ is code:
-                state.adopt(method, code.co_qualname)
+            if is_python_function(method) and method.__code__ is code:
+                state.mark_external(method, code.co_qualname)
                 return [method]
 
         def matching() -> list[Any]:
@@ -207,36 +212,36 @@ class Tracer:
             return [f for f in known if all(Cell.fetch(f, i) is x for i, x in values)]
 
         closed = set(code.co_freevars) - {"__class__"}
-        if closed and kind is Kind.USER and code not in self._made and not matching():
-            for function in filter(is_python, gc.get_referrers(code)):
-                state.adopt(function, code.co_qualname)
+        if closed and kind is Kind.USER and code not in self._cells_of_code and not matching():
+            for function in filter(is_python_function, gc.get_referrers(code)):
+                state.mark_external(function, code.co_qualname)
         return matching()
 
 
-class _Traced:
-    """The trace function of a frame that is followed."""
+class _FrameTracer:
+    """The trace function of a frame that is being followed."""
 
     def __init__(self, tracer: Tracer, frame: FrameType, shadow: ShadowFrame) -> None:
         self._tracer, self.shadow = tracer, shadow
         self._instructions = decode(frame.f_code)
-        self._at = START  # The offset of the last event, which may be that of a prefix.
+        self._at = START  # The offset of the last event, which may be an EXTENDED_ARG's.
         self._last: Instruction | None = self._instructions[START]  # None after an exception.
         self.caller: ShadowFrame | None = None
-        self.other: Any = None
+        self.chained: Any = None
 
     def _check_order(self, offset: int) -> None:
-        """From Python 3.13 on, another thread that runs the same code switches its events off."""
+        """Detect missed events. From Python 3.13, a thread running the same code disables them."""
         last = self._last
         if last is None or offset in (last.successors or ()):
             return
-        if not follows(self._instructions, last, offset):
-            self._tracer.state.refuse_replay("another thread runs the same code at the same time")
+        if not can_follow(self._instructions, last, offset):
+            self._tracer.state.disable_replay("another thread runs the same code at the same time")
 
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> _Traced:
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> _FrameTracer:
         if event == "opcode":
             at = frame.f_lasti
             instruction = self._instructions[at]
-            if instruction is not self._last or at <= self._at:  # Else it ran at its prefix.
+            if instruction is not self._last or at <= self._at:  # Else its prefix ran it.
                 self._check_order(at)
                 self.shadow.run(instruction)
             self._at, self._last = at, instruction
@@ -251,24 +256,24 @@ class _Traced:
                 self.caller.returned(arg)
             else:
                 self._tracer.untraced.use(arg)
-        if self.other is not None:
-            self.other = self.other(frame, event, arg) or self.other
+        if self.chained is not None:
+            self.chained = self.chained(frame, event, arg) or self.chained
         return self
 
 
-class _Muted:
-    """The trace function of a call that is opaque."""
+class _OpaqueFrameTracer:
+    """The trace function of an opaque call. It only waits for the return."""
 
-    def __init__(self, done: Callable[[], None], other: Any) -> None:
-        self._done, self._other = done, other
+    def __init__(self, done: Callable[[], None], chained: Any) -> None:
+        self._done, self._previous_trace = done, chained
 
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> _Muted:
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> _OpaqueFrameTracer:
         if event == "return":
             self._done()
-        if self._other is not None:
-            self._other = self._other(frame, event, arg) or self._other
+        if self._previous_trace is not None:
+            self._previous_trace = self._previous_trace(frame, event, arg) or self._previous_trace
         return self
 
 
-def _unstarted() -> Any:
+def _idle_generator() -> Any:
     yield

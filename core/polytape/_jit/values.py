@@ -1,4 +1,4 @@
-"""How guards tell Python values apart: by value, by structure or by identity."""
+"""How guards compare Python values: by value, by structure or by identity."""
 
 from __future__ import annotations
 
@@ -13,38 +13,39 @@ from typing import Any
 
 import numpy as np
 
-MISSING: Any = object()  # In a slot that holds nothing.
-UNKNOWN: Any = object()  # On the shadow stack, for a value that the tracer has not seen.
+MISSING: Any = object()  # The value of an empty slot.
+UNKNOWN: Any = object()  # On the shadow stack, a value that the tracer has not seen.
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes})
-_ATOMS = (
+_IMMUTABLE_TYPES = (
     *(int, float, complex, str, bytes, range, types.EllipsisType, types.CodeType, enum.Enum),
     *(np.dtype, np.number, np.bool_, decimal.Decimal, fractions.Fraction, pathlib.PurePath),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
 SEQUENCES = (list, tuple, collections.deque)
 BOUND_NATIVE = (types.BuiltinMethodType, types.MethodWrapperType)
-FEW = 32  # A longer container of atoms gets one guard, and its floats stay constants.
+# A longer container of immutable values gets a single guard, and its floats stay constants.
+MAX_ITEM_GUARDS = 32
 SETS = (set, frozenset)
-# Compared by what was read of them, so a guard need not keep one, or what it holds, alive.
-STRUCTURES = (*SEQUENCES, *SETS, dict, np.ndarray, types.SimpleNamespace, types.MethodType)
+# These are compared by the parts that were read, so a guard need not keep them alive.
+STRUCTURAL_TYPES = (*SEQUENCES, *SETS, dict, np.ndarray, types.SimpleNamespace, types.MethodType)
 
 
 def is_a(value: object, kinds: Any) -> bool:
-    """`isinstance`, without running a proxy's code or believing its `__class__`."""
+    """Like `isinstance`, but without running a proxy's code or trusting its `__class__`."""
     return issubclass(type(value), kinds)
 
 
-def is_atom(value: Any) -> bool:
-    """Whether it is immutable all the way down, and so is compared by value."""
+def is_immutable(value: Any) -> bool:
+    """Return whether the value is deeply immutable, so that guards can compare it by value."""
     kind = type(value)
-    if kind in _PLAIN or issubclass(kind, _ATOMS) or value is MISSING:
+    if kind in _PLAIN or issubclass(kind, _IMMUTABLE_TYPES) or value is MISSING:
         return True
     if kind is slice:
-        return is_atom((value.start, value.stop, value.step))
+        return is_immutable((value.start, value.stop, value.step))
     if not issubclass(kind, tuple | frozenset) or (kind.__dictoffset__ and vars(value)):
         return False
-    return all(map(is_atom, value))
+    return all(map(is_immutable, value))
 
 
 def has_identity_hash(value: Any) -> bool:
@@ -57,7 +58,7 @@ def has_plain_new(kind: Any) -> bool:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether code cannot tell the two apart. So 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
+    """Return whether the values are indistinguishable: 1 is not 1.0, 0.0 not -0.0, NaN is NaN."""
     if a is b:
         return True
     kind = type(a)
@@ -71,11 +72,11 @@ def same(a: Any, b: Any) -> bool:
         return same(list(a.items()), list(b.items()))
     if issubclass(kind, float | complex | np.inexact):
         return repr(a) == repr(b)
-    return is_atom(a) and is_atom(b) and bool(a == b)
+    return is_immutable(a) and is_immutable(b) and bool(a == b)
 
 
 def class_attribute(kind: type, name: str) -> Any:
-    """What the class or a base defines, with no descriptor run."""
+    """Look a name up in the class and its bases, without running descriptors."""
     for base in kind.__mro__:
         if (found := base.__dict__.get(name, MISSING)) is not MISSING:
             return found

@@ -1,4 +1,4 @@
-"""The recordings for one kind of call, which differ in what they read of Python's state."""
+"""The recordings for one call signature, which differ in the Python state that they read."""
 
 from __future__ import annotations
 
@@ -9,52 +9,61 @@ from typing import Any
 from polytape._base.lru import Lru
 from polytape._jit.call import Call
 from polytape._jit.recording import Recording
-from polytape._jit.runners import Runners
+from polytape._jit.runner_cache import RunnerCache
 from polytape._jit.state import FloatHistory
 
-_KEPT = 8
+_MAX_RECORDINGS = 8
 
 
 class Variants:
-    """`recordings` is only ever replaced, as a finalizer or another thread may do at any time.
+    """Holds the most recent recordings for one cache key.
 
-    `unrepeatable` says why the last recording could not be kept.
+    Attributes:
+        recordings: Newest first. The tuple is replaced and never modified, because a finalizer or
+            another thread may update it at any time.
+        why_uncacheable: Why the last recording could not be kept.
     """
 
     def __init__(self) -> None:
         self.recordings: tuple[Recording, ...] = ()
-        self.runners, self.floats = Runners(), FloatHistory()
-        self.unrepeatable: str | None = None
-        self._watchers: list[weakref.ref[Any]] = []
+        self.runners, self.floats = RunnerCache(), FloatHistory()
+        self.why_uncacheable: str | None = None
+        self._weakrefs: list[weakref.ref[Any]] = []
 
-    def expiry(self) -> Expiry:
-        return Expiry(self)
+    def evictor(self) -> Evictor:
+        return Evictor(self)
 
-    def add(self, recording: Recording, expiry: Expiry) -> None:
-        expiry.recording = weakref.ref(recording)
-        self.recordings = (recording, *self.recordings)[:_KEPT]
+    def add(self, recording: Recording, evictor: Evictor) -> None:
+        evictor.recording = weakref.ref(recording)
+        self.recordings = (recording, *self.recordings)[:_MAX_RECORDINGS]
 
     def remove(self, gone: Sequence[Recording | None]) -> None:
         self.recordings = tuple(x for x in self.recordings if x not in gone)
 
-    def live_in(
+    def store_in(
         self, cache: Lru[object, Variants], key: object, owners: Sequence[weakref.ref[Any]]
     ) -> None:
-        """Stay in the cache until one of the objects among the arguments is gone."""
+        """Add this to the cache until one of the objects among the arguments is collected."""
         cache.put(key, self)
-        home = weakref.ref(cache)
+        cache_ref = weakref.ref(cache)
 
-        def leave(_: object) -> None:
-            if (found := home()) is not None:
+        def discard_entry(_: object) -> None:
+            if (found := cache_ref()) is not None:
                 found.discard(key)
 
-        self._watchers = [weakref.ref(owner(), leave) for owner in owners]
+        self._weakrefs = [weakref.ref(owner(), discard_entry) for owner in owners]
 
-    def sort_out(self, function: Any, given: Sequence[Any]) -> tuple[str | None, list[Recording]]:
-        """Why no recording holds. Those of replaced tensors are removed, to free the old ones."""
-        why, replaced = self.unrepeatable, []
+    def diagnose_miss(
+        self, function: Any, python_values: Sequence[Any]
+    ) -> tuple[str | None, list[Recording]]:
+        """Return why no recording matches, and the recordings that this call has dropped.
+
+        A recording is dropped if one of its tensors has been replaced, so that the old tensor can
+        be freed.
+        """
+        why, replaced = self.why_uncacheable, []
         for recording in self.recordings:
-            failed = recording.guards.check(function, given)
+            failed = recording.guards.check(function, python_values)
             if not isinstance(failed, int):
                 why = why or "a tensor that it uses keeps gaining or losing a gradient or a history"
                 continue
@@ -65,17 +74,17 @@ class Variants:
         return why, replaced
 
     def for_tape(self, function: Callable[..., Any], call: Call) -> Recording | None:
-        """One that holds, and has no inputs but the call's."""
+        """Return a matching recording whose only inputs are the call's arguments."""
         for recording in self.recordings:
-            holds = not isinstance(recording.guards.check(function, call.given), int)
-            usable = not (recording.export.closed_floats or self.floats.constant)
-            if holds and usable and recording.tensors_hold(call.arguments):
+            passes = not isinstance(recording.guards.check(function, call.python_values), int)
+            usable = not (recording.export.has_captured_floats or self.floats.constant)
+            if passes and usable and recording.tensors_match(call.arguments):
                 return recording
         return None
 
 
-class Expiry:
-    """A weak reference's callback, which removes a recording. It keeps nothing alive."""
+class Evictor:
+    """A weak reference callback that removes a recording. It keeps nothing alive."""
 
     def __init__(self, variants: Variants) -> None:
         self._variants = weakref.ref(variants)

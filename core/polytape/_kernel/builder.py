@@ -1,4 +1,4 @@
-"""Collects the statements of the routine that is being traced."""
+"""Builds the IR of a kernel body while a template runs, with common subexpression elimination."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ T = TypeVar("T")
 THREAD = ir.Name("thread_id", int32)
 WORKGROUP = ir.Name("group_id", int32)
 _INDEX_LIMIT = 2**31
-MAX_BLOCKS = 60  # Loops and branches within each other. The printer recurses into them.
+MAX_BLOCKS = 60  # The nesting depth of loops and branches. The printer recurses into them.
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 def current() -> Builder:
+    """Return the active builder, or raise CompileError outside a kernel."""
     builder = _current.get()
     if builder is None:
         raise CompileError("the kernel language works only inside a kernel or a scalar expression")
@@ -45,33 +46,39 @@ def _literal(value: Any, dtype: DType) -> ir.Literal:
         with np.errstate(over="ignore"):
             return ir.Literal(np.asarray(value, dtype).tobytes(), dtype)
     except OverflowError:
-        raise CompileError(f"the kernel needs the number {value}, beyond {dtype}") from None
+        raise CompileError(
+            f"the kernel needs the number {value}, which {dtype} cannot hold"
+        ) from None
 
 
 class Builder:
-    """Appends to the innermost open block, and computes nothing twice within its reach.
+    """Appends statements to the innermost open block, and reuses values that are still in scope.
 
-    With `any_size`, the numbers in index arithmetic become run-time arguments, so that the same
-    source serves other shapes.
+    Attributes:
+        body: The kernel body that is being built.
+        any_size: Whether the constants in index arithmetic become run-time arguments, so that the
+            same source serves other shapes.
+        trips: An upper bound on how often the current block runs in one thread.
     """
 
-    def __init__(self, routine: ir.Routine, *, any_size: bool = False) -> None:
-        self.routine = routine
+    def __init__(self, body: ir.KernelBody, *, any_size: bool = False) -> None:
+        self.body = body
         self.any_size = any_size
         self.trips = 1
-        self._blocks = [routine.body]
-        self._known: list[dict[Hashable, Any]] = [{}]
-        # Pure ops are never redefined in an inner block, so one look-up serves all open ones.
+        self._blocks = [body.statements]
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        # An inner block never redefines a pure op, so one table serves all of the open blocks.
         self._computed: dict[Hashable, ir.Name] = {}
         self._names = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Make the kernel language record into this builder."""
         token = _current.set(self)
         try:
             yield
         except RecursionError:
-            # Scalars are flat statements, but an index holds those that it was divided from.
+            # Scalars are flat statements, but an index is a tree that deepens with each division.
             raise CompileError(
                 "the kernel's index arithmetic, or its own code, nests too deeply: "
                 "index(scalar(i), count) ends a chain of // and %"
@@ -81,15 +88,16 @@ class Builder:
 
     @contextmanager
     def block(self, statement: ir.Loop | ir.Branch) -> Iterator[None]:
+        """Add a loop or a branch, and make its body the innermost open block."""
         if len(self._blocks) > MAX_BLOCKS:
             raise CompileError(f"a kernel's loops and branches nest at most {MAX_BLOCKS} deep")
         self.add(statement)
         self._blocks.append(statement.body)
-        self._known.append({})
+        self._scopes.append({})
         outside = len(self._computed)
         yield
         self._blocks.pop()
-        self._known.pop()
+        self._scopes.pop()
         while len(self._computed) > outside:
             self._computed.popitem()
 
@@ -101,42 +109,46 @@ class Builder:
         return ir.Name(f"v{self._names}", dtype)
 
     def recall(self, key: Hashable) -> Any:
-        for known in reversed(self._known):
-            if (value := known.get(key)) is not None:
+        """Return the value that an open block has cached under `key`, or None."""
+        for scope in reversed(self._scopes):
+            if (value := scope.get(key)) is not None:
                 return value
         return None
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave for this key in an open block, or else what it gives now."""
+        """Return the cached value for `key`, calling `make` and caching its result if needed."""
         value = self.recall(key)
         return self.keep(key, make()) if value is None else value
 
     def keep(self, key: Hashable, value: T) -> T:
-        self._known[-1][key] = value
+        """Cache a value until the innermost open block ends, and return it."""
+        self._scopes[-1][key] = value
         return value
 
     def emit(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
+        """Add an op, even if the same one has been computed before."""
         target = self.name(dtype)
         self.add(ir.Let(target, op, arguments))
         return target
 
     def pure(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
+        """Add an op without side effects, unless its result is already in scope."""
         key = op, dtype, arguments
         if (target := self._computed.get(key)) is None:
             target = self._computed[key] = self.emit(op, dtype, *arguments)
         return target
 
     def size(self, value: int) -> ir.Term:
-        """A number that comes from a shape."""
+        """Return the term for a number that comes from a shape."""
         if not -_INDEX_LIMIT < value < _INDEX_LIMIT:
             raise CompileError(f"kernels index with 32 bits, and this one needs {value}")
         if not self.any_size:
             return literal(value, int32)
-        self.routine.arguments.append(value)
-        return ir.Argument(len(self.routine.arguments) - 1, int32)
+        self.body.arguments.append(value)
+        return ir.Argument(len(self.body.arguments) - 1, int32)
 
     def index(self, index: Index) -> ir.Term:
-        """The code that computes an index."""
+        """Emit the code that computes an index, and return its result."""
         return self.remember(index, lambda: self._sum(index))
 
     def _sum(self, index: Index) -> ir.Term:

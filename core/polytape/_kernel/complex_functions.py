@@ -1,4 +1,4 @@
-"""The complex forms of the elementary functions, with C's branch cuts. Importing registers them.
+"""Complex elementary functions, with C's branch cuts. Importing this module registers them.
 
 The inverse functions follow Kahan, "Branch Cuts for Complex Elementary Functions" (1987).
 """
@@ -11,19 +11,22 @@ from polytape._kernel import functions as f
 from polytape._kernel.scalar import Complex, Scalar, constant, maximum, minimum, where
 
 
-def _times(size: Scalar, factor: Scalar) -> Scalar:
-    """A product in which a zero outweighs an overflow."""
-    return where(factor == 0, factor, size * factor)
+def _zero_safe_multiply(magnitude: Scalar, factor: Scalar) -> Scalar:
+    """Return the product, which is zero for a zero factor even if `magnitude` has overflowed."""
+    return where(factor == 0, factor, magnitude * factor)
 
 
-def _swapped(z: Scalar) -> Complex:
-    """`i * conj(z)`, which turns each circular function into its hyperbolic twin."""
+def _swap_parts(z: Scalar) -> Complex:
+    """Return `i * conj(z)`, which turns a circular function into the hyperbolic one."""
     return Complex(*z.parts[::-1])
 
 
 def _roots(z: Complex) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """The parts of `sqrt(1 - z)` and of `sqrt(1 + z)`."""
-    below, above = _sqrt(Complex(1 - z.real, f.flipped(z.imag))), _sqrt(Complex(1 + z.real, z.imag))
+    """Return the real and imaginary parts of `sqrt(1 - z)` and of `sqrt(1 + z)`."""
+    below, above = (
+        _sqrt(Complex(1 - z.real, f.flip_sign(z.imag))),
+        _sqrt(Complex(1 + z.real, z.imag)),
+    )
     return below.real, below.imag, above.real, above.imag
 
 
@@ -37,8 +40,8 @@ def _sqrt(z: Complex) -> Complex:
 
 @f.exp.register
 def _exp(z: Complex) -> Complex:
-    size = f.exp(z.real)
-    return Complex(size * f.cos(z.imag), _times(size, f.sin(z.imag)))
+    magnitude = f.exp(z.real)
+    return Complex(magnitude * f.cos(z.imag), _zero_safe_multiply(magnitude, f.sin(z.imag)))
 
 
 @f.expm1.register
@@ -81,20 +84,26 @@ def _(z: Complex, w: Complex) -> Scalar:
 
 @f.sinh.register
 def _sinh(z: Complex) -> Complex:
-    return Complex(f.sinh(z.real) * f.cos(z.imag), _times(f.cosh(z.real), f.sin(z.imag)))
+    return Complex(
+        f.sinh(z.real) * f.cos(z.imag), _zero_safe_multiply(f.cosh(z.real), f.sin(z.imag))
+    )
 
 
 @f.cosh.register
 def _cosh(z: Complex) -> Complex:
-    return Complex(f.cosh(z.real) * f.cos(z.imag), _times(f.sinh(z.real), f.sin(z.imag)))
+    return Complex(
+        f.cosh(z.real) * f.cos(z.imag), _zero_safe_multiply(f.sinh(z.real), f.sin(z.imag))
+    )
 
 
 @f.tanh.register
 def _tanh(z: Complex) -> Complex:
     t, s = f.tan(z.imag), f.sinh(z.real)
     beta, far = 1 + t * t, abs(z.real) > 20
-    size, one = 1 + beta * s * s, f.copysign(constant(1, s.dtype), z.real)
-    return Complex(where(far, one, beta * f.cosh(z.real) * s / size), where(far, 0 * t, t / size))
+    magnitude, one = 1 + beta * s * s, f.copysign(constant(1, s.dtype), z.real)
+    return Complex(
+        where(far, one, beta * f.cosh(z.real) * s / magnitude), where(far, 0 * t, t / magnitude)
+    )
 
 
 @f.asin.register
@@ -111,8 +120,8 @@ def _acos(z: Complex) -> Complex:
 
 @f.acosh.register
 def _(z: Complex) -> Complex:
-    angle, size = _acos(z).parts
-    return Complex(abs(size), f.copysign(angle, z.imag))
+    angle, magnitude = _acos(z).parts
+    return Complex(abs(magnitude), f.copysign(angle, z.imag))
 
 
 @f.atanh.register
@@ -122,8 +131,8 @@ def _atanh(z: Complex) -> Complex:
     return Complex(f.copysign(real, z.real), 0.5 * f.atan2(2 * y, (1 - a) * (1 + a) - y * y))
 
 
-f.sin.register(Complex, lambda z: _swapped(_sinh(_swapped(z))))
-f.cos.register(Complex, lambda z: _cosh(Complex(f.flipped(z.imag), z.real)))
-f.tan.register(Complex, lambda z: _swapped(_tanh(_swapped(z))))
-f.asinh.register(Complex, lambda z: _swapped(_asin(_swapped(z))))
-f.atan.register(Complex, lambda z: _swapped(_atanh(_swapped(z))))
+f.sin.register(Complex, lambda z: _swap_parts(_sinh(_swap_parts(z))))
+f.cos.register(Complex, lambda z: _cosh(Complex(f.flip_sign(z.imag), z.real)))
+f.tan.register(Complex, lambda z: _swap_parts(_tanh(_swap_parts(z))))
+f.asinh.register(Complex, lambda z: _swap_parts(_asin(_swap_parts(z))))
+f.atan.register(Complex, lambda z: _swap_parts(_atanh(_swap_parts(z))))

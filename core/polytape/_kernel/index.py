@@ -1,8 +1,8 @@
-"""Index arithmetic that knows its bounds and simplifies itself.
+"""Symbolic index arithmetic, which tracks its bounds and simplifies itself.
 
-An index is a constant plus integer multiples of atoms. Knowing the bounds lets a transpose of a
-transpose cancel, shows which loads can be four wide, and tells what part of a tensor a launch
-touches.
+An index is a constant plus integer multiples of atoms. With the bounds, a transpose of a transpose
+cancels, and the compiler can tell which loads can be vec4s and which part of a tensor a launch
+accesses.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class Symbol(NamedTuple):
 
 
 class Digit(NamedTuple):
-    """`base // divisor % modulus` of a base that is never negative. A modulus of 0 is none."""
+    """`base // divisor % modulus`, for a base that is never negative. A modulus of 0 is omitted."""
 
     base: Index
     divisor: int
@@ -37,7 +37,7 @@ class Digit(NamedTuple):
 
 
 class Bounded(NamedTuple):
-    """`base`, held within bounds by a clamp or, if not `clamped`, by the branch around it."""
+    """`base` with tighter bounds, from a clamp or, if not `clamped`, from an enclosing branch."""
 
     base: Index
     low: int
@@ -49,12 +49,29 @@ Atom = Symbol | Digit | Bounded
 
 
 class Index:
-    """An integer expression that supports `+`, `-`, and `*`, `//` and `%` by constants."""
+    """An integer expression with known bounds, used to address memory in a kernel.
+
+    It supports `+` and `-`, and `*`, `//`, `%` and `divmod` by positive Python integers. A memory
+    access is accepted only if the bounds prove that it is in range.
+
+    Attributes:
+        low: The smallest value that it can have.
+        high: The largest value that it can have.
+
+    Example:
+        >>> from polytape.kernel import Index
+        >>> row, column = Index.symbol("row", 10), Index.symbol("column", 4)
+        >>> flat = row * 4 + column
+        >>> flat.low, flat.high
+        (0, 39)
+        >>> divmod(flat, 4) == (row, column)
+        True
+    """
 
     __slots__ = ("_hash", "constant", "high", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
-        """It keeps `terms`, which nothing may change afterwards."""
+        """Make a constant. `terms` is for internal use; it is not copied and must not change."""
         low = high = constant
         if terms is None:
             terms = {}
@@ -69,7 +86,7 @@ class Index:
 
     @staticmethod
     def symbol(key: Hashable, count: int) -> Index:
-        """An unknown in `range(count)`."""
+        """Return an unknown integer in `range(count)`."""
         return Index(0, {Symbol(key, 0, count - 1): 1})
 
     def __hash__(self) -> int:
@@ -91,12 +108,14 @@ class Index:
         if not isinstance(other, Index):
             if not other:
                 return self
-            return _made(self.constant + other, self.terms, self.low + other, self.high + other)
+            return _with_bounds(
+                self.constant + other, self.terms, self.low + other, self.high + other
+            )
         if not (self.terms and other.terms):
             return self + other.constant if self.terms else other + self.constant
         constant, terms = self.constant + other.constant, self.terms | other.terms
         if len(terms) == len(self.terms) + len(other.terms):
-            return _made(constant, terms, self.low + other.low, self.high + other.high)
+            return _with_bounds(constant, terms, self.low + other.low, self.high + other.high)
         for atom, factor in other.terms.items():
             terms[atom] = self.terms.get(atom, 0) + factor
         return Index(constant, terms)
@@ -114,7 +133,7 @@ class Index:
             return self
         terms = {atom: factor * n for atom, factor in self.terms.items()}
         if n > 0:
-            return _made(self.constant * n, terms, self.low * n, self.high * n)
+            return _with_bounds(self.constant * n, terms, self.low * n, self.high * n)
         return Index(self.constant * n, terms)
 
     __rmul__ = __mul__
@@ -133,7 +152,7 @@ class Index:
         whole, rest = self._split(n)
         if rest.high < n:
             return whole, rest
-        # With 4a + b, b < 4 and n = 12, only a // 3 and a % 3 are left to compute.
+        # For example, to divide 4a + b by 12, where b < 4, it is enough to divide a by 3.
         for step in sorted({math.gcd(n, f) for f in rest.terms.values()} - {1}, reverse=True):
             coarse, fine = rest._split(step)
             if fine.high < step:
@@ -147,44 +166,47 @@ class Index:
         return whole + quotient, Index(0, {Digit(base, divisor, n): 1})
 
     def _split(self, n: int) -> tuple[Index, Index]:
-        """`whole` and `rest` with `self == whole * n + rest` and `0 <= rest.low < n`."""
-        even: dict[Atom, int] = {}
-        uneven: dict[Atom, int] = {}
+        """Return `whole` and `rest` with `self == whole * n + rest` and `0 <= rest.low < n`."""
+        divisible: dict[Atom, int] = {}
+        indivisible: dict[Atom, int] = {}
         for atom, factor in self.terms.items():
             if factor % n:
-                uneven[atom] = factor
+                indivisible[atom] = factor
             else:
-                even[atom] = factor // n
-        rest = Index(self.constant, uneven)
+                divisible[atom] = factor // n
+        rest = Index(self.constant, indivisible)
         carry = rest.low // n
-        return Index(carry, even), rest + -carry * n
+        return Index(carry, divisible), rest + -carry * n
 
     def clamp(self, count: int) -> Index:
-        """The nearest index in `range(count)`."""
+        """Return the index clamped into `range(count)`."""
         if self.low >= 0 and self.high < count:
             return self
         low, high = (min(max(end, 0), count - 1) for end in (self.low, self.high))
         return Index(low) if low == high else Index(0, {Bounded(self, low, high, True): 1})
 
-    def _assume_below(self, count: int) -> Index:
-        """The same index, for use where a branch has shown it to be below `count`."""
+    def assume_below(self, count: int) -> Index:
+        """Return the index with a tighter bound, for code that a branch keeps below `count`.
+
+        Nothing checks the assumption. `below` emits the branch and applies the bound together.
+        """
         high = min(self.high, count - 1)
         return Index(0, {Bounded(self, min(self.low, high), high, False): 1})
 
-    def _stride(self, symbol: Index) -> int:
-        """The factor on a symbol where it appears plainly, else 0."""
+    def stride(self, symbol: Index) -> int:
+        """Return the coefficient of a symbol, or 0 if it does not appear as a linear term."""
         return self.terms.get(next(iter(symbol.terms)), 0)
 
 
-def _made(constant: int, terms: dict[Atom, int], low: int, high: int) -> Index:
-    """An index whose bounds are already known, and which has no factor of 0."""
+def _with_bounds(constant: int, terms: dict[Atom, int], low: int, high: int) -> Index:
+    """Make an index quickly, when its bounds are known and no coefficient is 0."""
     index = Index.__new__(Index)
     index.constant, index.terms, index.low, index.high, index._hash = constant, terms, low, high, 0
     return index
 
 
 def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
-    """The position on each axis of the element at `flat` in row-major order."""
+    """Return the position on each axis of the element at `flat` in row-major order."""
     index = []
     for size in reversed(shape[1:]):
         flat, position = divmod(flat, size)
@@ -195,7 +217,7 @@ def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
 
 
 def flatten(index: Sequence[Index | int], shape: Sequence[int]) -> Index:
-    """The inverse of `unflatten`."""
+    """Return the row-major position of an element. This is the inverse of `unflatten`."""
     flat = Index()
     for position, size in zip(index, shape, strict=True):
         flat = flat * size + (position if size > 1 else 0)
@@ -205,17 +227,23 @@ def flatten(index: Sequence[Index | int], shape: Sequence[int]) -> Index:
 
 
 def _join_digits(flat: Index) -> Index | None:
-    """Turn one `x // 3 * 3 + x % 3` back into `x`."""
+    """Simplify one `x // 3 * 3 + x % 3` back to `x`, or return None if there is none."""
     digits = [(atom, f) for atom, f in flat.terms.items() if isinstance(atom, Digit)]
     for minor, factor in digits:
         for major, major_factor in digits:
-            if (major.base, major.divisor, major_factor) == (
-                minor.base,
-                minor.divisor * minor.modulus,
-                factor * minor.modulus,
-            ) and major is not minor:
+            if (
+                major is not minor
+                and major.base == minor.base
+                and major.divisor == minor.divisor * minor.modulus
+                and major_factor == factor * minor.modulus
+            ):
                 joined = minor.base // minor.divisor
                 if major.modulus:
                     joined %= minor.modulus * major.modulus
                 return flat - Index(0, {minor: factor, major: major_factor}) + joined * factor
     return None
+
+
+def any_index(name: str, size: int) -> Index:
+    """Return a symbol for any index into `size` elements, or 0 if there is only one."""
+    return Index.symbol(name, size) if size > 1 else Index()

@@ -1,4 +1,4 @@
-"""The statements that kernels are made of, and the kernel as a device receives it."""
+"""The kernel IR: statements, kernel bodies, and the whole kernel as a dialect receives it."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 from polytape._base.dtypes import DType
 
 
-# Nothing changes a Name or a Let, but there are thousands, and frozen ones are slow to make.
+# Name and Let are never modified. They are not frozen because that makes them slow to create.
 @dataclass(eq=False, slots=True)
 class Name:
-    """A value that a statement or the launch has defined."""
+    """A value that a statement or the launch defines."""
 
     text: str
     dtype: DType
 
 
 class Literal(NamedTuple):
-    """A constant, as its bits, so that NaN equals itself and the two zeros differ."""
+    """A constant. It is stored as bits, so that NaN equals itself and the two zeros differ."""
 
     bits: bytes
     dtype: DType
@@ -27,7 +27,7 @@ class Literal(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Argument:
-    """A routine's own run-time int32, by position."""
+    """A run-time int32 of a kernel body, identified by its position."""
 
     position: int
     dtype: DType
@@ -38,7 +38,10 @@ Term = Name | Literal | Argument
 
 @dataclass(frozen=True)
 class Local:
-    """Workgroup memory, in elements or vectors of `width`. Routines side by side share it."""
+    """An array in workgroup memory, of single elements or of vectors of `width`.
+
+    The bodies of one kernel share their arrays, since a workgroup runs only one body.
+    """
 
     number: int
     dtype: DType
@@ -47,7 +50,7 @@ class Local:
 
 @dataclass(unsafe_hash=True, slots=True)
 class Let:
-    """Defines `target` as an op of a dialect's `OPS` on these arguments."""
+    """Defines `target` as the result of an op from `Dialect.OPS`."""
 
     target: Name
     op: str
@@ -56,7 +59,7 @@ class Let:
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """An op with several results."""
+    """An op with several results or with none, which is printed as a statement."""
 
     targets: tuple[Name, ...]
     op: str
@@ -65,7 +68,7 @@ class Instruction:
 
 @dataclass(frozen=True, slots=True)
 class Assign:
-    """Set a variable; the first assignment declares it."""
+    """Sets a variable. The first assignment also declares it."""
 
     target: Name
     value: Term
@@ -74,7 +77,10 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Read one element, or four, in which case `index` counts in fours. Narrow ones are widened."""
+    """Reads one element or a vec4. For a vec4, `index` counts vec4s.
+
+    Elements of 8 and 16 bits are widened to 32.
+    """
 
     targets: tuple[Name, ...]
     memory: int | Local
@@ -83,7 +89,7 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """The counterpart of `Load`."""
+    """Writes one element or a vec4, addressed as in `Load`."""
 
     values: tuple[Term, ...]
     memory: int | Local
@@ -97,8 +103,8 @@ class Loop:
     body: list[Any]
 
 
-class Lanes(Loop):
-    """A loop of 2, 4, 8 or 16 rounds that do not depend on each other, and can be one vector."""
+class SimdLoop(Loop):
+    """A loop of 2, 4, 8 or 16 independent iterations, which can run as one SIMD vector."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +120,7 @@ class Barrier:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Up to here, a kernel may run while the launches before it still do."""
+    """Waits for the earlier launches. The code before it may run while they are still running."""
 
 
 Statement = Let | Instruction | Assign | Load | Store | Loop | Branch | Barrier | Wait
@@ -122,9 +128,10 @@ Statement = Let | Instruction | Assign | Load | Store | Loop | Branch | Barrier 
 
 @dataclass
 class Access:
-    """How a routine uses an operand: the range of elements, and the widths it reads and writes.
+    """How a kernel body uses an operand: the range of elements, and the widths of its accesses.
 
-    The elements are those that a dialect sees: a half's bits, or a complex number's parts.
+    The elements are those that a dialect sees: the bits of an fp16 or bf16 number, or the real and
+    imaginary parts of a complex one.
     """
 
     dtype: DType
@@ -135,12 +142,22 @@ class Access:
 
 
 @dataclass(eq=False)
-class Routine:
-    """The code that a run of workgroups executes, with what it needs from the device."""
+class KernelBody:
+    """The code that a range of workgroups executes, and the resources that it needs.
+
+    Attributes:
+        threads: The size of a workgroup.
+        workgroups: The number of workgroups.
+        statements: The code.
+        accesses: How each operand is used, by its number in the fusion group.
+        locals: The length of each array in workgroup memory.
+        arguments: The values of its run-time integers.
+        iterations: An upper bound on the loop iterations of one thread.
+    """
 
     threads: int
     workgroups: int
-    body: list[Statement] = field(default_factory=list)
+    statements: list[Statement] = field(default_factory=list)
     accesses: dict[int, Access] = field(default_factory=dict)
     locals: dict[Local, int] = field(default_factory=dict)
     arguments: list[int] = field(default_factory=list)
@@ -149,20 +166,25 @@ class Routine:
 
 @dataclass(frozen=True)
 class Slot:
-    """One binding of a kernel, with the widths at which it is read and written.
+    """A buffer parameter of a kernel.
 
-    It is `settled` if neither this launch nor one before it in the replay writes to it.
+    Attributes:
+        dtype: The type of its elements in memory.
+        reads: The widths of its loads, 1 or 4.
+        writes: The widths of its stores. It is empty if the kernel only reads.
+        read_only: Whether no launch of the replay, up to and including this one, writes to it.
+            Such a slot can be read before the earlier launches have finished.
     """
 
     dtype: DType
     reads: frozenset[int]
     writes: frozenset[int]
-    settled: bool = False
+    read_only: bool = False
 
 
 @dataclass(frozen=True)
 class Binding:
-    """Where an operand is: a slot and, if it is not at its start, the scalar with its offset."""
+    """Where an operand is: its slot and, unless it starts there, the scalar with its offset."""
 
     slot: int
     offset: int | None = None
@@ -170,22 +192,31 @@ class Binding:
 
 @dataclass(frozen=True, eq=False)
 class Section:
-    """A routine inside a kernel. Its arguments are the kernel's scalars from `first_scalar` on."""
+    """A body's place in a kernel. Its arguments are the scalars from `first_scalar` on."""
 
-    routine: Routine
+    body: KernelBody
     bindings: Mapping[int, Binding]
     first_scalar: int
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Independent routines side by side, each on its own run of workgroups.
+    """One or more bodies in a single launch, each on its own range of workgroups.
 
-    A launch passes a window for each slot, then `scalars` int32 values. If `extent` is set, the
-    grid has a second axis, and that scalar holds the number of workgroups with work to do.
+    A launch passes a window for each slot, and then `scalars` int32 values.
 
-    A chain has `starts`, the positions at which its sections are cut into stages. A stage waits
-    for the one before it.
+    Attributes:
+        name: A readable name, to which the printer adds a hash.
+        threads: The size of a workgroup.
+        slots: The buffer parameters.
+        scalars: The number of run-time integers.
+        locals: The length of each array in workgroup memory.
+        sections: The bodies, in the order of their workgroups.
+        extent: If it is not None, the grid has a second axis, and the scalar at this position
+            holds the number of workgroups that have work to do.
+        stage_starts: For a persistent kernel, the positions in `sections` at which a new stage
+            begins. Each stage waits for the one before it. In other kernels it is empty, and the
+            bodies are independent.
     """
 
     name: str
@@ -195,11 +226,11 @@ class Kernel:
     locals: Mapping[Local, int]
     sections: tuple[Section, ...]
     extent: int | None = None
-    starts: tuple[int, ...] = ()
+    stage_starts: tuple[int, ...] = ()
 
 
 def local_bytes(locals_: Mapping[Local, int]) -> int:
-    """The workgroup memory that these arrays take. A bool takes a word there."""
+    """Return the workgroup memory that these arrays take. A bool takes four bytes there."""
     return sum(
         -(-length * local.width * max(local.dtype.itemsize, 4) // 16) * 16
         for local, length in locals_.items()

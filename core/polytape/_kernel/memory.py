@@ -1,4 +1,4 @@
-"""Reading and writing tensors and workgroup memory, with every access proved in range."""
+"""Loads and stores of tensors and of workgroup memory. Every access is proved to be in range."""
 
 from __future__ import annotations
 
@@ -14,41 +14,53 @@ from polytape._kernel.scalar import Scalar, from_parts
 
 
 class Memory:
-    """A flat array of `size` elements: an operand of the kernel, or local to the workgroup."""
+    """A flat array in a kernel: an operand, or workgroup memory from `local`.
 
-    def __init__(self, place: int | ir.Local, dtype: DType, size: int) -> None:
-        self._place = place
+    An access raises `CompileError` unless the bounds of its index prove that it is in range.
+    Elements of 8 and 16 bits are loaded as 32-bit scalars, and are rounded or wrapped when stored.
+
+    Attributes:
+        dtype: The type of the elements.
+        size: The number of elements.
+    """
+
+    def __init__(self, location: int | ir.Local, dtype: DType, size: int) -> None:
+        self._location = location
         self.dtype = dtype
         self.size = size
         self._parts = 2 if dtype.kind == "c" else 1
 
     def load(self, index: Index | int) -> Scalar:
-        """The element at `index`."""
+        """Return the element at `index`."""
         return self._load(Index() + index, 1)[0]
 
-    def load4(self, quad: Index | int) -> list[Scalar]:
-        """The four elements from `4 * quad` on, in one access."""
-        return self._load(Index() + quad, 4)
+    def load4(self, vec4: Index | int) -> list[Scalar]:
+        """Return the four elements from `4 * vec4` on, in one vector load."""
+        return self._load(Index() + vec4, 4)
 
     def store(self, index: Index | int, value: Scalar) -> None:
         """Set the element at `index`."""
         self._store(Index() + index, [value])
 
-    def store4(self, quad: Index | int, values: Sequence[Scalar]) -> None:
-        """Set the four elements from `4 * quad` on, in one access."""
-        self._store(Index() + quad, values)
+    def store4(self, vec4: Index | int, values: Sequence[Scalar]) -> None:
+        """Set the four elements from `4 * vec4` on, in one vector store."""
+        self._store(Index() + vec4, values)
 
     def _load(self, index: Index, width: int) -> list[Scalar]:
-        return list(map(self._request(index, width), range(width)))
+        return list(map(self.begin_load(index, width), range(width)))
 
-    def _request(self, index: Index, width: int) -> Callable[[int], Scalar]:
-        """Start a load. What it gives converts one of the elements, and so waits for them."""
+    def begin_load(self, index: Index, width: int) -> Callable[[int], Scalar]:
+        """Issue a load of `width` (1 or 4) elements, and return a function that gets one of them.
+
+        Converting a loaded value makes the thread wait for it. This method leaves the conversion
+        to the returned function, so that other work can hide the latency of the load.
+        """
         builder, dtype, names = current(), real_dtype(self.dtype), list[ir.Name]()
-        for piece in self._pieces(index, width):
-            position = builder.index(piece)
-            self._access(piece, width).reads.add(width)
+        for real_index in self._checked_indices(index, width):
+            position = builder.index(real_index)
+            self._record_access(real_index, width).reads.add(width)
             targets = tuple(builder.name(widened(narrow.stored_as(dtype))) for _ in range(width))
-            builder.add(ir.Load(targets, self._place, position))
+            builder.add(ir.Load(targets, self._location, position))
             names += targets
 
         def element(lane: int) -> Scalar:
@@ -60,15 +72,18 @@ class Memory:
     def _store(self, index: Index, values: Sequence[Scalar]) -> None:
         builder, dtype, width = current(), real_dtype(self.dtype), len(values)
         if any(value.dtype != widened(self.dtype) for value in values):
-            raise CompileError(f"a kernel stores {values[0].dtype} in an array of {self.dtype}")
+            raise CompileError(
+                f"a kernel stores {values[0].dtype} in an array of {self.dtype}: "
+                "convert the value with astype"
+            )
         terms = tuple(narrow.pack(part.term, dtype) for value in values for part in value.parts)
-        for i, piece in enumerate(self._pieces(index, width)):
-            position = builder.index(piece)
-            self._access(piece, width).writes.add(width)
-            builder.add(ir.Store(terms[i * width : (i + 1) * width], self._place, position))
+        for i, real_index in enumerate(self._checked_indices(index, width)):
+            position = builder.index(real_index)
+            self._record_access(real_index, width).writes.add(width)
+            builder.add(ir.Store(terms[i * width : (i + 1) * width], self._location, position))
 
-    def _pieces(self, index: Index, width: int) -> list[Index]:
-        """Complex numbers are twice as many floats, and take two accesses."""
+    def _checked_indices(self, index: Index, width: int) -> list[Index]:
+        """Check the bounds, and return the index of each access. A complex array takes two."""
         low, high = index.low * width, index.high * width + width - 1
         if low < 0 or high >= self.size:
             raise CompileError(
@@ -77,22 +92,31 @@ class Memory:
             )
         return [index * self._parts + i for i in range(self._parts)]
 
-    def _access(self, index: Index, width: int) -> ir.Access:
+    def _record_access(self, index: Index, width: int) -> ir.Access:
         low, high = index.low * width, index.high * width + width - 1
         access = ir.Access(narrow.stored_as(real_dtype(self.dtype)), low, high)
-        if not isinstance(self._place, ir.Local):
-            access = current().routine.accesses.setdefault(self._place, access)
+        if not isinstance(self._location, ir.Local):
+            access = current().body.accesses.setdefault(self._location, access)
             access.low, access.high = min(access.low, low), max(access.high, high)
-        elif width != self._place.width:
-            raise CompileError(f"this local memory is accessed {self._place.width} at a time")
+        elif width != self._location.width:
+            raise CompileError(
+                f"this local memory is accessed {self._location.width} at a time, not {width}: "
+                "load4 and store4 need local(..., width=4), and load and store need width=1"
+            )
         return access
 
 
 def local(dtype: Any, size: int, *, width: int = 1) -> Memory:
-    """Workgroup memory of `size` elements, to be accessed `width` (1 or 4) at a time."""
-    dtype, locals_ = widened(as_dtype(dtype)), current().routine.locals
+    """Allocate workgroup (shared) memory. Its contents are undefined until they are stored.
+
+    Args:
+        dtype: The type of the elements. A type of 8 or 16 bits is widened to 32.
+        size: The number of elements.
+        width: 1 for access by `load` and `store`, or 4 for access by `load4` and `store4`.
+    """
+    dtype, locals_ = widened(as_dtype(dtype)), current().body.locals
     real = real_dtype(dtype)
     number = sum((other.dtype, other.width) == (real, width) for other in locals_)
-    place = ir.Local(number, real, width)
-    locals_[place] = -(-size // width) * (dtype.itemsize // real.itemsize)
-    return Memory(place, dtype, size)
+    location = ir.Local(number, real, width)
+    locals_[location] = -(-size // width) * (dtype.itemsize // real.itemsize)
+    return Memory(location, dtype, size)

@@ -1,4 +1,8 @@
-"""Dtypes of 8 and 16 bits, which exist only in memory: a kernel holds their values in 32 bits."""
+"""Converts dtypes of 8 and 16 bits, which exist only in memory. Kernels compute in 32 bits.
+
+The builder caches the bits that each value was loaded from, so that a value which is only moved or
+selected is stored again without a conversion.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,12 @@ from polytape._kernel.builder import current, literal
 
 
 def stored_as(dtype: DType) -> DType:
-    """What a dialect sees in memory. A half is its bits."""
+    """Return the dtype that a dialect sees in memory. For fp16 and bf16 it is uint16."""
     return uint16 if is_half(dtype) else dtype
 
 
 def unpack(loaded: ir.Term, dtype: DType) -> ir.Term:
-    """The value of what was loaded."""
+    """Convert what a load returned to the 32-bit value that it stands for."""
     if dtype == widened(dtype):
         return loaded
     value = loaded
@@ -29,33 +33,33 @@ def unpack(loaded: ir.Term, dtype: DType) -> ir.Term:
 
 
 def pack(value: ir.Term, dtype: DType) -> ir.Term:
-    """What to store for a value: a half's bits, rounded to even, or an integer, wrapped."""
+    """Return what to store: a float's bits after rounding to nearest even, or a wrapped integer."""
     if dtype == widened(dtype):
         return value
     return current().remember(("packed", dtype, value), lambda: _packed(value, dtype))
 
 
 def rounded(value: ir.Term, dtype: DType) -> ir.Term:
-    """What would come back if the value were stored."""
+    """Return the value that storing and loading it again would give."""
     if _is_exact(value, dtype):
         return value
     choice = current().recall(("choice", value))
     if choice and all(_is_exact(side, dtype) for side in choice[1:]):
-        return value  # Its bits are chosen too, but only if they are asked for.
+        return value  # If it is stored later, `pack` selects between the bits of both sides.
     return unpack(pack(value, dtype), dtype)
 
 
 def _is_exact(value: ir.Term, dtype: DType) -> bool:
-    """Whether it is known to be a number of this dtype."""
+    """Return whether the value is known to be representable in this dtype."""
     return bool(current().recall(("exact", dtype, value)))
 
 
 def _packed(value: ir.Term, dtype: DType) -> ir.Term:
     builder, bits = current(), 8 * dtype.itemsize
     if kind(dtype) != "f":
-        half = 1 << (bits - 1) if kind(dtype) == "i" else 0
-        low = _apply("and", _apply("add", value, half), (1 << bits) - 1)
-        return _apply("subtract", low, half)
+        bias = 1 << (bits - 1) if kind(dtype) == "i" else 0
+        low = _apply("and", _apply("add", value, bias), (1 << bits) - 1)
+        return _apply("subtract", low, bias)
     if isinstance(value, ir.Literal):
         with np.errstate(over="ignore"):
             return literal(np.frombuffer(value.bits, float32).astype(dtype).view(uint16), uint32)
@@ -69,8 +73,8 @@ def _packed(value: ir.Term, dtype: DType) -> ir.Term:
     nearest = _apply("add", builder.pure("add", uint32, word, odd), 0x7FFF)
     is_nan = builder.pure("isnan", bool_, value)
     top = _apply("shift_right", nearest, 16)
-    spelt_out = builder.pure("select", uint32, is_nan, literal(0x7FC0, uint32), top)
-    return builder.pure("to_bfloat16", uint32, value, spelt_out)
+    emulated = builder.pure("select", uint32, is_nan, literal(0x7FC0, uint32), top)
+    return builder.pure("to_bfloat16", uint32, value, emulated)
 
 
 def _has_bits(value: ir.Term, dtype: DType) -> bool:

@@ -1,4 +1,4 @@
-"""Prints a kernel as C. A dialect fills in its language's tables and declarations."""
+"""Prints a kernel in a C-like language. A dialect supplies the types, ops and declarations."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ import numpy as np
 
 from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
-from polytape._kernel import ir, ptx
-from polytape._kernel.overlap import with_wait
-from polytape._kernel.vectors import vectorized
+from polytape._kernel import ir
+from polytape._kernel.dependent_launch import with_wait
+from polytape._kernel.simd import ScalarPrinter, vectorized
 
 LANES = "xyzw"
 _ENTRY = "__entry__"
-_TYPE_FIELD = re.compile(r"\{\{|\{[TUS]\}")  # A doubled brace starts no field.
+_TYPE_FIELD = re.compile(r"\{\{|\{[TUS]\}")  # A doubled brace is not a field.
 _FUNCTIONS = (
     "exp",
     "log",
@@ -40,15 +40,21 @@ _FUNCTIONS = (
 
 @functools.cache
 def _name(dtype: DType) -> str:
-    """NumPy works a name out anew each time, which would be half of the time of printing."""
+    """Cache the name, which NumPy computes on every access. That would double the printing time."""
     return dtype.name
 
 
 @dataclass(frozen=True)
 class Source:
-    """A printed kernel. Its name ends in a hash of its text, so equal names mean equal code.
+    """A printed kernel, as `KernelDevice.compile` receives it.
 
-    `local_bytes` is workgroup memory that the text leaves to the launch.
+    Attributes:
+        name: The entry point. It ends in a hash of the text, so equal names mean equal code.
+        text: The source code.
+        threads: The size of a workgroup.
+        slots: The number of buffer parameters.
+        scalars: The number of run-time integers.
+        local_bytes: Dynamic workgroup memory, which the launch must provide.
     """
 
     name: str
@@ -59,29 +65,56 @@ class Source:
     local_bytes: int = 0
 
 
-class Chaining(NamedTuple):
-    """The statements that order a chain's stages, each given a `{stage}` and its `{count}`.
+class PersistentKernel(NamedTuple):
+    """The statements that synchronize the stages of a persistent kernel.
 
-    The frame has to number a chain's workgroups in the order in which they start. Then each waits
-    only for some that are running or done, however few of them the device holds at once.
+    A persistent kernel runs several dependent bodies in one launch, and counts the finished
+    workgroups of each stage in device memory. Each statement is a format with the fields `{stage}`
+    and `{count}`, the number of workgroups in that stage.
+
+    `Dialect.frame` must number the workgroups in the order in which they start, for instance by an
+    atomic ticket. A workgroup then waits only for others that are running or finished, so there is
+    no deadlock however few of them the device can hold at once.
+
+    Attributes:
+        stages: The most stages that there are counters for.
+        finish: Makes this workgroup's writes visible to all others, and counts it as finished.
+        wait: Waits until `count` workgroups have finished that stage.
+        reset: Replaces `finish` in the last stage. Its last workgroup zeroes the counters.
     """
 
-    stages: int  # The most that there are counters for.
-    finish: str  # Makes this workgroup's writes visible to all, and counts it.
-    wait: str  # Until `count` have finished that stage.
-    reset: str  # For `finish` in the last stage, whose last workgroup zeroes the counters.
+    stages: int
+    finish: str
+    wait: str
+    reset: str
 
 
 class Dialect(ABC):
-    """One printing of one kernel.
+    """Prints one kernel. A backend subclasses it for its language.
 
-    `OPS` maps an op to a format. The most specific key wins: `add:int32`, then `add:i`, then
-    `add`, by the dtype of the last argument; a format of None refuses. Besides the arguments, a
-    format can use `{T}` for the result's type, `{U}` for the unsigned type of its size, and `{S}`
-    for the last argument's type. C has no words for `bitcast`, between a float and the unsigned
-    integer of its size, nor for `to_half` and `from_half`, between a float32 and a float16's bits
-    in a uint32: each dialect adds these. `TYPES` has the integers of 8 and 16 bits for slots alone.
-    A dialect for NVIDIA's compilers can add `PTX` to its ops, for `Limits.tensor_cores`.
+    A subclass sets `TYPES`, `BARRIER`, `VECTOR_TYPE` and `VECTOR`, implements `frame` and
+    `from_bits`, and overrides whatever else its language spells differently from C.
+
+    `OPS` maps each op to a format string. The most specific key for the dtype of the last argument
+    wins: `add:int32`, then `add:i`, then `add`. A format of None refuses the op. A format can use
+    the arguments by position, `{T}` for the result's type, `{U}` for the unsigned type of the same
+    size, and `{S}` for the last argument's type. C has no syntax for three ops, which every dialect
+    must add: `bitcast`, between a float and the unsigned integer of its size, and `to_half` and
+    `from_half`, between a float32 and the bits of an fp16 number in a uint32.
+
+    Attributes:
+        kernel: The kernel to print.
+        TYPES: The language's name for each dtype. Integers of 8 and 16 bits appear only in slots.
+        SUFFIXES: The suffix of a literal of each dtype.
+        BARRIER: The workgroup barrier statement.
+        WAIT: For `DeviceSpec.dependent_launch`, the statement that waits for all earlier launches.
+        PERSISTENT: For `DeviceSpec.chain`, the statements that synchronize a persistent kernel.
+        VECTOR_TYPE: The format of a vec4's type, given the type of its elements.
+        VECTOR: The format of a vec4 of type `{T}`, given its comma-separated lanes.
+        WIDE_VECTORS: Whether the language has OpenCL C's vectors of up to 16 lanes.
+        SCALAR_ONLY: The ops that must not be applied to such vectors.
+        GLOBAL: The address space qualifier of a pointer to a slot.
+        OPS: The format of each op.
     """
 
     TYPES: ClassVar[Mapping[str, str]]
@@ -94,19 +127,19 @@ class Dialect(ABC):
         "float64": "",
     }
     BARRIER: ClassVar[str]
-    # For a device that overlaps launches: what waits until all earlier ones have finished.
     WAIT: ClassVar[str] = ""
-    CHAIN: ClassVar[Chaining | None] = None  # For `Limits.chain`.
-    PTX: ClassVar[Mapping[str, str]] = ptx.OPS
-    VECTOR_TYPE: ClassVar[str]  # Of four, given the element's type.
-    VECTOR: ClassVar[str]  # A value of that type `{T}`, given its lanes.
-    WIDE_VECTORS: ClassVar[bool] = False  # Whether it has OpenCL C's, of up to 16 lanes.
-    GLOBAL: ClassVar[str] = ""  # What marks a pointer to a slot.
+    PERSISTENT: ClassVar[PersistentKernel | None] = None
+    VECTOR_TYPE: ClassVar[str]
+    VECTOR: ClassVar[str]
+    WIDE_VECTORS: ClassVar[bool] = False
+    SCALAR_ONLY: ClassVar[tuple[str, ...]] = ()
+    GLOBAL: ClassVar[str] = ""
     OPS: ClassVar[Mapping[str, str | None]] = {
         "copy": "{0}",
-        "keep": "{0}",  # A float around which arithmetic must not be regrouped.
-        "to_bfloat16": "{1}",  # Of a float, and of its bits as other ops have worked them out.
-        "needed": "",
+        "keep": "{0}",  # Arithmetic must not be reassociated across this value.
+        "min_max_operand": "{0}",  # An integer that is about to go into a minimum or a maximum.
+        "to_bfloat16": "{1}",  # It gets the float, and the result as integer ops emulate it.
+        "force_evaluation": "",
         "cast": "({T}){0}",
         "select": "{0} ? {1} : {2}",
         "index_add": "{0} + {1}",
@@ -121,7 +154,7 @@ class Dialect(ABC):
         "subtract:i": "({T})(({U}){0} - ({U}){1})",
         "multiply:i": "({T})(({U}){0} * ({U}){1})",
         "divide": "{0} / {1}",
-        "modulo": "{0} % {1}",  # As `divide`, of unsigned integers that are not 0.
+        "modulo": "{0} % {1}",  # Integer division is always unsigned, and never by 0.
         "negate": "-{0}",
         "and": "{0} & {1}",
         "or": "{0} | {1}",
@@ -137,7 +170,7 @@ class Dialect(ABC):
         "isnan": "{0} != {0}",
         "maximum": "max({0}, {1})",
         "minimum": "min({0}, {1})",
-        # fmax and fmin drop a NaN.
+        # fmax and fmin would not propagate a NaN.
         "maximum:f": "({0} > {1} || {0} != {0}) ? {0} : {1}",
         "minimum:f": "({0} < {1} || {0} != {0}) ? {0} : {1}",
         "abs": "fabs({0})",
@@ -149,11 +182,11 @@ class Dialect(ABC):
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self._section, self._wait = kernel.sections[0], self.WAIT
-        self._forms: dict[object, Callable[..., str]] = {}
+        self._formats: dict[object, Callable[..., str]] = {}
         self._numbers: dict[ir.Literal, str] = {}
 
     def source(self) -> Source:
-        """The kernel's text, or an UnsupportedError that names what the language lacks."""
+        """Print the kernel, or raise an UnsupportedError that names what the language lacks."""
         kernel = self.kernel
         text = self.frame(_ENTRY, indent(self._body()))
         name = f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
@@ -162,34 +195,39 @@ class Dialect(ABC):
 
     @abstractmethod
     def frame(self, name: str, body: list[str]) -> str:
-        """The whole text. It defines the ints `thread_id` and `launch_id` for the body."""
+        """Return the whole source: the function `name` with its declarations, around `body`.
+
+        The body expects the slots as `slot0`, `slot1` and so on, the scalars, the arrays in
+        workgroup memory, and two ints: `thread_id`, the thread's position in its workgroup, and
+        `launch_id`, the workgroup's position in the launch.
+        """
 
     @abstractmethod
     def from_bits(self, bits: int, dtype: DType) -> str:
-        """A float that has no literal."""
+        """Return the expression for a float that has no literal, such as infinity or NaN."""
 
     def read(self, memory: int | ir.Local, index: str, targets: Sequence[ir.Name]) -> list[str]:
-        """Define the targets from a slot or local memory. With four, `index` counts in fours."""
+        """Return the statements that load the targets. With four targets, `index` counts vec4s."""
         element, first = self._element(memory, index, len(targets)), targets[0]
         if len(targets) == 1:
             return [self.let(first.text, first.dtype, element)]
-        vector = f"{first.text}_quad"
+        vector = f"{first.text}_vec4"
         return [
             f"const {self.type(self._dtype(memory), 4)} {vector} = {element};",
             *self.unpack(vector, targets),
         ]
 
     def write(self, memory: int | ir.Local, index: str, values: Sequence[str]) -> list[str]:
-        """The counterpart of `read`."""
+        """Return the statements that store one value or four, addressed as in `read`."""
         dtype = self._dtype(memory)
-        cast = f"({self.type(dtype)})" * (dtype != widened(dtype))
+        cast = f"({self.type(dtype)})" if dtype != widened(dtype) else ""
         value = ", ".join(cast + value for value in values)
         if len(values) == 4:
             value = self.VECTOR.format(value, T=self.type(dtype, 4))
         return [f"{self._element(memory, index, len(values))} = {value};"]
 
     def pointer(self, slot: ir.Slot, width: int = 1) -> str:
-        """The type of a pointer into a slot."""
+        """Return the type of a pointer into a slot."""
         return f"{self.GLOBAL}{'' if slot.writes else 'const '}{self.type(slot.dtype, width)}*"
 
     def _dtype(self, memory: int | ir.Local) -> DType:
@@ -204,41 +242,42 @@ class Dialect(ABC):
 
     @property
     def loads_may_move(self) -> bool:
-        """Whether to tell the compiler that slots never overlap, which is always true.
+        """Whether to tell the compiler that slots do not alias, as by `restrict`.
 
-        NVIDIA's would then move a load that a template put before a barrier down to its use.
+        They never do alias. But a compiler that knows this may sink a load that a template has
+        issued before a barrier down to its use, which defeats the prefetch.
         """
-        return not (self.kernel.locals or self.kernel.starts)
+        return not (self.kernel.locals or self.kernel.stage_starts)
 
     def type(self, dtype: DType, width: int = 1) -> str:
-        """The language's name for a dtype, or for a vector of `width` of it."""
+        """Return the language's name for a dtype, or for a vector of `width` such elements."""
         if (name := self.TYPES.get(_name(dtype))) is None:
             raise UnsupportedError(f"kernels have no {dtype} on this device")
         return name if width == 1 else self.VECTOR_TYPE.format(name)
 
     def local_name(self, local: ir.Local) -> str:
-        """The name of an array in workgroup memory."""
+        """Return the name of an array in workgroup memory."""
         return f"local_{_name(local.dtype)}x{local.width}_{local.number}"
 
     def scalar(self, position: int) -> str:
-        """The expression for one of the launch's run-time integers."""
+        """Return the expression for one of the launch's run-time integers."""
         return f"scalar{position}"
 
     def let(self, name: str, dtype: DType, value: str) -> str:
-        """The statement that defines a value which never changes."""
+        """Return the statement that defines an immutable value."""
         return f"const {self.type(dtype)} {name} = {value};"
 
     def variable(self, name: str, dtype: DType, value: str) -> str:
-        """The statement that declares a variable and sets it."""
+        """Return the statement that declares and initializes a variable."""
         return f"{self.type(dtype)} {name} = {value};"
 
     def unpack(self, vector: str, targets: Sequence[ir.Name]) -> list[str]:
-        """Define the targets from the lanes of a vector."""
+        """Return the statements that define the targets from the lanes of a vec4."""
         lanes = zip(targets, LANES, strict=True)
         return [" ".join(self.let(t.text, t.dtype, f"{vector}.{lane}") for t, lane in lanes)]
 
     def number(self, value: np.generic) -> str:
-        """A literal, in parentheses if it is negative."""
+        """Return a literal, in parentheses if it is negative."""
         dtype = value.dtype
         self.type(dtype)
         if kind(dtype) == "b":
@@ -252,7 +291,7 @@ class Dialect(ABC):
         return f"({text})" if text.startswith("-") else text
 
     def term(self, term: ir.Term) -> str:
-        """The expression for a name, a literal or a run-time integer."""
+        """Return the expression for a name, a literal or a run-time integer."""
         if isinstance(term, ir.Name):
             return term.text
         if isinstance(term, ir.Argument):
@@ -262,54 +301,56 @@ class Dialect(ABC):
         return text
 
     def expression(self, let: ir.Let) -> str:
-        """The right side of a definition, by its format in `OPS`."""
+        """Return the right-hand side of a definition, using its format in `OPS`."""
         dtype, result = let.arguments[-1].dtype, let.target.dtype
-        if (form := self._forms.get((let.op, dtype, result))) is None:
-            form = self._forms[let.op, dtype, result] = self._form(let.op, dtype, result)
-        return form(*map(self.term, let.arguments))
+        if (format_ := self._formats.get((let.op, dtype, result))) is None:
+            format_ = self._formats[let.op, dtype, result] = self._format(let.op, dtype, result)
+        return format_(*map(self.term, let.arguments))
 
-    def _form(self, op: str, dtype: DType, result: DType) -> Callable[..., str]:
+    def _format(self, op: str, dtype: DType, result: DType) -> Callable[..., str]:
         keys = (f"{op}:{_name(dtype)}", f"{op}:{kind(dtype)}", op)
-        form = next((self.OPS[key] for key in keys if key in self.OPS), None)
-        if form is None:
+        format_ = next((self.OPS[key] for key in keys if key in self.OPS), None)
+        if format_ is None:
             raise UnsupportedError(f"kernels have no {op} for {dtype} on this device")
         unsigned = self.TYPES.get(f"uint{8 * result.itemsize}")
         types = {"{T}": self.type(result), "{U}": str(unsigned), "{S}": self.type(dtype)}
-        return _TYPE_FIELD.sub(lambda field: types.get(field[0], field[0]), form).format
+        return _TYPE_FIELD.sub(lambda field: types.get(field[0], field[0]), format_).format
 
     def _body(self) -> list[str]:
         kernel, lines, first = self.kernel, list[str](), 0
-        for section, (wait, last) in zip(kernel.sections, self._links(), strict=True):
+        for section, (wait, last) in zip(
+            kernel.sections, self._stage_synchronization(), strict=True
+        ):
             self._section, self._wait = section, wait
             position = f"launch_id - {first}" if first else "launch_id"
-            code = with_wait(section, kernel) if wait else section.routine.body
+            code = with_wait(section, kernel) if wait else section.body.statements
             body = [self.let("group_id", int32, position), *self._block(code), *last]
             if len(kernel.sections) == 1 and kernel.extent is None:
                 return body
-            first += section.routine.workgroups
+            first += section.body.workgroups
             end = first if kernel.extent is None else self.scalar(kernel.extent)
             lines += [f"{'} else ' if lines else ''}if (launch_id < {end}) {{", *indent(body)]
         return [*lines, "}"]
 
-    def _links(self) -> list[tuple[str, list[str]]]:
-        """What each section waits with, and what it ends with."""
-        sections, starts = self.kernel.sections, self.kernel.starts
+    def _stage_synchronization(self) -> list[tuple[str, list[str]]]:
+        """Return each section's wait statement, and the statements that it ends with."""
+        sections, starts = self.kernel.sections, self.kernel.stage_starts
         if not starts:
             return [(self.WAIT, [])] * len(sections)
-        if self.CHAIN is None or len(starts) >= self.CHAIN.stages:
+        if self.PERSISTENT is None or len(starts) >= self.PERSISTENT.stages:
             raise UnsupportedError(f"kernels cannot have {len(starts) + 1} stages on this device")
-        links, wait = list[tuple[str, list[str]]](), ""
+        statements, wait = list[tuple[str, list[str]]](), ""
         for stage, (first, end) in enumerate(pairwise((0, *starts, len(sections)))):
-            count = sum(section.routine.workgroups for section in sections[first:end])
-            last = self.CHAIN.finish if stage < len(starts) else self.CHAIN.reset
-            links += [(wait, [last.format(stage=stage, count=count)])] * (end - first)
-            wait = self.CHAIN.wait.format(stage=stage, count=count)
-        return links
+            count = sum(section.body.workgroups for section in sections[first:end])
+            last = self.PERSISTENT.finish if stage < len(starts) else self.PERSISTENT.reset
+            statements += [(wait, [last.format(stage=stage, count=count)])] * (end - first)
+            wait = self.PERSISTENT.wait.format(stage=stage, count=count)
+        return statements
 
     def _block(self, body: Sequence[ir.Statement]) -> list[str]:
         lines = []
         for statement in body:
-            if isinstance(statement, ir.Let):  # Most are, and this spares each a list.
+            if isinstance(statement, ir.Let):  # The common case, handled without making a list.
                 lines.append(self._definition(statement))
             else:
                 lines += self._statement(statement)
@@ -323,10 +364,10 @@ class Dialect(ABC):
             case ir.Let():
                 return [self._definition(statement)]
             case ir.Instruction(targets, op, arguments):
-                if (form := self.OPS.get(op)) is None:
+                if (format_ := self.OPS.get(op)) is None:
                     raise UnsupportedError(f"kernels have no {op} on this device")
                 names = " ".join(f"{self.type(x.dtype)} {x.text};" for x in targets)
-                return [names, form.format(*map(self.term, (*targets, *arguments)))]
+                return [names, format_.format(*map(self.term, (*targets, *arguments)))]
             case ir.Assign(target, value, declare=True):
                 return [self.variable(target.text, target.dtype, self.term(value))]
             case ir.Assign(target, value):
@@ -336,7 +377,7 @@ class Dialect(ABC):
             case ir.Store(values, memory, index):
                 texts = [self.term(value) for value in values]
                 return self.write(*self._address(memory, index, len(values)), texts)
-            case ir.Lanes() if self.WIDE_VECTORS and (lines := vectorized(self, statement)):
+            case ir.SimdLoop() if lines := self._vectorized(statement):
                 return lines
             case ir.Loop(counter, count, body):
                 i = counter.text
@@ -349,6 +390,24 @@ class Dialect(ABC):
             case ir.Wait():
                 return [self._wait]
 
+    def _vectorized(self, loop: ir.SimdLoop) -> list[str] | None:
+        if not self.WIDE_VECTORS:
+            return None
+
+        def element(memory: int | ir.Local, index: ir.Term) -> str:
+            return self._element(*self._address(memory, index, 1), 1)
+
+        def stored_dtype(memory: int | ir.Local) -> DType:
+            if isinstance(memory, ir.Local):
+                return memory.dtype
+            return self._dtype(self._section.bindings[memory].slot)
+
+        ops = {**self.OPS, **dict.fromkeys(self.SCALAR_ONLY)}
+        scalar = ScalarPrinter(
+            ops, self.type, self.term, self.let, self._statement, element, stored_dtype
+        )
+        return vectorized(scalar, loop)
+
     def _address(
         self, memory: int | ir.Local, index: ir.Term, width: int
     ) -> tuple[int | ir.Local, str]:
@@ -358,7 +417,9 @@ class Dialect(ABC):
         if binding.offset is None:
             return binding.slot, self.term(index)
         offset = self.scalar(binding.offset)
-        return binding.slot, f"({self.term(index)} + {offset if width == 1 else f'{offset} / 4'})"
+        if width == 4:
+            offset = f"{offset} / 4"
+        return binding.slot, f"({self.term(index)} + {offset})"
 
 
 def indent(lines: Sequence[str]) -> list[str]:

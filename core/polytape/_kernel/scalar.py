@@ -1,4 +1,4 @@
-"""Typed scalars and their arithmetic, which means the same on every device."""
+"""Typed scalars and their arithmetic, which has the same meaning on every device."""
 
 from __future__ import annotations
 
@@ -33,9 +33,13 @@ def _operator(
 
 
 class Scalar:
-    """One value in a kernel. A Python number beside it takes its dtype; nothing else converts.
+    """A value in a kernel, with Python's arithmetic, bitwise and comparison operators.
 
-    The elements of a tensor of 8 or 16 bits are int32, uint32 or float32 here.
+    Both operands must have the same dtype, except that a Python number takes the dtype of the
+    scalar. A scalar is never narrower than 32 bits: the elements of a tensor of 8 or 16 bits are
+    int32, uint32 or float32 here. A shift count must be at least 0 and less than the bit width.
+
+    A scalar has no value while the kernel is being built, so use `where` or `when`, not `if`.
     """
 
     __slots__ = ("term",)
@@ -46,18 +50,18 @@ class Scalar:
 
     @property
     def dtype(self) -> DType:
-        """Of 32 bits or more, or bool."""
+        """The scalar's type: bool, or a type of at least 32 bits."""
         return self.term.dtype
 
     @property
     def parts(self) -> Sequence[Scalar]:
-        """The real scalars that this one is made of."""
+        """The real and imaginary parts of a complex scalar, or else the scalar alone."""
         return (self,)
 
     def astype(self, dtype: Any) -> Scalar:
-        """Convert as C does. A float beyond an integer dtype's range gives any value.
+        """Convert as C does. A float that is out of an integer dtype's range gives any value.
 
-        For a dtype of 8 or 16 bits, the value is rounded or wrapped and stays in 32.
+        For a dtype of 8 or 16 bits, the value is rounded or wrapped but remains a 32-bit scalar.
         """
         dtype = as_dtype(dtype)
         if dtype == self.dtype:
@@ -74,11 +78,11 @@ class Scalar:
         return Scalar(current().pure("cast", dtype, self.term))
 
     def bits(self) -> Scalar:
-        """A float's bits, as an unsigned integer."""
+        """Return a float's bits as an unsigned integer."""
         return compute("bitcast", "f", self, result=named(f"u{self.dtype.itemsize}"))
 
     def as_float(self) -> Scalar:
-        """The float with this unsigned integer's bits."""
+        """Return the float that has this unsigned integer's bits."""
         return compute("bitcast", "u", self, result=named(f"f{self.dtype.itemsize}"))
 
     __add__ = __radd__ = _operator("add", "uif")
@@ -90,7 +94,6 @@ class Scalar:
     __and__ = __rand__ = _operator("and", "bui")
     __or__ = __ror__ = _operator("or", "bui")
     __xor__ = __rxor__ = _operator("xor", "bui")
-    # The count must be from 0 to less than the width.
     __lshift__ = _operator("shift_left", "ui")
     __rshift__ = _operator("shift_right", "ui")
     __lt__ = _operator("less", "uif", result=bool_)
@@ -125,7 +128,10 @@ class Scalar:
 
 
 class Complex(Scalar):
-    """A pair of floats, with `+ - * / == !=`. No dialect ever sees a complex number."""
+    """A complex scalar, which supports `+ - * / == !=`.
+
+    It is a pair of float scalars, `real` and `imag`, so no dialect ever sees a complex number.
+    """
 
     __slots__ = ("imag", "real")
 
@@ -145,55 +151,58 @@ class Complex(Scalar):
     def parts(self) -> Sequence[Scalar]:
         return self.real, self.imag
 
-    def _peer(self, other: Scalar | complex) -> Sequence[Scalar]:
-        return _like(other, self.dtype).parts
+    def _parts_of(self, other: Scalar | complex) -> Sequence[Scalar]:
+        return _as_scalar(other, self.dtype).parts
 
     def __add__(self, other: Scalar | complex) -> Complex:
-        real, imag = self._peer(other)
+        real, imag = self._parts_of(other)
         return Complex(self.real + real, self.imag + imag)
 
     def __sub__(self, other: Scalar | complex) -> Complex:
-        real, imag = self._peer(other)
+        real, imag = self._parts_of(other)
         return Complex(self.real - real, self.imag - imag)
 
     def __rsub__(self, other: Scalar | complex) -> Complex:
-        return Complex(*self._peer(other)) - self
+        return Complex(*self._parts_of(other)) - self
 
     def __mul__(self, other: Scalar | complex) -> Complex:
-        real, imag = self._peer(other)
+        real, imag = self._parts_of(other)
         return Complex(self.real * real - self.imag * imag, self.real * imag + self.imag * real)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __truediv__(self, other: Scalar | complex) -> Complex:
-        """Smith's way, in which nothing is squared and so nothing overflows early."""
-        c, d = self._peer(other)
-        flat = abs(c) >= abs(d)
-        large, small = where(flat, c, d), where(flat, d, c)
-        a, b = where(flat, self.real, self.imag), where(flat, self.imag, self.real)
+        """Divide by Smith's algorithm, which squares nothing and so cannot overflow early."""
+        c, d = self._parts_of(other)
+        real_is_larger = abs(c) >= abs(d)
+        large, small = where(real_is_larger, c, d), where(real_is_larger, d, c)
+        a, b = (
+            where(real_is_larger, self.real, self.imag),
+            where(real_is_larger, self.imag, self.real),
+        )
         ratio = where(small == 0, 0, small / large)
-        size = large + small * ratio
-        imag = (b - a * ratio) / size
-        return Complex((a + b * ratio) / size, where(flat, imag, -imag))
+        denominator = large + small * ratio
+        imag = (b - a * ratio) / denominator
+        return Complex((a + b * ratio) / denominator, where(real_is_larger, imag, -imag))
 
     def __rtruediv__(self, other: Scalar | complex) -> Complex:
-        return Complex(*self._peer(other)) / self
+        return Complex(*self._parts_of(other)) / self
 
     def __neg__(self) -> Complex:
         return Complex(-self.real, -self.imag)
 
     def __eq__(self, other: Scalar | complex) -> Scalar:  # type: ignore[override]
-        real, imag = self._peer(other)
+        real, imag = self._parts_of(other)
         return (self.real == real) & (self.imag == imag)
 
 
 def from_parts(parts: Sequence[Scalar]) -> Scalar:
-    """The inverse of `Scalar.parts`."""
+    """Return the scalar that has these parts. This is the inverse of `Scalar.parts`."""
     return parts[0] if len(parts) == 1 else Complex(*parts)
 
 
 def constant(value: Any, dtype: Any) -> Scalar:
-    """A number of a given dtype."""
+    """Return a Python number as a scalar of the given dtype."""
     dtype = as_dtype(dtype)
     if kind(dtype) == "c":
         return Complex(*(constant(x, real_dtype(dtype)) for x in (np.real(value), np.imag(value))))
@@ -201,16 +210,18 @@ def constant(value: Any, dtype: Any) -> Scalar:
         return Scalar(literal(np.asarray(value, dtype), widened(dtype)))
 
 
-def _like(value: Scalar | complex, dtype: DType) -> Scalar:
+def _as_scalar(value: Scalar | complex, dtype: DType) -> Scalar:
     if not isinstance(value, Scalar):
         return constant(value, dtype)
     if value.dtype != dtype:
-        raise CompileError(f"scalars of {dtype} and {value.dtype} meet: convert with astype")
+        raise CompileError(
+            f"scalars of {dtype} and {value.dtype} cannot be combined: convert one with astype"
+        )
     return value
 
 
 def scalar(index: Index) -> Scalar:
-    """An index as an int32."""
+    """Convert an `Index` to an int32 scalar."""
     return Scalar(current().index(index))
 
 
@@ -236,7 +247,7 @@ def _terms(op: str, operands: tuple[Scalar | float, ...]) -> list[ir.Term]:
 
 
 def compute(op: str, kinds: str, *operands: Scalar | float, result: DType | None = None) -> Scalar:
-    """One op of the IR, which takes these kinds of dtype."""
+    """Emit one op of the IR. `kinds` has a letter for each kind of dtype that the op accepts."""
     terms = _terms(op, operands)
     dtype = terms[0].dtype
     if kind(dtype) not in kinds:
@@ -245,10 +256,10 @@ def compute(op: str, kinds: str, *operands: Scalar | float, result: DType | None
 
 
 def where(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
-    """`a` if the condition holds, else `b`. Both are computed."""
+    """Return `a` where the condition holds, and `b` elsewhere. Both are always computed."""
     for pair in (a, b):
         if isinstance(pair, Complex):
-            choices = zip(pair._peer(a), pair._peer(b), strict=True)
+            choices = zip(pair._parts_of(a), pair._parts_of(b), strict=True)
             return Complex(*(where(condition, *choice) for choice in choices))
     terms = _terms("where", (a, b))
     builder, arguments = current(), (condition.astype(bool_).term, *terms)
@@ -258,17 +269,23 @@ def where(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
 
 
 def maximum(a: Scalar | float, b: Scalar | float) -> Scalar:
-    """The larger of two, or NaN if either is NaN."""
-    return compute("maximum", "uif", a, b)
+    """Return the larger value, or NaN if either is NaN."""
+    return compute("maximum", "uif", _min_max_operand(a), _min_max_operand(b))
 
 
 def minimum(a: Scalar | float, b: Scalar | float) -> Scalar:
-    """The smaller of two, or NaN if either is NaN."""
-    return compute("minimum", "uif", a, b)
+    """Return the smaller value, or NaN if either is NaN."""
+    return compute("minimum", "uif", _min_max_operand(a), _min_max_operand(b))
+
+
+def _min_max_operand(x: Scalar | float) -> Scalar | float:
+    """Mark an integer operand, so that a dialect can hide from its driver how it was computed."""
+    is_integer = isinstance(x, Scalar) and kind(x.dtype) in "ui" and isinstance(x.term, ir.Name)
+    return compute("min_max_operand", "ui", x) if is_integer else x
 
 
 def fma(a: Scalar | float, b: Scalar | float, c: Scalar | float) -> Scalar:
-    """`a * b + c`, in one instruction where the device has it."""
+    """Return `a * b + c`, as a fused multiply-add where the device has one."""
     for x in (a, b, c):
         if isinstance(x, Scalar) and kind(x.dtype) != "f":
             return a * b + c  # type: ignore[return-value]
@@ -276,7 +293,7 @@ def fma(a: Scalar | float, b: Scalar | float, c: Scalar | float) -> Scalar:
 
 
 def isnan(x: Scalar) -> Scalar:
-    """Whether `x`, or a part of it, is NaN."""
+    """Return whether `x` is NaN or, if it is complex, whether either part is."""
     if isinstance(x, Complex):
         return isnan(x.real) | isnan(x.imag)
     if kind(x.dtype) != "f":

@@ -1,4 +1,9 @@
-"""Shapes and axes: as users give them, and as attributes must hold them."""
+"""Conversion and validation of shapes, axes and numbers.
+
+The `as_*` functions normalize what users pass. The `check_*` functions validate attributes during
+shape inference, where the values may come from an untrusted tape. In both, `what` and `name`
+describe the argument or the calling function in the error message.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,11 @@ from polytape._tensor.number import Number
 from polytape._tensor.tensor import Axes, Tensor
 
 Integers = tuple[int, ...]
-MAX_ELEMENTS = 2**59 - 1  # So that 63 bits count the bytes, in any dtype.
+MAX_ELEMENTS = 2**59 - 1  # The size in bytes then fits in an int64 for every dtype.
 
 
 def as_integers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
-    """An integer or a sequence of them, as a tuple."""
+    """Convert an integer or a sequence of integers to a tuple."""
     try:
         items: Any = given if isinstance(given, Sequence) or np.ndim(given) else [given]
         return tuple(operator.index(item) for item in items)
@@ -29,16 +34,16 @@ def as_integers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
 
 
 def as_axes(axis: Axes, shape: Shape, name: str) -> tuple[int, ...]:
-    """Axes counted from the front, in the order given. None is all of them."""
+    """Convert axes to non-negative numbers, keeping their order. None means all axes."""
     if axis is None:
         return tuple(range(len(shape)))
     axes = as_integers(axis, f"{name}: the axis")
     if not all(-len(shape) <= a < len(shape) for a in axes):
         raise AxisError(f"{name}: the axis {axis} is out of range for the shape {shape}")
-    found = tuple(a % len(shape) for a in axes)
-    if len(set(found)) < len(found):
+    normalized = tuple(a % len(shape) for a in axes)
+    if len(set(normalized)) < len(normalized):
         raise ShapeError(f"{name}: the axes {axis} are not distinct")
-    return found
+    return normalized
 
 
 def as_integer(given: int, what: str, least: int | None = None) -> int:
@@ -47,39 +52,40 @@ def as_integer(given: int, what: str, least: int | None = None) -> int:
     except TypeError:
         raise DTypeError(f"{what} must be an integer, not {given!r}") from None
     if least is not None and number < least:
-        raise ArgumentError(f"{what} must be at least {least}, and is {number}")
+        raise ArgumentError(f"{what} must be at least {least}, not {number}")
     return number
 
 
-def unboxed(given: Any) -> Any:
-    """A NumPy scalar or 0-d array as a Python number, which does not widen the tensor it meets."""
+def unwrap_scalar(given: Any) -> Any:
+    """Convert a NumPy scalar or 0-d array to a Python number, which promotes no tensor's dtype."""
     return given.item() if isinstance(given, np.generic | np.ndarray) and not given.ndim else given
 
 
 def as_number(given: Any, what: str) -> Any:
-    """An option that is baked in, as a Python number."""
+    """Convert an option that is a compile-time constant to a Python number."""
     if type(given) is Number:
         return given.item()
     if isinstance(given, Tensor) and (recording.get() is not None or given.requires_grad):
         raise ArgumentError(
-            f"{what} is baked in, so it can have no gradient and cannot be a tensor of a jit "
-            "function: give a Python number"
+            f"{what} is a compile-time constant, so it can have no gradient and cannot be a tensor "
+            "inside a jit function: give a Python number"
         )
-    single = isinstance(given, np.generic | np.ndarray | Tensor) and given.size == 1
-    number = given.item() if single else given
+    is_scalar = isinstance(given, np.generic | np.ndarray | Tensor) and given.size == 1
+    number = given.item() if is_scalar else given
     if not isinstance(number, int | float | complex):
         raise DTypeError(f"{what} must be a number, not {given!r}")
     return number
 
 
 def as_float(given: Any, what: str) -> float:
-    if isinstance(number := as_number(given, what), complex):
+    number = as_number(given, what)
+    if isinstance(number, complex):
         raise DTypeError(f"{what} must be a real number, not {given!r}")
     return float(number)
 
 
 def as_axis(axis: int | None, shape: Shape, name: str) -> int:
-    """One axis counted from the front. None will do for a vector."""
+    """Convert one axis to a non-negative number. None is allowed only for a vector."""
     if axis is None and len(shape) != 1:
         raise ShapeError(f"{name}: the shape {shape} needs an axis to be named")
     return as_axes(0 if axis is None else as_integer(axis, f"{name}: the axis"), shape, name)[0]
@@ -87,7 +93,7 @@ def as_axis(axis: int | None, shape: Shape, name: str) -> int:
 
 def check_choice(given: Any, choices: Sequence[Any], what: str) -> None:
     if not any(type(given) is type(choice) and given == choice for choice in choices):
-        raise ArgumentError(f"{what} is one of {', '.join(map(repr, choices))}, not {given!r}")
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
 def check_integers(*attributes: Any) -> None:
@@ -101,10 +107,10 @@ def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise ShapeError(f"a tensor has at most {MAX_RANK} axes")
     if min(shape, default=0) < 0:
-        raise ShapeError(f"sizes cannot be negative, and got {shape}")
+        raise ShapeError(f"sizes cannot be negative, but the shape is {shape}")
     # NumPy cannot make even an empty array whose other sizes are too large.
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:
-        raise ShapeError(f"a tensor has fewer than 2**59 elements, and {shape} is too large")
+        raise ShapeError(f"the shape {shape} is too large: a tensor has fewer than 2**59 elements")
 
 
 def check_axes(axes: tuple[int, ...], shape: Shape) -> None:

@@ -1,4 +1,8 @@
-"""The checks of a range and of a conversion, and the op that reports any failed check."""
+"""Device-side checks of ranges and casts, and the op that reports a failed check.
+
+A failed check sets the engine's error word. The first read after a check fetches that word too, in
+the same transfer if the tensor has at most 4 KiB.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,13 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, finfo, float32, int32, is_half, kind
 from polytape._base.errors import DTypeError
 from polytape._base.op import Template
-from polytape._compiler.checks import WORD
-from polytape._device import Limits
+from polytape._compiler.graph.checks import WORD
+from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import check_type
-from polytape._ops.logic import isfinite
-from polytape._ops.rounding import trunc
+from polytape._ops.elementwise.comparison import isfinite
+from polytape._ops.elementwise.rounding import trunc
 from polytape._tape.graph import Graph
-from polytape._templates.map import each_unit
+from polytape._templates.elementwise import per_thread_part
 from polytape._tensor.checks import Bounds, Check, bounds_of
 from polytape._tensor.tensor import Tensor
 
@@ -29,7 +33,7 @@ from polytape._tensor.tensor import Tensor
 def check(
     *, validate: Callable[..., object], is_proved: Callable[..., bool]
 ) -> Callable[[Callable[..., Tensor]], Check]:
-    """Decorates the function that says where a `Check` fails."""
+    """Return a decorator that makes a `Check` from a function that marks the failing elements."""
     return lambda failed: Check(failed, validate, is_proved)
 
 
@@ -48,15 +52,17 @@ def _is_within(
 
 @check(validate=_validate_range, is_proved=_is_within)
 def check_range(x: Tensor, *, low: int, high: int, ignore: int | None = None) -> Tensor:
-    """Fails for an element below `low` or above `high`, unless it equals `ignore`. NaN passes."""
-    least, greatest = bounds_of(x.dtype) or (-np.inf, np.inf)
-    if low > greatest or high < least:
+    """Fail for an element below `low` or above `high`, unless it equals `ignore`. NaN passes."""
+    smallest, largest = bounds_of(x.dtype) or (-np.inf, np.inf)
+    if low > largest or high < smallest:
         return x == x
-    outside = [x < low] if low > least else []
-    if high < greatest:
+    outside = [x < low] if low > smallest else []
+    if high < largest:
         outside.append(x > high)
     failed = functools.reduce(operator.or_, outside)
-    return failed & (x != ignore) if ignore is not None and least <= ignore <= greatest else failed
+    return (
+        failed & (x != ignore) if ignore is not None and smallest <= ignore <= largest else failed
+    )
 
 
 def _validate_cast(x: Spec, *, dtype: DType) -> None:
@@ -64,30 +70,38 @@ def _validate_cast(x: Spec, *, dtype: DType) -> None:
 
 
 def _cast_is_safe(specs: Sequence[Spec], bounds: Sequence[Bounds], *, dtype: DType) -> bool:
-    source, given, room = specs[0].dtype, bounds[0], bounds_of(dtype)
-    if room is not None:
-        return given is not None and room[0] <= given[0] and given[1] <= room[1]
-    largest = float(finfo(source).max) if given is None else max(map(abs, given))
+    source, source_range, target_range = specs[0].dtype, bounds[0], bounds_of(dtype)
+    if target_range is not None:
+        return (
+            source_range is not None
+            and target_range[0] <= source_range[0]
+            and source_range[1] <= target_range[1]
+        )
+    largest = float(finfo(source).max) if source_range is None else max(map(abs, source_range))
     return largest <= float(finfo(dtype).max) and (kind(source) != "c" or kind(dtype) == "c")
 
 
 @check(validate=_validate_cast, is_proved=_cast_is_safe)
 def check_cast(x: Tensor, *, dtype: DType) -> Tensor:
-    """Fails for an element that loses more in `dtype` than a float does by rounding."""
+    """Fail for an element that `dtype` cannot represent. Rounding between floats is allowed."""
     if kind(x.dtype) == "c" and kind(dtype) != "c":
         return (x.imag != 0) | check_cast.failed(x.real, dtype=dtype)
-    if (room := bounds_of(dtype)) is None:
+    target_range = bounds_of(dtype)
+    if target_range is None:
         return isfinite(x) & ~isfinite(x.astype(dtype))
-    low, high = room
+    low, high = target_range
     if kind(x.dtype) != "f":
         return check_range.failed(x, low=low, high=high)
     x = x.astype(float32) if is_half(x.dtype) else x
     return (x != trunc(x)) | (x < float(low)) | (x >= float(high + 1))
 
 
-def _word_rule(word: Spec, numbers: Spec, base: Spec, /) -> Spec:
+def _infer_word(word: Spec, numbers: Spec, base: Spec, /) -> Spec:
     if word != WORD or base != WORD or numbers.dtype != int32 or not numbers.size:
-        raise DTypeError(f"takes a word, some numbers and a base of int32, not {word}, {numbers}")
+        raise DTypeError(
+            f"needs an int32 error word, int32 check numbers and an int32 base, not {word}, "
+            f"{numbers} and {base}"
+        )
     return word
 
 
@@ -103,8 +117,8 @@ def _word_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]
             yield op.Sample(name, operands, exact=True)
 
 
-def _word_candidates(body: Graph, limits: Limits) -> list[k.Candidate]:
-    """A thread for each number. Those that find one all store the same, so none needs an atomic."""
+def _word_candidates(body: Graph, limits: DeviceSpec) -> list[k.Candidate]:
+    """Use one thread for each number. Writers all store the same value, so no atomic is needed."""
     command = body.commands[-1]
     _, numbers, base = command.operands
 
@@ -113,16 +127,17 @@ def _word_candidates(body: Graph, limits: Limits) -> list[k.Candidate]:
         with k.when(number > 0), k.when(word.load(0) == 0):
             word.store(0, fused.at(base, k.Index()) + number)
 
-    part = each_unit(body, body.values[numbers].size, limits, visit)
+    part = per_thread_part(body, body.values[numbers].size, limits, visit)
     return [k.Candidate("error-word", (replace(part, pointwise=True),))]
 
 
-# If `word` is 0 and some of `numbers` are positive, which must all be equal: `base` plus that.
+# Records the first failed check. `numbers` is 0 where a check passed and that check's number where
+# it failed. If `word` is still 0 and a check failed, the result is `base` plus that number.
 set_error_word = op.Op(
     "set_error_word",
-    _word_rule,
+    _infer_word,
     _word_reference,
-    Template(_word_candidates, reads=(1,), patch=True),
+    Template(_word_candidates, reads=(1,), in_place=True),
     _word_samples,
     "i",
 )

@@ -1,4 +1,4 @@
-"""The array API's questions about dtypes and devices."""
+"""The array API's inspection functions for dtypes and devices."""
 
 from __future__ import annotations
 
@@ -11,11 +11,9 @@ import numpy as np
 from polytape._base import dtypes
 from polytape._base.dtypes import MAX_RANK, DType, as_dtype, complex64, float32, int32
 from polytape._base.errors import ArgumentError, DTypeError
-from polytape._engine.engine import Engine, current_engine
-from polytape._engine.lifetime import open_engines
-from polytape._tensor.methods import PYTHON_NUMBERS
+from polytape._engine.engine import Engine, current_engine, open_engines
 from polytape._tensor.number import Number
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.tensor import PYTHON_NUMBERS, Tensor
 
 _KINDS = {
     "bool": "b",
@@ -45,24 +43,37 @@ def _dtype_of(given: Any) -> DType:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """The range and precision of a floating-point dtype or tensor, or of a complex one's parts."""
+    """Return the range and precision of a floating-point dtype or tensor.
+
+    For a complex dtype, the result describes its real and imaginary parts.
+
+    Example:
+        >>> pt.finfo(pt.float16).max
+        65504.0
+    """
     dtype = dtypes.real_dtype(_dtype_of(type))
     if dtypes.kind(dtype) != "f":
         raise DTypeError(f"finfo takes a floating-point dtype, not {dtype}")
     info = dtypes.finfo(dtype)
-    figures = map(float, (info.eps, info.max, info.min, info.smallest_normal))
-    return FloatInfo(info.bits, *figures, dtype)  # type: ignore[call-arg, arg-type]
+    limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
+    return FloatInfo(info.bits, *limits, dtype)  # type: ignore[call-arg, arg-type]
 
 
 def iinfo(type: Any, /) -> np.iinfo:
-    """The range of an integer dtype or tensor."""
-    if dtypes.kind(dtype := _dtype_of(type)) not in "ui":
+    """Return the range of an integer dtype or tensor, as `bits`, `min`, `max` and `dtype`."""
+    dtype = _dtype_of(type)
+    if dtypes.kind(dtype) not in "ui":
         raise DTypeError(f"iinfo takes an integer dtype, not {dtype}")
     return np.iinfo(dtype)
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype that these tensors, dtypes and Python numbers are promoted to."""
+    """Return the dtype to which the given tensors, dtypes and Python numbers are promoted.
+
+    Example:
+        >>> pt.result_type(pt.int8, pt.uint8).name
+        'int16'
+    """
     if not arrays_and_dtypes:
         raise ArgumentError("result_type needs a tensor or a dtype")
     given = [x.value if type(x) is Number else x for x in arrays_and_dtypes]
@@ -72,7 +83,10 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether promotion leads from one dtype to another of its family: integers, or floats."""
+    """Return whether type promotion converts the dtype or tensor `from_` to the dtype `to`.
+
+    It is false between categories: bool, integers, and real or complex floats.
+    """
     source, target = _dtype_of(from_), as_dtype(to)
     with contextlib.suppress(DTypeError):
         related = any({dtypes.kind(source), dtypes.kind(target)} <= {*f} for f in ("b", "ui", "fc"))
@@ -81,41 +95,48 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
-    """Whether a dtype is another, or of a kind such as `"integral"`, or one of a tuple of these."""
+    """Return whether a dtype is of the given kind.
+
+    Args:
+        dtype: The dtype to test.
+        kind: A dtype, one of the names `"bool"`, `"signed integer"`, `"unsigned integer"`,
+            `"integral"`, `"real floating"`, `"complex floating"` and `"numeric"`, or a tuple of
+            these.
+    """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)
     if not isinstance(kind, str):
         return as_dtype(dtype) == as_dtype(kind)
     if kind not in _KINDS:
-        raise ArgumentError(f"{kind!r} is no kind of dtype; there are: {', '.join(_KINDS)}")
+        raise ArgumentError(f"{kind!r} is not a kind of dtype; use one of: {', '.join(_KINDS)}")
     return dtypes.kind(as_dtype(dtype)) in _KINDS[kind]
 
 
-class _Info:
+class _NamespaceInfo:
     def capabilities(self) -> dict[str, Any]:
-        """Which of the standard's optional features there are."""
+        """Return which optional features of the standard are supported."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> Engine:
-        """The current engine."""
+        """Return the current engine."""
         return current_engine()
 
     def devices(self) -> tuple[Engine, ...]:
-        """The open engines, the current one first."""
+        """Return the open engines, with the current one first."""
         return tuple(dict.fromkeys((current_engine(), *open_engines())))
 
     def default_dtypes(self, *, device: Engine | None = None) -> dict[str, DType]:
-        """What Python's numbers and positions become, on any device."""
+        """Return the default dtypes, which are the same on every device."""
         floats = {"real floating": float32, "complex floating": complex64}
         return {**floats, "integral": int32, "indexing": int32}
 
     def dtypes(self, *, device: Engine | None = None, kind: Any = None) -> dict[str, DType]:
-        """Those of the standard that the device's kernels compute with."""
+        """Return the standard's dtypes that the device's kernels support."""
         known = (device or current_engine()).limits.dtypes - {"float16", "bfloat16"}
-        found = {name: dtypes.named(name) for name in dtypes.NAMES if name in known}
-        return {name: d for name, d in found.items() if kind is None or isdtype(d, kind)}
+        by_name = {name: dtypes.named(name) for name in dtypes.NAMES if name in known}
+        return {name: d for name, d in by_name.items() if kind is None or isdtype(d, kind)}
 
 
-def __array_namespace_info__() -> _Info:
-    """What this library can do, as the array API asks it."""
-    return _Info()
+def __array_namespace_info__() -> _NamespaceInfo:
+    """Return the array API's inspection object, which lists capabilities, devices and dtypes."""
+    return _NamespaceInfo()

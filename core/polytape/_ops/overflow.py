@@ -1,4 +1,4 @@
-"""Overflow checks for integer sums and products. None needs an integer wider than its result."""
+"""Overflow checks for integer sums and products, which need no wider integer dtype."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _fits(low: int, high: int, dtype: DType) -> bool:
 
 
 def _reduce(name: str, x: Tensor, axes: Integers, running: bool) -> Tensor:
-    """The op `sum` or `prod`, or its cumulative form, with no check."""
+    """Apply the op `sum` or `prod`, or its cumulative form, without an overflow check."""
     record: Any = registry[f"cumulative_{name}" if running else name]
     return record.apply(x, axis=axes[0]) if running else record.apply(x, axes=axes)
 
@@ -44,7 +44,7 @@ def _validate_reduction(x: Spec, total: Spec, *, axes: Integers, running: bool) 
     check_type(running, bool)
     kept = tuple(size for axis, size in enumerate(x.shape) if running or axis not in axes)
     if total.shape != kept or (running and len(axes) != 1) or _bits(total.dtype) < 32:
-        raise ShapeError(f"{total} is no reduction of {x} along {axes}")
+        raise ShapeError(f"{total} is not a reduction of {x} along {axes}")
 
 
 def _sum_fits(
@@ -57,11 +57,12 @@ def _sum_fits(
 
 @check(validate=_validate_reduction, is_proved=_sum_fits)
 def check_sum(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Tensor:
-    """Fails where `total`, the sum of `x` modulo its dtype's range, is not the true sum.
+    """Fail where `total`, the sum of `x` in wrapping arithmetic, is not the true sum.
 
-    The true `sum(x) >> s` exceeds `sum(x >> s)` by the carries, which are fewer than the terms.
-    A wrap adds a multiple of `2**(bits - s)` to it, and `s` is chosen to make that more than the
-    terms. The shifted sum is checked in the same way, until one is too small to wrap.
+    The true `sum(x) >> s` exceeds `sum(x >> s)` by the number of carries, which is less than the
+    number of terms. An overflow changes that difference by a multiple of `2**(bits - s)`, and `s`
+    is chosen so that this exceeds the number of terms. The shifted sum is then checked in the same
+    way, until it is too small to overflow.
     """
     terms = math.prod(x.shape[axis] for axis in axes)
     step = max(_bits(total.dtype) - 1 - terms.bit_length(), 1)
@@ -78,7 +79,7 @@ def check_sum(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Ten
 
 
 def _is_far(result: Tensor, estimate: Tensor) -> Tensor:
-    """A result that has wrapped is off by at least its dtype's whole range."""
+    """Detect overflow: a wrapped result differs from the true one by at least its dtype's range."""
     return abs(estimate - result.astype(float32)) > 2.0 ** (_bits(result.dtype) - 1)
 
 
@@ -92,9 +93,10 @@ def _product_fits(
 
 @check(validate=_validate_reduction, is_proved=_product_fits)
 def check_prod(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Tensor:
-    """As `check_sum`, for a product. Nothing cancels in one, so float32 estimates it well.
+    """Fail where `total`, the product of `x` in wrapping arithmetic, is not the true product.
 
-    A zero among factors whose product is infinite makes the estimate NaN, which passes.
+    A product has no cancellation, so float32 estimates it well. If the estimate overflows and then
+    meets a zero, it becomes NaN and the check passes, which is right because the true product is 0.
     """
     return _is_far(total, _reduce("prod", x.astype(float32), axes, running))
 
@@ -102,7 +104,7 @@ def check_prod(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Te
 def check_reduction(
     record: Check, name: str, x: Tensor, total: Tensor, axes: Integers, *, running: bool = False
 ) -> None:
-    """Queue `check_sum` or `check_prod` for the op of this name, if `total` is of integers."""
+    """Queue `check_sum` or `check_prod` for the op `name`, if `total` has an integer dtype."""
     if kind(total.dtype) in "ui":
         message = (
             f"{name}: the result does not fit in {total.dtype}: pass a wider dtype=, or "
@@ -114,8 +116,8 @@ def check_reduction(
 def _validate_estimate(result: Spec, estimate: Spec, magnitude: Spec, *, terms: int) -> None:
     op.check_kinds("ui", result)
     check_type(terms, int)
-    if not estimate == magnitude == Spec(result.shape, float32):
-        raise ShapeError(f"{estimate} and {magnitude} are no float32 estimates of {result}")
+    if estimate != magnitude or estimate != Spec(result.shape, float32):
+        raise ShapeError(f"{estimate} and {magnitude} are not float32 estimates of {result}")
 
 
 def _cannot_wrap(specs: Sequence[Spec], bounds: Sequence[Bounds], *, terms: int) -> bool:
@@ -124,18 +126,23 @@ def _cannot_wrap(specs: Sequence[Spec], bounds: Sequence[Bounds], *, terms: int)
 
 @check(validate=_validate_estimate, is_proved=_cannot_wrap)
 def check_estimate(result: Tensor, estimate: Tensor, magnitude: Tensor, *, terms: int) -> Tensor:
-    """Fails where a sum of so many `terms` has wrapped, going by its estimate in float32.
+    """Fail where `result`, a sum of `terms` terms, is too far from its float32 `estimate`.
 
-    It also fails where their absolute sum, `magnitude`, is so large that rounding could hide that.
+    `magnitude` is the sum of the terms' absolute values. The check also fails where that is so
+    large that the estimate's rounding error could hide an overflow.
     """
     rounding = magnitude * ((terms + 2) * 2.0**-24)
     return _is_far(result, estimate) | (rounding > 2.0 ** (_bits(result.dtype) - 2))
 
 
-def without_overflow(
+def with_overflow_check(
     name: str, terms: int, function: Callable[..., Tensor], *operands: Tensor
 ) -> Tensor:
-    """`function(*operands)`, a sum of up to so many products, with a check if it is of integers."""
+    """Return `function(*operands)`, and queue an overflow check if the result is an integer.
+
+    Each element of the result must be a sum of at most `terms` products of the operands. The check
+    evaluates `function` twice more, in float32.
+    """
     result = function(*operands)
     if kind(result.dtype) in "ui":
         floats = [x.astype(float32) for x in operands]

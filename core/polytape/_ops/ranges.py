@@ -1,4 +1,4 @@
-"""Tensors whose elements follow from their positions."""
+"""Tensors whose elements are computed from their indices: ranges, grids and triangular masks."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._base.op import Position
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import as_integer, as_number, check_choice, check_shape, check_type
-from polytape._ops.creation import asarray, engine_of, on
-from polytape._ops.logic import where
-from polytape._ops.shapes import along, broadcast_to
-from polytape._tensor.dispatch import as_tensor, together
+from polytape._ops.creation import asarray, engine_of, on_device
+from polytape._ops.elementwise.comparison import where
+from polytape._ops.shape.views import along_axis, broadcast_to
+from polytape._tensor.dispatch import as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
-def _positions_rule(*, size: int, dtype: DType) -> Spec:
+def _infer_positions(*, size: int, dtype: DType) -> Spec:
     check_shape((size,))
     check_type(dtype, np.dtype)
     spec = Spec((size,), dtype)
     op.check_kinds("uif", spec)
     if kind(dtype) != "f" and size - 1 > np.iinfo(dtype).max:
-        raise ShapeError(f"{dtype} cannot count to {size}")
+        raise ShapeError(f"{dtype} cannot hold {size} indices")
     return spec
 
 
@@ -38,7 +38,7 @@ def _positions_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sa
 
 positions = op.Op(
     "positions",
-    _positions_rule,
+    _infer_positions,
     lambda *, size, dtype: np.arange(size).astype(dtype),
     Position(lambda flat, **_: k.scalar(flat)),
     _positions_samples,
@@ -46,16 +46,21 @@ positions = op.Op(
 )
 
 
-def coordinate(shape: Shape, axis: int, beside: Tensor | None = None) -> Tensor:
-    """Each element's position on one axis, as int32. It broadcasts to the shape."""
-    with on(None if beside is None else engine_of(beside)):
-        return along(positions.apply(size=shape[axis], dtype=int32), axis % len(shape), len(shape))
+def iota(shape: Shape, axis: int, like: Tensor | None = None) -> Tensor:
+    """Return the int32 indices along one axis, in a shape that broadcasts to `shape`.
+
+    The result is on the engine of `like`, or else on the current one.
+    """
+    with on_device(None if like is None else engine_of(like)):
+        return along_axis(
+            positions.apply(size=shape[axis], dtype=int32), axis % len(shape), len(shape)
+        )
 
 
 def _numbers(name: str, *given: Any) -> list[Any]:
     numbers = [as_number(x, f"{name}: each end and step") for x in given]
     if not all(math.isfinite(abs(x)) for x in numbers):
-        raise ArgumentError(f"{name} takes finite numbers, and got {given}")
+        raise ArgumentError(f"{name} needs finite numbers, not {given}")
     return numbers
 
 
@@ -68,26 +73,36 @@ def arange(
     dtype: Any = None,
     device: Engine | None = None,
 ) -> Tensor:
-    """Evenly spaced numbers from `start` up to, and without, `stop`."""
+    """Return evenly spaced numbers from `start` up to, but not including, `stop`.
+
+    Args:
+        start: The first number. If `stop` is omitted, this is the end, and the range starts at 0.
+        stop: The end of the range.
+        step: The difference between consecutive numbers.
+        dtype: By default int32 if all three numbers are integers, and float32 otherwise.
+        device: The engine of the result, by default the current one.
+
+    Example:
+        >>> pt.arange(1, 10, 3).tolist()
+        [1, 4, 7]
+    """
     start, stop, step = _numbers("arange", *((0, start) if stop is None else (start, stop)), step)
     if step == 0:
         raise ArgumentError("arange: the step cannot be 0")
-    whole = all(isinstance(number, int) for number in (start, stop, step))
-    dtype = (int32 if whole else float32) if dtype is None else as_dtype(dtype)
-    size = max(-((start - stop) // step) if whole else math.ceil((stop - start) / step), 0)
+    is_integer = all(isinstance(number, int) for number in (start, stop, step))
+    dtype = (int32 if is_integer else float32) if dtype is None else as_dtype(dtype)
+    size = max(-((start - stop) // step) if is_integer else math.ceil((stop - start) / step), 0)
     if kind(dtype) in "ui" and size:
         bounds, last = np.iinfo(dtype), start + (size - 1) * step
         if min(start, last) < bounds.min or max(start, last) > bounds.max:
             raise DTypeError(f"arange: {dtype} cannot hold the numbers from {start} to {last}")
-    with on(device):
-        if kind(dtype) not in "uif" or (kind(dtype) != "f" and not whole) or size < 2:
+    with on_device(device):
+        if kind(dtype) not in "uif" or (kind(dtype) != "f" and not is_integer) or size < 2:
             return asarray((start + np.arange(size) * step).astype(dtype))
-        counted = positions.apply(size=size, dtype=widened(dtype))
-    if kind(dtype) != "f":  # What wraps on the way comes back.
-        step = np.array(step % 2**64, np.uint64).astype(counted.dtype).item()
-    return (counted if (start, step) == (0, 1) else counted * step + start).astype(
-        dtype, copy=False
-    )
+        steps = positions.apply(size=size, dtype=widened(dtype))
+    if kind(dtype) != "f":  # Modular arithmetic is exact here, because every result is in range.
+        step = np.array(step % 2**64, np.uint64).astype(steps.dtype).item()
+    return (steps if (start, step) == (0, 1) else steps * step + start).astype(dtype, copy=False)
 
 
 def linspace(
@@ -100,18 +115,31 @@ def linspace(
     device: Engine | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`. They are worked out on the host."""
+    """Return `num` evenly spaced numbers from `start` to `stop`, computed on the host.
+
+    Args:
+        start: The first number.
+        stop: The last number, if `endpoint` is true.
+        num: How many numbers to return.
+        dtype: By default float32 or complex64. For an integer dtype the numbers are rounded down.
+        device: The engine of the result, by default the current one.
+        endpoint: Whether `stop` is included.
+
+    Example:
+        >>> pt.linspace(0, 1, 3).tolist()
+        [0.0, 0.5, 1.0]
+    """
     start, stop = _numbers("linspace", start, stop)
     numbers = np.linspace(start, stop, as_integer(num, "linspace: num", 0), endpoint=endpoint)
     if dtype is None:
         dtype = complex if numbers.dtype.kind == "c" else float
-    whole = kind(as_dtype(dtype)) in "ui"
-    return asarray(np.floor(numbers) if whole else numbers, dtype=dtype, device=device)
+    is_integer = kind(as_dtype(dtype)) in "ui"
+    return asarray(np.floor(numbers) if is_integer else numbers, dtype=dtype, device=device)
 
 
-def _diagonal(shape: Shape, beside: Tensor | None = None) -> Tensor:
-    """The number of the diagonal that each element of a matrix is on."""
-    return coordinate(shape, -1, beside) - coordinate(shape, -2, beside)
+def _diagonal(shape: Shape, like: Tensor | None = None) -> Tensor:
+    """Return column minus row for each element of a matrix, which numbers the diagonals."""
+    return iota(shape, -1, like) - iota(shape, -2, like)
 
 
 def eye(
@@ -123,11 +151,19 @@ def eye(
     dtype: Any = None,
     device: Engine | None = None,
 ) -> Tensor:
-    """A matrix with ones on the diagonal `k`, by default float32."""
+    """Return a matrix with ones on one diagonal and zeros elsewhere.
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: The number of columns, by default `n_rows`.
+        k: The diagonal: 0 is the main one, and positive numbers are above it.
+        dtype: The dtype of the result, by default float32.
+        device: The engine of the result, by default the current one.
+    """
     shape = tuple(
         as_integer(n, "eye: a size", 0) for n in (n_rows, n_rows if n_cols is None else n_cols)
     )
-    with on(device):
+    with on_device(device):
         return (_diagonal(shape) == as_integer(k, "eye: k")).astype(
             float32 if dtype is None else dtype
         )
@@ -136,29 +172,34 @@ def eye(
 def _triangle(x: ArrayLike, k: int, sign: int, name: str) -> Tensor:
     x, k = as_tensor(x), as_integer(k, f"{name}: k")
     if x.ndim < 2:
-        raise ShapeError(f"{name} needs two axes or more, and got {x.shape}")
+        raise ShapeError(f"{name} needs two axes or more, but the shape is {x.shape}")
     diagonal = _diagonal(x.shape, x)
     return where(diagonal >= k if sign > 0 else diagonal <= k, x, False)
 
 
 def tril(x: ArrayLike, /, *, k: int = 0) -> Tensor:
-    """Each matrix with zeros above its diagonal `k`."""
+    """Zero the elements above diagonal `k` of each matrix. Positive `k` is above the main one."""
     return _triangle(x, k, -1, "tril")
 
 
 def triu(x: ArrayLike, /, *, k: int = 0) -> Tensor:
-    """Each matrix with zeros below its diagonal `k`."""
+    """Zero the elements below diagonal `k` of each matrix. Positive `k` is above the main one."""
     return _triangle(x, k, 1, "triu")
 
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Tensor, ...]:
-    """Each vector, repeated over a grid. With `"xy"`, the first two axes are swapped."""
+    """Return coordinate grids from coordinate vectors, one grid for each vector.
+
+    Args:
+        *arrays: The coordinates along each axis.
+        indexing: `"ij"` for matrix indexing, or `"xy"` to swap the first two axes of each grid.
+    """
     check_choice(indexing, ("xy", "ij"), "meshgrid: indexing")
-    vectors, axes = together(*arrays), list(range(len(arrays)))
+    vectors, axes = as_tensors(*arrays), list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     shape = [vectors[axis].size for axis in axes]
     return tuple(
-        broadcast_to(along(x, axis, len(axes)), shape)
+        broadcast_to(along_axis(x, axis, len(axes)), shape)
         for x, axis in zip(vectors, axes, strict=True)
     )

@@ -1,1 +1,1 @@
-"""The layer beneath tensors: buffers, and kernels in a device's own language."""
+"""Buffers, and shaders that users write in a device's own language."""

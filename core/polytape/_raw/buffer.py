@@ -1,4 +1,4 @@
-"""Device memory that is changed in place, at any offset."""
+"""Device memory that is read and written in place, at any offset."""
 
 from __future__ import annotations
 
@@ -10,40 +10,53 @@ import numpy as np
 
 from polytape._base.dtypes import Spec, as_array, as_array_like, as_dtype, float32, is_plain, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
-from polytape._compiler.lower import padded
+from polytape._compiler.memory.arenas import padded
 from polytape._device import Window, optional
 from polytape._engine.engine import Engine
-from polytape._engine.resources import Resource
-from polytape._engine.storage import Storage, as_bytes
+from polytape._raw.resource import Resource
 from polytape._raw.values import numbers
-from polytape._tensor.methods import call
-from polytape._tensor.tensor import ArrayLike, Tensor
+from polytape._runtime.storage import Storage, as_bytes
+from polytape._tensor.tensor import ArrayLike, Tensor, call
 
 T = TypeVar("T")
 
 
 class Buffer(Resource):
-    """So many zeros of a dtype, on the engine `device` or else the current one.
+    """A flat array in device memory, initialized to zeros, on any backend.
 
-    Offsets and counts are in elements. Unlike a tensor's, a buffer's parts can be read and written
-    with no kernel.
+    Unlike a tensor, a buffer is mutable, and parts of it can be read and written without a kernel.
+    Offsets and counts are in elements.
+
+    WebGPU transfers whole 32-bit words. There, a write or a copy of 8-bit or 16-bit elements that
+    starts or ends inside a word waits for the device, and such a copy goes through the host.
+
+    Args:
+        size: The number of elements.
+        dtype: Their type.
+        device: The engine. The default is the current one.
+
+    Example:
+        >>> buffer = pt.Buffer(4)
+        >>> buffer.write([1, 2], offset=1)
+        >>> buffer.read().tolist()
+        [0.0, 1.0, 2.0, 0.0]
     """
 
     kind = "buffer"
 
     def __init__(self, size: int, dtype: Any = float32, *, device: Engine | None = None) -> None:
         super().__init__(device)
-        self.size, self.dtype = _whole(size, "a buffer's size"), as_dtype(dtype)
-        with self._use(), self.device.activate():
+        self.size, self.dtype = _as_count(size, "a buffer's size"), as_dtype(dtype)
+        with self.in_use(), self.device.activate():
             zero = np.zeros((), self.dtype)
             self._tensor: Tensor | None = call("broadcast_to", zero, (self.size,))
-        self._made()
+        self.register()
 
     @classmethod
     def from_array(cls, data: ArrayLike, *, device: Engine | None = None) -> Buffer:
-        """A buffer with the elements of an array or a tensor, in row-major order.
+        """Return a buffer with a copy of an array or a tensor, in row-major order.
 
-        A structured array gives its bytes, as uint8.
+        A structured array is copied as its bytes, with dtype uint8.
         """
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = as_bytes(data)
@@ -55,50 +68,70 @@ class Buffer(Resource):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all elements."""
+        """The size in bytes."""
         return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:
         return self.size
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self._held().__array__(dtype, copy)
+        return self._backing().__array__(dtype, copy)
 
     def __repr__(self) -> str:
-        return f"<Buffer {Spec((self.size,), self.dtype)}{', freed' * self.freed}>"
+        status = ", freed" if self.freed else ""
+        return f"<Buffer {Spec((self.size,), self.dtype)}{status}>"
 
     def tensor(self, shape: int | Sequence[int] = -1) -> Tensor:
-        """The present contents. Nothing is copied unless the buffer is written while that lives."""
-        return self._held().reshape(shape).detach()
+        """Return the current contents as a tensor.
+
+        Nothing is copied unless the buffer is written while the tensor is alive.
+        """
+        return self._backing().reshape(shape).detach()
 
     def write(self, data: ArrayLike | bytes, offset: int = 0) -> None:
-        """Put elements in from `offset` on. An array must have the buffer's dtype; bytes have."""
+        """Write elements, starting at `offset`.
+
+        Args:
+            data: Python numbers, raw bytes, or an array or a tensor of the buffer's dtype.
+            offset: The index of the first element to write.
+
+        Raises:
+            IndexingError: If the data does not fit in the buffer.
+        """
         if isinstance(data, Tensor | Buffer):
             return self.copy_from(data, offset)
         if isinstance(data, bytes | bytearray):
             if len(data) % self.dtype.itemsize:
-                raise ShapeError(f"{len(data)} bytes are no whole number of {self.dtype}")
+                raise ShapeError(
+                    f"{len(data)} bytes are not a whole number of {self.dtype} elements"
+                )
             data = np.frombuffer(data, self.dtype)
         array = as_array_like(data, self.dtype)
         self._check_dtype(array.dtype)
         if is_plain(data) and kind(self.dtype) == "f":
             array = numbers(data, self.dtype, array.shape, "the buffer")  # It checks for overflow.
-        start, size = _span(self, offset, array.size)
-        with self._use():
+        start, size = _byte_range(self, offset, array.size)
+        with self.in_use():
             if size:
-                self._write(self._window(self._held(), write=True), start, as_bytes(array))
+                self._write(self.window_of(self._backing(), write=True), start, as_bytes(array))
 
     def read(
         self, count: int | None = None, offset: int = 0, *, out: np.ndarray | None = None
     ) -> np.ndarray:
-        """`count` elements from `offset` on, or all the rest. With `out`, as many as fill that."""
+        """Copy elements to the host.
+
+        Args:
+            count: How many elements to read. The default is the size of `out`, or all the rest.
+            offset: The index of the first element.
+            out: A contiguous array to fill and return, instead of a new one.
+        """
         return self._reader(count, offset, out)()
 
     def read_async(
         self, count: int | None = None, offset: int = 0, *, out: np.ndarray | None = None
     ) -> Coroutine[Any, Any, np.ndarray]:
-        """`read`, to `await`. It gives the contents as of this call, whatever is written later."""
-        return after_queued(self.device, self._reader(count, offset, out))
+        """Like `read`, but awaitable. The result is the contents at the time of this call."""
+        return after_queued_work(self.device, self._reader(count, offset, out))
 
     def copy_from(
         self,
@@ -108,41 +141,52 @@ class Buffer(Resource):
         source_offset: int = 0,
         count: int | None = None,
     ) -> None:
-        """Copy `count` elements on the device, or all from `source_offset` on, to `offset`."""
+        """Copy elements from a buffer or a tensor on the device. The ranges may overlap.
+
+        Args:
+            source: It must have the same dtype and engine.
+            offset: The index of the first element to write.
+            source_offset: The index of the first element to read.
+            count: How many elements to copy. The default is all the rest of the source.
+        """
         if not isinstance(source, Buffer | Tensor):
             raise DTypeError(f"copy_from takes a Buffer or a tensor, not {type(source).__name__}")
         self._check_dtype(source.dtype)
-        first, size = _span(source, source_offset, count)
-        start, _ = _span(self, offset, size // self.dtype.itemsize)
-        with self._use():
-            tensor = source._held() if isinstance(source, Buffer) else source
-            self.device._check_owner(tensor)
+        first, size = _byte_range(source, source_offset, count)
+        start, _ = _byte_range(self, offset, size // self.dtype.itemsize)
+        with self.in_use():
+            tensor = source._backing() if isinstance(source, Buffer) else source
+            self._context.check_owner(tensor)
             if not size:
                 return
-            target, origin = self._window(self._held(), write=True), self._window(tensor)
-            grain = self._grain
-            # What lies behind the last element is padding.
-            moved = padded(size, grain) if start + size == self.nbytes else size
-            if first % grain or start % grain or moved % grain:
-                self._read(origin, first, data := np.empty(size, np.uint8))
+            target, origin = self.window_of(self._backing(), write=True), self.window_of(tensor)
+            alignment = self._transfer_alignment
+            # The bytes after the last element are padding.
+            moved = padded(size, alignment) if start + size == self.nbytes else size
+            if first % alignment or start % alignment or moved % alignment:
+                data = np.empty(size, np.uint8)
+                self._read(origin, first, data)
                 return self._write(target, start, data)
-            part = _part(origin, first, moved)
+            part = _subwindow(origin, first, moved)
             if origin.buffer is target.buffer:
-                between = Storage(self.device, moved)
-                self._driver.copy([(part, part := _part(between.window, 0, moved))])
-            self._driver.copy([(part, _part(target, start, moved))])
+                # A device copies only between different buffers.
+                temporary = Storage(self._context, moved)
+                staged = _subwindow(temporary.window, 0, moved)
+                self.driver.copy([(part, staged)])
+                part = staged
+            self.driver.copy([(part, _subwindow(target, start, moved))])
 
-    def _held(self) -> Tensor:
-        self._check()
+    def _backing(self) -> Tensor:
+        self.check_usable()
         assert self._tensor is not None
         return self._tensor
 
-    def _release(self) -> None:
+    def on_free(self) -> None:
         self._tensor = None
 
     @property
-    def _grain(self) -> int:
-        return self.device.limits.grain or self.device.limits.alignment
+    def _transfer_alignment(self) -> int:
+        return self.device.limits.transfer_alignment or self.device.limits.alignment
 
     def _check_dtype(self, dtype: np.dtype) -> None:
         if dtype != self.dtype:
@@ -158,61 +202,71 @@ class Buffer(Resource):
             if count not in (None, out.size):
                 raise ShapeError(f"out has {out.size} elements, and count is {count}")
             count = out.size
-        start, size = _span(self, offset, count)
-        snapshot = self._held().detach()
-        snapshot._settled()
+        start, size = _byte_range(self, offset, count)
+        snapshot = self._backing().detach()
+        snapshot.executor_for_read()
 
         def read() -> np.ndarray:
             array = np.empty(size // self.dtype.itemsize, self.dtype) if out is None else out
-            with self.device._guard():
-                self.device._raise_faults(snapshot)
+            with self._context.locked():
+                self._context.raise_device_errors(snapshot)
                 if size:
-                    self._read(self._window(snapshot), start, as_bytes(array))
+                    self._read(self.window_of(snapshot), start, as_bytes(array))
             return array
 
         return read
 
     def _read(self, window: Window, start: int, into: np.ndarray) -> None:
-        before = start % self._grain
-        part = _part(window, start - before, padded(before + len(into), self._grain))
+        before = start % self._transfer_alignment
+        part = _subwindow(
+            window, start - before, padded(before + len(into), self._transfer_alignment)
+        )
         if before:
-            into[:] = self._driver.read(part, before + len(into))[before:]
+            into[:] = self.driver.read(part, before + len(into))[before:]
         else:
-            optional(self._driver, "read_into")(part, into)
+            optional(self.driver, "read_into")(part, into)
 
     def _write(self, window: Window, start: int, data: np.ndarray) -> None:
-        """A device writes whole grains, so the ends of those that are cut are read first."""
+        """Write bytes. Transfers must be aligned, so unaligned edges are read back first."""
         end = start + len(data)
-        before, after = start % self._grain, min(-end % self._grain, self.nbytes - end)
+        before, after = (
+            start % self._transfer_alignment,
+            min(-end % self._transfer_alignment, self.nbytes - end),
+        )
         if before or after:
-            ends = np.empty(before, np.uint8), np.empty(after, np.uint8)
-            for at, kept in zip((start - before, end), ends, strict=True):
-                if kept.size:
-                    self._read(window, at, kept)
-            data = np.concatenate([ends[0], data, ends[1]])
-        self._driver.write(_part(window, start - before, padded(len(data), self._grain)), data)
+            edges = np.empty(before, np.uint8), np.empty(after, np.uint8)
+            for at, edge in zip((start - before, end), edges, strict=True):
+                if edge.size:
+                    self._read(window, at, edge)
+            data = np.concatenate([edges[0], data, edges[1]])
+        self.driver.write(
+            _subwindow(window, start - before, padded(len(data), self._transfer_alignment)), data
+        )
 
 
-def after_queued(engine: Engine, then: Callable[[], T]) -> Coroutine[Any, Any, T]:
-    """Waits on another thread, without the engine's lock, for the work that is queued now."""
+def after_queued_work(engine: Engine, then: Callable[[], T]) -> Coroutine[Any, Any, T]:
+    """Return a coroutine that waits for the work queued so far, and then calls `then`.
+
+    It waits on another thread, without holding the engine's lock.
+    """
     import asyncio  # Slow to import.
 
-    with engine._guard():
-        wait = optional(engine._memory, "fence")()
+    with engine.context.locked():
+        wait = optional(engine.context.memory, "fence")()
 
     def finish() -> T:
-        engine._check_open()
+        engine.context.check_open()
         wait()
         return then()
 
     return asyncio.to_thread(finish)
 
 
-def _part(window: Window, start: int, size: int) -> Window:
+def _subwindow(window: Window, start: int, size: int) -> Window:
     return Window(window.buffer, window.offset + start, size)
 
 
-def _whole(given: int, what: str) -> int:
+def _as_count(given: int, what: str) -> int:
     try:
         number = operator.index(given)
     except TypeError:
@@ -222,10 +276,10 @@ def _whole(given: int, what: str) -> int:
     return number
 
 
-def _span(whole: Buffer | Tensor, offset: int, count: int | None) -> tuple[int, int]:
-    """The first byte and the size of so many elements."""
-    offset = _whole(offset, "an offset")
-    count = max(whole.size - offset, 0) if count is None else _whole(count, "a count")
-    if offset + count > whole.size:
-        raise IndexingError(f"{count} elements from {offset} on do not lie within {whole.size}")
-    return offset * whole.dtype.itemsize, count * whole.dtype.itemsize
+def _byte_range(array: Buffer | Tensor, offset: int, count: int | None) -> tuple[int, int]:
+    """Return the byte offset and the byte size of a range of elements, after checking it."""
+    offset = _as_count(offset, "an offset")
+    count = max(array.size - offset, 0) if count is None else _as_count(count, "a count")
+    if offset + count > array.size:
+        raise IndexingError(f"{count} elements from {offset} on do not lie within {array.size}")
+    return offset * array.dtype.itemsize, count * array.dtype.itemsize

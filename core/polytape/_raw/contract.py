@@ -1,4 +1,4 @@
-"""What a backend tells the core about a kernel in its own language."""
+"""The interface through which a backend describes a user's shader to the core."""
 
 from __future__ import annotations
 
@@ -16,7 +16,14 @@ Triple = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Code:
-    """A user's source, and how to build it. Make one with `checked`."""
+    """A user's shader source and its build options. Create one with `checked`.
+
+    Attributes:
+        source: The source text.
+        entry: The entry point's name, if the user gave one.
+        threads: The workgroup size, if the user gave one.
+        constants: Pairs of a name and a value, for WGSL overrides or C macros.
+    """
 
     source: str
     entry: str | None
@@ -30,7 +37,7 @@ class Code:
         threads: int | Sequence[int] | None,
         constants: Mapping[str, Any] | None,
     ) -> Code:
-        """The code for a user's arguments, or an error that names the wrong one."""
+        """Validate the arguments of `Shader`, and raise an error that names any invalid one."""
         if not isinstance(source, str):
             raise DTypeError(f"the source is a string, not {type(source).__name__}: read it first")
         if "\0" in source:
@@ -45,16 +52,16 @@ class Code:
                 raise ArgumentError(
                     f"constants are names and finite numbers, not {name!r}: {value!r}"
                 )
-        sizes = None if threads is None else triple(threads, "threads", least=1)
+        sizes = None if threads is None else triple(threads, "threads", minimum=1)
         return Code(source.removeprefix("\ufeff"), entry, sizes, tuple(values.items()))
 
     @property
     def macros(self) -> list[tuple[str, str]]:
-        """The constants as C writes them. A float is a float32."""
+        """The constants as C macro definitions. Floats are written as float32 literals."""
         return [(n, f"{x!r}f" if isinstance(x, float) else f"{x:d}") for n, x in self.constants]
 
     def choose(self, entries: Sequence[str]) -> str:
-        """The entry point, among those that the source has."""
+        """Select among the source's entry points: the requested one, the only one, or `main`."""
         if not entries:
             raise CompileError("the source has no compute entry point")
         entry = self.entry or (entries[0] if len(entries) == 1 else "main")
@@ -65,7 +72,7 @@ class Code:
         return entry
 
     def refusal(self, log: str, line: int | None = None) -> CompileError:
-        """The error for a compiler's message, with the user's line, which counts from 1."""
+        """Return a CompileError for a compiler log, quoting source line `line` (counted from 1)."""
         lines = self.source.split("\n")
         if line is None or not 1 <= line <= len(lines):
             return CompileError(f"the shader does not compile:\n{log.strip()}")
@@ -76,16 +83,26 @@ class Code:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A variable or an argument that is bound.
+    """A shader variable or kernel argument that can be bound.
 
-    A `buffer` takes a tensor of `least` bytes or more. Where that is known, the source declares its
-    elements with numbers of these `dtypes` and `unit` bytes, as structs, or as three numbers
-    `padded` to four. `convert` is given anything else. It gives
-    bytes or an array for a buffer, bytes for a `value`, and a `Resource` for a `resource`.
+    Attributes:
+        name: Its name in the source.
+        slot: The group and the binding in WGSL, or 0 and the argument's position in C.
+        kind: A `"buffer"` takes a tensor, a `"value"` takes host data, and a `"resource"` takes a
+            texture or a sampler.
+        convert: Converts a bound value that is not a tensor. It returns bytes or an array for a
+            buffer, bytes for a value, and a `Resource` for a resource.
+        writable: Whether the shader may write it.
+        dtypes: The scalar types that a buffer's elements are declared with. Empty if unknown.
+        unit: The size of one element in bytes.
+        least: The minimum size of a buffer in bytes.
+        is_struct: Whether the elements are structs.
+        padded: Whether the elements are vectors of three numbers that take the space of four.
+        used: Whether the entry point uses it.
     """
 
     name: str
-    slot: tuple[int, int]  # The group, and the binding or position.
+    slot: tuple[int, int]
     kind: Literal["buffer", "value", "resource"]
     convert: Callable[[Any], Any]
     writable: bool = False
@@ -96,9 +113,9 @@ class Parameter:
     padded: bool = False
     used: bool = True
 
-    def check(self, spec: Spec, most: int, *, typed: bool = True) -> None:
-        """Raise unless such a tensor can be bound here. Bytes that were packed are not `typed`."""
-        if typed and not self._takes(spec.dtype):
+    def check(self, spec: Spec, max_bytes: int, *, typed: bool = True) -> None:
+        """Raise unless a tensor of this type can be bound. Pass `typed=False` for packed bytes."""
+        if typed and not self._accepts(spec.dtype):
             raise DTypeError(
                 f"{self.name!r} is declared with {' and '.join(map(str, self.dtypes))}, and got "
                 f"{spec}: convert with astype"
@@ -107,24 +124,24 @@ class Parameter:
             raise ShapeError(
                 f"the vectors of {self.name!r} take the room of four numbers: pad {spec}"
             )
-        if spec.nbytes + -spec.nbytes % 4 < self.least:  # Memory comes in whole words.
+        if spec.nbytes + -spec.nbytes % 4 < self.least:  # Sizes round up to whole words.
             raise ShapeError(
                 f"{self.name!r} needs at least {self.least} bytes, and {spec} has {spec.nbytes}"
             )
-        if spec.nbytes > most:
+        if spec.nbytes > max_bytes:
             raise ShapeError(
-                f"{self.name!r} got {spec}, of {spec.nbytes} bytes, and a binding holds {most}"
+                f"{self.name!r} got {spec}, of {spec.nbytes} bytes, and a binding holds {max_bytes}"
             )
 
-    def _takes(self, dtype: DType) -> bool:
-        """Bytes can hold anything, and unsigned words any dtype that is packed into them."""
+    def _accepts(self, dtype: DType) -> bool:
+        """Bytes can hold any dtype, and unsigned words any dtype that can be packed into them."""
         dtype, integers = real_dtype(dtype), [x for x in self.dtypes if kind(x) in "ui"]
         if not self.dtypes or dtype in self.dtypes or (self.is_struct and dtype == uint8):
             return True
         if any(x.itemsize == dtype.itemsize for x in integers) and kind(dtype) in "ui":
             return True
-        (declared, *_), is_word = self.dtypes, self.dtypes == (uint32,) and not self.is_struct
-        return declared.itemsize == 1 or (is_word and dtype.itemsize <= self.unit)
+        is_word = self.dtypes == (uint32,) and not self.is_struct
+        return self.dtypes[0].itemsize == 1 or (is_word and dtype.itemsize <= self.unit)
 
 
 class Span(NamedTuple):
@@ -135,23 +152,35 @@ class Span(NamedTuple):
 
 
 class Compiled(Protocol):
-    """What a device's `compile_shader(code, cache)` gives. `grid` is the most workgroups."""
+    """A compiled shader, as a device's `compile_shader(code, cache)` returns it.
+
+    Attributes:
+        parameters: Everything that can be bound, in slot order.
+        threads: The workgroup size, if it is known.
+        grid: The maximum number of workgroups on each axis.
+    """
 
     parameters: list[Parameter]
     threads: Triple | None
     grid: Triple
 
     def call(self, arguments: Mapping[str, Any], grid: Triple) -> Any:
-        """The kernel for a `Launch`, given a span, bytes or a resource for each used parameter."""
+        """Return the kernel handle for a `Launch`.
+
+        `arguments` has a `Span`, bytes or a resource for each used parameter.
+        """
 
 
-def triple(given: int | Sequence[int], what: str, *, least: int = 0) -> Triple:
+def triple(given: int | Sequence[int], what: str, *, minimum: int = 0) -> Triple:
+    """Validate one to three integers, and pad them with ones."""
     try:
         sizes = [operator.index(n) for n in (given if isinstance(given, Sequence) else [given])]
     except TypeError:
         raise DTypeError(f"{what} must be integers, not {given!r}") from None
-    if not 1 <= len(sizes) <= 3 or min(sizes) < least:
-        raise ArgumentError(f"{what} must be one to three integers from {least} on, not {given!r}")
+    if not 1 <= len(sizes) <= 3 or min(sizes) < minimum:
+        raise ArgumentError(
+            f"{what} must be one to three integers from {minimum} on, not {given!r}"
+        )
     x, y, z, *_ = *sizes, 1, 1
     return x, y, z
 

@@ -1,4 +1,4 @@
-"""Kernels in a device's own language as ops, which record and replay."""
+"""Wraps shaders as ops, so that they can be recorded and replayed."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._base.errors import ArgumentError, DTypeError, UnsupportedError
 from polytape._base.op import Samples, Template
-from polytape._compiler.target import Target
+from polytape._compiler.loader import Loader
 from polytape._kernel.index import Index
 from polytape._kernel.scalar import constant
 from polytape._raw.contract import Code, Compiled, Parameter, Span, checked_grid
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Call, Candidate, Part, Scratch, ceil_div
+from polytape._templates.elementwise import per_element_part
 from polytape._templates.fused import Fused
-from polytape._templates.map import each_element
 from polytape._tensor.dispatch import TensorOp
 from polytape._tensor.tensor import Tensor
 
 
-def compiled(code: Code, target: Target) -> Compiled:
-    device: Any = target.device
-    return device.compile_shader(code, target.cache)
+def compiled(code: Code, loader: Loader) -> Compiled:
+    device: Any = loader.device
+    return device.compile_shader(code, loader.cache)
 
 
 def code_op(
@@ -44,19 +44,22 @@ def code_op(
     samples: Samples | None = None,
     kinds: str = "f",
 ) -> TensorOp:
-    """An op with this code for each backend. `op.shader` says what the options mean."""
+    """Return an op with a source for each backend. `op.shader` documents the options."""
     outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
     has_reference = reference is not None
-    kernel = _Kernel(name, dict(codes), has_reference, outputs, grid, values, zeroed, initial)
-    lowering = Template(lambda body, limits: (), native=kernel.candidates)
-    words = {word for code in codes.values() for word in re.findall(r"\w+", code.source)}
+    shader = _ShaderLowering(
+        name, dict(codes), has_reference, outputs, grid, values, zeroed, initial
+    )
+    lowering = Template(lambda body, limits: (), native=shader.candidates)
+    identifiers = {word for code in codes.values() for word in re.findall(r"\w+", code.source)}
 
     def checked_rule(*operands: Spec, **attrs: Any) -> Spec | list[Spec]:
         if any(isinstance(value, Tensor) for value in attrs.values()):
             raise DTypeError(
                 "keywords are baked in, and one is a tensor: give a number, or make it an operand"
             )
-        if not (rule or grid or values) and (unknown := attrs.keys() - words):
+        unknown = attrs.keys() - identifiers
+        if unknown and not (rule or grid or values):
             raise DTypeError(f"its source has no {min(unknown)!r}")
         if not (rule or operands):
             raise DTypeError("takes at least one tensor, unless it has a rule")
@@ -68,11 +71,13 @@ def code_op(
             )
         return found
 
-    return TensorOp(name, checked_rule, reference or kernel.refuse, lowering, samples, kinds)
+    return TensorOp(
+        name, checked_rule, reference or shader.raise_unsupported, lowering, samples, kinds
+    )
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _ShaderLowering:
     name: str
     codes: dict[str, Code]
     has_reference: bool
@@ -82,47 +87,46 @@ class _Kernel:
     zeroed: bool
     initial: bool
 
-    def refuse(self, *operands: np.ndarray, **attrs: Any) -> NoReturn:
+    def raise_unsupported(self, *operands: np.ndarray, **attrs: Any) -> NoReturn:
         raise UnsupportedError(
             f"the op {self.name} runs only on the backends {list(self.codes)}: give it a source "
             "under this backend's name, or a NumPy reference"
         )
 
-    def candidates(self, body: Graph, target: Target) -> list[Candidate]:
-        if target.backend not in self.codes:
-            return [] if self.has_reference else self.refuse()
-        code, command = self.codes[target.backend], body.commands[-1]
-        kernel = target.kernels.get(key := repr(code))
-        kernel = kernel or target.kernels.put(key, compiled(code, target))
+    def candidates(self, body: Graph, loader: Loader) -> list[Candidate]:
+        if loader.spec.backend not in self.codes:
+            return [] if self.has_reference else self.raise_unsupported()
+        code, command = self.codes[loader.spec.backend], body.commands[-1]
+        key = repr(code)
+        kernel = loader.kernels.get(key) or loader.kernels.put(key, compiled(code, loader))
         operands = [body.values[value] for value in command.operands]
         given = {
             **command.attrs,
             **(self.values(*operands, **command.attrs) if self.values else {}),
         }
         used = [parameter for parameter in kernel.parameters if parameter.used]
-        arguments: dict[str, Any] = {
-            p.name: self._packed(p, given) for p in used if p.name in given
-        }
-        count = len(operands) - self.initial * len(command.results)
-        inputs, outputs = self._roles(
+        arguments: dict[str, Any] = {p.name: self._pack(p, given) for p in used if p.name in given}
+        count = len(operands) - len(command.results) if self.initial else len(operands)
+        inputs, outputs = self._assign_buffers(
             [p for p in used if p.name not in given], count, len(command.results)
         )
         steps: list[Part | Call] = []
-        scratch, places = Scratch(body), [*command.operands[:count], *command.results]
+        scratch, bound_values = Scratch(body), [*command.operands[:count], *command.results]
         for i, parameter in enumerate([*inputs, *outputs]):
-            spec = body.values[value := places[i]]
-            parameter.check(spec, target.limits.binding_bytes)
+            value = bound_values[i]
+            spec = body.values[value]
+            parameter.check(spec, loader.spec.binding_bytes)
             arguments[parameter.name] = Span(i, spec.nbytes)
-            if i < len(inputs) and parameter.writable:  # An operand is a value, and must last.
-                places[i] = scratch.new(spec.size, spec.dtype)
-                visit = functools.partial(_copy, value, places[i])
-                steps.append(each_element(body, spec.size, target.limits, visit))
+            if i < len(inputs) and parameter.writable:  # An operand must not change, so copy it.
+                bound_values[i] = scratch.new(spec.size, spec.dtype)
+                visit = functools.partial(_copy, value, bound_values[i])
+                steps.append(per_element_part(body, spec.size, loader.spec, visit))
             elif i >= len(inputs) and self.initial:
                 visit = functools.partial(_copy, command.operands[i], value)
-                steps.append(each_element(body, spec.size, target.limits, visit))
+                steps.append(per_element_part(body, spec.size, loader.spec, visit))
             elif i >= len(inputs) and self.zeroed:
                 visit = functools.partial(_clear, value)
-                steps.append(each_element(body, spec.size, target.limits, visit))
+                steps.append(per_element_part(body, spec.size, loader.spec, visit))
         if self.grid is not None:
             grid = self.grid(*operands, **command.attrs)
         elif kernel.threads is None or kernel.threads[1:] != (1, 1):
@@ -131,12 +135,13 @@ class _Kernel:
             )
         else:
             grid = ceil_div(body.values[command.results[0]].size, kernel.threads[0])
-        if 0 not in (grid := checked_grid(grid, kernel.grid)):
-            reads, writes = tuple(places[: len(inputs)]), tuple(places[len(inputs) :])
+        grid = checked_grid(grid, kernel.grid)
+        if 0 not in grid:
+            reads, writes = tuple(bound_values[: len(inputs)]), tuple(bound_values[len(inputs) :])
             steps.append(Call(self.name, kernel.call(arguments, grid), reads, writes))
         return [Candidate("shader", tuple(steps), tuple(scratch))]
 
-    def _packed(self, parameter: Parameter, given: Mapping[str, Any]) -> bytes:
+    def _pack(self, parameter: Parameter, given: Mapping[str, Any]) -> bytes:
         if parameter.writable or parameter.kind == "resource":
             raise ArgumentError(f"the op {self.name} cannot give {parameter.name!r} a host value")
         data = parameter.convert(given[parameter.name])
@@ -144,11 +149,11 @@ class _Kernel:
             parameter.check(Spec(data.shape, data.dtype), data.nbytes)
         return data if isinstance(data, bytes) else data.tobytes()
 
-    def _roles(
-        self, left: list[Parameter], operands: int, results: int
+    def _assign_buffers(
+        self, unbound: list[Parameter], operands: int, results: int
     ) -> tuple[list[Parameter], list[Parameter]]:
-        """The parameters for the operands and for the results, of those that have no value."""
-        for parameter in left:
+        """Split the parameters that have no host value into operands and results."""
+        for parameter in unbound:
             if parameter.kind == "resource":
                 raise ArgumentError(
                     f"the op {self.name} has only tensors, and {parameter.name!r} is no buffer"
@@ -158,9 +163,9 @@ class _Kernel:
                     f"the op {self.name} has no value for {parameter.name!r}: give it as a "
                     "keyword in the call, or by values="
                 )
-        writable = {parameter.name: parameter for parameter in left if parameter.writable}
+        writable = {parameter.name: parameter for parameter in unbound if parameter.writable}
         names = self.outputs or tuple(writable)[-results:]
-        inputs = [parameter for parameter in left if parameter.name not in names]
+        inputs = [parameter for parameter in unbound if parameter.name not in names]
         if len(set(names) & writable.keys()) != results or len(names) != results:
             raise ArgumentError(
                 f"the op {self.name} needs a writable buffer for each of {results} results, and "

@@ -1,4 +1,4 @@
-"""Python's numbers as a kernel's arguments, and the parameters of kernels in C."""
+"""Converts host values to kernel arguments, and describes the parameters of C kernels."""
 
 from __future__ import annotations
 
@@ -28,13 +28,28 @@ _QUALIFIER = re.compile(r"\b(const|volatile|signed|_*restrict_*|__grid_constant_
 
 
 def numbers(value: Any, dtype: DType, shape: Shape, name: str) -> np.ndarray:
-    """Host numbers in a declared dtype and shape. No integer is wrapped, and no float overflows."""
+    """Convert host numbers to a declared dtype and shape.
+
+    Args:
+        value: A number, a sequence or an array. A flat one is reshaped if its size matches.
+        dtype: The declared dtype.
+        shape: The declared shape.
+        name: What to call the value in error messages.
+
+    Raises:
+        ArgumentError: If an integer would wrap around or a float would overflow.
+
+    Example:
+        >>> from polytape import raw
+        >>> raw.numbers([1, 2], pt.uint8, (2,), "size")
+        array([1, 2], dtype=uint8)
+    """
     try:
         array = np.asarray(None if isinstance(value, Tensor) else value)
     except ValueError:
         array = np.asarray(None)
     if kind(array.dtype) not in ("buif" if kind(dtype) == "f" else "bui") or array.dtype.names:
-        raise DTypeError(f"{name} takes {dtype} from the host, and got {_brief(value)}")
+        raise DTypeError(f"{name} takes {dtype} from the host, and got {_describe(value)}")
     if array.shape != shape and not (array.ndim == 1 and array.size == math.prod(shape)):
         raise ShapeError(f"{name} takes numbers of the shape {shape}, and got {array.shape}")
     with np.errstate(over="ignore"):
@@ -44,11 +59,11 @@ def numbers(value: Any, dtype: DType, shape: Shape, name: str) -> np.ndarray:
     else:
         fits = converted.ravel().tolist() == array.ravel().tolist()
     if not fits:
-        raise ArgumentError(f"{name} takes {dtype}, which cannot hold {_brief(value)}")
+        raise ArgumentError(f"{name} takes {dtype}, which cannot hold {_describe(value)}")
     return converted
 
 
-def _brief(value: object) -> str:
+def _describe(value: object) -> str:
     return "a tensor" if isinstance(value, Tensor) else f"{value!r:.60}"
 
 
@@ -62,29 +77,37 @@ def c_parameter(
     size: int | None = None,
     padded: bool = False,
 ) -> Parameter:
-    """A pointer or a value of a kernel in C. `size` is the value's, if the driver tells.
+    """Describe a pointer or value argument of a C kernel.
 
-    With `padded`, a vector of three takes the room of four.
+    Args:
+        name: The argument's name.
+        position: Its position in the signature.
+        type: Its type as the source spells it.
+        source: The whole source, which is searched for typedefs.
+        writable: Whether the kernel may write through the pointer.
+        size: The size of a value in bytes, if the driver reports it.
+        padded: Whether a vector of three takes the space of four in this language.
     """
     dtype, lanes = _c_type(type, source)
     padded = padded and lanes == 3
     if "*" in type:
         dtype = None if type.count("*") > 1 else dtype
-        convert = functools.partial(_pointed_to, name, dtype)
+        convert = functools.partial(_convert_pointer_argument, name, dtype)
         dtypes, unit = ((), 1) if dtype is None else ((dtype,), dtype.itemsize * lanes)
         slot = 0, position
         return Parameter(name, slot, "buffer", convert, writable, dtypes, unit, padded=padded)
 
     def pack(value: Any) -> bytes:
         if dtype is not None and not isinstance(value, bytes):
-            data = numbers(value, dtype, (lanes,) * (lanes > 1), repr(name)).tobytes()
-            data += bytes(dtype.itemsize * padded)
+            data = numbers(value, dtype, (lanes,) if lanes > 1 else (), repr(name)).tobytes()
+            if padded:
+                data += bytes(dtype.itemsize)
         elif isinstance(value, bytes | np.generic | np.ndarray):
             data = bytes(value) if isinstance(value, bytes) else value.tobytes()
         else:
             raise DTypeError(
                 f"{name!r} is a {type}, whose layout is not known: give a NumPy scalar, such as "
-                f"np.float32(1), a structured one, or bytes, and not {_brief(value)}"
+                f"np.float32(1), a structured one, or bytes, and not {_describe(value)}"
             )
         if size not in (None, len(data)):
             raise ArgumentError(f"{name!r} is a {type} of {size} bytes, and got {len(data)}")
@@ -94,7 +117,7 @@ def c_parameter(
 
 
 def local_parameter(name: str, position: int) -> Parameter:
-    """Workgroup memory whose size is left to the launch. It is bound to its number of bytes."""
+    """Describe workgroup memory that is sized at launch. The user binds its size in bytes."""
 
     def pack(value: Any) -> bytes:
         size = numbers(value, named("uint32"), (), f"{name!r}, a number of bytes,")
@@ -106,7 +129,7 @@ def local_parameter(name: str, position: int) -> Parameter:
 
 
 def check_threads(threads: Triple, each: Triple, total: int) -> None:
-    """Raise unless a workgroup fits the limits for `each` axis and in `total`."""
+    """Raise ArgumentError unless a workgroup fits the limits on `each` axis and in `total`."""
     if math.prod(threads) > total or any(n > limit for n, limit in zip(threads, each, strict=True)):
         raise ArgumentError(
             f"a workgroup of {threads} threads is beyond this kernel's limits: {each} on the "
@@ -115,9 +138,9 @@ def check_threads(threads: Triple, each: Triple, total: int) -> None:
 
 
 def _c_type(type: str, source: str) -> tuple[DType | None, int]:
-    """The dtype and the number of lanes, also by way of a plain typedef in the source."""
+    """Return a C type's dtype and vector width, following plain typedefs in the source."""
     words = _QUALIFIER.sub(" ", type.replace("std::", "")).split()
-    sign = "u" * ("unsigned" in words)
+    sign = "u" if "unsigned" in words else ""
     words = [word for word in words if word != "unsigned"] or ["int"]
     base = sign + "".join(word for word in words if word != "int" or len(words) == 1)
     if base in _C_TYPES:
@@ -125,13 +148,13 @@ def _c_type(type: str, source: str) -> tuple[DType | None, int]:
     vector = re.fullmatch(r"(.+?)(2|3|4|8|16)", base)
     if vector and vector[1] in _C_TYPES:
         return named(_C_TYPES[vector[1]]), int(vector[2])
-    meanings = re.findall(
+    typedefs = re.findall(
         rf"^\s*typedef\s+([\w\s]+?)\s+{re.escape(base)}\s*;", source, re.MULTILINE
     )
-    return _c_type(meanings[0], "") if len(meanings) == 1 else (None, 1)
+    return _c_type(typedefs[0], "") if len(typedefs) == 1 else (None, 1)
 
 
-def _pointed_to(name: str, dtype: DType | None, value: Any) -> np.ndarray | bytes:
+def _convert_pointer_argument(name: str, dtype: DType | None, value: Any) -> np.ndarray | bytes:
     if isinstance(value, np.ndarray | bytes):
         return value
     if dtype is None or not isinstance(value, list | tuple):

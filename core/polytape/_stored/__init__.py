@@ -1,1 +1,1 @@
-"""Tensors and checkpoints in safetensors files."""
+"""Saving and loading tensors and checkpoints as safetensors files."""

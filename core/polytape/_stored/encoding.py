@@ -1,4 +1,4 @@
-"""Nested data as JSON, with its tensors set aside by their dotted paths."""
+"""Encodes nested data as JSON, with its tensors stored separately under their dotted paths."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ def checksum(array: np.ndarray) -> int:
 
 
 def encode(value: Any, path: str, arrays: dict[str, np.ndarray], depth: int = 0) -> Any:
-    """JSON's own for what it has. The rest is an object with one of the keys below."""
+    """Convert a value to JSON data, moving its tensors into `arrays`.
+
+    Tensors, tuples and dicts become objects that are tagged with "tensor", "tuple" or "dict".
+    """
     if isinstance(value, np.bool_ | np.integer | np.floating):
         return value.item()
     if isinstance(value, int | float | str | None):
         return value
     if hasattr(value, "__array__"):
-        while path in arrays:  # {"a.b": x, "a": {"b": y}}
+        while path in arrays:  # Paths can collide, as in {"a.b": x, "a": {"b": y}}.
             path += "_"
         array = arrays[path] = storable(path, value)
         return {"tensor": path, "shape": array.shape, "crc32": checksum(array)}
@@ -33,13 +36,15 @@ def encode(value: Any, path: str, arrays: dict[str, np.ndarray], depth: int = 0)
         items = [encode(item, f"{path}.{i}", arrays, depth) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):
-        if odd := [key for key in value if not isinstance(key, int | str)]:
-            raise DTypeError(f"{path} has the key {odd[0]!r}, which is no string or integer")
+        if invalid := [key for key in value if not isinstance(key, int | str)]:
+            raise DTypeError(
+                f"{path} has the key {invalid[0]!r}, which is not a string or an integer"
+            )
         return {
             "dict": [[key, encode(x, f"{path}.{key}", arrays, depth)] for key, x in value.items()]
         }
     raise DTypeError(
-        f"{path} is a {type(value).__name__}, and a checkpoint holds only tensors, numbers, "
+        f"{path} is a {type(value).__name__}, but a checkpoint holds only tensors, numbers, "
         "strings, None, and lists, tuples and dicts of these"
     )
 
@@ -50,7 +55,7 @@ def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             if name not in arrays:
                 raise CheckpointError(f"the tensor {name!r} is missing")
             if (found := arrays[name].shape) != tuple(shape):
-                raise CheckpointError(f"{name!r} was saved as {tuple(shape)}, and is {found}")
+                raise CheckpointError(f"{name!r} was saved as {tuple(shape)}, but is {found}")
             if checksum(arrays[name]) != expected:
                 raise CheckpointError(f"the tensor {name!r} has changed since it was saved")
             return arrays[name]

@@ -8,16 +8,16 @@ from typing import Any
 
 
 class CheckpointRoute:
-    """How a process gets to its checkpoints. A plugin for several processes overrides this."""
+    """Controls how a process accesses checkpoints. A multi-process plugin subclasses it."""
 
     def save(self, path: str | os.PathLike[str], write: Callable[[], None]) -> None:
-        """`write()` gathers the state and writes the file."""
+        """Save a checkpoint. Calling `write()` gathers the state and writes the file."""
         write()
 
     def load(
         self, path: str | os.PathLike[str], read: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
-        """`read()` gives the file's checked contents, as plain data and arrays."""
+        """Load a checkpoint. `read()` returns the verified contents as plain data and arrays."""
         return read()
 
 
@@ -25,6 +25,6 @@ current = CheckpointRoute()
 
 
 def route_checkpoints(route: CheckpointRoute) -> None:
-    """Send this process's `save_checkpoint` and `load_checkpoint` that way."""
+    """Make this process's `save_checkpoint` and `load_checkpoint` go through `route`."""
     global current
     current = route

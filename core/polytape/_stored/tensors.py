@@ -1,4 +1,4 @@
-"""Plain safetensors files: named arrays and some text, as other libraries read and write them."""
+"""Reads and writes plain safetensors files, for exchanging weights with other libraries."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ _DTYPES |= {f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)}
 
 def storable(name: str, value: ArrayLike) -> np.ndarray:
     if not isinstance(name, str) or name == "__metadata__":
-        raise DTypeError(f"a stored tensor's name is a string of its own, not {name!r}")
+        raise DTypeError(
+            f"a stored tensor's name must be a string other than '__metadata__', not {name!r}"
+        )
     try:
         array = as_array(value)
     except DTypeError as error:
@@ -33,28 +35,43 @@ def storable(name: str, value: ArrayLike) -> np.ndarray:
 def save_safetensors(
     path: File, tensors: Mapping[str, ArrayLike], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write tensors or arrays, such as a state dict. A failure leaves the old file whole."""
+    """Write named tensors to a safetensors file. A failure leaves an existing file intact.
+
+    Args:
+        path: The file to write.
+        tensors: Tensors or arrays by name, such as a state dict. The format has no complex128.
+        metadata: Strings to store in the file's header.
+
+    Example:
+        >>> pt.save_safetensors("weights.safetensors", {"w": pt.ones(2)})
+        >>> pt.load_safetensors("weights.safetensors")
+        {'w': array([1., 1.], dtype=float32)}
+    """
     import safetensors.numpy  # Slow to import.
 
     if not isinstance(tensors, Mapping):
-        raise DTypeError(f"tensors are given as a dict, such as a state dict, not {tensors!r:.40}")
+        raise DTypeError(f"tensors must be a dict, such as a state dict, not {tensors!r:.40}")
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
-        raise DTypeError("the keys and the values of metadata are strings")
+        raise DTypeError("the keys and values of metadata must be strings")
     arrays = {name: storable(name, value) for name, value in tensors.items()}
     data = safetensors.numpy.save(arrays, dict(metadata) if metadata else None)
     write_atomically(path, [data])
 
 
 def load_safetensors(path: File) -> dict[str, np.ndarray]:
-    """The arrays of a safetensors file, as `load_state_dict` takes them."""
+    """Read a safetensors file into a dict of NumPy arrays, which `load_state_dict` accepts.
+
+    Raises:
+        CheckpointError: If the file is damaged or has an unsupported dtype. bfloat16 is supported.
+    """
     return read(path)[0]
 
 
 def read(path: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays and the metadata."""
+    """Return a file's arrays and its metadata."""
     import safetensors
 
-    Path(path).open("rb").close()  # For Python's own errors, which name the file.
+    Path(path).open("rb").close()  # Raises Python's own errors, which name the file.
     try:
         with safetensors.safe_open(os.fspath(path), framework="np") as file:
             dtypes = {name: file.get_slice(name).get_dtype() for name in file.offset_keys()}
@@ -62,7 +79,7 @@ def read(path: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
                 if dtype not in _DTYPES:
                     raise CheckpointError(f"{path}: {name!r} has the unsupported dtype {dtype}")
                 if dtype == "BF16":
-                    named("bfloat16")  # From then on, NumPy knows it by its name.
+                    named("bfloat16")  # This registers the dtype's name with NumPy.
             return {name: file.get_tensor(name) for name in dtypes}, file.metadata() or {}
     except safetensors.SafetensorError as error:
-        raise CheckpointError(f"{path} is damaged, or is no safetensors file: {error}") from None
+        raise CheckpointError(f"{path} is damaged or is not a safetensors file: {error}") from None

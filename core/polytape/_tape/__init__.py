@@ -1,1 +1,1 @@
-"""The tape: its model, bytes, verifier, listing and NumPy interpreter."""
+"""The tape: its data model, file format, verifier, text listing and NumPy interpreter."""

@@ -1,4 +1,4 @@
-"""What a tape holds: a graph, names for its inputs, its state and the form of its result."""
+"""The contents of a tape: a graph, its input names, its state and the structure of its result."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from polytape._tape.graph import Graph
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """A tensor that outlives a run, with its contents when the tape was taken.
+    """A tensor that persists between runs, as it was when the tape was made.
 
-    `shared` state is one of the engine's named tensors; other state belongs to the program.
+    Attributes:
+        name: The key in `Program.state`.
+        data: The tensor's contents.
+        shared: Whether it is one of the engine's named tensors. Otherwise the program owns it.
     """
 
     name: str
@@ -24,9 +27,9 @@ class State:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contents:
-    """The graph's inputs are the `arguments`, then the `state`; its outputs fill a tree."""
+    """The graph's inputs are the `arguments` and the `state`. Its outputs fill `result_tree`."""
 
     graph: Graph
     arguments: tuple[str, ...]
     state: tuple[State, ...]
-    _result: Tree
+    result_tree: Tree

@@ -1,4 +1,4 @@
-"""A tape to and from bytes. `docs/tape.md` gives the layout."""
+"""Serializes and deserializes tapes. `docs/tape.md` specifies the format."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ VERSION = 1
 _HEADER = struct.Struct("<8sIQQ")  # magic, version, bytes of the tables, bytes of the file
 _CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 64
-_MAX_TABLES = 1 << 28  # Bytes. Decoded, they take up to some twenty times as much.
+_MAX_TABLES = 1 << 28  # In bytes. Decoded tables take up to about twenty times as much.
 
 
 def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
-    """The file in pieces, so that arrays are not copied."""
+    """Return the file as a list of chunks, so that arrays are not copied."""
     graph, out = tape.graph, Writer()
     data: list[bytes | memoryview] = []
     data_size = 0
@@ -51,7 +51,7 @@ def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
         out.numbers("Q", spec.shape)
     for values in (graph.inputs, graph.outputs, [*graph.updates], [*graph.updates.values()]):
         out.numbers("I", values)
-    out.tagged(portable(tape._result))
+    out.tagged(portable(tape.result_tree))
     out.count(len(tape.arguments))
     for name in tape.arguments:
         out.text(name)
@@ -80,21 +80,22 @@ def encode(tape: Contents, *, origins: bool = True) -> list[bytes | memoryview]:
 
 
 def decode(file: memoryview) -> Contents:
-    """The tape in `file`, not yet verified. Its arrays are read-only views of `file`."""
+    """Parse a tape without verifying it. Its arrays are read-only views of `file`."""
     tables, data = _sections(file)
     ops = [_find_op(tables.text(), tables.text()) for _ in tables.each()]
-    taken = 0
+    data_end = 0
     values = tuple(_decode_spec(tables) for _ in tables.each())
 
     def array(value: int) -> np.ndarray:
-        nonlocal taken
+        nonlocal data_end
         offset = tables.number("Q")
         if value >= len(values) or offset + values[value].nbytes > len(data) or offset % _ALIGNMENT:
             raise TapeError(f"the data of %{value} is not inside the file")
-        if offset < taken:  # Else a small file could ask for its data a million times over.
-            raise TapeError(f"the data of %{value} does not lie behind that before it")
+        # Otherwise a small file could reference the same data a million times.
+        if offset < data_end:
+            raise TapeError(f"the data of %{value} overlaps or precedes that of the previous array")
         shape, dtype = spec = values[value]
-        taken, raw = offset + spec.nbytes, np.frombuffer(data, np.uint8, spec.nbytes, offset)
+        data_end, raw = offset + spec.nbytes, np.frombuffer(data, np.uint8, spec.nbytes, offset)
         if dtype.kind == "b" and raw.max(initial=0) > 1:
             raise TapeError(f"the bools of %{value} are not all 0 or 1")
         return raw.view(dtype).reshape(shape)
@@ -110,10 +111,12 @@ def decode(file: memoryview) -> Contents:
     )
     constants = {}
     for _ in tables.each():
-        if (value := tables.number("I")) in constants:
+        value = tables.number("I")
+        if value in constants:
             raise TapeError(f"the constant %{value} is defined twice")
         constants[value] = array(value)
-    if len(positions := tables.each()) > MAX_LENGTH:
+    positions = tables.each()
+    if len(positions) > MAX_LENGTH:
         raise TapeError(f"a tape has at most {MAX_LENGTH} commands, and this has {len(positions)}")
     blocks = [tables.block() for _ in positions]
     origins = _decode_origins(tables, len(blocks))
@@ -152,7 +155,8 @@ def _sections(file: memoryview) -> tuple[Reader, memoryview]:
     body = file[: -_CHECKSUM.size]
     if (zlib.crc32(body),) != _CHECKSUM.unpack(file[-_CHECKSUM.size :]):
         raise TapeError("the tape is damaged: its checksum does not match")
-    if (end := _HEADER.size + tables_size) > len(body):
+    end = _HEADER.size + tables_size
+    if end > len(body):
         raise TapeError("the tape's tables run past its end")
     return Reader(body[_HEADER.size : end]), body[end + len(_padding(end)) :]
 
@@ -169,7 +173,7 @@ def _find_op(name: str, plugin: str) -> Op:
 
 def _decode_spec(tables: Reader) -> Spec:
     dtype, shape = tables.dtype(), tables.numbers("Q")
-    # NumPy cannot make even an empty array whose other sizes multiply beyond this.
+    # NumPy rejects even an empty array if the product of its other sizes overflows.
     if len(shape) > MAX_RANK or Spec(tuple(n or 1 for n in shape), dtype).nbytes >= 2**63:
         raise TapeError(f"a value has an impossible shape of {len(shape)} axes")
     return Spec(shape, dtype)
@@ -218,5 +222,5 @@ def _decode_origins(tables: Reader, commands: int) -> list[Origin | None]:
         known.append(Origin(tables.text(), tables.number("I"), tables.text(), tables.number("?")))
     numbers = tables.numbers("I")
     if len(numbers) != commands or max(numbers, default=0) >= len(known):
-        raise TapeError("the origins do not fit the commands")
+        raise TapeError("the origins do not match the commands")
     return [known[number] for number in numbers]

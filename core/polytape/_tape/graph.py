@@ -1,4 +1,4 @@
-"""Commands in single-assignment form over a table of typed values."""
+"""The graph IR: commands in static single assignment (SSA) form over a table of typed values."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, Op
 from polytape._tape.origin import Origin
 
-MAX_LENGTH = 1 << 20  # The commands of a tape.
-MAX_ITEMS = 1 << 22  # Its values, and the items of any other list in its file.
+MAX_LENGTH = 1 << 20  # The maximum number of commands on a tape.
+MAX_ITEMS = 1 << 22  # The maximum number of values, and of items in any list of the file.
 
 
 @dataclass(frozen=True, eq=False)
 class Command:
-    """`results = op(*operands, **attrs)`, where a value is its position in the graph's table."""
+    """One op call, `results = op(*operands, **attrs)`. A value is an index into `Graph.values`."""
 
     op: Op
     operands: tuple[int, ...]
@@ -34,9 +34,15 @@ class Command:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """The work on a tape, without its names and stored state: what passes and templates see.
+    """The computation on a tape, without names or stored state. Passes and templates work on it.
 
-    `updates` maps an input to the value that it holds once the graph has run.
+    Attributes:
+        values: The shape and dtype of each value. Everything else refers to values by index.
+        commands: The op calls, in execution order.
+        inputs: The values that the caller supplies.
+        outputs: The values that are returned.
+        constants: The contents of each constant value.
+        updates: Maps an input to the value that it holds after the graph has run.
     """
 
     values: tuple[Spec, ...]
@@ -48,7 +54,7 @@ class Graph:
 
     @cached_property
     def producers(self) -> dict[int, Command]:
-        """The command that makes each computed value."""
+        """The command that computes each value, other than inputs and constants."""
         return {value: command for command in self.commands for value in command.results}
 
     @property
@@ -57,14 +63,14 @@ class Graph:
         return (*self.outputs, *self.updates.values())
 
     def only_written(self, inputs: int) -> list[int]:
-        """The positions among the first so many inputs whose new values nothing here reads."""
+        """Return which of the first `inputs` inputs are updated with a value that nothing reads."""
         read = {*self.outputs, *(value for command in self.commands for value in command.operands)}
         new = [self.updates.get(value) for value in self.inputs[:inputs]]
         return [i for i, value in enumerate(new) if value is not None and value not in read]
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
-        """Equal for graphs that are the same, value for value."""
+        """A hashable key that is equal for identical graphs."""
         commands = tuple((c.op, c.operands, repr(c.attrs), c.results) for c in self.commands)
         constants = tuple((value, array.tobytes()) for value, array in self.constants.items())
         ports = (self.inputs, self.outputs, tuple(self.updates.items()))
@@ -72,7 +78,7 @@ class Graph:
 
 
 class GraphBuilder:
-    """Makes a graph one command at a time. Each gets the `origin` that is set then."""
+    """Builds a graph one command at a time. Each command gets the current `origin`."""
 
     def __init__(self) -> None:
         self.values: list[Spec] = []
@@ -81,12 +87,12 @@ class GraphBuilder:
         self.origin: Origin | None = None
 
     def value(self, spec: Spec) -> int:
-        """A new value of this type, as for an input."""
+        """Add a value of this type, such as an input, and return its index."""
         self.values.append(spec)
         return len(self.values) - 1
 
     def constant(self, array: np.ndarray) -> int:
-        """A new value with these contents."""
+        """Add a constant, and return its index."""
         value = self.value(Spec(array.shape, array.dtype))
         self.constants[value] = array
         return value
@@ -94,7 +100,7 @@ class GraphBuilder:
     def command(
         self, op: Op, operands: Sequence[int], attrs: Attrs, specs: Sequence[Spec] | None = None
     ) -> tuple[int, ...]:
-        """Add a command, and give its results. Their `specs` are by default the rule's."""
+        """Add a command, and return its results. Their `specs` are inferred if not given."""
         if specs is None:
             specs = op.infer([self.values[value] for value in operands], attrs)
         results = tuple(map(self.value, specs))
@@ -104,7 +110,7 @@ class GraphBuilder:
     def finish(
         self, inputs: Iterable[int], outputs: Iterable[int], updates: Mapping[int, int]
     ) -> Graph:
-        """The graph of all that has been added."""
+        """Return the graph that has been built."""
         return Graph(
             tuple(self.values),
             tuple(self.commands),
@@ -122,7 +128,7 @@ def single(
     results: Sequence[Spec] | None = None,
     origin: Origin | None = None,
 ) -> Graph:
-    """The graph of one command, whose operands are its inputs."""
+    """Return a graph of one command, whose operands are the inputs."""
     builder = GraphBuilder()
     builder.origin = origin
     inputs = [builder.value(spec) for spec in operands]
@@ -130,7 +136,7 @@ def single(
 
 
 def needed(graph: Graph, *, effects: bool = True) -> list[Command]:
-    """The commands that the graph's results, and unless told otherwise its effects, rest on."""
+    """Return the commands that the results depend on and, with `effects`, those with effects."""
     live, kept = set(graph.results), []
     for command in reversed(graph.commands):
         if (effects and command.op.effects) or not live.isdisjoint(command.results):
@@ -146,7 +152,7 @@ def extract(
     outputs: Sequence[int],
     updates: Mapping[int, int] | None = None,
 ) -> Graph:
-    """A graph of just these commands, numbered afresh: the inputs first, in order."""
+    """Return the subgraph of these commands, renumbered so that the inputs come first."""
     builder = GraphBuilder()
     new = {value: builder.value(graph.values[value]) for value in inputs}
 
@@ -167,5 +173,5 @@ def extract(
 
 
 def prune(graph: Graph) -> Graph:
-    """The graph without dead commands and constants."""
+    """Return the graph after dead-code elimination."""
     return extract(graph, needed(graph), graph.inputs, graph.outputs, graph.updates)

@@ -1,4 +1,4 @@
-"""Runs a graph on the host: one NumPy call a command, no compiler."""
+"""Runs a graph on the host, with one NumPy call per command and no compiler."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ def evaluate(
     *,
     spare: bool = False,
 ) -> list[np.ndarray]:
-    """The op's reference on these arrays, as arrays of the given specs.
+    """Run an op's reference implementation, and return arrays that match `specs`.
 
-    It can overwrite them only if they are `spare`.
+    The operands are protected from writes unless `spare` says that the op may overwrite them.
     """
-    if not (op.effects or any(spec.size for spec in specs)):  # Their other axes may be huge.
+    # An empty result's other axes may be huge.
+    if not (op.effects or any(spec.size for spec in specs)):
         return [np.empty(*spec) for spec in specs]
     protected = _copy if op.in_place else _read_only
-    # Infinities and NaN are results here, as they are on a device.
+    # Infinities and NaN are ordinary results here, as on a device.
     with np.errstate(all="ignore"):
         try:
             found = op.reference(*(operands if spare else map(protected, operands)), **attrs)
@@ -37,8 +38,8 @@ def evaluate(
         shapes = [np.shape(result) for result in results]
         if shapes != [spec.shape for spec in specs]:
             raise PluginError(
-                f"{op.name}: its reference gave the shapes {shapes}, "
-                f"and its rule {[spec.shape for spec in specs]}"
+                f"{op.name}: its reference gave the shapes {shapes}, but its rule infers "
+                f"{[spec.shape for spec in specs]}"
             )
         return [np.asarray(r, spec.dtype) for r, spec in zip(results, specs, strict=True)]
 
@@ -54,7 +55,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 
 def interpret(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The graph's outputs, then its updates. They may be views of the inputs."""
+    """Run a graph in NumPy. Return its outputs and then its updates, which may alias inputs."""
     arrays = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
     last_reader: dict[int, object] = {v: c for c in graph.commands for v in c.operands}
     last_reader.update(dict.fromkeys(graph.results))

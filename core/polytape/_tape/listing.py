@@ -1,23 +1,30 @@
-"""A tape as text."""
+"""Prints a tape or a graph as text."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from polytape._tape.contents import Contents
+from polytape._tape.graph import Graph
 
 
 def listing(tape: Contents) -> str:
-    """One line for each argument, state tensor, constant, command and update, with origins."""
-    graph = tape.graph
+    """Return one line for each argument, state tensor, constant, command and update."""
+    sources = [f"argument {name!r}" for name in tape.arguments]
+    for state in tape.state:
+        sources.append(f"{'shared state' if state.shared else 'state'} {state.name!r}")
+    return graph_listing(tape.graph, sources)
+
+
+def graph_listing(graph: Graph, sources: Sequence[str] = ()) -> str:
+    """Return the listing of a graph. `sources` describe its inputs."""
 
     def typed(values: Iterable[int]) -> str:
         return ", ".join(f"%{value}: {graph.values[value]}" for value in values)
 
-    sources = [f"argument {name!r}" for name in tape.arguments]
-    sources += [f"{'shared ' * state.shared}state {state.name!r}" for state in tape.state]
+    sources = sources or [f"input {i}" for i in range(len(graph.inputs))]
     source_of = dict(zip(graph.inputs, sources, strict=True))
     lines = [f"{typed([value])} = {source}" for value, source in source_of.items()]
     for value, array in graph.constants.items():

@@ -1,4 +1,4 @@
-"""Where a command came from. It is only ever shown: no signature, kernel or cache key has it."""
+"""The source location of a command. It is for display only, and is part of no cache key."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ MAX_LINE = 2**32 - 1
 
 
 class Origin(NamedTuple):
-    """A file's base name, a line and a function; or, with no file, just a name in `function`.
+    """The place in the user's code that recorded a command.
 
-    A gradient has the origin of its forward command, and is marked as `backward`.
+    Attributes:
+        file: The file's base name, or "" if `function` is only a label.
+        line: The line number.
+        function: The function's name.
+        backward: Whether the command computes a gradient. It then has its forward command's place.
     """
 
     file: str
@@ -21,16 +25,17 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line} " if self.file else ""
-        return f"{place}{self.function}{' (backward)' * self.backward}"
+        suffix = " (backward)" if self.backward else ""
+        return f"{place}{self.function}{suffix}"
 
 
-def is_sound(origin: Origin) -> bool:
-    """Whether it is bounded, names no directory, and is safe to print on a terminal."""
-    texts = all(text == shown(text) for text in (origin.file, origin.function))
+def is_valid(origin: Origin) -> bool:
+    """Return whether an origin is within the limits, names no directory and is safe to print."""
+    texts = all(text == sanitize(text) for text in (origin.file, origin.function))
     return texts and 0 <= origin.line <= MAX_LINE and not {"/", "\\"} & set(origin.file)
 
 
-def shown(text: str) -> str:
-    """The text as an origin can hold it."""
+def sanitize(text: str) -> str:
+    """Truncate text and replace its unprintable characters, so that an origin can hold it."""
     text = text[:MAX_TEXT]
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)

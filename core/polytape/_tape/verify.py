@@ -1,4 +1,4 @@
-"""Checks that a tape is consistent, without allocating anything for it."""
+"""Checks that a tape is consistent, without allocating its tensors."""
 
 from __future__ import annotations
 
@@ -9,25 +9,27 @@ from polytape._base.errors import TapeError
 from polytape._base.tree import Tree, flatten, portable, unflatten
 from polytape._tape.contents import Contents
 from polytape._tape.graph import Graph
-from polytape._tape.origin import MAX_TEXT, is_sound
+from polytape._tape.origin import MAX_TEXT, is_valid
 
 
 def verify(tape: Contents) -> None:
-    """Raise a TapeError unless the graph is sound and the names and state fit it."""
+    """Raise TapeError unless the graph is valid and the names and the state match it."""
     graph = tape.graph
     verify_graph(graph)
-    if not all(is_sound(origin) for origin in {c.origin for c in graph.commands} if origin):
+    if not all(is_valid(origin) for origin in {c.origin for c in graph.commands} if origin):
         raise TapeError(
             f"an origin names a directory, or is not printable text of up to {MAX_TEXT} characters"
         )
     if len(tape.arguments) + len(tape.state) != len(graph.inputs):
-        raise TapeError("the arguments and the state do not add up to the inputs")
+        raise TapeError(
+            "the number of arguments and state tensors differs from the number of inputs"
+        )
     if len({state.name for state in tape.state}) != len(tape.state):
-        raise TapeError("two state tensors have one name")
+        raise TapeError("two state tensors have the same name")
     for state, value in zip(tape.state, graph.inputs[len(tape.arguments) :], strict=True):
         if Spec(state.data.shape, state.data.dtype) != graph.values[value]:
             raise TapeError(f"the data of the state {state.name!r} is not {graph.values[value]}")
-    _verify_result(portable(tape._result), len(graph.outputs))
+    _verify_result(portable(tape.result_tree), len(graph.outputs))
 
 
 def _verify_result(result: Tree, outputs: int) -> None:
@@ -35,13 +37,13 @@ def _verify_result(result: Tree, outputs: int) -> None:
     try:
         flatten(unflatten(result, iter(marks)), lambda x: type(x) is object, found)
     except (ValueError, TypeError, StopIteration, RuntimeError):
-        raise TapeError("the form of the result does not fit the outputs") from None
+        raise TapeError("the structure of the result does not match the outputs") from None
     if found != marks:
-        raise TapeError("the form of the result leaves outputs out")
+        raise TapeError("the structure of the result leaves outputs out")
 
 
 def verify_graph(graph: Graph) -> None:
-    """Raise a TapeError unless each value is made once, before its use, as its op's rule says."""
+    """Raise TapeError unless the graph is in SSA form and its types match shape inference."""
     defined: set[int] = set()
 
     def define(values: Iterable[int], where: str) -> None:
@@ -64,7 +66,7 @@ def verify_graph(graph: Graph) -> None:
         define(command.results, where)
         try:
             expected = command.op.infer(operands, command.attrs)
-        except Exception as error:  # A rule may be handed any attributes at all.
+        except Exception as error:  # A damaged file can give shape inference any attributes.
             raise TapeError(f"{where}: {error!s:.500}") from None
         if specs(command.results, where) != expected:
             raise TapeError(f"{where}: the result should be {', '.join(map(str, expected))}")

@@ -1,4 +1,4 @@
-"""The little-endian items that a tape's bytes are made of."""
+"""Reads and writes the little-endian primitives of the tape format."""
 
 from __future__ import annotations
 
@@ -44,10 +44,12 @@ class Writer:
         try:
             self.block(value.encode())
         except UnicodeEncodeError:
-            raise TapeError(f"a tape cannot store {value!r:.80}, which is no Unicode") from None
+            raise TapeError(
+                f"a tape cannot store {value!r:.80}, which is not valid Unicode"
+            ) from None
 
     def tagged(self, value: Any, depth: int = 0) -> None:
-        """A letter for the type, then the value."""
+        """Write a letter for the value's type, and then the value."""
         match value:
             case None | True | False:
                 self.data += {None: b"N", True: b"T", False: b"F"}[value]
@@ -74,21 +76,21 @@ class Writer:
 
 
 class Reader:
-    """Takes items from the front of `data`, and never trusts a count beyond the bytes there."""
+    """Consumes items from `data`, checking every count against the bytes that remain."""
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
-        self._at = 0
+        self._position = 0
 
     def take(self, size: int) -> memoryview:
-        if size > len(self._data) - self._at:
+        if size > len(self._data) - self._position:
             raise TapeError("an item runs past the end of its section")
-        self._at += size
-        return self._data[self._at - size : self._at]
+        self._position += size
+        return self._data[self._position - size : self._position]
 
     @property
     def has_more(self) -> bool:
-        return self._at < len(self._data)
+        return self._position < len(self._data)
 
     def finish(self) -> None:
         if self.has_more:

@@ -1,37 +1,39 @@
-"""Kernel templates. Each turns a fused group, given as a graph called `body`, into candidates."""
+"""Kernel templates. Each turns a fusion group, given as a graph called `body`, into candidates."""
 
 from __future__ import annotations
 
 from polytape._base.op import Contraction, Reduction, Template
-from polytape._device import Limits
+from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
-from polytape._templates.cpu import cpu_candidates
+from polytape._templates.cpu.select import cpu_candidates
+from polytape._templates.elementwise import elementwise_part
 from polytape._templates.fused import anchors
-from polytape._templates.map import map_part
-from polytape._templates.matmul import matmul_candidates
-from polytape._templates.matvec import matvec_candidates
-from polytape._templates.reduce import reduce_candidates
+from polytape._templates.gemm.gemv import gemv_candidates
+from polytape._templates.gemm.select import matmul_candidates
+from polytape._templates.reduce.kernel import reduce_candidates
 
 
-def portable_candidates(body: Graph, limits: Limits) -> list[Candidate]:
-    """The ways to run a group on any device, the most promising first."""
-    return [*cpu_candidates(body, limits), *_for_any_device(body, limits)]
+def portable_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
+    """Return the candidates that the templates offer for a body, the most promising first."""
+    return [*cpu_candidates(body, spec), *_for_any_device(body, spec)]
 
 
-def _for_any_device(body: Graph, limits: Limits) -> list[Candidate]:
+def _for_any_device(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     match [command.op.lowering for command in anchors(body)]:
         case []:
             by_size: dict[int, list[int]] = {}
             for value in body.outputs:
                 by_size.setdefault(body.values[value].size, []).append(value)
-            return [Candidate("map", tuple(map_part(body, x, limits) for x in by_size.values()))]
+            return [
+                Candidate("map", tuple(elementwise_part(body, x, spec) for x in by_size.values()))
+            ]
         case [Contraction()]:
-            return matmul_candidates(body, limits)
-        case several if Contraction() in several:
-            return matvec_candidates(body, limits)
+            return matmul_candidates(body, spec)
+        case several if Contraction() in several:  # A GEMV with reductions in its prologue.
+            return gemv_candidates(body, spec)
         case [Reduction(), *_]:
-            return reduce_candidates(body, limits)
+            return reduce_candidates(body, spec)
         case [Template(candidates=candidates)]:
-            return list(candidates(body, limits))
+            return list(candidates(body, spec))
     return []

@@ -1,4 +1,4 @@
-"""What a template offers: steps over numbered operands."""
+"""Candidates: the alternative implementations of a fusion group that templates offer."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ from polytape._tape.graph import Graph
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Kernel code for `workgroups` groups of `threads` threads.
+    """One generated kernel body of a candidate.
 
-    `emit(memory, workgroup)` writes it in the kernel language, where `memory[value]` is an operand.
-    A part is `pointwise` if each thread reads all that it needs before it writes, and writes
-    its outputs at the same positions, so that an output can take an input's place. One that
-    works `by_rows` does so too for the elements of a reduction's rows.
+    Attributes:
+        threads: The size of a workgroup.
+        workgroups: The number of workgroups.
+        emit: `emit(memory, workgroup)` writes the body in the kernel language. `memory[value]` is
+            the array of a value of the fusion group, and `workgroup` is this workgroup's `Index`.
+        pointwise: Whether each thread reads all that it needs before it writes, and writes its
+            outputs at the positions that it has read. An output can then reuse an input's buffer.
+        by_rows: Whether the same holds for the elements of each row of a reduction.
     """
 
     threads: int
@@ -31,9 +35,15 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A library call. The device gets `handle` with the windows of `reads`, then of `writes`.
+    """A step of a candidate that calls a library or launches a hand-written kernel.
 
-    A handle that is a `Source` is compiled and launched like any kernel, on so many `workgroups`.
+    Attributes:
+        name: The name that the profile shows, which `KernelDevice.load_call` also receives.
+        handle: A `Source` is compiled and launched like any kernel. Anything else, preferably
+            plain data such as a `Gemm`, goes through `KernelDevice.load_call`.
+        reads: The values that it reads. Their windows come first in the launch.
+        writes: The values that it writes. Their windows come last.
+        workgroups: The number of workgroups for a `Source`.
     """
 
     name: str
@@ -45,10 +55,14 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One way to compute a group.
+    """One implementation of a fusion group. The autotuner compares the candidates on offer.
 
-    Steps can pass on any value of the body, and `scratch` tensors, which are numbered after those.
-    A plugin's candidate that is `preferred` goes before the portable ones, even with no tuning.
+    Attributes:
+        name: The name that `Engine.compile(candidate=...)` accepts and the profile shows.
+        steps: The launches, in order. They can pass data on through any value of the group, and
+            through scratch tensors.
+        scratch: The specs of the scratch tensors, which are numbered after the group's values.
+        preferred: Whether a plugin's candidate goes before the built-in ones, even without tuning.
     """
 
     name: str
@@ -62,11 +76,12 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Scratch(list[Spec]):
-    """Numbers the tensors that a candidate's steps pass on."""
+    """The scratch tensors of a candidate."""
 
     def __init__(self, body: Graph) -> None:
         self._first = len(body.values)
 
     def new(self, size: int, dtype: DType) -> int:
+        """Add a flat tensor, and return its value number."""
         self.append(Spec((size,), dtype))
         return self._first + len(self) - 1

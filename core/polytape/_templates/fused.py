@@ -1,4 +1,9 @@
-"""The code that is fused into a template on the way in and on the way out."""
+"""Prologue and epilogue fusion: emits the pointwise ops of a fusion group inside a template.
+
+group:     y = relu(matmul(exp(a), b))
+prologue:  fused.at(exp_a, i) emits exp(load(a, i)) where the template needs an operand
+epilogue:  fused.write([y], [i], {product: [total]}) emits store(y, i, relu(total))
+"""
 
 from __future__ import annotations
 
@@ -16,27 +21,27 @@ from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant
 from polytape._tape.graph import Command, Graph
 
-# A value, and a position in its row-major order.
+# An element of a tensor: the value's number, and a position in row-major order.
 Element = tuple[int, Index]
 
 
 def is_pointwise(command: Command) -> bool:
-    """Whether an element of the result comes from at most one element of each operand."""
+    """Return whether each result element depends on at most one element of each operand."""
     return isinstance(command.op.lowering, Elementwise | IndexMap | Position | Gather)
 
 
 def anchors(body: Graph) -> list[Command]:
-    """The commands that decide which template a group takes."""
+    """Return the commands that are not pointwise. They decide which template a group uses."""
     return [command for command in body.commands if not is_pointwise(command)]
 
 
 def is_literal(graph: Graph, value: int) -> bool:
-    """Whether the value is baked into kernels and so takes no binding."""
+    """Return whether the value is a constant that kernels inline, so that it needs no binding."""
     return value in graph.constants and graph.constants[value].size == 1
 
 
 def sources(graph: Graph, command: Command, flat: Index) -> list[Element]:
-    """The elements that one element of a pointwise command is made from."""
+    """Return the operand elements that one result element of a pointwise command depends on."""
     lowering = command.op.lowering
     if isinstance(lowering, Gather):
         return gathered(
@@ -52,17 +57,20 @@ def sources(graph: Graph, command: Command, flat: Index) -> list[Element]:
 def gathered(
     graph: Graph, gather: Command, flat: Index, row: Callable[[Element, int], Index]
 ) -> list[Element]:
-    """The index and the table's element behind one result. `row` gives the slice that it picks."""
+    """Return the element of the indices and the element of the table for one result of a gather.
+
+    `row(element, rows)` converts that element of the indices to a position along the gathered axis.
+    """
     (table, indices), axis = gather.operands, gather.attrs["axis"]
     shape = graph.values[table].shape
     before, rows, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     i, which, j = unflatten(flat, (before, graph.values[indices].size, after))
-    place = flatten([i, row((indices, which), rows), j], (before, rows, after))
-    return [(indices, which), (table, place)]
+    position = flatten([i, row((indices, which), rows), j], (before, rows, after))
+    return [(indices, which), (table, position)]
 
 
 def _row_key(graph: Graph, gather: Command, index: Element) -> tuple[Element, int]:
-    """Names the slice that an element of a gather's indices picks, which only a run can tell."""
+    """Return the key of the symbol for the row that a gather's index selects at run time."""
     return index, graph.values[gather.operands[0]].shape[gather.attrs["axis"]]
 
 
@@ -72,7 +80,11 @@ def leaves(
     follow: Callable[[Command], bool] = is_pointwise,
     behind: Callable[[Command, Index], list[Element]] | None = None,
 ) -> list[Element]:
-    """The elements that the roots are made from, looking through the commands to `follow`."""
+    """Return the elements that the roots depend on, apart from literals.
+
+    The search continues through the commands that `follow` accepts. `behind` replaces `sources`,
+    for instance by a cached version.
+    """
     stack, behind = list(roots), behind or functools.partial(sources, graph)
     seen, found = set(stack), []
     while stack:
@@ -88,19 +100,25 @@ def leaves(
 
 
 def contiguous(body: Graph, roots: Iterable[Element], symbol: Index) -> bool:
-    """Whether a step in `symbol` is a step to the next element of the largest tensor read."""
+    """Return whether `symbol` has a stride of 1 or -1 in the largest input that the roots read."""
     reads = [element for element in leaves(body, roots) if element[0] not in body.producers]
     if not reads:
         return True
     _, flat = max(reads, key=lambda element: body.values[element[0]].size)
-    return abs(flat._stride(symbol)) == 1
+    return abs(flat.stride(symbol)) == 1
 
 
 class Fused:
-    """Emits the code for any element of any value of a body, with the work that is fused in.
+    """Computes any element of any value of a fusion group, including the ops that are fused in.
 
-    A template puts the anchors' results in `known`. The fuser has checked that an anchor is read
-    only where the template computes it, so these need no position.
+    A template reads its operands by `at`, which emits the prologue, and stores its results by
+    `write`, which emits the epilogue.
+
+    Attributes:
+        body: The fusion group.
+        memory: The array of each value, as `Part.emit` receives them.
+        known: The results that the template has computed itself, by value. They need no position,
+            because fusion ensures that they are read only where the template computes them.
     """
 
     def __init__(self, body: Graph, memory: Sequence[Memory]) -> None:
@@ -110,9 +128,9 @@ class Fused:
         self._sources = functools.cache(functools.partial(sources, body))
 
     def at(self, value: int, flat: Index) -> Scalar:
-        """The element at a position in row-major order."""
+        """Return the element of a value at a position in row-major order."""
         builder, stack = current(), [(value, flat)]
-        while True:  # Not recursion: a chain of ops can be of any length.
+        while True:  # An explicit stack, since a chain of ops can be of any length.
             element = stack[-1]
             command = None if element[0] in self.known else self.body.producers.get(element[0])
             result = builder.recall(element)
@@ -122,46 +140,46 @@ class Fused:
                 missing = [need for need, x in zip(needs, operands, strict=True) if x is None]
                 if missing:
                     if command and isinstance(command.op.lowering, Gather):
-                        self._pick(command, needs[0], operands[0])
+                        self._bind_row(command, needs[0], operands[0])
                     stack.append(missing[0])
                     continue
-                result = builder.keep(element, self._make(element, command, operands))
+                result = builder.keep(element, self._compute(element, command, operands))
             stack.pop()
             if not stack:
                 return result
 
-    def _pick(self, gather: Command, element: Element, index: Scalar | None) -> None:
+    def _bind_row(self, gather: Command, element: Element, index: Scalar | None) -> None:
         if index is not None:
             key = _row_key(self.body, gather, element)
             current().keep(key, current().index(control.index(index, key[1])))
 
     def load(self, value: int, flat: Index) -> Scalar:
-        """Read an operand, together with its three neighbours where they are aligned."""
-        element, lane = self._request(value, flat)
+        """Load an element from memory. Aligned groups of four share one vec4 load."""
+        element, lane = self._begin_load(value, flat)
         return element(lane)
 
-    def _prefetch(self, elements: Iterable[Element]) -> None:
-        """Start the loads that these elements will need, so that other work hides their wait."""
+    def prefetch(self, elements: Iterable[Element]) -> None:
+        """Issue the loads that these elements need, so that other work can hide their latency."""
 
         def follow(command: Command) -> bool:
             return is_pointwise(command) and not isinstance(command.op.lowering, Gather)
 
         for value, flat in leaves(self.body, list(elements)[::-1], follow, self._sources):
             if value not in self.body.producers:
-                self._request(value, flat)
+                self._begin_load(value, flat)
 
-    def _request(self, value: int, flat: Index) -> tuple[Callable[[int], Scalar], int]:
-        memory, (quad, lane) = self.memory[value], divmod(flat, 4)
-        alone = lane.terms or not quad.terms or memory.size % 4
-        place = (flat, 1) if alone else (quad, 4)
-        element = current().remember(("load", value, place), lambda: memory._request(*place))
-        return element, 0 if alone else lane.constant
+    def _begin_load(self, value: int, flat: Index) -> tuple[Callable[[int], Scalar], int]:
+        memory, (vec4, lane) = self.memory[value], divmod(flat, 4)
+        is_scalar = lane.terms or not vec4.terms or memory.size % 4
+        access = (flat, 1) if is_scalar else (vec4, 4)
+        element = current().remember(("load", value, access), lambda: memory.begin_load(*access))
+        return element, 0 if is_scalar else lane.constant
 
     def store(self, value: int, flats: Sequence[Index], scalars: Sequence[Scalar]) -> None:
-        """Write elements of an operand, four at once where they are aligned."""
-        memory, quad = self.memory[value], flats[0] // 4
-        if list(flats) == [quad * 4 + lane for lane in range(4)] and memory.size % 4 == 0:
-            memory.store4(quad, scalars)
+        """Store elements to memory. An aligned group of four becomes one vec4 store."""
+        memory, vec4 = self.memory[value], flats[0] // 4
+        if list(flats) == [vec4 * 4 + lane for lane in range(4)] and memory.size % 4 == 0:
+            memory.store4(vec4, scalars)
         else:
             for flat, element in zip(flats, scalars, strict=True):
                 memory.store(flat, element)
@@ -172,7 +190,13 @@ class Fused:
         flats: Sequence[Index],
         given: Mapping[int, Sequence[Scalar]] | None = None,
     ) -> None:
-        """Compute elements of the outputs, then store them. `given` has an anchor's, one each."""
+        """Compute elements of the outputs, and then store them.
+
+        Args:
+            outputs: The values to store.
+            flats: The positions to compute, in row-major order.
+            given: For each result that the template has computed, its scalar at each position.
+        """
         computed = []
         for lane, flat in enumerate(flats):
             self.known.update({value: scalars[lane] for value, scalars in (given or {}).items()})
@@ -180,7 +204,7 @@ class Fused:
         for value, scalars in zip(outputs, zip(*computed, strict=True), strict=True):
             self.store(value, flats, scalars)
 
-    def _make(self, element: Element, command: Command | None, operands: list[Scalar]) -> Scalar:
+    def _compute(self, element: Element, command: Command | None, operands: list[Scalar]) -> Scalar:
         value, flat = element
         dtype = self.body.values[value].dtype
         if value in self.known:
@@ -197,7 +221,7 @@ class Fused:
 
 
 def expression(graph: Graph, command: Command, operands: Sequence[Scalar]) -> Scalar:
-    """Emit an elementwise command's code for one element."""
+    """Emit the code for one element of an elementwise command."""
     op, dtype = command.op, graph.values[command.result].dtype
     assert isinstance(op.lowering, Elementwise)
     try:

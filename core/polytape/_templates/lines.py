@@ -1,4 +1,4 @@
-"""The geometry of an op that works along one axis."""
+"""Index arithmetic for ops that work along one axis, such as a scan, a sort or an FFT."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from polytape._kernel.index import Index, flatten, unflatten
 
 @dataclass(frozen=True)
 class Lines:
-    """A tensor as `count` lines of `length` elements, which lie `stride` apart."""
+    """A tensor seen as its one-dimensional slices along an axis.
+
+    There are `count` such lines. Each has `length` elements, which are `stride` apart in memory.
+    """
 
     count: int
     length: int
@@ -30,11 +33,12 @@ class Lines:
         return Lines(self.count, length, self.stride)
 
     def flat(self, line: Index, position: Index) -> Index:
+        """Return the row-major position of an element of a line."""
         before, after = divmod(line, self.stride)
         return flatten([before, position, after], self._shape)
 
     def split(self, flat: Index) -> tuple[Index, Index]:
-        """The inverse of `flat`."""
+        """Return the line and the position in it. This is the inverse of `flat`."""
         before, position, after = unflatten(flat, self._shape)
         return before * self.stride + after, position
 

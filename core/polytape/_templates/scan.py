@@ -1,6 +1,10 @@
-"""Running totals: total each chunk of a line, scan those totals, and run over the chunks again.
+"""The inclusive scan (prefix sum), optionally segmented, by reduce-then-scan.
 
-It needs no workgroup memory, and adds in the same order on every device.
+    totals = the reduction of each chunk of a line
+    offsets = scan(totals), recursively
+    result = the serial scan of each chunk, starting from the previous chunk's offset
+
+It needs no workgroup memory, and a given chunk size adds in the same order on every device.
 """
 
 from __future__ import annotations
@@ -10,30 +14,34 @@ from dataclasses import dataclass
 from typing import Any
 
 from polytape._base.dtypes import bool_, uint32, widened
-from polytape._device import Limits
+from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.scalar import Scalar, constant, scalar, where
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, Scratch, ceil_div
+from polytape._templates.elementwise import per_thread_part
 from polytape._templates.fused import Fused
 from polytape._templates.lines import Lines
-from polytape._templates.map import each_unit
-from polytape._templates.sharing import Combine
+from polytape._templates.reduce.workgroup import Combine
 
 _CHUNKS = (32, 512)
 
 
 def scan_candidates(
-    body: Graph, limits: Limits, combine: Combine, identity: Any
+    body: Graph, spec: DeviceSpec, combine: Combine, identity: Any
 ) -> list[Candidate]:
-    """For a command of `(x, axis)`. A second operand of bools marks where a total starts afresh."""
+    """Return the kernels for a group that ends in a command of `(x, axis)`.
+
+    An optional second operand of bools marks the start of each segment.
+    """
     command = body.commands[-1]
     lines = Lines.of(body.values[command.result].shape, command.attrs["axis"])
-    busy = limits.cpu or lines.count >= 256 * limits.cores
+    has_many_lines = spec.cpu or lines.count >= 256 * spec.cores
     candidates = []
-    for chunk in dict.fromkeys(min(n, lines.length) for n in _CHUNKS[:: -1 if busy else 1]):
-        scan = _Scan(body, limits, combine, identity, chunk, Scratch(body))
+    sizes = sorted(_CHUNKS, reverse=has_many_lines)
+    for chunk in dict.fromkeys(min(size, lines.length) for size in sizes):
+        scan = _Scan(body, spec, combine, identity, chunk, Scratch(body))
         steps = tuple(scan.steps(lines, command.operands, command.result))
         candidates.append(Candidate(f"scan-{chunk}", steps, tuple(scan.scratch)))
     return candidates
@@ -42,7 +50,7 @@ def scan_candidates(
 @dataclass
 class _Scan:
     body: Graph
-    limits: Limits
+    spec: DeviceSpec
     combine: Combine
     identity: Any
     chunk: int
@@ -57,26 +65,26 @@ class _Scan:
                 self.scratch.new(chunks.size, d) for d in (dtype, uint32)[: len(sources)]
             )
 
-            def up(fused: Fused, unit: Index) -> None:
+            def reduce_chunks(fused: Fused, item: Index) -> None:
                 start = constant(self.identity, dtype)
-                found = self._run(fused, lines, sources, *chunks.split(unit), start, None)
+                found = self._scan_chunk(fused, lines, sources, *chunks.split(item), start, None)
                 for value, element in zip(totals, found, strict=False):
-                    fused.store(value, [unit], [element.astype(fused.memory[value].dtype)])
+                    fused.store(value, [item], [element.astype(fused.memory[value].dtype)])
 
-            yield each_unit(self.body, chunks.size, self.limits, up)
+            yield per_thread_part(self.body, chunks.size, self.spec, reduce_chunks)
             scanned = self.scratch.new(chunks.size, dtype)
             yield from self.steps(chunks, totals, scanned)
 
-        def down(fused: Fused, unit: Index) -> None:
-            (line, chunk), start = chunks.split(unit), constant(self.identity, dtype)
+        def scan_chunks(fused: Fused, item: Index) -> None:
+            (line, chunk), start = chunks.split(item), constant(self.identity, dtype)
             if scanned is not None:
                 before = fused.load(scanned, chunks.flat(line, (chunk - 1).clamp(chunks.length)))
                 start = where(scalar(chunk) > 0, before, start)
-            self._run(fused, lines, sources, line, chunk, start, target)
+            self._scan_chunk(fused, lines, sources, line, chunk, start, target)
 
-        yield each_unit(self.body, chunks.size, self.limits, down)
+        yield per_thread_part(self.body, chunks.size, self.spec, scan_chunks)
 
-    def _run(
+    def _scan_chunk(
         self,
         fused: Fused,
         lines: Lines,
@@ -86,7 +94,7 @@ class _Scan:
         start: Scalar,
         target: int | None,
     ) -> tuple[Scalar, Scalar]:
-        """Go over one chunk. Gives its last total, and whether a total started in it."""
+        """Scan one chunk, and return its last total and whether a segment started in it."""
         read: Callable[[int, Index], Scalar]
         read = fused.at if sources[0] < len(self.body.values) else fused.load
         size = min(self.chunk, lines.length)
@@ -94,16 +102,16 @@ class _Scan:
         total, restarted = k.Variable(start), k.Variable(constant(False, bool_))
         with (
             k.loop(size // width) as step,
-            k.below(chunk * (size // width) + step, lines.length // width) as unit,
+            k.below(chunk * (size // width) + step, lines.length // width) as item,
         ):
-            flats, totals = [lines.flat(line, unit * width + lane) for lane in range(width)], []
+            flats, totals = [lines.flat(line, item * width + lane) for lane in range(width)], []
             for flat in flats:
                 element = read(sources[0], flat)
                 running = self.combine(total.get(), element)
-                for marks in sources[1:]:
-                    mark = read(marks, flat).astype(bool_)
-                    running = where(mark, element, running)
-                    restarted.set(restarted.get() | mark)
+                for flags in sources[1:]:
+                    flag = read(flags, flat).astype(bool_)
+                    running = where(flag, element, running)
+                    restarted.set(restarted.get() | flag)
                 total.set(running)
                 totals.append(running)
             if target is not None:

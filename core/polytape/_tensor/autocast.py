@@ -1,4 +1,4 @@
-"""Mixed precision: which dtype a function computes in, under `autocast`."""
+"""Automatic mixed precision: the `autocast` context and the decorators that implement it."""
 
 from __future__ import annotations
 
@@ -20,9 +20,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @contextmanager
 def autocast(dtype: Any = "bfloat16", *, enabled: bool = True) -> Iterator[None]:
-    """Within this block, or a function with this decorator, products run in half precision.
+    """Run matmuls and convolutions in half precision. Use it as a context manager or a decorator.
 
-    Losses, norms and sums run in float32. Parameters and their gradients keep their dtype.
+    Parameters, their gradients and optimizer state keep their dtype, and float64 and integers are
+    never cast. Functions fall into three groups:
+
+    - `@`, `matmul`, `einsum`, `tensordot`, `vecdot`, `linear`, the convolutions and attention cast
+      their operands to `dtype`, and accumulate in float32.
+    - The losses, `softmax`, `log_softmax`, `layer_norm`, `rms_norm`, `group_norm`, `softplus`, sums
+      and products, `pow`, the exponentials and logarithms, `sinh`, `cosh`, `tan`, `asin` and `acos`
+      cast half-precision operands to float32, and return float32.
+    - All others follow the dtype of their operands.
+
+    Args:
+        dtype: float16 or bfloat16. float16 gradients need `optim.GradScaler`.
+        enabled: With False, autocast is turned off inside the block.
+
+    Example:
+        >>> x = pt.ones((2, 2))
+        >>> with pt.autocast(pt.float16):
+        ...     y = x @ x
+        ...     print(y.dtype, y.sum().dtype)
+        float16 float32
     """
     if enabled and not is_half(dtype := as_dtype(dtype)):
         raise DTypeError(f"autocast computes in float16 or bfloat16, not in {dtype}")
@@ -31,11 +50,11 @@ def autocast(dtype: Any = "bfloat16", *, enabled: bool = True) -> Iterator[None]
 
 
 def _cast(x: Any, dtype: DType) -> Any:
-    narrow = isinstance(x, Tensor | np.ndarray) and kind(x.dtype) == "f" and x.dtype.itemsize <= 4
-    return x.astype(dtype, copy=False) if narrow and type(x) is not Number else x
+    castable = isinstance(x, Tensor | np.ndarray) and kind(x.dtype) == "f" and x.dtype.itemsize <= 4
+    return x.astype(dtype, copy=False) if castable and type(x) is not Number else x
 
 
-def _casting(function: F, chosen: DType | None) -> F:
+def _autocast_wrapper(function: F, chosen: DType | None) -> F:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (half := half_dtype.get()) is None:
@@ -50,10 +69,10 @@ def _casting(function: F, chosen: DType | None) -> F:
 
 
 def casts_to_half(function: F) -> F:
-    """Under `autocast`, the function's floating-point arguments are given in its dtype."""
-    return _casting(function, None)
+    """Decorate a function so that `autocast` casts its float arguments to half precision."""
+    return _autocast_wrapper(function, None)
 
 
 def casts_to_float32(function: F) -> F:
-    """Under `autocast`, the function's half-precision arguments are given in float32."""
-    return _casting(function, float32)
+    """Decorate a function so that `autocast` casts its half-precision arguments to float32."""
+    return _autocast_wrapper(function, float32)

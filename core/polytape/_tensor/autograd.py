@@ -1,7 +1,7 @@
-"""The graph of how tensors were made, and the walk back through it.
+"""The autograd graph and the backward pass over it.
 
-What flows back for a complex tensor is the conjugate of the gradient that users see, so that the
-rule of an analytic function is the same for real and complex numbers.
+For complex tensors, the backward pass carries the conjugate of the gradient that users see. This
+lets an analytic function use the same VJP for real and complex numbers.
 """
 
 from __future__ import annotations
@@ -11,12 +11,18 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from polytape._base.errors import GradientError, PluginError
-from polytape._tensor.context import as_written, grad_enabled, gradient_hooks, replicas, setting
+from polytape._tensor.context import (
+    grad_enabled,
+    gradient_hooks,
+    no_grad_or_autocast,
+    replicas,
+    setting,
+)
 
 if TYPE_CHECKING:
     from polytape._tensor.tensor import Tensor
 
-# Where a gradient goes: to a result of a node, or to a leaf.
+# The destination of a gradient: one result of a node, or a leaf tensor.
 Edge: TypeAlias = "tuple[Node, int] | Tensor"
 Vjp: TypeAlias = "Callable[[Node, list[Tensor | None], list[bool]], Sequence[Tensor | None]]"
 
@@ -24,9 +30,15 @@ _order = itertools.count()
 
 
 class Node:
-    """One op or `jit` call. `vjp(node, gradients, wanted)` gives its operands' gradients.
+    """One op or `jit` call in the autograd graph.
 
-    If gradients are enabled while it runs, those must have a history of their own.
+    Attributes:
+        vjp: `vjp(node, gradients, wanted)` returns the operands' gradients. If it runs with
+            gradients enabled, these must be differentiable. It is None once the node is freed.
+        edges: Where each operand's gradient goes.
+        results: The number of results.
+        order: Increases in order of creation, which is a topological order.
+        lasting: Whether the node survives a backward pass that frees the graph.
     """
 
     __slots__ = ("edges", "lasting", "order", "results", "vjp")
@@ -39,34 +51,35 @@ class Node:
         self.lasting = False
 
 
-def _unchanged(node: Node, gradients: list[Tensor | None], wanted: list[bool]) -> list[Any]:
+def _identity_vjp(node: Node, gradients: list[Tensor | None], wanted: list[bool]) -> list[Any]:
     return gradients
 
 
-# The history of a gradient whose graph was not kept, and of all that comes from such alone. It
-# holds nothing, so that a running sum of gradients stays small, and refuses a second derivative.
-FIRST_ORDER = (Node(_unchanged, (), 1), 0)
+# Marks a gradient that was computed without `create_graph`, and any tensor that depends only on
+# such gradients. Differentiating through it raises. It refers to no other node, so a running sum of
+# gradients does not grow the graph.
+FIRST_ORDER = (Node(_identity_vjp, (), 1), 0)
 
 
-def passing_on(edge: Edge) -> tuple[Node, int]:
-    """The origin of a tensor that has another's value."""
-    return FIRST_ORDER if edge is FIRST_ORDER else (Node(_unchanged, [edge], 1), 0)
+def identity_node(edge: Edge) -> tuple[Node, int]:
+    """Return the `grad_node` of a tensor that passes its gradient unchanged to `edge`."""
+    return FIRST_ORDER if edge is FIRST_ORDER else (Node(_identity_vjp, [edge], 1), 0)
 
 
-def constant(edges: Sequence[Edge]) -> tuple[Node, int]:
-    """The origin of a tensor whose gradient for each of these is zero."""
+def zero_node(edges: Sequence[Edge]) -> tuple[Node, int]:
+    """Return the `grad_node` of a tensor whose derivative with respect to these edges is zero."""
     return Node(lambda node, *_: [None] * len(node.edges), edges, 1), 0
 
 
-def key(edge: Edge) -> object:
-    """A dict key for an edge; tensors compare by element."""
+def edge_key(edge: Edge) -> object:
+    """Return a dict key for an edge. A tensor cannot be one, because `==` is elementwise."""
     return edge if isinstance(edge, tuple) else id(edge)
 
 
 def history(
     edges: Iterable[Edge | None], ends: Container[object] = ()
 ) -> tuple[list[Node], list[Tensor]]:
-    """The nodes behind these edges and before the `ends`, oldest first, and the leaves."""
+    """Return the nodes, oldest first, and the leaves that these edges reach before the `ends`."""
     nodes: set[Node] = set()
     leaves: dict[int, Tensor] = {}
     stack = list(edges)
@@ -82,7 +95,7 @@ def history(
 
 
 def reaches_beyond(edges: Iterable[Edge], leaves: Container[int]) -> bool:
-    """Whether they come from anything but the leaves with these ids."""
+    """Return whether these edges depend on anything but the leaves with the given ids."""
     nodes, found = history(edges)
     return FIRST_ORDER[0] in nodes or any(id(leaf) not in leaves for leaf in found)
 
@@ -95,35 +108,40 @@ def gradients(
     create: bool = False,
     inner: bool = False,
 ) -> list[Tensor | None]:
-    """What flows from the seeds to each target. Unless retained, the graph is used up.
+    """Run a backward pass, and return the gradient of each target, or None if none reaches it.
 
-    With `create`, the gradients have a history. An `inner` walk is part of one op's VJP.
+    Args:
+        seeds: The edges to start from, each with its incoming gradient.
+        targets: The edges whose gradients are wanted.
+        retain: Keep the graph instead of freeing each node after use.
+        create: Make the gradients differentiable.
+        inner: The pass is part of one op's VJP, so it must stop at the targets.
     """
-    kept = {key(target) for target in targets}
+    kept = {edge_key(target) for target in targets}
     nodes, _ = history((edge for edge, _ in seeds), kept if inner else ())
     if any(node.vjp is None for node in nodes):
         raise GradientError(
-            "this graph was freed by an earlier backward(): pass retain_graph=True to that one"
+            "this graph was freed by an earlier backward(): pass retain_graph=True to that call"
         )
-    useful = set(kept)
+    needed = set(kept)
     for node in nodes:
-        if any(edge is not None and key(edge) in useful for edge in node.edges):
-            useful.update((node, i) for i in range(node.results))
+        if any(edge is not None and edge_key(edge) in needed for edge in node.edges):
+            needed.update((node, i) for i in range(node.results))
     if nodes and nodes[0] is FIRST_ORDER[0]:
         _refuse_second_order([edge for edge, _ in seeds], kept if len(kept) == 1 else ())
-    sums: dict[object, Tensor] = {}
+    totals: dict[object, Tensor] = {}
 
     def add(edge: Edge, gradient: Tensor) -> None:
-        earlier = sums.get(key(edge))
-        sums[key(edge)] = gradient if earlier is None else earlier + gradient
+        earlier = totals.get(edge_key(edge))
+        totals[edge_key(edge)] = gradient if earlier is None else earlier + gradient
 
-    with as_written(), setting(grad_enabled, create):
+    with no_grad_or_autocast(), setting(grad_enabled, create):
         for edge, seed in seeds:
             add(edge, seed)
         for node in reversed(nodes):
             results = [(node, i) for i in range(node.results)]
-            incoming = [sums.get(r) if r in kept else sums.pop(r, None) for r in results]
-            wanted = [edge is not None and key(edge) in useful for edge in node.edges]
+            incoming = [totals.get(r) if r in kept else totals.pop(r, None) for r in results]
+            wanted = [edge is not None and edge_key(edge) in needed for edge in node.edges]
             if node.vjp and any(wanted) and any(g is not None for g in incoming):
                 found = node.vjp(node, incoming, wanted)
                 for source, gradient in zip(node.edges, found, strict=True):
@@ -131,37 +149,40 @@ def gradients(
                         add(source, gradient)
                 if not (retain or node.lasting):
                     node.vjp, node.edges = None, ()
-        ends = [sums.get(key(target)) for target in targets]
-        return [None if g is None else g._copy()._follow(g) for g in ends]
+        ends = [totals.get(edge_key(target)) for target in targets]
+        return [None if g is None else g.shallow_copy()._inherit_history(g) for g in ends]
 
 
 def _refuse_second_order(edges: list[Edge], targets: Container[object]) -> None:
-    """What lies behind the only target has no bearing on its gradient."""
+    """Raise if the pass would reach `FIRST_ORDER`. The history of a sole target does not count."""
     if FIRST_ORDER[0] in history(edges, targets)[0]:
         raise GradientError(
-            "this needs a second derivative, as it goes back through the result of grad(): pass "
-            "create_graph=True to that call, or detach() its result to take it as a constant"
+            "differentiating the result of grad() needs a second derivative: pass "
+            "create_graph=True to that call, or detach() its result to treat it as a constant"
         )
 
 
 def check_loss(loss: Tensor, tensors: Sequence[Tensor]) -> None:
-    """Call this before going back from a loss with no gradient given."""
+    """Let data-parallel replicas check a loss, before a backward pass with no explicit gradient."""
     if (sharing := replicas.get()) is not None:
         sharing.check_loss(loss, tensors)
 
 
-def hooked(
+def apply_hooks(
     tensors: Sequence[Tensor], found: Sequence[Tensor | None], *, added: bool, create: bool = False
 ) -> list[Tensor | None]:
-    """What flowed back to the tensors, as users see it: conjugated, and through any hooks."""
-    with as_written(), setting(grad_enabled, create):
+    """Convert the results of a backward pass for the user: conjugate them and run the hooks."""
+    with no_grad_or_autocast(), setting(grad_enabled, create):
         known = {i: gradient.conj() for i, gradient in enumerate(found) if gradient is not None}
         for hook in gradient_hooks.get():
             with setting(gradient_hooks, ()):
                 given = hook([tensors[i] for i in known], list(known.values()), added)
             if [getattr(x, "spec", None) for x in given or ()] != [x.spec for x in known.values()]:
-                raise PluginError("a gradient hook must return tensors like the gradients it got")
+                raise PluginError(
+                    "a gradient hook must return one tensor for each gradient, of the same shape "
+                    "and dtype"
+                )
             known = dict(zip(known, given or (), strict=True))
     for gradient in known.values():
-        gradient._copy_of = None
+        gradient._view_info = None
     return [known.get(i) for i in range(len(found))]

@@ -1,51 +1,33 @@
-"""Lets a replay learn at once that none of the tensors which it is tied to has changed."""
+"""The version counter that lets a replay skip its per-tensor checks."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
-
-if TYPE_CHECKING:
-    from polytape._tensor.tensor import Tensor
-
-T = TypeVar("T")
-_stamps = itertools.count()
-
-# Changes when tied data moves, gains a holder or loses one to other data, and when a holder's
-# gradient or history is set. It never comes back to a value, even if threads race.
-latest = next(_stamps)
+from typing import Any
 
 
-def note() -> None:
-    """Call this after the change."""
-    global latest
-    latest = next(_stamps)
+class VersionCounter:
+    """Counts the changes to one engine's guarded tensors.
 
+    A replay that has checked its tensors marks them with `guard` and remembers the result. While
+    `value` still equals that result, none of them has moved, gained an alias, or had its gradient
+    or autograd history set. `value` never repeats, even if threads race.
+    """
 
-def tie(tensors: Iterable[Tensor]) -> int:
-    """What is read of these tensors afterwards holds for as long as `latest` is the result."""
-    stamp = latest
-    for tensor in tensors:
-        tensor._data.tied = True
-    return stamp
+    __slots__ = ("_values", "value")
 
+    def __init__(self) -> None:
+        self._values = itertools.count()
+        self.value = next(self._values)
 
-class Noted(Protocol[T]):
-    def __get__(self, tensor: Any, owner: Any = None, /) -> T: ...
+    def bump(self) -> None:
+        """Record a change. Call this after making it."""
+        self.value = next(self._values)
 
-    def __set__(self, tensor: Any, value: T, /) -> None: ...
-
-
-def noted(slot: str) -> Noted[Any]:
-    """A property for a tensor's slot, whose changes are noted."""
-    get = attrgetter(slot)
-
-    def put(tensor: Tensor, value: object) -> None:
-        if get(tensor) is not value:
-            setattr(tensor, slot, value)
-            if tensor._data.tied:
-                note()
-
-    return property(get, put)
+    def guard(self, tensors: Iterable[Any]) -> int:
+        """Count the future changes to these tensors, and return the current value."""
+        value = self.value
+        for tensor in tensors:
+            tensor.impl.guarded = True
+        return value

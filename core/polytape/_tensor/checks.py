@@ -1,4 +1,4 @@
-"""The record of a check: an op with no results, for a fault that only the device can see."""
+"""Device-side assertions: ops with no results, for errors that depend on a tensor's values."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 from polytape._base import errors
 from polytape._base.dtypes import DType, Spec, kind
 from polytape._base.op import Attrs
-from polytape._tape.origin import MAX_TEXT, shown
+from polytape._tape.origin import MAX_TEXT, sanitize
 from polytape._tensor.dispatch import TensorOp, apply
 from polytape._tensor.tensor import Tensor
 
-# The least and the greatest value that an integer tensor can have, or None for floats.
+# The minimum and maximum that an integer tensor can hold, or None for floats.
 Bounds = tuple[int, int] | None
 
 ERRORS: dict[str, type[errors.PolytapeError]] = {
@@ -26,19 +26,23 @@ ERRORS: dict[str, type[errors.PolytapeError]] = {
 
 @functools.cache
 def bounds_of(dtype: DType) -> Bounds:
-    """The range of a dtype, if it is bool or an integer."""
+    """Return the range of a bool or integer dtype, and None for any other."""
     if kind(dtype) in "ui":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (0, 1) if kind(dtype) == "b" else None
 
 
 class Check(TensorOp):
-    """Makes the engine's next read raise if `failed(*tensors, **attrs)` is true anywhere.
+    """An op that makes the engine's next read raise if a condition is true for any element.
 
-    Each command also has the attributes `error`, a key of `ERRORS`, and `message`, which the three
-    functions do not get. `validate(*specs, **attrs)` raises for operands that the check does not
-    take, and `is_proved(specs, bounds, **attrs)` tells if it cannot fail. An engine rewrites
-    checks as ordinary commands, so no backend sees one and its reference does nothing.
+    Each command also has the attributes `error`, a key of `ERRORS`, and `message`. These two are
+    not passed to the functions below. The engine rewrites checks into ordinary commands, so no
+    backend sees one, and its reference does nothing.
+
+    Args:
+        failed: `failed(*tensors, **attrs)` returns the condition.
+        validate: `validate(*specs, **attrs)` raises for operands that the check does not accept.
+        is_proved: `is_proved(specs, bounds, **attrs)` returns whether the check cannot fail.
     """
 
     def __init__(
@@ -49,9 +53,11 @@ class Check(TensorOp):
     ) -> None:
         def rule(*specs: Spec, error: str, message: str, **attrs: Any) -> list[Spec]:
             if not (isinstance(error, str) and error in ERRORS):
-                raise errors.DTypeError(f"the error is one of {', '.join(ERRORS)}")
-            if not (isinstance(message, str) and message == shown(message)):
-                raise errors.DTypeError(f"the message is up to {MAX_TEXT} printable characters")
+                raise errors.DTypeError(f"the error must be one of {', '.join(ERRORS)}")
+            if not (isinstance(message, str) and message == sanitize(message)):
+                raise errors.DTypeError(
+                    f"the message must be up to {MAX_TEXT} printable characters"
+                )
             validate(*specs, **attrs)
             return []
 
@@ -61,17 +67,17 @@ class Check(TensorOp):
     def __call__(
         self, *operands: Tensor, error: type[Exception], message: str, **attrs: Any
     ) -> None:
-        """Queue the check, unless the operands' types show that it holds."""
+        """Queue the check, unless the operands' shapes and dtypes prove that it passes."""
         specs = [x.spec for x in operands]
         if not self.is_proved(specs, [bounds_of(x.dtype) for x in specs], attrs):
-            attrs |= {"error": error.__name__, "message": shown(message)}
+            attrs |= {"error": error.__name__, "message": sanitize(message)}
             apply(self, [x.detach() for x in operands], attrs)
 
     def is_proved(self, specs: Sequence[Spec], bounds: Sequence[Bounds], attrs: Attrs) -> bool:
-        """Whether it holds for all operands within these bounds."""
+        """Return whether the check passes for all operands within these bounds."""
         return not all(spec.size for spec in specs) or self._is_proved(specs, bounds, **attrs)
 
 
 def condition_of(attrs: Attrs) -> dict[str, Any]:
-    """A check's attributes without those that only word its error."""
+    """Return a check's attributes, except for the error type and the message."""
     return {name: value for name, value in attrs.items() if name not in ("error", "message")}

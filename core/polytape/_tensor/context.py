@@ -1,11 +1,11 @@
-"""Who runs an op: the protocol, and the settings that hold for the current thread or task."""
+"""The interface that executes ops, and the settings that are local to a thread or task."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,89 +14,126 @@ from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import RecordingError
 from polytape._base.op import Attrs, Op
 from polytape._base.versioned import Versioned
-from polytape._tensor import changes
+from polytape._tensor.changes import VersionCounter
 
-if TYPE_CHECKING:
-    from polytape._tensor.recorder import Recorder
-    from polytape._tensor.tensor import Tensor
+# The tensor class is built on this module, which only passes tensors through.
+Tensor: TypeAlias = Any
 
 T = TypeVar("T")
+GradUse = Literal["read", "reset", "set", "add"]
 GradientHook = Callable[["list[Tensor]", "list[Tensor]", bool], "Sequence[Tensor]"]
 
 
 class Data:
-    """What a tensor's value is to its executor. Several tensors can hold the same.
+    """A tensor's value as its executor stores it. `refcount` counts the tensors that share it.
 
-    It is `tied` once a replay relies on `changes` to learn what becomes of it.
+    It is `guarded` once a replay relies on the executor's version counter to see its changes.
     """
 
-    __slots__ = ("executor", "holders", "tied")
+    __slots__ = ("executor", "guarded", "refcount")
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self.holders = 0
-        self.tied = False
+        self.refcount = 0
+        self.guarded = False
 
-    def joined(self, tensor: Tensor) -> None:
-        """Called once tied data has gained this holder."""
-        changes.note()
+    def reference_added(self, tensor: Tensor) -> None:
+        """Called after guarded data has gained this reference."""
+        self.executor.version.bump()
 
 
 class Executor(Protocol):
-    """An engine, which runs ops, or a recorder, which writes them down."""
+    """What tensors call to get work done: a device context runs ops, and a recorder records them.
 
-    _place: Place
-    _lock: AbstractContextManager[Any]
+    Attributes:
+        engine: The `Engine` that users see as `tensor.device`. A recorder has none until it meets
+            a real tensor.
+        lock: Held around a read-modify-write that other threads must not interleave with.
+        version: Counts the changes to this executor's guarded tensors.
+        dlpack_device: The device type and index, as DLPack names them.
+    """
 
-    def _apply(
+    engine: Any
+    lock: AbstractContextManager[Any]
+    version: VersionCounter
+    dlpack_device: Place
+
+    def apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
-    ) -> Sequence[Data]: ...
+    ) -> Sequence[Data]:
+        """Run or record an op whose results have been inferred to be `specs`."""
 
-    def _repeat(
+    def apply_cached(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs
     ) -> list[Tensor] | None:
-        """The results, if just such a call has been checked and applied before."""
+        """Run an op without shape inference if an identical call is cached. Else return None."""
 
-    def _upload(self, array: np.ndarray) -> Data: ...
+    def upload(self, array: np.ndarray) -> Data:
+        """Copy a host array into new data."""
 
-    def _read(self, tensor: Tensor) -> np.ndarray: ...
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """Copy a tensor to the host."""
 
-    def _assign(self, tensor: Tensor, value: Tensor | np.ndarray) -> None: ...
+    def assign(self, tensor: Tensor, value: Tensor | np.ndarray) -> None:
+        """Give a tensor a new value of the same shape and dtype."""
 
-    def _export(self, tensor: Tensor, *request: Any) -> Any:
-        """A DLPack capsule, for the arguments of `__dlpack__`."""
+    def raise_device_errors(self, tensor: Tensor) -> None:
+        """Raise the error of a failed device-side check, as reading the tensor would."""
 
-    def _cuda_interface(self, tensor: Tensor) -> dict[str, Any]: ...
+    def export_dlpack(self, tensor: Tensor, *request: Any) -> Any:
+        """Return a DLPack capsule. `request` holds the arguments of `__dlpack__`, in order."""
+
+    def cuda_array_interface(self, tensor: Tensor) -> dict[str, Any]:
+        """Return the value of `__cuda_array_interface__`."""
+
+
+class HasExecutor(Protocol):
+    """An `Engine`, as far as this layer needs to know it."""
+
+    @property
+    def context(self) -> Executor: ...
+
+
+class RecordingExecutor(Executor, Protocol):
+    """The part of `Recorder` that tensors use while a function is being recorded."""
+
+    observer: Observer | None
+    floats: Any  # See `polytape._tensor.number`.
+    written: list[Tensor]
+
+    def tracer_for(self, tensor: Tensor) -> Tensor: ...
+
+    def grad_owner(self, tensor: Tensor, use: GradUse) -> Tensor: ...
 
 
 class _Default:
-    """The engine is floors above this one, and hands down the way to find it."""
+    """Holds the function that finds the current engine, which a higher layer supplies."""
 
-    engine: Callable[[], Executor]
+    engine: Callable[[], HasExecutor]
 
 
 default = _Default()
-recording: ContextVar[Recorder | None] = ContextVar("recording", default=None)
-# The executor of the operands whose gradient rule is running, which need not be the current one.
-nearby: ContextVar[Executor | None] = ContextVar("nearby", default=None)
+recording: ContextVar[RecordingExecutor | None] = ContextVar("recording", default=None)
+# While a VJP runs, this is the executor of its operands, which may not be the current one.
+vjp_executor: ContextVar[Executor | None] = ContextVar("vjp_executor", default=None)
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
-half_dtype: ContextVar[DType | None] = ContextVar("half_dtype", default=None)  # Of `autocast`.
+half_dtype: ContextVar[DType | None] = ContextVar("half_dtype", default=None)  # Set by `autocast`.
 random_stream: ContextVar[int] = ContextVar("random_stream", default=0)
 gradient_hooks: ContextVar[tuple[GradientHook, ...]] = ContextVar("gradient_hooks", default=())
-# The data-parallel replicas that share a batch. It is hashable, and selects the recording.
+# The data-parallel replicas that share a batch. The value is part of `jit`'s cache key.
 replicas: ContextVar[Any] = ContextVar("replicas", default=None)
 SETTINGS: tuple[ContextVar[Any], ...] = (
-    *(recording, nearby, grad_enabled, half_dtype, random_stream, gradient_hooks, replicas),
+    *(recording, vjp_executor, grad_enabled, half_dtype, random_stream, gradient_hooks, replicas),
 )
 
 
 def executor() -> Executor:
-    """Where a tensor that comes from no other tensor is made."""
-    return recording.get() or nearby.get() or default.engine()
+    """Return the executor for a new tensor that is not computed from another."""
+    return recording.get() or vjp_executor.get() or default.engine().context
 
 
 def modes() -> object:
-    """The settings that decide what a function records."""
+    """Return the settings that affect what a function records, as a cache key."""
     return (
         grad_enabled.get(),
         half_dtype.get(),
@@ -108,6 +145,7 @@ def modes() -> object:
 
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for the duration of a block."""
     token = variable.set(value)
     try:
         yield
@@ -117,44 +155,60 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 @contextmanager
 def no_grad() -> Iterator[None]:
-    """Within this block, or a function with this decorator, nothing tracks gradients."""
+    """Turn gradient tracking off. Use it as a context manager or a decorator.
+
+    Example:
+        >>> w = pt.asarray([1.0], requires_grad=True)
+        >>> with pt.no_grad():
+        ...     (w * 2).requires_grad
+        False
+    """
     with setting(grad_enabled, False):
         yield
 
 
 @contextmanager
-def as_written() -> Iterator[None]:
-    """For the code behind ops and gradients, which neither tracks gradients nor is autocast."""
+def no_grad_or_autocast() -> Iterator[None]:
+    """Turn off gradient tracking and autocast, for the code that implements ops and VJPs."""
     with setting(grad_enabled, False), setting(half_dtype, None):
         yield
 
 
 @contextmanager
 def gradient_hook(hook: GradientHook) -> Iterator[None]:
-    """Within this block, `hook(tensors, gradients, added)` gives the gradients to use.
+    """Transform the gradients of every backward pass inside a block.
 
-    It is called once by each `backward()`, before they are `added` to `.grad`, and by each `grad`.
-    A `jit` function is recorded for each hook, and hooks that are equal count as one.
+    Args:
+        hook: `hook(tensors, gradients, added)` returns the gradients to use. It is called once by
+            each `backward()`, with `added=True` and before the gradients are added to `.grad`, and
+            once by each `grad`. The innermost hook runs first. A `jit` function is recorded once
+            for each hook, and hooks that compare equal share a recording.
+
+    Example:
+        >>> from polytape.plugin import gradient_hook
+        >>> with gradient_hook(lambda tensors, gradients, added: [g / 2 for g in gradients]):
+        ...     pt.grad(lambda x: x * x)(3.0).item()
+        3.0
     """
     with setting(gradient_hooks, (hook, *gradient_hooks.get())):
         yield
 
 
 def is_recording() -> bool:
-    """Whether a `jit` function is being recorded, here in this thread."""
+    """Return whether this thread is recording a `jit` function."""
     return recording.get() is not None
 
 
-def refuse_recording(made: str) -> None:
-    """For what owns state, and so cannot be made anew by each replay."""
+def refuse_recording(what: str) -> None:
+    """Raise while recording. Objects that own state call this, as a replay cannot create them."""
     if recording.get() is not None:
-        raise RecordingError(f"{made} must outlive a call: make it outside the jit function")
+        raise RecordingError(f"{what} must outlive a call: create it outside the jit function")
 
 
 class Observer(Protocol):
-    """Logs what a recording reads of Python's state. Code that is not traced declares it here."""
+    """Collects a recording's guards. Code that is not traced reports its reads and writes here."""
 
-    def watch(self, owner: object, name: str) -> None: ...
+    def guard_attribute(self, owner: object, name: str) -> None: ...
 
     def depend_on(self, value: object) -> None: ...
 
@@ -166,16 +220,17 @@ class Observer(Protocol):
 
 
 def observer() -> Observer | None:
-    """That of the recording in progress, if there is one."""
+    """Return the observer of the recording in progress, if there is one."""
     recorder = recording.get()
     return None if recorder is None else recorder.observer
 
 
 class Stateful(Versioned):
-    """An object whose attributes a recording guards, by whichever way it has come there."""
+    """An object whose attributes a recording guards, however the function reached it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if (args or kwargs) and cls.__init__ is object.__init__:  # As `object` would check.
+        # Overriding `__new__` turns off this check in `object`.
+        if (args or kwargs) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__}() takes no arguments")
         instance = super().__new__(cls)
         if (log := observer()) is not None:
@@ -183,16 +238,17 @@ class Stateful(Versioned):
         return instance
 
 
-def watch(owner: object, name: str) -> None:
-    """Make a recording in progress hold only for as long as this attribute stays as it is."""
+def guard_attribute(owner: object, name: str) -> None:
+    """Make the recording in progress guard an attribute, so that a change records it again."""
     if (log := observer()) is not None:
-        log.watch(owner, name)
+        log.guard_attribute(owner, name)
 
 
 def depend_on(value: T) -> T:
-    """Have a recording guard what is read of an object that was there before it, and return that.
+    """Make the recording in progress guard what it reads from an object, and return the object.
 
-    It is for a function of the user's that Polytape has kept, and now calls.
+    Polytape's own plugins are not traced. One that has stored a user's function passes it through
+    here before calling it, so that its globals and closure cells are guarded.
     """
     if (log := observer()) is not None:
         log.depend_on(value)

@@ -1,4 +1,4 @@
-"""Applies an op to tensors: checks it, hands it to the executor, and notes its history."""
+"""Op dispatch: infers the results, calls the executor, and extends the autograd graph."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind, 
 from polytape._base.op import Attrs, IndexMap, Op
 from polytape._base.tracing import without_tracing
 from polytape._tensor import autograd, context, lost_writes
-from polytape._tensor.methods import PYTHON_NUMBERS
 from polytape._tensor.number import Number, unboxed_numbers
-from polytape._tensor.tensor import ArrayLike, Tensor, check_list
+from polytape._tensor.tensor import PYTHON_NUMBERS, ArrayLike, Tensor, check_list
 from polytape._tensor.vjp import OpVjp
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand = Tensor | np.ndarray
-_VIEWS = frozenset({"unstack", "real", "imag"})  # With the index maps, NumPy's give views.
-_STEPS = frozenset({"sign", "floor", "ceil", "round", "trunc"})  # Their gradient is zero.
+# Like the index maps, these return views in NumPy.
+_VIEW_OPS = frozenset({"unstack", "real", "imag"})
+_STEP_FUNCTIONS = frozenset({"sign", "floor", "ceil", "round", "trunc"})  # Their gradient is zero.
 
 
 class TensorOp(Op):
-    """An op that can be called on tensors. The decorators of `polytape.op` make these."""
+    """An op that can be called on tensors. The decorators of `polytape.op` create these."""
 
     _function: Callable[..., Any] | None = None
 
@@ -32,28 +32,30 @@ class TensorOp(Op):
         return (self._function or self.apply)(*args, **kwargs)
 
     def apply(self, *operands: ArrayLike, **attrs: Any) -> Any:
-        """One command, with exactly these operands and attributes."""
+        """Run or record one command with exactly these operands and attributes."""
         results = apply(self, _as_operands(operands), attrs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def function(self, function: F) -> F:
-        """Decorates what users call: it turns their arguments into a call of `apply`."""
+        """Decorate the user-facing function, which converts its arguments and calls `apply`."""
         self._function = function
         return function
 
     def gradient(self, rule: F) -> F:
-        """Decorates `rule(grad, *operands, **attrs)`, which gives a gradient for each operand.
+        """Decorate the op's VJP, `rule(grad, *operands, **attrs)`.
 
-        Each may be None, or a function of no arguments that is called only if it is needed.
-        Broadcasting is undone afterwards. A rule with a keyword `result` gets the op's result.
-        For a complex op it is `grad` times the derivative: nothing is conjugated.
+        The VJP returns one gradient for each operand. A gradient may be None, or a function without
+        arguments that is called only if the gradient is needed. Gradients are summed over broadcast
+        axes afterwards. A VJP that has a parameter called `result` also receives the op's result.
+        For a complex op, return `grad` times the derivative, without conjugating.
         """
-        self.gradient_rule = rule
+        # The record is frozen, but a decorator can only attach the VJP after the op exists.
+        object.__setattr__(self, "gradient_rule", rule)
         return rule
 
 
 def as_operand(given: ArrayLike) -> Operand:
-    """Host data stays on the host until it is known which engine needs it."""
+    """Return a tensor or a host array. Host data is uploaded only once its engine is known."""
     return given if isinstance(given, Tensor) else host_array(given)
 
 
@@ -69,30 +71,32 @@ def _as_operands(given: Sequence[ArrayLike]) -> Sequence[Operand]:
 
 
 def host_array(given: ArrayLike, dtype: DType | None = None) -> np.ndarray:
+    """Convert host data to an array, replacing any `Number` in a list by its value."""
     if check_list(given):
         given = unboxed_numbers(given)
     return as_array(given, dtype)
 
 
 def as_tensor(given: ArrayLike, owner: context.Executor | None = None) -> Tensor:
+    """Convert a value to a tensor. Host data goes to `owner`, or else to the current executor."""
     if isinstance(given, Tensor):
         return given.astype(given.dtype) if type(given) is Number else given
     array = host_array(given)
-    return Tensor(_spec(array), (owner or context.executor())._upload(array))
+    return Tensor(_spec(array), (owner or context.executor()).upload(array))
 
 
-def together(*operands: ArrayLike) -> list[Tensor]:
-    """Tensors all, with host data put on the engine of the others."""
+def as_tensors(*operands: ArrayLike) -> list[Tensor]:
+    """Convert all operands to tensors, uploading host data to the engine of the first tensor."""
     if context.recording.get() is None and _all_tensors(operands):
         return list(operands)
-    owner = next((x._live()._data.executor for x in operands if isinstance(x, Tensor)), None)
+    owner = next((x.traced().impl.executor for x in operands if isinstance(x, Tensor)), None)
     return [as_tensor(x, owner) for x in operands]
 
 
 def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
-    """The operands in their common dtype. `at_least` is a Python number that takes part."""
-    if (plain := _in_one_dtype(operands, at_least)) is not None:
-        return plain
+    """Cast the operands to their common dtype. The Python number `at_least` is promoted too."""
+    if (fast := _promote_fast(operands, at_least)) is not None:
+        return fast
     found: list[Any] = [x if type(x) in PYTHON_NUMBERS else as_operand(x) for x in operands]
     weak: list[Any] = [x.value if type(x) is Number else x for x in (*found, at_least)]
     dtypes = [x.dtype for x in weak[:-1] if type(x) not in PYTHON_NUMBERS]
@@ -105,8 +109,8 @@ def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
     ]
 
 
-def _in_one_dtype(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand] | None:
-    """The short way for the usual case: tensors of one dtype, and numbers which that can hold."""
+def _promote_fast(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand] | None:
+    """Promote tensors of one dtype and Python numbers that fit it. Return None for other cases."""
     dtype, numbers = None, False
     for x in operands:
         if not isinstance(x, Tensor):
@@ -123,8 +127,8 @@ def _in_one_dtype(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand]
     if numbers:
         for position, x in enumerate(found):
             if type(x) is float or type(x) is int:
-                # The two zeros are equal, and only their text tells them apart.
-                if (number := _number(x, dtype, x or repr(x))) is None:
+                # 0.0 and -0.0 compare equal, so the cache tells them apart by their repr.
+                if (number := _scalar_array(x, dtype, x or repr(x))) is None:
                     return None
                 found[position] = number
             elif not isinstance(x, Tensor):
@@ -133,8 +137,8 @@ def _in_one_dtype(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand]
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _number(x: float, dtype: DType, _key: object) -> np.ndarray | None:
-    """None if it changes the dtype, or is rounded to a half."""
+def _scalar_array(x: float, dtype: DType, _key: object) -> np.ndarray | None:
+    """Return `x` as an array, or None if it would widen `dtype` or round to half precision."""
     if promote_scalar(dtype, x) != dtype:
         return None
     array = as_array(x, dtype)
@@ -143,9 +147,13 @@ def _number(x: float, dtype: DType, _key: object) -> np.ndarray | None:
 
 
 def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at_least: Any) -> Any:
-    """An op on its promoted operands. A Python number that a half cannot hold stays float32."""
-    if (plain := _in_one_dtype(operands, at_least)) is not None:
-        return apply(op, plain, attrs)[0]
+    """Apply an op to its promoted operands.
+
+    If they are half-precision and a Python number is not exact in that dtype, the op is computed in
+    float32 and only its result is rounded.
+    """
+    if (fast := _promote_fast(operands, at_least)) is not None:
+        return apply(op, fast, attrs)[0]
     found = promoted(*operands, at_least=at_least)
     pairs = zip(operands, found, strict=True)
     if not is_half(found[0].dtype) or all(
@@ -157,25 +165,26 @@ def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at
 
 
 def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
+    """Run or record an op. This is the hot path of eager execution."""
     results, tracked = None, False
     if (recorder := context.recording.get()) is None:
         executor = None
         for x in operands:
             if isinstance(x, Tensor):
-                executor = x._data.executor
-                if x._is_target or x._history:
+                executor = x.impl.executor
+                if x.is_grad_leaf or x.grad_node:
                     tracked = True
         if executor is not None:
-            results = executor._repeat(op, operands, attrs)
+            results = executor.apply_cached(op, operands, attrs)
     if recorder is not None and recorder.observer is not None:
         results = without_tracing(_apply_checked, op, operands, attrs)
     elif not results:
         results = _apply_checked(op, operands, attrs)
     elif tracked and context.grad_enabled.get():
         _track_op(op, operands, attrs, results)
-    if (type(op.lowering) is IndexMap or op.name in _VIEWS) and isinstance(operands[0], Tensor):
+    if (type(op.lowering) is IndexMap or op.name in _VIEW_OPS) and isinstance(operands[0], Tensor):
         for result in results:
-            lost_writes.derived(result, operands[0])
+            lost_writes.mark_view(result, operands[0])
     return results
 
 
@@ -183,34 +192,34 @@ def _apply_checked(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Te
     if any(type(x) in (Number, tuple) for x in attrs.values()):
         attrs = unboxed_numbers(dict(attrs))
     specs = op.infer([_spec(x) for x in operands], attrs)
-    operands = [x._live() if isinstance(x, Tensor) else x for x in operands]
+    operands = [x.traced() if isinstance(x, Tensor) else x for x in operands]
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    executor = tensors[0]._data.executor if tensors else context.executor()
-    found = executor._apply(op, operands, attrs, specs)
+    executor = tensors[0].impl.executor if tensors else context.executor()
+    found = executor.apply(op, operands, attrs, specs)
     results = [Tensor(spec, data) for spec, data in zip(specs, found, strict=True)]
-    if context.grad_enabled.get() and any(x._edge() is not None for x in tensors):
+    if context.grad_enabled.get() and any(x.grad_edge() is not None for x in tensors):
         _track_op(op, operands, attrs, results)
     return results
 
 
 def _track_op(op: Op, operands: Sequence[Operand], attrs: Attrs, results: list[Tensor]) -> None:
     track(results, operands, OpVjp(op, operands, attrs, results))
-    if op.name in _STEPS and results[0]._history is autograd.FIRST_ORDER:
-        results[0]._origin = None
+    if op.name in _STEP_FUNCTIONS and results[0].grad_node is autograd.FIRST_ORDER:
+        results[0].set_grad_node(None)
 
 
 def track(
     results: Sequence[Tensor], operands: Sequence[Operand], vjp: autograd.Vjp
 ) -> autograd.Node:
-    """Note that the results came from the operands, and how gradients go back."""
-    edges = [x._edge() if isinstance(x, Tensor) else None for x in operands]
+    """Add an autograd node that leads from the results back to the operands through `vjp`."""
+    edges = [x.grad_edge() if isinstance(x, Tensor) else None for x in operands]
     node = autograd.Node(vjp, edges, len(results))
     first_order = any(edge is autograd.FIRST_ORDER for edge in edges) and all(
         edge is None or edge is autograd.FIRST_ORDER for edge in edges
     )
     for position, result in enumerate(results):
         if kind(result.dtype) in "fc":
-            result._origin = autograd.FIRST_ORDER if first_order else (node, position)
+            result.set_grad_node(autograd.FIRST_ORDER if first_order else (node, position))
     return node
 
 

@@ -1,4 +1,4 @@
-"""Gradients as values."""
+"""`grad`, which returns gradients instead of accumulating them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from polytape._tensor.context import grad_enabled, setting
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 
-_nested = ContextVar("nested", default=False)  # Within a function that is being differentiated.
+# True inside a function that is being differentiated.
+_nested = ContextVar("nested", default=False)
 
 
 def grad(
@@ -24,61 +25,89 @@ def grad(
     retain_graph: bool = False,
     create_graph: bool = False,
 ) -> Any:
-    """Gradients that are returned, and added to no `.grad`.
+    """Return gradients without adding them to `.grad`, or turn a function into its gradient.
 
-    `grad(y, x)` is the gradient of the scalar `y` for the tensor `x`. `grad(f, i)` is a function
-    that gives the gradient of `f` for its argument `i`. For a sequence, either gives a tuple.
-    They can be differentiated in turn with `create_graph`, or within such a function `f`.
+    A gradient can be differentiated again if `create_graph` is set, or if it is taken inside a
+    function that `grad` is differentiating. Otherwise, differentiating through it raises
+    `GradientError`. Call `detach()` on it to treat it as a constant.
+
+    Args:
+        of: A real scalar tensor, or a function that returns one.
+        wrt: For a tensor, the tensors to differentiate with respect to. For a function, the
+            positions of those arguments.
+        gradient: The gradient with respect to the output, which then need not be a scalar.
+        retain_graph: Keep the autograd graph for another backward pass, instead of freeing it.
+        create_graph: Make the gradients differentiable. This also retains the graph.
+
+    Returns:
+        The gradient, or a tuple of them if `wrt` is a sequence. A tensor that the output does not
+        depend on gets zeros. If `of` is a function, the result is a function that returns these.
+
+    Example:
+        >>> w = pt.asarray([1.0, 2.0], requires_grad=True)
+        >>> pt.grad((w * w).sum(), w).tolist()
+        [2.0, 4.0]
+        >>> pt.grad(pt.grad(lambda x: x * x * x))(2.0).item()
+        12.0
     """
     items: list[Any] = list(wrt) if isinstance(wrt, Sequence) else [wrt]
 
-    def creates() -> bool:
+    def should_create_graph() -> bool:
         return create_graph or (_nested.get() and grad_enabled.get())
 
-    def answer(output: Tensor, inputs: list[Tensor], given: list[Tensor], create: bool) -> Any:
+    def differentiate(
+        output: Tensor, inputs: list[Tensor], given: list[Tensor], create: bool
+    ) -> Any:
         if not isinstance(output, Tensor):
             raise GradientError(
                 f"grad needs a tensor to differentiate, not {type(output).__name__}"
             )
-        edges = [x._live()._edge() if isinstance(x, Tensor) else None for x in inputs]
+        edges = [x.traced().grad_edge() if isinstance(x, Tensor) else None for x in inputs]
         targets = [x for x in edges if x is not None and x is not autograd.FIRST_ORDER]
         if len(targets) != len(inputs):
-            raise GradientError("grad is taken for tensors with requires_grad=True")
-        seed = output._seed(gradient, create=create)
-        # Whether the result depends on anything that a later backward pass could ask about.
-        own = {id(x) for x, source in zip(inputs, given, strict=True) if x is not source}
-        depends = not own or any(x._live()._edge() is not None for x in given)
-        depends = depends or autograd.reaches_beyond([seed[0]], own)
-        depends = depends or (isinstance(gradient, Tensor) and gradient._live()._edge() is not None)
+            raise GradientError(
+                "grad can differentiate only with respect to tensors with requires_grad=True"
+            )
+        seed = output._backward_seed(gradient, create=create)
+        # The result needs a history only if a later backward pass could reach something through it.
+        fresh_leaves = {id(x) for x, source in zip(inputs, given, strict=True) if x is not source}
+        depends = not fresh_leaves or any(x.traced().grad_edge() is not None for x in given)
+        depends = depends or autograd.reaches_beyond([seed[0]], fresh_leaves)
+        depends = depends or (
+            isinstance(gradient, Tensor) and gradient.traced().grad_edge() is not None
+        )
         if gradient is None:
             autograd.check_loss(output, given)
         found = autograd.gradients([seed], targets, retain=retain_graph or create, create=create)
-        pairs = zip(autograd.hooked(given, found, added=False, create=create), inputs, strict=True)
-        filled = [x._copy().assign(0) if g is None else g for g, x in pairs]
+        pairs = zip(
+            autograd.apply_hooks(given, found, added=False, create=create), inputs, strict=True
+        )
+        filled = [x.shallow_copy().assign(0) if g is None else g for g, x in pairs]
         for tensor in filled:
             if not depends:
-                tensor._origin = None
+                tensor.set_grad_node(None)
             elif not create and grad_enabled.get():
-                tensor._origin = autograd.FIRST_ORDER
-            elif create and tensor._origin is None:  # It is constant, and its own gradient is 0.
-                tensor._origin = autograd.constant(targets)
+                tensor.set_grad_node(autograd.FIRST_ORDER)
+            # The gradient is constant, so its own derivative is zero.
+            elif create and tensor.grad_node is None:
+                tensor.set_grad_node(autograd.zero_node(targets))
         return tuple(filled) if isinstance(wrt, Sequence) else filled[0]
 
     if not callable(of):
-        return answer(of, items, items, creates())
+        return differentiate(of, items, items, should_create_graph())
 
     @functools.wraps(of, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        arguments, create = list(args), creates()
+        arguments, create = list(args), should_create_graph()
         given = [as_tensor(args[position]) for position in items]
         with setting(grad_enabled, True), setting(_nested, True):
             for position, tensor in zip(items, given, strict=True):
-                arguments[position] = x = tensor._copy()
-                if create and (edge := tensor._live()._edge()) is not None:
-                    x._origin = autograd.passing_on(edge)
+                arguments[position] = x = tensor.shallow_copy()
+                if create and (edge := tensor.traced().grad_edge()) is not None:
+                    x.set_grad_node(autograd.identity_node(edge))
                 else:
                     x.requires_grad = True
             output = of(*arguments, **kwargs)
-        return answer(output, [arguments[position] for position in items], given, create)
+        return differentiate(output, [arguments[position] for position in items], given, create)
 
     return differentiated

@@ -1,8 +1,8 @@
-"""Turns a write that can have no effect into an error.
+"""Detects a write to a copy that the user mistook for a view.
 
-A slice, a transpose or a `detach()` would be a view in NumPy or PyTorch, and here it is a copy.
-A write to one is fine if the copy is read afterwards. If it is dropped unread, as by `x[0][1] = 5`,
-the write was meant for its source. A finalizer cannot raise, so the engine's next read does.
+A slice, a transpose or a `detach()` is a view in NumPy or PyTorch, but here it is a copy. Writing
+to one is fine if it is read afterwards. If it is dropped unread, as in `x[0][1] = 5`, the write was
+meant for its source. A finalizer cannot raise, so the engine's next read raises instead.
 """
 
 from __future__ import annotations
@@ -11,128 +11,136 @@ import atexit
 import logging
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from polytape._base.errors import LostWriteError
 from polytape._tape.origin import Origin
-from polytape._tensor.context import Data, Executor, recording
+from polytape._tensor.context import Data, Executor, Tensor, recording
 from polytape._tensor.origins import caller
 
-if TYPE_CHECKING:
-    from polytape._tensor.tensor import Tensor
-
+T = TypeVar("T", bound=Tensor)
 log = logging.getLogger("polytape")
 
-lost: dict[weakref.ref[Executor], Origin | None] = {}  # The line of the first, for each engine.
+# The first unreported lost write of each executor.
+pending: dict[weakref.ref[Executor], Origin | None] = {}
 
 
-class Copy:
-    """What is known of a tensor that would be a view of `sources`, or all of one if `whole`.
+class ViewInfo:
+    """Tracks a tensor that would be a view in NumPy.
 
-    `lines` are those that have written it. `unread` says that the write in progress follows another
-    with no read between, apart from its own.
+    Attributes:
+        sources: Weak references to the tensors that it would be a view of.
+        whole: Whether it covers all of its source, as the result of `detach()` does.
+        lines: The source lines that have written to it.
+        last: The source line of the latest write.
+        unread: Whether nothing has read the tensor between the last write and the current one.
     """
 
     __slots__ = ("last", "lines", "sources", "unread", "whole")
 
     def __init__(self, source: Tensor, *, whole: bool) -> None:
         self.sources = [weakref.ref(source)]
-        if (before := source._copy_of) is not None:
+        if (before := source._view_info) is not None:
             self.sources += [x for x in before.sources if x() is not None][-2:]
         self.whole, self.unread = whole, False
         self.lines: tuple[Origin | None, ...] = ()
         self.last: Origin | None = None
 
 
-def derived(copy: Tensor, source: Tensor, *, whole: bool = False) -> Tensor:
-    """Note that the copy would be a view of the source."""
-    copy._copy_of = Copy(source, whole=whole)
+def mark_view(copy: T, source: Tensor, *, whole: bool = False) -> T:
+    """Note that `copy` would be a view of `source` in NumPy, and return it."""
+    copy._view_info = ViewInfo(source, whole=whole)
     return copy
 
 
-def keep(tensor: Tensor) -> None:
-    """The tensor has become state in its own right, as a module's or a recording's."""
-    if tensor._copy_of is not None and tensor._data:  # Taking its data ends any `Unread`.
-        tensor._copy_of = None
+def mark_independent(tensor: Tensor) -> None:
+    """Stop checking a tensor that has become state, such as a module's attribute."""
+    # Reading `impl` turns an `Unread` back into a plain tensor.
+    if tensor._view_info is not None and tensor.impl:
+        tensor._view_info = None
 
 
 class Unread:
-    """What a written copy is until something takes its data, by whichever way."""
+    """A mixin for the class that a written copy has until something reads its `impl`.
+
+    Swapping the class catches every kind of read, and costs other tensors nothing.
+    """
 
     __slots__ = ()
-    _copy_of: Copy
+    _view_info: ViewInfo
 
     @property
-    def _data(self) -> Data:
+    def impl(self) -> Data:
         tensor: Any = self
-        tensor.__class__ = _UNREAD_AND_READ[1]
-        return tensor._data
+        tensor.__class__ = _CLASSES[1]
+        return tensor.impl
 
     @property
-    def device(self) -> Executor:
-        return super()._data.executor  # type: ignore[misc]
+    def device(self) -> Any:
+        return super().impl.executor.engine  # type: ignore[misc]
 
     def __del__(self) -> None:
-        data = super()._data  # type: ignore[misc]
-        data.holders -= 1
-        if not sys.is_finalizing() and hasattr(data.executor, "device"):  # A recorder has none.
-            lost.setdefault(weakref.ref(data.executor), self._copy_of.last)
+        data = super().impl  # type: ignore[misc]
+        data.refcount -= 1
+        # A recorder has no device.
+        if not sys.is_finalizing() and hasattr(data.executor, "device"):
+            pending.setdefault(weakref.ref(data.executor), self._view_info.last)
 
 
-_UNREAD_AND_READ: list[type] = []
+_CLASSES: list[type] = []  # The unread tensor class, then the plain one.
 
 
-def serve(tensor: type) -> None:
-    """Given the class of tensors, which imports this module."""
-    _UNREAD_AND_READ[:] = type("Tensor", (Unread, tensor), {"__slots__": ()}), tensor
+def register_tensor_class(tensor: type) -> None:
+    """Create the unread subclass of `Tensor`, which cannot be imported here."""
+    _CLASSES[:] = type("Tensor", (Unread, tensor), {"__slots__": ()}), tensor
 
 
-def will_write(tensor: Tensor, copy: Copy) -> None:
-    """Call this before the write reads the tensor for itself."""
+def before_write(tensor: Tensor, copy: ViewInfo) -> None:
+    """Note whether the tensor is unread, before an in-place op reads it as an operand."""
     copy.unread |= isinstance(tensor, Unread)
 
 
-def wrote(tensor: Tensor, copy: Copy) -> None:
-    """A whole copy that one line updates again and again, and that is read between, is state."""
+def after_write(tensor: Tensor, copy: ViewInfo) -> None:
+    """Mark a written copy as unread, unless it is evidently meant to be a copy.
+
+    That is the case if its sources are gone, or if it is a whole copy that one line keeps updating
+    with reads in between, such as a moving average.
+    """
     line, was_read, copy.unread = caller(), not copy.unread, False
     is_state = copy.whole and was_read and line in copy.lines
     recorder = recording.get()
-    if (
-        is_state
-        or all(x() is None for x in copy.sources)
-        or type(tensor) is not _UNREAD_AND_READ[1]
-    ):
-        tensor._copy_of = None
+    if is_state or all(x() is None for x in copy.sources) or type(tensor) is not _CLASSES[1]:
+        tensor._view_info = None
         return
     if recorder is not None:
         recorder.written.append(tensor)
     copy.last, copy.lines = line, (line, *[x for x in copy.lines if x != line])
-    tensor.__class__ = _UNREAD_AND_READ[0]
+    tensor.__class__ = _CLASSES[0]
 
 
-def report(executor: Executor) -> None:
-    """Raise for a write that the engine has lost, once."""
-    if (line := lost.pop(weakref.ref(executor), False)) is not False:
+def raise_pending(executor: Executor) -> None:
+    """Raise LostWriteError if a write on this executor has been lost. Each is reported once."""
+    if (line := pending.pop(weakref.ref(executor), False)) is not False:
         raise LostWriteError(_message(line))
 
 
-def report_unread(written: list[Tensor]) -> None:
-    """At the end of a recording, which nothing that it made outlives."""
+def raise_if_unread(written: list[Tensor]) -> None:
+    """Raise if a written copy is unread at the end of a recording, when no read can follow."""
     for tensor in written:
         if isinstance(tensor, Unread):
-            raise LostWriteError(_message(tensor._copy_of.last))
+            raise LostWriteError(_message(tensor._view_info.last))
 
 
 def _message(line: Any) -> str:
     return (
-        f"the write at {line} has had no effect: it went to a copy that was never read. A slice, "
-        "a transpose, a reshape, a row in a loop, detach() and state_dict() all give copies. Write "
-        "to the tensor itself, as in x[0, 1] = 5, x[i] += 1 or load_state_dict(...). For a copy "
-        "that is meant to be one, use polytape.asarray(x, copy=True)"
+        f"the write at {line} had no effect, because it went to a copy that was never read. "
+        "Slicing, transposing, reshaping, iterating, detach() and state_dict() all return copies. "
+        "Write to the tensor itself, as in x[0, 1] = 5, x[i] += 1 or load_state_dict(...). If you "
+        "want a copy, use polytape.asarray(x, copy=True)"
     )
 
 
 @atexit.register
 def _report_at_exit() -> None:
-    for line in list(lost.values()):
+    for line in list(pending.values()):
         log.error("%s", _message(line))

@@ -1,4 +1,4 @@
-"""A Python float that is a run-time input of a recording."""
+"""Tracers for Python floats, which let a changing float be a run-time input of a recording."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -18,16 +18,16 @@ from polytape._tensor import context
 from polytape._tensor.context import Data
 from polytape._tensor.tensor import Tensor
 
-if TYPE_CHECKING:
-    from polytape._tensor.recorder import Link, Recorder
-
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`function(*operands)`, of terms and constants. With no function, it is a float from outside.
+    """A node `function(*operands)` in an expression over run-time floats.
 
-    `value` is what it was while recording. `argument` says that it depends on an argument, and
-    not only on what the function closes over.
+    Attributes:
+        function: The operation, or None for a float that comes from outside the recording.
+        operands: Other terms, and constants.
+        value: The value that the term had while recording.
+        argument: Whether it depends on an argument, and not only on captured variables.
     """
 
     function: Callable[..., Any] | None
@@ -36,36 +36,20 @@ class Term:
     argument: bool
 
 
-class Floats:
-    """What one recording does with its run-time floats. Each replay evaluates `terms` on the host.
+class FloatLog(Protocol):
+    """The part of a recording's `Floats` to which numbers report how they are used."""
 
-    `conditions` hold a term and the value that it must have again, for Python has looked at it.
-    `inputs` are the terms that reach the tape, each in a dtype. If the floats have been
-    `inspected` in a way that only real ones can answer, the recording must be made again.
-    """
+    terms: list[Term]
+    conditions: list[tuple[Term, Any]]
+    closed: bool
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.terms: list[Term] = []
-        self.conditions: list[tuple[Term, Any]] = []
-        self.inputs: dict[tuple[Term, DType], Link] = {}
-        self.inspected = self.closed = False
-        self.recorder = recorder
+    def number(self, term: Term) -> Number: ...
 
-    def source(self, value: float, *, argument: bool) -> Number:
-        return self.number(Term(None, (), value, argument))
-
-    def number(self, term: Term) -> Number:
-        self.terms.append(term)
-        return Number(term.value, Data(self.recorder), term)
-
-    def tensor(self, term: Term, dtype: DType) -> Tensor:
-        if (term, dtype) not in self.inputs:
-            self.inputs[term, dtype] = self.recorder.link(Spec((), dtype), None)
-        return self.inputs[term, dtype].stand_in._copy()
+    def tensor(self, term: Term, dtype: DType) -> Tensor: ...
 
 
 def is_float(value: object) -> bool:
-    """Whether it can become a run-time input. NumPy's floats keep their dtype."""
+    """Return whether a value can become a run-time input. NumPy's floats keep their dtype."""
     return type(value) in (float, np.float64, np.float32)
 
 
@@ -76,7 +60,7 @@ def _dtype_of(value: Any) -> DType:
 
 
 def _arithmetic(name: str) -> tuple[Callable[..., Any], ...]:
-    """The plain, the reflected and the in-place form, which rebinds as it does for a float."""
+    """Return the plain, reflected and in-place methods. The last rebinds, as for a float."""
     function = getattr(operator, name)
 
     def plain(self: Number, other: Any) -> Any:
@@ -93,15 +77,16 @@ def _unary(function: Any) -> Callable[[Number], Any]:
     return lambda self: _combine(function, (self,), function)
 
 
-def _looked_at(function: Any) -> Callable[..., Any]:
-    return lambda self, *more: self._look(function, *more)
+def _guarded_method(function: Any) -> Callable[..., Any]:
+    return lambda self, *more: self._evaluate_guarded(function, *more)
 
 
 class Number(Tensor):
-    """A weakly typed tensor: beside another, it has the dtype that a Python float would have.
+    """A weakly typed scalar tensor, which promotes as a Python float does.
 
-    Arithmetic among numbers is Python's. Whatever takes its `value` makes that a condition of the
-    recording. One with no `term` is a constant, such as the result of a `jit` function.
+    Arithmetic among numbers is done in Python and logged as terms. Any use of the concrete value
+    adds a guard to the recording. A number without a `term` is a constant, such as a float that a
+    `jit` function returns.
     """
 
     __slots__ = ("term", "value")
@@ -114,27 +99,29 @@ class Number(Tensor):
     @classmethod
     def constant(cls, value: float, executor: context.Executor | None = None) -> Number:
         return cls(
-            value, (executor or context.executor())._upload(as_array(value, _dtype_of(value)))
+            value, (executor or context.executor()).upload(as_array(value, _dtype_of(value)))
         )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance(x, float)` holds, as in the plain function."""
+        """Report the value's type, so that `isinstance(x, float)` holds as without `jit`."""
         return type(self.value)
 
-    def _floats(self) -> Floats | None:
-        """Those of the recording in progress, if this is an input of that."""
+    def _floats(self) -> FloatLog | None:
+        """Return the log of the recording in progress, if this number is one of its inputs."""
         recorder = context.recording.get()
-        if self.term is None or recorder is not self._data.executor:
+        if self.term is None or recorder is None or recorder is not self.impl.executor:
             return None
         return recorder.floats
 
-    def _look(self, function: Callable[..., Any], *more: Any) -> Any:
+    def _evaluate_guarded(self, function: Callable[..., Any], *more: Any) -> Any:
+        """Return `function(value, *more)`, and guard that a replay would get the same result."""
         more = unboxed_numbers(more)
         try:
             found = function(self.value, *more)
-        except (ArithmeticError, ValueError):  # The function may catch it, and go another way.
-            self._taken()
+        # The user's code may catch the error and branch on it.
+        except (ArithmeticError, ValueError):
+            self._guarded_value()
             raise
         if (floats := self._floats()) is not None and self.term is not None:
             term = Term(function, (self.term, *more), found, self.term.argument)
@@ -143,29 +130,27 @@ class Number(Tensor):
         return found
 
     def astype(self, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-        """An ordinary tensor, rounded once from the exact value."""
+        """Return an ordinary tensor, rounded once from the exact value."""
         dtype, floats = as_dtype(dtype), self._floats()
         if floats is not None and self.term is not None and not floats.closed:
             return floats.tensor(self.term, dtype)
-        owner = self._data.executor if self.term is None else context.executor()
-        owner = context.recording.get() or device or owner
-        return Tensor(Spec((), dtype), owner._upload(as_array(self._taken(), dtype)))
+        owner = self.impl.executor if self.term is None else context.executor()
+        owner = context.recording.get() or (device and device.context) or owner
+        return Tensor(Spec((), dtype), owner.upload(as_array(self._guarded_value(), dtype)))
 
-    def _live(self) -> Tensor:
+    def traced(self) -> Tensor:
         if self.term is None and context.recording.get() is None:
             return self
         return self.astype(self.dtype)
 
     def numpy(self) -> np.ndarray:
-        return as_array(self._taken(), self.dtype)
+        return as_array(self._guarded_value(), self.dtype)
 
     def assign(self, value: Any) -> NoReturn:
-        raise DTypeError(
-            "a Python float cannot be written: make a tensor of it by polytape.asarray"
-        )
+        raise DTypeError("a Python float cannot be written to: convert it with polytape.asarray")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._taken(), dtype)
+        return np.asarray(self._guarded_value(), dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = unboxed_numbers((args, kwargs))
@@ -175,10 +160,10 @@ class Number(Tensor):
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """The methods of a float that a tensor lacks, such as `is_integer`."""
+        """Forward the float methods that a tensor lacks, such as `is_integer`."""
         if name.startswith("_") or not hasattr(float, name):
             raise AttributeError(f"a Python float has no attribute {name!r}")
-        return getattr(self._taken(), name)
+        return getattr(self._guarded_value(), name)
 
     def __copy__(self) -> Number:
         return self
@@ -194,21 +179,23 @@ class Number(Tensor):
         _arithmetic(name)[0] for name in ("lt", "le", "gt", "ge", "eq", "ne")
     )
     __pos__, __neg__, __abs__ = map(_unary, (operator.pos, operator.neg, operator.abs))
-    __bool__, __int__, __float__, __hash__ = map(_looked_at, (bool, int, float, hash))
+    __bool__, __int__, __float__, __hash__ = map(_guarded_method, (bool, int, float, hash))
     __round__, __floor__, __ceil__, __trunc__ = map(
-        _looked_at, (round, math.floor, math.ceil, math.trunc)
+        _guarded_method, (round, math.floor, math.ceil, math.trunc)
     )
-    __repr__, __str__, __format__ = map(_looked_at, (repr, str, format))
-    _taken = _looked_at(lambda value: value)
-    item = tolist = _looked_at(lambda value: np.asarray(value).item())
+    __repr__, __str__, __format__ = map(_guarded_method, (repr, str, format))
+    _guarded_value = _guarded_method(lambda value: value)
+    item = tolist = _guarded_method(lambda value: np.asarray(value).item())
 
 
 def _combine(function: Callable[..., Any], operands: tuple[Any, ...], on_tensors: Any) -> Any:
+    """Apply an operator to numbers, or call `on_tensors` if an operand is an ordinary tensor."""
     if any(isinstance(x, Tensor) and type(x) is not Number for x in operands):
         return on_tensors(*operands)
     value: Any = None
     if all(is_float(x) or type(x) in (bool, int, Number) for x in operands):
-        with suppress(ArithmeticError):  # The function may catch it, so the values matter.
+        # The user's code may catch the error, so guard the values below.
+        with suppress(ArithmeticError):
             value = function(*(x.value if type(x) is Number else x for x in operands))
     if not (is_float(value) or type(value) in (bool, np.bool_)):
         return function(*unboxed_numbers(operands))
@@ -216,7 +203,7 @@ def _combine(function: Callable[..., Any], operands: tuple[Any, ...], on_tensors
     inputs = [x for x in numbers if x._floats() is not None]
     if not inputs:
         constants = [x for x in numbers if x.term is None]
-        owner = constants and (context.recording.get() or constants[0]._data.executor)
+        owner = constants and (context.recording.get() or constants[0].impl.executor)
         return Number.constant(value, owner) if owner else value
 
     def operand(x: Any) -> Any:
@@ -225,12 +212,12 @@ def _combine(function: Callable[..., Any], operands: tuple[Any, ...], on_tensors
     argument = any(x.term.argument for x in inputs)
     term = Term(function, tuple(map(operand, operands)), value, argument)
     number = inputs[0]._floats().number(term)
-    # A float that the function closes over was never a tensor, so its comparisons give bools.
-    return number if argument or is_float(value) else number._taken()
+    # A captured float is never meant as a tensor, so comparing it gives a Python bool.
+    return number if argument or is_float(value) else number._guarded_value()
 
 
 def unboxed_numbers(nested: Any) -> Any:
-    """With the value of each `Number` in these tuples, lists and dicts."""
+    """Replace each `Number` in nested containers by its value, which the recording then guards."""
     numbers: list[Number] = []
     tree = flatten(nested, lambda x: type(x) is Number, numbers)
-    return unflatten(tree, (x._taken() for x in numbers)) if numbers else nested
+    return unflatten(tree, (x._guarded_value() for x in numbers)) if numbers else nested

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code that is being recorded."""
+"""Finds the line of user code that issued an op."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import os
 import sys
 from types import FrameType
 
-from polytape._tape.origin import Origin, shown
+from polytape._tape.origin import Origin, sanitize
 
-# A decorator such as `no_grad` puts a frame of contextlib between two of the core.
+# Decorators such as `no_grad` put a contextlib frame between two frames of the core.
 _SKIPPED = (__file__.rsplit(os.sep, 2)[0] + os.sep, contextlib.__file__, "<frozen ")
 
 
 def caller() -> Origin | None:
-    """The nearest frame outside the core."""
+    """Return the location of the innermost stack frame outside the core."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -28,4 +28,4 @@ def caller() -> Origin | None:
 @functools.lru_cache(maxsize=4096)
 def _origin(path: str, line: int, function: str) -> Origin:
     file = path.replace("\\", "/").rpartition("/")[2]
-    return Origin(shown(file), line, shown(function.rpartition("<locals>.")[2]))
+    return Origin(sanitize(file), line, sanitize(function.rpartition("<locals>.")[2]))

@@ -1,30 +1,31 @@
-"""The executor that writes ops down, and keeps track of the real tensors that they touch."""
+"""The executor that records ops into a graph, and maps real tensors to their tracers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from polytape._base.dlpack import HOST
-from polytape._base.dtypes import Spec
+from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
 from polytape._tape.graph import MAX_ITEMS, MAX_LENGTH, GraphBuilder
-from polytape._tape.origin import Origin, shown
+from polytape._tape.origin import Origin, sanitize
 from polytape._tensor import lost_writes
-from polytape._tensor.autograd import FIRST_ORDER, passing_on
-from polytape._tensor.context import Data, Executor, Observer, recording, setting
-from polytape._tensor.number import Floats, Number
+from polytape._tensor.autograd import FIRST_ORDER, identity_node
+from polytape._tensor.changes import VersionCounter
+from polytape._tensor.context import Data, GradUse, Observer, recording, setting
+from polytape._tensor.number import Number, Term
 from polytape._tensor.origins import caller
 from polytape._tensor.tensor import Tensor
 
 
 class Recorded(Data):
-    """A value on the tape, and the origin of the command that has just made it."""
+    """A tracer's data: a value in the graph, and the origin of the command that computed it."""
 
     __slots__ = ("origin", "value")
     executor: Recorder
@@ -36,50 +37,90 @@ class Recorded(Data):
 
 @dataclass(eq=False)
 class Link:
-    """A real tensor, the stand-in that takes its place, and the input that it arrives in.
+    """Connects an input of the graph to the real tensor that supplies it, and to its tracer.
 
-    Gradients for the real tensor end at `leaf`: the stand-in, unless the tensor has a history.
-    The first use of `.grad` either resets it or reads it, which makes the gradient that was there,
-    if any, the link `grad`. One that is reset, made anew and then consumed is a temporary:
-    it was read when the tensor had the value `read_at`, and the tensor was then written.
+    Attributes:
+        source: The real tensor, or None for host data.
+        tracer: The tracer that replaces the real tensor while recording.
+        leaf: Where the real tensor's gradients end. It is the tracer, unless the real tensor has an
+            autograd history.
+        value: The input's value in the graph.
+        grad_role: What `grad_role` returned for the real tensor.
+        grad_use: Whether the first use of `.grad` was a "reset" or a "read".
+        read_at: The tensor's value when `.grad` was read. A gradient that is reset, recomputed and
+            read, and whose tensor is then updated, is a temporary that a replay need not store.
+        grad: The input for the gradient from before the call, if the function read one.
     """
 
     source: Tensor | None
-    stand_in: Tensor
+    tracer: Tensor
     leaf: Tensor
     value: int
-    was_target: object = False  # What `role` gave for the real tensor.
+    grad_role: object = False
     grad_use: str | None = None
     read_at: int | None = None
     grad: Link | None = None
 
 
-def role(tensor: Tensor) -> object:
-    """Whether it needs a gradient as a leaf. None if it has a history, or FIRST_ORDER."""
-    history = tensor._history
-    return tensor._is_target if history is None else history if history is FIRST_ORDER else None
+def grad_role(tensor: Tensor) -> object:
+    """Return whether a leaf requires a gradient. For other tensors, return None or FIRST_ORDER."""
+    history = tensor.grad_node
+    return tensor.is_grad_leaf if history is None else history if history is FIRST_ORDER else None
 
 
 def value_of(tensor: Tensor) -> int:
-    assert isinstance(tensor._data, Recorded)
-    return tensor._data.value
+    """Return a tracer's value in the graph."""
+    assert isinstance(tensor.impl, Recorded)
+    return tensor.impl.value
+
+
+class Floats:
+    """The run-time floats of one recording.
+
+    Attributes:
+        terms: The expressions that each replay evaluates on the host.
+        conditions: Guards, as pairs of a term and the value that it must have again.
+        inputs: The terms that are inputs of the graph, each in one dtype.
+        inspected: Whether the code used a float in a way that a tracer cannot imitate. The function
+            must then be recorded again with real floats.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.terms: list[Term] = []
+        self.conditions: list[tuple[Term, Any]] = []
+        self.inputs: dict[tuple[Term, DType], Link] = {}
+        self.inspected = self.closed = False
+        self.recorder = recorder
+
+    def source(self, value: float, *, argument: bool) -> Number:
+        return self.number(Term(None, (), value, argument))
+
+    def number(self, term: Term) -> Number:
+        self.terms.append(term)
+        return Number(term.value, Data(self.recorder), term)
+
+    def tensor(self, term: Term, dtype: DType) -> Tensor:
+        if (term, dtype) not in self.inputs:
+            self.inputs[term, dtype] = self.recorder.link(Spec((), dtype), None)
+        return self.inputs[term, dtype].tracer.shallow_copy()
 
 
 class Recorder:
-    """Builds a graph. A real tensor that the code touches becomes state, by reference."""
+    """Builds a graph. Each real tensor that the code touches is captured by reference, as state."""
 
-    _place = HOST
-    _lock: AbstractContextManager[Any] = nullcontext()
-    _max_length, _max_values = float(MAX_LENGTH), float(MAX_ITEMS)
+    dlpack_device = HOST
+    lock: AbstractContextManager[Any] = nullcontext()
+    max_commands, max_values = float(MAX_LENGTH), float(MAX_ITEMS)
 
     def __init__(self) -> None:
-        self.engine: Executor | None = None
+        self.engine: Any = None
+        self.version = VersionCounter()
         self.builder = GraphBuilder()
         self.observer: Observer | None = None
         self.floats: Floats | None = None
         self.captured: list[Link] = []
         self.touched: dict[int, Tensor] = {}
-        self.written: list[Tensor] = []  # Copies, which must be read afterwards.
+        self.written: list[Tensor] = []  # Written copies, which must be read before the end.
         self.open = True
         self._links: dict[int, Link] = {}
         self._given_origin: Origin | None = None
@@ -88,40 +129,43 @@ class Recorder:
         return Tensor(self.builder.values[value], Recorded(self, value))
 
     def link(self, spec: Spec, source: Tensor | None) -> Link:
-        """A new input, for a real tensor or for host data."""
+        """Add an input to the graph, for a real tensor or for host data."""
         value = self.builder.value(spec)
-        if id(source) in self._links:  # One tensor given twice: the second input is never read.
+        # The same tensor was passed twice, so the second input is never read.
+        if id(source) in self._links:
             return replace(self._links[id(source)], source=None, value=value)
         leaf = self.tensor(value)
         link = self._links[id(leaf)] = Link(source, leaf, leaf, value)
         if source is not None:
             self._check_owner(source)
-            link.was_target = role(source)
-            leaf._requires_grad = link.was_target in (True, None)
-            if link.was_target is FIRST_ORDER:
-                leaf._origin = FIRST_ORDER
-            elif link.was_target is None:
-                link.stand_in = self.tensor(value)
-                link.stand_in._origin = passing_on(leaf)
+            link.grad_role = grad_role(source)
+            leaf.set_grad_leaf(link.grad_role in (True, None))
+            if link.grad_role is FIRST_ORDER:
+                leaf.set_grad_node(FIRST_ORDER)
+            elif link.grad_role is None:
+                link.tracer = self.tensor(value)
+                link.tracer.set_grad_node(identity_node(leaf))
             self._links[id(source)] = link
         return link
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        if tensor._data.executor is self:
+    def tracer_for(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's tracer, capturing the tensor if this is its first use."""
+        if tensor.impl.executor is self:
             return tensor
         self.touched[id(tensor)] = tensor
-        lost_writes.keep(tensor)  # Replays read it unseen.
+        # The lost-write check cannot see the reads of replays.
+        lost_writes.mark_independent(tensor)
         if id(tensor) not in self._links:
             self.captured.append(self.link(tensor.spec, tensor))
-        return self._links[id(tensor)].stand_in
+        return self._links[id(tensor)].tracer
 
-    def grad_holder(self, tensor: Tensor, use: Literal["read", "reset", "set", "add"]) -> Tensor:
-        """The stand-in, with the `_grad` that the plain function would see at this point."""
-        holder = self.stand_in(tensor)
-        link = self._links.get(id(holder))
+    def grad_owner(self, tensor: Tensor, use: GradUse) -> Tensor:
+        """Return a tensor's tracer, with the gradient that it would have here without `jit`."""
+        tracer = self.tracer_for(tensor)
+        link = self._links.get(id(tracer))
         if link is None or link.source is None:
-            return holder
-        if link.was_target is None:
+            return tracer
+        if link.grad_role is None:
             raise GradientError(
                 "backward() inside a jit function reached a tensor that was computed outside "
                 "it: compute that tensor inside, detach() it, or call backward() outside"
@@ -129,13 +173,13 @@ class Recorder:
         if use in ("reset", "add"):
             link.read_at = None
         elif use == "read" and link.read_at is None:
-            link.read_at = value_of(holder)
+            link.read_at = value_of(tracer)
         if link.grad_use is None:
             link.grad_use = "reset" if use == "reset" else "read"
-            if use != "reset" and link.source._grad is not None:
-                link.grad = self.link(holder.spec, None)
-                holder._grad = link.grad.stand_in
-        return holder
+            if use != "reset" and link.source.stored_grad is not None:
+                link.grad = self.link(tracer.spec, None)
+                tracer.set_stored_grad(link.grad.tracer)
+        return tracer
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
@@ -148,95 +192,107 @@ class Recorder:
             self.open = was_open
 
     @contextmanager
-    def coming_from(self, origin: Origin | None) -> Iterator[None]:
-        """Give a block's commands this origin, unless an outer block has given them one."""
+    def with_origin(self, origin: Origin | None) -> Iterator[None]:
+        """Attribute a block's commands to this origin, unless an outer block has set one."""
         before, self._given_origin = self._given_origin, self._given_origin or origin
         try:
             yield
         finally:
             self._given_origin = before
 
-    def _origin(self) -> Origin | None:
+    def current_origin(self) -> Origin | None:
         return self._given_origin or caller()
 
     def close(self) -> None:
-        """Stand-ins that escaped stay tied to this recorder, which must not pin real tensors."""
+        """End the recording. Escaped tracers keep it alive, so it drops all real tensors."""
         self.open = False
         self.captured, self.touched, self._links, self.written = [], {}, {}, []
         self.observer = self.floats = None
 
     def _check_owner(self, tensor: Tensor) -> None:
-        owner = tensor._data.executor
+        owner = tensor.impl.executor
         if isinstance(owner, Recorder):
-            escaped()
+            raise_escaped()
         if self.engine is None:
-            self.engine = owner
-        elif owner is not self.engine:
+            self.engine = owner.engine
+        elif owner.engine is not self.engine:
             raise DeviceError(
-                f"one function uses tensors of two engines, {self.engine} and {owner}: "
+                f"one function uses tensors of two engines, {self.engine} and {owner.engine}: "
                 "move one with Tensor.to"
             )
 
-    def _apply(
+    def apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
     ) -> list[Data]:
         if (
-            len(self.builder.commands) >= self._max_length
-            or len(self.builder.values) + len(specs) > self._max_values
+            len(self.builder.commands) >= self.max_commands
+            or len(self.builder.values) + len(specs) > self.max_values
         ):
             raise RecordingError(
-                f"a tape has at most {MAX_LENGTH} commands and {MAX_ITEMS} values, and Python's "
-                "loops are unrolled: call a shorter jit function in the loop"
+                f"a tape has at most {MAX_LENGTH} commands and {MAX_ITEMS} values, and recording "
+                "unrolls Python loops: call a shorter jit function inside the loop"
             )
         values = [self._operand(x).value for x in operands]
-        origin = self.builder.origin = self._origin()
+        origin = self.builder.origin = self.current_origin()
         return [Recorded(self, v, origin) for v in self.builder.command(op, values, attrs, specs)]
 
-    def _repeat(self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs) -> None:
-        """Each call is checked."""
+    def apply_cached(self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs) -> None:
+        """Return None, since a recorder runs shape inference for every op."""
 
     def _operand(self, x: Tensor | np.ndarray) -> Recorded:
         if not self.open:
-            escaped()
+            raise_escaped()
         if isinstance(x, np.ndarray):
             return Recorded(self, self.builder.constant(x.copy()))
-        return Recorded(self, value_of(x._live() if type(x) is Number else self.stand_in(x)))
+        return Recorded(self, value_of(x.traced() if type(x) is Number else self.tracer_for(x)))
 
-    def _upload(self, array: np.ndarray) -> Data:
+    def upload(self, array: np.ndarray) -> Data:
         return self._operand(array)
 
-    def _assign(self, tensor: Tensor, value: Tensor | np.ndarray) -> None:
-        tensor._hold(self._operand(value))
+    def assign(self, tensor: Tensor, value: Tensor | np.ndarray) -> None:
+        tensor.set_impl(self._operand(value))
 
-    def _read(self, tensor: Tensor, *request: object) -> NoReturn:
+    def read(self, tensor: Tensor, *request: object) -> NoReturn:
         if not self.open:
-            escaped()
+            raise_escaped()
         raise RecordingError(
-            "a tensor has no value while a jit function is recorded: return it and read it "
-            "outside, or choose with polytape.where"
+            "a tensor has no value while a jit function is being recorded: return it and read it "
+            "outside, or branch with polytape.where"
         )
 
-    _export = _cuda_interface = _read
+    export_dlpack = cuda_array_interface = read
+
+    def raise_device_errors(self, tensor: Tensor) -> None:
+        """Do nothing, since recorded ops have not run."""
+
+
+def current_recorder() -> Recorder | None:
+    """Return the recorder that is active in this thread, if any."""
+    return cast("Recorder | None", recording.get())
 
 
 @contextmanager
 def recorded_as(name: str) -> Iterator[None]:
-    """For importers: profiles show this name for a block's commands, in place of a source line."""
-    if (recorder := recording.get()) is None:
+    """Label the commands that a block records, for importers of other formats.
+
+    Profiles and listings show `name` in place of a source line.
+    """
+    if (recorder := current_recorder()) is None:
         yield
     else:
-        with recorder.coming_from(Origin("", 0, shown(name))):
+        with recorder.with_origin(Origin("", 0, sanitize(name))):
             yield
 
 
 def stands_for(tensor: Tensor) -> Tensor:
-    """The tensor from outside a recording for which this one stands in, or else this one."""
-    recorder = recording.get()
+    """Return the real tensor that a tracer replaces while recording. Return any other as it is."""
+    recorder = current_recorder()
     link = None if recorder is None else recorder._links.get(id(tensor))
     return tensor if link is None or link.source is None else link.source
 
 
-def escaped() -> NoReturn:
+def raise_escaped() -> NoReturn:
+    """Raise the error for a tracer that is used after its recording has ended."""
     raise RecordingError(
         "this tensor was made while a jit function was recorded, and has no value outside it: "
         "return it from the function, or assign it to a tensor that was made before"

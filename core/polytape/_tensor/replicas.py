@@ -1,4 +1,4 @@
-"""Data parallelism: how losses and layers reach the other replicas that share their batch."""
+"""The interface through which losses and layers communicate with other data-parallel replicas."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from polytape._base.dtypes import Shape
 from polytape._base.op import Op
 from polytape._tape.graph import Graph
 from polytape._tensor import context
-from polytape._tensor.recorder import value_of
+from polytape._tensor.recorder import current_recorder, value_of
 from polytape._tensor.tensor import Tensor
 
 
 class Replicas(Protocol):
-    """Processes that each run a step on their part of a batch. Equal ones share a recording."""
+    """Processes that each run the same step on their shard of a batch.
+
+    Instances must be hashable. Those that compare equal share a `jit` recording.
+    """
 
     @property
     def collective(self) -> Op:
-        """The op behind `add_up`. It has effects, but all the replicas may repeat it together."""
+        """The all-reduce op behind `add_up`. It has effects, but the replicas may all rerun it."""
 
     @property
     def shares_statistics(self) -> bool:
@@ -27,39 +30,39 @@ class Replicas(Protocol):
 
     @property
     def batch_size(self) -> int | None:
-        """The rows of the whole batch, if that is known."""
+        """The size of the whole batch, or None if it is unknown."""
 
     def add_up(self, tensors: Sequence[Tensor], what: str) -> list[Tensor]:
-        """Each tensor's sum over the replicas, with gradients."""
+        """Return each tensor's sum over the replicas. This all-reduce is differentiable."""
 
     def loss(
         self, total: Tensor, count: Tensor, reduction: Literal["mean", "sum"], name: str
     ) -> Tensor:
-        """The loss to go on with, given the sum of this replica's losses and of their weights."""
+        """Return the reduced loss, given this replica's sum of losses and its sum of weights."""
 
     def check_loss(self, loss: Tensor, tensors: Sequence[Tensor]) -> None:
         """Raise if the gradients of this loss for these tensors cannot be combined."""
 
     def check_time_first(self, shape: Shape, layer: str) -> None:
-        """Raise if a layer that takes (time, batch, ...) has got a sequence that was split."""
+        """Raise if a layer that takes (time, batch, ...) got a sequence that was split by time."""
 
 
 def sharing_batch(replicas: Replicas) -> AbstractContextManager[None]:
-    """Within this block, the losses and batch norm work on the batch of all these replicas."""
+    """Make losses and batch norm inside a block use the combined batch of these replicas."""
     return context.setting(context.replicas, replicas)
 
 
 def current_replicas() -> Replicas | None:
-    """Those of the `sharing_batch` block that is running."""
+    """Return the replicas of the enclosing `sharing_batch` block, if there is one."""
     return context.replicas.get()
 
 
 def recorded_so_far(outputs: Sequence[Tensor]) -> Graph | None:
-    """The graph of the recording in progress, if any. Its inputs are the function's arguments."""
-    recorder = context.recording.get()
+    """Return the graph from the function's arguments to `outputs`, or None if not recording."""
+    recorder = current_recorder()
     if recorder is None:
         return None
-    values = [value_of(tensor._live()) for tensor in outputs]
+    values = [value_of(tensor.traced()) for tensor in outputs]
     builder = recorder.builder
     later = [link.value for link in recorder.captured] + list(builder.constants)
     later += [command.result for command in builder.commands[:1]]
@@ -67,5 +70,5 @@ def recorded_so_far(outputs: Sequence[Tensor]) -> Graph | None:
 
 
 def shares_data(a: Tensor, b: Tensor) -> bool:
-    """Whether one is a `detach()` of the other, and neither has been written since."""
-    return a._live()._data is b._live()._data
+    """Return whether one tensor is a `detach()` of the other, with no write to either since."""
+    return a.traced().impl is b.traced().impl

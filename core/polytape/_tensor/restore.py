@@ -1,4 +1,4 @@
-"""Loading a state dict: all of it or, if a key, a shape or a value does not fit, none."""
+"""Atomic loading of a state dict: if any key, shape or value does not fit, nothing changes."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from polytape._base.dtypes import as_array, is_plain
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._tensor.context import recording
 from polytape._tensor.dispatch import Operand
-from polytape._tensor.narrowing import stored_as
+from polytape._tensor.narrowing import checked_cast
 from polytape._tensor.tensor import ArrayLike, Tensor
 
-_SHOWN = 8
+_MAX_KEYS_SHOWN = 8
 
 
 def check_keys(
@@ -23,58 +23,61 @@ def check_keys(
     optional: Collection[Any] | None = None,
     what: str = "the state dict",
 ) -> None:
-    """That a mapping has each needed key, and no other but the optional ones."""
+    """Raise unless a mapping has every `needed` key, and otherwise only `optional` ones."""
     if not isinstance(given, Mapping):
-        raise DTypeError(f"{what} must be a dict, and is a {type(given).__name__}")
-    faults = {
+        raise DTypeError(f"{what} must be a dict, not a {type(given).__name__}")
+    problems = {
         "lacks": [key for key in needed if key not in given],
         "has unexpected": [k for k in given if k not in needed and k not in (optional or ())],
     }
-    if words := [f"{fault} {_some(keys)}" for fault, keys in faults.items() if keys]:
+    if words := [f"{fault} {_abbreviate(keys)}" for fault, keys in problems.items() if keys]:
         raise ArgumentError(f"{what} {' and '.join(words)}")
 
 
-def _some(keys: list[Any]) -> str:
-    return f"{keys[:_SHOWN]}" + f" and {len(keys) - _SHOWN} more" * (len(keys) > _SHOWN)
+def _abbreviate(keys: list[Any]) -> str:
+    if len(keys) <= _MAX_KEYS_SHOWN:
+        return str(keys)
+    return f"{keys[:_MAX_KEYS_SHOWN]} and {len(keys) - _MAX_KEYS_SHOWN} more"
 
 
 def assign_all(pairs: Mapping[str, tuple[Tensor, ArrayLike]]) -> None:
-    """Give each named tensor its value, in its own dtype, once all are known to fit."""
-    fitted = [(target, _fitted(name, target, value)) for name, (target, value) in pairs.items()]
+    """Assign each named tensor its value, after checking that all the values fit."""
+    fitted = [(target, _prepare(name, target, value)) for name, (target, value) in pairs.items()]
     for target, value in fitted:
         target.assign(value)
 
 
-def _fitted(name: str, target: Tensor, value: ArrayLike) -> Operand:
-    """Through the host, unless it is on the target's engine."""
+def _prepare(name: str, target: Tensor, value: ArrayLike) -> Operand:
+    """Convert a value for `target`, going through the host unless it is on the same engine."""
     if isinstance(value, Tensor):
         value = value.detach()
-    elif hasattr(value, "cpu"):  # PyTorch gives NumPy no bfloat16, and nothing with a history.
+    # PyTorch converts neither bfloat16 nor a tensor that requires a gradient to NumPy.
+    elif hasattr(value, "cpu"):
         other: Any = value
         other = other.detach().cpu()
         value = other.float() if str(other.dtype).endswith("bfloat16") else other
     try:
         if isinstance(value, Tensor) and value.device is target.device:
-            found: Operand = _converted(value, target)
+            found: Operand = _convert_on_device(value, target)
         else:
-            found = stored_as(_on_host(value), target.dtype)
+            found = checked_cast(_to_host(value), target.dtype)
     except DTypeError as error:
         raise DTypeError(f"{name!r}: {error}") from None
     if found.shape != target.shape:
-        raise ShapeError(f"{name!r} has the shape {target.shape}, and got {found.shape}")
+        raise ShapeError(f"{name!r} must have the shape {target.shape}, not {found.shape}")
     return found
 
 
-def _converted(value: Tensor, target: Tensor) -> Tensor:
-    """A load waits for the device's check, so that it changes nothing if that fails."""
-    found = stored_as(value, target.dtype)
+def _convert_on_device(value: Tensor, target: Tensor) -> Tensor:
+    """Cast a tensor, and wait for the device's range check so that a failure changes nothing."""
+    found = checked_cast(value, target.dtype)
     if value.dtype != target.dtype and recording.get() is None:
-        target.device._raise_faults(found)
+        target.device.context.raise_device_errors(found)
     return found
 
 
-def _on_host(value: ArrayLike) -> np.ndarray:
-    """Python's numbers keep all their digits."""
+def _to_host(value: ArrayLike) -> np.ndarray:
+    """Convert a value to an array. Python numbers keep their full precision."""
     if isinstance(value, Tensor):
         return value.numpy()
     try:

@@ -1,9 +1,11 @@
-"""The tensor. It hands each op, by name, to the registry."""
+"""The `Tensor` class, whose operators and methods look their ops up in the registry."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NoReturn, TypeAlias, cast
+from types import ModuleType
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from polytape._base.dtypes import (
     real_dtype,
 )
 from polytape._base.errors import (
+    ArgumentError,
     DeviceError,
     DTypeError,
     GradientError,
@@ -26,16 +29,26 @@ from polytape._base.errors import (
     RecordingError,
     ShapeError,
 )
+from polytape._base.registry import registry
 from polytape._base.tree import check_depth, flatten, unflatten
-from polytape._tensor import autograd, changes, lost_writes
-from polytape._tensor.context import Data, Executor, grad_enabled, no_grad, recording
-from polytape._tensor.methods import Methods, call
-from polytape._tensor.narrowing import host_value, stored_as
+from polytape._tensor import autograd, context, lost_writes
+from polytape._tensor.context import Data, Executor, HasExecutor, grad_enabled, no_grad, recording
+from polytape._tensor.narrowing import checked_cast, host_value
 
 ArrayLike: TypeAlias = "Tensor | np.ndarray | np.generic | complex | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
-# NumPy's functions whose results depend on no element, and so have no gradient to lose.
-_OF_TYPES = (np.shape, np.ndim, np.size, np.result_type, np.zeros_like, np.ones_like, np.empty_like)
+ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+PYTHON_NUMBERS = (bool, int, float, complex)
+# These NumPy functions read only the shape and dtype, so they cannot lose a gradient.
+_METADATA_FUNCTIONS = (
+    np.shape,
+    np.ndim,
+    np.size,
+    np.result_type,
+    np.zeros_like,
+    np.ones_like,
+    np.empty_like,
+)
 
 
 def is_tensor(x: object) -> bool:
@@ -45,9 +58,20 @@ def is_tensor(x: object) -> bool:
 def take_apart(
     nested: Any, is_leaf: Callable[[Any], bool] = is_tensor
 ) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """The tensors in containers that `jit` knows, and a function that puts others in their place.
+    """Extract the tensors from nested containers, as `jit` does with its arguments.
 
-    With `is_leaf`, it is whatever that accepts.
+    Args:
+        nested: Tuples, lists, dicts and any other containers that `jit` accepts.
+        is_leaf: A predicate that selects what to extract. By default it selects tensors.
+
+    Returns:
+        The leaves, and a function that rebuilds the containers around other leaves.
+
+    Example:
+        >>> from polytape.plugin import take_apart
+        >>> tensors, rebuild = take_apart({"x": pt.ones(2), "steps": 3})
+        >>> rebuild([x.tolist() for x in tensors])
+        {'x': [1.0, 1.0], 'steps': 3}
     """
     leaves: list[Any] = []
     tree = flatten(nested, is_leaf, leaves)
@@ -55,9 +79,10 @@ def take_apart(
 
 
 def check_list(given: ArrayLike, depth: int = 0) -> bool:
-    """A list is read on the host, where a tensor loses its history and a recorded one is not.
+    """Check that a nested list can be converted to an array on the host.
 
-    The result says whether it holds a float that is a run-time input.
+    The conversion would drop a tensor's autograd history, and a tracer has no value to convert, so
+    both raise. Return whether the list contains a `Number`.
     """
     if not isinstance(given, list | tuple):
         return False
@@ -73,98 +98,189 @@ def check_list(given: ArrayLike, depth: int = 0) -> bool:
             raise RecordingError("a list of tensors cannot be recorded: use polytape.stack")
         elif grad_enabled.get() and item.requires_grad:
             raise GradientError(
-                "a list of tensors would lose their gradients: use polytape.stack, or detach() them"
+                "converting a list of tensors would drop their gradients: use polytape.stack, or "
+                "detach() them"
             )
     return floats
 
 
-class Tensor(Methods):
-    """An n-dimensional array on a device. Make one with `polytape.asarray`.
+def call(name: str, *args: Any, **kwargs: Any) -> Tensor:
+    """Call the registered op of this name through its user-facing function."""
+    function: Any = registry[name]
+    return function(*args, **kwargs)
 
-    A tensor is a value: writing to it never shows in a slice, a copy or a result made earlier.
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Any, ArrayLike], Tensor]:
+    def method(self: Tensor, other: ArrayLike) -> Tensor:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        function: Any = registry[name]
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[[Any, ArrayLike], Tensor], ...]:
+    """Return the plain, reflected and in-place methods of a binary operator."""
+
+    def in_place(self: Tensor, other: ArrayLike) -> Tensor:
+        self._before_write()
+        return self.assign(call(name, self, other))
+
+    return _operator(name), _operator(name, reflected=True), in_place
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return getattr(self.__array_namespace__(), name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"Call `polytape.{name}` on this tensor."
+    return method
+
+
+class Tensor:
+    """An n-dimensional array on a device. Create one with `polytape.asarray`.
+
+    Tensors have value semantics. `assign`, assignment to an index and the in-place operators change
+    only the tensor that they are applied to, and never a slice, a copy or an earlier result. Memory
+    is copied on write. The one exception is a tensor that shares its memory with another library.
+
+    Ops are queued on the device, and reading a value waits for them. NumPy's functions accept
+    tensors and work on host copies. Outside `no_grad` they refuse a tensor that requires a
+    gradient, so pass them its `detach()` or `numpy()`.
+
+    Wherever a tensor is expected, you can pass a number, a list, a tuple, or a NumPy array with any
+    strides and byte order. A masked array that has masked elements is rejected.
+
+    dtypes are promoted as in the array API, with these additions:
+
+    - An integer with a float gives the float's dtype. float16 with bfloat16 gives float32, and
+      uint64 with a signed integer is an error.
+    - A Python number takes the dtype of the other operand, and raises if that is an integer dtype
+      that cannot hold it. In half-precision arithmetic it keeps float32's range and precision.
+    - A sum or a product keeps its dtype, except that bools and narrow integers give 32 bits. If it
+      overflows, the next read raises. With an explicit `dtype`, it is computed in that and wraps.
+
+    Attributes:
+        spec: The shape and the dtype together.
+        name: The name under which a tape stores this tensor as state, or None. Modules and
+            optimizers name their own tensors.
+
+    Example:
+        >>> x = pt.asarray([[1.0, 2.0], [3.0, 4.0]])
+        >>> (x @ x).sum(axis=0).tolist()
+        [22.0, 32.0]
+        >>> row = x[0]
+        >>> x += 10
+        >>> row.tolist()
+        [1.0, 2.0]
     """
 
     __slots__ = (
-        *("__weakref__", "_data", "_gradient", "_history", "_is_target", "_copy_of"),
+        *("__weakref__", "impl", "stored_grad", "grad_node", "is_grad_leaf", "_view_info"),
         *("name", "spec"),
     )
 
-    _is_weak = False  # Whether it stands for a Python float.
-    _origin: changes.Noted[tuple[autograd.Node, int] | None] = changes.noted("_history")
-    _requires_grad: changes.Noted[bool] = changes.noted("_is_target")
-    _grad: changes.Noted[Tensor | None] = changes.noted("_gradient")
+    _is_weak = False  # True for `Number`, which promotes as a Python float does.
+    __array_ufunc__ = None  # Makes NumPy defer to our operators in `array + tensor`.
 
     def __init__(self, spec: Spec, data: Data) -> None:
-        self._data = data
-        data.holders += 1
+        self.impl = data
+        data.refcount += 1
         self.spec = spec
-        self.name: str | None = None  # As state on a tape.
-        # Only read these three: a write has to go through the properties above.
-        self._history: tuple[autograd.Node, int] | None = None
-        self._is_target = False
-        self._gradient: Tensor | None = None
-        self._copy_of: lost_writes.Copy | None = None
-        if data.tied:
-            data.joined(self)
+        self.name: str | None = None  # The name under which a tape stores it as state.
+        # Write these three only through their setters, which keep the version counter right.
+        self.grad_node: tuple[autograd.Node, int] | None = None
+        self.is_grad_leaf = False
+        self.stored_grad: Tensor | None = None
+        self._view_info: lost_writes.ViewInfo | None = None
+        if data.guarded:
+            data.reference_added(self)
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
-            self._data.holders -= 1
-        except AttributeError:  # A subclass's constructor has failed.
+            self.impl.refcount -= 1
+        except AttributeError:  # A subclass's constructor failed before it set `impl`.
             pass
 
-    def _hold(self, data: Data) -> None:
-        old, self._data = self._data, data
-        data.holders += 1
-        old.holders -= 1
-        if data.tied:
-            data.joined(self)
-        elif old.tied:
-            changes.note()
+    # The methods from here to `shape` are for the runtime. They are not part of the public API.
 
-    def _live(self) -> Tensor:
-        """This tensor or, while recording, the one that stands in for it."""
+    def set_impl(self, data: Data) -> None:
+        """Make this tensor refer to other data."""
+        old, self.impl = self.impl, data
+        data.refcount += 1
+        old.refcount -= 1
+        if data.guarded:
+            data.reference_added(self)
+        elif old.guarded:
+            old.executor.version.bump()
+
+    def set_grad_node(self, node: tuple[autograd.Node, int] | None) -> None:
+        """Set the autograd node, and the position among its results, that produced this tensor."""
+        if self.grad_node is not node:
+            self.grad_node = node
+            if self.impl.guarded:
+                self.impl.executor.version.bump()
+
+    def set_grad_leaf(self, is_leaf: bool) -> None:
+        """Set whether this tensor is a leaf that accumulates gradients."""
+        if self.is_grad_leaf is not is_leaf:
+            self.is_grad_leaf = is_leaf
+            if self.impl.guarded:
+                self.impl.executor.version.bump()
+
+    def set_stored_grad(self, grad: Tensor | None) -> None:
+        """Set the accumulated gradient, without the checks and the tracing of `grad`."""
+        if self.stored_grad is not grad:
+            self.stored_grad = grad
+            if self.impl.guarded:
+                self.impl.executor.version.bump()
+
+    def traced(self) -> Tensor:
+        """Return this tensor's tracer while recording, and otherwise the tensor itself."""
         recorder = recording.get()
-        return self if recorder is None else recorder.stand_in(self)
+        return self if recorder is None else recorder.tracer_for(self)
 
-    def _edge(self) -> autograd.Edge | None:
-        return self._history or (self if self._is_target else None)
+    def grad_edge(self) -> autograd.Edge | None:
+        """Return where this tensor's gradient flows to, or None if it needs none."""
+        return self.grad_node or (self if self.is_grad_leaf else None)
 
-    def _follow(self, source: Tensor | np.ndarray) -> Tensor:
-        """Send this tensor's gradient on to the source, whose value it has."""
-        edge = source._live()._edge() if isinstance(source, Tensor) and grad_enabled.get() else None
-        self._origin = None if edge is None else autograd.passing_on(edge)
+    def _inherit_history(self, source: Tensor | np.ndarray) -> Tensor:
+        """Pass this tensor's gradient on to `source`, which has the same value."""
+        edge = None
+        if isinstance(source, Tensor) and grad_enabled.get():
+            edge = source.traced().grad_edge()
+        self.set_grad_node(None if edge is None else autograd.identity_node(edge))
         return self
 
-    def _alias(self) -> Tensor:
-        """The result of an op that changes nothing."""
-        return self.detach()._follow(self)
+    def shallow_copy(self) -> Tensor:
+        """Return a detached copy that is not checked for lost writes."""
+        return Tensor(self.spec, self.traced().impl)
 
-    def _copy(self) -> Tensor:
-        """As `detach`, for a tensor that nobody could take for a view."""
-        return Tensor(self.spec, self._live()._data)
+    def note_write(self) -> None:
+        """Tell the lost-write check that this tensor has been written."""
+        if self._view_info is not None:
+            lost_writes.after_write(self, self._view_info)
 
-    def _written(self) -> None:
-        if self._copy_of is not None:
-            lost_writes.wrote(self, self._copy_of)
+    def _before_write(self) -> None:
+        if self._view_info is not None:
+            lost_writes.before_write(self, self._view_info)
 
-    def _will_write(self) -> None:
-        if self._copy_of is not None:
-            lost_writes.will_write(self, self._copy_of)
-
-    def _settled(self) -> Executor:
-        """The executor to read from, unless it has lost a write."""
-        executor = self._live()._data.executor
-        if lost_writes.lost:
-            lost_writes.report(executor)
+    def executor_for_read(self) -> Executor:
+        """Return the tensor's executor, or raise if a write on it has been lost."""
+        executor = self.traced().impl.executor
+        if lost_writes.pending:
+            lost_writes.raise_pending(executor)
         return executor
 
-    def _refuse_export(self, taker: str) -> None:
+    def _check_export(self, consumer: str) -> None:
         if grad_enabled.get() and self.requires_grad:
             raise GradientError(
-                f"{taker} would cut off this tensor's gradient: use Polytape's own functions, or "
-                "hand over its detach() or numpy()"
+                f"exporting this tensor to {consumer} would drop its gradient: use Polytape's own "
+                "functions, or pass its detach() or numpy()"
             )
+
+    # The public API.
 
     @property
     def shape(self) -> Shape:
@@ -173,7 +289,7 @@ class Tensor(Methods):
 
     @property
     def dtype(self) -> DType:
-        """The type of the elements, as NumPy has it."""
+        """The element type, as a NumPy dtype."""
         return self.spec.dtype
 
     @property
@@ -189,78 +305,93 @@ class Tensor(Methods):
     @property
     def device(self) -> Any:
         """The engine that holds this tensor."""
-        return getattr(self._data.executor, "engine", self._data.executor)
+        return self.impl.executor.engine
 
     def numpy(self) -> np.ndarray:
-        """A copy on the host."""
-        return self._settled()._read(self)
+        """Wait for the device, and return a copy of the tensor as a NumPy array."""
+        return self.executor_for_read().read(self)
 
     def item(self) -> Any:
-        """The only element, as a Python number."""
+        """Wait for the device, and return the only element as a Python number.
+
+        Raises:
+            ShapeError: If the tensor does not have exactly one element.
+        """
         if self.size != 1:
-            raise ShapeError(f"only a tensor of one element is a number, and this is {self.spec}")
+            raise ShapeError(
+                f"only a tensor of one element can be converted to a number, not {self.spec}"
+            )
         return self.numpy().item()
 
     def tolist(self) -> Any:
-        """The elements as nested lists."""
+        """Wait for the device, and return the elements as nested lists."""
         return self.numpy().tolist()
 
-    def to(self, engine: Executor) -> Tensor:
-        """This value on another engine. Gradients flow back."""
-        if not hasattr(engine, "_upload"):
-            raise DTypeError(f"to takes an Engine, and got {engine!r}; astype changes the dtype")
+    def to(self, engine: HasExecutor) -> Tensor:
+        """Copy the tensor to another engine through the host. Gradients flow back through the copy.
+
+        Args:
+            engine: The destination. If the tensor is already there, it is returned as it is.
+        """
+        if not hasattr(getattr(engine, "context", None), "upload"):
+            raise DTypeError(
+                f"Tensor.to takes an Engine, not {engine!r}: to change the dtype, use astype"
+            )
         if engine is (home := self.device):
             return self
-        moved = Tensor(self.spec, engine._upload(self.numpy()))._follow(self)
-        if moved._history is not None and moved._history is not autograd.FIRST_ORDER:
-            moved._history[0].vjp = lambda _, found, wanted: [cast(Tensor, found[0]).to(home)]
+        moved = Tensor(self.spec, engine.context.upload(self.numpy()))._inherit_history(self)
+        if moved.grad_node is not None and moved.grad_node is not autograd.FIRST_ORDER:
+            moved.grad_node[0].vjp = lambda _, found, wanted: [cast(Tensor, found[0]).to(home)]
         return moved
 
-    def to_device(self, device: Executor, /, *, stream: None = None) -> Tensor:
-        """`to`, by the array API's name."""
+    def to_device(self, device: HasExecutor, /, *, stream: None = None) -> Tensor:
+        """Copy the tensor to another engine. This is the array API's name for `to`."""
         return self.to(device)
 
     def detach(self) -> Tensor:
-        """The same value, with no gradient history. Nothing is copied until one is written."""
-        return lost_writes.derived(Tensor(self.spec, self._live()._data), self, whole=True)
+        """Return a copy without autograd history. Memory is shared until either one is written."""
+        return lost_writes.mark_view(Tensor(self.spec, self.traced().impl), self, whole=True)
 
     def assign(self, value: ArrayLike) -> Tensor:
-        """Give this tensor a new value, which is broadcast to its shape. Returns the tensor."""
-        self._will_write()
-        target, source = self._live(), self._fit(value)
-        self._settled()._assign(target, source)
-        if not target._requires_grad:
-            target._follow(source)
-        self._written()
+        """Overwrite this tensor's value, and return the tensor.
+
+        Floats may be rounded to the tensor's dtype, but nothing else may be lost. Use `astype` to
+        convert without a check.
+
+        Args:
+            value: A tensor, an array or a number. It is broadcast to the tensor's shape.
+
+        Raises:
+            DTypeError: If an integer does not fit, a finite number would become infinite, or the
+                value is of a higher kind, such as a float for an integer tensor. For host data the
+                error is raised at once and the tensor is unchanged. If an element of a tensor does
+                not fit, the engine's next read raises it.
+            ShapeError: If the value cannot be broadcast.
+
+        Example:
+            >>> pt.zeros((2, 2)).assign([1, 2]).tolist()
+            [[1.0, 2.0], [1.0, 2.0]]
+        """
+        self._before_write()
+        target, source = self.traced(), self._broadcast_value(value)
+        self.executor_for_read().assign(target, source)
+        if not target.is_grad_leaf:
+            target._inherit_history(source)
+        self.note_write()
         return self
 
     def __getitem__(self, key: Any) -> Tensor:
-        return lost_writes.derived(call("slice", self, key), self)
+        return lost_writes.mark_view(call("slice", self, key), self)
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
-        self._will_write()
+        self._before_write()
         call("overlay", self, key, value)
 
-    def _admit(self, value: ArrayLike, shape: Shape) -> Tensor | np.ndarray:
-        """A value that can be written to a part of this tensor, in this tensor's dtype."""
-        if check_list(value):
-            value = np.asarray(value).tolist()
-        elif isinstance(value, Tensor) and value._is_weak and real_dtype(self.dtype) == float64:
-            value = value.astype(float64)
-        source = value._live() if isinstance(value, Tensor) else host_value(value, self.dtype)
-        if kind(promote(source.dtype, self.dtype)) not in kind(self.dtype).replace("u", "ui"):
-            raise DTypeError(f"cannot assign {source.dtype} to {self.dtype}: convert with astype")
-        if set(source.shape[: max(source.ndim - len(shape), 0)]) == {1}:
-            source = source.reshape(source.shape[source.ndim - len(shape) :])
-        sizes = zip(source.shape[::-1], shape[::-1], strict=False)
-        if source.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
-            raise ShapeError(f"cannot assign the shape {source.shape} to {shape}")
-        return stored_as(source, self.dtype)
-
-    def _fit(self, value: ArrayLike) -> Tensor | np.ndarray:
+    def _broadcast_value(self, value: ArrayLike) -> Tensor | np.ndarray:
+        """Convert a value to this tensor's dtype and shape."""
         if type(value) is np.ndarray and (value.shape, value.dtype) == self.spec:
             return value
-        source = self._admit(value, self.shape)
+        source = assignable(self, value, self.shape)
         if isinstance(source, Tensor):
             return call("broadcast_to", source, self.shape)
         if source.shape != self.shape and recording.get() is not None:  # Keeps the tape small.
@@ -269,73 +400,163 @@ class Tensor(Methods):
 
     @property
     def requires_grad(self) -> bool:
-        """Whether `backward` reaches this tensor."""
-        edge = self._live()._edge()
+        """Whether autograd tracks this tensor. It can be set on a float or complex leaf."""
+        edge = self.traced().grad_edge()
         return edge is not None and edge is not autograd.FIRST_ORDER
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        tensor = self._live()
+        tensor = self.traced()
         if wanted and kind(self.dtype) not in "fc":
             raise DTypeError(f"only floating-point tensors have gradients, not {self.dtype}")
-        if tensor._origin is autograd.FIRST_ORDER:
-            tensor._origin = None
+        if tensor.grad_node is autograd.FIRST_ORDER:
+            tensor.set_grad_node(None)
         if wanted:
-            lost_writes.keep(tensor)
-        if tensor._origin is not None and not wanted:
-            raise GradientError("this tensor was computed from others: use detach()")
-        tensor._requires_grad = bool(wanted) and tensor._origin is None
+            lost_writes.mark_independent(tensor)
+        if tensor.grad_node is not None and not wanted:
+            raise GradientError(
+                "requires_grad can be cleared only on a leaf, and this tensor was computed from "
+                "others: use detach()"
+            )
+        tensor.set_grad_leaf(bool(wanted) and tensor.grad_node is None)
 
     @property
     def grad(self) -> Tensor | None:
-        """What `backward` has added up for this tensor, or None."""
-        return self._grad_holder("read")._grad
+        """The gradient that `backward` has accumulated, or None. Set it to None to reset it.
+
+        It has no autograd history, as in PyTorch. For a complex tensor x + iy, the gradient of a
+        real loss is ∂/∂x + i ∂/∂y.
+        """
+        return self._grad_owner("read").stored_grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is not None and (not isinstance(value, Tensor) or value.spec != self.spec):
-            raise ShapeError(f"the gradient of {self.spec} must be a tensor of that type, or None")
-        holder = self._grad_holder("reset" if value is None else "set")
-        holder._grad = None if value is None else value._copy()
+            raise ShapeError(
+                f"the gradient of a {self.spec} tensor must be a tensor of the same shape and "
+                "dtype, or None"
+            )
+        owner = self._grad_owner("reset" if value is None else "set")
+        owner.set_stored_grad(None if value is None else value.shallow_copy())
 
-    def _grad_holder(self, use: Literal["read", "reset", "set", "add"]) -> Tensor:
+    def _grad_owner(self, use: context.GradUse) -> Tensor:
         recorder = recording.get()
-        return self if recorder is None else recorder.grad_holder(self, use)
+        return self if recorder is None else recorder.grad_owner(self, use)
 
     def backward(self, gradient: ArrayLike | None = None, retain_graph: bool = False) -> None:
-        """Add this tensor's gradient to the `grad` of every tensor that asked for one."""
-        seed = self._seed(gradient)
+        """Differentiate this tensor, and add the results to the `grad` of its leaves.
+
+        Args:
+            gradient: The gradient with respect to this tensor. It is required unless the tensor is
+                a real scalar.
+            retain_graph: Keep the autograd graph for another backward pass, instead of freeing it.
+
+        Raises:
+            GradientError: If the tensor has no autograd history, or its graph has been freed.
+
+        Example:
+            >>> w = pt.asarray([1.0, 2.0], requires_grad=True)
+            >>> (w * w).sum().backward()
+            >>> w.grad.tolist()
+            [2.0, 4.0]
+        """
+        seed = self._backward_seed(gradient)
         _, leaves = autograd.history([seed[0]])
         if gradient is None:
             autograd.check_loss(self, leaves)
         found = autograd.gradients([seed], leaves, retain=retain_graph)
-        found = autograd.hooked(leaves, found, added=True)
+        found = autograd.apply_hooks(leaves, found, added=True)
         with no_grad():
             for leaf, new in zip(leaves, found, strict=True):
                 if new is not None:
-                    holder = leaf._grad_holder("add")
-                    with holder._data.executor._lock:  # Threads may add to the same gradient.
-                        holder._grad = new if holder._grad is None else holder._grad + new
+                    owner = leaf._grad_owner("add")
+                    with owner.impl.executor.lock:  # Threads may add to the same gradient.
+                        old = owner.stored_grad
+                        owner.set_stored_grad(new if old is None else old + new)
 
-    def _seed(
+    def _backward_seed(
         self, gradient: ArrayLike | None, *, create: bool = False
     ) -> tuple[autograd.Edge, Tensor]:
-        tensor = self._live()
-        edge = tensor._edge()
+        """Return the edge at which a backward pass starts, and the gradient that enters it."""
+        tensor = self.traced()
+        edge = tensor.grad_edge()
         if edge is None:
             raise GradientError(
-                "this tensor has no gradient history: it does not come from one with "
-                "requires_grad=True, is a tensor's .grad, or was made under no_grad or by a "
-                "jit step that called backward() itself"
+                "this tensor has no gradient history. It does not depend on a tensor with "
+                "requires_grad=True, or it is a .grad, or it was computed under no_grad or by a "
+                "jit function that already called backward()"
             )
         if gradient is None and (self.size != 1 or kind(self.dtype) == "c"):
             raise GradientError(
-                f"backward() needs a real scalar or a gradient, and got {self.spec}"
+                f"backward() needs a real scalar, not {self.spec}: reduce it, or pass a gradient"
             )
-        seed = self._fit(1 if gradient is None else gradient)
+        seed = self._broadcast_value(1 if gradient is None else gradient)
         if isinstance(seed, np.ndarray):
-            seed = Tensor(self.spec, tensor._data.executor._upload(seed))
-        return edge, (seed if create else seed._copy()).conj()
+            seed = Tensor(self.spec, tensor.impl.executor.upload(seed))
+        return edge, (seed if create else seed.shallow_copy()).conj()
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *ARRAY_API_VERSIONS):
+            known = ", ".join(ARRAY_API_VERSIONS)
+            raise ArgumentError(
+                f"array API version {api_version!r} is not supported: use one of {known}"
+            )
+        return sys.modules["polytape"]
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__: Any = _operator("equal")
+    __ne__: Any = _operator("not_equal")
+    __hash__ = object.__hash__
+    __pos__, __neg__ = _method("positive"), _method("negative")
+    __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
+
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
+    any, all, clip, squeeze = map(_method, ("any", "all", "clip", "squeeze"))
+    conj, astype = _method("conj"), _method("astype")
+    real, imag = property(_method("real")), property(_method("imag"))
+
+    def __divmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
+        return call("floor_divide", other, self), call("remainder", other, self)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """Call `polytape.reshape` on this tensor. The sizes may be given as separate arguments."""
+        return call("reshape", self, shape[0] if len(shape) == 1 else shape)
+
+    @property
+    def mT(self) -> Tensor:
+        """The transpose of each matrix in the last two axes."""
+        if len(self.shape) < 2:
+            raise ShapeError(
+                f"a matrix transpose needs at least two axes, but the shape is {self.shape}"
+            )
+        return call("permute_dims", self, (*range(len(self.shape) - 2), -1, -2))
+
+    @property
+    def T(self) -> Tensor:
+        """The transpose of a matrix."""
+        if len(self.shape) != 2:
+            raise ShapeError(
+                f".T needs a matrix, but the shape is {self.shape}: use .mT or permute_dims"
+            )
+        return self.mT
 
     def __len__(self) -> int:
         if not self.shape:
@@ -359,7 +580,9 @@ class Tensor(Methods):
 
     def __index__(self) -> int:
         if self.ndim or kind(self.dtype) not in "ui":
-            raise DTypeError(f"only an integer tensor with no axes is an index, not {self.spec}")
+            raise DTypeError(
+                f"only a 0-d integer tensor can be used as a Python index, not {self.spec}"
+            )
         return self.item()
 
     def __dlpack__(
@@ -370,49 +593,57 @@ class Tensor(Methods):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Shares the memory on CUDA and on the reference. Elsewhere it gives a host copy."""
-        if self._history is not None:  # A leaf may be shared, to train it for another library.
-            self._refuse_export("DLPack")
-        return self._settled()._export(self, stream, max_version, dl_device, copy)
+        """Export the tensor. CUDA and the reference share its memory, and the others copy it.
+
+        A tensor whose memory another tensor also uses is copied first. From CUDA,
+        `np.from_dlpack(x, device="cpu")` gives a host copy. When a consumer on another CUDA stream
+        releases the array, the engine waits for the whole device before it reuses the memory.
+        `__cuda_array_interface__` has no release, so a tensor exported through it stays shared.
+        """
+        # A leaf may be exported, so that another library sees it being trained.
+        if self.grad_node is not None:
+            self._check_export("DLPack")
+        return self.executor_for_read().export_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._data.executor._place
+        return self.impl.executor.dlpack_device
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.__dlpack_device__()[0] != dlpack.CUDA:
             raise AttributeError("only a tensor of a cuda engine has __cuda_array_interface__")
-        if self._history is not None:
-            self._refuse_export("__cuda_array_interface__")
-        return self._settled()._cuda_interface(self)
+        if self.grad_node is not None:
+            self._check_export("__cuda_array_interface__")
+        return self.executor_for_read().cuda_array_interface(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
-            raise ValueError("a tensor reaches NumPy only as a copy")
-        self._refuse_export("NumPy")
+            raise ValueError("a tensor cannot be converted to a NumPy array without a copy")
+        self._check_export("NumPy")
         return np.asarray(self.numpy(), dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """NumPy's functions, such as `np.mean`, work on host copies, which they may not write."""
+        """Run a NumPy function, such as `np.mean`, on host copies. It must not write to them."""
         tensors, rebuild = take_apart((args, kwargs))
-        copies = [x.numpy() if function in _OF_TYPES else np.asarray(x) for x in tensors]
+        copies = [x.numpy() if function in _METADATA_FUNCTIONS else np.asarray(x) for x in tensors]
         before = [x.tobytes() for x in copies]
         args, kwargs = rebuild(copies)
         result = function(*args, **kwargs)
         if before != [x.tobytes() for x in copies]:
             raise LostWriteError(
-                f"numpy.{function.__name__} has written to a copy of a tensor, and not to the "
-                "tensor: give it the tensor's numpy(), and assign() that afterwards"
+                f"numpy.{function.__name__} wrote to a host copy instead of the tensor: pass it "
+                "the tensor's numpy(), and assign() that array afterwards"
             )
         return result
 
     def __copy__(self) -> Tensor:
-        twin = self._copy()
-        twin.name, twin._requires_grad = self.name, self._requires_grad
-        return twin
+        copy = self.shallow_copy()
+        copy.name = self.name
+        copy.set_grad_leaf(self.is_grad_leaf)
+        return copy
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.__copy__()
@@ -429,4 +660,34 @@ class Tensor(Methods):
         return f"Tensor({elements}, dtype={self.dtype})"
 
 
-lost_writes.serve(Tensor)
+def alias(x: Tensor) -> Tensor:
+    """Return the result of an op that leaves `x` unchanged, where NumPy would return a view."""
+    return x.detach()._inherit_history(x)
+
+
+def clone(x: Tensor) -> Tensor:
+    """Return a differentiable copy of `x`. The data is shared until one of the two is written."""
+    return x.shallow_copy()._inherit_history(x)
+
+
+def assignable(target: Tensor, value: ArrayLike, shape: Shape) -> Tensor | np.ndarray:
+    """Convert a value to the dtype of `target`, and check that it broadcasts to `shape`."""
+    if check_list(value):
+        value = np.asarray(value).tolist()
+    elif isinstance(value, Tensor) and value._is_weak and real_dtype(target.dtype) == float64:
+        value = value.astype(float64)
+    source = value.traced() if isinstance(value, Tensor) else host_value(value, target.dtype)
+    allowed_kinds = "ui" if kind(target.dtype) == "u" else kind(target.dtype)
+    if kind(promote(source.dtype, target.dtype)) not in allowed_kinds:
+        raise DTypeError(f"cannot assign {source.dtype} to {target.dtype}: convert with astype")
+    # As in NumPy, the value may have extra leading axes of size 1.
+    if set(source.shape[: max(source.ndim - len(shape), 0)]) == {1}:
+        source = source.reshape(source.shape[source.ndim - len(shape) :])
+    sizes = zip(source.shape[::-1], shape[::-1], strict=False)
+    if source.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
+        raise ShapeError(f"cannot assign the shape {source.shape} to {shape}")
+    return checked_cast(source, target.dtype)
+
+
+_OPERANDS = (Tensor, *PYTHON_NUMBERS, np.ndarray, np.generic, list, tuple)
+lost_writes.register_tensor_class(Tensor)

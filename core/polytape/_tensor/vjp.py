@@ -1,4 +1,4 @@
-"""An op's vector-Jacobian product: by its gradient rule, or else through its decomposition."""
+"""An op's vector-Jacobian product (VJP), from its gradient rule or through its decomposition."""
 
 from __future__ import annotations
 
@@ -14,13 +14,12 @@ from polytape._base.errors import GradientError
 from polytape._base.op import Attrs, Decomposition, Op
 from polytape._tape.origin import Origin
 from polytape._tensor import autograd, context
-from polytape._tensor.methods import call
 from polytape._tensor.recorder import Recorded
-from polytape._tensor.tensor import Tensor
+from polytape._tensor.tensor import Tensor, call
 
 
 class OpVjp:
-    """It keeps the operands as they were, whatever is assigned to them later."""
+    """The VJP of one op call. It saves copies of the operands, so later writes do not affect it."""
 
     def __init__(
         self,
@@ -30,24 +29,24 @@ class OpVjp:
         results: Sequence[Tensor],
     ) -> None:
         self.op, self.attrs = op, attrs
-        self.operands = [x._copy() if isinstance(x, Tensor) else x.copy() for x in operands]
-        self.results = [result._copy() for result in results]
+        self.operands = [x.shallow_copy() if isinstance(x, Tensor) else x.copy() for x in operands]
+        self.results = [result.shallow_copy() for result in results]
 
     def __call__(
         self, node: autograd.Node, incoming: list[Tensor | None], wanted: list[bool]
     ) -> list[Tensor | None]:
-        owner = (made := self.results[0]._data).executor
+        owner = (data := self.results[0].impl).executor
         operands = [
-            x if isinstance(x, Tensor) else Tensor(Spec(x.shape, x.dtype), owner._upload(x))
+            x if isinstance(x, Tensor) else Tensor(Spec(x.shape, x.dtype), owner.upload(x))
             for x in self.operands
         ]
         results = self.results
-        if context.grad_enabled.get():  # The gradient is to be differentiated in turn.
+        if context.grad_enabled.get():  # The gradient must itself be differentiable.
             operands = list(map(_with_history, operands, node.edges))
             results = [_with_history(x, (node, i)) for i, x in enumerate(results)]
-        with context.setting(context.nearby, owner):
-            if type(made) is Recorded and made.origin:
-                with made.executor.coming_from(Origin(*made.origin[:3], backward=True)):
+        with context.setting(context.vjp_executor, owner):
+            if type(data) is Recorded and data.origin:
+                with data.executor.with_origin(Origin(*data.origin[:3], backward=True)):
                     return self._gradients(incoming, operands, results, wanted)
             return self._gradients(incoming, operands, results, wanted)
 
@@ -61,11 +60,13 @@ class OpVjp:
         if self.op.gradient_rule is not None:
             found = self._by_rule(self.op.gradient_rule, incoming, operands, results)
         elif isinstance(self.op.lowering, Decomposition):
-            found = self._by_parts(self.op.lowering.function, incoming, operands, wanted)
+            found = self._by_decomposition(self.op.lowering.function, incoming, operands, wanted)
         else:
             raise GradientError(f"the op {self.op.name} has no gradient rule")
         if len(found) != len(operands):
-            raise GradientError(f"the gradient rule of {self.op.name} must give one per operand")
+            raise GradientError(
+                f"the gradient rule of {self.op.name} must return one gradient per operand"
+            )
         found = [
             (g() if callable(g) else g) if w else None for g, w in zip(found, wanted, strict=True)
         ]
@@ -86,31 +87,31 @@ class OpVjp:
         found = rule(incoming[0] if single else incoming, *operands, **self.attrs, **extra)
         return found if isinstance(found, tuple | list) else [found]
 
-    def _by_parts(
+    def _by_decomposition(
         self,
         function: Callable[..., Any],
         incoming: list[Tensor | None],
         operands: list[Tensor],
         wanted: list[bool],
     ) -> Sequence[Any]:
-        """Run the decomposition again, with history. The compiler merges the two runs."""
+        """Rerun the decomposition under autograd. The compiler merges it with the forward run."""
         create = context.grad_enabled.get()
         if not create:
-            operands = [operand._copy() for operand in operands]
+            operands = [operand.shallow_copy() for operand in operands]
             for operand, want in zip(operands, wanted, strict=True):
-                operand._requires_grad = want
+                operand.set_grad_leaf(want)
         with context.setting(context.grad_enabled, True):
             results = function(*operands, **self.attrs)
         pairs = zip([results] if isinstance(results, Tensor) else results, incoming, strict=True)
-        seeds = [(e, g) for r, g in pairs if g is not None and (e := r._edge()) is not None]
-        targets = [x._history or x for x in operands]
+        seeds = [(e, g) for r, g in pairs if g is not None and (e := r.grad_edge()) is not None]
+        targets = [x.grad_node or x for x in operands]
         return autograd.gradients(seeds, targets, retain=create, create=create, inner=True)
 
 
 def _with_history(x: Tensor, edge: autograd.Edge | None) -> Tensor:
-    x = x._copy()
+    x = x.shallow_copy()
     if edge is not None and x.dtype.kind in "fcV":
-        x._origin = autograd.passing_on(edge)
+        x.set_grad_node(autograd.identity_node(edge))
     return x
 
 

@@ -1,4 +1,4 @@
-"""Activations as layers. `inplace` changes nothing: the compiler reuses memory by itself."""
+"""Activation layers. `inplace` is ignored, because the compiler reuses memory by itself."""
 
 from __future__ import annotations
 
@@ -7,80 +7,80 @@ from typing import Any
 from polytape._engine.engine import Engine
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
-from polytape.nn._layer import Factory, Layer, options
+from polytape.nn._layer import Factory, Layer, dataclass_layer
 
 
-@options
+@dataclass_layer
 class _InPlace(Layer):
     inplace: bool = False
 
 
 class ReLU(_InPlace):
-    """`max(x, 0)`."""
+    """Applies `max(x, 0)`. As in all layers, `inplace` is accepted and ignored."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.relu(input)
 
 
 class ReLU6(_InPlace):
-    """`x` held between 0 and 6."""
+    """Clamps the input to the range from 0 to 6."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.relu6(input)
 
 
 class SiLU(_InPlace):
-    """`x * sigmoid(x)`."""
+    """Applies `x * sigmoid(x)`, also known as swish."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.silu(input)
 
 
 class Mish(_InPlace):
-    """`x * tanh(softplus(x))`."""
+    """Applies `x * tanh(softplus(x))`."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.mish(input)
 
 
 class Hardsigmoid(_InPlace):
-    """`relu6(x + 3) / 6`."""
+    """Applies `relu6(x + 3) / 6`."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.hardsigmoid(input)
 
 
 class Hardswish(_InPlace):
-    """`x * hardsigmoid(x)`."""
+    """Applies `x * hardsigmoid(x)`."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.hardswish(input)
 
 
 class Sigmoid(Layer):
-    """`1 / (1 + exp(-x))`."""
+    """Applies `1 / (1 + exp(-x))`."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.sigmoid(input)
 
 
 class LogSigmoid(Layer):
-    """The logarithm of the sigmoid."""
+    """Applies `log(sigmoid(x))`."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.logsigmoid(input)
 
 
 class Tanh(Layer):
-    """The hyperbolic tangent."""
+    """Applies the hyperbolic tangent."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.tanh(input)
 
 
-@options
+@dataclass_layer
 class LeakyReLU(Layer):
-    """`x`, times the slope where it is negative."""
+    """Multiplies the negative elements by `negative_slope`."""
 
     negative_slope: float = 0.01
     inplace: bool = False
@@ -89,9 +89,9 @@ class LeakyReLU(Layer):
         return F.leaky_relu(input, self.negative_slope)
 
 
-@options
+@dataclass_layer
 class ELU(Layer):
-    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    """Applies `alpha * (exp(x) - 1)` to the elements that are not positive."""
 
     alpha: float = 1.0
     inplace: bool = False
@@ -100,9 +100,9 @@ class ELU(Layer):
         return F.elu(input, self.alpha)
 
 
-@options
+@dataclass_layer
 class GELU(Layer):
-    """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
+    """Applies the Gaussian error linear unit, exactly or with `approximate="tanh"`."""
 
     approximate: str = "none"
 
@@ -110,9 +110,9 @@ class GELU(Layer):
         return F.gelu(input, self.approximate)
 
 
-@options
+@dataclass_layer
 class Softplus(Layer):
-    """`log(1 + exp(beta * x)) / beta`."""
+    """Applies `log(1 + exp(beta * x)) / beta`, or the identity where `beta * x > threshold`."""
 
     beta: float = 1.0
     threshold: float = 20.0
@@ -121,9 +121,9 @@ class Softplus(Layer):
         return F.softplus(input, self.beta, self.threshold)
 
 
-@options
+@dataclass_layer
 class Hardtanh(Layer):
-    """`x` held between two numbers."""
+    """Clamps the input to the range from `min_val` to `max_val`."""
 
     min_val: float = -1.0
     max_val: float = 1.0
@@ -133,9 +133,9 @@ class Hardtanh(Layer):
         return F.hardtanh(input, self.min_val, self.max_val)
 
 
-@options
+@dataclass_layer
 class Softmax(Layer):
-    """Exponentials that sum to 1 along an axis."""
+    """Applies the softmax along the axis `dim`."""
 
     dim: int = -1
 
@@ -143,9 +143,9 @@ class Softmax(Layer):
         return F.softmax(input, self.dim)
 
 
-@options
+@dataclass_layer
 class LogSoftmax(Layer):
-    """The logarithm of the softmax."""
+    """Applies the logarithm of the softmax along the axis `dim`."""
 
     dim: int = -1
 
@@ -154,7 +154,12 @@ class LogSoftmax(Layer):
 
 
 class PReLU(Layer):
-    """`LeakyReLU` with a slope that is trained: one, or one for each channel."""
+    """A `LeakyReLU` whose slope is learned.
+
+    Args:
+        num_parameters: 1 for a shared slope, or the number of channels.
+        init: The initial slope.
+    """
 
     def __init__(
         self,
@@ -163,7 +168,7 @@ class PReLU(Layer):
         device: Engine | None = None,
         dtype: Any = None,
     ) -> None:
-        self._sizes(1, num_parameters=num_parameters)
+        self._store_sizes(1, num_parameters=num_parameters)
         self.weight = Factory(device, dtype).constant(num_parameters, init)
 
     def forward(self, input: ArrayLike) -> Tensor:

@@ -1,4 +1,4 @@
-"""Linear maps, embeddings, dropout and changes of shape."""
+"""Linear, embedding, dropout and reshaping layers."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from polytape._tensor.context import no_grad
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
-from polytape.nn._layer import Factory, Layer, options
+from polytape.nn._layer import Factory, Layer, dataclass_layer
 from polytape.nn._module import Parameter
 
 
 class Identity(Layer):
-    """Gives back its input. Its arguments are ignored, so that it can stand in for any layer."""
+    """Returns its input. It ignores its constructor's arguments, so it can replace any layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -29,7 +29,21 @@ class Identity(Layer):
 
 
 class Linear(Layer):
-    """`x @ weight.T + bias`, with both drawn uniformly within 1 / sqrt(in_features)."""
+    """Applies `x @ weight.T + bias`. Both are initialized uniformly in ±1 / sqrt(in_features).
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        bias: Whether to learn a bias.
+        device: The engine for the parameters, by default the current one. Every layer that has
+            weights takes this argument.
+        dtype: The dtype of the parameters, by default float32. Every layer that has weights takes
+            this argument too.
+
+    Example:
+        >>> nn.Linear(4, 2)(pt.ones((3, 4))).shape
+        (3, 2)
+    """
 
     in_features: int
     out_features: int
@@ -42,7 +56,7 @@ class Linear(Layer):
         device: Engine | None = None,
         dtype: Any = None,
     ) -> None:
-        self._sizes(in_features=in_features, out_features=out_features)
+        self._store_sizes(in_features=in_features, out_features=out_features)
         make = Factory(device, dtype)
         self.weight = make.uniform((out_features, in_features), in_features)
         self.bias = make.uniform(out_features, in_features) if bias else None
@@ -52,7 +66,17 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
-    """A trained vector for each token. That of `padding_idx` starts as zeros, and stays."""
+    """A lookup table of learned vectors, initialized from a standard normal distribution.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The length of each row.
+        padding_idx: A row that starts as zeros and gets no gradient.
+
+    Example:
+        >>> nn.Embedding(100, 8)(pt.asarray([[3, 1, 4]])).shape
+        (1, 3, 8)
+    """
 
     num_embeddings: int
     embedding_dim: int
@@ -73,16 +97,18 @@ class Embedding(Layer):
                 self.weight[padding_idx] = 0
 
     def _set_options(self, count: int, width: int, padding_idx: int | None) -> None:
-        self._sizes(num_embeddings=count, embedding_dim=width)
+        self._store_sizes(num_embeddings=count, embedding_dim=width)
         if padding_idx is not None and not -count <= padding_idx < count:
-            raise ArgumentError(f"Embedding: padding_idx {padding_idx} is not one of {count} rows")
+            raise ArgumentError(
+                f"Embedding: padding_idx {padding_idx} is out of range for {count} rows"
+            )
         self.padding_idx = None if padding_idx is None else padding_idx % count
 
     @classmethod
     def from_pretrained(
         cls, embeddings: ArrayLike, freeze: bool = True, padding_idx: int | None = None
     ) -> Self:
-        """An embedding with these rows."""
+        """Create an embedding from a matrix of rows. It is trained only with `freeze=False`."""
         weight, layer = Parameter(embeddings, not freeze), cls.__new__(cls)
         if weight.ndim != 2:
             raise ShapeError(f"Embedding: the embeddings must be a matrix, not {weight.shape}")
@@ -94,7 +120,7 @@ class Embedding(Layer):
         return F.embedding(input, self.weight, self.padding_idx)
 
 
-@options
+@dataclass_layer
 class _Dropout(Layer):
     p: float = 0.5
     inplace: bool = False
@@ -104,29 +130,34 @@ class _Dropout(Layer):
 
 
 class Dropout(_Dropout):
-    """In training, zeroes each element with the probability `p`, and scales up the rest."""
+    """In training mode, zeroes each element with probability `p` and divides the rest by 1 - p.
+
+    Example:
+        >>> nn.Dropout(0.5).eval()(pt.ones(3)).tolist()
+        [1.0, 1.0, 1.0]
+    """
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.dropout(input, self.p, self.training)
 
 
 class Dropout1d(_Dropout):
-    """`Dropout` of whole channels of (N, C, L)."""
+    """Applies dropout to whole channels of an (N, C, L) input."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.dropout1d(input, self.p, self.training)
 
 
 class Dropout2d(_Dropout):
-    """`Dropout` of whole channels of (N, C, H, W)."""
+    """Applies dropout to whole channels of an (N, C, H, W) input."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         return F.dropout2d(input, self.p, self.training)
 
 
-@options
+@dataclass_layer
 class Flatten(Layer):
-    """Makes one axis of those from `start_dim` to `end_dim`."""
+    """Merges the axes from `start_dim` to `end_dim`, inclusive, into one."""
 
     start_dim: int = 1
     end_dim: int = -1
@@ -139,9 +170,9 @@ class Flatten(Layer):
         return x.reshape(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
 
 
-@options
+@dataclass_layer
 class Unflatten(Layer):
-    """Makes several axes of one."""
+    """Splits the axis `dim` into axes of the sizes `unflattened_size`."""
 
     dim: int
     unflattened_size: Sequence[int]
@@ -152,9 +183,9 @@ class Unflatten(Layer):
         return x.reshape((*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :]))
 
 
-@options
+@dataclass_layer
 class Upsample(Layer):
-    """`functional.interpolate`, with its options fixed."""
+    """Resizes its input by calling `functional.interpolate` with these arguments."""
 
     size: int | Sequence[int] | None = None
     scale_factor: float | Sequence[float] | None = None
@@ -163,5 +194,5 @@ class Upsample(Layer):
     recompute_scale_factor: bool | None = None
 
     def forward(self, input: ArrayLike) -> Tensor:
-        how = self.mode, self.align_corners, self.recompute_scale_factor
-        return F.interpolate(input, self.size, self.scale_factor, *how)
+        settings = self.mode, self.align_corners, self.recompute_scale_factor
+        return F.interpolate(input, self.size, self.scale_factor, *settings)

@@ -1,4 +1,4 @@
-"""Gradient clipping, all on the device."""
+"""Gradient clipping, computed on the device."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 from polytape._base.errors import ArgumentError, GradientError
 from polytape._ops.arguments import as_float
-from polytape._ops.arithmetic import clip, minimum
-from polytape._ops.casts import widened
 from polytape._ops.creation import zeros
-from polytape._ops.elementary import sqrt
-from polytape._ops.joining import stack
-from polytape._ops.logic import isfinite
+from polytape._ops.elementwise.arithmetic import clip, minimum
+from polytape._ops.elementwise.casts import upcast_half
+from polytape._ops.elementwise.comparison import isfinite
+from polytape._ops.elementwise.transcendental import sqrt
+from polytape._ops.shape.manipulation import stack
 from polytape._tensor.context import no_grad
 from polytape._tensor.tensor import Tensor
 
@@ -24,9 +24,12 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tens
     return [(p, grad) for p in dict.fromkeys(given) if (grad := p.grad) is not None]
 
 
-def _limit(limit: float | Tensor, what: str) -> float | Tensor:
-    if not isinstance(limit, Tensor) and not (limit := as_float(limit, what)) >= 0:
-        raise ArgumentError(f"{what} cannot be negative, and is {limit}")
+def _check_limit(limit: float | Tensor, what: str) -> float | Tensor:
+    if isinstance(limit, Tensor):
+        return limit
+    limit = as_float(limit, what)
+    if not limit >= 0:  # This also rejects NaN.
+        raise ArgumentError(f"{what} cannot be negative, but is {limit}")
     return limit
 
 
@@ -37,18 +40,36 @@ def clip_grad_norm_(
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Scale the gradients down to this norm of them all, and return the norm that they had."""
-    max_norm = _limit(max_norm, "max_norm")
+    """Scale gradients down so that their combined norm is at most `max_norm`.
+
+    Args:
+        parameters: The tensors whose `.grad` is clipped.
+        max_norm: The largest norm that is left unchanged.
+        norm_type: The order of the norm, which is positive or "inf".
+        error_if_nonfinite: Raise GradientError if the norm is NaN or infinite. This reads the norm,
+            so it cannot be used inside `jit`.
+
+    Returns:
+        The norm before clipping.
+
+    Example:
+        >>> w = nn.Parameter([0.0, 0.0])
+        >>> w.grad = pt.asarray([3.0, 4.0])
+        >>> nn.utils.clip_grad_norm_([w], 1.0).item()
+        5.0
+    """
+    max_norm = _check_limit(max_norm, "max_norm")
     order = math.inf if norm_type == "inf" else as_float(norm_type, "norm_type")
     if not order > 0:
-        raise ArgumentError(f"norm_type must be positive, and is {norm_type}")
+        raise ArgumentError(f"norm_type must be positive, not {norm_type}")
     found = _gradients(parameters)
-    if not (sizes := [abs(widened(grad)) for _, grad in found if grad.size]):
+    magnitudes = [abs(upcast_half(grad)) for _, grad in found if grad.size]
+    if not magnitudes:
         return zeros(())
     if order == math.inf:
-        norm = stack([size.max() for size in sizes]).max()
+        norm = stack([x.max() for x in magnitudes]).max()
     else:
-        total = stack([(size**order).sum() for size in sizes]).sum()
+        total = stack([(x**order).sum() for x in magnitudes]).sum()
         norm = sqrt(total) if order == 2 else total ** (1 / order)
     if error_if_nonfinite and not isfinite(norm):
         raise GradientError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
@@ -60,7 +81,7 @@ def clip_grad_norm_(
 
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float | Tensor) -> None:
-    """Hold each element of the gradients within plus or minus a value."""
-    clip_value = _limit(clip_value, "clip_value")
+    """Clamp each element of the parameters' gradients to ±`clip_value`."""
+    clip_value = _check_limit(clip_value, "clip_value")
     for parameter, grad in _gradients(parameters):
         parameter.grad = clip(grad, -clip_value, clip_value).astype(grad.dtype)

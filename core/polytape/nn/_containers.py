@@ -1,4 +1,4 @@
-"""Modules that hold others, or parameters, by position or by name."""
+"""Modules that hold other modules or parameters, by position or by name."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ T = TypeVar("T", Module, Parameter)
 
 
 class _Container(Module, Generic[T]):
-    """The items are attributes. A list of their names spares a look-up the search for them."""
+    """Stores its items as attributes, and caches their names in `_order` for fast indexing."""
 
-    _kind: type = Module
+    _item_type: type = Module
 
     def _names(self) -> list[str]:
-        context.watch(self, "_revision")
+        context.guard_attribute(self, "_revision")
         if "_order" not in own_dict(self):
-            own_dict(self)["_order"] = list(self._members(self._kind))
+            own_dict(self)["_order"] = list(self._members(self._item_type))
         return own_dict(self)["_order"]
 
     def _item(self, name: str) -> T:
@@ -34,30 +34,33 @@ class _Container(Module, Generic[T]):
         return {name: self._item(name) for name in self._names()}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        known, was_item = name in own_dict(self), isinstance(own_dict(self).get(name), self._kind)
+        known, was_item = (
+            name in own_dict(self),
+            isinstance(own_dict(self).get(name), self._item_type),
+        )
         super().__setattr__(name, value)
-        if "_order" in own_dict(self) and isinstance(value, self._kind) != was_item:
+        if "_order" in own_dict(self) and isinstance(value, self._item_type) != was_item:
             if known:
                 del own_dict(self)["_order"]
             else:
                 own_dict(self)["_order"].append(name)
 
     def __delattr__(self, name: str) -> None:
-        was_item = isinstance(own_dict(self).get(name), self._kind)
+        was_item = isinstance(own_dict(self).get(name), self._item_type)
         super().__delattr__(name)
         if "_order" in own_dict(self) and was_item:
             own_dict(self)["_order"].remove(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A shallow copy must not share the list."""
+        """Leave out the cached names, which a shallow copy must not share."""
         return {name: x for name, x in super().__getstate__().items() if name != "_order"}
 
     def _put(self, name: str, item: T | ArrayLike) -> None:
-        if self._kind is Parameter and not isinstance(item, Parameter | Module | None):
+        if self._item_type is Parameter and not isinstance(item, Parameter | Module | None):
             item = Parameter(item)
         if item is None:
             raise DTypeError(f"{type(self).__name__} cannot hold None")
-        self._add(name, item, self._kind)
+        self._add(name, item, self._item_type)
 
     def __len__(self) -> int:
         return len(self._names())
@@ -73,8 +76,8 @@ class _List(_Container[T]):
         except (IndexError, TypeError):
             raise IndexingError(f"{position!r} is not a position among {len(self)} items") from None
 
-    def _fill(self, items: list[T]) -> None:
-        """Hold just these, numbered afresh."""
+    def _replace_items(self, items: list[T]) -> None:
+        """Replace all items, numbering them from zero."""
         for name in self._items():
             delattr(self, name)
         self.extend(items)
@@ -88,8 +91,10 @@ class _List(_Container[T]):
         self._put(self._name(position), item)
 
     def __delitem__(self, position: int | slice) -> None:
-        gone = {*self._names()[position]} if isinstance(position, slice) else {self._name(position)}
-        self._fill([item for name, item in self._items().items() if name not in gone])
+        removed = (
+            {*self._names()[position]} if isinstance(position, slice) else {self._name(position)}
+        )
+        self._replace_items([item for name, item in self._items().items() if name not in removed])
 
     def append(self, item: T) -> Self:
         """Add an item at the end."""
@@ -105,15 +110,24 @@ class _List(_Container[T]):
         return self
 
     def insert(self, position: int, item: T) -> None:
-        """Put an item before a position. All are numbered afresh."""
+        """Insert an item before a position, and renumber all items."""
         items: list[Any] = list(self.append(item))
         last = items.pop()
         items.insert(position, last)
-        self._fill(items)
+        self._replace_items(items)
 
 
 class Sequential(_List[Module]):
-    """Modules that are called one after another, given in a row or as a dict by name."""
+    """Calls modules one after another.
+
+    Args:
+        *modules: The modules in order, or one dict that names them.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> model(pt.ones((3, 4))).shape
+        (3, 2)
+    """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None
@@ -132,16 +146,22 @@ class Sequential(_List[Module]):
 
 
 class ModuleList(_List[Module]):
-    """A list of modules, whose parameters belong to the module that holds it."""
+    """A list whose modules are registered as submodules.
+
+    Example:
+        >>> blocks = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(2))
+        >>> list(blocks.state_dict())
+        ['0.weight', '1.weight']
+    """
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(modules or ())
 
 
 class ParameterList(_List[Parameter]):
-    """A list of parameters. A tensor that is put in becomes one."""
+    """A list of registered parameters. Tensors that are added become parameters."""
 
-    _kind = Parameter
+    _item_type = Parameter
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         self.extend(() if values is None else values)
@@ -152,12 +172,14 @@ class _Dict(_Container[T], MutableMapping[str, T]):
 
     def __getitem__(self, key: str) -> T:
         if key not in self:
-            raise UnknownNameError(f"{type(self).__name__} has no {key!r}, but {self._names()}")
+            raise UnknownNameError(
+                f"{type(self).__name__} has no {key!r}: its keys are {self._names()}"
+            )
         return self._item(key)
 
     def __contains__(self, key: Any) -> bool:
-        context.watch(self, "_revision")
-        return isinstance(own_dict(self).get(key), self._kind)
+        context.guard_attribute(self, "_revision")
+        return isinstance(own_dict(self).get(key), self._item_type)
 
     def __setitem__(self, key: str, item: T) -> None:
         self._put(key, item)
@@ -171,16 +193,16 @@ class _Dict(_Container[T], MutableMapping[str, T]):
 
 
 class ModuleDict(_Dict[Module]):
-    """Modules by name."""
+    """A dict whose modules are registered as submodules."""
 
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
         self.update(modules or {})
 
 
 class ParameterDict(_Dict[Parameter]):
-    """Parameters by name. A tensor that is put in becomes one."""
+    """A dict of registered parameters. Tensors that are added become parameters."""
 
-    _kind = Parameter
+    _item_type = Parameter
 
     def __init__(self, parameters: Mapping[str, Any] | None = None) -> None:
         self.update(parameters or {})

@@ -1,4 +1,4 @@
-"""The losses of `functional`, with their options fixed. A weight is a buffer."""
+"""Loss layers, which call the losses of `functional`. Their weights are stored as buffers."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ class _Loss(Layer):
 
 
 class MSELoss(_Loss):
-    """The squared differences."""
+    """The mean squared error. As in every loss, `reduction` is "mean", "sum" or "none"."""
 
     def forward(self, input: ArrayLike, target: ArrayLike) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
-    """The absolute differences."""
+    """The mean absolute error."""
 
     def forward(self, input: ArrayLike, target: ArrayLike) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
@@ -35,14 +35,14 @@ class _WeightedLoss(_Loss):
 
 
 class BCELoss(_WeightedLoss):
-    """The binary cross-entropy of probabilities."""
+    """The binary cross-entropy of probabilities. `weight` scales the loss of each element."""
 
     def forward(self, input: ArrayLike, target: ArrayLike) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
-    """The binary cross-entropy of scores."""
+    """The binary cross-entropy of logits. `pos_weight` scales the loss of positive targets."""
 
     pos_weight: Tensor | None
 
@@ -63,7 +63,10 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
-    """The cross-entropy of log-probabilities with class labels."""
+    """The negative log-likelihood of class labels, given log-probabilities.
+
+    The arguments are those of `CrossEntropyLoss`.
+    """
 
     def __init__(
         self, weight: ArrayLike | None = None, *, ignore_index: int = -100, reduction: str = "mean"
@@ -78,7 +81,19 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
-    """The cross-entropy of scores with class labels or probabilities."""
+    """The cross-entropy between logits and either class labels or class probabilities.
+
+    Args:
+        weight: A weight for each class.
+        ignore_index: A label that contributes nothing to the loss.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of a uniform distribution to mix into the target.
+
+    Example:
+        >>> loss = nn.CrossEntropyLoss()(pt.zeros((1, 2)), pt.asarray([1]))
+        >>> round(loss.item(), 3)
+        0.693
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Pooling as layers."""
+"""Pooling layers."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from polytape._ops.nn.windows import Sizes
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.nn import functional as F
-from polytape.nn._layer import Layer, options
+from polytape.nn._layer import Layer, dataclass_layer
 
 
-@options
+@dataclass_layer
 class _MaxPool(Layer):
     _pool: ClassVar[Callable[..., Any]]
     kernel_size: Sizes
@@ -26,7 +26,7 @@ class _MaxPool(Layer):
         return type(self)._pool(input, *window, self.ceil_mode, self.return_indices)
 
 
-@options
+@dataclass_layer
 class _AvgPool(Layer):
     _pool: ClassVar[Callable[..., Tensor]]
     kernel_size: Sizes
@@ -41,7 +41,7 @@ class _AvgPool(Layer):
         return type(self)._pool(input, *window, self.count_include_pad, self.divisor_override)
 
 
-@options
+@dataclass_layer
 class _AdaptivePool(Layer):
     _pool: ClassVar[Callable[..., Tensor]]
     output_size: int | Sequence[int | None]
@@ -51,48 +51,70 @@ class _AdaptivePool(Layer):
 
 
 class MaxPool1d(_MaxPool):
-    """The largest element of each window of (N, C, L)."""
+    """Max pooling of an (N, C, L) input. The arguments are those of `MaxPool2d`."""
 
     _pool = F.max_pool1d
 
 
 class MaxPool2d(_MaxPool):
-    """The largest element of each window of (N, C, H, W)."""
+    """Max pooling of an (N, C, H, W) input.
+
+    Args:
+        kernel_size: The size of the window.
+        stride: The step between windows, by default `kernel_size`.
+        padding: The padding on both sides.
+        dilation: The spacing between the elements of a window.
+        return_indices: Also return the position of each maximum.
+        ceil_mode: Round the output size up instead of down.
+
+    Example:
+        >>> nn.MaxPool2d(2)(pt.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     _pool = F.max_pool2d
 
 
 class AvgPool1d(_AvgPool):
-    """The mean of each window of (N, C, L)."""
+    """Average pooling of an (N, C, L) input. The arguments are those of `AvgPool2d`."""
 
     _pool = F.avg_pool1d
 
 
 class AvgPool2d(_AvgPool):
-    """The mean of each window of (N, C, H, W)."""
+    """Average pooling of an (N, C, H, W) input.
+
+    Args:
+        kernel_size: The size of the window.
+        stride: The step between windows, by default `kernel_size`.
+        padding: The zero padding on both sides.
+        ceil_mode: Round the output size up instead of down.
+        count_include_pad: Whether the padding counts toward the divisor.
+        divisor_override: A divisor to use instead of the window's size.
+    """
 
     _pool = F.avg_pool2d
 
 
 class AdaptiveMaxPool1d(_AdaptivePool):
-    """Pools (N, C, L) to a size, by the largest elements."""
+    """Max pooling of an (N, C, L) input, with windows chosen to give `output_size`."""
 
     _pool = F.adaptive_max_pool1d
 
 
 class AdaptiveMaxPool2d(_AdaptivePool):
-    """Pools (N, C, H, W) to a size, by the largest elements."""
+    """Max pooling of an (N, C, H, W) input, with windows chosen to give `output_size`."""
 
     _pool = F.adaptive_max_pool2d
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):
-    """Pools (N, C, L) to a size, by means."""
+    """Average pooling of an (N, C, L) input, with windows chosen to give `output_size`."""
 
     _pool = F.adaptive_avg_pool1d
 
 
 class AdaptiveAvgPool2d(_AdaptivePool):
-    """Pools (N, C, H, W) to a size, by means."""
+    """Average pooling of an (N, C, H, W) input, with windows chosen to give `output_size`."""
 
     _pool = F.adaptive_avg_pool2d

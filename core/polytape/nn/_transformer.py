@@ -1,4 +1,4 @@
-"""The transformer's encoder."""
+"""Transformer encoder layers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,24 @@ from polytape.nn._norms import LayerNorm
 
 
 class TransformerEncoderLayer(Layer):
-    """Self-attention and then an MLP, each with a residual connection and a layer norm."""
+    """Self-attention followed by an MLP, each with a residual connection and a layer norm.
+
+    Args:
+        d_model: The number of features.
+        nhead: The number of attention heads.
+        dim_feedforward: The width of the MLP's hidden layer.
+        dropout: The dropout probability.
+        activation: "relu", "gelu" or a function.
+        layer_norm_eps: The `eps` of the layer norms.
+        batch_first: Use the layout (N, L, features) instead of (L, N, features).
+        norm_first: Normalize before each block (pre-norm) instead of after it.
+        bias: Whether the linear layers and the norms have biases.
+
+    Example:
+        >>> layer = nn.TransformerEncoderLayer(8, nhead=2, dim_feedforward=16, batch_first=True)
+        >>> layer(pt.ones((1, 5, 8)), is_causal=True).shape
+        (1, 5, 8)
+    """
 
     def __init__(
         self,
@@ -35,15 +52,15 @@ class TransformerEncoderLayer(Layer):
         device: Engine | None = None,
         dtype: Any = None,
     ) -> None:
-        made: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        common: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         self.self_attn = MultiheadAttention(
-            d_model, nhead, dropout, batch_first=batch_first, **made
+            d_model, nhead, dropout, batch_first=batch_first, **common
         )
-        self.linear1 = Linear(d_model, dim_feedforward, **made)
+        self.linear1 = Linear(d_model, dim_feedforward, **common)
         self.dropout = Dropout(dropout)
-        self.linear2 = Linear(dim_feedforward, d_model, **made)
+        self.linear2 = Linear(dim_feedforward, d_model, **common)
         self.norm_first = norm_first
-        self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, **made) for _ in range(2))
+        self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, **common) for _ in range(2))
         self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
         if not callable(activation):
             check_choice(activation, ("relu", "gelu"), "TransformerEncoderLayer: activation")
@@ -64,19 +81,24 @@ class TransformerEncoderLayer(Layer):
             )
             return self.dropout1(y)
 
-        def feed(x: Tensor) -> Tensor:
+        def feed_forward(x: Tensor) -> Tensor:
             return self.dropout2(self.linear2(self.dropout(activation(self.linear1(x)))))
 
-        x = self.linear1._here(src)[0]
-        for block, norm in ((attend, self.norm1), (feed, self.norm2)):
+        x = self.linear1._as_tensors(src)[0]
+        for block, norm in ((attend, self.norm1), (feed_forward, self.norm2)):
             x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
         return x
 
 
 class TransformerEncoder(Layer):
-    """Copies of one layer, which start with the same weights, and then an optional norm.
+    """A stack of encoder layers, followed by an optional norm.
 
-    The last two arguments steer a fast path of PyTorch's, and change nothing.
+    Args:
+        encoder_layer: The layer to copy. All copies start with its weights.
+        num_layers: The number of copies.
+        norm: A module to apply to the output.
+        enable_nested_tensor: Accepted for compatibility with PyTorch, and ignored.
+        mask_check: Accepted for compatibility with PyTorch, and ignored.
     """
 
     def __init__(
@@ -87,7 +109,7 @@ class TransformerEncoder(Layer):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        self._sizes(num_layers=num_layers)
+        self._store_sizes(num_layers=num_layers)
         self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
         self.norm = norm
 

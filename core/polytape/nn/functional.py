@@ -1,9 +1,7 @@
 """Layers as functions, with PyTorch's names and arguments."""
 
-from polytape._ops.elementary import tanh
-from polytape._ops.linalg import linear
-from polytape._ops.nn import attention_gradient as _attention_gradient  # noqa: F401
-from polytape._ops.nn import attention_pieces as _attention_pieces  # noqa: F401
+from polytape._ops.elementwise.transcendental import tanh
+from polytape._ops.linalg.matmul import linear
 from polytape._ops.nn.activations import (
     elu,
     gelu,
@@ -20,7 +18,6 @@ from polytape._ops.nn.activations import (
     silu,
     softplus,
 )
-from polytape._ops.nn.attention import scaled_dot_product_attention
 from polytape._ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from polytape._ops.nn.cross_entropy import cross_entropy, nll_loss
 from polytape._ops.nn.dropout import dropout, dropout1d, dropout2d
@@ -43,6 +40,7 @@ from polytape._ops.nn.pooling import (
     max_pool2d,
 )
 from polytape._ops.nn.resizing import interpolate, pad
+from polytape._ops.nn.sdpa import scaled_dot_product_attention
 from polytape._ops.nn.softmax import log_softmax, softmax
 from polytape._ops.nn.windows import fold, unfold
 

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
-from polytape._ops.elementary import sqrt
+from polytape._ops.elementwise.transcendental import sqrt
 from polytape._tensor.tensor import Tensor
-from polytape.optim._optimizer import Optimizer, Options, Params, State, check_numbers, decayed
+from polytape.optim._optimizer import (
+    Optimizer,
+    Options,
+    Params,
+    State,
+    add_weight_decay,
+    check_numbers,
+)
 
 
 class Adagrad(Optimizer):
-    """Steps by the gradient over the root of the sum of all its squares so far."""
+    """Adagrad, which divides the gradient by the root of the sum of its past squares.
 
-    _takes_complex = False
+    Args:
+        params: Real parameters, or parameter groups.
+        lr: The learning rate.
+        lr_decay: The rate is divided by `1 + steps * lr_decay`.
+        weight_decay: The coefficient of the L2 penalty.
+        initial_accumulator_value: The initial sum of squares.
+        eps: Added to the denominator.
+        maximize: Maximize the objective instead of minimizing it.
+    """
+
+    _supports_complex = False
 
     def __init__(
         self,
@@ -27,17 +44,17 @@ class Adagrad(Optimizer):
         others = {"initial_accumulator_value": initial_accumulator_value, "maximize": maximize}
         super().__init__(params, numbers | others)
 
-    def _check(self, options: Options) -> None:
-        super()._check(options)
+    def _check_options(self, options: Options) -> None:
+        super()._check_options(options)
         check_numbers(options, "lr_decay", "initial_accumulator_value")
 
-    def _initial(self, options: Options) -> dict[str, float]:
+    def _initial_state(self, options: Options) -> dict[str, float]:
         return {"step": 0, "sum": options["initial_accumulator_value"]}
 
-    def _updated(
+    def _update_rule(
         self, value: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options
     ) -> Tensor:
-        grad = decayed(grad, value, options)
+        grad = add_weight_decay(grad, value, options)
         if options["lr_decay"]:
             rate = rate / (1 + state["step"].astype(value.dtype) * options["lr_decay"])
         state["step"] += 1

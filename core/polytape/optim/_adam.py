@@ -1,23 +1,39 @@
-"""Adam, AdamW and their AMSGrad forms."""
+"""Adam and AdamW, with their AMSGrad variants."""
 
 from __future__ import annotations
 
 import math
 
 from polytape._base.errors import ArgumentError
-from polytape._ops.arithmetic import maximum
-from polytape._ops.elementary import sqrt, tanh
+from polytape._ops.elementwise.arithmetic import maximum
+from polytape._ops.elementwise.transcendental import sqrt, tanh
 from polytape._tensor.tensor import Tensor
-from polytape.optim._optimizer import Optimizer, Options, Params, State, decayed
+from polytape.optim._optimizer import Optimizer, Options, Params, State, add_weight_decay
 
 
 class Adam(Optimizer):
-    """Steps by the running mean of the gradient, over its running root mean square.
+    """Adam, which divides the gradient's running mean by its running root mean square.
 
-    With `amsgrad`, that is the largest so far.
+    Args:
+        params: Real parameters, or parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the first and second moments.
+        eps: Added to the denominator.
+        weight_decay: The coefficient of the L2 penalty.
+        amsgrad: Use the largest second moment so far (AMSGrad).
+        maximize: Maximize the objective instead of minimizing it.
+        decoupled_weight_decay: Decay the parameter directly, as `AdamW` does.
+
+    Example:
+        >>> w = nn.Parameter([1.0])
+        >>> optimizer = pt.optim.Adam([w], lr=0.1)
+        >>> (w * w).sum().backward()
+        >>> optimizer.step()
+        >>> round(w.item(), 3)
+        0.9
     """
 
-    _takes_complex = False
+    _supports_complex = False
 
     def __init__(
         self,
@@ -37,23 +53,25 @@ class Adam(Optimizer):
             params, numbers | flags | {"decoupled_weight_decay": decoupled_weight_decay}
         )
 
-    def _check(self, options: Options) -> None:
-        super()._check(options)
+    def _check_options(self, options: Options) -> None:
+        super()._check_options(options)
         match options["betas"]:
             case [first, second] if 0 <= first < 1 and 0 <= second < 1:
                 return
-        raise ArgumentError(f"betas are two numbers from 0 to under 1, not {options['betas']}")
+        raise ArgumentError(f"betas must be two numbers in [0, 1), not {options['betas']}")
 
-    def _initial(self, options: Options) -> dict[str, float]:
-        names = ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(options["amsgrad"]))
+    def _initial_state(self, options: Options) -> dict[str, float]:
+        names = ["step", "exp_avg", "exp_avg_sq"]
+        if options["amsgrad"]:
+            names.append("max_exp_avg_sq")
         return dict.fromkeys(names, 0)
 
-    def _updated(
+    def _update_rule(
         self, value: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options
     ) -> Tensor:
         (beta1, beta2), mean, square = options["betas"], state["exp_avg"], state["exp_avg_sq"]
         if not (options["decoupled_weight_decay"] or isinstance(self, AdamW)):
-            grad = decayed(grad, value, options)
+            grad = add_weight_decay(grad, value, options)
         elif options["weight_decay"]:
             value = value * (1 - rate * options["weight_decay"])
         state["step"] += 1
@@ -62,12 +80,15 @@ class Adam(Optimizer):
         square.assign(square * beta2 + grad * grad * (1 - beta2))
         if options["amsgrad"]:
             square = state["max_exp_avg_sq"].assign(maximum(state["max_exp_avg_sq"], square))
-        spread = sqrt(square) / sqrt(_one_minus_power(beta2, steps)) + options["eps"]
-        return value - rate / _one_minus_power(beta1, steps) * mean / spread
+        denominator = sqrt(square) / sqrt(_one_minus_power(beta2, steps)) + options["eps"]
+        return value - rate / _one_minus_power(beta1, steps) * mean / denominator
 
 
 class AdamW(Adam):
-    """Adam, with weight decay applied to the parameter and not to its gradient."""
+    """Adam with decoupled weight decay, which acts on the parameter, not on its gradient.
+
+    The arguments are those of `Adam`, except that `weight_decay` defaults to 0.01.
+    """
 
     def __init__(
         self,
@@ -80,11 +101,11 @@ class AdamW(Adam):
         *,
         maximize: bool = False,
     ) -> None:
-        usual = lr, betas, eps, weight_decay, amsgrad
-        super().__init__(params, *usual, maximize=maximize, decoupled_weight_decay=True)
+        common = lr, betas, eps, weight_decay, amsgrad
+        super().__init__(params, *common, maximize=maximize, decoupled_weight_decay=True)
 
 
 def _one_minus_power(beta: float, steps: Tensor) -> Tensor:
-    """`1 - beta ** steps`, by a form that does not cancel when beta is near 1."""
+    """Compute `1 - beta ** steps` without cancellation when beta is near 1."""
     half = tanh(steps * (-math.log(beta) / 2 if beta else math.inf))
     return 2 * half / (1 + half)

@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from polytape._ops.elementary import sqrt
+from polytape._ops.elementwise.transcendental import sqrt
 from polytape._tensor.tensor import Tensor
-from polytape.optim._optimizer import Optimizer, Options, Params, State, check_numbers, decayed
+from polytape.optim._optimizer import (
+    Optimizer,
+    Options,
+    Params,
+    State,
+    add_weight_decay,
+    check_numbers,
+)
 
 
 class RMSprop(Optimizer):
-    """Steps by the gradient over its running root mean square or, if `centered`, deviation."""
+    """RMSprop, which divides the gradient by its running root mean square.
 
-    _takes_complex = False
+    Args:
+        params: Real parameters, or parameter groups.
+        lr: The learning rate.
+        alpha: The decay rate of the running averages.
+        eps: Added to the denominator.
+        weight_decay: The coefficient of the L2 penalty.
+        momentum: The momentum factor.
+        centered: Divide by the running standard deviation instead.
+        maximize: Maximize the objective instead of minimizing it.
+    """
+
+    _supports_complex = False
 
     def __init__(
         self,
@@ -28,18 +46,18 @@ class RMSprop(Optimizer):
         others = {"momentum": momentum, "centered": centered, "maximize": maximize}
         super().__init__(params, numbers | others)
 
-    def _check(self, options: Options) -> None:
-        super()._check(options)
+    def _check_options(self, options: Options) -> None:
+        super()._check_options(options)
         check_numbers(options, "alpha")
 
-    def _initial(self, options: Options) -> dict[str, float]:
+    def _initial_state(self, options: Options) -> dict[str, float]:
         optional = {"momentum_buffer": options["momentum"], "grad_avg": options["centered"]}
         return dict.fromkeys(("step", "square_avg", *filter(optional.get, optional)), 0)
 
-    def _updated(
+    def _update_rule(
         self, value: Tensor, grad: Tensor, rate: Tensor, state: State, options: Options
     ) -> Tensor:
-        grad, alpha = decayed(grad, value, options), options["alpha"]
+        grad, alpha = add_weight_decay(grad, value, options), options["alpha"]
         state["step"] += 1
         square = state["square_avg"].assign(state["square_avg"] * alpha + grad * grad * (1 - alpha))
         if options["centered"]:

@@ -1,6 +1,6 @@
-"""Learning-rate schedules, with PyTorch's names, arguments and defaults."""
+"""Learning-rate schedulers, with PyTorch's names, arguments and defaults."""
 
-from polytape.optim._schedules import (
+from polytape.optim._schedulers import (
     ConstantLR,
     CosineAnnealingLR,
     ExponentialLR,

@@ -1,17 +1,17 @@
-"""The opcodes, a file a family. Importing this fills the table."""
+"""The opcodes, with one module for each family. Importing this package registers them all."""
 
 from polytape_commands._opcodes import (  # noqa: F401
     activations,
     arithmetic,
     convolution,
+    data_movement,
     losses,
     matrices,
-    moving,
     norms,
+    optimizers,
     pooling,
     sequences,
-    training,
 )
-from polytape_commands._table import OPCODES
+from polytape_commands._registry import OPCODES
 
 __all__ = ["OPCODES"]

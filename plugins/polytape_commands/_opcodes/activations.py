@@ -4,8 +4,8 @@ import math
 
 import polytape as pt
 from polytape.nn import functional as F
-from polytape_commands._operands import ranked, shaped
-from polytape_commands._table import In, Out, Seed, Share, elementwise, opcode
+from polytape_commands._operands import with_rank, with_shape
+from polytape_commands._registry import BoundedFloat, In, Out, Seed, elementwise, opcode
 
 
 @elementwise(300)
@@ -46,34 +46,37 @@ def tanh_backward(y: In, g: In, dx: Out) -> None:
 
 @elementwise(306)
 def gelu_forward(x: In, y: Out) -> None:
-    """y = the exact GELU of x"""
+    """y = GELU(x), in the exact form with erf"""
     y.set(F.gelu(x))
 
 
 @elementwise(307)
 def gelu_backward(x: In, g: In, dx: Out) -> None:
-    """dx += its gradient"""
-    below = (1 + pt.erf(x * math.sqrt(0.5))) / 2
-    dx.add(g * (below + x * pt.exp(x * x * -0.5) / math.sqrt(2 * math.pi)))
+    """dx += g * GELU'(x)"""
+    cdf = (1 + pt.erf(x * math.sqrt(0.5))) / 2
+    dx.add(g * (cdf + x * pt.exp(x * x * -0.5) / math.sqrt(2 * math.pi)))
 
 
 @opcode(308)
 def softmax_forward(x: In, y: Out) -> None:
     """y = the softmax of each row of x [R,C], or of a vector"""
-    y.set(F.softmax(ranked(x, 2, fewer=True)))
+    y.set(F.softmax(with_rank(x, 2, fewer=True)))
 
 
 @opcode(309)
 def softmax_backward(g: In, y: In, dx: Out) -> None:
-    """dx += its gradient"""
-    y = ranked(y, 2, fewer=True)
-    g = shaped(g, y.shape)
+    """dx += y * (g - sum(g * y)), for each row"""
+    y = with_rank(y, 2, fewer=True)
+    g = with_shape(g, y.shape)
     dx.add(y * (g - (g * y).sum(1, keepdims=True)))
 
 
 @elementwise(826)
-def dropout_forward(x: In, y: Out, mask: Out, rate: Share, seed: Seed) -> None:
-    """mask = 0 with the chance `rate`, and else 1 / (1 - rate); y = x * mask"""
+def dropout_forward(x: In, y: Out, mask: Out, rate: BoundedFloat, seed: Seed) -> None:
+    """mask = 0 with probability `rate`, else 1 / (1 - rate); y = x * mask
+
+    The kept elements are those where `pt.random.uniform(shape, seed=seed) >= rate`.
+    """
     p = rate.within(0, 1)
     factors = pt.where(pt.random.uniform(x.shape, seed=seed) >= p, 1 / (1 - p), 0)
     y.set(x * factors)

@@ -1,9 +1,9 @@
-"""Arithmetic on each element."""
+"""Elementwise arithmetic."""
 
 import polytape as pt
-from polytape_commands._table import Float, In, Out, elementwise, opcode
+from polytape_commands._registry import Float, In, Out, elementwise, opcode
 
-_LEAST = 1e-7
+_EPSILON = 1e-7
 
 
 @elementwise(100)
@@ -44,7 +44,7 @@ def multiply(a: In, b: In, c: Out) -> None:
 
 @elementwise(111)
 def multiply_backward(g: In, other: In, dx: Out) -> None:
-    """dx += g * other, for one of the two factors"""
+    """dx += g * other, where `other` is the other operand of MULTIPLY"""
     dx.add(g * other)
 
 
@@ -76,13 +76,13 @@ def exp_backward(g: In, y: In, dx: Out) -> None:
 @elementwise(116)
 def log_elementwise(x: In, y: Out) -> None:
     """y = log(max(x, 1e-7))"""
-    y.set(pt.log(pt.maximum(x, _LEAST)))
+    y.set(pt.log(pt.maximum(x, _EPSILON)))
 
 
 @elementwise(117)
 def log_backward(g: In, x: In, dx: Out) -> None:
     """dx += g / max(x, 1e-7)"""
-    dx.add(g / pt.maximum(x, _LEAST))
+    dx.add(g / pt.maximum(x, _EPSILON))
 
 
 @elementwise(118)
@@ -100,13 +100,13 @@ def abs_backward(g: In, x: In, dx: Out) -> None:
 @elementwise(120)
 def sqrt_elementwise(x: In, y: Out) -> None:
     """y = sqrt(max(x, 1e-7))"""
-    y.set(pt.sqrt(pt.maximum(x, _LEAST)))
+    y.set(pt.sqrt(pt.maximum(x, _EPSILON)))
 
 
 @elementwise(121)
 def sqrt_backward(g: In, y: In, dx: Out) -> None:
     """dx += g / (2 * max(y, 1e-7))"""
-    dx.add(g / (2 * pt.maximum(y, _LEAST)))
+    dx.add(g / (2 * pt.maximum(y, _EPSILON)))
 
 
 @elementwise(122)

@@ -1,34 +1,34 @@
-"""Convolutions of one image, which do not flip the kernel."""
+"""2D convolutions of a single image. As usual in deep learning, the kernel is not flipped."""
 
 from typing import NamedTuple
 
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_commands._operands import at_least, flat, pulled_back, ranked, shaped
-from polytape_commands._table import In, Out, Size, opcode
+from polytape_commands._operands import check_at_least, flat, linear_vjp, with_rank, with_shape
+from polytape_commands._registry import In, Out, Size, opcode
 
 
-def _plane(x: Tensor, k: Tensor) -> Tensor:
-    return F.conv2d(ranked(x, 2)[None], ranked(k, 2)[None, None])[0]
+def _conv_single_channel(x: Tensor, k: Tensor) -> Tensor:
+    return F.conv2d(with_rank(x, 2)[None], with_rank(k, 2)[None, None])[0]
 
 
 @opcode(800)
 def conv2d_forward(x: In, k: In, y: Out) -> None:
-    """y = k [kH,kW] slid over x [H,W], by single steps and with no padding"""
-    y.set(_plane(x, k))
+    """y = the convolution of x [H,W] with k [kH,kW], with stride 1 and no padding"""
+    y.set(_conv_single_channel(x, k))
 
 
 @opcode(801)
 def conv2d_backward_input(g: In, k: In, dx: Out) -> None:
-    """dx += its gradient for x"""
-    dx.add(pulled_back(lambda x: _plane(x, k), dx.old, g))
+    """dx += the gradient of CONV2D_FORWARD with respect to x"""
+    dx.add(linear_vjp(lambda x: _conv_single_channel(x, k), dx.old, g))
 
 
 @opcode(803)
 def conv2d_backward_kernel(x: In, g: In, dk: Out) -> None:
-    """dk += its gradient for k"""
-    dk.add(pulled_back(lambda k: _plane(x, k), dk.old, g))
+    """dk += the gradient of CONV2D_FORWARD with respect to k"""
+    dk.add(linear_vjp(lambda k: _conv_single_channel(x, k), dk.old, g))
 
 
 class _Geometry(NamedTuple):
@@ -42,24 +42,27 @@ class _Geometry(NamedTuple):
     stride_w: int
 
     def _image(self, x: Tensor, channels: int) -> Tensor:
-        return shaped(x, (channels, *ranked(x, 3, fewer=True).shape[1:]))
+        return with_shape(x, (channels, *with_rank(x, 3, fewer=True).shape[1:]))
 
     def convolve(self, x: Tensor, w: Tensor, like: Tensor) -> Tensor:
-        """The padding at the far ends is what makes as many windows as `like` has."""
+        """Convolve, with the bottom and right padding that gives the output shape of `like`."""
         for name, size in self._asdict().items():
-            at_least(0 if name.startswith("pad") else 1, **{name: size})
+            check_at_least(0 if name.startswith("pad") else 1, **{name: size})
         x, like = self._image(x, self.c_in), self._image(like, self.c_out)
         w = flat(w, (self.c_out, self.c_in, self.k_h, self.k_w))
         if not like.size:
             raise pt.ShapeError(f"{like.name} of {like.shape} is empty")
         axes = zip(x.shape[1:], like.shape[1:], self[2:4], self[4:6], self[6:], strict=True)
-        rows, columns = (_margins(*axis) for axis in axes)
+        rows, columns = (_padding(*axis) for axis in axes)
         found = F.conv2d(F.pad(x, (*columns[:2], *rows[:2])), w, stride=self[6:])
         return F.pad(found, (*columns[2:], *rows[2:]))
 
 
-def _margins(size: int, count: int, window: int, before: int, stride: int) -> tuple[int, ...]:
-    """The input's two, and the result's: the windows that see only padding are not computed."""
+def _padding(size: int, count: int, window: int, before: int, stride: int) -> tuple[int, ...]:
+    """Return the padding (before, after) of the input and then of the output, for one axis.
+
+    Windows that cover only padding are not computed: the output is padded with zeros instead.
+    """
     first = max((before - window) // stride + 1, 0)
     last = min((before + size - 1) // stride, count - 1)
     if first > last:
@@ -82,12 +85,12 @@ def conv2d_multi_forward(
     stride_h: Size,
     stride_w: Size,
 ) -> None:
-    """y [c_out,oH,oW] = bias + w [c_out,c_in,k_h,k_w], flat, slid over x [c_in,H,W] or [H,W]
+    """y [c_out,oH,oW] = bias + the convolution of x [c_in,H,W] or [H,W] with w
 
-    The shape of y decides how many windows there are, and so the padding at the far ends.
+    w is [c_out,c_in,k_h,k_w], flat. The shape of y determines the bottom and right padding.
     """
     geometry = _Geometry(c_in, c_out, k_h, k_w, pad_top, pad_left, stride_h, stride_w)
-    y.set(geometry.convolve(x, w, y.old) + shaped(bias, (c_out, 1, 1)))
+    y.set(geometry.convolve(x, w, y.old) + with_shape(bias, (c_out, 1, 1)))
 
 
 @opcode(805)
@@ -104,9 +107,9 @@ def conv2d_multi_backward_input(
     stride_h: Size,
     stride_w: Size,
 ) -> None:
-    """dx += its gradient for x"""
+    """dx += the gradient of CONV2D_MULTI_FORWARD with respect to x"""
     geometry = _Geometry(c_in, c_out, k_h, k_w, pad_top, pad_left, stride_h, stride_w)
-    dx.add(pulled_back(lambda x: geometry.convolve(x, w, g), dx.old, g))
+    dx.add(linear_vjp(lambda x: geometry.convolve(x, w, g), dx.old, g))
 
 
 @opcode(807)
@@ -124,19 +127,19 @@ def conv2d_multi_backward_weight(
     stride_h: Size,
     stride_w: Size,
 ) -> None:
-    """dw and dbias += its gradients for w and bias"""
+    """dw, dbias += the gradients of CONV2D_MULTI_FORWARD with respect to w and bias"""
     geometry = _Geometry(c_in, c_out, k_h, k_w, pad_top, pad_left, stride_h, stride_w)
-    dw.add(pulled_back(lambda w: geometry.convolve(x, w, g), dw.old, g))
+    dw.add(linear_vjp(lambda w: geometry.convolve(x, w, g), dw.old, g))
     dbias.add(g.reshape(c_out, -1).sum(1))
 
 
 @opcode(808)
 def im2col(x: In, cols: Out, k_h: Size, k_w: Size) -> None:
-    """cols [C*k_h*k_w,oH*oW] = each window of x [C,H,W] or [H,W] as a column"""
-    cols.set(F.unfold(ranked(x, 3, fewer=True), (k_h, k_w)))
+    """cols [C*k_h*k_w,oH*oW] = the windows of x [C,H,W] or [H,W], one in each column"""
+    cols.set(F.unfold(with_rank(x, 3, fewer=True), (k_h, k_w)))
 
 
 @opcode(809)
 def col2im(g_cols: In, dx: Out, k_h: Size, k_w: Size) -> None:
-    """dx += each column of g_cols, at its window"""
-    dx.add(pulled_back(lambda x: F.unfold(x, (k_h, k_w)), ranked(dx.old, 3, fewer=True), g_cols))
+    """dx += each column of g_cols, added at the position of its window"""
+    dx.add(linear_vjp(lambda x: F.unfold(x, (k_h, k_w)), with_rank(dx.old, 3, fewer=True), g_cols))

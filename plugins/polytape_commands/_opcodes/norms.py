@@ -1,15 +1,15 @@
-"""Normalization. A forward opcode saves the figures that its backward one takes."""
+"""Normalization. Each forward opcode saves the statistics that its backward opcode needs."""
 
 import polytape as pt
 from polytape import Tensor
-from polytape_commands._operands import Target, ranked, shaped
-from polytape_commands._table import Flag, Float, In, MaybeIn, MaybeOut, Out, opcode
+from polytape_commands._operands import Target, with_rank, with_shape
+from polytape_commands._registry import Flag, Float, In, MaybeIn, MaybeOut, Out, opcode
 
 Axes = tuple[int, ...]
 
 
-def _across(x: Tensor, axes: Axes) -> list[int]:
-    """The shape of a figure that holds along these axes."""
+def _reduced_shape(x: Tensor, axes: Axes) -> list[int]:
+    """Return the shape of a reduction of `x` over `axes`, with those axes kept."""
     return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
 
 
@@ -18,10 +18,12 @@ def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
 
 
-def _through(pull: Tensor, normal: Tensor, axes: Axes, *, centred: bool = True) -> Tensor:
-    """What is left of a gradient once the statistics have taken their share."""
-    left = pull - normal * (pull * normal).mean(axes, keepdims=True)
-    return left - pull.mean(axes, keepdims=True) if centred else left
+def _standardize_vjp(
+    grad: Tensor, normalized: Tensor, axes: Axes, *, centered: bool = True
+) -> Tensor:
+    """Return the VJP through the mean and variance, without the factor `1 / std`."""
+    result = grad - normalized * (grad * normalized).mean(axes, keepdims=True)
+    return result - grad.mean(axes, keepdims=True) if centered else result
 
 
 def _batch_norm(
@@ -34,34 +36,35 @@ def _batch_norm(
     eps: Tensor,
     training: bool,
 ) -> None:
-    """With no axes, x is one sample: it moves the running figures, and is normalized by them."""
-    shape = _across(x, axes)
-    mean, variance = figures = [shaped(figure.old, shape) for figure in running]
+    """With no `axes`, x is one sample: update the running statistics and normalize by them."""
+    shape = _reduced_shape(x, axes)
+    mean, variance = statistics = [with_shape(statistic.old, shape) for statistic in running]
     if training:
         mean, variance = _moments(x, axes) if axes else (x, pt.zeros(shape))
-        pairs = zip(figures, (mean, variance), strict=True)
-        figures = [momentum * old + (1 - momentum) * new for old, new in pairs]
-        for target, figure in zip(running, figures, strict=True):
-            target.set(figure)
-        mean, variance = (mean, variance) if axes else figures
-    inverse = 1 / pt.sqrt(variance + eps)
-    y = (x - mean) * inverse * shaped(affine[0], shape) + shaped(affine[1], shape)
-    for target, value in zip(results, (y, mean, inverse), strict=True):
+        pairs = zip(statistics, (mean, variance), strict=True)
+        statistics = [momentum * old + (1 - momentum) * new for old, new in pairs]
+        for target, statistic in zip(running, statistics, strict=True):
+            target.set(statistic)
+        mean, variance = (mean, variance) if axes else statistics
+    inv_std = 1 / pt.sqrt(variance + eps)
+    y = (x - mean) * inv_std * with_shape(affine[0], shape) + with_shape(affine[1], shape)
+    for target, value in zip(results, (y, mean, inv_std), strict=True):
         target.set(value)
 
 
-def _batch_norm_back(
-    g: Tensor, x: Tensor, axes: Axes, figures: tuple[Tensor, ...], results: tuple[Target, ...]
+def _batch_norm_backward(
+    g: Tensor, x: Tensor, axes: Axes, statistics: tuple[Tensor, ...], results: tuple[Target, ...]
 ) -> None:
-    gamma, mean, inverse = (shaped(figure, _across(x, axes)) for figure in figures)
-    g, normal = shaped(g, x.shape), (x - mean) * inverse
-    results[0].add((_through(g, normal, axes) if axes else g) * gamma * inverse)
-    results[1].add((g * normal).sum(axes))
+    shape = _reduced_shape(x, axes)
+    gamma, mean, inv_std = (with_shape(statistic, shape) for statistic in statistics)
+    g, normalized = with_shape(g, x.shape), (x - mean) * inv_std
+    results[0].add((_standardize_vjp(g, normalized, axes) if axes else g) * gamma * inv_std)
+    results[1].add((g * normalized).sum(axes))
     results[2].add(g.sum(axes))
 
 
-def _samples(x: Tensor) -> tuple[Tensor, Axes]:
-    return (x, ()) if x.ndim == 1 else (ranked(x, 2), (0,))
+def _with_batch_axes(x: Tensor) -> tuple[Tensor, Axes]:
+    return (x, ()) if x.ndim == 1 else (with_rank(x, 2), (0,))
 
 
 @opcode(820)
@@ -78,20 +81,25 @@ def batch_norm_1d_forward(
     eps: Float,
     training: Flag,
 ) -> None:
-    """Normalizes each feature of x [N,F], as the 2D form does each channel
+    """Normalizes each feature of x [N,F], as BATCH_NORM_2D_FORWARD does each channel
 
-    One sample [F] is normalized by the running figures, which training first moves towards x and 0.
+    A single sample [F] is normalized by the running statistics. Training first moves those towards
+    a mean of x and a variance of 0.
     """
     results = y, saved_mean, saved_inv_std
-    _batch_norm(*_samples(x), (gamma, beta), (run_mean, run_var), results, momentum, eps, training)
+    _batch_norm(
+        *_with_batch_axes(x), (gamma, beta), (run_mean, run_var), results, momentum, eps, training
+    )
 
 
 @opcode(821)
 def batch_norm_1d_backward(
     g: In, x: In, gamma: In, saved_mean: In, saved_inv_std: In, dx: Out, dgamma: Out, dbeta: Out
 ) -> None:
-    """dx, dgamma and dbeta += its gradients: as in training for [N,F], and in evaluation for [F]"""
-    _batch_norm_back(g, *_samples(x), (gamma, saved_mean, saved_inv_std), (dx, dgamma, dbeta))
+    """dx, dgamma, dbeta += the gradients: in training mode for [N,F], in evaluation mode for [F]"""
+    _batch_norm_backward(
+        g, *_with_batch_axes(x), (gamma, saved_mean, saved_inv_std), (dx, dgamma, dbeta)
+    )
 
 
 @opcode(822)
@@ -108,14 +116,21 @@ def batch_norm_2d_forward(
     eps: Float,
     training: Flag,
 ) -> None:
-    """Normalizes each channel of x [C,H,W], and saves the mean and 1 / sqrt(variance + eps) used
+    """Normalizes each channel of x [C,H,W], and saves the mean and 1 / sqrt(variance + eps)
 
-    Training uses the channel's own mean and biased variance, and each running figure becomes
-    momentum * itself + (1 - momentum) * that. Evaluation uses the running figures.
+    Training uses the channel's own mean and biased variance, and sets each running statistic to
+    momentum * old + (1 - momentum) * new. Evaluation uses the running statistics.
     """
     results = y, saved_mean, saved_inv_std
     _batch_norm(
-        ranked(x, 3), (1, 2), (gamma, beta), (run_mean, run_var), results, momentum, eps, training
+        with_rank(x, 3),
+        (1, 2),
+        (gamma, beta),
+        (run_mean, run_var),
+        results,
+        momentum,
+        eps,
+        training,
     )
 
 
@@ -123,9 +138,9 @@ def batch_norm_2d_forward(
 def batch_norm_2d_backward(
     g: In, x: In, gamma: In, saved_mean: In, saved_inv_std: In, dx: Out, dgamma: Out, dbeta: Out
 ) -> None:
-    """dx, dgamma and dbeta += its gradients, as in training"""
-    _batch_norm_back(
-        g, ranked(x, 3), (1, 2), (gamma, saved_mean, saved_inv_std), (dx, dgamma, dbeta)
+    """dx, dgamma, dbeta += the gradients of BATCH_NORM_2D_FORWARD in training mode"""
+    _batch_norm_backward(
+        g, with_rank(x, 3), (1, 2), (gamma, saved_mean, saved_inv_std), (dx, dgamma, dbeta)
     )
 
 
@@ -134,48 +149,52 @@ def layer_norm_forward(
     x: In, gamma: In, beta: In, y: Out, mean: Out, rstd: Out, eps: Float
 ) -> None:
     """Normalizes each row of x [R,C], and saves its mean and 1 / sqrt(variance + eps)"""
-    middle, variance = _moments(x := ranked(x, 2, fewer=True), (1,))
-    inverse = 1 / pt.sqrt(variance + eps)
-    y.set((x - middle) * inverse * shaped(gamma, x.shape[1:]) + shaped(beta, x.shape[1:]))
-    mean.set(middle)
-    rstd.set(inverse)
+    x = with_rank(x, 2, fewer=True)
+    row_mean, variance = _moments(x, (1,))
+    inv_std = 1 / pt.sqrt(variance + eps)
+    y.set((x - row_mean) * inv_std * with_shape(gamma, x.shape[1:]) + with_shape(beta, x.shape[1:]))
+    mean.set(row_mean)
+    rstd.set(inv_std)
 
 
 @opcode(825)
 def layer_norm_backward(
     g: In, x: In, gamma: In, mean: In, rstd: In, dx: Out, dgamma: Out, dbeta: Out
 ) -> None:
-    """dx, dgamma and dbeta += its gradients"""
-    x = ranked(x, 2, fewer=True)
-    g, inverse = shaped(g, x.shape), shaped(rstd, (len(x), 1))
-    normal = (x - shaped(mean, inverse.shape)) * inverse
-    dx.add(_through(g * shaped(gamma, x.shape[1:]), normal, (1,)) * inverse)
-    dgamma.add((g * normal).sum(0))
+    """dx, dgamma, dbeta += the gradients of LAYER_NORM_FORWARD"""
+    x = with_rank(x, 2, fewer=True)
+    g, inv_std = with_shape(g, x.shape), with_shape(rstd, (len(x), 1))
+    normalized = (x - with_shape(mean, inv_std.shape)) * inv_std
+    dx.add(_standardize_vjp(g * with_shape(gamma, x.shape[1:]), normalized, (1,)) * inv_std)
+    dgamma.add((g * normalized).sum(0))
     dbeta.add(g.sum(0))
 
 
 def _weighted(x: Tensor, w: Tensor | None, plus_one: bool) -> Tensor:
     if w is None:
         return x
-    return x * (shaped(w, x.shape[1:]) + 1 if plus_one else shaped(w, x.shape[1:]))
+    return x * (with_shape(w, x.shape[1:]) + 1 if plus_one else with_shape(w, x.shape[1:]))
 
 
 @opcode(2000)
 def rms_norm_forward(x: In, w: MaybeIn, y: Out, rstd: Out, eps: Float, plus_one: Flag) -> None:
-    """rstd = 1 / sqrt(mean(x^2) + eps) of each row; y = x * rstd, times any w or 1 + w"""
-    x = ranked(x, 2, fewer=True)
-    inverse = 1 / pt.sqrt((x * x).mean(1, keepdims=True) + eps)
-    y.set(_weighted(x * inverse, w, plus_one))
-    rstd.set(inverse)
+    """rstd = 1 / sqrt(mean(x^2) + eps) of each row; y = x * rstd
+
+    If w is given, y is also multiplied by w, or by 1 + w with `plus_one`.
+    """
+    x = with_rank(x, 2, fewer=True)
+    inv_std = 1 / pt.sqrt((x * x).mean(1, keepdims=True) + eps)
+    y.set(_weighted(x * inv_std, w, plus_one))
+    rstd.set(inv_std)
 
 
 @opcode(2001)
 def rms_norm_backward(
     g: In, x: In, w: MaybeIn, rstd: In, dx: Out, dw: MaybeOut, plus_one: Flag
 ) -> None:
-    """dx and, if there is one, dw += its gradients"""
-    x = ranked(x, 2, fewer=True)
-    g, inverse = shaped(g, x.shape), shaped(rstd, (len(x), 1))
-    dx.add(_through(_weighted(g, w, plus_one), x * inverse, (1,), centred=False) * inverse)
+    """dx, dw += the gradients of RMS_NORM_FORWARD"""
+    x = with_rank(x, 2, fewer=True)
+    g, inv_std = with_shape(g, x.shape), with_shape(rstd, (len(x), 1))
+    dx.add(_standardize_vjp(_weighted(g, w, plus_one), x * inv_std, (1,), centered=False) * inv_std)
     if dw is not None:
-        dw.add((g * x * inverse).sum(0))
+        dw.add((g * x * inv_std).sum(0))

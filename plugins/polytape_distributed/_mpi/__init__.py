@@ -1,1 +1,1 @@
-"""Data-parallel training."""
+"""Data-parallel training over MPI. The public names are in `polytape_distributed.mpi`."""

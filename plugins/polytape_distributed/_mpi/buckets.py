@@ -1,4 +1,4 @@
-"""Adds up many tensors over the ranks in a few flat buckets."""
+"""All-reduces many tensors at once, by packing them into a few flat buckets."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from polytape_distributed._mpi.op import mpi_all_reduce
 BUCKET_BYTES = 64 << 20
 
 
-def summed(
+def all_reduce_bucketed(
     job: Job,
     tensors: Sequence[pt.Tensor],
     weights: Sequence[float],
@@ -22,44 +22,50 @@ def summed(
     bucket_bytes: int = BUCKET_BYTES,
     loss_weight: float = 1.0,
 ) -> list[pt.Tensor]:
-    """Each tensor times this rank's weight for it, added up. Halves travel as float32.
+    """Return the weighted sum of each tensor over the ranks.
 
-    `loss_weight` is the factor on this rank's loss, which the gradients of the sums need.
+    Each tensor is multiplied by its entry of `weights` first. fp16 and bf16 are sent as float32.
+    `what` labels the collective, so that the ranks can check that they are in the same one.
+    `loss_weight` is the weight of this rank's loss in the global loss, which the VJP needs.
     """
-    terms = [x.astype(_wide(x.dtype), copy=False) for x in tensors]
+    terms = [x.astype(_transfer_dtype(x.dtype), copy=False) for x in tensors]
     terms = [x if weight == 1 else x * weight for x, weight in zip(terms, weights, strict=True)]
-    buckets = _buckets(terms, bucket_bytes)
-    # All are packed before the first is sent, so that the device's work stays in one piece.
-    packed = [_packed([terms[i] for i in bucket]) for bucket in buckets]
+    buckets = _assign_buckets(terms, bucket_bytes)
+    # Packing every bucket before the first all-reduce keeps the device work in one segment.
+    packed = [_pack([terms[i] for i in bucket]) for bucket in buckets]
     attrs = {"rank": job.rank, "ranks": job.size, "what": what, "weight": float(loss_weight)}
     sums = [mpi_all_reduce.apply(x, **attrs) for x in packed]
-    found = {}
+    results = {}
     for bucket, flat in zip(buckets, sums, strict=True):
         ends = itertools.accumulate(tensors[i].size for i in bucket)
         for i, end in zip(bucket, ends, strict=True):
             shape, dtype = tensors[i].spec
             part = flat if len(bucket) == 1 else flat[end - tensors[i].size : end].reshape(shape)
-            found[i] = part.astype(dtype, copy=False)
-    return [found[i] for i in range(len(tensors))]
+            results[i] = part.astype(dtype, copy=False)
+    return [results[i] for i in range(len(tensors))]
 
 
-def _wide(dtype: np.dtype) -> np.dtype:
+def _transfer_dtype(dtype: np.dtype) -> np.dtype:
     return pt.float32 if dtype.name in ("float16", "bfloat16") else dtype
 
 
-def _buckets(tensors: Sequence[pt.Tensor], most: int) -> list[list[int]]:
-    """Positions of tensors of one dtype and engine. One above the limit has its own bucket."""
+def _assign_buckets(tensors: Sequence[pt.Tensor], max_bytes: int) -> list[list[int]]:
+    """Group the tensors' indices into buckets that each have one dtype and one engine.
+
+    A tensor that is larger than `max_bytes` gets a bucket of its own.
+    """
     buckets: list[list[int]] = []
-    filling: dict[object, tuple[list[int], int]] = {}
-    for position, x in enumerate(tensors):
-        bucket, size = filling.get(kind := (x.dtype, x.device), ([], 0))
-        if not bucket or size + x.spec.nbytes > most:
-            buckets.append(bucket := [])
-            size = 0
-        bucket.append(position)
-        filling[kind] = bucket, size + x.spec.nbytes
+    open_buckets: dict[object, tuple[list[int], int]] = {}
+    for index, x in enumerate(tensors):
+        key = x.dtype, x.device
+        bucket, size = open_buckets.get(key, ([], 0))
+        if not bucket or size + x.spec.nbytes > max_bytes:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        open_buckets[key] = bucket, size + x.spec.nbytes
     return buckets
 
 
-def _packed(tensors: list[pt.Tensor]) -> pt.Tensor:
+def _pack(tensors: list[pt.Tensor]) -> pt.Tensor:
     return tensors[0] if len(tensors) == 1 else pt.concat([x.reshape(x.size) for x in tensors])

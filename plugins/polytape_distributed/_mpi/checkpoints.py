@@ -1,4 +1,4 @@
-"""Rank 0 writes and reads the checkpoints, so the others need not see its disk."""
+"""Routes checkpoints through rank 0, so that the ranks need no shared file system."""
 
 from __future__ import annotations
 
@@ -11,31 +11,34 @@ from polytape.plugin import CheckpointRoute
 from polytape_distributed._mpi.job import Job
 
 
-class ThroughRankZero(CheckpointRoute):
-    """Files are compared by name, since each machine may have them in another folder."""
+class RankZeroCheckpoints(CheckpointRoute):
+    """Saves and loads on rank 0.
+
+    The ranks compare checkpoints by file name only, because the folder may differ between machines.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
 
     def save(self, path: str | os.PathLike[str], write: Callable[[], None]) -> None:
-        """Nobody waits, so a script may save on every rank or on rank 0 alone."""
-        self._job.note_save(Path(path).name)
+        """Write on rank 0. No rank waits, so a script may save on all ranks or on rank 0 only."""
+        self._job.record_save(Path(path).name)
         if self._job.rank == 0 or not self._job.is_rank:
             write()
 
     def load(
         self, path: str | os.PathLike[str], read: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
-        """Every rank gets the same contents, or the same error."""
+        """Read on rank 0, and broadcast the contents or the error."""
         if not self._job.is_rank:
             return read()
-        found: dict[str, Any] | Exception = {}
+        contents: dict[str, Any] | Exception = {}
         if self._job.rank == 0:
             try:
-                found = read()
+                contents = read()
             except Exception as error:
-                found = error
-        found = self._job.broadcast(found, f"loading the checkpoint {Path(path).name!r}")
-        if isinstance(found, Exception):
-            raise found
-        return found
+                contents = error
+        contents = self._job.broadcast(contents, f"loading the checkpoint {Path(path).name!r}")
+        if isinstance(contents, Exception):
+            raise contents
+        return contents

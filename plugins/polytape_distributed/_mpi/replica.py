@@ -1,4 +1,4 @@
-"""The parts of a training run of which every rank holds a copy."""
+"""The model and optimizer state that is replicated on every rank."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ import numpy as np
 import polytape as pt
 from polytape import nn, optim
 from polytape.plugin import take_apart
-from polytape_distributed._mpi import copies
+from polytape_distributed._mpi import replicated
 from polytape_distributed._mpi.job import Job, JobError
 
 
 class Replica:
-    """What one call of `data_parallel` was given."""
+    """The parts given to one `data_parallel` call, sorted by kind."""
 
     def __init__(self, parts: Iterable[Any]) -> None:
         self.tensors: list[pt.Tensor] = []
-        self.time_first: str | None = None  # A layer that takes the batch on its second axis.
-        self._holders: list[Any] = []
+        # The class name of a layer that expects (time, batch, ...), if there is one.
+        self.time_first: str | None = None
+        self._stateful: list[Any] = []
         self._generators: list[np.random.BitGenerator] = []
         self._norms: dict[int, nn.BatchNorm1d | nn.BatchNorm2d] = {}
         for part in parts:
@@ -29,7 +30,7 @@ class Replica:
         self.tensors = list({id(x): x for x in self.tensors}.values())
         if not self.tensors:
             raise pt.ArgumentError(
-                "data_parallel takes what is trained, as in @data_parallel(model, optimizer)"
+                "data_parallel needs the objects to train, as in @data_parallel(model, optimizer)"
             )
 
     def _add(self, part: Any) -> None:
@@ -43,7 +44,7 @@ class Replica:
                 elif getattr(module, "batch_first", True) is False:
                     self.time_first = type(module).__name__
         elif hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
-            self._holders.append(part)
+            self._stateful.append(part)
             if isinstance(part, optim.Optimizer):
                 self._add(list(part.state))
         elif isinstance(part, np.random.Generator):
@@ -53,50 +54,53 @@ class Replica:
                 self._add(item)
         else:
             raise pt.DTypeError(
-                "data_parallel takes modules, optimizers, tensors, NumPy generators and what has "
-                f"a state_dict, as in @data_parallel(model, optimizer), not a {type(part).__name__}"
+                "data_parallel takes modules, optimizers, tensors, NumPy generators and objects "
+                "with a state_dict, as in @data_parallel(model, optimizer), not a "
+                f"{type(part).__name__}"
             )
 
     def statistics(self) -> list[pt.Tensor]:
-        """The running statistics of the batch norms that are training."""
+        """Return the running statistics of the batch norms that are in training mode."""
         norms = [norm for norm in self._norms.values() if norm.training]
         return [x for norm in norms for x in (norm.running_mean, norm.running_var) if x is not None]
 
     def broadcast(self, job: Job, *, random: bool) -> None:
-        """Give every rank the values of rank 0 and, with `random`, its engine's random state."""
-        self._check_alike(job)
+        """Copy rank 0's values to every rank. With `random`, copy its random state too."""
+        self._check_same_parts(job)
         for tensor in self.tensors:
-            copies.add(tensor)
+            replicated.register(tensor)
         engine, state = self.tensors[0].device, None
         if job.rank == 0:
-            held = [holder.state_dict() for holder in self._holders]
-            bits = [generator.state for generator in self._generators]
-            state = _on_host([self.tensors, held, bits, pt.random.get_rng_state(engine)])
+            state_dicts = [owner.state_dict() for owner in self._stateful]
+            generator_states = [generator.state for generator in self._generators]
+            state = _to_host(
+                [self.tensors, state_dicts, generator_states, pt.random.get_rng_state(engine)]
+            )
         state = job.broadcast(state, "receiving the weights")
         if job.rank > 0 and state is not None:
-            values, held, bits, words = state
+            values, state_dicts, generator_states, rng_state = state
             for tensor, value in zip(self.tensors, values, strict=True):
                 tensor.assign(value)
-            for holder, own in zip(self._holders, held, strict=True):
-                holder.load_state_dict(own)
-            for generator, own in zip(self._generators, bits, strict=True):
-                generator.state = own
+            for owner, received in zip(self._stateful, state_dicts, strict=True):
+                owner.load_state_dict(received)
+            for generator, received in zip(self._generators, generator_states, strict=True):
+                generator.state = received
             if random:
-                pt.random.set_rng_state(words, engine)
+                pt.random.set_rng_state(rng_state, engine)
 
-    def _check_alike(self, job: Job) -> None:
+    def _check_same_parts(self, job: Job) -> None:
         own = [f"{x.name or 'a tensor'} {x.spec}" for x in self.tensors]
-        own += [type(x).__name__ for x in (*self._holders, *self._generators)]
+        own += [type(x).__name__ for x in (*self._stateful, *self._generators)]
         first, *others = job.gather(own, "starting data_parallel")
         for rank, parts in enumerate(others, 1):
             for part, expected in itertools.zip_longest(parts, first, fillvalue="nothing"):
                 if part != expected:
                     raise JobError(
-                        f"data_parallel must get the same parts on all ranks, and rank {rank} has "
+                        f"data_parallel must get the same parts on all ranks, but rank {rank} has "
                         f"{part} where rank 0 has {expected}"
                     )
 
 
-def _on_host(nested: Any) -> Any:
+def _to_host(nested: Any) -> Any:
     tensors, rebuild = take_apart(nested)
     return rebuild(tensor.numpy() for tensor in tensors)

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from taking one rank out of a call that the others are in."""
+"""Defers Ctrl-C and SIGTERM, so that no rank leaves a collective that the others are in."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_HELD = signal.SIGINT, signal.SIGTERM
+_DEFERRED_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """The script's handlers, which may raise, run at the end of the block."""
-    on_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = {
-        n: h for n in _HELD if on_main and callable(h := signal.getsignal(n))
-    }
+    """Delay the script's signal handlers, which may raise, until the end of the block."""
+    handlers: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        installed = {number: signal.getsignal(number) for number in _DEFERRED_SIGNALS}
+        handlers = {number: handler for number, handler in installed.items() if callable(handler)}
     arrived: dict[int, Any] = {}
     try:
         for number in handlers:

@@ -1,4 +1,4 @@
-"""A training step whose gradients and losses are those of all the ranks' rows together."""
+"""The wrapper that runs a training step on one rank's shard and synchronizes its results."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ import numpy as np
 
 import polytape as pt
 from polytape.plugin import gradient_hook, is_recording, sharing_batch, take_apart
-from polytape_distributed._mpi import copies
-from polytape_distributed._mpi.combining import Combining, Plan
-from polytape_distributed._mpi.shards import Batch, Share
+from polytape_distributed._mpi import replicated
+from polytape_distributed._mpi.gradient_sync import GradientSync, StepConfig
+from polytape_distributed._mpi.sharding import Batch, Share
 
-_COMPARED_EVERY = 1024  # Steps. Before that, the copies are compared at each power of two.
-running: ContextVar[Combining | None] = ContextVar("running", default=None)  # The call of a step.
+_COMPARE_INTERVAL = 1024  # In steps. Until then, replicas are compared at each power of two.
+# The step in progress, if any.
+current_step: ContextVar[GradientSync | None] = ContextVar("running", default=None)
 
 
 class Step:
-    """A function under `data_parallel`. Attributes, such as `tape`, are the function's own."""
+    """A function decorated with `data_parallel`. It forwards attributes such as `tape`."""
 
-    def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
+    def __init__(self, function: Callable[..., Any], config: StepConfig) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._plan = function, plan
+        self._function, self._config = function, config
         self._calls = itertools.count()
 
     def __get__(self, instance: object, owner: type | None = None) -> Step:
@@ -42,49 +43,57 @@ class Step:
         return getattr(self._function, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if running.get() is not None:
-            raise pt.ArgumentError("one data_parallel step calls another: decorate only the outer")
-        job, batch = self._plan.job, Batch((args, kwargs)) if self._plan.shard else None
+        if current_step.get() is not None:
+            raise pt.ArgumentError(
+                "one data_parallel step calls another. Decorate only the outer function"
+            )
+        job = self._config.job
+        batch = Batch((args, kwargs)) if self._config.shard else None
         if not is_recording():
-            self._check(batch, next(self._calls))
-        (args, kwargs), share = batch.split(job) if batch else ((args, kwargs), Share(1, job.size))
+            self._check_consistency(batch, next(self._calls))
+        share = Share(1, job.size)
+        if batch:
+            (args, kwargs), share = batch.split(job)
         shards = batch.shards if batch else []
-        combining = Combining(
-            self._plan,
+        sync = GradientSync(
+            self._config,
             share,
             shapes=frozenset(tuple(x.shape) for x in shards),
             recorded=tuple(x for x in shards if is_recording() and isinstance(x, pt.Tensor)),
         )
-        token = running.set(combining)
+        token = current_step.set(sync)
         try:
-            with gradient_hook(combining), sharing_batch(combining), pt.random.stream(job.rank):
+            with gradient_hook(sync), sharing_batch(sync), pt.random.stream(job.rank):
                 result = self._function(*args, **kwargs)
         finally:
-            running.reset(token)
+            current_step.reset(token)
         if batch:
             batch.write_back(job)
-        return self._combined(result, combining)
+        return self._reduce_results(result, sync)
 
-    def _check(self, batch: Batch | None, calls: int) -> None:
-        """For mistakes that would else train on in silence."""
-        job, replica = self._plan.job, self._plan.replica
+    def _check_consistency(self, batch: Batch | None, calls: int) -> None:
+        """Catch the mistakes that would otherwise let training continue with wrong results."""
+        job, replica = self._config.job, self._config.replica
         if calls == 0 and batch:
             batch.check_layout(job, replica.time_first)
-        if calls.bit_count() == 1 or calls % _COMPARED_EVERY == 0:
+        if calls.bit_count() == 1 or calls % _COMPARE_INTERVAL == 0:
             if batch:
-                batch.check_alike(job)
+                batch.check_same_batch(job)
             if calls:
-                copies.compare(job, replica.tensors)
+                replicated.compare(job, replica.tensors)
 
-    def _combined(self, result: Any, combining: Combining) -> Any:
-        """Results lose their history, since a `backward()` outside would not be averaged."""
+    def _reduce_results(self, result: Any, sync: GradientSync) -> Any:
+        """All-reduce the scalar results, and detach all results.
+
+        They are detached because a `backward()` outside the step would not be synchronized.
+        """
         tensors, rebuild = take_apart(result)
-        losses, put_back = take_apart([x.detach() for x in tensors], _is_loss)
-        if losses or combining.own_statistics():
-            losses = combining.figures(losses)
-        result = rebuild(put_back(losses))
+        losses, restore_losses = take_apart([x.detach() for x in tensors], _is_loss)
+        if losses or sync.local_statistics():
+            losses = sync.reduce_results(losses)
+        result = rebuild(restore_losses(losses))
         numbers, rebuild = take_apart(result, _is_number)
-        return rebuild(combining.numbers(numbers)) if numbers and not is_recording() else result
+        return rebuild(sync.reduce_numbers(numbers)) if numbers and not is_recording() else result
 
 
 def _is_loss(x: object) -> bool:

@@ -1,1 +1,1 @@
-"""Batch inference."""
+"""Batch inference on Ray Data."""

@@ -1,4 +1,4 @@
-"""The converters, a file a family. Importing them fills the table."""
+"""The op converters, with one module for each family. Importing this package registers them."""
 
 from polytape_onnx._ops import (  # noqa: F401
     activations,
@@ -8,9 +8,9 @@ from polytape_onnx._ops import (  # noqa: F401
     creation,
     expanded,
     indexing,
+    matmul,
     norms,
     pooling,
-    products,
     quantization,
     recurrent,
     reductions,

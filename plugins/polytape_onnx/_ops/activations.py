@@ -1,4 +1,4 @@
-"""Activations, and softmax with its kin."""
+"""Activations, Softmax, LogSoftmax and Hardmax."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_onnx._ops.conventions import along, axis_of, onto, widened
-from polytape_onnx._ops.reductions import log_sum_below
-from polytape_onnx._table import converts
+from polytape_onnx._ops.common import along_axis, check_broadcasts, normalize_axis, upcast
+from polytape_onnx._ops.reductions import shifted_log_sum_exp
+from polytape_onnx._registry import converts
 
 
 @converts("Relu")
@@ -28,12 +28,12 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @converts("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return pt.where(x < 0, x * onto(slope, x.shape, "the slope"), x)
+    return pt.where(x < 0, x * check_broadcasts(slope, x.shape, "the slope"), x)
 
 
 @converts("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return pt.where(widened(x) > alpha, x, 0)
+    return pt.where(upcast(x) > alpha, x, 0)
 
 
 @converts("Elu")
@@ -43,12 +43,12 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @converts("Selu")
 def selu(x: Tensor, *, alpha: float = 1.6732631922, gamma: float = 1.0507010221) -> Tensor:
-    return (gamma * F.elu(widened(x), alpha)).astype(x.dtype)
+    return (gamma * F.elu(upcast(x), alpha)).astype(x.dtype)
 
 
 @converts("Celu")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return pt.where(x > 0, x, (alpha * pt.expm1(widened(x) / alpha)).astype(x.dtype))
+    return pt.where(x > 0, x, (alpha * pt.expm1(upcast(x) / alpha)).astype(x.dtype))
 
 
 @converts("Gelu")
@@ -63,22 +63,22 @@ def sigmoid(x: Tensor) -> Tensor:
 
 @converts("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return pt.clip(widened(x) * alpha + beta, 0, 1).astype(x.dtype)
+    return pt.clip(upcast(x) * alpha + beta, 0, 1).astype(x.dtype)
 
 
 @converts("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
-    return F.hardswish(widened(x)).astype(x.dtype)
+    return F.hardswish(upcast(x)).astype(x.dtype)
 
 
 @converts("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return F.silu(x) if alpha == 1 else (x * F.sigmoid(widened(x) * alpha)).astype(x.dtype)
+    return F.silu(x) if alpha == 1 else (x * F.sigmoid(upcast(x) * alpha)).astype(x.dtype)
 
 
 @converts("Mish")
 def mish(x: Tensor) -> Tensor:
-    return F.mish(widened(x)).astype(x.dtype)
+    return F.mish(upcast(x)).astype(x.dtype)
 
 
 @converts("Softplus")
@@ -88,7 +88,7 @@ def softplus(x: Tensor) -> Tensor:
 
 @converts("Softsign")
 def softsign(x: Tensor) -> Tensor:
-    return (x / (1 + abs(widened(x)))).astype(x.dtype)
+    return (x / (1 + abs(upcast(x)))).astype(x.dtype)
 
 
 @converts("Dropout")
@@ -103,38 +103,38 @@ def dropout(
 def _softmax(x: Tensor, axis: int) -> Tensor:
     if x.dtype != pt.float16 or not x.size or x.shape[axis] > pt.finfo(pt.float16).max:
         return F.softmax(x, axis)
-    # ONNX's definition rounds each step, and its tests allow float16 no other last digit.
-    powers = pt.exp(x - x.max(axis, keepdims=True))
-    return powers / powers.sum(axis, keepdims=True)
+    # ONNX's definition rounds after each step, and its float16 tests require the same last digit.
+    exponentials = pt.exp(x - x.max(axis, keepdims=True))
+    return exponentials / exponentials.sum(axis, keepdims=True)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """Unlike the core's, this keeps the digits of a result that is close to 0, as ONNX asks."""
+    """Unlike `F.log_softmax`, this stays accurate for results near 0, as ONNX's tests require."""
     if not x.size:
         return x
-    wide = widened(x)
-    top = wide.max(axis, keepdims=True)
-    return (wide - top - log_sum_below(wide, top, (axis,))).astype(x.dtype)
+    wide = upcast(x)
+    maximum = wide.max(axis, keepdims=True)
+    return (wide - maximum - shifted_log_sum_exp(wide, maximum, (axis,))).astype(x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     if not x.size:
         return x
-    places = along(pt.arange(x.shape[axis]), axis, x.ndim)
-    return (places == x.argmax(axis, keepdims=True)).astype(x.dtype)
+    positions = along_axis(pt.arange(x.shape[axis]), axis, x.ndim)
+    return (positions == x.argmax(axis, keepdims=True)).astype(x.dtype)
 
 
 def _register(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @converts(name)
-    def over_the_last_axes(x: Tensor, *, axis: int = 1) -> Tensor:
-        axis = axis_of(axis, x.ndim)
+    def over_flattened_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
+        axis = normalize_axis(axis, x.ndim)
         return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), axis).reshape(
             x.shape
         )
 
     @converts(name, since=13)
     def along_one_axis(x: Tensor, *, axis: int = -1) -> Tensor:
-        return function(x, axis_of(axis, x.ndim))
+        return function(x, normalize_axis(axis, x.ndim))
 
 
 _register("Softmax", _softmax)

@@ -11,8 +11,8 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.op import Spec
-from polytape_onnx._ops.conventions import is_integer, truncated_quotient, widened
-from polytape_onnx._table import Operand, converts
+from polytape_onnx._ops.common import is_integer, truncated_quotient, upcast
+from polytape_onnx._registry import Operand, converts
 
 _UNARY: dict[str, Callable[..., Tensor]] = {
     **{"Abs": pt.abs, "Neg": pt.negative, "Sign": pt.sign, "Reciprocal": pt.reciprocal},
@@ -24,8 +24,8 @@ _UNARY: dict[str, Callable[..., Tensor]] = {
     **{"Asinh": pt.asinh, "Acosh": pt.acosh, "Atanh": pt.atanh},
     **{"IsNaN": pt.isnan, "Not": pt.logical_not, "BitwiseNot": pt.bitwise_invert},
 }
-# Max, Min and Sum take any number of inputs, and the schemas hold the others to two.
-_CHAINED: dict[str, Callable[..., Tensor]] = {
+# Max, Min and Sum take any number of inputs. The schemas limit the others to two.
+_VARIADIC: dict[str, Callable[..., Tensor]] = {
     **{"Add": pt.add, "Sub": pt.subtract, "Mul": pt.multiply},
     **{"Max": pt.maximum, "Min": pt.minimum, "Sum": pt.add},
     **{"Equal": pt.equal, "Less": pt.less, "Greater": pt.greater},
@@ -42,7 +42,7 @@ def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return convert
 
 
-def _chained(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _variadic(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(*xs: Tensor) -> Tensor:
         return functools.reduce(function, xs)
 
@@ -51,8 +51,8 @@ def _chained(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 for _name, _function in _UNARY.items():
     converts(_name)(_unary(_function))
-for _name, _function in _CHAINED.items():
-    converts(_name)(_chained(_function))
+for _name, _function in _VARIADIC.items():
+    converts(_name)(_variadic(_function))
 
 
 @converts("Erf")
@@ -62,7 +62,7 @@ def erf(x: Tensor) -> Tensor:
 
 @converts("Mean")
 def mean(*xs: Tensor) -> Tensor:
-    return (functools.reduce(pt.add, map(widened, xs)) / len(xs)).astype(xs[0].dtype)
+    return (functools.reduce(pt.add, map(upcast, xs)) / len(xs)).astype(xs[0].dtype)
 
 
 @converts("Div")
@@ -82,17 +82,17 @@ def mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
 @converts("Pow")
 def power(x: Tensor, y: Operand) -> Tensor:
     if isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):
-        return pt.pow(widened(x), int(y.item())).astype(x.dtype)
+        return pt.pow(upcast(x), int(y.item())).astype(x.dtype)
     exponent = pt.asarray(y)
     if not is_integer(x):
-        base = widened(x)
+        base = upcast(x)
         return pt.pow(base, exponent.astype(base.dtype)).astype(x.dtype)
-    # A power in floats may fall just short of a whole number, and so is only for fractions.
-    whole = pt.pow(x, exponent.astype(x.dtype))
+    # A float power may fall just short of an integer, so it is used only for fractional exponents.
+    integer_power = pt.pow(x, exponent.astype(x.dtype))
     if is_integer(y) or (isinstance(y, np.ndarray) and not (y % 1).any()):
-        return whole
-    real = pt.pow(x.astype(pt.float64), exponent.astype(pt.float64))
-    return pt.where(exponent == pt.trunc(exponent), whole, real.astype(x.dtype))
+        return integer_power
+    float_power = pt.pow(x.astype(pt.float64), exponent.astype(pt.float64))
+    return pt.where(exponent == pt.trunc(exponent), integer_power, float_power.astype(x.dtype))
 
 
 @converts("BitShift")
@@ -115,7 +115,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return pt.where(condition, x, y)
 
 
-# `saturate` and `round_mode` act only on casts to 8-bit floats, which are refused.
+# `saturate` and `round_mode` affect only casts to 8-bit floats, which are unsupported.
 @converts("Cast")
 def cast(x: Tensor, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.astype(to)

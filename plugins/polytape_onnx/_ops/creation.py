@@ -1,4 +1,4 @@
-"""Tensors that follow from shapes and positions."""
+"""Ops that create tensors from shapes and indices."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.op import Spec
-from polytape_onnx._ops.conventions import along, axis_of, is_integer
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._ops.common import along_axis, is_integer, normalize_axis
+from polytape_onnx._registry import Ints, converts
 
 
 @converts("Shape")
@@ -50,15 +50,15 @@ def trilu(x: Tensor, k: int | None = None, *, upper: int = 1) -> Tensor:
 
 @converts("OneHot")
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
-    axis = axis_of(axis, indices.ndim + 1)
+    axis = normalize_axis(axis, indices.ndim + 1)
     if indices.dtype not in (pt.int32, pt.int64, pt.uint32, pt.uint64):
         indices = indices.astype(pt.int32)
     hot = pt.expand_dims(pt.where(indices < 0, indices + depth, indices), axis=axis)
     off, on = pt.unstack(values)
-    return pt.where(hot == along(pt.arange(depth, dtype=hot.dtype), axis, hot.ndim), on, off)
+    return pt.where(hot == along_axis(pt.arange(depth, dtype=hot.dtype), axis, hot.ndim), on, off)
 
 
 @converts("NonZero", constants_only=True)
 def non_zero(x: np.ndarray) -> np.ndarray:
-    """Old exporters count with this: they take the positions in a tensor of ones."""
+    """Old exporters build index ranges by applying NonZero to a tensor of ones."""
     return np.argwhere(x).T.astype(np.int64)

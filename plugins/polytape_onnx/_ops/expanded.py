@@ -1,6 +1,6 @@
-"""The ops that are recorded as ONNX defines them in other ops, all of which are in the table."""
+"""The ops that are expanded into the function bodies of their ONNX schemas."""
 
-from polytape_onnx._table import expands
+from polytape_onnx._registry import expands
 
 expands("AffineGrid", known=(1,))
 expands("BlackmanWindow", known=(0,))

@@ -1,4 +1,4 @@
-"""Normalization. `stash_type` is the least precision of the statistics."""
+"""Normalization. `stash_type` is the minimum precision of the statistics."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_onnx._limits import check_parts
-from polytape_onnx._ops.conventions import axis_of, onto, part, widened
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._limits import check_unroll
+from polytape_onnx._ops.common import check_broadcasts, index_axis, normalize_axis, upcast
+from polytape_onnx._registry import Ints, converts
 
 
-def _stashed(x: Tensor, stash_type: np.dtype | None) -> Tensor:
-    return x.astype(pt.float64) if stash_type == "float64" else widened(x)
+def _in_stash_type(x: Tensor, stash_type: np.dtype | None) -> Tensor:
+    return x.astype(pt.float64) if stash_type == "float64" else upcast(x)
 
 
 @converts("LayerNormalization")
@@ -29,15 +29,18 @@ def layer_norm(
     stash_type: np.dtype | None = None,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    axis, wide = axis_of(axis, x.ndim), _stashed(x, stash_type)
+    axis, wide = normalize_axis(axis, x.ndim), _in_stash_type(x, stash_type)
     y = F.layer_norm(wide, x.shape[axis:], eps=epsilon).astype(x.dtype)
-    y = y * onto(scale, x.shape, "the scale")
-    y = y if bias is None else y + onto(bias, x.shape, "the bias")
+    y = y * check_broadcasts(scale, x.shape, "the scale")
+    y = y if bias is None else y + check_broadcasts(bias, x.shape, "the bias")
     if outputs == 1:
         return (y,)
     axes = range(axis, x.ndim)
-    figures = wide.mean(axes, keepdims=True), 1 / pt.sqrt(wide.var(axes, keepdims=True) + epsilon)
-    return y, *(figure.astype(stash_type or pt.float32) for figure in figures)
+    statistics = (
+        wide.mean(axes, keepdims=True),
+        1 / pt.sqrt(wide.var(axes, keepdims=True) + epsilon),
+    )
+    return y, *(statistic.astype(stash_type or pt.float32) for statistic in statistics)
 
 
 @converts("RMSNormalization")
@@ -49,8 +52,10 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: np.dtype | None = None,
 ) -> Tensor:
-    y = F.rms_norm(_stashed(x, stash_type), x.shape[axis_of(axis, x.ndim) :], eps=epsilon)
-    return (y.astype(x.dtype) * onto(scale, x.shape, "the scale")).astype(scale.dtype)
+    y = F.rms_norm(
+        _in_stash_type(x, stash_type), x.shape[normalize_axis(axis, x.ndim) :], eps=epsilon
+    )
+    return (y.astype(x.dtype) * check_broadcasts(scale, x.shape, "the scale")).astype(scale.dtype)
 
 
 @converts("GroupNormalization", since=21)
@@ -63,7 +68,9 @@ def group_norm(
     num_groups: int,
     stash_type: np.dtype | None = None,
 ) -> Tensor:
-    return F.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon).astype(x.dtype)
+    return F.group_norm(_in_stash_type(x, stash_type), num_groups, scale, bias, epsilon).astype(
+        x.dtype
+    )
 
 
 @converts("GroupNormalization")
@@ -79,7 +86,7 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
     return group_norm(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
 
 
-@converts("BatchNormalization", most_outputs=1)  # Before opset 14, more outputs mean training.
+@converts("BatchNormalization", max_outputs=1)  # Before opset 14, extra outputs mean training.
 @converts("BatchNormalization", since=14)
 def batch_norm(
     x: Tensor,
@@ -92,25 +99,25 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
-    wide, axes = widened(x[:, None] if x.ndim == 1 else x), (0, *range(2, x.ndim))
+    wide, axes = upcast(x[:, None] if x.ndim == 1 else x), (0, *range(2, x.ndim))
     used = (wide.mean(axes), wide.var(axes)) if training_mode else (mean, variance)
     y = F.batch_norm(wide, *used, scale, bias, eps=epsilon).reshape(x.shape).astype(x.dtype)
     if not training_mode:
         return (y,)
     pairs = zip((mean, variance), used, strict=True)
-    return y, *((widened(a) * momentum + b * (1 - momentum)).astype(a.dtype) for a, b in pairs)
+    return y, *((upcast(a) * momentum + b * (1 - momentum)).astype(a.dtype) for a, b in pairs)
 
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    wide, over = widened(x), axes or None
-    spread = pt.sqrt(wide.var(over, keepdims=True)) + epsilon
-    return ((wide - wide.mean(over, keepdims=True)) / spread).astype(x.dtype)
+    wide, over = upcast(x), axes or None
+    std = pt.sqrt(wide.var(over, keepdims=True)) + epsilon
+    return ((wide - wide.mean(over, keepdims=True)) / std).astype(x.dtype)
 
 
 @converts("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    wide = widened(x)
+    wide = upcast(x)
     total = (abs(wide) if p == 1 else wide * wide).sum(axis, keepdims=True)
     return pt.where(total == 0, 0, wide / (total if p == 1 else pt.sqrt(total))).astype(x.dtype)
 
@@ -119,8 +126,8 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
 def lrn(
     x: Tensor, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
 ) -> Tensor:
-    check_parts(size, "channels in a window")
+    check_unroll(size, "channels in a window")
     widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
-    squares = pt.pad(pt.square(widened(x)), widths)
-    total = sum(part(squares, 1, slice(i, i + x.shape[1])) for i in range(size))
+    squares = pt.pad(pt.square(upcast(x)), widths)
+    total = sum(index_axis(squares, 1, slice(i, i + x.shape[1])) for i in range(size))
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)

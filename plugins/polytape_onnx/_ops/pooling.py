@@ -11,10 +11,10 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_onnx._limits import check_table
-from polytape_onnx._ops.conventions import tape_op, widened
-from polytape_onnx._ops.windows import AutoPad, Grid
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._limits import check_index_table
+from polytape_onnx._ops.common import tape_op, upcast
+from polytape_onnx._ops.windows import AutoPad, Window
+from polytape_onnx._registry import Ints, converts
 
 
 @converts("MaxPool")
@@ -30,33 +30,35 @@ def max_pool(
     strides: Ints | None = None,
     outputs: int,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
-    grid = grid.rounded_up(x.shape) if ceil_mode else grid
-    y = tape_op("max_pool")(x, **grid.attrs)
-    return y if outputs == 1 else (y, _winners(x, y, grid, storage_order).astype(pt.int64))
+    window = Window.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
+    window = window.with_ceil_mode(x.shape) if ceil_mode else window
+    y = tape_op("max_pool")(x, **window.attrs)
+    return y if outputs == 1 else (y, _max_indices(x, y, window, storage_order).astype(pt.int64))
 
 
-def _winners(x: Tensor, y: Tensor, grid: Grid, storage_order: int) -> Tensor:
-    """Where in the flattened input the first largest element of each window is."""
-    rank, widths = len(grid.sizes), list(zip(grid.before, grid.after, strict=True))
+def _max_indices(x: Tensor, y: Tensor, window: Window, storage_order: int) -> Tensor:
+    """Return the index in the flattened input of the first maximum of each window."""
+    rank, widths = len(window.sizes), list(zip(window.before, window.after, strict=True))
 
     def windows(of: Tensor, fill: int) -> Tensor:
         padded = F.pad(of, [n for pair in widths[::-1] for n in pair], value=fill)
         return tape_op("slide")(
-            padded, sizes=grid.sizes, strides=grid.strides, dilations=grid.dilations
+            padded, sizes=window.sizes, strides=window.strides, dilations=window.dilations
         )
 
-    seen, places = windows(x, 0), windows(pt.arange(x.size).reshape(x.shape), x.size)
+    values, positions = windows(x, 0), windows(pt.arange(x.size).reshape(x.shape), x.size)
     largest = y.reshape(*y.shape[:2], *[1] * rank, *y.shape[2:])
-    first = pt.where((seen == largest) | pt.isnan(seen), places, x.size).min(range(2, 2 + rank))
+    first = pt.where((values == largest) | pt.isnan(values), positions, x.size).min(
+        range(2, 2 + rank)
+    )
     if not storage_order:
         return first
     by_columns = pt.arange(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
     return pt.permute_dims(by_columns, (0, 1, *range(x.ndim - 1, 1, -1))).reshape(x.size)[first]
 
 
-def _window_sums(x: Tensor, grid: Grid) -> Tensor:
-    return tape_op("average_pool")(x, counted=(0,) * len(grid.sizes), divisor=1, **grid.attrs)
+def _window_sums(x: Tensor, window: Window) -> Tensor:
+    return tape_op("average_pool")(x, counted=(0,) * len(window.sizes), divisor=1, **window.attrs)
 
 
 @converts("AveragePool")
@@ -71,22 +73,22 @@ def average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
-    sums = _window_sums(widened(x), grid.rounded_up(x.shape) if ceil_mode else grid)
-    check_table(math.prod(sums.shape[2:]))
+    window = Window.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
+    sums = _window_sums(upcast(x), window.with_ceil_mode(x.shape) if ceil_mode else window)
+    check_index_table(math.prod(sums.shape[2:]))
     counts = []
-    for size, windows, taps, step, gap, before, after in zip(
-        x.shape[2:], sums.shape[2:], *grid, strict=True
+    for size, windows, taps, stride, dilation, before, after in zip(
+        x.shape[2:], sums.shape[2:], *window, strict=True
     ):
-        check_table(max(windows, 1) * taps)
-        places = np.arange(windows)[:, None] * step + np.arange(taps) * gap - before
+        check_index_table(max(windows, 1) * taps)
+        positions = np.arange(windows)[:, None] * stride + np.arange(taps) * dilation - before
         low, high = (-before, size + after) if count_include_pad else (0, size)
-        if count_include_pad and gap > 1 and (places >= high).any():
+        if count_include_pad and dilation > 1 and (positions >= high).any():
             raise pt.UnsupportedError(
                 "count_include_pad is not supported where ceil_mode lets a dilated window pass "
                 "the pads, since ONNX's tests and onnxruntime count that part differently"
             )
-        counts.append(((places >= low) & (places < high)).sum(1))
+        counts.append(((positions >= low) & (positions < high)).sum(1))
     divisors = functools.reduce(np.multiply.outer, counts).astype(sums.dtype)
     return (sums / (divisors if np.ptp(divisors) else divisors.flat[0])).astype(x.dtype)
 
@@ -103,8 +105,10 @@ def lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    grid = Grid.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
-    sums = _window_sums(abs(widened(x)) ** p, grid.rounded_up(x.shape) if ceil_mode else grid)
+    window = Window.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
+    sums = _window_sums(
+        abs(upcast(x)) ** p, window.with_ceil_mode(x.shape) if ceil_mode else window
+    )
     return (sums ** (1 / p)).astype(x.dtype)
 
 
@@ -120,4 +124,4 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 @converts("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return ((abs(widened(x)) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)
+    return ((abs(upcast(x)) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)

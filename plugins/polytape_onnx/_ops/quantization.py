@@ -1,4 +1,4 @@
-"""Linear quantization to integers of 8 bits or more, and products of such integers."""
+"""Linear quantization to integers of 8 bits or more, and integer matmul and convolution."""
 
 from __future__ import annotations
 
@@ -6,25 +6,33 @@ import numpy as np
 
 import polytape as pt
 from polytape import Tensor
-from polytape_onnx._ops.conventions import along, axis_of, onto, part, widened
+from polytape_onnx._ops.common import (
+    along_axis,
+    check_broadcasts,
+    index_axis,
+    normalize_axis,
+    upcast,
+)
 from polytape_onnx._ops.convolution import conv
 from polytape_onnx._ops.windows import AutoPad
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._registry import Ints, converts
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or a zero point for all of `x`, for each slice or for each block, to broadcast."""
+def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """Expand a per-tensor, per-axis or per-block scale or zero point to broadcast with `x`."""
     if parameter.size == 1 and not block_size:
         return parameter.reshape(())
-    axis = axis_of(axis, x.ndim)
+    axis = normalize_axis(axis, x.ndim)
     if block_size:
-        parameter = part(pt.repeat(parameter, block_size, axis=axis), axis, slice(x.shape[axis]))
+        parameter = index_axis(
+            pt.repeat(parameter, block_size, axis=axis), axis, slice(x.shape[axis])
+        )
     else:
-        parameter = along(parameter, axis, x.ndim)
-    return onto(parameter, x.shape, "the scale or the zero point")
+        parameter = along_axis(parameter, axis, x.ndim)
+    return check_broadcasts(parameter, x.shape, "the scale or the zero point")
 
 
-def _saturated(x: Tensor, dtype: np.dtype) -> Tensor:
+def _saturate(x: Tensor, dtype: np.dtype) -> Tensor:
     return pt.clip(x, pt.iinfo(dtype).min, pt.iinfo(dtype).max).astype(dtype)
 
 
@@ -38,13 +46,15 @@ def quantize(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
     precision: np.dtype | None = None,
-    saturate: int = 1,  # It acts only on 8-bit floats, which are refused.
+    saturate: int = 1,  # It affects only 8-bit floats, which are unsupported.
 ) -> Tensor:
     dtype = precision or scale.dtype
-    steps = widened(pt.round(x.astype(dtype) / _spread(scale, x, axis, block_size).astype(dtype)))
+    steps = upcast(
+        pt.round(x.astype(dtype) / _broadcastable(scale, x, axis, block_size).astype(dtype))
+    )
     if zero is None:
-        return _saturated(steps, output_dtype or pt.uint8)
-    return _saturated(steps + _spread(zero, x, axis, block_size), zero.dtype)
+        return _saturate(steps, output_dtype or pt.uint8)
+    return _saturate(steps + _broadcastable(zero, x, axis, block_size), zero.dtype)
 
 
 @converts("DequantizeLinear")
@@ -57,8 +67,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
 ) -> Tensor:
-    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
-    return (steps * widened(_spread(scale, x, axis, block_size))).astype(
+    steps = _minus_zero_point(
+        x, None if zero is None else _broadcastable(zero, x, axis, block_size)
+    )
+    return (steps * upcast(_broadcastable(scale, x, axis, block_size))).astype(
         output_dtype or scale.dtype
     )
 
@@ -67,11 +79,11 @@ def dequantize(
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = pt.minimum(x.min(), 0), pt.maximum(x.max(), 0)
     scale = pt.where(high == low, 1, (high - low) / 255)
-    zero = _saturated(pt.round(-low / scale), pt.uint8)
+    zero = _saturate(pt.round(-low / scale), pt.uint8)
     return quantize(x, scale, zero), scale, zero
 
 
-def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+def _minus_zero_point(x: Tensor, zero: Tensor | None) -> Tensor:
     return x.astype(pt.int32) if zero is None else x.astype(pt.int32) - zero.astype(pt.int32)
 
 
@@ -80,8 +92,8 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     if a_zero is not None and a_zero.ndim == 1 and a.ndim > 1:
-        a_zero = a_zero[:, None]  # One for each row.
-    return _centred(a, a_zero) @ _centred(b, b_zero)
+        a_zero = a_zero[:, None]  # A zero point for each row.
+    return _minus_zero_point(a, a_zero) @ _minus_zero_point(b, b_zero)
 
 
 @converts("ConvInteger")
@@ -99,8 +111,10 @@ def conv_integer(
     strides: Ints | None = None,
 ) -> Tensor:
     return conv(
-        _centred(x, None if x_zero is None else x_zero.reshape(())),
-        _centred(weight, None if weight_zero is None else _spread(weight_zero, weight, 0, 0)),
+        _minus_zero_point(x, None if x_zero is None else x_zero.reshape(())),
+        _minus_zero_point(
+            weight, None if weight_zero is None else _broadcastable(weight_zero, weight, 0, 0)
+        ),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,

@@ -1,4 +1,4 @@
-"""Recurrent layers with their default activations, unrolled."""
+"""RNN, GRU and LSTM with their default activations, unrolled over time."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Literal
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_onnx._limits import check_parts
-from polytape_onnx._ops.conventions import widened
-from polytape_onnx._table import converts
+from polytape_onnx._limits import check_unroll
+from polytape_onnx._ops.common import upcast
+from polytape_onnx._registry import converts
 
 _Direction = Literal["forward", "reverse", "bidirectional"]
-# From the direction's number, the input's share of the gates and the states, to the next states.
+# Maps (direction index, input projection, states) to the next states.
 _Cell = Callable[[int, Tensor, list[Tensor]], list[Tensor]]
 
 
-def _unrolled(
+def _unroll(
     cell: _Cell,
     x: Tensor,
     weights: tuple[Tensor, Tensor, Tensor | None],
@@ -27,30 +27,35 @@ def _unrolled(
     layout: int,
     hidden_size: int | None,
 ) -> tuple[Tensor, ...]:
-    """The hidden states of all steps, and then the last of each state."""
-    (w, r, bias), ways = weights, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
-    if len(w) != len(ways[direction]) or hidden_size not in (None, r.shape[2]):
+    """Return the hidden states of all time steps, followed by the final value of each state."""
+    (w, r, bias), strides = weights, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
+    if len(w) != len(strides[direction]) or hidden_size not in (None, r.shape[2]):
         raise pt.ShapeError(f"weights of {r.shape} are not {direction} with {hidden_size} features")
-    wide = widened(pt.moveaxis(x, 1, 0) if layout else x)
-    check_parts(len(wide), "steps to unroll")
-    if lengths is not None:  # The look-up raises for a length that the sequence does not have.
+    wide = upcast(pt.moveaxis(x, 1, 0) if layout else x)
+    check_unroll(len(wide), "steps to unroll")
+    if lengths is not None:  # This lookup raises for a length that is out of range.
         lengths = pt.take(pt.arange(len(wide) + 1), pt.where(lengths < 0, len(wide) + 1, lengths))
     zeros = pt.zeros((wide.shape[1], r.shape[2]), dtype=wide.dtype)
     outputs, finals = [], []
-    for way, step in enumerate(ways[direction]):
-        gates = F.linear(wide, w[way], None if bias is None else bias[way, : w.shape[1]])
-        states = [zeros if s is None else widened(s[:, way] if layout else s[way]) for s in initial]
+    for pass_index, stride in enumerate(strides[direction]):
+        gates = F.linear(
+            wide, w[pass_index], None if bias is None else bias[pass_index, : w.shape[1]]
+        )
+        states = [
+            zeros if s is None else upcast(s[:, pass_index] if layout else s[pass_index])
+            for s in initial
+        ]
         hidden = []
-        for time in range(len(wide))[::step]:
-            new = cell(way, gates[time], states)
+        for time in range(len(wide))[::stride]:
+            new = cell(pass_index, gates[time], states)
             if lengths is None:
                 states = new
                 hidden.append(new[0])
             else:
-                running = (time < lengths)[:, None]
-                states = [pt.where(running, a, b) for a, b in zip(new, states, strict=True)]
-                hidden.append(pt.where(running, new[0], 0))
-        outputs.append(pt.stack(hidden[::step]))
+                active = (time < lengths)[:, None]
+                states = [pt.where(active, a, b) for a, b in zip(new, states, strict=True)]
+                hidden.append(pt.where(active, new[0], 0))
+        outputs.append(pt.stack(hidden[::stride]))
         empty = None if lengths is None else (lengths == 0)[:, None]
         finals.append(states if empty is None else [pt.where(empty, 0, s) for s in states])
     y = pt.stack(outputs, axis=1)
@@ -58,8 +63,10 @@ def _unrolled(
     return tuple(z.astype(x.dtype) for z in (pt.moveaxis(y, 2, 0) if layout else y, *last))
 
 
-def _recurrence(h: Tensor, r: Tensor, bias: Tensor | None, way: int, rows: slice) -> Tensor:
-    return F.linear(h, r[way, rows], None if bias is None else bias[way, r.shape[1] :][rows])
+def _recurrence(h: Tensor, r: Tensor, bias: Tensor | None, pass_index: int, rows: slice) -> Tensor:
+    return F.linear(
+        h, r[pass_index, rows], None if bias is None else bias[pass_index, r.shape[1] :][rows]
+    )
 
 
 def _gates(x: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -84,11 +91,11 @@ def rnn(
     if unknown := set(activations) - known.keys():
         raise pt.UnsupportedError(f"the activation {min(unknown)} is not supported")
 
-    def cell(way: int, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
-        activation = known[activations[way] if activations else "Tanh"]
-        return [activation(gates + _recurrence(states[0], r, bias, way, slice(None)))]
+    def cell(pass_index: int, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
+        activation = known[activations[pass_index] if activations else "Tanh"]
+        return [activation(gates + _recurrence(states[0], r, bias, pass_index, slice(None)))]
 
-    return _unrolled(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
+    return _unroll(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
 
 
 @converts("GRU")
@@ -107,16 +114,18 @@ def gru(
 ) -> tuple[Tensor, ...]:
     first, last = slice(2 * r.shape[2]), slice(2 * r.shape[2], None)
 
-    def cell(way: int, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
+    def cell(pass_index: int, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
         (old,) = states
-        keep, reset = _gates(F.sigmoid(gates[:, first] + _recurrence(old, r, bias, way, first)), 2)
+        update, reset = _gates(
+            F.sigmoid(gates[:, first] + _recurrence(old, r, bias, pass_index, first)), 2
+        )
         if linear_before_reset:
-            carried = reset * _recurrence(old, r, bias, way, last)
+            carried = reset * _recurrence(old, r, bias, pass_index, last)
         else:
-            carried = _recurrence(reset * old, r, bias, way, last)
-        return [(1 - keep) * pt.tanh(gates[:, last] + carried) + keep * old]
+            carried = _recurrence(reset * old, r, bias, pass_index, last)
+        return [(1 - update) * pt.tanh(gates[:, last] + carried) + update * old]
 
-    return _unrolled(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
+    return _unroll(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
 
 
 @converts("LSTM")
@@ -135,14 +144,18 @@ def lstm(
     input_forget: Literal[0] = 0,
     layout: Literal[0, 1] = 0,
 ) -> tuple[Tensor, ...]:
-    def gate(total: Tensor, memory: Tensor, way: int, number: int) -> Tensor:
-        peeks = None if peepholes is None else _gates(peepholes, 3)[number][way]
-        return F.sigmoid(total if peeks is None else total + peeks * memory)
+    def gate(total: Tensor, cell_state: Tensor, pass_index: int, number: int) -> Tensor:
+        peephole = None if peepholes is None else _gates(peepholes, 3)[number][pass_index]
+        return F.sigmoid(total if peephole is None else total + peephole * cell_state)
 
-    def cell(way: int, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
+    def cell(pass_index: int, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
         hidden, old = states
-        take, show, keep, fresh = _gates(gates + _recurrence(hidden, r, bias, way, slice(None)), 4)
-        new = gate(keep, old, way, 2) * old + gate(take, old, way, 0) * pt.tanh(fresh)
-        return [gate(show, new, way, 1) * pt.tanh(new), new]
+        input_gate, output_gate, forget_gate, candidate = _gates(
+            gates + _recurrence(hidden, r, bias, pass_index, slice(None)), 4
+        )
+        new = gate(forget_gate, old, pass_index, 2) * old + gate(
+            input_gate, old, pass_index, 0
+        ) * pt.tanh(candidate)
+        return [gate(output_gate, new, pass_index, 1) * pt.tanh(new), new]
 
-    return _unrolled(cell, x, (w, r, bias), lengths, [h, c], direction, layout, hidden_size)
+    return _unroll(cell, x, (w, r, bias), lengths, [h, c], direction, layout, hidden_size)

@@ -1,4 +1,4 @@
-"""Reductions, running sums and ranking."""
+"""Reductions, cumulative ops and TopK."""
 
 from __future__ import annotations
 
@@ -7,10 +7,16 @@ from collections.abc import Callable
 
 import polytape as pt
 from polytape import Tensor
-from polytape_onnx._ops.conventions import axis_of, is_integer, part, truncated_quotient, widened
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._ops.common import (
+    index_axis,
+    is_integer,
+    normalize_axis,
+    truncated_quotient,
+    upcast,
+)
+from polytape_onnx._registry import Ints, converts
 
-_Reduce = Callable[[Tensor, Ints], Tensor]  # It keeps the axes.
+_Reduce = Callable[[Tensor, Ints], Tensor]  # The reduced axes are kept.
 
 
 def _sum(x: Tensor, axes: Ints) -> Tensor:
@@ -30,23 +36,23 @@ def _extreme(x: Tensor, axes: Ints, *, largest: bool) -> Tensor:
         return (pt.max if largest else pt.min)(x, axes, keepdims=True)
     ends = (pt.iinfo(x.dtype).min, pt.iinfo(x.dtype).max) if is_integer(x) else (-pt.inf, pt.inf)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return pt.full(shape, ends[not largest], dtype=x.dtype)
+    return pt.full(shape, ends[0] if largest else ends[1], dtype=x.dtype)
 
 
 def _real(x: Tensor) -> Tensor:
     return x.astype(pt.float64) if is_integer(x) else x
 
 
-def log_sum_below(x: Tensor, top: Tensor, axes: Ints) -> Tensor:
-    """`log(sum(exp(x - top)))` for the maximum `top`, whose own 1 would swallow small terms."""
-    ties = _sum((x == top).astype(x.dtype), axes)
-    return pt.log1p(_sum(pt.where(x == top, 0, pt.exp(x - top)), axes) + (ties - 1))
+def shifted_log_sum_exp(x: Tensor, maximum: Tensor, axes: Ints) -> Tensor:
+    """Return `log(sum(exp(x - maximum)))`, with log1p so that small terms are not lost."""
+    ties = _sum((x == maximum).astype(x.dtype), axes)
+    return pt.log1p(_sum(pt.where(x == maximum, 0, pt.exp(x - maximum)), axes) + (ties - 1))
 
 
 def _log_sum_exp(x: Tensor, axes: Ints) -> Tensor:
     x = _real(x)
-    top = _extreme(x, axes, largest=True)
-    return top + log_sum_below(x, top, axes)
+    maximum = _extreme(x, axes, largest=True)
+    return maximum + shifted_log_sum_exp(x, maximum, axes)
 
 
 _REDUCTIONS: dict[str, _Reduce] = {
@@ -67,15 +73,15 @@ def _reduction(reduce: _Reduce) -> Callable[..., Tensor]:
     def convert(
         x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
-        every = () if noop_with_empty_axes else range(x.ndim)
-        chosen = tuple(sorted({axis_of(axis, x.ndim) for axis in axes or every}))
-        result = reduce(widened(x), chosen).astype(x.dtype)
+        default_axes = () if noop_with_empty_axes else range(x.ndim)
+        chosen = tuple(sorted({normalize_axis(axis, x.ndim) for axis in axes or default_axes}))
+        result = reduce(upcast(x), chosen).astype(x.dtype)
         return result if keepdims else result.squeeze(chosen)
 
     return convert
 
 
-def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _arg_reduction(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(
         x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
@@ -87,28 +93,30 @@ def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return convert
 
 
-def _running(accumulate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _cumulative(accumulate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        axis = axis_of(axis, x.ndim)
+        axis = normalize_axis(axis, x.ndim)
         order = slice(None, None, -1 if reverse else 1)
-        totals = accumulate(part(x, axis, order), axis=axis, include_initial=bool(exclusive))
-        return part(part(totals, axis, slice(x.shape[axis])), axis, order).astype(x.dtype)
+        totals = accumulate(index_axis(x, axis, order), axis=axis, include_initial=bool(exclusive))
+        return index_axis(index_axis(totals, axis, slice(x.shape[axis])), axis, order).astype(
+            x.dtype
+        )
 
     return convert
 
 
 for _name, _reduce in _REDUCTIONS.items():
     converts(_name)(_reduction(_reduce))
-converts("ArgMax")(_position(pt.argmax))
-converts("ArgMin")(_position(pt.argmin))
-converts("CumSum")(_running(pt.cumulative_sum))
-converts("CumProd")(_running(pt.cumulative_prod))
+converts("ArgMax")(_arg_reduction(pt.argmax))
+converts("ArgMin")(_arg_reduction(pt.argmin))
+converts("CumSum")(_cumulative(pt.cumulative_sum))
+converts("CumProd")(_cumulative(pt.cumulative_prod))
 
 
 @converts("TopK")
 def top_k(
     x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Without `sorted`, any order will do, and so does the sorted one."""
+    """`sorted=0` allows any order, so the result is always sorted."""
     values, indices = pt.topk(x, k, axis=axis, largest=bool(largest))
     return values, indices.astype(pt.int64)

@@ -1,4 +1,4 @@
-"""Resize, an axis at a time: the host works out which old elements make each new one."""
+"""Resize, one axis at a time, with source indices and weights computed on the host."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 
 import polytape as pt
 from polytape import Tensor
-from polytape_onnx._limits import check_parts, check_table
-from polytape_onnx._ops.conventions import along, axes_of, widened
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._limits import check_index_table, check_unroll
+from polytape_onnx._ops.common import along_axis, normalize_axes, upcast
+from polytape_onnx._registry import Ints, converts
 
 _Coordinates = Literal[
     "half_pixel",
@@ -23,17 +23,17 @@ _Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-_TIE = 1e-6  # So near to halfway is a tie.
+_TIE_TOLERANCE = 1e-6  # A coordinate this close to halfway counts as a tie.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE_TOLERANCE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE_TOLERANCE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
 
 
 class _Axis(NamedTuple):
-    """An axis of `size` elements that gets `new_size`, from the part between `start` and `end`."""
+    """The resizing of the region from `start` to `end` of one axis, from `size` to `new_size`."""
 
     size: int
     new_size: int
@@ -42,7 +42,7 @@ class _Axis(NamedTuple):
     end: float
 
     def sources(self, mode: _Coordinates, dtype: type[np.floating]) -> np.ndarray:
-        """Where on the old axis each new element lies."""
+        """Return the input coordinate of each output element."""
         new, last, scale = np.arange(self.new_size, dtype=dtype), self.size - 1, dtype(self.scale)
         if mode == "align_corners":
             return new * last / max(self.new_size - 1, 1)
@@ -80,45 +80,45 @@ def resize(
 ) -> Tensor:
     if mode != "nearest" and x.dtype.kind in "bui":
         raise pt.UnsupportedError(f"mode={mode!r} is not supported for {x.dtype}")
-    axes = axes_of(axes or range(x.ndim), x.ndim)
+    axes = normalize_axes(axes or range(x.ndim), x.ndim)
     old = [x.shape[axis] for axis in axes]
     crops = coordinate_transformation_mode.startswith("tf_crop")
-    counts, factors = _targets(old, scales, sizes, keep_aspect_ratio_policy)
+    counts, factors = _output_sizes(old, scales, sizes, keep_aspect_ratio_policy)
     region = roi.reshape(2, -1).tolist() if crops and roi is not None and roi.size else None
     plans = map(
         _Axis._make,
         zip(old, counts, factors, *region or ([0] * len(old), [1] * len(old)), strict=True),
     )
-    y, inside = x if mode == "nearest" else widened(x), np.ones((1,) * x.ndim, bool)
+    y, inside = x if mode == "nearest" else upcast(x), np.ones((1,) * x.ndim, bool)
     for axis, plan in zip(axes, plans, strict=True):
         if plan == (plan.size, plan.size, 1, 0, 1):
             continue
-        check_table(max(plan.size, plan.new_size))
-        # onnxruntime finds the nearest element in float32, whose rounding can decide which.
+        check_index_table(max(plan.size, plan.new_size))
+        # onnxruntime computes nearest neighbours in float32, whose rounding can decide a tie.
         precision = np.float32 if mode == "nearest" else np.float64
         sources = plan.sources(coordinate_transformation_mode, precision)
         if crops:
-            check_table(inside.size * plan.new_size)
-            inside = inside & along((sources >= 0) & (sources <= plan.size - 1), axis, x.ndim)
+            check_index_table(inside.size * plan.new_size)
+            inside = inside & along_axis((sources >= 0) & (sources <= plan.size - 1), axis, x.ndim)
         if mode == "nearest":
-            y = _taken(y, axis, _ROUNDINGS[nearest_mode](sources.astype(np.float64)))
+            y = _gather_axis(y, axis, _ROUNDINGS[nearest_mode](sources.astype(np.float64)))
             continue
         stretch = min(plan.scale, 1) if antialias else 1
-        places, weights = _taps(sources, stretch, cubic_coeff_a if mode == "cubic" else None)
+        indices, weights = _taps(sources, stretch, cubic_coeff_a if mode == "cubic" else None)
         if exclude_outside:
-            weights = weights * ((places >= 0) & (places < plan.size))
+            weights = weights * ((indices >= 0) & (indices < plan.size))
         totals = weights.sum(0)
-        y = _blended(y, axis, places, weights / np.where(totals == 0, 1, totals))
+        y = _interpolate(y, axis, indices, weights / np.where(totals == 0, 1, totals))
     y = y.astype(x.dtype)
     return y if inside.all() else pt.where(inside, y, np.array(extrapolation_value).astype(x.dtype))
 
 
-def _targets(
+def _output_sizes(
     old: list[int], scales: np.ndarray | None, sizes: Ints | None, policy: str
 ) -> tuple[list[int], list[float]]:
-    """The new sizes, and the scales that place the elements."""
+    """Return the output sizes, and the scales that map the coordinates."""
     if (scales is not None and scales.size > 0) == bool(sizes):
-        raise pt.ArgumentError("it takes either scales or sizes")
+        raise pt.ArgumentError("it needs exactly one of scales and sizes")
     if not sizes:
         assert scales is not None
         if scales.shape != (len(old),) or not (scales > 0).all():
@@ -132,30 +132,31 @@ def _targets(
 
 
 def _taps(sources: np.ndarray, stretch: float, a: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """A row of places and of weights for each term. With the coefficient `a`, they are cubic."""
-    reach = math.ceil((1 if a is None else 2) / stretch) if sources.size else 1
-    check_parts(2 * reach, "terms for each element")
-    check_table(2 * reach * sources.size)
-    places = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-    far = abs(places - sources) * stretch
+    """Return indices and weights, with a row for each filter tap. With `a`, the filter is cubic."""
+    radius = math.ceil((1 if a is None else 2) / stretch) if sources.size else 1
+    check_unroll(2 * radius, "terms for each element")
+    check_index_table(2 * radius * sources.size)
+    indices = np.floor(sources) + np.arange(1 - radius, radius + 1)[:, None]
+    distance = abs(indices - sources) * stretch
     if a is None:
-        return places, np.maximum(1 - far, 0)
-    inner, outer = ((a + 2) * far - (a + 3)) * far**2 + 1, a * (((far - 5) * far + 8) * far - 4)
-    return places, np.where(far < 1, inner, np.where(far < 2, outer, 0))
+        return indices, np.maximum(1 - distance, 0)
+    inner = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    outer = a * (((distance - 5) * distance + 8) * distance - 4)
+    return indices, np.where(distance < 1, inner, np.where(distance < 2, outer, 0))
 
 
-def _taken(x: Tensor, axis: int, places: np.ndarray) -> Tensor:
+def _gather_axis(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
     size = x.shape[axis]
-    rows = np.clip(places, 0, size - 1).astype(np.int32)
+    rows = np.clip(indices, 0, size - 1).astype(np.int32)
     if size and np.array_equal(rows, np.arange(size).repeat(rows.size // size)):
-        return pt.repeat(x, rows.size // size, axis=axis)  # A view, which needs no table.
+        return pt.repeat(x, rows.size // size, axis=axis)  # A view, which needs no index table.
     return pt.take(x, rows, axis=axis)
 
 
-def _blended(x: Tensor, axis: int, places: np.ndarray, weights: np.ndarray) -> Tensor:
+def _interpolate(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Tensor:
     terms = [
-        _taken(x, axis, rows) * along(shares.astype(x.dtype), axis, x.ndim)
-        for rows, shares in zip(places, weights, strict=True)
-        if shares.any() or not shares.size
+        _gather_axis(x, axis, rows) * along_axis(tap_weights.astype(x.dtype), axis, x.ndim)
+        for rows, tap_weights in zip(indices, weights, strict=True)
+        if tap_weights.any() or not tap_weights.size
     ]
     return sum(terms[1:], terms[0])

@@ -1,4 +1,4 @@
-"""Sequences, which exist only while recording, as lists of values."""
+"""Sequence ops. A sequence is a Python list of values, and exists only while recording."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import numpy as np
 import polytape as pt
 from polytape import Tensor
 from polytape.op import Spec
-from polytape_onnx._limits import check_parts
-from polytape_onnx._ops.conventions import axis_of
-from polytape_onnx._ops.shapes import pieces
-from polytape_onnx._table import converts
+from polytape_onnx._limits import check_unroll
+from polytape_onnx._ops.common import normalize_axis
+from polytape_onnx._ops.shapes import split_axis
+from polytape_onnx._registry import converts
 from polytape_onnx._values import Value
 
 
@@ -26,19 +26,23 @@ def sequence_construct(*xs: Value) -> list[Value]:
 
 @converts("SequenceInsert")
 def sequence_insert(sequence: list[Value], x: Value, position: int | None = None) -> list[Value]:
-    at = len(sequence) if position in (None, len(sequence)) else _place(sequence, position or 0)
+    at = (
+        len(sequence)
+        if position in (None, len(sequence))
+        else _normalize_position(sequence, position or 0)
+    )
     return [*sequence[:at], x, *sequence[at:]]
 
 
 @converts("SequenceErase")
 def sequence_erase(sequence: list[Value], position: int | None = None) -> list[Value]:
-    at = _place(sequence, -1 if position is None else position)
+    at = _normalize_position(sequence, -1 if position is None else position)
     return [*sequence[:at], *sequence[at + 1 :]]
 
 
 @converts("SequenceAt")
 def sequence_at(sequence: list[Value], position: int) -> Value:
-    return sequence[_place(sequence, position)]
+    return sequence[_normalize_position(sequence, position)]
 
 
 @converts("SequenceLength")
@@ -50,15 +54,17 @@ def sequence_length(sequence: list[Spec]) -> np.ndarray:
 def split_to_sequence(
     x: Tensor, split: np.ndarray | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Tensor]:
-    axis = axis_of(axis, x.ndim)
-    size, each = x.shape[axis], 1 if split is None or split.ndim else split.item()
-    count = split.size if split is not None and split.ndim else len(range(0, size, each))
-    check_parts(count, "pieces")
+    axis = normalize_axis(axis, x.ndim)
+    size, chunk_size = x.shape[axis], 1 if split is None or split.ndim else split.item()
+    count = split.size if split is not None and split.ndim else len(range(0, size, chunk_size))
+    check_unroll(count, "pieces")
     if split is None and not keepdims:
         return list(pt.unstack(x, axis=axis))
     if split is not None and split.ndim:
-        return pieces(x, axis, tuple(split.tolist()))
-    return pieces(x, axis, tuple(min(each, size - start) for start in range(0, size, each)))
+        return split_axis(x, axis, tuple(split.tolist()))
+    return split_axis(
+        x, axis, tuple(min(chunk_size, size - start) for start in range(0, size, chunk_size))
+    )
 
 
 @converts("ConcatFromSequence")
@@ -66,7 +72,7 @@ def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int = 0
     return (pt.stack if new_axis else pt.concat)(sequence, axis=axis)
 
 
-def _place(sequence: list[Value], position: int) -> int:
+def _normalize_position(sequence: list[Value], position: int) -> int:
     if not -len(sequence) <= position < len(sequence):
         raise pt.IndexingError(f"a sequence of {len(sequence)} has no position {position}")
     return position % len(sequence)

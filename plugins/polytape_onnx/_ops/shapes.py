@@ -1,4 +1,4 @@
-"""Ops that move elements to places which are known while recording."""
+"""Data movement ops whose indices are known while recording."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Literal
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_onnx._limits import check_table
-from polytape_onnx._ops.conventions import axes_of, axis_of, part
-from polytape_onnx._table import Ints, converts
+from polytape_onnx._limits import check_index_table
+from polytape_onnx._ops.common import index_axis, normalize_axes, normalize_axis
+from polytape_onnx._registry import Ints, converts
 from polytape_onnx._values import Item
 
 _Order = Literal["DCR", "CRD"]
@@ -29,7 +29,7 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
 
 @converts("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    axis = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -39,16 +39,16 @@ def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
         return x.reshape([size for size in x.shape if size != 1])
     if not axes and 1 in x.shape:
         raise pt.UnsupportedError(
-            "an empty list of axes is not supported, since it means none by ONNX's text "
-            "and all in onnxruntime"
+            "an empty list of axes is not supported, because it means no axes in ONNX's "
+            "specification and all axes in onnxruntime"
         )
-    return pt.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in axes}))
+    return pt.squeeze(x, tuple({normalize_axis(axis, x.ndim) for axis in axes}))
 
 
 @converts("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     rank, sizes = x.ndim + len(axes), iter(x.shape)
-    new = axes_of(axes, rank)
+    new = normalize_axes(axes, rank)
     return x.reshape([1 if axis in new else next(sizes) for axis in range(rank)])
 
 
@@ -65,7 +65,7 @@ def expand(x: Tensor, shape: Ints) -> Tensor:
 @converts("Tile")
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.ndim:
-        raise pt.ShapeError(f"the repeats {repeats} are not one for each axis of {x.shape}")
+        raise pt.ShapeError(f"the repeats {repeats} must have one entry for each axis of {x.shape}")
     return pt.tile(x, repeats)
 
 
@@ -74,11 +74,11 @@ def concat(*xs: Tensor, axis: int) -> Tensor:
     return pt.concat(xs, axis=axis)
 
 
-def pieces(x: Tensor, axis: int, sizes: Ints) -> list[Tensor]:
+def split_axis(x: Tensor, axis: int, sizes: Ints) -> list[Tensor]:
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise pt.ShapeError(f"the axis {axis} of {x.shape} does not split into {sizes}")
     ends = itertools.accumulate(sizes, initial=0)
-    return [part(x, axis, slice(*span)) for span in itertools.pairwise(ends)]
+    return [index_axis(x, axis, slice(*span)) for span in itertools.pairwise(ends)]
 
 
 @converts("Split")
@@ -90,14 +90,16 @@ def split(
     num_outputs: int | None = None,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    axis = axis_of(axis, x.ndim)
+    axis = normalize_axis(axis, x.ndim)
     if not split:
-        each = x.shape[axis] // outputs if num_outputs is None else -(-x.shape[axis] // outputs)
-        last = each if num_outputs is None else x.shape[axis] - each * (outputs - 1)
-        split = (*[each] * (outputs - 1), last)
+        chunk_size = (
+            x.shape[axis] // outputs if num_outputs is None else -(-x.shape[axis] // outputs)
+        )
+        last = chunk_size if num_outputs is None else x.shape[axis] - chunk_size * (outputs - 1)
+        split = (*[chunk_size] * (outputs - 1), last)
     if len(split) != outputs or num_outputs not in (None, outputs):
         raise pt.ShapeError(f"it has {outputs} outputs for {num_outputs or len(split)} parts")
-    return tuple(pieces(x, axis, split))
+    return tuple(split_axis(x, axis, split))
 
 
 @converts("Slice")
@@ -105,14 +107,15 @@ def slice_(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
     index = [slice(None)] * x.ndim
-    axes = axes_of(axes or range(len(starts)), x.ndim)
+    axes = normalize_axes(axes or range(len(starts)), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or (1,) * len(axes), strict=True):
         if step < 0 and end in (2**31 - 1, 2**63 - 1):
             raise pt.UnsupportedError(
-                "a negative step up to INT_MAX is not supported, since it gives nothing by "
-                "ONNX's text and the rest of the axis in onnxruntime"
+                "a negative step up to INT_MAX is not supported, because it selects nothing in "
+                "ONNX's specification and the rest of the axis in onnxruntime"
             )
-        # Going backwards from before the first element, ONNX takes that one and Python none.
+        # A backward slice that starts before the first element includes it in ONNX, but not in
+        # Python.
         size = x.shape[axis]
         index[axis] = slice(max(start, -size), end, min(max(step, -size - 1), size + 1))
     return x[tuple(index)]
@@ -127,16 +130,17 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
-    axes, widths = axes_of(range(x.ndim) if axes is None else axes, x.ndim), [(0, 0)] * x.ndim
+    axes = normalize_axes(range(x.ndim) if axes is None else axes, x.ndim)
+    widths = [(0, 0)] * x.ndim
     if len(pads) != 2 * len(axes):
-        raise pt.ShapeError(f"the pads {pads} are not two for each of {len(axes)} axes")
+        raise pt.ShapeError(f"the pads {pads} must have two entries for each of {len(axes)} axes")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         widths[axis] = (before, after)
     if mode == "constant":
         fill = False if value is None or not value.size else value.reshape(())
         return F.pad(x, [n for pair in widths[::-1] for n in pair], value=fill)  # type: ignore[arg-type]
-    # These modes read through a table of each axis's positions.
-    check_table(
+    # The other modes gather through an index table for each axis.
+    check_index_table(
         max(
             (n + abs(a) + abs(b) for n, (a, b) in zip(x.shape, widths, strict=True) if a or b),
             default=0,

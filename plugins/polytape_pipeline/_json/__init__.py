@@ -1,1 +1,1 @@
-"""Networks of pipelines as JSON documents, in the format of gpu_pipeline."""
+"""Networks of pipelines as JSON documents, in the format of the Dart package gpu_pipeline."""

@@ -1,4 +1,4 @@
-"""The public names for networks."""
+"""The public names for JSON networks, which need pydantic."""
 
 from polytape_pipeline._json.network import Network, load_network
 from polytape_pipeline._json.patches import apply_patch

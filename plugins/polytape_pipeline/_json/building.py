@@ -1,4 +1,4 @@
-"""Makes a stage of its valid description."""
+"""Builds a stage from its validated JSON description."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from polytape_pipeline._stage import Stage
 from polytape_pipeline._steps.cpu import CpuOp
 from polytape_pipeline._steps.expression import Expression
 from polytape_pipeline._steps.shader import Shader
-from polytape_pipeline._steps.step import EVERYTHING, Step
+from polytape_pipeline._steps.step import ALL_KEYS, Step
 from polytape_pipeline._steps.tensors import TensorOp
 
 
-def stage_of(given: schema.Stage) -> Stage:
+def build_stage(config: schema.Stage) -> Stage:
     return Stage(
-        given.stage_id,
-        [_step(operation) for operation in given.operations],
-        inputs=[_input(port) for port in given.inputs],
-        outputs=[Output(x.name, x.shape_expr and shapes.rule(x.shape_expr)) for x in given.outputs],  # type: ignore[arg-type]
-        parameters=[Parameter(name, value) for name, value in given.parameters.items()],
+        config.stage_id,
+        [_step(operation) for operation in config.operations],
+        inputs=[_input(port) for port in config.inputs],
+        outputs=[_output(port) for port in config.outputs],
+        parameters=[Parameter(name, value) for name, value in config.parameters.items()],
         from_json=True,
     )
 
@@ -35,21 +35,28 @@ def _input(port: schema.Port) -> Input:
     )
 
 
-def _step(given: schema.Operation) -> Step:
-    name, inputs, outputs = given.operation or "", given.input_keys, given.output_keys
-    if given.op_kind == "shader":
-        threads = next(iter(given.workgroup_size), None)
+def _output(port: schema.Port) -> Output:
+    shape = None if port.shape_expr is None else shapes.rule(port.shape_expr)
+    return Output(port.name, shape)  # type: ignore[arg-type]
+
+
+def _step(config: schema.Operation) -> Step:
+    name, inputs, outputs = config.operation or "", config.input_keys, config.output_keys
+    if config.op_kind == "shader":
+        threads = next(iter(config.workgroup_size), None)
         return Shader(
-            given.wgsl or "", "shader", inputs, outputs, given.shader_parameters, threads=threads
+            config.wgsl or "", "shader", inputs, outputs, config.shader_parameters, threads=threads
         )
-    if given.op_kind == "expression_cpu":
-        texts = {key: str(text) for key, text in given.named_arguments.items()}
+    if config.op_kind == "expression_cpu":
+        texts = {key: str(text) for key, text in config.named_arguments.items()}
         return Expression(
-            texts, "expression", inputs or ["input"], outputs or [*texts], given.arguments
+            texts, "expression", inputs or ["input"], outputs or [*texts], config.arguments
         )
-    named = {key: x for key, x in given.arguments.items() if key != "args"} | given.named_arguments
-    if given.op_kind == "cpu":
-        return CpuOp(name, inputs or EVERYTHING, outputs, named)
-    arguments = given.arguments.get("args", [])
+    named = {
+        key: x for key, x in config.arguments.items() if key != "args"
+    } | config.named_arguments
+    if config.op_kind == "cpu":
+        return CpuOp(name, inputs or ALL_KEYS, outputs, named)
+    arguments = config.arguments.get("args", [])
     arguments = arguments if isinstance(arguments, list) else [arguments]
     return TensorOp(name, inputs or ["input"], outputs or ["output"], arguments, named)

@@ -1,4 +1,4 @@
-"""A network's graph as a Mermaid flowchart."""
+"""Renders a network's graph as a Mermaid flowchart."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import re
 
 from polytape_pipeline._json import schema
 from polytape_pipeline._json.report import Report
-from polytape_pipeline._json.validation import wired
+from polytape_pipeline._json.validation import resolve_connections
 
 
 def mermaid(network: schema.Network) -> str:
-    """Pipelines are boxes of stages. Links are dotted, or thick if they run their target."""
+    """Draw pipelines as subgraphs of stages. Autorun links are thick, and others are dotted."""
     lines, boxes = ["flowchart LR"], {}
     for k, pipeline in enumerate(network.pipelines):
         boxes[pipeline.id] = f"p{k}"
@@ -20,7 +20,9 @@ def mermaid(network: schema.Network) -> str:
         for stage in pipeline.stages:
             label = "<br/>".join(map(_text, [stage.stage_id, *map(_operation, stage.operations)]))
             lines.append(f'    {nodes[stage.stage_id]}["{label}"]')
-        for source, output, target, input in wired(pipeline, "", Report()).connections:
+        for source, output, target, input in resolve_connections(
+            pipeline, "", Report()
+        ).connections:
             lines.append(f"    {nodes[source]} -->{_label(output, input)} {nodes[target]}")
         if not pipeline.connections:
             lines += [f"    {a} --> {b}" for a, b in itertools.pairwise(nodes.values())]
@@ -31,11 +33,11 @@ def mermaid(network: schema.Network) -> str:
     return "\n".join(lines)
 
 
-def _operation(given: schema.Operation) -> str:
-    if given.op_kind == "expression_cpu":
-        return "; ".join(f"{key} = {text}" for key, text in given.named_arguments.items())
-    return {"cpu": f"cpu: {given.operation}", "shader": "shader"}.get(
-        given.op_kind, f"{given.operation}"
+def _operation(config: schema.Operation) -> str:
+    if config.op_kind == "expression_cpu":
+        return "; ".join(f"{key} = {text}" for key, text in config.named_arguments.items())
+    return {"cpu": f"cpu: {config.operation}", "shader": "shader"}.get(
+        config.op_kind, f"{config.operation}"
     )
 
 
@@ -44,5 +46,5 @@ def _label(output: str, input: str) -> str:
 
 
 def _text(text: str) -> str:
-    """By entity codes, so that no name is read as Mermaid or as HTML."""
+    """Escape a label with entity codes, so that it is not parsed as Mermaid or HTML."""
     return re.sub(r"[^\w .,:=+\-/()]", lambda found: f"#{ord(found[0])};", text) or " "

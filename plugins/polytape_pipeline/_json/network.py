@@ -1,4 +1,4 @@
-"""A loaded network."""
+"""Loads a JSON network into linked pipelines."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from typing import Any, NamedTuple, Self
 
 import polytape as pt
 from polytape_pipeline import _parameters, _wiring
-from polytape_pipeline._asset import Access
-from polytape_pipeline._assets import AssetManager
-from polytape_pipeline._errors import names_of
+from polytape_pipeline._asset import AccessPolicy
+from polytape_pipeline._asset_manager import AssetManager
+from polytape_pipeline._errors import check_names
 from polytape_pipeline._json import patches, schema
-from polytape_pipeline._json.building import stage_of
+from polytape_pipeline._json.asset_sources import build_asset
+from polytape_pipeline._json.building import build_stage
 from polytape_pipeline._json.mermaid import mermaid
-from polytape_pipeline._json.reading import Document, name_of
+from polytape_pipeline._json.reading import Document, document_name
 from polytape_pipeline._json.report import NetworkError, Report
 from polytape_pipeline._json.saving import save_network
-from polytape_pipeline._json.sources import asset_of
-from polytape_pipeline._json.validation import autorun_order, valid, wired
-from polytape_pipeline._pipeline import Pipeline, engine_of, manager_of, start_all
+from polytape_pipeline._json.validation import autorun_order, parse_valid, resolve_connections
+from polytape_pipeline._pipeline import Pipeline, resolve_assets, resolve_engine, start_all
 from polytape_pipeline._queue import Queue
 
 log = logging.getLogger("polytape")
@@ -32,34 +32,42 @@ log = logging.getLogger("polytape")
 FilePath = str | os.PathLike[str]
 
 
-class _Setting(NamedTuple):
-    """All that a network is built from but its document."""
+class _Environment(NamedTuple):
+    """Everything that a network is built from, apart from its document."""
 
     folder: Path
-    access: Access
+    access: AccessPolicy
     assets: AssetManager
     options: Mapping[str, Any]
 
 
 class Network:
-    """What `load_network` gives.
+    """The pipelines of a JSON network, as returned by `load_network`.
 
-    It has its `pipelines` by id, the `assets` that they share, and its validation `report`.
-    If that has errors, its pipelines raise them when they are run.
+    It is a context manager that closes its pipelines on exit.
+
+    Attributes:
+        pipelines: The pipelines by id.
+        assets: The `AssetManager` that they share.
+        report: The validation report. If it has errors, running a pipeline raises them.
     """
 
-    def __init__(self, document: Document, setting: _Setting) -> None:
-        self._network, self.report = valid(document)
-        self._setting, self.assets = setting, setting.assets
-        assets = [asset_of(x, setting.folder, setting.access) for x in self._network.assets]
+    def __init__(self, document: Document, environment: _Environment) -> None:
+        self._network, self.report = parse_valid(document)
+        self._environment, self.assets = environment, environment.assets
+        assets = [
+            build_asset(x, environment.folder, environment.access) for x in self._network.assets
+        ]
         pipelines = {x.id: self._pipeline(x) for x in self._network.pipelines}
-        refusal = functools.partial(NetworkError, name_of(document, "the network"), self.report)
+        make_error = functools.partial(
+            NetworkError, document_name(document, "the network"), self.report
+        )
         for pipeline in pipelines.values():
             pipeline._preloaded = assets
             if not self.report.ok:
-                pipeline._refusal = refusal
+                pipeline._make_network_error = make_error
         for link in self._network.inter_pipeline_links:
-            # Validation has checked them all at once, which `Pipeline.link` would do for each.
+            # The links are already validated as a whole, so skip the checks of `Pipeline.link`.
             source, target = pipelines[link.from_pipeline], pipelines[link.to_pipeline]
             source._link(target, link.from_output, link.to_input, autorun=link.autorun)
         self.assets._declare(assets)
@@ -68,47 +76,62 @@ class Network:
 
     @property
     def document(self) -> dict[str, Any]:
-        """A copy, as it is saved. Parameters have the values that it was loaded with."""
+        """A copy of the document in its saved form. Live parameter changes do not affect it."""
         return self._network.saved()
 
     def save(self, path: FilePath) -> None:
-        """Write its `document`."""
+        """Write `document` to a file, as `save_network` does."""
         save_network(self.document, path)
 
     def mermaid(self) -> str:
-        """Its graph as a Mermaid flowchart."""
+        """Return the network's graph as a Mermaid flowchart."""
         return mermaid(self._network)
 
     def patch(self, patch: Document) -> bool:
-        """Apply `set_param` ops to the live stages: all, or none with a warning and False."""
+        """Apply a patch of `set_param` ops to the live stages, atomically.
+
+        This does not change `document`. See `apply_patch` for the format.
+
+        Returns:
+            True if the patch was applied. Otherwise nothing changes, and a warning is logged.
+        """
         try:
-            changes = patches.parsed(patch, schema.Patch)
-            stages = patches.named(
+            changes = patches.parse(patch, schema.Patch)
+            stages = patches.lookup(
                 self.pipelines, changes.pipeline_id, "pipeline", "pipeline_id"
             ).stages
             found = []
             for k, op in enumerate(changes.ops):
                 if not isinstance(op, schema.SetParam):
-                    patches.refuse(f"ops[{k}].op", f"{op.op} cannot be applied live: see rebuilt")
-                stage = patches.named(stages, op.stage_id, "stage", f"ops[{k}].stage_id")
+                    patches.reject(
+                        f"ops[{k}].op",
+                        f"{op.op} cannot be applied to a live network: use rebuilt()",
+                    )
+                stage = patches.lookup(stages, op.stage_id, "stage", f"ops[{k}].stage_id")
                 found.append((stage.parameters, op.name, op.value))
             _parameters.change(found)
         except pt.PolytapeError as error:
-            log.warning("a patch is not applied: %s", error)
+            log.warning("the patch was not applied: %s", error)
             return False
         return True
 
     def rebuilt(self, patch: Document) -> Network:
-        """A new network of the patched document, with the same assets. This one goes on."""
-        return Network(patches.apply_patch(self.document, patch), self._setting)
+        """Return a new network built from the patched document, sharing this one's assets.
+
+        This network is unaffected. See `apply_patch` for the format.
+
+        Raises:
+            NetworkError: If the patch or the patched document is invalid.
+        """
+        return Network(patches.apply_patch(self.document, patch), self._environment)
 
     def start(self) -> Self:
-        """Start all pipelines, each before those whose links run it. After an error none runs."""
+        """Start all pipelines, autorun targets first. If one fails, none is left running."""
         start_all(reversed(self._order))
         return self
 
     def stop(self, *, drain: bool = True) -> None:
-        """Stop all pipelines, each after those whose links run it."""
+        """Stop all pipelines, each after the sources of its autorun links."""
         with ExitStack() as stack:
             for pipeline in reversed(self._order):
                 stack.callback(pipeline.stop, drain=drain)
@@ -128,17 +151,19 @@ class Network:
     def __repr__(self) -> str:
         return f"<Network: {', '.join(self.pipelines)}>"
 
-    def _pipeline(self, given: schema.Pipeline) -> Pipeline:
+    def _pipeline(self, config: schema.Pipeline) -> Pipeline:
         options = {
-            "queue": Queue(**(given.queue or schema.Queue()).saved()),
-            "benchmark": given.enable_benchmarking,
-            "debug": given.debug_enabled,
-            **self._setting.options,
+            "queue": Queue(**(config.queue or schema.Queue()).saved()),
+            "benchmark": config.enable_benchmarking,
+            "debug": config.debug_enabled,
+            **self._environment.options,
         }
         pipeline = Pipeline(
-            given.id, [stage_of(x) for x in given.stages], assets=self.assets, **options
+            config.id, [build_stage(x) for x in config.stages], assets=self.assets, **options
         )
-        pipeline._connections = _wiring.Connections(wired(given, "", Report()).connections)
+        pipeline._connections = _wiring.Connections(
+            resolve_connections(config, "", Report()).connections
+        )
         return pipeline
 
 
@@ -151,20 +176,43 @@ def load_network(
     allow_hosts: str | Iterable[str] = (),
     **options: Any,
 ) -> Network:
-    """Validate the network in a file or a dict, and build it. The options go to each `Pipeline`.
+    """Validate a JSON network and build its pipelines.
 
-    Its assets can be files in its own folder and in `allow_folders`, and addresses on the hosts in
-    `allow_hosts`. A dict has no folder of its own, and its paths start from the current one.
+    Validation issues are logged. `network_schema` describes every key of the format.
+
+    Args:
+        document: A dict, or the path of a file in UTF-8, UTF-16 or UTF-32, with or without a
+            byte-order mark.
+        device: An engine or a device name, by default the current engine.
+        assets: An `AssetManager` to share, by default a new one.
+        allow_folders: More folders that file assets may come from. By default they must be in the
+            network file's folder, even after following symlinks. A dict has no such folder, and its
+            relative paths start from the working directory.
+        allow_hosts: The hosts that URL assets and their redirects may come from.
+        **options: Passed to each `Pipeline`.
+
+    Raises:
+        NetworkError: If the network has an error that prevents loading. See `validate`.
+
+    Example:
+        >>> from polytape_pipeline import load_network
+        >>> operation = {"op_kind": "tensor_op", "operation": "abs"}
+        >>> stage = {"stage_id": "s", "stage_kind": "DynamicStage", "operations": [operation]}
+        >>> pipeline = {"id": "p", "stages": [stage], "connections": []}
+        >>> with load_network({"schema_version": 1, "pipelines": [pipeline]}) as network:
+        ...     network.pipelines["p"].run_once([-1.0]).numpy().tolist()
+        [1.0]
     """
     is_file = isinstance(document, str | os.PathLike)
     folder = Path(document).absolute().parent if is_file else Path.cwd()  # type: ignore[arg-type]
     allowed = [allow_folders] if isinstance(allow_folders, str | os.PathLike) else allow_folders
-    access = Access(
-        [Path(x).resolve() for x in (*[folder] * is_file, *(allowed or ()))],
-        {host.lower() for host in names_of(allow_hosts or (), "a host")},
+    folders = [folder] if is_file else []
+    access = AccessPolicy(
+        [Path(x).resolve() for x in (*folders, *(allowed or ()))],
+        {host.lower() for host in check_names(allow_hosts or (), "a host")},
     )
-    options["device"] = engine_of(device)
-    network = Network(document, _Setting(folder, access, manager_of(assets), options))
+    options["device"] = resolve_engine(device)
+    network = Network(document, _Environment(folder, access, resolve_assets(assets), options))
     for issue in (*network.report.errors, *network.report.warnings):
         log.warning("%s at %s: %s", issue.code, issue.path, issue.message)
     return network

@@ -1,4 +1,4 @@
-"""What is wrong with a network."""
+"""Validation issues, and the report and exception that carry them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 
 import polytape as pt
 
-MOST_ISSUES = 100  # Errors, and as many warnings.
-_SHOWN = 20
-# Saved networks can have these errors. They still load, to be read and patched, but do not run.
+MAX_ISSUES = 100  # The limit applies to errors and to warnings separately.
+_MAX_SHOWN = 20
+# A network with only these errors still loads, so that it can be inspected and patched, but it does
+# not run.
 RUN_ERRORS = (
     "OP_RESULT_UNUSED",
     "OP_ARGUMENTS_INVALID",
@@ -21,13 +22,21 @@ RUN_ERRORS = (
 )
 
 
-class Full(Exception):
-    """A report has all the errors that it takes, so checking ends."""
+class ReportFull(Exception):
+    """Stops validation when the report has reached its error limit."""
 
 
 @dataclass(frozen=True)
 class Issue:
-    """`path` is such as `pipelines[0].stages[1].stage_id`, and empty for the whole document."""
+    """One error or warning found by `validate`.
+
+    Attributes:
+        code: A stable identifier, such as `"DUP_STAGE_ID"`. `validate` lists them all.
+        path: The location, such as `pipelines[0].stages[1].stage_id`. It is empty for the whole
+            document.
+        message: A description for people.
+        severity: `"error"` or `"warning"`.
+    """
 
     code: str
     path: str
@@ -35,23 +44,29 @@ class Issue:
     severity: str = "error"
 
     def __str__(self) -> str:
-        return f"{self.severity}: {self.code}{f' at {self.path}' * bool(self.path)}: {self.message}"
+        where = f" at {self.path}" if self.path else ""
+        return f"{self.severity}: {self.code}{where}: {self.message}"
 
 
 @dataclass
 class Report:
-    """The first 100 `errors` of a network, and its first 100 `warnings`."""
+    """The result of `validate`.
+
+    Attributes:
+        errors: The first 100 errors.
+        warnings: The first 100 warnings.
+    """
 
     errors: list[Issue] = field(default_factory=list)
     warnings: list[Issue] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether it has no errors, so that the network loads and runs."""
+        """Whether there are no errors, so that the network loads and runs."""
         return not self.errors
 
     def to_dict(self) -> dict[str, Any]:
-        """`ok`, `errors` and `warnings`, in JSON's types."""
+        """Return `ok`, `errors` and `warnings` as a JSON-serializable dict."""
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
@@ -59,16 +74,20 @@ class Report:
 
     def _error(self, code: str, path: str, message: str) -> None:
         self.errors.append(Issue(code, path, message))
-        if len(self.errors) == MOST_ISSUES:
-            raise Full
+        if len(self.errors) == MAX_ISSUES:
+            raise ReportFull
 
     def _warn(self, code: str, path: str, message: str) -> None:
-        if len(self.warnings) < MOST_ISSUES:
+        if len(self.warnings) < MAX_ISSUES:
             self.warnings.append(Issue(code, path, message, "warning"))
 
 
 class NetworkError(pt.PolytapeError, ValueError):
-    """A network or a patch is not valid. Its `report` says why."""
+    """A network or a patch is invalid.
+
+    Attributes:
+        report: The `Report` that lists the issues.
+    """
 
     def __init__(self, what: str, report: Report) -> None:
         super().__init__(what, report)
@@ -76,5 +95,5 @@ class NetworkError(pt.PolytapeError, ValueError):
 
     def __str__(self) -> str:
         issues = [*self.report.errors, *self.report.warnings]
-        more = [f"and {len(issues) - _SHOWN} more"] * (len(issues) > _SHOWN)
-        return "\n  ".join([f"{self.args[0]} is not valid:", *map(str, issues[:_SHOWN]), *more])
+        more = [f"and {len(issues) - _MAX_SHOWN} more"] if len(issues) > _MAX_SHOWN else []
+        return "\n  ".join([f"{self.args[0]} is not valid:", *map(str, issues[:_MAX_SHOWN]), *more])

@@ -1,4 +1,4 @@
-"""A port's `shape_expr`: what is wrong with it, and the shape that it gives."""
+"""Validates and evaluates a port's `shape_expr`."""
 
 from __future__ import annotations
 
@@ -8,47 +8,50 @@ from typing import Any
 
 import numpy as np
 
-from polytape_pipeline._errors import PortError, hint, is_integer, listed, unknown
-from polytape_pipeline._json.schema import MOST_AXES, SHAPE_OPS, ShapeExpr
+from polytape_pipeline._errors import PortError, is_integer, join_names, suggestion, unknown_name
+from polytape_pipeline._json.schema import MAX_AXES, SHAPE_OPS, ShapeExpr
 from polytape_pipeline._ports import Shape, ShapeRule
 from polytape_pipeline._steps.step import reference
 
 
 def literal(expression: ShapeExpr | None) -> Shape | None:
-    """Its shape, if that is a list of positive integers that is not empty."""
+    """Return the expression's shape if it is a non-empty list of positive integers."""
     shape = expression and expression.shape
     is_literal = isinstance(shape, list) and all(is_integer(x) and x > 0 for x in shape)
-    return tuple(shape) if shape and is_literal and len(shape) <= MOST_AXES else None
+    return tuple(shape) if shape and is_literal and len(shape) <= MAX_AXES else None
 
 
 def problems(
     expression: ShapeExpr, visible: Collection[str], parameters: Mapping[str, Any]
 ) -> Iterator[PortError]:
     if expression.op not in SHAPE_OPS:
-        message = unknown("shape op", expression.op, SHAPE_OPS)
+        message = unknown_name("shape op", expression.op, SHAPE_OPS)
         yield PortError(message, "SHAPE_OP_UNKNOWN")
     elif expression.op == "fixed":
         try:
             _fixed(expression, parameters)
         except PortError as error:
             yield error
-    elif not (names := _inputs(expression)):
+    elif not _inputs(expression):
         yield PortError("concat_along needs a list of inputs", "SHAPE_RESULT_EMPTY")
     else:
-        yield from (
-            _unknown(x, visible) for x in names if not isinstance(x, str) or x not in visible
-        )
+        for name in _inputs(expression):
+            if not isinstance(name, str) or name not in visible:
+                yield _unknown(name, visible)
     axis = expression.axis
     if expression.op == "concat_along" and not (axis is None or (is_integer(axis) and axis >= 0)):
-        yield PortError(f"the axis is an integer from 0 on, not {axis!r:.60}", "SHAPE_AXIS_OOB")
+        yield PortError(
+            f"the axis must be a non-negative integer, not {axis!r:.60}", "SHAPE_AXIS_OOB"
+        )
 
 
 def rule(expression: ShapeExpr) -> Shape | ShapeRule:
-    """Of an expression that has no problems."""
-    if expression.op == "fixed" and (shape := literal(expression)) is not None:
+    """Return the fixed shape of a valid expression, or a rule that computes it."""
+    shape = literal(expression) if expression.op == "fixed" else None
+    if shape is not None:
         return shape
     sizes = expression.shape if expression.op == "fixed" else ()
-    names = [found[1] for size in sizes if (found := reference(size))]
+    names = [ref[1] for ref in map(reference, sizes) if ref]
     return ShapeRule(lambda shapes, values: _shape(expression, shapes, values), lambda known: names)
 
 
@@ -59,24 +62,30 @@ def _inputs(expression: ShapeExpr) -> list[Any]:
 
 
 def _unknown(name: Any, visible: Collection[str]) -> PortError:
-    message = f"the shape cannot come from {name!r:.60}; {hint(name, visible)}"
+    message = f"the shape refers to the unknown input {name!r:.60}; {suggestion(name, visible)}"
     return PortError(message, "SHAPE_INPUT_UNKNOWN")
 
 
 def _fixed(expression: ShapeExpr, parameters: Mapping[str, Any]) -> Shape:
     if not isinstance(expression.shape, list):
-        raise PortError("a fixed shape needs a list of sizes as its shape", "SHAPE_EVAL_ERROR")
-    if len(expression.shape) > MOST_AXES:
-        raise PortError(f"a shape has at most {MOST_AXES} sizes", "SHAPE_EVAL_ERROR")
+        raise PortError(
+            "a fixed shape needs a list of sizes under the key 'shape'", "SHAPE_EVAL_ERROR"
+        )
+    if len(expression.shape) > MAX_AXES:
+        raise PortError(f"a shape may have at most {MAX_AXES} sizes", "SHAPE_EVAL_ERROR")
     sizes = []
     for size in expression.shape:
         found = reference(size)
-        if found and found[0] == "param" and not is_integer(size := parameters.get(found[1])):
-            raise PortError(
-                f"the stage has no integer parameter {found[1]!r}", "SHAPE_PARAM_MISSING"
-            )
+        if found and found[0] == "param":
+            size = parameters.get(found[1])
+            if not is_integer(size):
+                raise PortError(
+                    f"the stage has no integer parameter {found[1]!r}", "SHAPE_PARAM_MISSING"
+                )
         if not is_integer(size) or size < 1:
-            raise PortError(f"a size is a positive integer, not {size!r:.60}", "SHAPE_INVALID_DIM")
+            raise PortError(
+                f"a size must be a positive integer, not {size!r:.60}", "SHAPE_INVALID_DIM"
+            )
         sizes.append(size)
     return tuple(sizes)
 
@@ -87,22 +96,23 @@ def _shape(
     if expression.op == "fixed":
         shape = _fixed(expression, parameters)
         return shape or next(iter(known.values()))
-    if absent := [name for name in _inputs(expression) if name not in known]:
-        raise _unknown(absent[0], known)
+    if missing := [name for name in _inputs(expression) if name not in known]:
+        raise _unknown(missing[0], known)
     shapes = [known[name] for name in _inputs(expression)]
     if expression.op in ("same_as", "reshape_flat"):
         return shapes[0] if expression.op == "same_as" else (math.prod(shapes[0]),)
     axis = expression.axis or 0
-    unfit = PortError(
-        f"SHAPE_INCOMPATIBLE: no {expression.op} of {listed(shapes)}", "SHAPE_INCOMPATIBLE"
+    incompatible = PortError(
+        f"SHAPE_INCOMPATIBLE: cannot apply {expression.op} to the shapes {join_names(shapes)}",
+        "SHAPE_INCOMPATIBLE",
     )
     if expression.op == "broadcast_pair":
         try:
             return np.broadcast_shapes(*shapes)
         except ValueError:
-            raise unfit from None
+            raise incompatible from None
     if len({(len(x), x[:axis], x[axis + 1 :]) for x in shapes}) > 1:
-        raise unfit
+        raise incompatible
     if axis >= len(shapes[0]):
         raise PortError(f"{shapes[0]} has no axis {axis}", "SHAPE_AXIS_OOB")
     return (*shapes[0][:axis], sum(x[axis] for x in shapes), *shapes[0][axis + 1 :])

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from polytape_pipeline._errors import ExpressionError, hint, is_number, listed, unknown
+from polytape_pipeline._errors import (
+    ExpressionError,
+    is_number,
+    join_names,
+    suggestion,
+    unknown_name,
+)
 from polytape_pipeline._json import schema, shapes
 from polytape_pipeline._json.report import Report
-from polytape_pipeline._steps import expression, parsing
+from polytape_pipeline._steps import expression, expression_parser
 from polytape_pipeline._steps.registry import CPU_OPS, TENSOR_OPS
-from polytape_pipeline._steps.step import EVERYTHING
+from polytape_pipeline._steps.step import ALL_KEYS
 
 _UNSUPPORTED = ("dynamic_cpu", "merge", "split")
 
@@ -26,11 +32,11 @@ def check_stage(stage: schema.Stage, path: str, report: Report) -> None:
         _check_operation(operation, numbers, f"{path}.operations[{k}]", report)
 
 
-def is_new(name: str, seen: set[str], what: str, path: str, report: Report) -> bool:
-    """`what` is such as `stage id`."""
+def check_unique(name: str, seen: set[str], what: str, path: str, report: Report) -> bool:
+    """Report a duplicate name, or add it to `seen`. `what`, such as "stage id", gives the code."""
     if name in seen:
         report._error(
-            f"DUP_{what.upper().replace(' ', '_')}", path, f"the {what} {name!r} is taken"
+            f"DUP_{what.upper().replace(' ', '_')}", path, f"the {what} {name!r} is already in use"
         )
         return False
     seen.add(name)
@@ -43,24 +49,29 @@ def _check_ports(
     seen: set[str] = set()
     for k, port in enumerate(ports):
         path = f"{side}[{k}]"
-        is_new(port.name, seen, "port name", f"{path}.name", report)
+        check_unique(port.name, seen, "port name", f"{path}.name", report)
         if port.port_type not in types:
-            message = f"on this side the types are {listed(types)}, not {port.port_type!r}"
+            message = (
+                f"the port type must be one of {join_names(types)} here, not {port.port_type!r}"
+            )
             report._error("PORT_TYPE_UNKNOWN", f"{path}.port_type", message)
         if port.port_type == "exact_input" and shapes.literal(port.shape_expr) is None:
             message = "an exact_input needs a shape_expr whose shape is a list of positive integers"
             report._error("PORT_SHAPE_INVALID", f"{path}.shape_expr", message)
-        least, most = port.min_dimensions or 0, port.max_dimensions
-        if least < 0 or (most is not None and most < least):
-            message = f"no rank is from min_dimensions {least} to max_dimensions {most}"
-            report._error("PORT_DIMENSIONS_INVALID", path, message + ", or one is negative")
+        min_rank, max_rank = port.min_dimensions or 0, port.max_dimensions
+        if min_rank < 0 or (max_rank is not None and max_rank < min_rank):
+            message = (
+                f"min_dimensions ({min_rank}) and max_dimensions ({max_rank}) must be non-negative "
+                "and in ascending order"
+            )
+            report._error("PORT_DIMENSIONS_INVALID", path, message)
 
 
 def _check_shapes(stage: schema.Stage, path: str, report: Report) -> None:
-    """The shape of a shader's output comes from its inputs, and any other from any key."""
-    held = dict.fromkeys(key for x in stage.operations for key in x.input_keys)
-    held |= dict.fromkeys(["input", *(x.name for x in stage.inputs)])
-    held |= dict.fromkeys(key for x in stage.operations for key in x.output_keys)
+    """Check output shapes. A shader's may refer only to its inputs, and others to any key."""
+    available = dict.fromkeys(key for x in stage.operations for key in x.input_keys)
+    available |= dict.fromkeys(["input", *(x.name for x in stage.inputs)])
+    available |= dict.fromkeys(key for x in stage.operations for key in x.output_keys)
     shaders: dict[str, list[schema.Operation]] = {}
     for operation in stage.operations:
         for key in operation.output_keys if operation.op_kind == "shader" else ():
@@ -68,7 +79,7 @@ def _check_shapes(stage: schema.Stage, path: str, report: Report) -> None:
     for k, port in enumerate(stage.outputs):
         if port.shape_expr is not None:
             read = dict.fromkeys(key for x in shaders.get(port.name, ()) for key in x.input_keys)
-            visible = read if port.name in shaders else held
+            visible = read if port.name in shaders else available
             for error in shapes.problems(port.shape_expr, visible, stage.parameters):
                 report._error(str(error.code), f"{path}[{k}].shape_expr", str(error))
 
@@ -76,7 +87,7 @@ def _check_shapes(stage: schema.Stage, path: str, report: Report) -> None:
 def _check_operation(
     operation: schema.Operation, numbers: Collection[str], path: str, report: Report
 ) -> None:
-    """`numbers` are the stage's numeric parameters."""
+    """Check one operation. `numbers` names the stage's numeric parameters."""
     match operation.op_kind:
         case "tensor_op" | "cpu":
             _check_name(operation, path, report)
@@ -85,24 +96,26 @@ def _check_operation(
         case "expression_cpu":
             _check_expressions(operation, numbers, path, report)
         case _:
-            _refuse_kind(operation, path, report)
-    if operation.op_kind != "cpu" and tuple(operation.input_keys) == EVERYTHING:
-        message = "only a cpu operation can read all keys: name those that this one reads"
+            _report_bad_kind(operation, path, report)
+    if operation.op_kind != "cpu" and tuple(operation.input_keys) == ALL_KEYS:
+        message = "only a cpu operation can read all keys: list the keys that this operation reads"
         report._error("OP_INPUTS_INVALID", f"{path}.input_keys", message)
 
 
-def _refuse_kind(operation: schema.Operation, path: str, report: Report) -> None:
+def _report_bad_kind(operation: schema.Operation, path: str, report: Report) -> None:
     kind, path = operation.op_kind, f"{path}.op_kind"
     if not kind:
         report._error(
-            "OP_KIND_MISSING", path, f"it is one of {listed(schema.OP_KINDS)}, and is empty"
+            "OP_KIND_MISSING",
+            path,
+            f"op_kind is empty, and must be one of {join_names(schema.OP_KINDS)}",
         )
     elif kind in _UNSUPPORTED:
         report._error(
-            "OP_KIND_UNSUPPORTED", path, f"{kind} cannot run: write an expression or a shader"
+            "OP_KIND_UNSUPPORTED", path, f"{kind} is not supported: use an expression or a shader"
         )
     else:
-        report._error("OP_KIND_UNKNOWN", path, unknown("kind", kind, schema.OP_KINDS))
+        report._error("OP_KIND_UNKNOWN", path, unknown_name("kind", kind, schema.OP_KINDS))
 
 
 def _check_name(operation: schema.Operation, path: str, report: Report) -> None:
@@ -110,7 +123,7 @@ def _check_name(operation: schema.Operation, path: str, report: Report) -> None:
     if not name:
         report._error("OP_NAME_MISSING", f"{path}.operation", f"a {operation.op_kind} needs a name")
     elif name not in known:
-        message = f"no {operation.op_kind} is registered as {name!r}; {hint(name, known)}"
+        message = f"no {operation.op_kind} is registered as {name!r}; {suggestion(name, known)}"
         report._error("OP_NAME_UNKNOWN", f"{path}.operation", message)
 
 
@@ -119,7 +132,9 @@ def _check_shader(operation: schema.Operation, path: str, report: Report) -> Non
         report._error("SHADER_SOURCE_MISSING", f"{path}.wgsl", "a shader needs its source")
     if operation.arguments or operation.named_arguments:
         report._warn(
-            "ARGUMENTS_UNUSED", path, "a shader reads only shader_parameters and the stage's"
+            "ARGUMENTS_UNUSED",
+            path,
+            "a shader ignores arguments: use shader_parameters or the stage's parameters",
         )
 
 
@@ -128,11 +143,13 @@ def _check_expressions(
 ) -> None:
     path, keys = f"{path}.named_arguments", operation.input_keys or ["input"]
     if not operation.named_arguments:
-        report._error("EXPRESSION_MISSING", path, "it needs an expression for each output key")
-    bound = numbers, operation.arguments, expression.second_inputs(keys)
+        report._error(
+            "EXPRESSION_MISSING", path, "named_arguments needs an expression for each output key"
+        )
+    bound = numbers, operation.arguments, expression.secondary_inputs(keys)
     for key, text in operation.named_arguments.items():
         try:
-            for message in expression.unknown_names(parsing.parse(str(text)), *bound):
+            for message in expression.unknown_names(expression_parser.parse(str(text)), *bound):
                 report._error("EXPRESSION_UNKNOWN_NAME", f"{path}.{key}", message)
         except ExpressionError as error:
             report._error("EXPRESSION_INVALID", f"{path}.{key}", str(error))

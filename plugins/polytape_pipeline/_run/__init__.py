@@ -1,1 +1,1 @@
-"""What carries a frame through the stages."""
+"""The runtime that moves frames through a pipeline's stages."""

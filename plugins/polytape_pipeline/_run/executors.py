@@ -1,4 +1,4 @@
-"""Threads and processes that run CPU steps beside the submitting thread."""
+"""Thread and process pools that run CPU steps off the submitting thread."""
 
 from __future__ import annotations
 
@@ -9,38 +9,37 @@ from concurrent.futures import Future
 from typing import Any
 
 from polytape_pipeline._run.worker import Worker
-from polytape_pipeline._steps.step import Given, HostStep
-from polytape_pipeline._threads import inside, thread
+from polytape_pipeline._steps.step import HostStep, StepArguments
+from polytape_pipeline._threads import in_callback, thread
 
 
 class _Pool:
-    """A step's threads. Unlike a `ThreadPoolExecutor`'s they are daemons, and let Python exit."""
+    """One step's threads. Unlike `ThreadPoolExecutor`'s they are daemons, so Python can exit."""
 
     def __init__(self, step: HostStep) -> None:
-        self.jobs: queue.SimpleQueue[tuple[Future, Given] | None] = queue.SimpleQueue()
-        self.workers = [
-            Worker(step.function) for _ in range(step.workers * (step.executor == "process"))
-        ]
+        self.jobs: queue.SimpleQueue[tuple[Future, StepArguments] | None] = queue.SimpleQueue()
+        processes = step.workers if step.executor == "process" else 0
+        self.workers = [Worker(step.function) for _ in range(processes)]
         functions: Sequence[Callable[..., Any]] = self.workers or [step.function] * step.workers
         self.threads = [thread("step", self._serve, step, function) for function in functions]
         for made in self.threads:
             made.start()
 
     def _serve(self, step: HostStep, function: Callable[..., Any]) -> None:
-        inside.depth += 1
+        in_callback.depth += 1
         while (job := self.jobs.get()) is not None:
             if job[0].set_running_or_notify_cancel():
                 try:
                     job[0].set_result(step.run(function, job[1]))
                 except BaseException as error:
                     job[0].set_exception(error)
-            del job  # Else it would hold its frame until the next.
+            del job  # Release the frame while waiting for the next job.
         if isinstance(function, Worker):
             function.close()
 
 
 class Executors:
-    """A pool for each step, from its first use until `close`."""
+    """One pool for each offloaded step, created on first use and kept until `close`."""
 
     def __init__(self) -> None:
         self._pools: dict[HostStep, _Pool] = {}
@@ -56,14 +55,14 @@ class Executors:
     def has_this_thread(self) -> bool:
         return any(threading.current_thread() in x.threads for x in list(self._pools.values()))
 
-    def submit(self, step: HostStep, given: Given) -> Future:
+    def submit(self, step: HostStep, call: StepArguments) -> Future:
         future: Future = Future()
         with self._lock:
-            self.prepare(step).jobs.put((future, given))
+            self.prepare(step).jobs.put((future, call))
         return future
 
     def close(self, *, kill: bool = False) -> None:
-        """Tell them to end after the work that they have. With `kill`, processes end at once."""
+        """Ask the pools to exit after their queued jobs. With `kill`, kill processes at once."""
         with self._lock:
             pools, self._pools = self._pools.values(), {}
             for pool in pools:
@@ -74,7 +73,7 @@ class Executors:
                 self._ending += pool.threads
 
     def join(self, timeout: float | None) -> bool:
-        """Whether all that were told to end have."""
+        """Wait for the closed pools' threads, and return whether all of them have exited."""
         for ending in list(self._ending):
             if ending is not threading.current_thread():
                 ending.join(timeout)

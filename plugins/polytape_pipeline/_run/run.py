@@ -1,4 +1,8 @@
-"""One pass through the stages. Device steps gather until the host needs what they give."""
+"""One pass of a frame through the stages.
+
+Device steps are not executed one by one. They accumulate in a batch, which runs as one tape when
+the host needs a result.
+"""
 
 from __future__ import annotations
 
@@ -11,47 +15,56 @@ import numpy as np
 
 from polytape_media import Frame
 from polytape_pipeline import _parameters
-from polytape_pipeline._errors import PortError, listed
+from polytape_pipeline._errors import PortError, join_names
 from polytape_pipeline._parameters import Snapshot
 from polytape_pipeline._ports import Input
 from polytape_pipeline._run.runtime import Plan, Route, Runtime
-from polytape_pipeline._run.tapes import Batch
+from polytape_pipeline._run.tape_cache import Batch
 from polytape_pipeline._stage import Stage
-from polytape_pipeline._steps.step import EVERYTHING, DeviceStep, HostStep, Step
-from polytape_pipeline._steps.tensors import Check, Colours, Stack
-from polytape_pipeline._values import Value, Values, derived_aspect, primary
+from polytape_pipeline._steps.step import ALL_KEYS, DeviceStep, HostStep, Step
+from polytape_pipeline._steps.tensors import Check, Stack, ToRgb
+from polytape_pipeline._values import Value, Values, derived_aspect, primary_key
 
 T = TypeVar("T")
-# It yields where a step has gone to an executor, and is to go on once that is done.
-Going = Generator[tuple[Step, Future], None, T]
+# A generator that suspends when a step is submitted to an executor. Resume it when the future is
+# done.
+Resumable = Generator[tuple[Step, Future], None, T]
 
 _NO_PARAMETERS = Snapshot({})
-_STACK, _COLOURS = Stack("stack", ["*"], ["stack"]), Colours("colours", ["frame"], ["rgb"])
+_STACK, _TO_RGB = Stack("stack", ["*"], ["stack"]), ToRgb("colours", ["frame"], ["rgb"])
 
 
-class Abandoned(BaseException):
-    """The pipeline has stopped in mid-frame."""
+class Aborted(BaseException):
+    """Unwinds a run when the pipeline stops in the middle of a frame."""
 
 
 class Run:
-    """`stage` and `step` say where it is. `kept` gathers outputs by stage and stream."""
+    """The state of one pass through the stages.
+
+    Attributes:
+        stage: The current stage.
+        step: The current step.
+        kept: The outputs to store for `Pipeline.latest`, by stage and stream.
+    """
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, is_abandoned: Callable[[], bool] | None = None
+        self, runtime: Runtime, plan: Plan, is_aborted: Callable[[], bool] | None = None
     ) -> None:
         self._runtime, self._plan, self._events = runtime, plan, runtime.events
-        self._is_abandoned, self._streaming = is_abandoned, is_abandoned is not None
-        with _parameters.changing:
+        self._is_aborted, self._streaming = is_aborted, is_aborted is not None
+        with _parameters.update_lock:
             self._snapshots = {stage: stage.parameters._snapshot for stage in plan.stages}
         self._batch: Batch | None = None
         self._unfinished: list[tuple[Stage, Step | None, str | None, float]] = []
-        self._held: list[Values] = []
-        # Results since the last flush, which alone can be pending: to keep, and to feed stages.
+        self._live_scopes: list[Values] = []
+        # Stage results since the last flush, the only ones that can be pending: those to store for
+        # `latest`, and those that feed connections.
         self._to_keep: list[Values] = []
         self._to_feed: list[Values] = []
         self._scope: Values = {}
         self._position = 0
-        self._returned: list[Collection[str]] = []  # By the stage's steps that name no outputs.
+        # Keys returned by steps that declare no outputs.
+        self._returned: list[Collection[str]] = []
         self.stream: str | None = None
         self.stage: Stage | None = None
         self.step: Step | None = None
@@ -64,58 +77,60 @@ class Run:
             values = [frame[name] for frame in frames]
             if all(isinstance(value.copies.get(None), np.ndarray) for value in values):
                 found[name] = Value(np.stack([value.on(None) for value in values]))
-                found[name].pixel_aspect = derived_aspect(values, keeps_pixels=True)
+                found[name].pixel_aspect = derived_aspect(values, keeps_pixel_aspect=True)
             else:
-                (found[name],) = self._defer(None, _STACK, ("*",) * len(values), values)
+                (found[name],) = self._add_to_batch(None, _STACK, ("*",) * len(values), values)
         return found
 
-    def each(self, inputs: Values, stream: str | None) -> Going[Values]:
-        """The stages before any merge."""
+    def run_per_stream(self, inputs: Values, stream: str | None) -> Resumable[Values]:
+        """Run the stages before the merge for one stream."""
         self.stream = stream
         if self._plan.optional:
             self._plan.check_names(inputs)
         if self._plan.feeds:
-            result = yield from self._by_connections(inputs)
+            result = yield from self._run_connected(inputs)
         else:
-            result = yield from self._in_order(self._plan.each, inputs)
-        self._held.append(result)
+            result = yield from self._run_in_order(self._plan.per_stream, inputs)
+        self._live_scopes.append(result)
         return result
 
-    def merged(self, inputs: Values) -> Going[Values]:
-        """The stages from the merge on."""
+    def run_merged(self, inputs: Values) -> Resumable[Values]:
+        """Run the stages from the merge onward."""
         self.stream = None
         self.flush(inputs)
-        return (yield from self._in_order(self._plan.merged, inputs))
+        return (yield from self._run_in_order(self._plan.merged, inputs))
 
-    def whole(self, inputs: Values) -> Going[Values]:
-        """All stages. For a merge, each input called `stream_<id>` is a frame of that stream."""
+    def run_all(self, inputs: Values) -> Resumable[Values]:
+        """Run all stages. For a merge, an input called `stream_<id>` is that stream's frame."""
         frames = {name: x for name, x in inputs.items() if name.startswith("stream_")}
         if self._plan.merged and frames:
             others = {name: x for name, x in inputs.items() if name not in frames}
             for name, value in frames.items():
-                outputs = yield from self.each({"input": value, **others}, name[len("stream_") :])
+                outputs = yield from self.run_per_stream(
+                    {"input": value, **others}, name[len("stream_") :]
+                )
                 frames[name] = main_value(outputs) or value
-            result = yield from self.merged(frames)
+            result = yield from self.run_merged(frames)
         else:
-            result = yield from self.each(inputs, None)
+            result = yield from self.run_per_stream(inputs, None)
             if self._plan.merged:
-                result = yield from self.merged(result if self._plan.each else inputs)
+                result = yield from self.run_merged(result if self._plan.per_stream else inputs)
         self.finish(result)
         return result
 
     def finish(self, result: Values) -> None:
-        self._held = []
+        self._live_scopes = []
         self.flush(result)
         for values in (result, *self.kept.values()):
             for value in values.values():
-                value.outlast(self._runtime.helper)
+                value.take_ownership(self._runtime.shader_engine)
 
     def flush(self, also: Values | None = None) -> None:
-        """Run the device steps that have gathered, for the values that may still be needed."""
+        """Execute the batched device steps, computing only the values that are still live."""
         if (batch := self._batch) is not None:
             self._batch = None
             try:
-                self._runtime.tapes.run(batch, self._wanted(also or {}))
+                self._runtime.tapes.run(batch, self._live_values(also or {}))
             except BaseException:
                 first = next((node for node in batch.nodes if node.stage), batch.nodes[0])
                 self.stage = (batch.failed or first).stage
@@ -124,10 +139,10 @@ class Run:
             if self._runtime.benchmark:
                 batch.engine.synchronize()
         self._to_keep, self._to_feed = [], []
-        self._settle()
+        self._emit_completions()
 
     def report(self, error: BaseException) -> None:
-        """Tell the listeners, and the error where it was raised."""
+        """Emit the error events, and add a note to the error that names its stage and step."""
         where: dict[str, Any] = {
             "stream": self.stream,
             "error": error,
@@ -144,48 +159,56 @@ class Run:
             self._events.emit("operation_error", stage=self.stage.id, operation=step, **where)
         self._events.emit("stage_error", stage=self.stage.id, operation=step, **where)
 
-    def _wanted(self, also: Values) -> Iterator[Value]:
-        for values in (also, *self._held, *self._to_keep, *self._to_feed):
+    def _live_values(self, also: Values) -> Iterator[Value]:
+        for values in (also, *self._live_scopes, *self._to_keep, *self._to_feed):
             yield from values.values()
         if self._scope and self.stage is not None:
-            yield from self.stage._wanted(self._scope, self._position)
+            yield from self.stage._live_values(self._scope, self._position)
 
-    def _in_order(self, routes: Sequence[Route], inputs: Values) -> Going[Values]:
+    def _run_in_order(self, routes: Sequence[Route], inputs: Values) -> Resumable[Values]:
         pool, result, claimed = dict(inputs), inputs, self._plan.claimed
-        self._held.append(pool)
+        self._live_scopes.append(pool)
         for route in routes:
             if route.takes(self.stream):
                 stage = self.stage = route.stage
-                if stage in self._plan.sole_readers and (only := stage._binding.only) in pool:
+                only = stage._binding.only
+                if stage in self._plan.sole_readers and only in pool:
                     raise PortError(
-                        f"it gets {only!r} by name, so nothing reads the result of the stage "
-                        f"{self._plan.sole_readers[stage].id!r}: give this one an 'input' too",
+                        f"the stage gets {only!r} by name, so nothing reads the result of the "
+                        f"stage {self._plan.sole_readers[stage].id!r}: give this stage an 'input' "
+                        "port too",
                         "STAGE_RESULT_UNUSED",
                     )
                 scope = stage._binding.scope(pool, result, claimed, is_first=result is inputs)
-                result = (yield from self._stage(stage, scope)) or result
+                result = (yield from self._run_stage(stage, scope)) or result
                 pool.update(result)
-        self._held.pop()
+        self._live_scopes.pop()
         return (
             {"output": inputs["input"]} if result is inputs and [*inputs] == ["input"] else result
         )
 
-    def _by_connections(self, inputs: Values) -> Going[Values]:
-        outputs: dict[str, Values] = {}  # Of the stages that have not been skipped.
+    def _run_connected(self, inputs: Values) -> Resumable[Values]:
+        outputs: dict[str, Values] = {}  # By stage id. Skipped stages have no entry.
         result: Values = {}
-        self._held.append(inputs)
-        for route in self._plan.each:
-            scope = self._fed(route.stage, inputs, outputs) if route.takes(self.stream) else None
+        self._live_scopes.append(inputs)
+        for route in self._plan.per_stream:
+            scope = (
+                self._connected_inputs(route.stage, inputs, outputs)
+                if route.takes(self.stream)
+                else None
+            )
             result = {}
             if scope is not None:
-                result = outputs[route.stage.id] = yield from self._stage(route.stage, scope)
+                result = outputs[route.stage.id] = yield from self._run_stage(route.stage, scope)
                 self._to_feed.append(result)
-        self._held.pop()
+        self._live_scopes.pop()
         self._to_feed = []
         return result
 
-    def _fed(self, stage: Stage, inputs: Values, outputs: dict[str, Values]) -> Values | None:
-        """None if a stream's frame has not come through one of its sources."""
+    def _connected_inputs(
+        self, stage: Stage, inputs: Values, outputs: dict[str, Values]
+    ) -> Values | None:
+        """Return a connected stage's inputs, or None if the frame skipped one of its sources."""
         feeds = self._plan.feeds.get(stage.id, [])
         scope = {x.name: inputs[x.name] for x in stage.inputs if x.name in inputs}
         for feed in feeds:
@@ -193,24 +216,24 @@ class Run:
                 return None
             if feed.output not in outputs[feed.source]:
                 self.stage = stage
-                raise PortError(f"the stage {feed.source!r} gave no {feed.output!r}")
+                raise PortError(f"the stage {feed.source!r} did not produce {feed.output!r}")
             scope[feed.input] = outputs[feed.source][feed.output]
         return scope if feeds or stage.inputs else dict(inputs)
 
-    def _stage(self, stage: Stage, scope: Values) -> Going[Values]:
-        began, heard = time.perf_counter(), self._events.heard
+    def _run_stage(self, stage: Stage, scope: Values) -> Resumable[Values]:
+        start_time, listeners_by_kind = time.perf_counter(), self._events.listeners_by_kind
         self.stage, self.step, self._scope, self._position = stage, None, scope, 0
-        self._go_on()
-        if heard:
+        self._raise_if_aborted()
+        if listeners_by_kind:
             self._events.emit("stage_start", stage=stage.id, stream=self.stream)
         if stage.inputs:
-            self._admit(stage, scope)
+            self._check_inputs(stage, scope)
         if stage._from_json and "input" not in scope:
             stage._binding.add_alias(scope)
         for self._position, step in enumerate(stage._steps):
             self.step = step
-            yield from self._step(stage, step, scope)
-            self._go_on()
+            yield from self._run_step(stage, step, scope)
+            self._raise_if_aborted()
         self.step, self._position = None, len(stage._steps)
         result = self._scope = stage._result(scope, self._returned)
         self._returned.clear()
@@ -218,29 +241,33 @@ class Run:
             if name in stage._output_checks:
                 self._check(stage, stage._output_checks[name], value)
             if name in stage._histories:
-                (result[name],) = self._defer(stage, stage._histories[name], (name,), [value])
+                (result[name],) = self._add_to_batch(
+                    stage, stage._histories[name], (name,), [value]
+                )
         self._scope = {}
         if self._runtime.keep is None or stage.id in self._runtime.keep:
             self.kept[stage.id, self.stream] = result
             self._to_keep.append(result)
-        self._unfinished.append((stage, None, self.stream, began))
+        self._unfinished.append((stage, None, self.stream, start_time))
         if self._batch is None or self._runtime.benchmark:
             self.flush(result)
         self.stage = None
         return result
 
-    def _admit(self, stage: Stage, scope: Values) -> None:
+    def _check_inputs(self, stage: Stage, scope: Values) -> None:
         for port, check in stage._input_checks:
             if port.asset is not None and (port.required or self._expects(port.asset)):
                 scope[port.name] = self._asset(port, port.asset)
             if port.name in scope:
                 self._check(stage, check, scope[port.name])
             elif port.required:
-                given = self._held[-1]
-                raise PortError(f"the input {port.name!r} is missing; there are: {listed(given)}")
+                available = self._live_scopes[-1]
+                raise PortError(
+                    f"the input {port.name!r} is missing; available: {join_names(available)}"
+                )
 
     def _expects(self, asset: str) -> bool:
-        """Whether an optional asset is loaded, or would be by a start that has not happened."""
+        """Return whether an optional asset is loaded, or would be if the pipeline were started."""
         assets, started = self._runtime.assets, self._runtime.links.started
         if asset in assets:
             return True
@@ -249,7 +276,7 @@ class Run:
         return is_stopped and declared is not None and declared.strategy == "preload"
 
     def _asset(self, port: Input, name: str) -> Value:
-        """Flat data takes the port's shape. An array keeps its own, which the port then checks."""
+        """Load a port's asset. Flat data is reshaped, and any other array keeps its shape."""
         tensor = self._runtime.assets.tensor(name, port.dtype, device=self._runtime.engine)
         if port.shape is not None and (tensor.ndim <= 1 or tensor.size == 1):
             tensor = tensor.reshape([-1 if size is None else size for size in port.shape])
@@ -260,34 +287,39 @@ class Run:
             assert self._batch is not None
             self._batch.add(stage, check, check.inputs, [value], self._snapshots[stage], None)
         else:
-            check.admit(value.spec)
+            check.check_spec(value.spec)
 
-    def _step(self, stage: Stage, step: Step, scope: Values) -> Going[None]:
-        keys = tuple(scope) if step.inputs == EVERYTHING else step.inputs
-        heard = self._events.heard
-        if heard:
+    def _run_step(self, stage: Stage, step: Step, scope: Values) -> Resumable[None]:
+        keys = tuple(scope) if step.inputs == ALL_KEYS else step.inputs
+        listeners_by_kind = self._events.listeners_by_kind
+        if listeners_by_kind:
             self._events.emit(
                 "operation_start", stage=stage.id, operation=step.name, stream=self.stream
             )
-        began = time.perf_counter()
+        start_time = time.perf_counter()
         values = [stage._find(scope, key, step) for key in keys]
-        for key in (*step.referred, *step.measured):
+        for key in (*step.tensor_refs, *step.shape_refs):
             if key not in scope:
-                raise PortError(f"it refers to {key!r}, and the stage holds: {listed(scope)}")
+                raise PortError(
+                    f"an argument refers to {key!r}, but the stage has only: {join_names(scope)}"
+                )
             values.append(scope[key])
         if isinstance(step, DeviceStep):
-            scope.update(zip(step.written, self._defer(stage, step, keys, values), strict=True))
+            scope.update(
+                zip(step.written, self._add_to_batch(stage, step, keys, values), strict=True)
+            )
         else:
             assert isinstance(step, HostStep)
-            scope.update(written := (yield from self._on_host(stage, step, keys, values)))
+            written = yield from self._run_on_host(stage, step, keys, values)
+            scope.update(written)
             if stage._from_json and not step.written:
                 self._returned.append(written.keys())
-        if heard:
-            self._unfinished.append((stage, step, self.stream, began))
+        if listeners_by_kind:
+            self._unfinished.append((stage, step, self.stream, start_time))
             if self._batch is None:
-                self._settle()
+                self._emit_completions()
 
-    def _defer(
+    def _add_to_batch(
         self, stage: Stage | None, step: DeviceStep, keys: tuple[str, ...], values: Sequence[Any]
     ) -> list[Value]:
         runtime = self._runtime
@@ -297,67 +329,69 @@ class Run:
         if self._batch is None:
             self._batch = Batch(engine)
         snapshot = self._snapshots[stage] if stage else _NO_PARAMETERS
-        made = self._batch.add(stage, step, keys, values, snapshot, self.stream)
-        aspect = derived_aspect(values, keeps_pixels=step.keeps_pixels)
-        for value in made:
+        results = self._batch.add(stage, step, keys, values, snapshot, self.stream)
+        aspect = derived_aspect(values, keeps_pixel_aspect=step.keeps_pixel_aspect)
+        for value in results:
             value.pixel_aspect = aspect
-        return made
+        return results
 
-    def _on_host(
+    def _run_on_host(
         self, stage: Stage, step: HostStep, keys: tuple[str, ...], values: list[Any]
-    ) -> Going[Values]:
+    ) -> Resumable[Values]:
         self.flush()
-        read = len(keys) + len(step.referred)
+        read = len(keys) + len(step.tensor_refs)
         for k, value in enumerate(values[:read]):
             if not step.takes_frames and isinstance(next(iter(value.copies.values())), Frame):
-                (values[k],) = self._defer(stage, _COLOURS, ("frame",), [value])
+                (values[k],) = self._add_to_batch(stage, _TO_RGB, ("frame",), [value])
                 self.flush({"rgb": values[k]})
         arrays = [None if value is None else value.on(None) for value in values[:read]]
         specs = [value.spec for value in values[read:]]
-        given = step.given(keys, arrays, specs, self._snapshots[stage])
+        call = step.bind(keys, arrays, specs, self._snapshots[stage])
         if step.executor == "inline":
-            written = step.run(step.function, given)
+            written = step.run(step.function, call)
         else:
-            yield step, (future := self._runtime.executors.submit(step, given))
-            self._go_on()
+            future = self._runtime.executors.submit(step, call)
+            yield step, future
+            self._raise_if_aborted()
             written = future.result()
         same = {id(array): value for array, value in zip(arrays, values, strict=False)}
-        made = {key: same.get(id(data)) or Value(data) for key, data in written.items()}
-        for value in made.values():
+        results = {key: same.get(id(data)) or Value(data) for key, data in written.items()}
+        for value in results.values():
             if value.pixel_aspect == 1 and value not in values:
-                value.pixel_aspect = derived_aspect(values, keeps_pixels=False)
-        return made
+                value.pixel_aspect = derived_aspect(values, keeps_pixel_aspect=False)
+        return results
 
-    def _settle(self) -> None:
-        """The steps and stages that have waited for a tape are complete."""
+    def _emit_completions(self) -> None:
+        """Record timings and emit completion events for the steps and stages of the last tape."""
         now, unfinished, self._unfinished = time.perf_counter(), self._unfinished, []
-        for stage, step, stream, began in unfinished:
+        for stage, step, stream, start_time in unfinished:
             if step is None:
-                self.timings[stage.id] = self.timings.get(stage.id, 0) + now - began
-            if self._events.heard:
+                self.timings[stage.id] = self.timings.get(stage.id, 0) + now - start_time
+            if self._events.listeners_by_kind:
                 kind, name = ("operation_complete", step.name) if step else ("stage_complete", None)
                 self._events.emit(
-                    kind, stage=stage.id, operation=name, stream=stream, seconds=now - began
+                    kind, stage=stage.id, operation=name, stream=stream, seconds=now - start_time
                 )
 
-    def _go_on(self) -> None:
-        if self._is_abandoned is not None and self._is_abandoned():
-            raise Abandoned
+    def _raise_if_aborted(self) -> None:
+        if self._is_aborted is not None and self._is_aborted():
+            raise Aborted
 
 
 def main_value(values: Values) -> Value | None:
-    """What a stream gives to a merge."""
-    if (name := primary(values)) is None and values:
+    """Return the value that a stream contributes to a merge."""
+    name = primary_key(values)
+    if name is None and values:
         raise PortError(
-            f"a merge takes one value of a stream: call one of {listed(values)} 'output'"
+            f"a merge takes one value of a stream: call one of {join_names(values)} 'output'"
         )
     return None if name is None else values[name]
 
 
-def to_the_end(going: Going[T]) -> T:
-    """Where a step has gone to an executor, the run itself then waits for its result."""
+def run_to_completion(coroutine: Resumable[T]) -> T:
+    """Drive a run on the calling thread, blocking on each executor's result."""
     try:
         while True:
-            next(going)
+            next(coroutine)
     except StopIteration as end:
         return end.value

@@ -1,4 +1,4 @@
-"""What all of a pipeline's runs share."""
+"""The execution plan, and the state that all runs of a pipeline share."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import polytape as pt
-from polytape_pipeline._assets import AssetManager
-from polytape_pipeline._errors import PortError, hint
+from polytape_pipeline._asset_manager import AssetManager
+from polytape_pipeline._errors import PortError, suggestion
 from polytape_pipeline._events import Events
-from polytape_pipeline._queue import Item, Join
+from polytape_pipeline._queue import Join, QueueItem
 from polytape_pipeline._results import Result
 from polytape_pipeline._run.executors import Executors
 from polytape_pipeline._run.links import Links
-from polytape_pipeline._run.tapes import Tapes
+from polytape_pipeline._run.tape_cache import TapeCache
 from polytape_pipeline._stage import Stage
-from polytape_pipeline._stats import Meter
+from polytape_pipeline._stats import StatsCollector
 from polytape_pipeline._steps.tensors import Merge
 from polytape_pipeline._wiring import Connection
 
@@ -27,7 +27,7 @@ log = logging.getLogger("polytape")
 
 
 class Route(NamedTuple):
-    """A stage, and the streams that it is for."""
+    """A stage, with the streams that it applies to."""
 
     stage: Stage
     include: Collection[str] = ()
@@ -43,25 +43,26 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The stages that run for each stream, in order, and those that run once after the merge."""
+    """The stages that run for each stream, and those that run once after the merge, in order."""
 
-    each: Sequence[Route]
+    per_stream: Sequence[Route]
     merged: Sequence[Route]
-    feeds: dict[str, list[Connection]]  # By target.
-    sole_readers: dict[Stage, Stage]  # Whose only port must take the result of the other stage.
+    feeds: dict[str, list[Connection]]  # By target stage.
+    # Maps a stage to the one whose result its only port must read.
+    sole_readers: dict[Stage, Stage]
 
     @cached_property
     def stages(self) -> list[Stage]:
-        return [route.stage for route in (*self.each, *self.merged)]
+        return [route.stage for route in (*self.per_stream, *self.merged)]
 
     @cached_property
     def claimed(self) -> set[str]:
-        """The names other than `input` that its stages read."""
+        """The names other than `input` that the stages read."""
         return {name for stage in self.stages for name in stage._binding.names}
 
     @cached_property
     def optional(self) -> set[str]:
-        """The inputs that a run can leave out. None count if a stage reads whatever it is given."""
+        """The optional input names, or none at all if some stage reads every input."""
         stages = self.stages
         if any(stage._binding.sees_all for stage in stages):
             return set()
@@ -69,32 +70,38 @@ class Plan:
         return {port.name for port in ports if not port.required}
 
     def check_names(self, inputs: Collection[str]) -> None:
-        """An input that nothing reads, beside an optional one that is absent, is misspelled."""
+        """Report an unread input as a misspelling if an optional input is missing."""
         unread = [name for name in inputs if name != "input" and name not in self.claimed]
-        if unread and len(inputs) > 1 and (absent := sorted(self.optional.difference(inputs))):
-            raise PortError(f"no stage reads the input {unread[0]!r}; {hint(unread[0], absent)}")
+        if unread and len(inputs) > 1:
+            absent = sorted(self.optional.difference(inputs))
+            if absent:
+                raise PortError(
+                    f"no stage reads the input {unread[0]!r}; {suggestion(unread[0], absent)}"
+                )
 
     def named_streams(self) -> set[str]:
-        """By its routes, and by the weights of its merge."""
+        """Return the stream ids that the routes and the merge weights refer to."""
         steps = [step for route in self.merged[:1] for step in route.stage._steps[:1]]
         weighed = (name for step in steps if isinstance(step, Merge) for name in step.weights)
-        routed = (name for route in self.each for name in (*route.include, *route.exclude))
+        routed = (name for route in self.per_stream for name in (*route.include, *route.exclude))
         return {*routed, *(name.removeprefix("stream_") for name in weighed)}
 
 
 @dataclass(eq=False)
 class Runtime:
+    """The engine, caches, executors, links and statistics of one pipeline."""
+
     id: str
     assets: AssetManager
-    tapes: Tapes
+    tapes: TapeCache
     events: Events
     keep: Collection[str] | None
     benchmark: bool
     chosen: pt.Engine | None
-    helper: pt.Engine | None = None  # For steps of a backend other than the engine's.
+    shader_engine: pt.Engine | None = None  # Runs the steps that need a different backend.
     executors: Executors = field(default_factory=Executors)
     links: Links = field(init=False)
-    meter: Meter = field(default_factory=Meter)
+    stats: StatsCollector = field(default_factory=StatsCollector)
     # By stage and stream.
     latest: dict[tuple[str, str | None], Result] = field(default_factory=dict)
     _opening: threading.Lock = field(default_factory=threading.Lock)
@@ -108,16 +115,17 @@ class Runtime:
         return self.chosen
 
     def engine_for(self, backend: str) -> pt.Engine:
-        if (engine := self.engine).device.backend == backend:
+        engine = self.engine
+        if engine.device.backend == backend:
             return engine
         with self._opening:
-            if self.helper is None:
-                self.helper = pt.Engine(backend)
+            if self.shader_engine is None:
+                self.shader_engine = pt.Engine(backend)
                 log.warning(
                     "the pipeline %r is on %s, so its WGSL steps run on %s, through the host",
-                    *(self.id, engine.device.id, self.helper.device),
+                    *(self.id, engine.device.id, self.shader_engine.device),
                 )
-            return self.helper
+            return self.shader_engine
 
     def complete(
         self,
@@ -125,22 +133,23 @@ class Runtime:
         result: Result | None,
         seconds: float,
         timings: Mapping[str, float],
-        items: Sequence[Item] = (),
+        items: Sequence[QueueItem] = (),
     ) -> None:
-        """Note the end of a run of these frames. One that only waits to be merged has no result."""
+        """Publish a finished run. `result` is None for a frame that only waits to be merged."""
         for (stage, stream), outputs in kept.items():
             self.latest[stage, stream] = self.latest[stage, None] = outputs
-        self.meter.time(seconds, timings)
+        self.stats.time(seconds, timings)
         if result is not None:
             if self.links.outgoing:
                 self.links.forward(result._values, result.time, items)
-            if self.events.heard:
-                for kind in ("run_complete", "benchmark")[: 1 + self.benchmark]:
+            if self.events.listeners_by_kind:
+                kinds = ["run_complete", "benchmark"] if self.benchmark else ["run_complete"]
+                for kind in kinds:
                     details = {"result": result, "seconds": seconds, "stages": timings}
                     self.events.emit(kind, stream=result.stream, **details)  # type: ignore[arg-type]
 
     def forget(self, *, stage: str | None = None, stream: str | None = None) -> None:
-        """The latest outputs of a stage or a stream, and a stream's state."""
+        """Drop the latest outputs of a stage or a stream, and the stream's state."""
         for key in list(self.latest):
             if key[0] == stage or (stream is not None and key[1] == stream):
                 self.latest.pop(key, None)
@@ -148,11 +157,11 @@ class Runtime:
             self.tapes.forget(stream)
 
     def release(self, timeout: float | None) -> bool:
-        """Whether its threads have ended."""
+        """Free all resources, and return whether the executor threads have exited."""
         self.executors.close()
         has_ended = self.executors.join(timeout)
         self.tapes.clear()
         with self._opening:
-            if self.helper is not None:
-                self.helper.close()
+            if self.shader_engine is not None:
+                self.shader_engine.close()
         return has_ended

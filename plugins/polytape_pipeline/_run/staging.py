@@ -1,4 +1,4 @@
-"""Copies a producer's frames into pinned memory, while the frames before them run."""
+"""Copies a producer's frames into pinned staging buffers while earlier frames are processed."""
 
 from __future__ import annotations
 
@@ -15,59 +15,69 @@ import numpy as np
 import polytape as pt
 from polytape_media import Frame
 from polytape_pipeline._threads import thread
-from polytape_pipeline._values import Data, Value, copied, mapped
+from polytape_pipeline._values import Data, Value, copy_host_data, map_buffers
 
-_SMALL = 1 << 16  # Bytes that upload as fast from anywhere.
-_SHARED = (1 << 20) if (os.cpu_count() or 1) >= 4 else float("inf")  # Bytes that two threads copy.
-_SPARE = 32
+_MIN_PINNED_BYTES = 1 << 16  # Up to this many bytes, pinned memory does not speed up an upload.
+# Copies of at least this many bytes are split across two threads.
+_PARALLEL_COPY_BYTES = (1 << 20) if (os.cpu_count() or 1) >= 4 else float("inf")
+_MAX_FREE_BLOCKS = 32
 
 
 class Staging:
-    """A block comes back when nothing refers to its array, since a call waits for its upload."""
+    """A pool of pinned blocks.
+
+    A block is recycled as soon as its array is unreferenced. That is safe because the call that
+    reads the array waits for its upload.
+    """
 
     def __init__(self, engine: pt.Engine) -> None:
-        self._engine, self._helper = engine, _Helper()
-        self._spare: deque[np.ndarray] = deque(maxlen=_SPARE)
+        self._engine, self._copy_thread = engine, _CopyThread()
+        self._free: deque[np.ndarray] = deque(maxlen=_MAX_FREE_BLOCKS)
 
     def value(self, data: Data, *, copy: bool) -> Value:
         arrays: Sequence[Any] = data.buffers if isinstance(data, Frame) else [data]
-        if not all(isinstance(x, np.ndarray) for x in arrays) or arrays[0].nbytes <= _SMALL:
-            return Value(copied(data) if copy else data)
-        value = Value(mapped(data, self._copy) if copy else data)
+        if (
+            not all(isinstance(x, np.ndarray) for x in arrays)
+            or arrays[0].nbytes <= _MIN_PINNED_BYTES
+        ):
+            return Value(copy_host_data(data) if copy else data)
+        value = Value(map_buffers(data, self._copy) if copy else data)
         value.pinned = True
         return value
 
     def close(self) -> None:
-        self._helper.close()
-        self._spare.clear()
+        self._copy_thread.close()
+        self._free.clear()
 
     def _copy(self, array: np.ndarray) -> np.ndarray:
         block = self._block(array.nbytes)
-        # Every view of it has this array as its base.
+        # Every view keeps `lease` alive as its base, so the finalizer runs after the last one.
         lease = np.frombuffer(block.data, np.uint8, array.nbytes)
-        weakref.finalize(lease, self._spare.append, block).atexit = False
+        weakref.finalize(lease, self._free.append, block).atexit = False
         copy = lease.view(array.dtype).reshape(array.shape)
-        if array.nbytes < _SHARED or not self._helper.shared(copy, array):
+        if array.nbytes < _PARALLEL_COPY_BYTES or not self._copy_thread.copy_in_parallel(
+            copy, array
+        ):
             np.copyto(copy, array)
         return copy
 
     def _block(self, nbytes: int) -> np.ndarray:
         size = nbytes + -nbytes % (1 << max(nbytes.bit_length() - 3, 0))
-        for _ in range(len(self._spare)):
+        for _ in range(len(self._free)):
             try:
-                block = self._spare.pop()
+                block = self._free.pop()
             except IndexError:  # Another producer has taken it.
                 break
             if len(block) == size:
                 return block
-            self._spare.appendleft(block)
+            self._free.appendleft(block)
         return self._engine.pinned(size, pt.uint8)
 
 
-class _Helper:
-    """Copies half of a frame: one core of a server moves some 6 GB/s, and the bus 50.
+class _CopyThread:
+    """A thread that copies half of a frame, since one core moves about 6 GB/s and the bus 50.
 
-    More threads, or an executor's futures, lose more in waiting for the GIL than they gain.
+    More threads, or an executor's futures, lose more time waiting for the GIL than they gain.
     """
 
     def __init__(self) -> None:
@@ -75,8 +85,8 @@ class _Helper:
         self._thread: threading.Thread | None = None
         self._in_use, self._is_closed = threading.Lock(), False
 
-    def shared(self, target: np.ndarray, source: np.ndarray) -> bool:
-        """False, with nothing copied, if another producer has the helper."""
+    def copy_in_parallel(self, target: np.ndarray, source: np.ndarray) -> bool:
+        """Copy with two threads. If another producer is using this one, return False instead."""
         if not self._in_use.acquire(blocking=False):
             return False
         try:
@@ -103,5 +113,5 @@ class _Helper:
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
             np.copyto(job[0], job[1])
-            done, job = job[2], None  # Else it would hold the frame until the next.
+            done, job = job[2], None  # Release the frame while waiting for the next job.
             done.release()

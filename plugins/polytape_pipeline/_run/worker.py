@@ -1,4 +1,4 @@
-"""A process that calls one function again and again, and the pipeline's end of its pipes."""
+"""A worker process that calls one function repeatedly, and the proxy that talks to it by pipes."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; 
 
 
 class Worker:
-    """Stands in for a function. A process that has ended fails one call, and is then replaced.
+    """A callable proxy for a function in a worker process.
 
-    It is no fork, since drivers do not survive one, and it does not import the main script again.
+    If the process dies, one call fails and a new process is started. The process is not forked,
+    because drivers do not survive a fork, and it does not import the main script.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -38,7 +39,7 @@ class Worker:
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if self._is_closed:
-            raise PipelineError("its worker process has been stopped")
+            raise PipelineError("the step's worker process has been stopped")
         process, message = self._process or self._start(), _dumps((arguments, named))
         assert process.stdin is not None and process.stdout is not None
         try:
@@ -49,8 +50,8 @@ class Worker:
             reply = _receive(process.stdout)
         except (OSError, EOFError):
             code = self._reap()
-            how = f"was killed by signal {-code}" if code < 0 else f"ended with the status {code}"
-            raise PipelineError(f"its worker process {process.pid} {how}") from None
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            raise PipelineError(f"the step's worker process {process.pid} {how}") from None
         result, error, where = pickle.loads(reply)
         if error is not None:
             error.add_note(f"In the worker process:\n{where}")
@@ -58,7 +59,7 @@ class Worker:
         return result
 
     def kill(self) -> None:
-        """From any thread. A call that is under way fails."""
+        """Kill the process from any thread. A call in progress fails."""
         self._is_closed = True
         if (process := self._process) is not None:
             process.kill()
@@ -74,7 +75,7 @@ class Worker:
         return self._process
 
     def _reap(self) -> int:
-        """It ends by itself once its pipes are closed."""
+        """Close the pipes, which makes the process exit, and return its exit status."""
         process, self._process = self._process, None
         assert process is not None and process.stdin is not None and process.stdout is not None
         for pipe in (process.stdin, process.stdout):
@@ -91,7 +92,7 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # What the function prints must stay out of the replies.
+    os.dup2(2, 1)  # Keep what the function prints out of the reply pipe.
     with contextlib.suppress(EOFError, BrokenPipeError):
         pickled, function = _receive(requests), None
         while True:
@@ -125,7 +126,8 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 def _receive(pipe: IO[bytes]) -> bytes:
     head = pipe.read(8)
-    message = pipe.read(size := int.from_bytes(head, "little"))
+    size = int.from_bytes(head, "little")
+    message = pipe.read(size)
     if len(head) < 8 or len(message) < size:
         raise EOFError
     return message

@@ -1,1 +1,1 @@
-"""The kinds of step that a stage is made of."""
+"""The kinds of steps that a stage consists of."""

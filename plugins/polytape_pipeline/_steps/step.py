@@ -1,4 +1,4 @@
-"""What every step is to the runtime, and how its arguments refer to parameters and values."""
+"""The base classes of steps, and the resolution of `param:` and `tensor:` style references."""
 
 from __future__ import annotations
 
@@ -9,64 +9,69 @@ from typing import Any, Protocol, TypeVar
 
 import polytape as pt
 from polytape.op import Spec
-from polytape_pipeline._errors import listed
+from polytape_pipeline._errors import join_names
 from polytape_pipeline._parameters import Parameter, Snapshot
 from polytape_pipeline._ports import Output
 from polytape_pipeline._values import Data
 
 T = TypeVar("T")
-EVERYTHING = ("*",)  # As the inputs: all that the stage holds.
+ALL_KEYS = ("*",)  # As a step's inputs, this selects every value in the stage.
 _REFERENCES = ("param", "tensor", "shape", "size")
 
 
 @dataclass
-class Given:
-    """What a step works on: `inputs` for its `keys`, and what its arguments refer to.
+class StepArguments:
+    """The arguments of one call of a step.
 
-    An optional input that is absent is None.
+    Attributes:
+        keys: The keys that the step reads.
+        inputs: The value for each key, or None for a missing optional input.
+        tensor_refs: The values of its `tensor:` references.
+        shape_refs: The specs of its `shape:` and `size:` references.
+        parameters: The stage's parameters for this run.
     """
 
     keys: Sequence[str]
     inputs: Sequence[Any]
-    referred: Mapping[str, Any]
-    measured: Mapping[str, Spec]
+    tensor_refs: Mapping[str, Any]
+    shape_refs: Mapping[str, Spec]
     parameters: Snapshot
 
     def resolved(self, argument: Any) -> Any:
-        """An argument, or what it refers to."""
+        """Return the target of a reference, or any other argument unchanged."""
         match reference(argument):
             case "param", name:
                 return self.parameters.setting(name).value
             case "tensor", key:
-                return self.referred[key]
+                return self.tensor_refs[key]
             case "shape", key:
-                return self.measured[key].shape
+                return self.shape_refs[key].shape
             case "size", key:
-                return self.measured[key].size
+                return self.shape_refs[key].size
         return argument
 
 
 class Recording(Protocol):
-    """What a pipeline lends a step while it is recorded."""
+    """The services that a pipeline offers to a step while it is being recorded."""
 
     engine: pt.Engine
     ports: Mapping[str, Output]
 
     def parameter(self, name: str) -> Any:
-        """A tensor that has its value in each replay, or the value if the step bakes that in."""
+        """Return a tensor that tracks a parameter across replays, or its value if baked in."""
 
     def state(self, key: str, spec: Spec) -> pt.Tensor:
-        """A tensor that starts as zeros, and lasts from one frame of a stream to the next."""
+        """Return a tensor that starts as zeros and persists between the frames of a stream."""
 
     def once(self, make: Callable[[], T]) -> T:
-        """What `make` gave for this step and pipeline. It is called outside the recording."""
+        """Call `make` once for this step and pipeline, outside the recording, and cache it."""
 
 
 class Step:
-    """It reads `inputs`, and the keys that its `arguments` refer to."""
+    """A step, which reads `inputs` and the keys that its `arguments` refer to."""
 
-    takes_absent = False
-    keeps_pixels = False  # Whether it is known to leave the shape of an image's pixels as it is.
+    accepts_missing = False
+    keeps_pixel_aspect = False  # Whether the step is known to preserve an image's pixel aspect.
 
     def __init__(
         self,
@@ -78,78 +83,84 @@ class Step:
         self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
         found = list(dict.fromkeys(filter(None, map(reference, arguments))))
         self.parameters = tuple(name for kind, name in found if kind == "param")
-        self.referred = tuple(key for kind, key in found if kind == "tensor")
-        self.measured = tuple(key for kind, key in found if kind in ("shape", "size"))
+        self.tensor_refs = tuple(key for kind, key in found if kind == "tensor")
+        self.shape_refs = tuple(key for kind, key in found if kind in ("shape", "size"))
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return (*self.inputs, *self.referred, *self.measured)
+        return (*self.inputs, *self.tensor_refs, *self.shape_refs)
 
     @property
     def written(self) -> Sequence[str]:
-        """The keys that it is known to write, in order."""
+        """The keys that the step is known to write, in order."""
         return self.outputs
 
-    def given(
+    def bind(
         self, keys: Sequence[str], data: Sequence[Any], specs: Sequence[Spec], parameters: Snapshot
-    ) -> Given:
-        """`data` is of the keys and then of what it refers to, and `specs` of what it measures."""
-        referred = dict(zip(self.referred, data[len(keys) :], strict=True))
-        measured = dict(zip(self.measured, specs, strict=True))
-        return Given(keys, data[: len(keys)], referred, measured, parameters)
+    ) -> StepArguments:
+        """Bundle a call's arguments. `data` holds the inputs and then the `tensor:` references."""
+        tensor_refs = dict(zip(self.tensor_refs, data[len(keys) :], strict=True))
+        shape_refs = dict(zip(self.shape_refs, specs, strict=True))
+        return StepArguments(keys, data[: len(keys)], tensor_refs, shape_refs, parameters)
 
     def check(self, declared: Mapping[str, Parameter]) -> None:
-        """Raise if it cannot run in a stage with these parameters."""
+        """Raise an error if the step cannot run in a stage with these parameters."""
 
-    def named(self, result: Any) -> list[Any]:
-        """A function's result, as an item for each output."""
+    def unpack(self, result: Any) -> list[Any]:
+        """Unpack a function's return value into one item for each output."""
         if isinstance(result, Mapping):
             if missing := [key for key in self.outputs if key not in result]:
-                raise pt.ArgumentError(f"it must give {missing[0]!r}, and gave {listed(result)}")
+                raise pt.ArgumentError(
+                    f"the function must return {missing[0]!r}, but returned {join_names(result)}"
+                )
             return [result[key] for key in self.outputs]
         if not self.outputs:
             return []
         if result is None:
-            raise pt.DTypeError("it returned None: return its result, or give it outputs=()")
+            raise pt.DTypeError(
+                "the function returned None: return its result, or declare the step with outputs=()"
+            )
         several = isinstance(result, tuple) or (isinstance(result, list) and len(self.outputs) > 1)
         found = list(result) if several else [result]
         if len(found) != len(self.outputs):
             raise pt.ArgumentError(
-                f"it gave {len(found)} results for the outputs {listed(self.outputs)}"
+                f"the function returned {len(found)} results for the outputs "
+                f"{join_names(self.outputs)}"
             )
         return found
 
 
 class DeviceStep(Step):
-    """It is recorded onto a tape with its neighbours, and gives a value for each of `written`."""
+    """A step that is recorded on a tape with its neighbours, with one result per `written` key."""
 
-    backend: str | None = None  # The only one that can run it.
+    backend: str | None = None  # Set if only one backend can run the step.
     keeps_state = False
 
     def uses(
         self, declared: Mapping[str, Parameter], ports: Mapping[str, Output]
     ) -> dict[str, bool]:
-        """The parameters that it reads, and for each whether its value is baked in."""
+        """Map each parameter that the step reads to whether its value is baked into the tape."""
         return {}
 
-    def record(self, given: Given, tape: Recording) -> Sequence[Any]:
+    def record(self, given: StepArguments, tape: Recording) -> Sequence[Any]:
         raise NotImplementedError
 
 
 class HostStep(Step):
-    """It calls `function` on arrays, by its `executor`."""
+    """A step that calls `function` on host arrays through its `executor`."""
 
     function: Callable[..., Any]
     executor = "inline"
     workers = 1
     takes_frames = True
 
-    def run(self, function: Callable[..., Any], given: Given) -> Mapping[str, Data]:
-        """The values that it writes, by key. `function` is its own, or stands in for that."""
+    def run(self, function: Callable[..., Any], given: StepArguments) -> Mapping[str, Data]:
+        """Return the results by key. `function` is the step's own, or a worker's proxy for it."""
         raise NotImplementedError
 
 
 def reference(argument: Any) -> tuple[str, str] | None:
+    """Parse a reference such as `"param:gain"` into its kind and name, or return None."""
     if isinstance(argument, str):
         kind, colon, name = argument.partition(":")
         if colon and kind in _REFERENCES:
@@ -157,16 +168,22 @@ def reference(argument: Any) -> tuple[str, str] | None:
     return None
 
 
-def keywords_of(function: Callable[..., Any], inputs: int, known: Collection[str]) -> list[str]:
-    """The parameters that a function names, after so many arguments. `**` names them all."""
+def parameter_keywords(
+    function: Callable[..., Any], inputs: int, known: Collection[str]
+) -> list[str]:
+    """Return the `known` parameters in a function's signature after `inputs` positional ones.
+
+    A function with `**kwargs` receives all of them.
+    """
     try:
         found = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # Some that are written in C tell nothing.
+    except (TypeError, ValueError):  # Some C functions have no signature.
         return []
     taken = [p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     gathers = any(p.kind == p.VAR_KEYWORD for p in found)
-    # A module's call takes anything, and passes it on to `forward`.
-    if gathers and callable(forward := getattr(function, "forward", None)):
-        return keywords_of(forward, inputs, known)
+    # A module's `__call__` accepts anything and passes it on to `forward`.
+    forward = getattr(function, "forward", None) if gathers else None
+    if callable(forward):
+        return parameter_keywords(forward, inputs, known)
     named = {p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return [name for name in known if (gathers or name in named) and name not in taken[:inputs]]

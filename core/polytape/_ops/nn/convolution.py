@@ -1,4 +1,4 @@
-"""Convolution, as a matrix product that reads the input through its windows."""
+"""Convolution as an implicit GEMM: a matmul that reads its input through an im2col view."""
 
 from __future__ import annotations
 
@@ -13,48 +13,48 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, is_half
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import as_integer, check_choice, check_shape, check_type
-from polytape._ops.casts import in_float32, laid_out
-from polytape._ops.joining import flip
+from polytape._ops.elementwise.casts import in_float32, laid_out
+from polytape._ops.linalg.quantized import Quantized, Weight, dequantize_weight, promote_for_weight
 from polytape._ops.nn.windows import (
-    Grid,
     Sizes,
+    WindowSpec,
     overlap_add,
     overlap_reference,
     per_axis,
     windows,
     with_batch,
 )
-from polytape._ops.overflow import without_overflow
-from polytape._ops.quantized import Quantized, Weight, beside
-from polytape._ops.shapes import along, moveaxis, permute_dims
+from polytape._ops.overflow import with_overflow_check
+from polytape._ops.shape.manipulation import flip
+from polytape._ops.shape.views import along_axis, moveaxis, permute_dims
 from polytape._tensor.autocast import casts_to_half
-from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.dispatch import as_tensors, promoted
 from polytape._tensor.tensor import ArrayLike, Tensor
 
-_CHANNEL_RUN = 8
+_CHANNEL_MULTIPLE = 8  # K is ordered channels-last if the number of channels is a multiple of this.
 
-# The input's shape, the result's channels, the groups and the grid.
-_CASES: dict[str, tuple[Shape, int, int, Grid]] = {
-    "padded": ((2, 3, 6, 8), 5, 1, Grid((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))),
-    "grouped": ((1, 4, 9, 7), 6, 2, Grid((2, 3), (2, 1), (1, 2), (1, 0), (0, 2))),
-    "deep": ((1, 16, 5, 4), 16, 2, Grid((2, 3), (1, 1), (2, 1), (1, 0), (2, 1))),
-    "depthwise": ((2, 3, 20), 3, 3, Grid((5,), (3,), (1,), (2,), (2,))),
-    "no-batch": ((0, 2, 5), 3, 1, Grid((2,), (1,), (1,), (0,), (0,))),
+# Each case has the input's shape, the output channels, the number of groups and the windows.
+_CASES: dict[str, tuple[Shape, int, int, WindowSpec]] = {
+    "padded": ((2, 3, 6, 8), 5, 1, WindowSpec((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))),
+    "grouped": ((1, 4, 9, 7), 6, 2, WindowSpec((2, 3), (2, 1), (1, 2), (1, 0), (0, 2))),
+    "deep": ((1, 16, 5, 4), 16, 2, WindowSpec((2, 3), (1, 1), (2, 1), (1, 0), (2, 1))),
+    "depthwise": ((2, 3, 20), 3, 3, WindowSpec((5,), (3,), (1,), (2,), (2,))),
+    "no-batch": ((0, 2, 5), 3, 1, WindowSpec((2,), (1,), (1,), (0,), (0,))),
 }
 
 
-def _check(x: Spec, weight: Spec, groups: int, grid: Grid) -> DType:
+def _check(x: Spec, weight: Spec, groups: int, window: WindowSpec) -> DType:
     check_type(groups, int)
-    if not len(x.shape) == len(weight.shape) == grid.rank + 2 or weight.shape[2:] != grid.sizes:
-        raise ShapeError(f"the input {x.shape} and the weight {weight.shape} do not fit {grid}")
+    if not len(x.shape) == len(weight.shape) == window.rank + 2 or weight.shape[2:] != window.sizes:
+        raise ShapeError(f"the input {x.shape} and the weight {weight.shape} do not fit {window}")
     if groups < 1 or weight.shape[0] % groups:
-        raise ShapeError(f"the weight {weight.shape} does not make {groups} groups")
+        raise ShapeError(f"the weight {weight.shape} cannot be divided into {groups} groups")
     return op.check_kinds("uifc", x, weight)
 
 
-def _rule(x: Spec, weight: Spec, *, groups: int, **attrs: Any) -> Spec:
-    grid = Grid(**attrs)
-    counts, dtype = grid.counts(x.shape), _check(x, weight, groups, grid)
+def _infer(x: Spec, weight: Spec, *, groups: int, **attrs: Any) -> Spec:
+    window = WindowSpec(**attrs)
+    counts, dtype = window.counts(x.shape), _check(x, weight, groups, window)
     if x.shape[1] != weight.shape[1] * groups:
         raise ShapeError(
             f"a weight of {weight.shape} in {groups} groups takes {weight.shape[1] * groups} "
@@ -64,7 +64,7 @@ def _rule(x: Spec, weight: Spec, *, groups: int, **attrs: Any) -> Spec:
 
 
 def _grouped(x: Any, groups: int, rank: int) -> Any:
-    """(N, C, ..., positions) as a matrix for each sample and group, with a column a position."""
+    """Reshape to one matrix for each sample and group, with a column for each spatial position."""
     rows, columns = math.prod(x.shape[1:-rank]), math.prod(x.shape[-rank:])
     return x.reshape(x.shape[0], groups, rows // groups, columns)
 
@@ -73,68 +73,68 @@ def _matrices(weight: Any, groups: int) -> Any:
     return weight.reshape(groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
 
 
-def _wide(x: np.ndarray) -> np.ndarray:
+def _upcast(x: np.ndarray) -> np.ndarray:
     return x.astype(np.float32) if is_half(x.dtype) else x
 
 
 def _reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **attrs: Any) -> np.ndarray:
-    grid = Grid(**attrs)
-    found = _matrices(_wide(weight), groups) @ _grouped(
-        grid.host_windows(_wide(x)), groups, grid.rank
+    window = WindowSpec(**attrs)
+    product = _matrices(_upcast(weight), groups) @ _grouped(
+        window.host_windows(_upcast(x)), groups, window.rank
     )
-    return found.reshape(len(x), len(weight), *grid.counts(x.shape))
+    return product.reshape(len(x), len(weight), *window.counts(x.shape))
 
 
 def _samples(*, transposed: bool) -> op.Samples:
     def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-        for name, (shape, channels, groups, grid) in _CASES.items():
-            weight = op.random_array(rng, (channels, shape[1] // groups, *grid.sizes), dtype)
-            attrs = {"groups": groups, **grid.attrs}
+        for name, (shape, channels, groups, window) in _CASES.items():
+            weight = op.random_array(rng, (channels, shape[1] // groups, *window.sizes), dtype)
+            attrs = {"groups": groups, **window.attrs}
             if transposed:
-                attrs["shape"], shape = shape[2:], (shape[0], channels, *grid.counts(shape))
+                attrs["shape"], shape = shape[2:], (shape[0], channels, *window.counts(shape))
             x = op.random_array(rng, shape, dtype)
             yield op.Sample(name, (x, weight), attrs, weight.size // groups, smooth=True)
 
     return samples
 
 
-@op.composite(rule=_rule, reference=_reference, samples=_samples(transposed=False))
+@op.composite(rule=_infer, reference=_reference, samples=_samples(transposed=False))
 def convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
-    grid = Grid(**attrs)
-    left, right = _matrices(weight, groups), _grouped(windows(x, grid), groups, grid.rank)
-    channels, taps = weight.shape[1], math.prod(grid.sizes)
-    if taps > 1 and channels % _CHANNEL_RUN == 0:
-        # With the channels innermost, a run of terms shares its place in the picture, and so its
-        # address and its test for padding. Weights that never change are laid out just once.
+    window = WindowSpec(**attrs)
+    left, right = _matrices(weight, groups), _grouped(windows(x, window), groups, window.rank)
+    channels, taps = weight.shape[1], math.prod(window.sizes)
+    if taps > 1 and channels % _CHANNEL_MULTIPLE == 0:
+        # With the channels innermost in K, consecutive elements share a pixel, and so share its
+        # address and its padding test. A constant weight is reordered only once.
         left = laid_out(left.reshape(*left.shape[:2], channels, taps).mT.reshape(left.shape))
-        apart = right.reshape(*right.shape[:2], channels, taps, right.shape[-1])
-        right = permute_dims(apart, (0, 1, 3, 2, 4)).reshape(right.shape)
-    return (left @ right).reshape(x.shape[0], weight.shape[0], *grid.counts(x.shape))
+        unfolded = right.reshape(*right.shape[:2], channels, taps, right.shape[-1])
+        right = permute_dims(unfolded, (0, 1, 3, 2, 4)).reshape(right.shape)
+    return (left @ right).reshape(x.shape[0], weight.shape[0], *window.counts(x.shape))
 
 
-def _weight_gradient(wide: Tensor, narrow: Tensor, groups: int, grid: Grid) -> Tensor:
-    """From a convolution's input and its result's gradient. The batch is part of the one sum."""
+def _weight_gradient(image: Tensor, features: Tensor, groups: int, window: WindowSpec) -> Tensor:
+    """Return the weight's gradient as one matmul, whose K covers the batch and the positions."""
     a, b = (
-        permute_dims(_grouped(x, groups, grid.rank), (1, 2, 0, 3))
-        for x in (narrow, windows(wide, grid))
+        permute_dims(_grouped(x, groups, window.rank), (1, 2, 0, 3))
+        for x in (features, windows(image, window))
     )
     a, b = (x.reshape(*x.shape[:2], math.prod(x.shape[2:])) for x in (a, b))
-    return (a @ b.mT).reshape(narrow.shape[1], wide.shape[1] // groups, *grid.sizes)
+    return (a @ b.mT).reshape(features.shape[1], image.shape[1] // groups, *window.sizes)
 
 
 @convolution.gradient
-def _(grad: Tensor, x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Any:
+def _convolution_vjp(grad: Tensor, x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Any:
     return (
         lambda: transposed_convolution(grad, weight, shape=x.shape[2:], groups=groups, **attrs),
-        lambda: _weight_gradient(x, grad, groups, Grid(**attrs)),
+        lambda: _weight_gradient(x, grad, groups, WindowSpec(**attrs)),
     )
 
 
-def _transposed_rule(x: Spec, weight: Spec, *, shape: Shape, groups: int, **attrs: Any) -> Spec:
+def _infer_transposed(x: Spec, weight: Spec, *, shape: Shape, groups: int, **attrs: Any) -> Spec:
     check_shape(shape)
-    grid = Grid(**attrs)
-    counts, dtype = grid.counts(shape), _check(x, weight, groups, grid)
-    if x.shape[1:] != (weight.shape[0], *counts) or len(shape) != grid.rank:
+    window = WindowSpec(**attrs)
+    counts, dtype = window.counts(shape), _check(x, weight, groups, window)
+    if x.shape[1:] != (weight.shape[0], *counts) or len(shape) != window.rank:
         raise ShapeError(
             f"a weight of {weight.shape} takes {weight.shape[0]} channels of {counts}, "
             f"and the input is {x.shape}"
@@ -143,40 +143,44 @@ def _transposed_rule(x: Spec, weight: Spec, *, shape: Shape, groups: int, **attr
 
 
 def _columns(x: Any, weight: Any, groups: int) -> Any:
-    found = _matrices(weight, groups).mT @ _grouped(x, groups, x.ndim - 2)
-    return found.reshape(x.shape[0], weight.shape[1] * groups, *weight.shape[2:], *x.shape[2:])
+    product = _matrices(weight, groups).mT @ _grouped(x, groups, x.ndim - 2)
+    return product.reshape(x.shape[0], weight.shape[1] * groups, *weight.shape[2:], *x.shape[2:])
 
 
 def _transposed_reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **attrs: Any) -> Any:
-    return overlap_reference(_columns(_wide(x), _wide(weight), groups), **attrs)
+    return overlap_reference(_columns(_upcast(x), _upcast(weight), groups), **attrs)
 
 
 @op.composite(
-    rule=_transposed_rule, reference=_transposed_reference, samples=_samples(transposed=True)
+    rule=_infer_transposed, reference=_transposed_reference, samples=_samples(transposed=True)
 )
 @in_float32
 def transposed_convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
-    grid = Grid(**{name: value for name, value in attrs.items() if name != "shape"})
-    before, after = (np.subtract(grid.extents, ends) - 1 for ends in (grid.before, grid.after))
-    if max(grid.strides) > 1 or min(*before, *after, *grid.after) < 0 or not weight.size:
+    window = WindowSpec(**{name: value for name, value in attrs.items() if name != "shape"})
+    before, after = (
+        np.subtract(window.extents, ends) - 1 for ends in (window.before, window.after)
+    )
+    if max(window.strides) > 1 or min(*before, *after, *window.after) < 0 or not weight.size:
         return overlap_add(_columns(x, weight, groups), **attrs)
-    # With no stride it is a convolution too, which never stores the windows.
-    apart = flip(weight, axis=tuple(range(2, weight.ndim)))
-    apart = moveaxis(apart.reshape(groups, -1, *weight.shape[1:]), 1, 2)
-    grid = grid._replace(before=tuple(before.tolist()), after=tuple(after.tolist()))
-    return convolution(x, apart.reshape(-1, *apart.shape[2:]), groups=groups, **grid.attrs)
+    # With a stride of 1 it is a convolution with the flipped weight, which stores no windows.
+    flipped = flip(weight, axis=tuple(range(2, weight.ndim)))
+    flipped = moveaxis(flipped.reshape(groups, -1, *weight.shape[1:]), 1, 2)
+    window = window._replace(before=tuple(before.tolist()), after=tuple(after.tolist()))
+    return convolution(x, flipped.reshape(-1, *flipped.shape[2:]), groups=groups, **window.attrs)
 
 
 @transposed_convolution.gradient
-def _(grad: Tensor, x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs: Any) -> Any:
+def _transposed_convolution_vjp(
+    grad: Tensor, x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs: Any
+) -> Any:
     return (
         lambda: convolution(grad, weight, groups=groups, **attrs),
-        lambda: _weight_gradient(grad, x, groups, Grid(**attrs)),
+        lambda: _weight_gradient(grad, x, groups, WindowSpec(**attrs)),
     )
 
 
 def check_padding_name(padding: object, strides: Shape, name: str) -> None:
-    check_choice(padding, ("same", "valid"), f"{name}: a padding by name")
+    check_choice(padding, ("same", "valid"), f"{name}: a string padding")
     if padding == "same" and max(strides) > 1:
         raise ArgumentError(f"{name}: the padding 'same' needs a stride of 1")
 
@@ -184,9 +188,9 @@ def check_padding_name(padding: object, strides: Shape, name: str) -> None:
 def _tensors(input: ArrayLike, weight: Weight, bias: ArrayLike | None) -> list[Tensor]:
     biases = [] if bias is None else [bias]
     if not isinstance(weight, Quantized):
-        return together(*promoted(input, weight, *biases))
-    x, *added = beside(weight, input, *biases)
-    return [x, weight._unpacked(x.dtype), *added]
+        return as_tensors(*promoted(input, weight, *biases))
+    x, *promoted_biases = promote_for_weight(weight, input, *biases)
+    return [x, dequantize_weight(weight, x.dtype), *promoted_biases]
 
 
 def _convolve(
@@ -202,18 +206,21 @@ def _convolve(
     x, weight, *bias = _tensors(*operands)
     batch, groups = with_batch(x, rank, name), as_integer(groups, f"{name}: groups", 1)
     if weight.ndim != rank + 2:
-        raise ShapeError(f"{name}: the weight must have {rank + 2} axes, and is {weight.shape}")
-    by_name = isinstance(padding, str) and output_padding is None
-    grid = Grid.of(name, rank, weight.shape[2:], stride, 0 if by_name else padding, dilation)  # type: ignore[arg-type]
-    if by_name:
-        check_padding_name(padding, grid.strides, name)
-        grid = grid.same() if padding == "same" else grid
+        raise ShapeError(
+            f"{name}: the weight must have {rank + 2} axes, but its shape is {weight.shape}"
+        )
+    is_named_padding = isinstance(padding, str) and output_padding is None
+    pads: Any = 0 if is_named_padding else padding
+    window = WindowSpec.of(name, rank, weight.shape[2:], stride, pads, dilation)
+    if is_named_padding:
+        check_padding_name(padding, window.strides, name)
+        window = window.same() if padding == "same" else window
     if output_padding is None:
-        convolve = functools.partial(convolution, groups=groups, **grid.attrs)
+        convolve = functools.partial(convolution, groups=groups, **window.attrs)
     else:
-        shape, grid = _transposed_shape(batch.shape[2:], grid, output_padding, name)
+        shape, window = _transposed_shape(batch.shape[2:], window, output_padding, name)
         convolve = functools.partial(
-            transposed_convolution, shape=shape, groups=groups, **grid.attrs
+            transposed_convolution, shape=shape, groups=groups, **window.attrs
         )
 
     def with_bias(batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -222,25 +229,27 @@ def _convolve(
             raise ShapeError(
                 f"{name}: the bias must have the shape {y.shape[1:2]}, not {bias.shape}"
             )
-        return y if bias is None else y + along(bias, 1, y.ndim)
+        return y if bias is None else y + along_axis(bias, 1, y.ndim)
 
-    terms = batch.shape[1] // groups * math.prod(grid.sizes) + 1
-    y = without_overflow(name, terms, with_bias, batch, weight, *bias)
+    terms = batch.shape[1] // groups * math.prod(window.sizes) + 1
+    y = with_overflow_check(name, terms, with_bias, batch, weight, *bias)
     return y if batch is x else y[0]
 
 
 def _transposed_shape(
-    counts: Shape, grid: Grid, output_padding: Sizes, name: str
-) -> tuple[Shape, Grid]:
-    extra = per_axis(output_padding, grid.rank, f"{name}: output_padding", 0)
-    if any(e >= max(s, d) for e, s, d in zip(extra, grid.strides, grid.dilations, strict=True)):
+    counts: Shape, window: WindowSpec, output_padding: Sizes, name: str
+) -> tuple[Shape, WindowSpec]:
+    extra = per_axis(output_padding, window.rank, f"{name}: output_padding", 0)
+    if any(e >= max(s, d) for e, s, d in zip(extra, window.strides, window.dilations, strict=True)):
         raise ArgumentError(f"{name}: output_padding must be less than the stride or the dilation")
-    reach = (np.array(counts) - 1) * grid.strides + grid.extents
-    shape = reach - np.multiply(grid.before, 2) + extra
+    reach = (np.array(counts) - 1) * window.strides + window.extents
+    shape = reach - np.multiply(window.before, 2) + extra
     if shape.min() < 1:
         raise ShapeError(f"{name}: the padding leaves a result of {tuple(shape.tolist())}")
-    # What is added at the end is beyond every window.
-    return tuple(shape.tolist()), grid._replace(after=tuple((reach - grid.before - shape).tolist()))
+    # The output padding lies past the last window, so it reduces the padding at the end.
+    return tuple(shape.tolist()), window._replace(
+        after=tuple((reach - window.before - shape).tolist())
+    )
 
 
 @casts_to_half
@@ -253,7 +262,11 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slides a weight of (out, in / groups, k) over (N, in, L)."""
+    """Apply a 1-D convolution.
+
+    The input is `(N, C_in, L)` or `(C_in, L)`, and the weight is `(C_out, C_in / groups, k)`. The
+    other arguments are those of `conv2d`.
+    """
     return _convolve(1, (input, weight, bias), stride, padding, dilation, groups)
 
 
@@ -267,7 +280,24 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slides a weight of (out, in / groups, kh, kw) over (N, in, H, W)."""
+    """Apply a 2-D convolution (strictly, a cross-correlation).
+
+    `stride`, `padding` and `dilation` are each one integer, or one for each spatial axis.
+
+    Args:
+        input: A tensor of shape `(N, C_in, H, W)` or `(C_in, H, W)`.
+        weight: A tensor or a quantized weight of shape `(C_out, C_in / groups, kh, kw)`.
+        bias: An optional tensor of shape `(C_out,)`.
+        stride: The distance between windows.
+        padding: The number of zeros on each side, or `"valid"` for none, or `"same"` to keep the
+            input's size, which needs a stride of 1.
+        dilation: The distance between the elements of a window.
+        groups: The number of groups of channels that are convolved independently.
+
+    Example:
+        >>> nn.functional.conv2d(pt.ones((1, 3, 8, 8)), pt.ones((16, 3, 3, 3)), padding=1).shape
+        (1, 16, 8, 8)
+    """
     return _convolve(2, (input, weight, bias), stride, padding, dilation, groups)
 
 
@@ -282,7 +312,10 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """The transpose of `conv1d`, with a weight of (in, out / groups, k)."""
+    """Apply a transposed 1-D convolution, with a weight of shape `(C_in, C_out / groups, k)`.
+
+    The other arguments are those of `conv_transpose2d`.
+    """
     return _convolve(1, (input, weight, bias), stride, padding, dilation, groups, output_padding)
 
 
@@ -297,5 +330,17 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """The transpose of `conv2d`, with a weight of (in, out / groups, kh, kw)."""
+    """Apply a transposed 2-D convolution, which is the gradient of `conv2d` for its input.
+
+    Args:
+        input: A tensor of shape `(N, C_in, H, W)` or `(C_in, H, W)`.
+        weight: A tensor or a quantized weight of shape `(C_in, C_out / groups, kh, kw)`.
+        bias: An optional tensor of shape `(C_out,)`.
+        stride: The stride of the corresponding `conv2d`, and so the upsampling factor.
+        padding: How much is cropped from each side of the result.
+        output_padding: How much is added at the end of each spatial axis. It must be less than the
+            stride or the dilation.
+        groups: The number of groups of channels that are convolved independently.
+        dilation: The distance between the elements of a window.
+    """
     return _convolve(2, (input, weight, bias), stride, padding, dilation, groups, output_padding)

@@ -1,4 +1,4 @@
-"""Cross-entropy."""
+"""The cross-entropy and negative log-likelihood losses."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import ArgumentError, DTypeError, IndexingError, ShapeError
-from polytape._ops.arguments import as_integer, check_type, unboxed
-from polytape._ops.casts import in_float32, widened
+from polytape._ops.arguments import as_integer, check_type, unwrap_scalar
 from polytape._ops.checks import check_range
-from polytape._ops.elementary import exp, log
-from polytape._ops.logic import where
-from polytape._ops.nn.losses import reduced_loss
-from polytape._ops.nn.softmax import below_maximum, log_softmax
+from polytape._ops.elementwise.casts import in_float32, upcast_half
+from polytape._ops.elementwise.comparison import where
+from polytape._ops.elementwise.transcendental import exp, log
+from polytape._ops.nn.losses import reduce_loss
+from polytape._ops.nn.softmax import log_softmax, subtract_max
 from polytape._ops.ranges import positions
-from polytape._ops.shapes import broadcast_to, permute_dims
+from polytape._ops.shape.views import broadcast_to, permute_dims
 from polytape._tensor.autocast import casts_to_float32
-from polytape._tensor.dispatch import as_operand, together
+from polytape._tensor.dispatch import as_operand, as_tensors
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
-def _pick_rule(scores: Spec, labels: Spec, *, ignore_index: int) -> Spec:
+def _infer_pick(scores: Spec, labels: Spec, *, ignore_index: int) -> Spec:
     check_type(ignore_index, int)
     if len(scores.shape) != 2 or labels.shape != scores.shape[:1] or not scores.shape[1]:
         raise ShapeError(
@@ -41,9 +41,9 @@ def _pick_rule(scores: Spec, labels: Spec, *, ignore_index: int) -> Spec:
 
 
 def _pick_reference(scores: np.ndarray, labels: np.ndarray, *, ignore_index: int) -> np.ndarray:
-    known = (labels >= 0) & (labels < scores.shape[1])
-    picked = scores[np.arange(len(labels)), np.where(known, labels, 0)]
-    return np.where(labels == ignore_index, 0, np.where(known, picked, np.nan))
+    in_range = (labels >= 0) & (labels < scores.shape[1])
+    picked = scores[np.arange(len(labels)), np.where(in_range, labels, 0)]
+    return np.where(labels == ignore_index, 0, np.where(in_range, picked, np.nan))
 
 
 def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
@@ -60,12 +60,12 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     yield op.Sample("special", (scores, np.array([1, 1, 3, -1, -100, 1], int32)), attrs, 3, scale=3)
 
 
-@op.composite(rule=_pick_rule, reference=_pick_reference, samples=_samples)
+@op.composite(rule=_infer_pick, reference=_pick_reference, samples=_samples)
 def _pick(scores: Tensor, labels: Tensor, *, ignore_index: int) -> Tensor:
-    """Each row's score for its label: 0 if that is ignored, and NaN if it is out of range."""
+    """Return each row's score for its label: 0 if it is ignored, and NaN if it is out of range."""
     classes = scores.shape[1]
-    hit = positions.apply(size=classes, dtype=labels.dtype) == labels.reshape(labels.size, 1)
-    picked = where((labels >= 0) & (labels < classes), where(hit, scores, 0).sum(1), math.nan)
+    one_hot = positions.apply(size=classes, dtype=labels.dtype) == labels.reshape(labels.size, 1)
+    picked = where((labels >= 0) & (labels < classes), where(one_hot, scores, 0).sum(1), math.nan)
     return where(labels == ignore_index, 0, picked)
 
 
@@ -77,25 +77,27 @@ def _cross_entropy_reference(
     return _pick_reference(totals - shifted, labels, ignore_index=ignore_index)
 
 
-@op.composite(rule=_pick_rule, reference=_cross_entropy_reference, samples=_samples)
+@op.composite(rule=_infer_pick, reference=_cross_entropy_reference, samples=_samples)
 @in_float32
 def _cross_entropy(scores: Tensor, labels: Tensor, *, ignore_index: int) -> Tensor:
-    shifted = below_maximum(scores, 1)
+    shifted = subtract_max(scores, 1)
     losses = log(exp(shifted).sum(1)) - _pick(shifted, labels, ignore_index=ignore_index)
     return where(labels == ignore_index, 0, losses)
 
 
 @_cross_entropy.gradient
-def _(grad: Tensor, scores: Tensor, labels: Tensor, *, ignore_index: int) -> tuple[Tensor, None]:
-    """The softmax less the label, which needs no sum beyond those of the loss."""
-    powers, column = exp(below_maximum(widened(scores), 1)), labels.reshape(labels.size, 1)
-    grad = where(column == ignore_index, 0, widened(grad).reshape(labels.size, 1))
-    hit = positions.apply(size=scores.shape[1], dtype=labels.dtype) == column
-    return powers * (grad / powers.sum(1)[:, None]) - where(hit, grad, 0), None
+def _cross_entropy_vjp(
+    grad: Tensor, scores: Tensor, labels: Tensor, *, ignore_index: int
+) -> tuple[Tensor, None]:
+    """Return softmax minus the one-hot label, which reuses the reductions of the forward pass."""
+    exps, column = exp(subtract_max(upcast_half(scores), 1)), labels.reshape(labels.size, 1)
+    grad = where(column == ignore_index, 0, upcast_half(grad).reshape(labels.size, 1))
+    one_hot = positions.apply(size=scores.shape[1], dtype=labels.dtype) == column
+    return exps * (grad / exps.sum(1)[:, None]) - where(one_hot, grad, 0), None
 
 
-class _Problem(NamedTuple):
-    """A classification with a row of scores for each loss, which have this `shape` and `dtype`."""
+class _Classification(NamedTuple):
+    """A loss's arguments, flattened to one row of scores for each loss of the result's `shape`."""
 
     scores: Tensor
     target: Tensor
@@ -104,36 +106,37 @@ class _Problem(NamedTuple):
     dtype: DType
 
     def weighted(self, losses: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-        """Each row's loss times its label's weight, and what their sum is divided by for a mean."""
+        """Return the losses times their class weights, and the divisor of their mean."""
         if self.weight is None:
             return losses, (self.target != ignore_index).astype(losses.dtype).sum()
         table = broadcast_to(self.weight.astype(losses.dtype), self.scores.shape)
-        shares = _pick(table, self.target, ignore_index=ignore_index)
-        return losses * shares, shares.sum()
+        label_weights = _pick(table, self.target, ignore_index=ignore_index)
+        return losses * label_weights, label_weights.sum()
 
 
-def _problem(
+def _flatten_arguments(
     name: str, input: ArrayLike, target: ArrayLike, weight: ArrayLike | None, ignore_index: int
-) -> _Problem:
+) -> _Classification:
+    """Validate the arguments of a classification loss, and flatten them."""
     host = as_operand(target)
-    scores, target, *weights = together(input, host, *([] if weight is None else [weight]))
+    scores, target, *weights = as_tensors(input, host, *([] if weight is None else [weight]))
     if not scores.ndim or kind(scores.dtype) != "f":
         raise DTypeError(f"{name}: the scores must be floats with an axis, not {scores.spec}")
     axis = min(scores.ndim - 1, 1)
     classes, shape = scores.shape[axis], (*scores.shape[:axis], *scores.shape[axis + 1 :])
-    soft = kind(target.dtype) == "f"
-    if target.shape != (scores.shape if soft else shape):
+    is_soft = kind(target.dtype) == "f"
+    if target.shape != (scores.shape if is_soft else shape):
         raise ShapeError(
             f"{name}: scores of {scores.shape} need integer labels of {shape} or "
-            f"probabilities of {scores.shape}, and got {target.spec}"
+            f"probabilities of {scores.shape}, not {target.spec}"
         )
     if weights and weights[0].shape != (classes,):
         raise ShapeError(f"{name}: the weight must be ({classes},), not {weights[0].shape}")
-    if not soft and isinstance(host, np.ndarray):
+    if not is_soft and isinstance(host, np.ndarray):
         wrong = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
         if wrong.size:
             raise IndexingError(f"{name}: the label {wrong[0]} is not one of {classes} classes")
-    elif not soft:
+    elif not is_soft:
         labels = target.astype(int32) if kind(target.dtype) == "b" else target
         message = f"{name}: a label is neither one of {classes} classes nor the ignore_index"
         valid = {"low": 0, "high": classes - 1, "ignore": ignore_index}
@@ -144,10 +147,12 @@ def _problem(
             x = permute_dims(x, (0, *range(2, x.ndim), 1))
         return x.reshape(math.prod(shape), classes)
 
-    target = rows(target) if soft else target.reshape(target.size)
-    if not soft and target.dtype not in (int32, int64):
+    target = rows(target) if is_soft else target.reshape(target.size)
+    if not is_soft and target.dtype not in (int32, int64):
         target = target.astype(int32 if target.dtype.itemsize < 4 else int64)
-    return _Problem(rows(widened(scores)), target, next(iter(weights), None), shape, scores.dtype)
+    return _Classification(
+        rows(upcast_half(scores)), target, next(iter(weights), None), shape, scores.dtype
+    )
 
 
 @_cross_entropy.function
@@ -161,26 +166,44 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The cross-entropy of scores of (C,) or (N, C, ...) with class labels or probabilities.
+    """Return the cross-entropy between unnormalized scores (logits) and a target.
 
-    A label out of range is an error.
+    Args:
+        input: Scores of shape `(C,)` or `(N, C, ...)`.
+        target: Integer class labels, in the shape of `input` without the class axis, or class
+            probabilities in the shape of `input`.
+        weight: An optional weight for each class.
+        ignore_index: A label that contributes neither to the loss nor to the mean's divisor.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+        label_smoothing: The share of the target, from 0 to 1, that is spread over all classes.
+
+    Raises:
+        IndexingError: A label is out of range. For labels in a tensor, the engine's next read
+            raises it.
+
+    Example:
+        >>> round(nn.functional.cross_entropy([[0.0, 0.0]], [1]).item(), 3)
+        0.693
     """
-    if not 0 <= (label_smoothing := unboxed(label_smoothing)) <= 1:
-        raise ArgumentError(f"cross_entropy: label_smoothing is from 0 to 1, not {label_smoothing}")
+    label_smoothing = unwrap_scalar(label_smoothing)
+    if not 0 <= label_smoothing <= 1:
+        raise ArgumentError(
+            f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}"
+        )
     ignore_index = as_integer(ignore_index, "cross_entropy: ignore_index")
-    problem = _problem("cross_entropy", input, target, weight, ignore_index)
-    scores, target, weight, shape, dtype = problem
+    flat = _flatten_arguments("cross_entropy", input, target, weight, ignore_index)
+    scores, target, weight, shape, dtype = flat
     if kind(target.dtype) == "f":
         mixed = target * (1 - label_smoothing) + label_smoothing / scores.shape[1]
         losses = -(log_softmax(scores) * (mixed if weight is None else mixed * weight)).sum(1)
-        return reduced_loss(losses.reshape(shape), reduction, dtype, "cross_entropy")
+        return reduce_loss(losses.reshape(shape), reduction, dtype, "cross_entropy")
     losses = _cross_entropy.apply(scores, target, ignore_index=ignore_index)
-    losses, total = problem.weighted(losses, ignore_index)
+    losses, total = flat.weighted(losses, ignore_index)
     if label_smoothing:
-        spread = -(log_softmax(scores) * (1 if weight is None else weight)).mean(1)
-        spread = where(target == ignore_index, 0, spread)
-        losses = losses * (1 - label_smoothing) + spread * label_smoothing
-    return reduced_loss(losses.reshape(shape), reduction, dtype, "cross_entropy", total)
+        uniform_loss = -(log_softmax(scores) * (1 if weight is None else weight)).mean(1)
+        uniform_loss = where(target == ignore_index, 0, uniform_loss)
+        losses = losses * (1 - label_smoothing) + uniform_loss * label_smoothing
+    return reduce_loss(losses.reshape(shape), reduction, dtype, "cross_entropy", total)
 
 
 @casts_to_float32
@@ -192,11 +215,15 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    """`cross_entropy` with class labels, for scores that are log-probabilities already."""
-    if kind((labels := as_operand(target)).dtype) == "f":
+    """Return the negative log-likelihood of integer class labels.
+
+    `input` holds log-probabilities. The other arguments are those of `cross_entropy`.
+    """
+    labels = as_operand(target)
+    if kind(labels.dtype) == "f":
         raise DTypeError(f"nll_loss: the labels must be integers, not {labels.dtype}")
     ignore_index = as_integer(ignore_index, "nll_loss: ignore_index")
-    problem = _problem("nll_loss", input, labels, weight, ignore_index)
-    losses = _pick(-problem.scores, problem.target, ignore_index=ignore_index)
-    losses, total = problem.weighted(losses, ignore_index)
-    return reduced_loss(losses.reshape(problem.shape), reduction, problem.dtype, "nll_loss", total)
+    flat = _flatten_arguments("nll_loss", input, labels, weight, ignore_index)
+    losses = _pick(-flat.scores, flat.target, ignore_index=ignore_index)
+    losses, total = flat.weighted(losses, ignore_index)
+    return reduce_loss(losses.reshape(flat.shape), reduction, flat.dtype, "nll_loss", total)

@@ -1,4 +1,4 @@
-"""Normalization."""
+"""Layer, RMS, group and batch normalization."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ from polytape._ops.arguments import (
     as_integers,
     check_axes,
     check_type,
-    unboxed,
+    unwrap_scalar,
 )
-from polytape._ops.arithmetic import maximum
-from polytape._ops.casts import in_float32, widened
-from polytape._ops.elementary import sqrt
-from polytape._ops.shapes import along
+from polytape._ops.elementwise.arithmetic import maximum
+from polytape._ops.elementwise.casts import in_float32, upcast_half
+from polytape._ops.elementwise.transcendental import sqrt
+from polytape._ops.shape.views import along_axis
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
-from polytape._tensor.dispatch import promoted, together
+from polytape._tensor.dispatch import as_tensors, promoted
 from polytape._tensor.replicas import Replicas, current_replicas
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
-def _rule(x: Spec, *, axes: tuple[int, ...], eps: float) -> Spec:
+def _infer(x: Spec, *, axes: tuple[int, ...], eps: float) -> Spec:
     check_axes(axes, x.shape)
     check_type(eps, float)
     return Spec(x.shape, op.check_kinds("f", x))
@@ -51,29 +51,30 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     yield op.Sample("special", (rows,), {"axes": (1,), "eps": 1e-5}, terms=4)
 
 
-@op.composite(rule=_rule, reference=_reference, samples=_samples)
+@op.composite(rule=_infer, reference=_reference, samples=_samples)
 @in_float32
 def _layer_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
-    centred, factor = _centred(x, axes, eps)
-    return centred * factor
+    centred, inverse_std = _centred(x, axes, eps)
+    return centred * inverse_std
 
 
 def _centred(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
-    # Two passes: the mean of squares less the square of the mean would cancel.
+    # Use two passes, because E[x^2] - E[x]^2 suffers from catastrophic cancellation.
     centred = x - x.mean(axes, keepdims=True)
     return centred, 1 / sqrt((centred * centred).mean(axes, keepdims=True) + eps)
 
 
 @_layer_norm.gradient
-def _(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
-    """Neither of its sums needs the other, so they take one pass."""
-    grad, (centred, factor) = widened(grad), _centred(widened(x), axes, eps)
-    y = centred * factor
+def _layer_norm_vjp(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
+    """The two means are independent of each other, so they can share one pass."""
+    grad = upcast_half(grad)
+    centred, inverse_std = _centred(upcast_half(x), axes, eps)
+    y = centred * inverse_std
     mean, slope = (terms.mean(axes, keepdims=True) for terms in (grad, grad * y))
-    return (grad - mean - y * slope) * factor
+    return (grad - mean - y * slope) * inverse_std
 
 
-def _scaled(
+def _affine(
     y: Tensor,
     weight: ArrayLike | None,
     bias: ArrayLike | None,
@@ -81,7 +82,7 @@ def _scaled(
     name: str,
     axis: int | None = None,
 ) -> Tensor:
-    """`y * weight + bias`, each of this shape. With an axis, they are vectors along it."""
+    """Return `y * weight + bias`. Both must have `shape`, and lie along `axis` if it is given."""
     for given, combine in ((weight, Tensor.__mul__), (bias, Tensor.__add__)):
         if given is not None:
             y = combine(y, _parameter(given, y, shape, f"{name}: weight and bias", axis))
@@ -89,10 +90,10 @@ def _scaled(
 
 
 def _parameter(given: ArrayLike, x: Tensor, shape: Shape, what: str, axis: int | None) -> Tensor:
-    found = together(x, given)[1]
-    if found.shape != shape:
-        raise ShapeError(f"{what} must have the shape {shape}, not {found.shape}")
-    return found if axis is None else along(found, axis, x.ndim)
+    value = as_tensors(x, given)[1]
+    if value.shape != shape:
+        raise ShapeError(f"{what} must have the shape {shape}, not {value.shape}")
+    return value if axis is None else along_axis(value, axis, x.ndim)
 
 
 def _trailing(x: Tensor, normalized_shape: int | Sequence[int], name: str) -> tuple[Shape, Shape]:
@@ -103,7 +104,7 @@ def _trailing(x: Tensor, normalized_shape: int | Sequence[int], name: str) -> tu
 
 
 def _input(input: ArrayLike, *others: ArrayLike | None) -> Tensor:
-    return together(input, *(x for x in others if isinstance(x, Tensor)))[0]
+    return as_tensors(input, *(x for x in others if isinstance(x, Tensor)))[0]
 
 
 @_layer_norm.function
@@ -115,10 +116,22 @@ def layer_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Mean 0 and variance 1 over the last axes, then scaled by `weight` and shifted by `bias`."""
+    """Normalize the last axes to mean 0 and variance 1, then scale and shift.
+
+    Args:
+        input: A tensor whose shape ends in `normalized_shape`.
+        normalized_shape: The sizes of the axes to normalize over.
+        weight: An optional scale of shape `normalized_shape`.
+        bias: An optional shift of shape `normalized_shape`.
+        eps: A number that is added to the variance.
+
+    Example:
+        >>> nn.functional.layer_norm([1.0, 3.0], 2, eps=0.0).tolist()
+        [-1.0, 1.0]
+    """
     x = _input(input, weight, bias)
     shape, axes = _trailing(x, normalized_shape, "layer_norm")
-    return _scaled(
+    return _affine(
         _layer_norm.apply(x, axes=axes, eps=as_float(eps, "eps")), weight, bias, shape, "layer_norm"
     )
 
@@ -128,7 +141,7 @@ def _rms_reference(x: np.ndarray, *, axes: tuple[int, ...], eps: float) -> np.nd
     return wide / np.sqrt((wide * wide).mean(axes, keepdims=True) + eps) if x.size else x
 
 
-@op.composite(rule=_rule, reference=_rms_reference, samples=_samples)
+@op.composite(rule=_infer, reference=_rms_reference, samples=_samples)
 @in_float32
 def _rms_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
     return x * (1 / sqrt((x * x).mean(axes, keepdims=True) + eps))
@@ -142,19 +155,23 @@ def rms_norm(
     weight: ArrayLike | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """A root mean square of 1 over the last axes, then scaled. `eps` is by default the dtype's."""
+    """Divide by the root mean square over the last axes, then scale.
+
+    The arguments are those of `layer_norm`. By default, `eps` is the machine epsilon of float32, or
+    of float64 for a float64 input.
+    """
     x = _input(input, weight)
     shape, axes = _trailing(x, normalized_shape, "rms_norm")
     if eps is None:
         eps = finfo(wide_dtype(op.check_kinds("f", x.spec))).eps
-    return _scaled(
+    return _affine(
         _rms_norm.apply(x, axes=axes, eps=as_float(eps, "eps")), weight, None, shape, "rms_norm"
     )
 
 
 def _channels(x: Tensor, name: str) -> Shape:
     if x.ndim < 2:
-        raise ShapeError(f"{name}: the input must be (N, C, ...), and is {x.shape}")
+        raise ShapeError(f"{name}: the input must be (N, C, ...), but its shape is {x.shape}")
     return x.shape[1:2]
 
 
@@ -166,14 +183,24 @@ def group_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Mean 0 and variance 1 over each group of a sample's channels, then scaled and shifted."""
+    """Normalize each group of channels of each sample, then scale and shift each channel.
+
+    Args:
+        input: A tensor of shape `(N, C, ...)`.
+        num_groups: The number of groups, which must divide `C`.
+        weight: An optional scale of shape `(C,)`.
+        bias: An optional shift of shape `(C,)`.
+        eps: A number that is added to the variance.
+    """
     x, groups = _input(input, weight, bias), as_integer(num_groups, "group_norm: num_groups", 1)
     channels = _channels(x, "group_norm")
     if channels[0] % groups:
-        raise ShapeError(f"group_norm: {channels[0]} channels do not make {groups} equal groups")
+        raise ShapeError(
+            f"group_norm: {channels[0]} channels cannot be divided into {groups} equal groups"
+        )
     grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     y = _layer_norm.apply(grouped, axes=(2,), eps=as_float(eps, "eps")).reshape(x.shape)
-    return _scaled(y, weight, bias, channels, "group_norm", 1)
+    return _affine(y, weight, bias, channels, "group_norm", 1)
 
 
 def batch_norm(
@@ -186,50 +213,68 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalizes each channel: in training by the batch, which updates the running figures."""
+    """Normalize each channel over the batch and the spatial axes, then scale and shift it.
+
+    Args:
+        input: A tensor of shape `(N, C, ...)`.
+        running_mean: The running mean, of shape `(C,)`. It may be None in training.
+        running_var: The running variance, which is given together with `running_mean`.
+        weight: An optional scale of shape `(C,)`.
+        bias: An optional shift of shape `(C,)`.
+        training: Normalize by the statistics of the batch, and update the running ones in place.
+            With False, normalize by the running statistics.
+        momentum: The weight of the batch in that update.
+        eps: A number that is added to the variance.
+    """
     x = _input(input, running_mean, running_var, weight, bias)
-    momentum, eps = unboxed(momentum), unboxed(eps)
+    momentum, eps = unwrap_scalar(momentum), unwrap_scalar(eps)
     channels, axes = _channels(x, "batch_norm"), (0, *range(2, x.ndim))
-    given = [figure for figure in (running_mean, running_var) if figure is not None]
+    given = [buffer for buffer in (running_mean, running_var) if buffer is not None]
     what = "batch_norm: running_mean and running_var"
     if len(given) != 2 and (given or not training):
-        raise ArgumentError(f"{what} come together, and are needed unless training")
-    running = [widened(_parameter(figure, x, channels, what, 1)) for figure in given]
+        raise ArgumentError(f"{what} must be given together, and are needed unless training")
+    running = [upcast_half(_parameter(buffer, x, channels, what, 1)) for buffer in given]
     replicas, statistics = current_replicas(), None
     if not training:
         y = (x - running[0]) * (1 / sqrt(running[1] + eps))
     else:
-        if not all(isinstance(figure, Tensor) for figure in given):
+        if not all(isinstance(buffer, Tensor) for buffer in given):
             raise DTypeError(f"{what} are updated in training, and so must be tensors")
         replicas = replicas if replicas is not None and replicas.shares_statistics else None
-        is_whole = replicas is None or replicas.batch_size == 1
-        if is_whole and math.prod(x.shape[axis] for axis in axes) == 1:
-            raise ShapeError(f"batch_norm: training needs more than one value a channel: {x.shape}")
+        is_local = replicas is None or replicas.batch_size == 1
+        if is_local and math.prod(x.shape[axis] for axis in axes) == 1:
+            raise ShapeError(
+                "batch_norm: training needs more than one value per channel, but the input is "
+                f"{x.shape}"
+            )
         if replicas is None:
-            y = _layer_norm.apply(widened(x), axes=axes, eps=as_float(eps, "eps"))
+            y = _layer_norm.apply(upcast_half(x), axes=axes, eps=as_float(eps, "eps"))
         else:
-            y, statistics = _synchronized(widened(x), axes, as_float(eps, "eps"), replicas)
-    y = _scaled(y, weight, bias, channels, "batch_norm", 1).astype(x.dtype)
+            y, statistics = _synchronized(upcast_half(x), axes, as_float(eps, "eps"), replicas)
+    y = _affine(y, weight, bias, channels, "batch_norm", 1).astype(x.dtype)
     if training and given and (x.size or statistics):
         with no_grad():
-            found = statistics or (widened(x).mean(axes), widened(x).var(axes, correction=1))
-            for figure, new in zip(given, found, strict=True):
-                figure.assign(widened(figure) * (1 - momentum) + new * momentum)
+            value = statistics or (
+                upcast_half(x).mean(axes),
+                upcast_half(x).var(axes, correction=1),
+            )
+            for buffer, new in zip(given, value, strict=True):
+                buffer.assign(upcast_half(buffer) * (1 - momentum) + new * momentum)
     return y
 
 
 def _synchronized(
     x: Tensor, axes: tuple[int, ...], eps: float, replicas: Replicas
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Synchronized batch norm: the result, and the mean and unbiased variance over all replicas."""
+    """Return synchronized batch norm, and the mean and unbiased variance over all replicas."""
     with no_grad():
-        own = together(*promoted(x.sum(axes), math.prod(x.shape[axis] for axis in axes)))
-        total, count = replicas.add_up(own, "batch norm's means")
+        local_sums = as_tensors(*promoted(x.sum(axes), math.prod(x.shape[axis] for axis in axes)))
+        total, count = replicas.add_up(local_sums, "batch norm's means")
         shift = total / count
-    # The result is the same for any shift, so the gradient needs only the second exchange.
-    shifted = x - along(shift, 1, x.ndim)
+    # The result does not depend on the shift, so only the second all-reduce needs a gradient.
+    shifted = x - along_axis(shift, 1, x.ndim)
     moments = [shifted.sum(axes), (shifted * shifted).sum(axes)]
     mean, square = (s / count for s in replicas.add_up(moments, "batch norm's variances"))
     variance = maximum(square - mean * mean, 0)
-    y = (shifted - along(mean, 1, x.ndim)) * along(1 / sqrt(variance + eps), 1, x.ndim)
+    y = (shifted - along_axis(mean, 1, x.ndim)) * along_axis(1 / sqrt(variance + eps), 1, x.ndim)
     return y, (shift + mean, variance * (count / (count - 1)))

@@ -1,9 +1,9 @@
-"""The largest or the mean of each window."""
+"""Max, average and adaptive pooling."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,134 +19,139 @@ from polytape._ops.arguments import (
     check_shape,
     check_type,
 )
-from polytape._ops.arithmetic import extremes
-from polytape._ops.casts import in_float32
-from polytape._ops.gather import NOWHERE, gather, take_along_axis
-from polytape._ops.logic import isnan, where
+from polytape._ops.elementwise.arithmetic import value_range
+from polytape._ops.elementwise.casts import in_float32
+from polytape._ops.elementwise.comparison import isnan, where
+from polytape._ops.indexing.gather import OUT_OF_RANGE, gather, take_along_axis
 from polytape._ops.nn.windows import (
-    Grid,
     Sizes,
+    WindowSpec,
     overlap_add,
     per_axis,
     windows,
     with_batch,
 )
-from polytape._ops.ranges import coordinate
+from polytape._ops.ranges import iota
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
 
-_GRIDS = {
-    "padded": ((2, 2, 7, 8), Grid((3, 3), (2, 2), (1, 1), (1, 1), (1, 2))),
-    "tiled": ((3, 4, 8), Grid((2, 2), (2, 2), (1, 1), (0, 0), (0, 0))),
-    "dilated": ((3, 11), Grid((3,), (1,), (2,), (0,), (0,))),
+_CASES = {
+    "padded": ((2, 2, 7, 8), WindowSpec((3, 3), (2, 2), (1, 1), (1, 1), (1, 2))),
+    "tiled": ((3, 4, 8), WindowSpec((2, 2), (2, 2), (1, 1), (0, 0), (0, 0))),
+    "dilated": ((3, 11), WindowSpec((3,), (1,), (2,), (0,), (0,))),
 }
 
 
-def _rule(x: Spec, kinds: str, attrs: dict[str, Any]) -> Spec:
-    grid = Grid(**attrs)
-    return Spec((*x.shape[: -grid.rank], *grid.counts(x.shape)), op.check_kinds(kinds, x))
+def _pooled_spec(x: Spec, kinds: str, attrs: dict[str, Any]) -> Spec:
+    window = WindowSpec(**attrs)
+    return Spec((*x.shape[: -window.rank], *window.counts(x.shape)), op.check_kinds(kinds, x))
 
 
-def _taps(grid: Grid) -> Integers:
-    """The axes of `windows` that run over one window."""
-    return tuple(range(-2 * grid.rank, -grid.rank))
+def _window_axes(window: WindowSpec) -> Integers:
+    """Return the axes of the result of `windows` that index within one window."""
+    return tuple(range(-2 * window.rank, -window.rank))
 
 
 def _max_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-    for name, (shape, grid) in _GRIDS.items():
+    for name, (shape, window) in _CASES.items():
         yield op.Sample(
-            name, (op.random_array(rng, shape, dtype),), grid.attrs, smooth=True, exact=True
+            name, (op.random_array(rng, shape, dtype),), window.attrs, smooth=True, exact=True
         )
-    shape, grid = _GRIDS["padded"]
+    shape, window = _CASES["padded"]
     yield op.Sample(
-        "special", (rng.choice(op.special_values(dtype), shape),), grid.attrs, exact=True
+        "special", (rng.choice(op.special_values(dtype), shape),), window.attrs, exact=True
     )
 
 
 def _max_reference(x: np.ndarray, **attrs: Any) -> np.ndarray:
-    grid = Grid(**attrs)
-    return grid.host_windows(x, extremes(x.dtype)[0]).max(_taps(grid))
+    window = WindowSpec(**attrs)
+    return window.host_windows(x, value_range(x.dtype)[0]).max(_window_axes(window))
 
 
 @op.composite(
-    rule=lambda x, **attrs: _rule(x, "uif", attrs),
+    rule=lambda x, **attrs: _pooled_spec(x, "uif", attrs),
     reference=_max_reference,
     samples=_max_samples,
     kinds="uif",
 )
 def max_pool(x: Tensor, **attrs: Any) -> Tensor:
-    grid = Grid(**attrs)
-    return windows(x, grid, extremes(x.dtype)[0]).max(_taps(grid))
+    window = WindowSpec(**attrs)
+    return windows(x, window, value_range(x.dtype)[0]).max(_window_axes(window))
 
 
-def _winners(x: Tensor, result: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The position in its channel of each element of each window, and of the first largest."""
-    plane = x.shape[-grid.rank :]
-    places = windows(coordinate((math.prod(plane),), 0, x).reshape(plane), grid, NOWHERE)
-    seen = windows(x.detach(), grid)
-    largest = result.detach()[(..., *[None] * grid.rank, *[slice(None)] * grid.rank)]
-    return places, where((seen == largest) | isnan(seen), places, NOWHERE).min(
-        _taps(grid), keepdims=True
+def _max_indices(x: Tensor, result: Tensor, window: WindowSpec) -> tuple[Tensor, Tensor]:
+    """Return the in-channel index of every window element, and of each window's first maximum."""
+    plane = x.shape[-window.rank :]
+    indices = windows(iota((math.prod(plane),), 0, x).reshape(plane), window, OUT_OF_RANGE)
+    elements = windows(x.detach(), window)
+    largest = result.detach()[(..., *[None] * window.rank, *[slice(None)] * window.rank)]
+    return indices, where((elements == largest) | isnan(elements), indices, OUT_OF_RANGE).min(
+        _window_axes(window), keepdims=True
     )
 
 
 @max_pool.gradient
-def _(grad: Tensor, x: Tensor, *, result: Tensor, **attrs: Any) -> Tensor:
-    """Of tied elements the first gets all, as in PyTorch."""
-    places, first = _winners(x, result, Grid(**attrs))
-    shares = where(places == first, grad.reshape(first.shape), 0)
-    return overlap_add(shares, shape=x.shape[-len(attrs["sizes"]) :], **attrs)
+def _max_pool_vjp(grad: Tensor, x: Tensor, *, result: Tensor, **attrs: Any) -> Tensor:
+    """As in PyTorch, the first of several tied elements receives the whole gradient."""
+    indices, first = _max_indices(x, result, WindowSpec(**attrs))
+    window_grads = where(indices == first, grad.reshape(first.shape), 0)
+    return overlap_add(window_grads, shape=x.shape[-len(attrs["sizes"]) :], **attrs)
 
 
-def _divisors(shape: Shape, grid: Grid, counted: Integers) -> np.ndarray:
-    """How many of each window's elements are in the input, or in `counted` elements around it."""
-    found = np.ones(())
+def _divisors(shape: Shape, window: WindowSpec, counted: Integers) -> np.ndarray:
+    """Count the elements of each window that lie in the input or in `counted` of its padding."""
+    sizes = np.ones(())
     for n, count, extra, size, stride, dilation, before, _ in zip(
-        shape[-grid.rank :], grid.counts(shape), counted, *grid, strict=True
+        shape[-window.rank :], window.counts(shape), counted, *window, strict=True
     ):
         starts = np.arange(count) * stride - before
         first, end = (
             np.clip(-((starts - edge) // dilation), 0, size) for edge in (-extra, n + extra)
         )
-        found = np.multiply.outer(found, end - first)
-    return found
+        sizes = np.multiply.outer(sizes, end - first)
+    return sizes
 
 
-def _average_rule(x: Spec, *, counted: Integers, divisor: int, **attrs: Any) -> Spec:
-    spec = _rule(x, "f", attrs)
+def _infer_average(x: Spec, *, counted: Integers, divisor: int, **attrs: Any) -> Spec:
+    spec = _pooled_spec(x, "f", attrs)
     check_type(divisor, int)
     check_integers(counted)
-    pairs = zip(counted, before := attrs["before"], strict=False)
+    before = attrs["before"]
+    pairs = zip(counted, before, strict=False)
     if len(counted) != len(before) or not all(0 <= n <= most for n, most in pairs):
-        raise ShapeError(f"{counted} is not a part of the padding, {before}")
+        raise ShapeError(f"the counted padding {counted} must lie within the padding {before}")
     return spec
 
 
 def _average_reference(x: np.ndarray, *, counted: Integers, divisor: int, **attrs: Any) -> Any:
-    grid = Grid(**attrs)
-    total = grid.host_windows(x.astype(np.float64)).sum(_taps(grid))
-    return total / (divisor or _divisors(x.shape, grid, counted))
+    window = WindowSpec(**attrs)
+    total = window.host_windows(x.astype(np.float64)).sum(_window_axes(window))
+    return total / (divisor or _divisors(x.shape, window, counted))
 
 
 def _average_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-    for name, (shape, grid) in _GRIDS.items():
-        attrs = {"counted": (0, *grid.before[1:]), "divisor": 5 * (name == "dilated"), **grid.attrs}
+    for name, (shape, window) in _CASES.items():
+        attrs = {
+            "counted": (0, *window.before[1:]),
+            "divisor": 5 if name == "dilated" else 0,
+            **window.attrs,
+        }
         x = op.random_array(rng, shape, dtype)
-        yield op.Sample(name, (x,), attrs, math.prod(grid.sizes), smooth=True)
+        yield op.Sample(name, (x,), attrs, math.prod(window.sizes), smooth=True)
 
 
-@op.composite(rule=_average_rule, reference=_average_reference, samples=_average_samples)
+@op.composite(rule=_infer_average, reference=_average_reference, samples=_average_samples)
 @in_float32
 def average_pool(x: Tensor, *, counted: Integers, divisor: int, **attrs: Any) -> Tensor:
-    """`counted` is the part of the padding that counts in the mean. A `divisor` overrides it."""
-    grid = Grid(**attrs)
-    divisors = np.asarray(divisor or _divisors(x.shape, grid, counted), x.dtype)
+    """`counted` is how much of the padding counts in the mean. A nonzero `divisor` overrides it."""
+    window = WindowSpec(**attrs)
+    divisors = np.asarray(divisor or _divisors(x.shape, window, counted), x.dtype)
     same = (divisors == divisors.flat[0]).all()
-    return windows(x, grid).sum(_taps(grid)) / (divisors.flat[0] if same else divisors)
+    return windows(x, window).sum(_window_axes(window)) / (divisors.flat[0] if same else divisors)
 
 
-def _grid(
+def _pooling_window(
     name: str,
     rank: int,
     x: Tensor,
@@ -155,78 +160,134 @@ def _grid(
     padding: Sizes,
     dilation: Sizes,
     ceil_mode: bool,
-) -> Grid:
+) -> WindowSpec:
     plane = with_batch(x, rank, name).shape[2:]
     strides = () if stride is None else as_integers(stride, f"{name}: the stride")
-    grid = Grid.of(name, rank, size, strides or size, padding, dilation)
-    if any(2 * pad > size for pad, size in zip(grid.before, grid.sizes, strict=True)):
+    window = WindowSpec.of(name, rank, size, strides or size, padding, dilation)
+    if any(2 * pad > size for pad, size in zip(window.before, window.sizes, strict=True)):
         raise ArgumentError(
             f"{name}: the padding {padding} is more than half of the kernel, {size}"
         )
     if not ceil_mode:
-        return grid
-    # One more window if elements are left over, unless it would begin in the padding at the end.
+        return window
+    # Add a partial window for the remaining elements, unless it would start in the end padding.
     after = []
-    for n, pad, extent, step in zip(plane, grid.before, grid.extents, grid.strides, strict=True):
+    for n, pad, extent, step in zip(
+        plane, window.before, window.extents, window.strides, strict=True
+    ):
         last = ceil_div(n + 2 * pad - extent, step) * step
         after.append(last + extent - n - pad if 0 <= last < n + pad else pad)
-    return grid._replace(after=tuple(after))
+    return window._replace(after=tuple(after))
 
 
-def _max_pooling(rank: int) -> Callable[..., Any]:
-    def function(
-        input: ArrayLike,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        dilation: Sizes = 1,
-        ceil_mode: bool = False,
-        return_indices: bool = False,
-    ) -> Any:
-        """The largest element of each window, and if asked for, its position in its channel."""
-        x = as_tensor(input)
-        grid = _grid(function.__name__, rank, x, kernel_size, stride, padding, dilation, ceil_mode)
-        y = max_pool(x, **grid.attrs)
-        return (y, _winners(x, y, grid)[1].reshape(y.shape)) if return_indices else y
-
-    function.__name__ = function.__qualname__ = f"max_pool{rank}d"
-    return function
+def _max_pool(
+    x: Tensor, window: WindowSpec, return_indices: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    y = max_pool(x, **window.attrs)
+    return (y, _max_indices(x, y, window)[1].reshape(y.shape)) if return_indices else y
 
 
-def _average_pooling(rank: int) -> Callable[..., Tensor]:
-    def function(
-        input: ArrayLike,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> Tensor:
-        """The mean of each window."""
-        x = as_tensor(input)
-        grid = _grid(function.__name__, rank, x, kernel_size, stride, padding, 1, ceil_mode)
-        if divisor_override == 0:
-            raise ArgumentError(f"{function.__name__}: divisor_override cannot be 0")
-        counted = grid.before if count_include_pad else (0,) * rank
-        divisor = as_integer(divisor_override or 0, f"{function.__name__}: divisor_override")
-        return average_pool(x, counted=counted, divisor=divisor, **grid.attrs)
-
-    function.__name__ = function.__qualname__ = f"avg_pool{rank}d"
-    return function
+def max_pool1d(
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """Return the maximum of each window of an `(N, C, L)` or `(C, L)` tensor. See `max_pool2d`."""
+    x = as_tensor(input)
+    window = _pooling_window("max_pool1d", 1, x, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(x, window, return_indices)
 
 
-max_pool1d, max_pool2d = _max_pooling(1), _max_pooling(2)
-avg_pool1d, avg_pool2d = _average_pooling(1), _average_pooling(2)
+def max_pool2d(
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """Return the maximum of each window.
+
+    Args:
+        input: A tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        kernel_size: The size of a window: one integer, or one for each spatial axis.
+        stride: The distance between windows, by default `kernel_size`.
+        padding: The padding on each side, at most half of `kernel_size`.
+        dilation: The distance between the elements of a window.
+        ceil_mode: Round the size of the result up, which keeps a partial last window.
+        return_indices: Also return the int32 index of each maximum in its flattened channel.
+
+    Example:
+        >>> nn.functional.max_pool2d(pt.arange(16).reshape(1, 4, 4), 2).tolist()
+        [[[5, 7], [13, 15]]]
+    """
+    x = as_tensor(input)
+    window = _pooling_window("max_pool2d", 2, x, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(x, window, return_indices)
+
+
+def _avg_pool(
+    name: str, x: Tensor, window: WindowSpec, count_include_pad: bool, divisor_override: int | None
+) -> Tensor:
+    if divisor_override == 0:
+        raise ArgumentError(f"{name}: divisor_override cannot be 0")
+    counted = window.before if count_include_pad else (0,) * window.rank
+    divisor = as_integer(divisor_override or 0, f"{name}: divisor_override")
+    return average_pool(x, counted=counted, divisor=divisor, **window.attrs)
+
+
+def avg_pool1d(
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """Return the mean of each window of an `(N, C, L)` or `(C, L)` tensor. See `avg_pool2d`."""
+    x = as_tensor(input)
+    window = _pooling_window("avg_pool1d", 1, x, kernel_size, stride, padding, 1, ceil_mode)
+    return _avg_pool("avg_pool1d", x, window, count_include_pad, divisor_override)
+
+
+def avg_pool2d(
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """Return the mean of each window.
+
+    Args:
+        input: A floating-point tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        kernel_size: The size of a window: one integer, or one for each spatial axis.
+        stride: The distance between windows, by default `kernel_size`.
+        padding: The number of zeros on each side, at most half of `kernel_size`.
+        ceil_mode: Round the size of the result up, which keeps a partial last window.
+        count_include_pad: Whether the padding counts in the mean's divisor.
+        divisor_override: A divisor to use instead of the number of elements.
+    """
+    x = as_tensor(input)
+    window = _pooling_window("avg_pool2d", 2, x, kernel_size, stride, padding, 1, ceil_mode)
+    return _avg_pool("avg_pool2d", x, window, count_include_pad, divisor_override)
 
 
 def _bins(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where each of `count` even shares of an axis starts and ends, rounded outwards."""
+    """Return the starts and ends of `count` nearly equal bins of an axis, rounded outward."""
     edges = np.arange(count + 1) * size
     return edges[:-1] // count, -(-edges[1:] // count)
 
 
-def _adaptive_rule(x: Spec, *, shape: Shape, largest: bool) -> Spec:
+def _infer_adaptive(x: Spec, *, shape: Shape, largest: bool) -> Spec:
     check_shape(shape)
     check_type(largest, bool)
     if not 0 < len(shape) <= len(x.shape) or 0 in (*shape, *x.shape[-len(shape) :]):
@@ -249,49 +310,63 @@ def _adaptive_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sam
         yield op.Sample(f"{name}-{'max' if largest else 'mean'}", (x,), attrs, 14, smooth=True)
 
 
-@op.composite(rule=_adaptive_rule, reference=_adaptive_reference, samples=_adaptive_samples)
+@op.composite(rule=_infer_adaptive, reference=_adaptive_reference, samples=_adaptive_samples)
 @in_float32
 def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
-    """Where the bins differ in size, an axis at a time, from the last."""
+    """Pool equal bins directly. Unequal ones are pooled one axis at a time, from the last."""
     plane, rank = x.shape[-len(shape) :], len(shape)
     if not any(np.mod(plane, shape)):
         sizes = tuple(np.floor_divide(plane, shape).tolist())
-        grid = Grid.unpadded(sizes, sizes, (1,) * rank)
+        window = WindowSpec.unpadded(sizes, sizes, (1,) * rank)
         if largest:
-            return max_pool(x, **grid.attrs)
+            return max_pool(x, **window.attrs)
         bins = x.reshape(
             *x.shape[:-rank], *(n for pair in zip(shape, sizes, strict=True) for n in pair)
         )
         return bins.mean(range(1 - 2 * rank, 0, 2))
     for axis, count in zip(range(x.ndim - 1, -1, -1), shape[::-1], strict=False):
         starts, ends = _bins(x.shape[axis], count)
-        places = starts + np.arange((ends - starts).max())[:, None]
-        bins = gather.apply(x, np.minimum(places, ends - 1).astype(int32), axis=axis)
+        indices = starts + np.arange((ends - starts).max())[:, None]
+        bins = gather.apply(x, np.minimum(indices, ends - 1).astype(int32), axis=axis)
         trailing = [1] * (x.ndim - 1 - axis)
         if largest:
-            found = bins.argmax(axis, keepdims=True)
-            x = take_along_axis(bins, found, axis=axis, mode="fill").squeeze(axis)
+            picked = bins.argmax(axis, keepdims=True)
+            x = take_along_axis(bins, picked, axis=axis, mode="fill").squeeze(axis)
         else:
-            total = where((places < ends).reshape(*places.shape, *trailing), bins, 0).sum(axis)
+            total = where((indices < ends).reshape(*indices.shape, *trailing), bins, 0).sum(axis)
             x = total / (ends - starts).astype(x.dtype).reshape(-1, *trailing)
     return x
 
 
-def _adaptive_pooling(rank: int, *, largest: bool) -> Callable[..., Tensor]:
-    name = f"adaptive_{'max' if largest else 'avg'}_pool{rank}d"
-
-    def function(input: ArrayLike, output_size: int | Sequence[int | None]) -> Tensor:
-        """Pools to this size, by windows that are as even as can be. None keeps an axis."""
-        x, sizes = as_tensor(input), output_size
-        plane = with_batch(x, rank, name).shape[2:]
-        if isinstance(sizes, Sequence) and len(sizes) == rank:
-            sizes = [old if new is None else new for old, new in zip(plane, sizes, strict=True)]
-        shape = per_axis(sizes, rank, f"{name}: output_size", 1)  # type: ignore[arg-type]
-        return adaptive_pool(x, shape=shape, largest=largest)
-
-    function.__name__ = function.__qualname__ = name
-    return function
+def _adaptive_pool(rank: int, input: ArrayLike, sizes: Any, *, largest: bool) -> Tensor:
+    x, name = as_tensor(input), f"adaptive_{'max' if largest else 'avg'}_pool{rank}d"
+    plane = with_batch(x, rank, name).shape[2:]
+    if isinstance(sizes, Sequence) and len(sizes) == rank:
+        sizes = [old if new is None else new for old, new in zip(plane, sizes, strict=True)]
+    shape = per_axis(sizes, rank, f"{name}: output_size", 1)
+    return adaptive_pool(x, shape=shape, largest=largest)
 
 
-adaptive_avg_pool1d, adaptive_avg_pool2d = (_adaptive_pooling(n, largest=False) for n in (1, 2))
-adaptive_max_pool1d, adaptive_max_pool2d = (_adaptive_pooling(n, largest=True) for n in (1, 2))
+def adaptive_avg_pool1d(input: ArrayLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """Average an `(N, C, L)` or `(C, L)` tensor over `output_size` nearly equal windows."""
+    return _adaptive_pool(1, input, output_size, largest=False)
+
+
+def adaptive_avg_pool2d(input: ArrayLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """Average over nearly equal windows, so that the result has the given spatial size.
+
+    Args:
+        input: A floating-point tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        output_size: One size, or one for each spatial axis. None keeps the size of an axis.
+    """
+    return _adaptive_pool(2, input, output_size, largest=False)
+
+
+def adaptive_max_pool1d(input: ArrayLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """Return the maximum of each window of `adaptive_avg_pool1d`, without indices."""
+    return _adaptive_pool(1, input, output_size, largest=True)
+
+
+def adaptive_max_pool2d(input: ArrayLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """Return the maximum of each window of `adaptive_avg_pool2d`, without indices."""
+    return _adaptive_pool(2, input, output_size, largest=True)

@@ -1,4 +1,4 @@
-"""Changing the size of a tensor's last axes: interpolation, and PyTorch's form of padding."""
+"""Interpolation, and padding with PyTorch's arguments."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32
 from polytape._base.errors import ArgumentError, ShapeError
-from polytape._ops import joining
 from polytape._ops.arguments import as_integers, check_choice, check_shape, check_type
-from polytape._ops.casts import widened
-from polytape._ops.gather import gather
+from polytape._ops.elementwise.casts import upcast_half
+from polytape._ops.indexing.data_dependent import repeat
+from polytape._ops.indexing.gather import gather
 from polytape._ops.nn.windows import Sizes, per_axis
-from polytape._ops.selection import repeat
-from polytape._ops.slices import padded
+from polytape._ops.shape import manipulation
+from polytape._ops.shape.slicing import pad_constant
 from polytape._tensor.dispatch import as_tensor
-from polytape._tensor.tensor import ArrayLike, Tensor
+from polytape._tensor.tensor import ArrayLike, Tensor, assignable
 
 Steps = tuple[float, ...]
 _METHODS = ("nearest", "nearest-exact", "linear", "corners")
@@ -26,25 +26,26 @@ _LINEAR = ("linear", "bilinear", "trilinear")
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _sources(size: int, count: int, step: float, method: str) -> np.ndarray:
-    """Where on the old axis each new element lies."""
-    places = np.arange(count)
+def _source_coordinates(size: int, count: int, step: float, method: str) -> np.ndarray:
+    """Return the coordinate on the input axis of each element of the output axis."""
+    indices = np.arange(count)
     if method == "corners":
-        return places * ((size - 1) / max(count - 1, 1))
+        return indices * ((size - 1) / max(count - 1, 1))
     if method == "linear":
-        return np.clip((places + 0.5) * step - 0.5, 0, size - 1)
-    # In float32, since PyTorch's rounding decides which neighbour is the nearest.
-    centres = places.astype(np.float32) + 0.5 * (method == "nearest-exact")
+        return np.clip((indices + 0.5) * step - 0.5, 0, size - 1)
+    # Compute in float32 like PyTorch, because the rounding decides which neighbour is nearest.
+    centres = indices.astype(np.float32) + (0.5 if method == "nearest-exact" else 0.0)
     return np.minimum(np.floor(centres * np.float32(step)), size - 1)
 
 
-def _rule(x: Spec, *, shape: Shape, steps: Steps, method: str) -> Spec:
+def _infer(x: Spec, *, shape: Shape, steps: Steps, method: str) -> Spec:
     check_shape(shape)
     check_choice(method, _METHODS, "the method")
     check_type(steps, tuple)
     for step in steps:
         check_type(step, float)
-    fits = 0 < len(shape) == len(steps) <= len(x.shape) and all(0 < s < 2**63 for s in steps)
+    has_axes = len(shape) == len(steps) and 0 < len(shape) <= len(x.shape)
+    fits = has_axes and all(0 < step < 2**63 for step in steps)
     if not fits or 0 in (*shape, *x.shape[-len(shape) :]):
         raise ShapeError(
             f"cannot resize the last axes of {x.shape} to {shape} by the steps {steps}"
@@ -55,10 +56,10 @@ def _rule(x: Spec, *, shape: Shape, steps: Steps, method: str) -> Spec:
 
 def _reference(x: np.ndarray, *, shape: Shape, steps: Steps, method: str) -> np.ndarray:
     for axis, (count, step) in enumerate(zip(shape, steps, strict=True), x.ndim - len(shape)):
-        sources = _sources(x.shape[axis], count, step, method)
+        sources = _source_coordinates(x.shape[axis], count, step, method)
         left, right = (np.take(x, sources.astype(int) + i, axis, mode="clip") for i in (0, 1))
-        share = (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        x = left * (1 - share) + right * share if share.any() else left
+        weight = (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        x = left * (1 - weight) + right * weight if weight.any() else left
     return x
 
 
@@ -68,18 +69,18 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         yield op.Sample(method, (op.random_array(rng, (2, 5, 7), dtype),), attrs, 4, smooth=True)
 
 
-@op.composite(rule=_rule, reference=_reference, samples=_samples)
+@op.composite(rule=_infer, reference=_reference, samples=_samples)
 def _interpolate(x: Tensor, *, shape: Shape, steps: Steps, method: str) -> Tensor:
-    """`steps` are the distances, in old elements, between new ones."""
+    """`steps` are the distances between output elements, measured in input elements."""
     dtype = x.dtype
     for axis, (count, step) in enumerate(zip(shape, steps, strict=True), x.ndim - len(shape)):
         size = x.shape[axis]
-        sources = _sources(size, count, step, method)
-        rows, share = sources.astype(int32), (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        if share.any():
-            x = widened(x)
+        sources = _source_coordinates(size, count, step, method)
+        rows, weight = sources.astype(int32), (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        if weight.any():
+            x = upcast_half(x)
             left, right = (gather.apply(x, rows + i, axis=axis) for i in (0, 1))
-            x = left * (1 - share).astype(x.dtype) + right * share.astype(x.dtype)
+            x = left * (1 - weight).astype(x.dtype) + right * weight.astype(x.dtype)
         elif np.array_equal(rows, np.arange(size).repeat(count // size)):
             x = repeat(x, count // size, axis=axis)  # A view, whose gradient is a plain sum.
         else:
@@ -96,16 +97,37 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
 ) -> Tensor:
-    """Resizes the axes after (N, C), to a size or by a factor."""
+    """Resize the spatial axes to a given size, or by a given factor.
+
+    Unlike PyTorch's, it has no `antialias`, and it leaves an axis untouched if `scale_factor` does
+    not change its size.
+
+    Args:
+        input: A tensor of shape `(N, C, ...)` with one to three spatial axes.
+        size: The spatial size of the result. Give either this or `scale_factor`.
+        scale_factor: One factor, or one for each spatial axis. Sizes are rounded down.
+        mode: `"nearest"`, `"nearest-exact"` or, for one, two or three spatial axes respectively,
+            `"linear"`, `"bilinear"` or `"trilinear"`.
+        align_corners: In the linear modes, align the centres of the corner elements instead of
+            their outer edges.
+        recompute_scale_factor: Interpolate by the ratio of the rounded sizes instead of by
+            `scale_factor`.
+
+    Example:
+        >>> nn.functional.interpolate([[[1.0, 2.0]]], scale_factor=2).tolist()
+        [[[1.0, 1.0, 2.0, 2.0]]]
+    """
     x = as_tensor(input)
     plane, rank = x.shape[2:], x.ndim - 2
     if not 1 <= rank <= 3:
-        raise ShapeError(f"interpolate: the input is (N, C) and one to three axes, not {x.shape}")
+        raise ShapeError(
+            f"interpolate: the input must be (N, C) and one to three more axes, not {x.shape}"
+        )
     check_choice(mode, (*_METHODS[:2], _LINEAR[rank - 1]), f"interpolate: for {x.shape}, the mode")
     if (size is None) == (scale_factor is None):
         raise ArgumentError("interpolate: give either size or scale_factor")
     if align_corners is not None and mode not in _LINEAR:
-        raise ArgumentError(f"interpolate: align_corners is not for the mode {mode!r}")
+        raise ArgumentError(f"interpolate: align_corners does not apply to the mode {mode!r}")
     if size is not None:
         shape, factors = per_axis(size, rank, "interpolate: the size", 1), None
     else:
@@ -116,22 +138,38 @@ def interpolate(
         factors = None if recompute_scale_factor else np.broadcast_to(given, rank)
     steps = np.divide(plane, shape) if factors is None else 1 / factors
     steps = np.where(np.equal(plane, shape), 1.0, steps)
-    method = mode if mode not in _LINEAR else "corners" if align_corners else "linear"
+    method = mode
+    if mode in _LINEAR:
+        method = "corners" if align_corners else "linear"
     return _interpolate.apply(x, shape=shape, steps=tuple(steps.tolist()), method=method)
 
 
 def pad(
     input: ArrayLike, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    """Pads by (before, after) for the last axis, then the one before it. Negative numbers crop."""
+    """Pad or crop the last axes of a tensor.
+
+    Args:
+        input: The tensor to pad.
+        pad: The widths before and after the last axis, then those for the axis before it, and so
+            on. Negative widths crop.
+        mode: `"constant"`, `"reflect"`, `"replicate"` or `"circular"`.
+        value: The value that the mode `"constant"` pads with, by default 0.
+
+    Example:
+        >>> nn.functional.pad([1, 2, 3], (1, -1)).tolist()
+        [0, 1, 2]
+    """
     x, amounts = as_tensor(input), as_integers(pad, "pad: the padding")
     check_choice(mode, tuple(_PADDINGS), "pad: the mode")
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         raise ShapeError(f"pad: {amounts} are not pairs for the last axes of {x.shape}")
     widths = np.reshape([*amounts, *[0] * (2 * x.ndim - len(amounts))], (-1, 2))[::-1]
     if mode == "constant":
-        return padded(x, widths.tolist(), x._admit(False if value is None else value, ()))
+        return pad_constant(
+            x, widths.tolist(), assignable(x, False if value is None else value, ())
+        )
     crop, grow = np.minimum(widths, 0).tolist(), np.maximum(widths, 0)
-    if mode == "circular":  # What is cropped does not come round again.
-        return joining.pad(padded(x, crop), grow, "wrap")
-    return padded(joining.pad(x, grow, _PADDINGS[mode]), crop)
+    if mode == "circular":  # Crop first, so that cropped elements do not wrap around.
+        return manipulation.pad(pad_constant(x, crop), grow, "wrap")
+    return pad_constant(manipulation.pad(x, grow, _PADDINGS[mode]), crop)

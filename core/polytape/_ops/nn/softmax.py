@@ -1,4 +1,4 @@
-"""Softmax and its logarithm."""
+"""Softmax and log-softmax."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Spec
 from polytape._ops.arguments import as_axis, check_axes
-from polytape._ops.casts import in_float32, widened
 from polytape._ops.creation import asarray
-from polytape._ops.elementary import exp, log
+from polytape._ops.elementwise.casts import in_float32, upcast_half
+from polytape._ops.elementwise.transcendental import exp, log
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.tensor import ArrayLike, Tensor
 
 
-def _softmax_rule(x: Spec, *, axis: int) -> Spec:
+def _infer_softmax(x: Spec, *, axis: int) -> Spec:
     check_axes((axis,), x.shape)
     return Spec(x.shape, op.check_kinds("f", x))
 
@@ -35,51 +35,61 @@ def _softmax_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Samp
     yield op.Sample("special", (np.array(rows, dtype),), {"axis": 1}, terms=3)
 
 
-def below_maximum(x: Tensor, axis: int) -> Tensor:
-    """`x` less its largest element, so that `exp` cannot overflow. Softmax does not notice."""
+def subtract_max(x: Tensor, axis: int) -> Tensor:
+    """Subtract the maximum along an axis, so that `exp` cannot overflow. Softmax is unchanged."""
     return x - x.detach().max(axis, keepdims=True) if x.size else x
 
 
 @op.composite(
-    rule=_softmax_rule,
+    rule=_infer_softmax,
     reference=lambda x, *, axis: np.exp(_log_softmax_reference(x, axis=axis)),
     samples=_softmax_samples,
 )
 @in_float32
 def _softmax(x: Tensor, *, axis: int) -> Tensor:
-    powers = exp(below_maximum(x, axis))
-    return powers * (1 / powers.sum(axis, keepdims=True))
+    exps = exp(subtract_max(x, axis))
+    return exps * (1 / exps.sum(axis, keepdims=True))
 
 
 @_softmax.function
 @casts_to_float32
 def softmax(input: ArrayLike, dim: int = -1, *, dtype: Any = None) -> Tensor:
-    """Exponentials that sum to 1 along an axis."""
+    """Return `exp(input)`, normalized to sum to 1 along an axis.
+
+    Args:
+        input: Floating-point scores.
+        dim: The axis to normalize. Unlike PyTorch's, it defaults to the last.
+        dtype: A dtype to convert the input to first.
+
+    Example:
+        >>> nn.functional.softmax([1.0, 1.0]).tolist()
+        [0.5, 0.5]
+    """
     x = asarray(input, dtype=dtype)
     return _softmax.apply(x, axis=as_axis(dim, x.shape, "softmax"))
 
 
 @_softmax.gradient
-def _(grad: Tensor, x: Tensor, *, axis: int, result: Tensor) -> Tensor:
-    result = widened(result)
+def _softmax_vjp(grad: Tensor, x: Tensor, *, axis: int, result: Tensor) -> Tensor:
+    result = upcast_half(result)
     return result * (grad - (grad * result).sum(axis, keepdims=True))
 
 
-@op.composite(rule=_softmax_rule, reference=_log_softmax_reference, samples=_softmax_samples)
+@op.composite(rule=_infer_softmax, reference=_log_softmax_reference, samples=_softmax_samples)
 @in_float32
 def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    shifted = below_maximum(x, axis)
+    shifted = subtract_max(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 
 @_log_softmax.function
 @casts_to_float32
 def log_softmax(input: ArrayLike, dim: int = -1, *, dtype: Any = None) -> Tensor:
-    """The logarithm of `softmax`, without its underflow."""
+    """Return the logarithm of `softmax`, without underflow. It takes the same arguments."""
     x = asarray(input, dtype=dtype)
     return _log_softmax.apply(x, axis=as_axis(dim, x.shape, "log_softmax"))
 
 
 @_log_softmax.gradient
-def _(grad: Tensor, x: Tensor, *, axis: int, result: Tensor) -> Tensor:
-    return grad - exp(widened(result)) * widened(grad).sum(axis, keepdims=True)
+def _log_softmax_vjp(grad: Tensor, x: Tensor, *, axis: int, result: Tensor) -> Tensor:
+    return grad - exp(upcast_half(result)) * upcast_half(grad).sum(axis, keepdims=True)

@@ -1,4 +1,4 @@
-"""Turns C text into a loaded library."""
+"""Compiles C source to a shared library, and loads it."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from pathlib import Path
 from polytape import CompileError, DeviceError
 from polytape.plugin import Cache
 
-# Kernels read one array both as scalars and as vectors, hence no strict aliasing.
+# Kernels access one array both as scalars and as vec4s, which breaks strict aliasing.
 _FLAGS = ("-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-math-errno")
 
 
 class Compiler:
-    """The one that `CC` names, or else `cc`."""
+    """The C compiler that the variable `CC` names, or else `cc`."""
 
     def __init__(self) -> None:
         self._command = shlex.split(os.environ.get("CC") or "cc")
@@ -33,7 +33,7 @@ class Compiler:
         self.version = done.stdout.decode(errors="replace").partition("\n")[0]
 
     def load(self, text: str, cache: Cache) -> ctypes.CDLL:
-        """The library for this text, from the cache if it is there. It lasts while it is held."""
+        """Compile the text unless it is cached, and load it. Dropping the library unloads it."""
         key = f"{self._command} {self.version} {platform.machine()} {_FLAGS}\n{text}"
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, "kernels.so")

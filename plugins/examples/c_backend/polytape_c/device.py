@@ -1,4 +1,4 @@
-"""The device: buffers are host arrays, and a launch is a function call that returns when done."""
+"""The device. Buffers are host arrays, and a launch is a synchronous function call."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from polytape import OutOfMemoryError
-from polytape.plugin import Cache, KernelDevice, Launch, Limits, Replay, Source, Window
+from polytape.plugin import Cache, DeviceSpec, KernelDevice, Launch, Replay, Source, Window
 from polytape_c.compiler import Compiler
 from polytape_c.dialect import RUNTIME, THREADS, CDialect
 
 
 class Buffer:
-    """Its array can be dropped, whoever still refers to the buffer."""
+    """Wraps an array, so that `free` can release it while others still refer to the buffer."""
 
     def __init__(self, size: int) -> None:
         self.bytes = np.empty(size, np.uint8)
@@ -27,7 +27,7 @@ def _bytes(window: Window) -> np.ndarray:
 
 class CDevice(KernelDevice):
     dialect = CDialect
-    limits = Limits(
+    spec = DeviceSpec(
         threads=THREADS,
         local_bytes=64 << 10,
         grid=2**31 - 1,
@@ -60,13 +60,13 @@ class CDevice(KernelDevice):
             self.write(target, _bytes(source))
 
     def synchronize(self) -> None:
-        """Nothing is ever queued."""
+        """Do nothing, since no work is ever queued."""
 
     def close(self) -> None:
-        """Nothing is held but buffers, which the engine has freed."""
+        """Do nothing. The device owns only buffers, which the engine has already freed."""
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
-        """One library for all, since starting the compiler costs more than a small kernel."""
+        """Build one library for the batch, since starting the compiler is the main cost."""
         library = self._compiler.load("".join([RUNTIME, *(s.text for s in sources)]), cache)
         return [(library, library[source.name]) for source in sources]
 

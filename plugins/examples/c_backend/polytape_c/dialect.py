@@ -1,4 +1,4 @@
-"""Plain C. A kernel becomes a function for one thread, and `launch` calls it for all."""
+"""The C dialect. A kernel becomes a function for one thread, which `launch` calls for each."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _TYPES = {"bool": "_Bool", "float32": "float", "float64": "double"}
 _TYPES |= {name: f"{name}_t" for name in _INTEGERS}
 
-# What the kernels of one library share. Threads with no barrier run one after another. With one,
-# each is a coroutine, and a barrier hands over to the next.
+# The runtime that the kernels of a library share. If a kernel has no barrier, its threads run one
+# after another. Otherwise each thread is a coroutine, which yields to the next at a barrier.
 RUNTIME = (
     f"""
 #include <math.h>
@@ -59,7 +59,7 @@ static void run_together(int threads) {
   }
   for (int left = threads; left;)
     for (int turn = 0; turn < threads; turn++) {
-      int i = group->launch_id % 2 ? turn : threads - 1 - turn; /* Both ways, to show races. */
+      int i = group->launch_id % 2 ? turn : threads - 1 - turn; /* Vary it, to expose races. */
       if (!group->done[i]) {
         group->thread_id = i;
         swapcontext(&group->scheduler, &group->threads[i]);
@@ -68,7 +68,7 @@ static void run_together(int threads) {
     }
 }
 
-/* Gives 0, or 1 if there is no memory for the threads' stacks. */
+/* Returns 0, or 1 if there is no memory for the threads' stacks. */
 static int launch(Thread* body, int threads, int barriers, char** slots, int* scalars, int count) {
   if (barriers && !(group = malloc(sizeof(Workgroup)))) return 1;
   for (int id = 0; id < count; id++) {
@@ -87,7 +87,7 @@ static int launch(Thread* body, int threads, int barriers, char** slots, int* sc
 
 
 def _float32_forms() -> dict[str, str]:
-    """C names a float's functions with an f at the end."""
+    """Return formats for the float32 versions of C's math functions, such as `expf`."""
     calls = {op: form for op, form in Dialect.OPS.items() if form and ":" not in op}
     library = {op: form for op, form in calls.items() if form.startswith((f"{op}(", "fabs("))}
     return {f"{op}:float32": form.replace("(", "f(", 1) for op, form in library.items()}

@@ -1,0 +1,38 @@
+"""Builds the `DeviceSpec` of a CUDA device from the properties that the driver reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import polytape_nvidia
+from polytape.plugin import DeviceInfo, DeviceSpec
+
+# From CUDA 12.3 on, a graph preserves programmatic dependent launch between captured kernels.
+_DEPENDENT_LAUNCH_DRIVER = 12030
+
+
+def device_spec(
+    info: DeviceInfo, properties: Mapping[str, Any], driver_version: int, *, has_cublaslt: bool
+) -> DeviceSpec:
+    capability = properties["major"], properties["minor"]
+    architecture = polytape_nvidia.architecture(*capability)
+    return DeviceSpec(
+        backend=info.backend,
+        name=info.name,
+        driver=info.driver,
+        architecture=architecture,
+        threads=properties["maxThreadsPerBlock"],
+        local_bytes=properties["sharedMemPerBlock"],
+        grid=properties["maxGridSize"][0],
+        bindings=256,  # A kernel's arguments, pointers and scalars together, must fit 4096 bytes.
+        scalars=500,
+        buffer_bytes=properties["totalGlobalMem"],
+        transfer_alignment=1,
+        cores=properties["multiProcessorCount"],
+        subgroup=properties["warpSize"],
+        dependent_launch=capability >= (9, 0) and driver_version >= _DEPENDENT_LAUNCH_DRIVER,
+        matrix_units=polytape_nvidia.matrix_units(architecture),
+        libraries=("cublaslt",) if has_cublaslt else (),
+        costs=polytape_nvidia.COSTS,
+    )

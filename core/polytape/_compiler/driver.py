@@ -1,0 +1,67 @@
+"""The compiler driver: plans a graph for an open device, tunes it and loads it.
+
+cached plan? --no--> Planner --autotune--> plan --load--> refused? --yes--> next candidate
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+
+from polytape._base.op import Template
+from polytape._compiler.loader import LoadedPlan, Loader
+from polytape._compiler.plan_cache import PlanCache
+from polytape._compiler.planner import Planner
+from polytape._compiler.target import Options, Target
+from polytape._compiler.tuning.autotune import autotune
+from polytape._tape.graph import Graph
+from polytape._templates.candidate import Candidate
+
+log = logging.getLogger("polytape")
+
+
+class Compiler:
+    """Compiles graphs for one open device."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        plans: PlanCache,
+        plugin_candidates: Callable[[Graph], Sequence[Candidate]],
+    ) -> None:
+        self.loader, self.plugin_candidates, self._plans = loader, plugin_candidates, plans
+        self.device = loader.device
+        self._warned: set[str] = set()
+
+    def compile(self, graph: Graph, state: int, options: Options) -> LoadedPlan:
+        """Compile a graph whose last `state` inputs stay on the device from run to run."""
+        target = Target(self.loader.spec, self.device.dialect, self._candidates)
+        # Eager ops come in too many shapes to keep a file for each.
+        key = None if options.any_size else self._plans.key(graph, state, target, options)
+        cached = None if key is None else self._plans.get(key, graph)
+        if cached is not None:
+            loaded = self.loader.load(cached)
+            if not loaded.refused:
+                return loaded
+
+        planner = Planner(graph, state, target, options)
+        # A plan is cached only if another try could not do better.
+        is_final = options.tune == "off" or autotune(planner, self.loader)
+        loaded = self.loader.load(planner.plan())
+        while loaded.refused:
+            is_final = False
+            planner.refuse(loaded.refused)
+            loaded = self.loader.load(planner.plan())
+        if key is not None and is_final:
+            self._plans.put(key, graph, loaded.plan)
+        for message in planner.warnings:
+            if message not in self._warned:
+                self._warned.add(message)
+                log.warning("%s", message)
+        return loaded
+
+    def _candidates(self, body: Graph) -> list[Candidate]:
+        """Return the plugins' candidates, after that of a user's shader, which needs the driver."""
+        lowering = body.commands[-1].op.lowering
+        native = lowering.native if isinstance(lowering, Template) else None
+        return [*(native(body, self.loader) if native else ()), *self.plugin_candidates(body)]

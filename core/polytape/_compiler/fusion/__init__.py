@@ -1,0 +1,1 @@
+"""Operator fusion: partitions a graph's commands into fusion groups, which become kernels."""

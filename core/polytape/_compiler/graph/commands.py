@@ -1,0 +1,42 @@
+"""Small queries on commands, which the passes share."""
+
+from __future__ import annotations
+
+from polytape._base.op import Elementwise, Gather, IndexMap, Position, Reduction, Template
+from polytape._tape.graph import Command, Graph
+from polytape._templates.fused import anchors
+
+
+def is_view(command: Command) -> bool:
+    """Return whether the command is only index arithmetic, which its consumers do themselves."""
+    return isinstance(command.op.lowering, IndexMap | Position)
+
+
+def reorders(command: Command) -> bool:
+    """Return whether the command is a view other than a reshape."""
+    return isinstance(command.op.lowering, IndexMap) and command.op.lowering.source is not None
+
+
+def is_elementwise(command: Command) -> bool:
+    """Return whether one thread can compute an element of the result alone. Gathers count."""
+    return isinstance(command.op.lowering, Elementwise | Gather) and not command.op.effects
+
+
+def is_reduction(command: Command) -> bool:
+    return isinstance(command.op.lowering, Reduction)
+
+
+def fixes_layout(command: Command) -> bool:
+    """Return whether the command exists to store its operand in a particular layout."""
+    return isinstance(command.op.lowering, Elementwise) and command.op.lowering.stored
+
+
+def updates_in_place(command: Command) -> bool:
+    """Return whether the command's kernels expect its first operand in the result's buffer."""
+    return isinstance(command.op.lowering, Template) and command.op.lowering.in_place
+
+
+def name_of(body: Graph) -> str:
+    """Name a fusion group after its main ops."""
+    commands = anchors(body) or [command for command in body.commands if not is_view(command)]
+    return "_".join(list(dict.fromkeys(command.op.name for command in commands))[:4])

@@ -1,0 +1,30 @@
+"""The graph rewrites, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from polytape._compiler.dump import dump
+from polytape._compiler.graph.decompose import decompose
+from polytape._compiler.graph.layout import make_gemm_operands_contiguous
+from polytape._compiler.graph.materialize import materialize
+from polytape._compiler.graph.simplify import simplify
+from polytape._compiler.graph.view_chains import cut_view_chains
+from polytape._compiler.target import Target
+from polytape._tape.graph import Graph
+
+# Each rewrite keeps the graph's inputs, and the types and values of its results.
+REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
+    decompose,  # From here on there are only primitive ops, and every broadcast is a command.
+    simplify,  # From here on there is no dead code, which fusion relies on.
+    cut_view_chains,
+    make_gemm_operands_contiguous,
+    materialize,  # This comes last, because other rewrites could remove the copies that it adds.
+)
+
+
+def rewrite(graph: Graph, target: Target) -> Graph:
+    for rewrite_pass in REWRITES:
+        graph = rewrite_pass(graph, target)
+        dump(rewrite_pass.__name__, graph)
+    return graph

@@ -1,0 +1,121 @@
+"""Builds a plan from tasks whose candidates have been chosen.
+
+    tasks:     matmul, relu_sum, a host op, add
+    segments:  (dispatch, dispatch), host step, (dispatch,)
+
+Consecutive device tasks become one segment, which the device replays as a whole.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Container, Mapping
+from dataclasses import replace
+
+from polytape._base.errors import CompileError
+from polytape._compiler.fusion.order import Task
+from polytape._compiler.launch.batching import batch_steps, reduce_bindings
+from polytape._compiler.launch.bind import bind
+from polytape._compiler.launch.lower import LoweredCandidate, Step
+from polytape._compiler.launch.persistent import make_persistent
+from polytape._compiler.launch.plan import Dispatch, HostStep, Plan, Segment
+from polytape._compiler.launch.summary import Summarizer
+from polytape._compiler.memory.arenas import plan_memory
+from polytape._compiler.memory.hoist import kept_between_runs
+from polytape._compiler.memory.slabs import Slabs
+from polytape._compiler.target import Target
+from polytape._tape.graph import Graph
+
+
+class Schedule:
+    """One attempt at a plan.
+
+    Attributes:
+        plan: The plan. It is complete only if nothing is `unprintable`.
+        steps: The steps that each of its launches consists of.
+        unprintable: The steps of each launch that the dialect could not print, with the error.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        state: Collection[int],
+        chosen: Mapping[Task, LoweredCandidate | CompileError],
+        isolated: Container[LoweredCandidate],
+        target: Target,
+    ) -> None:
+        """`chosen` has the tasks in order. Each `isolated` candidate gets launches of its own."""
+        external = {*graph.inputs, *graph.outputs, *graph.constants}
+
+        def slab_of(buffer: int) -> str | None:
+            if buffer in state:
+                return "state"
+            return None if buffer in external else "temporaries"
+
+        self.steps: dict[Dispatch, list[Step]] = {}
+        self.unprintable: list[tuple[list[Step], CompileError]] = []
+        self._chosen, self._isolated, self._target = chosen, isolated, target
+        self._buffers, self._summarizer = list(graph.values), Summarizer()
+        self._slabs = Slabs(self._buffers, slab_of, target.spec)
+
+        hoisted = [task for task in chosen if task.hoisted]
+        first = self._segments(hoisted)
+        segments = (*first, *self._segments([task for task in chosen if not task.hoisted]))
+        uses = [buffers for segment in segments for buffers in _buffers_by_launch(segment)]
+        uses.append(kept_between_runs(list(chosen)))
+        used = set[int]().union(*uses)
+        self.plan = Plan(
+            buffers=tuple(self._buffers),
+            inputs=graph.inputs,
+            outputs=graph.outputs,
+            updated=frozenset(graph.updates),
+            constants={buffer: x for buffer, x in graph.constants.items() if buffer in used},
+            segments=segments,
+            memory=plan_memory(uses, self._buffers, external, self._slabs.members, target.spec),
+            slab=frozenset(self._slabs.members.intersection(state)),
+            hoisted=len(first),
+            hoisted_inputs=frozenset(b for task in hoisted for b in task.inputs if b in state),
+        )
+
+    def _segments(self, tasks: list[Task]) -> list[Segment]:
+        segments: list[Segment] = []
+        for _, run in itertools.groupby(tasks, lambda x: isinstance(self._chosen[x], CompileError)):
+            steps = []
+            for task in run:
+                candidate = self._chosen[task]
+                if isinstance(candidate, CompileError):
+                    segments.append(self._host_step(task))
+                else:
+                    steps += candidate.steps(task, self._buffers)
+            dispatches = self._dispatches(steps)
+            if dispatches:
+                segments.append(dispatches)
+        return segments
+
+    def _dispatches(self, steps: list[Step]) -> tuple[Dispatch, ...]:
+        slabs, spec = self._slabs, self._target.spec
+        batches = batch_steps(steps, slabs, spec, self._isolated)
+        dispatches, written = [], set[int]()
+        for batch in make_persistent(batches, slabs, spec, self._isolated):
+            batch = reduce_bindings(batch, slabs, spec)
+            if batch.stage_starts:  # A persistent kernel starts after all earlier launches end.
+                written = set()
+            written |= batch.writes
+            try:
+                dispatch = bind(batch, slabs, self._target, written)
+            except CompileError as error:
+                self.unprintable.append((batch.steps, error))
+                continue
+            dispatches.append(replace(dispatch, summary=self._summarizer.launch(batch.steps)))
+            self.steps[dispatches[-1]] = batch.steps
+        return tuple(dispatches)
+
+    def _host_step(self, task: Task) -> HostStep:
+        summary = self._summarizer.host_step(task)
+        return HostStep(task.name, task.body, task.inputs, task.outputs, summary)
+
+
+def _buffers_by_launch(segment: Segment) -> list[Collection[int]]:
+    if isinstance(segment, HostStep):
+        return [{*segment.inputs, *segment.outputs}]
+    return [dispatch.reads | dispatch.writes for dispatch in segment]

@@ -1,0 +1,131 @@
+"""Converts a plan to JSON and back, for the plan cache. This is not a format that users store."""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+
+from polytape._base.dtypes import Spec, named
+from polytape._compiler.launch.plan import (
+    Dispatch,
+    LibraryCall,
+    Plan,
+    Region,
+    SlabOffset,
+    Store,
+    Summary,
+)
+from polytape._compiler.memory.arenas import MemoryPlan
+from polytape._kernel.printer import Source
+from polytape._tape.graph import Graph
+from polytape._tape.origin import Origin
+from polytape._templates.gemm.library import Gemm, Strides
+
+
+def is_serializable(plan: Plan) -> bool:
+    """Return whether the plan is all data: it has no host step, and no opaque library handle."""
+    calls = [d.code for d in plan.dispatches if isinstance(d.code, LibraryCall)]
+    return not plan.host_steps and all(type(call.handle) is Gemm for call in calls)
+
+
+def origins_of(graph: Graph) -> dict[Origin | None, int]:
+    """Number the graph's origins in the order of their first use."""
+    distinct = dict.fromkeys(command.origin for command in graph.commands)
+    return {origin: number for number, origin in enumerate(distinct)}
+
+
+def encode_plan(plan: Plan, graph: Graph) -> bytes:
+    """Encode the plan of a graph. The graph's constants and origins are stored as references."""
+    origins, constant_ids = (
+        origins_of(graph),
+        {id(x): value for value, x in graph.constants.items()},
+    )
+    sources = {d.code.name: d.code for d in plan.dispatches if isinstance(d.code, Source)}
+
+    def constant(array: np.ndarray) -> int | str:
+        value = constant_ids.get(id(array))
+        return base64.b64encode(array.tobytes()).decode() if value is None else value
+
+    def dispatch(d: Dispatch) -> dict[str, Any]:
+        summary = vars(d.summary) | {
+            "origins": [origins[origin] for origin in d.summary.origins],
+            "stores": [[*_encode_spec(store.spec), store.reason] for store in d.summary.stores],
+        }
+        gemm = None if isinstance(d.code, Source) else d.code.handle
+        return vars(d) | {
+            "code": [d.code.name, gemm and [gemm.dtype.name, *astuple(gemm)[1:]]],
+            "summary": summary,
+        }
+
+    fields = vars(plan) | {
+        "buffers": list(map(_encode_spec, plan.buffers)),
+        "constants": [[buffer, constant(array)] for buffer, array in plan.constants.items()],
+        "segments": [list(map(dispatch, x)) for x in plan.segments if isinstance(x, tuple)],
+        "memory": [plan.memory.arenas, list(plan.memory.offsets.items())],
+        "sources": [astuple(source) for source in sources.values()],
+    }
+    return json.dumps(fields, separators=(",", ":"), default=sorted).encode()
+
+
+def decode_plan(data: bytes, graph: Graph) -> Plan:
+    """Decode what `encode_plan` made for a graph that is equal to this one."""
+    fields = json.loads(data)
+    origins: list[Any] = list(origins_of(graph))
+    buffers = tuple(_decode_spec(*spec) for spec in fields["buffers"])
+    sources = {source[0]: Source(*source) for source in fields["sources"]}
+
+    def constant(buffer: int, stored: int | str) -> np.ndarray:
+        if isinstance(stored, int):
+            return graph.constants[stored]
+        shape, dtype = buffers[buffer]
+        return np.frombuffer(base64.b64decode(stored), dtype).reshape(shape)
+
+    def code(name: str, gemm: list[Any] | None) -> Source | LibraryCall:
+        if gemm is None:
+            return sources[name]
+        dtype, batch, m, n, k, a, b, bias = gemm
+        return LibraryCall(name, Gemm(named(dtype), batch, m, n, k, Strides(*a), Strides(*b), bias))
+
+    def dispatch(d: dict[str, Any]) -> Dispatch:
+        summary = d["summary"] | {
+            "parts": tuple(d["summary"]["parts"]),
+            "ops": tuple(d["summary"]["ops"]),
+            "origins": tuple(origins[number] for number in d["summary"]["origins"]),
+            "stores": tuple(Store(_decode_spec(*x[:2]), x[2]) for x in d["summary"]["stores"]),
+        }
+        return Dispatch(
+            code(*d["code"]),
+            tuple(Region(*region) for region in d["regions"]),
+            tuple(SlabOffset(*x) if isinstance(x, list) else x for x in d["scalars"]),
+            tuple(d["grid"]),
+            frozenset(d["reads"]),
+            frozenset(d["writes"]),
+            Summary(**summary),
+        )
+
+    arenas, offsets = fields["memory"]
+    return Plan(
+        buffers=buffers,
+        inputs=tuple(fields["inputs"]),
+        outputs=tuple(fields["outputs"]),
+        updated=frozenset(fields["updated"]),
+        constants={buffer: constant(buffer, stored) for buffer, stored in fields["constants"]},
+        segments=tuple(tuple(map(dispatch, segment)) for segment in fields["segments"]),
+        memory=MemoryPlan(tuple(arenas), {buffer: tuple(where) for buffer, where in offsets}),
+        slab=frozenset(fields["slab"]),
+        hoisted=fields["hoisted"],
+        hoisted_inputs=frozenset(fields["hoisted_inputs"]),
+        candidates=tuple(fields["candidates"]),
+    )
+
+
+def _encode_spec(spec: Spec) -> tuple[tuple[int, ...], str]:
+    return spec.shape, spec.dtype.name
+
+
+def _decode_spec(shape: list[int], dtype: str) -> Spec:
+    return Spec(tuple(shape), named(dtype))

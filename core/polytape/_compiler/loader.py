@@ -1,0 +1,106 @@
+"""Loading: has a device's driver compile the kernels of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from polytape._base.errors import CompileError
+from polytape._base.lru import Lru
+from polytape._compiler.launch.plan import Dispatch, Plan, SlabOffset
+from polytape._device import Cache, KernelDevice, Launch, Window, optional
+from polytape._device_spec import DeviceSpec
+from polytape._kernel.printer import Source
+
+# For each launch, what the driver made of its code, or the error with which it refused.
+Handles = Mapping[Dispatch, Any]
+
+
+class Address(NamedTuple):
+    """Where a buffer lies in a device allocation. `end` is the end of its slab, if it has one."""
+
+    buffer: Any
+    offset: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedPlan:
+    """A plan whose kernels one device has compiled."""
+
+    plan: Plan
+    handles: Handles
+
+    @property
+    def refused(self) -> dict[Dispatch, CompileError]:
+        """The launches that the driver has refused. The plan can run only if there are none."""
+        return {d: error for d, error in self.handles.items() if isinstance(error, CompileError)}
+
+    def link(self, dispatch: Dispatch, address: Callable[[int], Address]) -> Launch:
+        return link(dispatch, self.handles[dispatch], address)
+
+
+def link(dispatch: Dispatch, handle: Any, address: Callable[[int], Address]) -> Launch:
+    """Return the launch for the device, given the address of each buffer id."""
+    windows = []
+    for region in dispatch.regions:
+        allocation, offset, end = address(region.buffer)
+        if region.size is None:
+            windows.append(Window(allocation, 0, end))
+        else:
+            windows.append(Window(allocation, offset + region.start, region.size))
+    scalars = tuple(
+        address(x.buffer).offset // x.itemsize if isinstance(x, SlabOffset) else x
+        for x in dispatch.scalars
+    )
+    return Launch(handle, tuple(windows), scalars, dispatch.grid)
+
+
+@dataclass(frozen=True, eq=False)
+class Loader:
+    """Loads plans onto one device.
+
+    Attributes:
+        cache: The disk cache in which the backend keeps compiled binaries.
+        kernels: The handles of recently compiled kernels, by name.
+    """
+
+    device: KernelDevice
+    spec: DeviceSpec
+    cache: Cache
+    kernels: Lru[str, Any]
+
+    def load(self, plan: Plan) -> LoadedPlan:
+        return LoadedPlan(plan, self.build(plan.dispatches))
+
+    def build(self, dispatches: Iterable[Dispatch]) -> Handles:
+        """Return each launch's handle or CompileError. All new kernels compile in one batch."""
+        codes = {dispatch: dispatch.code for dispatch in dispatches}
+        sources = {code.name: code for code in codes.values() if isinstance(code, Source)}
+        kernels = {name: self.kernels.get(name) for name in sources}
+        missing = [sources[name] for name, handle in kernels.items() if handle is None]
+        for source, handle in zip(missing, self._compile(missing), strict=True):
+            kernels[source.name] = self.kernels.put(source.name, handle)
+        return {
+            dispatch: kernels[code.name]
+            if isinstance(code, Source)
+            else self._load_call(code.name, code.handle)
+            for dispatch, code in codes.items()
+        }
+
+    def _compile(self, sources: Sequence[Source]) -> list[Any]:
+        """Compile a batch. If that fails, bisect it to find the sources that are at fault."""
+        try:
+            return self.device.compile(sources, self.cache) if sources else []
+        except CompileError as error:
+            if len(sources) == 1:
+                return [error]
+        half = len(sources) // 2
+        return self._compile(sources[:half]) + self._compile(sources[half:])
+
+    def _load_call(self, name: str, handle: Any) -> Any:
+        try:
+            return optional(self.device, "load_call")(name, handle)
+        except CompileError as error:
+            return error

@@ -1,0 +1,120 @@
+"""The compiler's pipeline, from a graph to a plan. It calls no driver.
+
+Graph --rewrites--> Graph --fusion--> FusionGraph --order, hoist--> Tasks
+      --select, lower--> kernel IR --buffer reuse, batching, binding, arenas--> Plan
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from polytape._base.errors import CompileError
+from polytape._compiler.dump import dump
+from polytape._compiler.fusion.fusion_graph import FusionGraph
+from polytape._compiler.fusion.horizontal import fuse_horizontally
+from polytape._compiler.fusion.inline import inline_producers
+from polytape._compiler.fusion.order import Task, order_tasks
+from polytape._compiler.fusion.vertical import fuse_vertically
+from polytape._compiler.graph.rewrites import rewrite
+from polytape._compiler.launch.lower import LoweredCandidate, Step
+from polytape._compiler.launch.plan import Dispatch, Plan
+from polytape._compiler.launch.schedule import Schedule
+from polytape._compiler.memory.buffer_reuse import reuse_buffers
+from polytape._compiler.memory.hoist import hoist
+from polytape._compiler.target import Options, Target
+from polytape._compiler.tuning.select import Selection
+from polytape._tape.graph import Graph
+
+FUSION_PASSES: tuple[Callable[[FusionGraph], None], ...] = (
+    fuse_vertically,
+    fuse_horizontally,
+    inline_producers,
+    fuse_horizontally,  # Inlining makes more reductions read the same tensor.
+)
+
+
+class Planner:
+    """Plans one graph. It can plan again after a choice of candidate has changed.
+
+    Attributes:
+        selections: The candidates for each distinct body, by the body's signature.
+        warnings: What the last plan does more slowly than it should, and why.
+    """
+
+    def __init__(self, graph: Graph, state: int, target: Target, options: Options) -> None:
+        """The graph's last `state` inputs stay on the device from run to run."""
+        self.target, self.options = target, options
+        self._graph = rewrite(graph, target)
+        self._state = set(self._graph.inputs[len(self._graph.inputs) - state :])
+        fusion = FusionGraph(self._graph, target.spec)
+        for fusion_pass in FUSION_PASSES:
+            fusion_pass(fusion)
+            dump(fusion_pass.__name__, fusion)
+        self._tasks = hoist(self._graph, order_tasks(fusion), self._state)
+
+        self.selections: dict[object, Selection] = {}
+        for task in self._tasks:
+            self._selection(task)
+        self.warnings: list[str] = []
+        self._isolated: set[LoweredCandidate] = set()
+        self._steps: dict[Dispatch, list[Step]] = {}
+
+    def plan(self) -> Plan:
+        """Return the plan for the best candidates that have not been refused."""
+        while True:
+            tasks = reuse_buffers(self._graph, self._tasks, self._may_alias)
+            chosen = {task: self._choose(task) for task in tasks}
+            schedule = Schedule(self._graph, self._state, chosen, self._isolated, self.target)
+            if not schedule.unprintable:
+                break
+            for steps, error in schedule.unprintable:
+                self._refuse(steps, error)
+        self._steps, self.warnings = schedule.steps, list(self._warnings(chosen))
+        dump("planning", schedule.plan)
+        names = (name for selection in self.selections.values() for name in selection.names)
+        return replace(schedule.plan, candidates=tuple(dict.fromkeys(names)))
+
+    def refuse(self, errors: Mapping[Dispatch, CompileError]) -> None:
+        """Make the next plan avoid these launches of the last one, which the driver has refused."""
+        for dispatch, error in errors.items():
+            self._refuse(self._steps[dispatch], error)
+
+    def _refuse(self, steps: list[Step], error: CompileError) -> None:
+        """Take a launch of several steps apart. For a single step, move to the next candidate."""
+        if len(steps) > 1:
+            self._isolated.update(step.candidate for step in steps)
+            return
+        (step,) = steps
+        self._selection(step.task).refuse(step.candidate, error)
+
+    def _warnings(self, chosen: Mapping[Task, LoweredCandidate | CompileError]) -> Iterator[str]:
+        for task, best in chosen.items():
+            if isinstance(best, LoweredCandidate):
+                for name, error in self._selection(task).refused.items():
+                    yield f"{task.name} runs as {best.name}, since {name} was refused: {error}"
+            elif not task.is_host_op:
+                yield f"{_cannot_run(task, best)}. It runs on the host, which is slow"
+
+    def _selection(self, task: Task) -> Selection:
+        selection = self.selections.get(task.body.signature)
+        if selection is None:
+            selection = Selection(task.body, self.target, self.options)
+            self.selections[task.body.signature] = selection
+        return selection
+
+    def _may_alias(self, task: Task) -> bool:
+        best = self._selection(task).best()
+        return isinstance(best, LoweredCandidate) and best.may_alias
+
+    def _choose(self, task: Task) -> LoweredCandidate | CompileError:
+        best = self._selection(task).best()
+        if isinstance(best, CompileError) and self.options.strict and not task.is_host_op:
+            raise type(best)(
+                f"{_cannot_run(task, best)}. Without strict=True it would run on the host"
+            )
+        return best
+
+
+def _cannot_run(task: Task, error: CompileError) -> str:
+    return f"{task.name} cannot run on the device: {error}"

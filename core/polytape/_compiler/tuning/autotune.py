@@ -1,0 +1,85 @@
+"""Autotuning: times a body's candidates on the device, and prefers the fastest correct one.
+
+The winner's name goes into the disk cache, so each body is tuned once for each device and driver.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+
+from polytape._compiler.launch.lower import LoweredCandidate
+from polytape._compiler.loader import Loader
+from polytape._compiler.planner import Planner
+from polytape._compiler.target import Tune
+from polytape._compiler.tuning.benchmark import Benchmark
+from polytape._compiler.tuning.select import Selection
+from polytape._tape.graph import Graph
+from polytape._templates.gemm.problem import Matmul
+
+_QUICK_CANDIDATES = 4
+_QUICK_SECONDS = 3.0
+# Less work than this takes about as long as a launch, whichever kernel does it.
+_QUICK_MIN_BYTES = 6 << 20
+_QUICK_MIN_MULTIPLICATIONS = 1 << 26
+
+
+def autotune(planner: Planner, loader: Loader) -> bool:
+    """Tune the planner's selections, the largest first. Return whether none was left untuned."""
+    tune, device = planner.options.tune, planner.target.spec.to_json()
+    pending: list[tuple[str, Selection, Benchmark]] = []
+    for selection in planner.selections.values():
+        names, body = selection.names, selection.body
+        if len(names) < 2 or planner.options.candidate in names or not _is_worth_tuning(body, tune):
+            continue
+        key = f"tuning {tune} {names} {_describe(body)} {device}"
+        remembered = (loader.cache.get(key) or b"").decode(errors="replace")
+        if remembered in names:
+            selection.prefer(remembered)
+            continue
+        candidates = _candidates_to_time(selection, tune)
+        if candidates:
+            pending.append((key, selection, Benchmark(body, candidates, planner.target)))
+
+    handles = loader.build(d for *_, benchmark in pending for d in benchmark.dispatches)
+    pending.sort(key=lambda entry: -max(spec.size for spec in entry[1].body.values))
+    start, complete = time.perf_counter(), True
+    for key, selection, benchmark in pending:
+        if tune == "quick" and time.perf_counter() - start > _QUICK_SECONDS:
+            return False
+        fastest = benchmark.fastest(loader.device, handles)
+        if fastest is None:
+            complete = False
+        else:
+            selection.prefer(fastest.name)
+            loader.cache.put(key, fastest.name.encode())
+    return complete
+
+
+def _is_worth_tuning(body: Graph, tune: Tune) -> bool:
+    if tune != "quick":
+        return tune == "full"
+    moved = sum(body.values[value].nbytes for value in (*body.inputs, *body.outputs))
+    matmul = Matmul.of(body)
+    multiplications = matmul.batch * matmul.m * matmul.n * matmul.k if matmul else 0
+    return moved >= _QUICK_MIN_BYTES or multiplications >= _QUICK_MIN_MULTIPLICATIONS
+
+
+def _candidates_to_time(selection: Selection, tune: Tune) -> list[LoweredCandidate]:
+    """Return the default candidate, followed by those to compare it with."""
+    default = selection.best()
+    if not isinstance(default, LoweredCandidate):
+        return []
+    later = selection.offered[selection.names.index(default.name) + 1 :]
+    if tune == "full":
+        return [default, *selection.fitting(later)]
+    portable = selection.fitting(c for c in later if c not in selection.from_plugins)
+    count = 1 if selection.offered[0].preferred else _QUICK_CANDIDATES - 1
+    from_plugins = selection.fitting(c for c in later if c in selection.from_plugins)
+    return [default, *itertools.islice(portable, count), *from_plugins]
+
+
+def _describe(body: Graph) -> str:
+    """Describe the body by a text that is the same in every process."""
+    commands = [(c.op.name, c.operands, c.attrs) for c in body.commands]
+    return f"{[str(spec) for spec in body.values]} {commands} {body.outputs}"

@@ -1,1 +1,0 @@
-"""What a program launches, where that came from, and what it costs."""

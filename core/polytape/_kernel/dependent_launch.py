@@ -1,0 +1,42 @@
+"""Hoists the work that a kernel can do before the earlier launches have finished.
+
+    before:  x = load(activations); w = load(weights); y = w * x
+    after:   w = load(weights); wait(); x = load(activations); y = w * x
+
+Programmatic dependent launch and the stages of a persistent kernel both use this.
+"""
+
+from __future__ import annotations
+
+from polytape._kernel import ir
+
+
+def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
+    """Return the body's statements with a `Wait` after the work that needs only read-only slots.
+
+    Only the straight-line code at the start is examined, so a template marks what is worth
+    prefetching by loading it first.
+    """
+    body = section.body.statements
+    early: list[ir.Statement] = []
+    late: list[ir.Statement] = []
+    dependent: set[ir.Term] = set()
+    for statement in body:
+        match statement:
+            case ir.Let(target, op, arguments) if op != "shuffle_xor":
+                targets: tuple[ir.Name, ...] = (target,)
+                ready = dependent.isdisjoint(arguments)
+            case ir.Instruction((), _, arguments):
+                targets, ready = (), dependent.isdisjoint(arguments)
+            case ir.Load(targets, int(memory), index):
+                ready = (
+                    kernel.slots[section.bindings[memory].slot].read_only and index not in dependent
+                )
+            case ir.Assign(target):
+                targets, ready = (target,), False
+            case _:
+                break
+        (early if ready else late).append(statement)
+        if not ready:
+            dependent.update(targets)
+    return [*early, ir.Wait(), *late, *body[len(early) + len(late) :]]

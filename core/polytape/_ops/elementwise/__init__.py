@@ -1,0 +1,1 @@
+"""Ops that compute each element from the matching elements of their operands."""

@@ -1,0 +1,1 @@
+"""Ops that select or reorder elements by indices that are known only at run time."""

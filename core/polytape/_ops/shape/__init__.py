@@ -1,0 +1,1 @@
+"""Ops that rearrange elements in a way that is known at compile time."""

@@ -1,0 +1,1 @@
+"""Describes and times the launches of a program, and compares them with the roofline."""

@@ -1,0 +1,1 @@
+"""Device memory and execution: the `DeviceContext` under each engine, and its runners."""

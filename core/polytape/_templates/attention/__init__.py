@@ -1,0 +1,1 @@
+"""Attention templates: FlashAttention, decode attention and library kernels."""

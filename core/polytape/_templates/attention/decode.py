@@ -1,0 +1,209 @@
+"""Decode attention: up to three queries over a KV cache, which skips the keys that are masked.
+
+    one workgroup for each head and query, and for each split of the keys (flash-decoding)
+    each team of a few lanes: an online softmax over its own keys
+    at the end: rescale the teams' sums to one maximum, and add them
+
+The teams exchange nothing until all keys have been read.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from polytape._base.dtypes import float32, int32
+from polytape._device_spec import DeviceSpec
+from polytape._kernel import control as k
+from polytape._kernel.functions import exp
+from polytape._kernel.index import Index, unflatten
+from polytape._kernel.memory import Memory, local
+from polytape._kernel.scalar import Scalar, constant, fma, maximum, scalar, where
+from polytape._templates.attention.output import AttentionOutput
+from polytape._templates.attention.problem import Attention
+from polytape._templates.candidate import Candidate, Part, ceil_div
+from polytape._templates.fused import Fused
+from polytape._templates.reduce.workgroup import subgroup_reduce, tree_reduce, workgroup_reduce
+
+MAX_QUERIES = 3
+_MAX_VEC4S = 4  # Of a key or of a value, for each lane.
+_LAUNCH_ELEMENTS = 1 << 17  # One core reads so many in about the time of a launch.
+
+
+def decode_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
+    lanes = _lanes(problem.depth, problem.width, spec)
+    if not lanes or problem.queries > MAX_QUERIES or problem.dtype != float32 or problem.weigh:
+        return []
+    rows, splits = problem.heads * problem.queries, 1
+    if not problem.is_split:
+        span = kv_span(rows, problem.keys, problem.depth, problem.width, spec)
+        splits = ceil_div(problem.keys, span)
+    # Many small workgroups fill the device as well as a few large ones, and have less to reduce.
+    most = min(spec.threads, _threads(spec) if rows * splits <= spec.cores else 256)
+    most = min(most, spec.local_bytes // 8 // (problem.width + 4) * spec.subgroup)
+    most = max(min(most, problem.keys * lanes), spec.subgroup)
+    threads = 1 << (most.bit_length() - 1)
+    sizes = dict.fromkeys((threads, max(threads // 2, spec.subgroup)))
+    return [_Decode(problem, size, lanes, splits, spec).candidate() for size in sizes]
+
+
+def kv_span(
+    rows: int, keys: int, depth: int, width: int, spec: DeviceSpec, max_splits: float = math.inf
+) -> int:
+    """Return how many keys each workgroup should take, for `rows` queries over all heads.
+
+    The result is at least `keys` if they should not be split. It keeps to `max_splits` unless
+    further splits would save more time than a launch takes.
+    """
+    lanes = _lanes(depth, width, spec)
+    if not lanes:
+        return keys
+    step = per_launch = max(_LAUNCH_ELEMENTS // (depth + width), 1)
+    if spec.dependent_launch or spec.chain:  # Launches are cheap, so aim for a single step.
+        teams = min(_threads(spec), spec.threads) // lanes
+        step = teams * (2 * _MAX_VEC4S // ceil_div(max(depth, width), 4 * lanes))
+    # A stage of a persistent kernel has one workgroup for each core.
+    workgroups = spec.cores if spec.chain else 2 * spec.cores
+    splits = max(min(ceil_div(keys, step), workgroups // rows), 1)
+    if splits > max_splits and keys / max_splits - keys / splits <= per_launch:
+        splits = int(max_splits)
+    return ceil_div(keys, splits * step) * step
+
+
+def _threads(spec: DeviceSpec) -> int:
+    """Return the largest workgroup worth using. A persistent kernel's bodies all have 256."""
+    if spec.dependent_launch:
+        return 512  # This leaves registers for the next kernel, which starts early.
+    return 256 if spec.chain else 1024
+
+
+def _lanes(depth: int, width: int, spec: DeviceSpec) -> int:
+    """Return how many threads share a key, or 0 if the template does not take such keys."""
+    vec4s = max(depth, width) // 4
+    lanes = min(1 << max(ceil_div(vec4s, 2) - 1, 0).bit_length(), spec.subgroup)
+    return 0 if spec.cpu or depth % 4 or width % 4 or vec4s > lanes * _MAX_VEC4S else lanes
+
+
+class _Decode:
+    """Threads past the last key or column repeat the last one, and are masked."""
+
+    def __init__(
+        self, problem: Attention, threads: int, lanes: int, splits: int, spec: DeviceSpec
+    ) -> None:
+        self.problem, self.threads, self.lanes, self.spec = problem, threads, lanes, spec
+        self.teams, self.teams_per_subgroup = threads // lanes, spec.subgroup // lanes
+        vec4s = ceil_div(max(problem.depth, problem.width), 4 * lanes)
+        vec4s_in_registers = _MAX_VEC4S * (2 if threads <= 512 else 1)
+        self.team_keys = min(
+            vec4s_in_registers // vec4s, ceil_div(problem.keys, self.teams * splits)
+        )
+        step_keys = self.teams * self.team_keys
+        self.steps = ceil_div(problem.keys, step_keys * splits)
+        self.output = AttentionOutput(problem, ceil_div(problem.keys, step_keys * self.steps))
+
+    def candidate(self) -> Candidate:
+        workgroups = self.problem.heads * self.problem.queries * self.output.splits
+        part = Part(self.threads, workgroups, self._emit)
+        return self.output.candidate(f"decoding-{self.threads}", part, self.spec)
+
+    def _columns(self, size: int) -> list[tuple[list[Index], Scalar | None]]:
+        """Return this lane's vec4s along a feature axis, each with whether it is in range."""
+        vec4s = [k.thread() % self.lanes + start for start in range(0, size // 4, self.lanes)]
+        return [
+            ([vec4.clamp(size // 4) * 4 + i for i in range(4)], k.is_below(vec4, size // 4))
+            for vec4 in vec4s
+        ]
+
+    def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
+        problem, fused = self.problem, Fused(self.problem.body, memory)
+        grid = problem.heads, problem.queries, self.output.splits
+        head, query, split = unflatten(workgroup, grid)
+        depths, widths = self._columns(problem.depth), self._columns(problem.width)
+        q = [[problem.query(fused, head, query, d) for d in vec4] for vec4, _ in depths]
+        zero, minus_infinity = constant(0, float32), constant(-math.inf, float32)
+
+        def score(key: Index, dot: Scalar) -> Scalar:
+            adjusted = problem.adjust(fused, head, query, key.clamp(problem.keys), dot)
+            return k.masked(k.is_below(key, problem.keys), adjusted, minus_infinity)
+
+        def partial_dot(key: Index) -> Scalar:
+            total = zero
+            for q_vec4, (vec4, in_range) in zip(q, depths, strict=True):
+                added = total
+                for x, d in zip(q_vec4, vec4, strict=True):
+                    added = fma(x, problem.key(fused, head, key, d), added)
+                total = k.masked(in_range, added, total)
+            return total
+
+        # The last accumulator is the softmax's denominator.
+        running_max = k.Variable(minus_infinity)
+        sums = k.Registers([[zero] * (4 * len(widths) + 1)])
+        with k.loop(self.steps) as step:
+            team = (split * self.steps + step) * self.teams + k.thread() // self.lanes
+            keys = [team * self.team_keys + i for i in range(self.team_keys)]
+            unmasked = [score(key, zero) != minus_infinity for key in keys]
+            rows, any_unmasked = self._rows_to_load(keys, unmasked)
+            with k.when(any_unmasked):
+                dots = [partial_dot(row) for row in rows]
+                values = [
+                    [problem.value(fused, head, row, d) for vec4, _ in widths for d in vec4]
+                    for row in rows
+                ]
+                dots = [subgroup_reduce(dot, operator.add, self.lanes) for dot in dots]
+                scores = [score(key, dot) for key, dot in zip(keys, dots, strict=True)]
+                new_max = functools.reduce(maximum, scores, running_max.get())
+                if self.steps > 1:
+                    sums.set([_rescaled(sums.get()[0], running_max.get(), new_max)])
+                for key_score, value in zip(scores, values, strict=True):
+                    weight = exp(key_score - new_max)
+                    with k.when(key_score != minus_infinity):  # A masked key's value may be NaN.
+                        pairs = zip([*value, constant(1, float32)], sums.get()[0], strict=True)
+                        sums.set([[fma(weight, x, total) for x, total in pairs]])
+                running_max.set(new_max)
+        subgroup = self.spec.subgroup
+        row_max = workgroup_reduce(running_max.get(), maximum, self.teams, self.lanes, subgroup)
+        self._store(fused, workgroup, row_max, _rescaled(sums.get()[0], running_max.get(), row_max))
+
+    def _rows_to_load(
+        self, keys: list[Index], unmasked: list[Scalar]
+    ) -> tuple[list[Index], Scalar | None]:
+        """Return the rows of the cache to load for these keys, and whether to run the step."""
+        count = self.problem.keys
+        rows = [key.clamp(count) for key in keys]
+        if self.steps == 1:
+            # Without a branch the loads can start early. Masked keys all load row 0 instead.
+            pairs = zip(rows, unmasked, strict=True)
+            return [k.index(where(is_used, scalar(row), 0), count) for row, is_used in pairs], None
+        in_team = functools.reduce(operator.or_, unmasked).astype(int32)
+        return rows, subgroup_reduce(in_team, operator.or_, self.teams_per_subgroup, self.lanes)
+
+    def _store(self, fused: Fused, position: Index, row_max: Scalar, sums: list[Scalar]) -> None:
+        """Add up the teams: by shuffles within each subgroup, then with a thread a column."""
+        width, subgroups = self.problem.width, self.teams // self.teams_per_subgroup
+        sums = [subgroup_reduce(x, operator.add, self.teams_per_subgroup, self.lanes) for x in sums]
+        subgroup, lane = divmod(k.thread(), self.spec.subgroup)
+        partial_sums, denominators = local(float32, subgroups * width), local(float32, subgroups)
+        with k.when(k.is_below(lane, self.lanes)):
+            for i, (vec4, in_range) in enumerate(self._columns(width)):
+                with k.when(in_range):
+                    for column, total in zip(vec4, sums[4 * i :], strict=False):
+                        partial_sums.store(subgroup * width + column, total)
+        with k.when(scalar(lane) == 0):
+            denominators.store(subgroup, sums[-1])
+        k.barrier()
+        for start in range(0, width, self.threads):
+            with k.below(k.thread() + start, width) as column:
+                terms = [partial_sums.load(column + i * width) for i in range(subgroups)]
+                total = tree_reduce(operator.add, terms)
+                denominator = tree_reduce(
+                    operator.add, list(map(denominators.load, range(subgroups)))
+                )
+                self.output.store(fused, position, [column], [total], (row_max, denominator))
+
+
+def _rescaled(sums: list[Scalar], old_max: Scalar, new_max: Scalar) -> list[Scalar]:
+    """Return the sums of an online softmax, relative to a new maximum."""
+    factor = where(new_max == -math.inf, 1, exp(old_max - new_max))
+    return [total * factor for total in sums]

@@ -1,0 +1,1 @@
+"""Matrix multiplication templates: GEMM, GEMV and library calls."""

@@ -1,0 +1,52 @@
+"""Decides which matmul kernels to offer for a shape, and in what order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from polytape._device_spec import DeviceSpec
+from polytape._tape.graph import Graph
+from polytape._templates.candidate import Candidate
+from polytape._templates.gemm import tilings
+from polytape._templates.gemm.gemv import gemv_candidates
+from polytape._templates.gemm.matrix_unit import matrix_unit_gemms
+from polytape._templates.gemm.problem import Matmul
+from polytape._templates.gemm.tiled import TiledGemm
+from polytape._templates.reduce.kernel import Layout, best_layout, layouts, reduction_candidate
+
+
+def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
+    matmul = Matmul.of(body)
+    assert matmul is not None
+    tiled = _tiled(matmul, spec)
+
+    plain = matmul.as_reduction(contiguous_rows=False)
+    splits = best_layout(plain, replace(spec, cpu=True)).splits
+    naive = reduction_candidate("naive", plain, Layout(1, splits), spec)
+
+    # Several lanes share each dot product, and load the larger operand coalesced.
+    larger = matmul.a if matmul.m > matmul.n else matmul.b
+    shared = matmul.as_reduction(contiguous_rows=larger.inner_contiguous)
+    by_reduction = [
+        reduction_candidate(f"matvec-{layout.lanes}", shared, layout, spec)
+        for layout in layouts(shared, spec)
+        if layout.lanes > 1
+    ]
+
+    if spec.cpu or matmul.k < 8 or (matmul.m * matmul.n <= 64 and matmul.k <= 32):
+        return [naive, *tiled[:1], *by_reduction[:1]]
+    gemv = gemv_candidates(body, spec)
+    if min(matmul.m, matmul.n) < 4:
+        return [*gemv, *by_reduction, naive, *tiled[:1]]
+    return [*gemv[:2], *tiled, *by_reduction[:1], naive]
+
+
+def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
+    usable = [t for t in tilings.SCALAR if t.k <= 64 or matmul.k > 64]
+    if matmul.dtype.kind == "c":  # A complex accumulator takes two registers.
+        usable = [t for t in usable if t.rows * t.cols <= 16]
+    kernels = [TiledGemm(matmul, t, spec) for t in tilings.ranked(matmul, usable, spec)]
+    on_matrix_units = matrix_unit_gemms(matmul, spec)
+    if on_matrix_units:
+        kernels = [*on_matrix_units, kernels[0]]
+    return [kernel.candidate() for kernel in kernels]

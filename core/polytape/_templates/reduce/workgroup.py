@@ -1,0 +1,72 @@
+"""All-reduce across the threads of a workgroup, by subgroup shuffles and workgroup memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from polytape._base.dtypes import DType, widened
+from polytape._kernel import control as k
+from polytape._kernel.builder import current
+from polytape._kernel.memory import local
+from polytape._kernel.scalar import Scalar, scalar, where
+
+Combine = Callable[[Scalar, Scalar], Scalar]
+
+_RADIX = 8
+
+
+def tree_reduce(combine: Combine, terms: Sequence[Scalar]) -> Scalar:
+    """Combine the terms as a balanced tree, which keeps the chain of dependencies short."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:]))
+
+
+def subgroup_reduce(value: Scalar, combine: Combine, lanes: int, spacing: int = 1) -> Scalar:
+    """Like `workgroup_reduce`, for lanes that are all in one subgroup: a butterfly of shuffles."""
+    for i in range(lanes.bit_length() - 1):
+        value = combine(value, k.shuffle_xor(value, spacing << i))
+    return value
+
+
+def workgroup_reduce(
+    value: Scalar, combine: Combine, lanes: int, spacing: int, subgroup: int
+) -> Scalar:
+    """Combine the values of `lanes` threads that are `spacing` apart. All get the same bits."""
+    done = max(min(lanes, subgroup // spacing), 1) if value.dtype.itemsize == 4 else 1
+    value = subgroup_reduce(value, combine, done, spacing)
+    while done < lanes:
+        radix, shared = min(_RADIX, lanes // done), local(value.dtype, current().body.threads)
+        shared.store(k.thread(), value)
+        k.barrier()
+        # Groups of `done` lanes already agree. Read the first lane of each of `radix` such groups.
+        above, below = divmod(k.thread(), spacing * done * radix)
+        first = above * (spacing * done * radix) + below % spacing
+        peers = [shared.load(first + i * spacing * done) for i in range(radix)]
+        value, done = tree_reduce(combine, peers), done * radix
+    return value
+
+
+def workgroup_reduce_bytes(dtype: DType, lanes: int, threads: int, subgroup: int) -> int:
+    """Return the workgroup memory that `workgroup_reduce` uses for consecutive lanes."""
+    itemsize = widened(dtype).itemsize
+    done, rounds = min(lanes, subgroup) if itemsize == 4 else 1, 0
+    while done < lanes:
+        done, rounds = done * _RADIX, rounds + 1
+    return rounds * threads * max(itemsize, 4)
+
+
+def subgroup_reduce_scatter(values: Sequence[Scalar], combine: Combine, lanes: int) -> list[Scalar]:
+    """Reduce each of the values over `lanes` consecutive threads, and scatter the results.
+
+    Lane `l` returns the results for the values `l`, `l + lanes`, and so on. That takes fewer
+    shuffles than there are values, where an all-reduce takes log2(lanes) for each.
+    """
+    for bit in (1 << i for i in range(lanes.bit_length() - 1)):
+        is_odd = scalar(k.thread() // bit % 2) == 1
+        values = [
+            combine(where(is_odd, odd, even), k.shuffle_xor(where(is_odd, even, odd), bit))
+            for even, odd in zip(values[::2], values[1::2], strict=True)
+        ]
+    return list(values)

@@ -1,0 +1,1 @@
+"""Builds the manual: `make docs`."""
