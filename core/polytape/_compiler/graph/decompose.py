@@ -1,4 +1,4 @@
-"""Decomposition: rewrites composite ops as primitives, and makes every broadcast explicit.
+"""Decomposition: rewrites composite ops as primitives, and makes elementwise broadcasts explicit.
 
     %1 = softmax(%0)    ->    %1 = max(%0);  %2 = subtract(%0, broadcast_to(%1));  %3 = exp(%2); ...
 

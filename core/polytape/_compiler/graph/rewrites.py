@@ -13,9 +13,10 @@ from polytape._compiler.graph.view_chains import cut_view_chains
 from polytape._compiler.target import Target
 from polytape._tape.graph import Graph
 
-# Each rewrite keeps the graph's inputs, and the types and values of its results.
+# Each rewrite keeps the graph's inputs, and the types and values of its results, except that
+# `materialize` drops a result's last reshape.
 REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
-    decompose,  # From here on there are only primitive ops, and every broadcast is a command.
+    decompose,  # From here on there are only primitives, and no elementwise op broadcasts.
     simplify,  # From here on there is no dead code, which fusion relies on.
     cut_view_chains,
     make_gemm_operands_contiguous,

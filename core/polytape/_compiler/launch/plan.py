@@ -54,7 +54,7 @@ class LibraryCall:
 
 @dataclass(frozen=True)
 class Summary:
-    """What a profile shows of a launch. `Program.kernels` has the same fields."""
+    """What a profile shows of a launch. The public `Kernel`, in `_profiling`, has each field."""
 
     parts: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ class Dispatch:
         grid: The number of workgroups along each axis.
         reads: The buffers that it reads.
         writes: The buffers that it writes.
-        summary: Its fusion groups, ops, stores and work, under the names that `Kernel` has.
+        summary: Its fusion groups, ops, stores and work, for profiles.
     """
 
     code: Source | LibraryCall

@@ -14,7 +14,7 @@ from polytape._compiler.fusion.order import Task
 from polytape._compiler.fusion.reasons import Reason
 from polytape._tape.graph import Graph
 
-_MIN_BYTES = 1024  # A task that reads less shares a launch with others, and costs nothing.
+_MIN_BYTES = 1024  # A task that reads less shares a launch with others, so it costs little.
 
 
 def hoist(graph: Graph, tasks: list[Task], state: Collection[int]) -> list[Task]:
