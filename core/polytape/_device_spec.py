@@ -160,7 +160,12 @@ class DeviceSpec:
             of this many bytes. Zero means that they need `alignment`. A small value saves a
             `Buffer` some work on the host.
         iterations: The most loop iterations that a thread can run, summed over all of its loops.
-        dtypes: The names of the dtypes that kernels can compute with.
+        submission_seconds: The most estimated work for one launch or one submission, where a
+            watchdog ends longer ones. Zero means that there is no watchdog.
+        dtypes: The names of the dtypes that the dialect can compute with. If int64 and uint64 are
+            missing, the compiler emulates them with pairs of words.
+        fast_math: Whether the driver's compiler may reassociate float arithmetic and assume that
+            there is no NaN. The compiler then passes computed operands through the op `keep`.
         cores: How many workgroups can run at once without sharing a processor.
         cpu: Whether the device is a CPU, where barriers are expensive and threads are few.
         subgroup: How many consecutive threads can exchange values by shuffles. More than 1 needs
@@ -196,7 +201,9 @@ class DeviceSpec:
     alignment: int = 256
     transfer_alignment: int = 0
     iterations: int = 2**62
+    submission_seconds: float = 0.0
     dtypes: frozenset[str] = frozenset(NAMES)
+    fast_math: bool = False
 
     cores: int = 32
     cpu: bool = False

@@ -136,7 +136,7 @@ def _trace(
             pending += halves
             continue
         kernel = ir.KernelBody(part.threads, count)
-        with Builder(kernel, any_size=any_size).active():
+        with Builder(kernel, any_size=any_size, fast_math=spec.fast_math).active():
             part.emit(memory, Index.symbol(WORKGROUP, count) + first)
         if any_size and len(kernel.arguments) + len(kernel.accesses) >= spec.scalars:
             return _trace(part, specs, memory, spec, any_size=False)
