@@ -76,6 +76,10 @@ def install(folder, name, code):
     (info / "entry_points.txt").write_text(f"[polytape]\n{name} = plugin_{name}\n")
 
 
+def install_stand_ins(folder):
+    install(folder, "stand_ins", "from tests.stand_ins import POLYTAPE_API, polytape_backends")
+
+
 def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 

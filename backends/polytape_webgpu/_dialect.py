@@ -14,6 +14,7 @@ from polytape_webgpu import _packing, _persistent
 from polytape_webgpu._prelude import LONG_DIVISION, prelude_for
 
 NVIDIA = "nvidia"  # The `DeviceSpec.architecture` of all of NVIDIA's GPUs. WebGPU tells no more.
+BROWSER = "browser"  # The architecture of any GPU behind a browser, whose WGSL is the standard's.
 
 _UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
 _BINARY = ("pow", "atan2")
@@ -233,8 +234,20 @@ class NvidiaDialect(WgslDialect):
     }
 
 
+class BrowserDialect(WgslDialect):
+    """Standard WGSL, which has directives that wgpu neither needs nor accepts."""
+
+    # A shuffle in a branch is safe, because templates branch around one only on a condition that
+    # all of the lanes which exchange values share. Uniformity analysis cannot prove that.
+    SUBGROUP_DIRECTIVES = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
+
+    def frame(self, name: str, body: list[str]) -> str:
+        text = super().frame(name, body)
+        return self.SUBGROUP_DIRECTIVES + text if "subgroupShuffleXor(" in text else text
+
+
 def dialect_for(spec: DeviceSpec) -> type[WgslDialect]:
-    return NvidiaDialect if spec.architecture == NVIDIA else WgslDialect
+    return {NVIDIA: NvidiaDialect, BROWSER: BrowserDialect}.get(spec.architecture, WgslDialect)
 
 
 def _is_vec4_array(slot: Slot) -> bool:

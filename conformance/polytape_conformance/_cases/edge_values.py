@@ -31,6 +31,36 @@ def constants_do_not_hide_nan(dut: DeviceUnderTest) -> None:
 
 
 @CASES
+def arithmetic_keeps_its_order(dut: DeviceUnderTest) -> None:
+    """Fast math reassociates and factors, which erases what is added to an attention mask."""
+    x, mask = floats(1, 2), floats(1, 0)
+    for masked in (
+        lambda x, m: x + (1 - m) * -1e9,
+        lambda x, m: x * m + -1e9 * (1 - m),
+        lambda x, m: x + (m - 1) * 1e9,
+        lambda x, m: x - (m * -1e9 + 1e9),
+        lambda x, m: (x[:, None] @ pt.ones((1, 3)))[:, 0] + (1 - m) * -1e9,
+    ):
+        check_result(dut, masked, x, mask, expected=[1, -1e9])
+    check_result(dut, lambda x, m: F.softmax(x + (1 - m) * -3.4e38), x, mask, expected=[1, 0])
+    large = floats(1e9, 1e20)
+    check_result(dut, lambda x, y: (x + y) - y, x, large, expected=[0, 0])
+    check_result(dut, lambda x: (x * 0.3 + 2.0**23) - 2.0**23, x, expected=[0, 1])
+    check_result(dut, lambda x: x * 1e-30 * 1e-30, floats(1e30), expected=[1e-30])
+    check_result(dut, lambda x, y: x * y / y, large, large, expected=[1e9, inf])
+
+
+@CASES
+def computed_nans_and_infinities_are_seen(dut: DeviceUnderTest) -> None:
+    """Fast math assumes that no operation gives one, and so removes the tests for them."""
+    x = floats(1, 1e30)
+    check_result(dut, lambda x: pt.isinf(x * x), x, expected=[False, True])
+    check_result(dut, lambda x, y: pt.isnan(x * x - y * 1e30 * 2), x, x, expected=[False, True])
+    check_result(dut, lambda x: pt.maximum(pt.sqrt(2 - x), 0), x, expected=[1, nan])
+    check_result(dut, lambda x: pt.isfinite(pt.exp(x).sum()), x, expected=False)
+
+
+@CASES
 def exact_quotients(dut: DeviceUnderTest) -> None:
     """Multiplying by a reciprocal is off by one ulp here, and gives a constant row a variance."""
     integers = np.arange(1.0, 201)

@@ -24,8 +24,8 @@ from polytape._base.errors import (
 from polytape._compiler.target import Tune, check_tune
 from polytape._device import DeviceInfo, KernelDevice, TapeDevice, optional
 from polytape._engine.named import NamedTensors
+from polytape._engine.opening import open_device
 from polytape._engine.program import Program
-from polytape._plugins import devices
 from polytape._plugins.compiling import check_candidate
 from polytape._runtime import lifetime
 from polytape._runtime.error_words import log_errors
@@ -78,9 +78,10 @@ class Engine(NamedTensors):
     Attributes:
         device: The `DeviceInfo` of the open device.
         limits: The device's limits and features.
+        workarounds: The faults that the device's self-test found, and that `limits` avoids.
 
     Raises:
-        DeviceError: If the device does not exist or cannot be opened.
+        DeviceError: If the device does not exist, cannot be opened or fails its self-test.
 
     Example:
         >>> with pt.Engine("reference") as engine:
@@ -105,10 +106,9 @@ class Engine(NamedTensors):
             raise ArgumentError(
                 f"pool_bytes and cache_size cannot be negative, and got {pool_bytes}, {cache_size}"
             )
-        self.device = devices.find(device.id if isinstance(device, DeviceInfo) else device)
-        backend = devices.backends()[self.device.backend]
-        with devices.lock:
-            opened = backend.open(self.device)
+        self.device, opened, self.workarounds = open_device(
+            device.id if isinstance(device, DeviceInfo) else device
+        )
         if wrap is not None and not isinstance(opened, TapeDevice):
             opened = wrap(opened)
         is_gpu = self.device.kind in ("discrete", "integrated")

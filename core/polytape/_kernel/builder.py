@@ -77,7 +77,7 @@ class Builder:
         # An inner block never redefines a pure op, so one table serves all of the open blocks.
         self._computed: dict[Hashable, ir.Name] = {}
         self._names = 0
-        self._unguarded: set[ir.Term] = set()  # The floats whose origin a compiler can see.
+        self._unguarded: set[ir.Term] = set()  # The floats that are computed from floats.
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -138,7 +138,7 @@ class Builder:
         target = self.name(dtype)
         if self.fast_math and op != "keep":
             arguments = self._guarded(op, arguments)
-            if dtype.kind == "f":
+            if dtype.kind == "f" and arguments[-1].dtype.kind == "f":
                 self._unguarded.add(target)
         self.add(ir.Let(target, op, arguments))
         return target
