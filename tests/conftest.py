@@ -7,6 +7,8 @@ import threading
 import pytest
 
 import polytape as pt
+from polytape_webgpu._dialect import WgslDialect
+from tests.stand_ins import tint
 from tests.support import (
     BACKENDS,
     KERNEL_BACKENDS,
@@ -29,6 +31,26 @@ def pytest_configure(config):
     # A script's background jobs inherit an ignored SIGINT, and some tests press Ctrl-C.
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tint_accepts_every_generated_kernel(tmp_path_factory):
+    """Keep the WGSL that the tests print, and validate it after the last one."""
+    folder, print_kernel = tmp_path_factory.mktemp("wgsl"), WgslDialect.source
+
+    def print_and_keep(dialect):
+        source = print_kernel(dialect)
+        is_ours = type(dialect).__module__ == WgslDialect.__module__  # Some tests inject faults.
+        if is_ours and (text := tint.standard(source.text)):
+            (folder / f"{source.name}.wgsl").write_text(text)
+        return source
+
+    with pytest.MonkeyPatch.context() as patch:
+        if tint.is_installed():
+            patch.setattr(WgslDialect, "source", print_and_keep)
+        yield
+    if any(folder.iterdir()):
+        assert tint.refused(folder, default_limits=False) == {}
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ def close(found, expected, tolerance=1e-5):
         np.testing.assert_allclose(np.asarray(found), np.asarray(expected), tolerance, tolerance)
 
 
-def python(*arguments, path=None, **options):
+def python(*arguments, path=None, timeout=600, **options):
     environment = {**os.environ, **options.pop("env", {})}
     if path is not None:
         environment["PYTHONPATH"] = os.pathsep.join(
@@ -64,7 +64,7 @@ def python(*arguments, path=None, **options):
         )
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, env=environment, timeout=600, **options
+        command, capture_output=True, text=True, env=environment, timeout=timeout, **options
     )
 
 

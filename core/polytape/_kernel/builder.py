@@ -21,8 +21,8 @@ THREAD = ir.Name("thread_id", int32)
 WORKGROUP = ir.Name("group_id", int32)
 _INDEX_LIMIT = 2**31
 MAX_BLOCKS = 60  # The nesting depth of loops and branches. The printer recurses into them.
-# Under fast math, all of an op's operands are guarded, except here. A move computes nothing, and the
-# order of a sum of products is free, so the inner loop of a GEMM has no guards.
+# Under fast math, all of an op's operands are guarded, except here. A move computes nothing, and
+# the order of a sum of products is free, so the inner loop of a GEMM has no guards.
 _GUARDED_OPERANDS = {"copy": 0, "select": 0, "fma": 2}
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
