@@ -11,7 +11,7 @@ import numpy as np
 import polytape_nvidia
 from polytape.plugin import DeviceSpec, Dialect, Let, Local, Name, Slot
 from polytape_webgpu import _packing, _persistent
-from polytape_webgpu._prelude import LONG_DIVISION, prelude_for
+from polytape_webgpu._prelude import LONG_DIVISION, PLAIN_QUOTIENT, prelude_for
 
 NVIDIA = "nvidia"  # The `DeviceSpec.architecture` of all of NVIDIA's GPUs. WebGPU tells no more.
 BROWSER = "browser"  # The architecture of any GPU behind a browser, whose WGSL is the standard's.
@@ -225,8 +225,11 @@ class WgslDialect(Dialect):
 class NvidiaDialect(WgslDialect):
     """NVIDIA's driver unpacks fp16 exactly, even subnormals, which WGSL does not guarantee."""
 
-    # The driver's 64-bit division can give wrong results, or fail to compile and lose the device.
-    HELPERS: ClassVar[Mapping[str, str]] = {"divide_u64": LONG_DIVISION}
+    HELPERS: ClassVar[Mapping[str, str]] = {
+        "quotient": PLAIN_QUOTIENT,
+        # The driver's 64-bit division can be wrong, or fail to compile and lose the device.
+        "divide_u64": LONG_DIVISION,
+    }
     OPS: ClassVar[Mapping[str, str | None]] = {
         **WgslDialect.OPS,
         **polytape_nvidia.min_max_ops("{T}(opaque)"),

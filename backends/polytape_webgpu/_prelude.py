@@ -11,7 +11,7 @@ _INFINITY = "bitcast<f32>(0x7f800000u | opaque)"
 _NAN = "bitcast<f32>(0x7fc00000u | opaque)"
 
 
-def _divide(real: str, keep: str, cut: str, moderate: str) -> str:
+def _divide(real: str, quotient: str, keep: str, cut: str, moderate: str) -> str:
     """Correct the quotient by its remainder, since a driver multiplies by a reciprocal.
 
     Without that, 21 / 7 need not be 3. The operands are split into high and low parts, whose
@@ -19,7 +19,7 @@ def _divide(real: str, keep: str, cut: str, moderate: str) -> str:
     f64), none of those products overflows or is flushed to zero.
     """
     return f"""(a: {real}, b: {real}) -> {real} {{
-  let q = {keep}(a / {keep}(b));
+  let q = {quotient};
   let q_low = {keep}(q - {cut}(q));
   let b_low = {keep}(b - {cut}(b));
   let coarse = {keep}({keep}(a - {cut}(q) * {cut}(b)) - {cut}(q) * b_low);
@@ -83,8 +83,19 @@ _FUNCTIONS = {
     "divide_u64": "(a: u64, b: u64) -> u64 { return a / b; }",
     "modulo_u64": "(a: u64, b: u64) -> u64 { return a - divide_u64(a, b) * b; }",
     "modulo_u32": "(a: u32, b: u32) -> u32 { return a % b; }",
-    "divide_f32": _divide("f32", "keep", "cut", "moderate"),
-    "divide_f64": _divide("f64", "keep64", "cut64", "moderate64"),
+    # Under fast math, a quotient is a product with a reciprocal. That is flushed to zero for a huge
+    # divisor, and refining it gives NaN where the quotient is 0 or infinite.
+    "quotient": """(a: f32, b: f32) -> f32 {
+  let x = bitcast<u32>(a) & 0x7fffffffu;
+  let y = bitcast<u32>(b) & 0x7fffffffu;
+  let scale = keep(select(1.0, 0.25, y > 0x7e000000u));
+  let q = keep(keep(a * scale) / keep(b * scale));
+  let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
+  let extreme = bitcast<f32>(select(0u, 0x7f800000u, x > y) | sign | opaque);
+  return select(q, extreme, isnan_f32(q) && x != y && max(x, y) <= 0x7f800000u);
+}""",
+    "divide_f32": _divide("f32", "quotient(a, b)", "keep", "cut", "moderate"),
+    "divide_f64": _divide("f64", "keep64(a / keep64(b))", "keep64", "cut64", "moderate64"),
     "fmod_f32": _fmod("f32", "u32", "u", 23, 32),
     "fmod_f64": _fmod("f64", "u64", "lu", 52, 64),
     # On llvmpipe, the built-in one rounds 1.5 to 1.
@@ -259,6 +270,9 @@ _FUNCTIONS = {
 }}""",
 }
 
+
+# For a driver whose own division is right for all operands, apart from its rounding.
+PLAIN_QUOTIENT = "(a: f32, b: f32) -> f32 { return keep(a / keep(b)); }"
 
 # Restoring division, for a driver whose own 64-bit division cannot be used.
 LONG_DIVISION = """(a: u64, b: u64) -> u64 {

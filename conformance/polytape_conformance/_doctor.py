@@ -43,9 +43,7 @@ def doctor(
         "polytape": pt.__version__,
         "python": platform.python_version(),
         "system": platform.platform(),
-        "packages": {
-            x.name: x.version for x in distributions() if str(x.name).startswith(_PACKAGES)
-        },
+        "packages": {x.name: x.version for x in packages},
         "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)},
         "backends": backends,
         **asdict(checkup),

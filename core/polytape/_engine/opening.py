@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,16 +22,16 @@ class Opened(NamedTuple):
 
 
 def open_device(name: str | None) -> Opened:
-    """Open the device of this name or, without one, the best that passes its self-test."""
+    """Open the best device that matches the name and passes its self-test."""
+    info = devices.find(name)
     while True:
-        info = devices.find(name)
         try:
             return _open(info)
         except Refusal as refusal:
-            devices.refuse(info, str(refusal))
-            if name or os.environ.get("POLYTAPE_DEVICE"):
-                raise DeviceError(str(refusal)) from None
-            log.warning("%s", refusal)
+            reason = str(refusal)
+        devices.refuse(info, reason)
+        refused, info = info, devices.find(name)
+        log.warning("%s is used, because %s cannot be: %s", info, refused, reason)
 
 
 def _open(info: DeviceInfo) -> Opened:

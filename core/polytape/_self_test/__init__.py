@@ -3,17 +3,18 @@
     a launch of 1,024 threads does nothing      spec.threads = 512, and test again
     (a + b) - b gives a                         spec.fast_math = True, and test again
 
-A fault that no change of the spec avoids raises `Refusal`.
+A fault that no change of the spec avoids raises `Refusal`. Both outcomes are cached on disk.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from polytape import __version__
 from polytape._base.errors import CompileError, DeviceError
 from polytape._device import Cache, DeviceInfo, KernelDevice
 from polytape._device_spec import DeviceSpec
@@ -26,7 +27,7 @@ _LOOP_MARGIN = 500  # Helper functions have short loops that the compiler does n
 
 
 class Refusal(DeviceError):
-    """The device gives wrong results, and there is no workaround."""
+    """The device gives wrong results, and there is no workaround. The text follows its name."""
 
 
 class Workaround(NamedTuple):
@@ -38,17 +39,40 @@ class Workaround(NamedTuple):
 
 def self_test(info: DeviceInfo, device: KernelDevice, cache: Cache) -> tuple[str, ...]:
     """Adjust `device.spec`, and return a sentence for each fault that this works around."""
-    if os.environ.get("POLYTAPE_SELF_TEST") == "off":
+    if _is_off():
         return ()
-    key = f"self-test {__version__} {info!r} {device.dialect.__name__} {device.spec.to_json()}"
+    key = f"{_key(info)} {device.dialect.__name__} {device.spec.to_json()}"
     stored = cache.get(key)
     if stored is None:
-        stored = json.dumps(_find_workarounds(info, device, cache)).encode()
+        try:
+            stored = json.dumps(_find_workarounds(info, device, cache)).encode()
+        except Refusal as refusal:
+            cache.put(_key(info), str(refusal).encode())
+            raise
         cache.put(key, stored)
     workarounds = [Workaround(*entry) for entry in json.loads(stored)]
     for workaround in workarounds:
         device.spec = dataclasses.replace(device.spec, **workaround.fields)
     return tuple(workaround.fault for workaround in workarounds)
+
+
+def earlier_refusal(info: DeviceInfo, cache: Cache) -> str | None:
+    """Return why this device and driver failed their self-test, if they have."""
+    stored = None if _is_off() or info.kind == "host" else cache.get(_key(info))
+    return None if stored is None else stored.decode()
+
+
+def _is_off() -> bool:
+    return os.environ.get("POLYTAPE_SELF_TEST") == "off"
+
+
+@functools.cache
+def _version() -> str:
+    return version("polytape")
+
+
+def _key(info: DeviceInfo) -> str:
+    return f"self-test {_version()} {info!r}"
 
 
 def _find_workarounds(info: DeviceInfo, device: KernelDevice, cache: Cache) -> list[Workaround]:
@@ -66,9 +90,9 @@ def _find_workarounds(info: DeviceInfo, device: KernelDevice, cache: Cache) -> l
             break
         if not workaround.fields:
             raise Refusal(
-                f"{info} with the driver {info.driver!r} failed its self-test: {workaround.fault}. "
-                "Update the driver or choose another device. To debug it, set "
-                "POLYTAPE_SELF_TEST=off"
+                f"in the self-test of its driver, {info.driver}, {workaround.fault}. Update the "
+                "driver. `polytape cache --clear` repeats the test, and POLYTAPE_SELF_TEST=off "
+                "skips it"
             )
         workarounds.append(workaround)
         spec = dataclasses.replace(spec, **workaround.fields)
