@@ -188,7 +188,10 @@ class Memory(Protocol):
         """Release the device."""
 
     def pinned(self, size: int) -> np.ndarray:
-        """Allocate host bytes that upload as fast as possible, such as page-locked memory."""
+        """Allocate host bytes that upload as fast as possible, such as page-locked memory.
+
+        The array must stay valid after the device is closed or lost.
+        """
         return np.empty(size, np.uint8)
 
     def used_bytes(self) -> int | None:
@@ -241,6 +244,14 @@ class KernelDevice(Memory, Protocol):
 
         Do as much as possible here, since the function runs on every replay.
         """
+
+    def flush(self) -> None:
+        """Send the queued work to the device as a submission of its own, without waiting.
+
+        If `spec.submission_seconds` is set, the engine calls this before the work that it has
+        queued since the last call would exceed it.
+        """
+        return None
 
 
 @runtime_checkable

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from polytape._base.errors import CompileError
 from polytape._base.lru import Lru
 from polytape._compiler.launch.plan import Dispatch, Plan, SlabOffset
+from polytape._compiler.pacing import estimated
 from polytape._device import Cache, KernelDevice, Launch, Window, optional
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.printer import Source
@@ -42,7 +43,7 @@ class LoadedPlan:
 
 
 def link(dispatch: Dispatch, handle: Any, address: Callable[[int], Address]) -> Launch:
-    """Return the launch for the device, given the address of each buffer id."""
+    """Return the launch for a `Pacer` to prepare, given the address of each buffer id."""
     windows = []
     for region in dispatch.regions:
         allocation, offset, end = address(region.buffer)
@@ -54,7 +55,8 @@ def link(dispatch: Dispatch, handle: Any, address: Callable[[int], Address]) -> 
         address(x.buffer).offset // x.itemsize if isinstance(x, SlabOffset) else x
         for x in dispatch.scalars
     )
-    return Launch(handle, tuple(windows), scalars, dispatch.grid)
+    launch = Launch(handle, tuple(windows), scalars, dispatch.grid)
+    return estimated(launch, dispatch.share, dispatch.split)
 
 
 @dataclass(frozen=True, eq=False)

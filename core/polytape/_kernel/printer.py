@@ -323,6 +323,8 @@ class Dialect(ABC):
         ):
             self._section, self._wait = section, wait
             position = f"launch_id - {first}" if first else "launch_id"
+            if kernel.first_workgroup is not None:
+                position += f" + {self.scalar(kernel.first_workgroup)}"
             code = with_wait(section, kernel) if wait else section.body.statements
             body = [self.let("group_id", int32, position), *self._block(code), *last]
             if len(kernel.sections) == 1 and kernel.extent is None:

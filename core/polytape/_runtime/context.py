@@ -17,6 +17,7 @@ from polytape._base.dtypes import Spec
 from polytape._base.errors import ArgumentError, DeviceError, PolytapeError
 from polytape._base.lru import Lru
 from polytape._compiler.driver import Compiler
+from polytape._compiler.pacing import Pacer
 from polytape._device import DeviceInfo, KernelDevice, Memory, TapeDevice
 from polytape._device_spec import DeviceSpec
 from polytape._plugins.compiling import open_compiler
@@ -57,6 +58,7 @@ class DeviceContext(StorageOwner):
         device: Which device this is.
         memory: The device as the backend opened it, or host memory if it takes whole graphs.
         compiler: None if the device takes whole graphs.
+        pacer: Prepares the replays of launches. It is None if `compiler` is.
         interpret: Runs a graph on host arrays.
         version: Counts changes to guarded tensors, so that replays can skip their checks.
         resources: The live buffers, shaders and textures.
@@ -86,8 +88,10 @@ class DeviceContext(StorageOwner):
         )
         self.limits = _with_overrides(spec, limit_overrides)
         self.compiler: Compiler | None = None
+        self.pacer: Pacer | None = None
         if not isinstance(opened, TapeDevice):
             self.compiler = open_compiler(opened, self.limits, cache_size)
+            self.pacer = Pacer(opened)
         self.interpret = opened.run if isinstance(opened, TapeDevice) else interpret
 
         exchange = getattr(self.memory, "exchange", None)

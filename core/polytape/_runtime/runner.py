@@ -299,9 +299,9 @@ class Runner:
             if isinstance(segment, HostStep):
                 replays.append(functools.partial(run_on_host, self.context, segment, plan, address))
             else:
-                assert self.context.compiler is not None
+                assert self.context.pacer is not None
                 launches = [self.loaded.link(dispatch, address) for dispatch in segment]
-                prepare = functools.partial(self.context.compiler.device.prepare, launches)
+                prepare = functools.partial(self.context.pacer.prepare, launches)
                 replays.append(self.context.pool.retry_on_oom(prepare, "a replay"))
         for port in self._staging.keys() - self._staged:
             self._seen_blocks[port].add(ports[port].block)

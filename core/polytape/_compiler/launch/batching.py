@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
+from polytape._compiler.launch.duration import step_seconds
 from polytape._compiler.launch.lower import LoweredCandidate, Step
 from polytape._compiler.memory.arenas import padded
 from polytape._compiler.memory.slabs import Slabs
@@ -64,6 +65,12 @@ class Batch:
                 merged[local] = max(length, merged.get(local, 0))
         return merged
 
+    def share(self, spec: DeviceSpec) -> float:
+        """Return its estimated time as a share of the longest submission, or 0 without a limit."""
+        if not spec.submission_seconds:
+            return 0.0
+        return sum(step_seconds(step, spec) for step in self.steps) / spec.submission_seconds
+
     def fits_one_kernel(self, slabs: Slabs, spec: DeviceSpec) -> bool:
         """Return whether the steps can be one kernel, leaving aside the number of bindings."""
         bodies = self.bodies
@@ -74,6 +81,7 @@ class Batch:
             and self.scalars <= spec.scalars
             and ir.local_bytes(self.locals) <= spec.local_bytes
             and all(padded(slabs.buffers[b].nbytes) <= spec.binding_bytes for b in self.buffers)
+            and self.share(spec) <= 1
         )
 
 

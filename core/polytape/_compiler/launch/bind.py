@@ -6,11 +6,12 @@ Dispatch(Source("add_1f3c", "..."), regions=(buffer 3, buffer 7, buffer 9), grid
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Hashable, Sequence
 
 from polytape._compiler.launch.batching import Batch
 from polytape._compiler.launch.lower import Step, bound_range
-from polytape._compiler.launch.plan import Dispatch, LibraryCall, Region, SlabOffset
+from polytape._compiler.launch.plan import Dispatch, LibraryCall, Region, SlabOffset, Split
 from polytape._compiler.memory.arenas import padded
 from polytape._compiler.memory.slabs import Slabs
 from polytape._compiler.target import Target
@@ -26,7 +27,7 @@ def bind(batch: Batch, slabs: Slabs, target: Target, written: Container[int]) ->
     `written` holds the buffers that the replay writes up to and including this launch. The kernel
     may load any other buffer before the launches ahead of it have finished.
     """
-    first = batch.steps[0]
+    first, share = batch.steps[0], batch.share(target.spec)
     reads = frozenset[int]().union(*(step.reads for step in batch.steps))
     writes = frozenset(batch.writes)
     if isinstance(first.work, Call):
@@ -36,13 +37,17 @@ def bind(batch: Batch, slabs: Slabs, target: Target, written: Container[int]) ->
         code = (
             call.handle if isinstance(call.handle, Source) else LibraryCall(call.name, call.handle)
         )
-        return Dispatch(code, regions, (), (call.workgroups, 1), reads, writes)
+        return Dispatch(code, regions, (), (call.workgroups, 1), reads, writes, share=share)
 
     arguments = _Arguments(slabs, batch.in_slab, target.spec)
     sections = tuple(arguments.add_step(step) for step in batch.steps)
     # A grid that is too long for one axis wraps onto a second, and the surplus workgroups exit.
     rows = ceil_div(batch.workgroups, target.spec.grid)
     extent = arguments.add_scalar(batch.workgroups) if rows > 1 else None
+    split = (
+        _split(batch, share, target.spec) if len(arguments.scalars) < target.spec.scalars else None
+    )
+    first_workgroup = None if split is None else arguments.add_scalar(0)
     name = "__".join(list(dict.fromkeys(step.task.name for step in batch.steps))[:3])[:80]
     kernel = ir.Kernel(
         name,
@@ -53,9 +58,21 @@ def bind(batch: Batch, slabs: Slabs, target: Target, written: Container[int]) ->
         sections,
         extent,
         batch.stage_starts,
+        first_workgroup,
     )
     source, grid = target.dialect(kernel).source(), (ceil_div(batch.workgroups, rows), rows)
-    return Dispatch(source, tuple(arguments.regions), tuple(arguments.scalars), grid, reads, writes)
+    regions, scalars = tuple(arguments.regions), tuple(arguments.scalars)
+    return Dispatch(source, regions, scalars, grid, reads, writes, share=share, split=split)
+
+
+def _split(batch: Batch, share: float, spec: DeviceSpec) -> Split | None:
+    """Divide a launch that is too long for one submission. Batching leaves such a step alone."""
+    if share <= 1:
+        return None
+    # Fewer workgroups than cores would finish no sooner.
+    waves = max(math.floor(batch.workgroups / share / spec.cores), 1)
+    step = min(waves * spec.cores, spec.grid)
+    return Split(batch.workgroups, step) if step < batch.workgroups else None
 
 
 class _Arguments:

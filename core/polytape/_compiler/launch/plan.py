@@ -30,6 +30,13 @@ class SlabOffset(NamedTuple):
     itemsize: int
 
 
+class Split(NamedTuple):
+    """A launch of `workgroups` runs as several of `step`. Their last scalar is where each begins."""
+
+    workgroups: int
+    step: int
+
+
 class Store(NamedTuple):
     """A tensor that a launch writes to memory, and why fusion stopped there.
 
@@ -78,6 +85,8 @@ class Dispatch:
         reads: The buffers that it reads.
         writes: The buffers that it writes.
         summary: Its fusion groups, ops, stores and work, for profiles.
+        share: Its estimated time over `DeviceSpec.submission_seconds`, or 0 if there is no limit.
+        split: How it is divided, if it is too long for one submission.
     """
 
     code: Source | LibraryCall
@@ -87,6 +96,8 @@ class Dispatch:
     reads: frozenset[int]
     writes: frozenset[int]
     summary: Summary = field(default_factory=Summary)
+    share: float = 0.0
+    split: Split | None = None
 
 
 @dataclass(frozen=True, eq=False)

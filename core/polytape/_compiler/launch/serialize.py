@@ -16,6 +16,7 @@ from polytape._compiler.launch.plan import (
     Plan,
     Region,
     SlabOffset,
+    Split,
     Store,
     Summary,
 )
@@ -105,6 +106,8 @@ def decode_plan(data: bytes, graph: Graph) -> Plan:
             frozenset(d["reads"]),
             frozenset(d["writes"]),
             Summary(**summary),
+            d["share"],
+            d["split"] and Split(*d["split"]),
         )
 
     arenas, offsets = fields["memory"]
