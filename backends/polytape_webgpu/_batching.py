@@ -14,11 +14,13 @@ from typing import Any
 
 from polytape.plugin import uninterrupted
 from polytape_webgpu import _native
+from polytape_webgpu._completion import PassCounter
+from polytape_webgpu._queue import Queue
 
 _SECONDS = 1e-3  # Work is batched only this soon after a submission, and for about this long.
 _MAX_BATCH = 4
 _THROTTLE_BYTES = 32 << 20  # After each such amount, the host waits for the previous one.
-SUBMISSION_BYTES = 1 << 20  # Roughly what NVIDIA's driver holds for a submission.
+_SUBMISSION_BYTES = 1 << 20  # Roughly what NVIDIA's driver holds for a submission.
 _WRITE_BYTES = 16 << 10  # A smaller write is counted as this size.
 
 
@@ -47,8 +49,8 @@ def outside_submission(action: Callable[[], None]) -> None:
 class Batcher:
     """Collects commands for one queue. Any other use of the queue must call `flush` first."""
 
-    def __init__(self, device: Any) -> None:
-        self._device, self._lock = device, threading.Lock()
+    def __init__(self, queue: Queue, counter: PassCounter | None) -> None:
+        self._queue, self._lock, self._counter = queue, queue.lock, counter
         self._encoder: Any = None
         self._pass: Any = None  # The encoder's compute pass, while one is open.
         self._held, self._submitted_at, self._has_timer = 0, 0.0, False
@@ -77,6 +79,7 @@ class Batcher:
             failure, self._failure = self._failure, None
             if failure is not None:
                 raise failure
+            self._queue.raise_if_lost()
             if last is not None:
                 self._encode(last)
             submission = self._submit() if self._held else None
@@ -94,10 +97,10 @@ class Batcher:
     def finish(self) -> None:
         """Wait for all work and writes."""
         self.flush(_encode_nothing if self._writes_pending else None)
-        _native.wait(self._device)
+        self._queue.wait()
 
     def count(self, nbytes: int) -> None:
-        """Account for the driver's memory for a write or a submission that was just queued."""
+        """Account for the driver's memory for a write that was just queued."""
         with self._lock:
             self._writes_pending = True
             self._in_flight_bytes += max(nbytes, _WRITE_BYTES)
@@ -113,7 +116,10 @@ class Batcher:
 
     def _open_batch(self) -> None:
         if not self._held:
-            self._encoder = _native.encoder(self._device)
+            self._queue.raise_if_lost()
+            self._encoder = _native.encoder(self._queue.device)
+            # Only a pass is counted, so a submission of copies or writes gets one too.
+            self._pass = None if self._counter is None else _native.begin_pass(self._encoder)
         self._held += 1
 
     def _encode(self, encode: Callable[[Any], None]) -> None:
@@ -124,30 +130,27 @@ class Batcher:
 
     def _end_pass(self) -> None:
         compute, self._pass = self._pass, None
+        if self._counter is not None:
+            self._counter.increment(compute)
         _native.end_pass(compute)
 
     def _submit(self) -> int:
         """Submit the batch. It holds calls that have returned, so Ctrl-C must not drop it."""
-        return uninterrupted(self._submit_held)
+        submission = uninterrupted(self._submit_held)
+        self._in_flight_bytes += _SUBMISSION_BYTES
+        if self._in_flight_bytes >= _THROTTLE_BYTES:
+            earlier, self._throttle_submission = self._throttle_submission, submission
+            self._in_flight_bytes = 0
+            if earlier is not None:
+                self._queue.wait(earlier, spin=False)  # The device has much more work queued.
+        self._submitted_at = time.perf_counter()
+        return submission
 
     def _submit_held(self) -> int:
         self._held, self._writes_pending = 0, False
-        try:
-            if self._pass is not None:
-                self._end_pass()
-            submission = _native.submit(self._device, self._encoder)
-            self._in_flight_bytes += SUBMISSION_BYTES
-            if self._in_flight_bytes >= _THROTTLE_BYTES:
-                earlier, self._throttle_submission, self._in_flight_bytes = (
-                    self._throttle_submission,
-                    submission,
-                    0,
-                )
-                if earlier is not None:
-                    _native.wait(self._device, earlier)
-            return submission
-        finally:
-            self._submitted_at = time.perf_counter()
+        if self._pass is not None:
+            self._end_pass()
+        return self._queue.submit(self._encoder)
 
     def _start_timer(self) -> None:
         try:

@@ -22,16 +22,16 @@ from polytape.plugin import (
     Window,
     in_parallel,
 )
-from polytape_webgpu import _adapters, _errors, _native, _persistent, _pinned, _spec
-from polytape_webgpu._batching import SUBMISSION_BYTES, Batcher, outside_submission
+from polytape_webgpu import _adapters, _completion, _errors, _native, _persistent, _pinned, _spec
+from polytape_webgpu._batching import Batcher, outside_submission
 from polytape_webgpu._dialect import dialect_for
+from polytape_webgpu._queue import Queue
+from polytape_webgpu._readback import CHUNK_BYTES, Reader
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
 
 _USAGE = wgpu.BufferUsage
-_CHUNK_BYTES = 32 << 20  # Transfers go through staging memory, at most this much at a time.
-_MIN_STAGING_BYTES = 1 << 16
 
 
 # The devices of closed engines, by adapter, are kept for reuse. Vulkan's loader and NVIDIA's driver
@@ -65,6 +65,7 @@ class WebGpuDevice(KernelDevice):
             features.append(_pinned.FEATURE)
         features += [name for name in _adapters.SHADER_FEATURES if name in adapter.features]
         logging.getLogger("wgpu").addFilter(_should_log)
+        _native.stop_polling_all_devices()
         self._idle = _idle.setdefault(info.index, [])
         try:
             self._device = (self._idle and self._idle.pop()) or adapter.request_device_sync(
@@ -73,11 +74,15 @@ class WebGpuDevice(KernelDevice):
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"{info} does not open: {error}") from None
         self._layouts: dict[tuple[int, bool], tuple[Any, Any]] = {}
-        self._batcher = Batcher(self._device)
-        self._pinned = _pinned.Pinned(self._device) if can_pin else None
+        with _errors.translated():
+            self._queue = Queue(self._device, info.kind)
+            needs_counter = _completion.is_needed(adapter)
+            counter = _completion.PassCounter(self._device) if needs_counter else None
+        self._batcher = Batcher(self._queue, counter)
+        self._reader = Reader(self._queue, self._batcher, counter)
+        self._pinned = _pinned.Pinned(self._queue) if can_pin else None
         # A discrete GPU can stage its writes in host memory even when its own memory is full.
         self._shares_memory = info.kind != "discrete"
-        self._staging = self._new_staging(_MIN_STAGING_BYTES)
         self._counters = Window(self.allocate(_persistent.BYTES), 0, _persistent.BYTES)
 
     def allocate(self, size: int) -> Any:
@@ -86,10 +91,10 @@ class WebGpuDevice(KernelDevice):
 
     def with_room(self, make: Callable[[], Any]) -> Any:
         """Call `make`. If memory is short, wait for freed buffers to be reclaimed and retry."""
-        with suppress(OutOfMemoryError), _errors.translated():
+        with suppress(OutOfMemoryError), self._queue.lock, _errors.translated():
             return make()
         self.synchronize()
-        with _errors.translated():
+        with self._queue.lock, _errors.translated():
             return make()
 
     def check_staging(self, nbytes: int) -> None:
@@ -108,16 +113,16 @@ class WebGpuDevice(KernelDevice):
         buffer.destroy()
 
     def write(self, window: Window, data: np.ndarray) -> None:
-        with _errors.translated():
+        with self._queue.lock, _errors.translated():
             self._batcher.flush()  # A write takes effect before all of the next submission.
-            for start in range(0, len(data), _CHUNK_BYTES):
-                chunk = data[start : start + _CHUNK_BYTES]
+            for start in range(0, len(data), CHUNK_BYTES):
+                chunk = data[start : start + CHUNK_BYTES]
                 if len(chunk) % 4:
                     chunk = np.pad(chunk, (0, -len(chunk) % 4))
                 self.check_staging(len(chunk))
                 _native.write(self._device, window.buffer, window.offset + start, chunk)
                 self._batcher.count(len(chunk))
-                if len(data) > _CHUNK_BYTES:
+                if len(data) > CHUNK_BYTES:
                     self.synchronize()
 
     def upload(self, window: Window, data: np.ndarray) -> Callable[[], None]:
@@ -126,15 +131,15 @@ class WebGpuDevice(KernelDevice):
             return lambda: None
         with _errors.translated():
             submission = self._batcher.flush(partial(_native.encode_copies, [(source, window)]))
-        return partial(self._wait, submission)
+        return partial(self._queue.wait, submission)
 
     def fence(self) -> Callable[[], object]:
         with _errors.translated():
-            return partial(self._wait, self._batcher.send())
+            return partial(self._queue.wait, self._batcher.send(), spin=False)
 
-    def _wait(self, submission: int | None) -> None:
+    def flush(self) -> None:
         with _errors.translated():
-            _native.wait(self._device, submission)
+            self._batcher.flush()
 
     def pinned(self, size: int) -> np.ndarray:
         if self._pinned is None or not 0 < size < self.spec.buffer_bytes - 16:
@@ -147,21 +152,8 @@ class WebGpuDevice(KernelDevice):
         return data
 
     def read_into(self, window: Window, data: np.ndarray) -> None:
-        if self._staging.size < (needed := min(len(data), _CHUNK_BYTES)):
-            with suppress(OutOfMemoryError):  # A full device is read in smaller chunks.
-                self._staging = self._new_staging(1 << (needed - 1).bit_length())
         with _errors.translated():
-            for start in range(0, len(data), self._staging.size):
-                chunk = data[start : start + self._staging.size]
-                size = len(chunk) + -len(chunk) % 4
-                source = Window(window.buffer, window.offset + start, size)
-                target = Window(self._staging, 0, size)
-                self._batcher.flush(partial(_native.encode_copies, [(source, target)]))
-                _native.read_mapped(self._device, self._staging, chunk)
-
-    def _new_staging(self, size: int) -> Any:
-        with _errors.translated():
-            return self._device.create_buffer(size=size, usage=_USAGE.MAP_READ | _USAGE.COPY_DST)
+            self._reader.read_into(window, data)
 
     def copy(self, pairs: Sequence[tuple[Window, Window]]) -> None:
         with _errors.translated():
@@ -169,7 +161,7 @@ class WebGpuDevice(KernelDevice):
 
     def synchronize(self) -> None:
         with _errors.translated():
-            self._batcher.finish()
+            self._reader.synchronize()
 
     def close(self) -> None:
         outside_submission(self._retire)
@@ -178,35 +170,36 @@ class WebGpuDevice(KernelDevice):
         with suppress(_errors.LostError), _errors.translated():
             self.synchronize()
             self._counters.buffer.destroy()
-            self._staging.destroy()
+            self._reader.close()
             self._batcher.send()  # wgpu reclaims memory only on a submission.
             self.synchronize()
             self._idle.append(self._device)
 
     def compile(self, sources: Sequence[Source], cache: Cache) -> list[Any]:
         """wgpu does not expose machine code, so caching on disk is left to the driver."""
-        with _errors.translated():
+        with self._queue.lock, _errors.translated():
             layouts = [self._layout(s.slots + _is_persistent(s), s.scalars > 0) for s in sources]
-        # A GPU driver compiles on the calling thread, but a software one only at the first launch.
-        return list((map if self.spec.cpu else in_parallel)(self._compile, sources, layouts))
+            # A GPU driver compiles on the calling thread, but a software one at the first launch.
+            return list((map if self.spec.cpu else in_parallel)(self._compile, sources, layouts))
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
         from polytape_webgpu._compiled import CompiledShader  # Most programs have no shader.
 
-        with _errors.translated():
+        with self._queue.lock, _errors.translated():
             return CompiledShader(self._device, code)
 
     @contextmanager
     def queued(self) -> Iterator[Any]:
         """Yield wgpu's device, for work that must come after everything queued so far."""
-        with _errors.translated():
+        with self._queue.lock, _errors.translated():
             self._batcher.flush()
             yield self._device
 
-    def submit(self, commands: Any) -> None:
-        """Submit one of wgpu's command buffers. Call this inside `queued`."""
-        self._device.queue.submit([commands])
-        self._batcher.count(SUBMISSION_BYTES)
+    def submit(self, encode: Callable[[Any], None]) -> None:
+        """Submit what `encode` records with one of wgpu's command encoders."""
+        with _errors.translated():
+            self._batcher.flush()  # An error in these commands must not lose the batch.
+            self._batcher.flush(lambda x: encode(_native.wrapped_encoder(self._device, x)))
 
     def send_written(self, nbytes: int) -> None:
         """Send a write that was made to wgpu's queue. Call this inside `queued`."""
@@ -240,7 +233,8 @@ class WebGpuDevice(KernelDevice):
         return self._layouts[slots, scalars]
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
-        with _errors.translated():
+        with self._queue.lock, _errors.translated():
+            self._queue.raise_if_lost()
             groups = {id(launch): launch for launch in launches}
             bound = {key: self._bind(launch) for key, launch in groups.items()}
         dispatches = [bound[id(launch)] for launch in launches]

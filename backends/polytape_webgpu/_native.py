@@ -7,15 +7,15 @@ This is the only module that reaches below wgpu's public API. `libf` raises the 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import wgpu
-from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
+from wgpu.backends.wgpu_native._api import GPUCommandEncoder, GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from polytape.plugin import Window, uninterrupted
+from polytape.plugin import Window
 from polytape_webgpu import _errors
 
 NULL = ffi.NULL
@@ -28,8 +28,14 @@ def encoder(device: Any) -> Any:
     return lib.wgpuDeviceCreateCommandEncoder(device._internal, NULL)
 
 
+def wrapped_encoder(device: Any, encoder: Any) -> Any:
+    """Return wgpu's Python object for an encoder, which stays the caller's to submit."""
+    lib.wgpuCommandEncoderAddRef(encoder)
+    return GPUCommandEncoder("", encoder, device)
+
+
 def submit(device: Any, encoder: Any) -> int:
-    """Submit an encoder's commands, and return the submission's index for `wait`.
+    """Submit an encoder's commands, and return the submission's index.
 
     An error during submission, such as a reused command buffer or a lost device, aborts the
     process. For a lost device, finishing the encoder raises before that can happen.
@@ -96,9 +102,52 @@ def write(device: Any, buffer: Any, offset: int, data: np.ndarray) -> None:
     libf.wgpuQueueWriteBuffer(queue, buffer._internal, offset, source, len(source))
 
 
-def wait(device: Any, submission: int | None = None) -> None:
-    until = NULL if submission is None else ffi.new("WGPUSubmissionIndex *", submission)
-    libf.wgpuDevicePoll(device._internal, True, until)
+def is_valid(device: Any, buffer: Any) -> bool:
+    """Return False if wgpu knows that the device is lost. A write of no bytes only checks that."""
+    try:
+        libf.wgpuQueueWriteBuffer(device.queue._internal, buffer._internal, 0, NULL, 0)
+    except wgpu.GPUError:
+        return False
+    return True
+
+
+def poll(device: Any) -> None:
+    """Make the callbacks that are due, without blocking.
+
+    The C function's result is unusable: it sets only the lowest of the four declared bytes.
+    """
+    lib.wgpuDevicePoll(device._internal, False, NULL)
+
+
+def stop_polling_all_devices() -> None:
+    """Keep wgpu's Python package from polling our devices whenever anyone opens another one.
+
+    One of ours may be lost. The package does not need that poll: it makes it only after requests
+    for adapters and devices, which are answered at once.
+    """
+    libf.wgpuInstanceProcessEvents = lambda instance: None
+
+
+def leak(device: Any) -> None:
+    lib.wgpuDeviceAddRef(device._internal)
+
+
+def work_done_callback(device: Any, function: Callable[[], int]) -> Any:
+    """Wrap a function for `on_work_done`. It must be a built-in, or Ctrl-C could be lost in it.
+
+    C lets the function ignore the callback's arguments, and the caller ignore its result.
+    """
+    # wgpu can call it until the device is released, so the device owns it.
+    device.work_done_callback = ffi.callback("uint64_t(void)", function)
+    info = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
+    info.mode = lib.WGPUCallbackMode_AllowProcessEvents
+    info.callback = ffi.cast("WGPUQueueWorkDoneCallback", device.work_done_callback)
+    return info[0]
+
+
+def on_work_done(device: Any, callback: Any) -> None:
+    """Have the first poll after the end of the latest submission make the call."""
+    lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, callback)
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
@@ -106,20 +155,22 @@ def _on_mapped(status: int, message: object, result: object, unused: object) -> 
     ffi.cast("int *", result)[0] = status
 
 
-def read_mapped(device: Any, buffer: Any, into: np.ndarray) -> None:
-    """Wait for a staging buffer, and copy its first bytes into an array."""
-    size = len(into) + -len(into) % 8
-    uninterrupted(_while_mapped, device, buffer, size, lambda x: ffi.memmove(into, x, len(into)))
+def word_at(address: Any) -> int:
+    return int(ffi.cast("uint32_t *", address)[0])
 
 
-def mapped_address(device: Any, buffer: Any) -> int:
-    """Map the buffer briefly, and return the address that it had."""
-    address = partial(ffi.cast, "uintptr_t")
-    return int(uninterrupted(_while_mapped, device, buffer, buffer.size, address))
+def copy_from(address: Any, offset: int, into: np.ndarray) -> None:
+    ffi.memmove(into, ffi.cast("char *", address) + offset, len(into))
 
 
-def _while_mapped(device: Any, buffer: Any, size: int, use: Callable[[Any], Any]) -> Any:
-    """Call `use` on the mapping. Callers must defer Ctrl-C, or the callback may never report."""
+def as_integer(address: Any) -> int:
+    return int(ffi.cast("uintptr_t", address))
+
+
+def while_mapped(
+    buffer: Any, size: int, use: Callable[[Any], Any], poll: Callable[[], object]
+) -> Any:
+    """Call `use` on an idle buffer's mapping. Defer Ctrl-C, or the callback may lose it."""
     status = ffi.new("int *", 0)
     fields = {
         "mode": lib.WGPUCallbackMode_AllowProcessEvents,
@@ -129,13 +180,13 @@ def _while_mapped(device: Any, buffer: Any, size: int, use: Callable[[Any], Any]
     callback = ffi.new("WGPUBufferMapCallbackInfo *", fields)
     try:
         libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback[0])
-        while not status[0]:
-            wait(device)
+        poll()
         if status[0] != lib.WGPUMapAsyncStatus_Success:
             raise _errors.LostError("a buffer cannot be read")
         return use(lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size))
     finally:
-        lib.wgpuBufferUnmap(buffer._internal)
+        with suppress(wgpu.GPUError):  # It was not mapped, and the reason has been raised.
+            libf.wgpuBufferUnmap(buffer._internal)
 
 
 def shader_module(device: Any, text: str) -> Any:

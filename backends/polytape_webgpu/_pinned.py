@@ -3,6 +3,9 @@
 WebGPU exposes a buffer's memory only while it is mapped, and does not copy from a mapped buffer. On
 Vulkan, however, wgpu maps a buffer once for its whole life, so the address stays valid. MAP_WRITE
 buffers are across the bus, where host reads are very slow, so these are MAP_READ buffers.
+
+Vulkan keeps the mappings of a lost device valid, and wgpu frees them only when it polls that
+device, which `Queue` never lets happen.
 """
 
 from __future__ import annotations
@@ -16,19 +19,22 @@ import wgpu
 
 from polytape.plugin import Window
 from polytape_webgpu import _native
+from polytape_webgpu._queue import Queue
 
 FEATURE = "mappable-primary-buffers"
 
 
 class Pinned:
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def new(self, size: int) -> np.ndarray:
         usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_SRC
-        buffer = self._device.create_buffer(size=size + -size % 8 + 8, usage=usage)
-        first, second = (_native.mapped_address(self._device, buffer) for _ in range(2))
+        buffer = self._queue.device.create_buffer(size=size + -size % 8 + 8, usage=usage)
+        first, second = (
+            self._queue.while_mapped(buffer, buffer.size, _native.as_integer) for _ in range(2)
+        )
         if first != second:
             return np.empty(size, np.uint8)
         owner: Any = (ctypes.c_uint8 * size).from_address(first)

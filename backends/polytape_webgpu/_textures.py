@@ -158,7 +158,7 @@ class Texture(Resource):
                 rows = data.detach().reshape(-1, self._row)
                 rows = pt.pad(rows, [(0, 0), (0, self._pitch - self._row)])
                 source = self._in_buffer(self.window_of(rows))
-                self._copy(
+                self.driver.submit(
                     lambda encoder: encoder.copy_buffer_to_texture(source, target, self._size)
                 )
                 return
@@ -197,18 +197,14 @@ class Texture(Resource):
             rows = pt.empty(shape, dtype=self.dtype, device=self.device)
             source = {"texture": self.handle.texture}
             target = self._in_buffer(self.window_of(rows, write=True))
-            self._copy(lambda encoder: encoder.copy_texture_to_buffer(source, target, self._size))
+            self.driver.submit(
+                lambda encoder: encoder.copy_texture_to_buffer(source, target, self._size)
+            )
         return rows
 
     def _in_buffer(self, window: Any) -> dict[str, Any]:
         rows = {"bytes_per_row": self._pitch * self.dtype.itemsize, "rows_per_image": self.height}
         return {"buffer": window.buffer, "offset": window.offset, **rows}
-
-    def _copy(self, encode: Callable[[Any], None]) -> None:
-        with self.driver.queued() as gpu:
-            encoder = gpu.create_command_encoder()
-            encode(encoder)
-            self.driver.submit(encoder.finish())
 
     def _resource(self, layout: dict[str, Any]) -> Any:
         (entry,) = layout.values()

@@ -5,6 +5,7 @@ import pytest
 
 import polytape as pt
 from polytape_webgpu import Texture, _native
+from polytape_webgpu._queue import Queue
 from tests.support import open_engine
 
 MIB = 1 << 20
@@ -15,7 +16,7 @@ MIB = 1 << 20
     [("replay", 256), ("buffer", 64), ("texture", 64), ("texture of a tensor", 64)],
 )
 def test_a_loop_that_reads_nothing_is_throttled(monkeypatch, work, max_steps_ahead):
-    submit, wait = _native.submit, _native.wait
+    submit, wait = _native.submit, Queue.wait
     done = step = 0
     step_of = {}
 
@@ -23,13 +24,13 @@ def test_a_loop_that_reads_nothing_is_throttled(monkeypatch, work, max_steps_ahe
         step_of[submission := submit(device, encoder)] = step
         return submission
 
-    def recording_wait(device, submission=None):
+    def recording_wait(queue, submission=None, **options):
         nonlocal done
-        wait(device, submission)
+        wait(queue, submission, **options)
         done = step if submission is None else step_of[submission]
 
     monkeypatch.setattr(_native, "submit", recording_submit)
-    monkeypatch.setattr(_native, "wait", recording_wait)
+    monkeypatch.setattr(Queue, "wait", recording_wait)
     with open_engine("webgpu"):
         total, buffer, texture = pt.zeros(4), pt.Buffer(MIB, "uint8"), Texture(64, 64, "r32float")
         picture = pt.ones((64, 64))

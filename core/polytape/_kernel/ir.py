@@ -217,8 +217,8 @@ class Kernel:
         stage_starts: For a persistent kernel, the positions in `sections` at which a new stage
             begins. Each stage waits for the one before it. In other kernels it is empty, and the
             bodies are independent.
-        first_workgroup: If it is not None, the kernel has one body, and a launch runs a range of its
-            workgroups. The scalar at this position holds the first of them.
+        first_workgroup: If it is not None, the kernel has one body, and a launch runs a range of
+            its workgroups. The scalar at this position holds the first of them.
     """
 
     name: str

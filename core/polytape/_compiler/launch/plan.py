@@ -31,7 +31,7 @@ class SlabOffset(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A launch of `workgroups` runs as several of `step`. Their last scalar is where each begins."""
+    """A launch of `workgroups` runs as several of `step`. The last scalar is where each begins."""
 
     workgroups: int
     step: int
