@@ -136,6 +136,7 @@ class Batcher:
 
     def _submit(self) -> int:
         """Submit the batch. It holds calls that have returned, so Ctrl-C must not drop it."""
+        self._queue.wait_for_turn()
         submission = uninterrupted(self._submit_held)
         self._in_flight_bytes += _SUBMISSION_BYTES
         if self._in_flight_bytes >= _THROTTLE_BYTES:

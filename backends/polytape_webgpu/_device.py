@@ -256,6 +256,7 @@ class WebGpuDevice(KernelDevice):
 
     def _bind(self, launch: Launch) -> _native.Dispatch:
         if not isinstance(launch.kernel, _Kernel):
+            self._queue.wait_for_turn()  # A dispatch is validated by a submission.
             return launch.kernel.shader.bound(launch.kernel, launch.windows, self._buffer_with)
         windows = list(launch.windows)
         if launch.kernel.is_persistent:

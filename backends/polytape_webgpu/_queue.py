@@ -46,6 +46,7 @@ class Queue:
         self._spin_seconds = _DISCRETE_SPIN_SECONDS if kind == "discrete" else _SHARED_SPIN_SECONDS
         # A software device may need the core that spins.
         self._yield = getattr(os, "sched_yield", None) if kind == "software" else None
+        self._submit_blocks = kind == "software"
         self._lost: str | None = None  # The cause.
         self._probe = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_DST)
         self._unfinished: deque[int] = deque()
@@ -68,8 +69,14 @@ class Queue:
         if not _native.is_valid(self.device, self._probe):
             self.lose("the driver has reset or removed it")
 
+    def wait_for_turn(self) -> None:
+        """Call this before a submission. llvmpipe blocks in it until the previous one has ended."""
+        if self._submit_blocks and self._unfinished:
+            self.wait()
+
     def submit(self, encoder: Any) -> int:
         """Return the submission's index. The caller holds the lock and defers Ctrl-C."""
+        self.raise_if_lost()  # The commands may use buffers that have been freed since.
         try:
             submission = _native.submit(self.device, encoder)
         except Exception:

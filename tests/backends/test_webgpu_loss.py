@@ -34,6 +34,7 @@ def stalled(monkeypatch):
 
         state.spins = 0
         with monkeypatch.context() as patch:
+            patch.setattr(engine.context.memory._queue, "_submit_blocks", False)
             patch.setattr(_queue, "time", SimpleNamespace(sleep=sleep, perf_counter=now))
             patch.setattr(_native, "on_work_done", lambda device, callback: None)
             yield state
@@ -62,6 +63,13 @@ def test_a_wait_without_progress_ends_and_loses_the_device(stalled, wait):
     engine.close()
     assert len(stalled.sleeps) == sleeps
     assert engine.context.memory._device not in engine.context.memory._idle
+
+
+def test_nothing_is_submitted_behind_stalled_work_where_that_would_block(stalled):
+    stalled.engine.context.memory._queue._submit_blocks = True
+    with pytest.raises(pt.DeviceError, match="no work has finished"):
+        (stalled.x + stalled.x).numpy()
+    assert len(stalled.unfinished) == 1
 
 
 def test_a_long_queue_that_makes_progress_has_no_deadline(stalled):

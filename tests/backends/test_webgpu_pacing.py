@@ -31,7 +31,8 @@ def test_a_loop_that_reads_nothing_is_throttled(monkeypatch, work, max_steps_ahe
 
     monkeypatch.setattr(_native, "submit", recording_submit)
     monkeypatch.setattr(Queue, "wait", recording_wait)
-    with open_engine("webgpu"):
+    with open_engine("webgpu") as engine:
+        engine.context.memory._queue._submit_blocks = False  # As on a GPU.
         total, buffer, texture = pt.zeros(4), pt.Buffer(MIB, "uint8"), Texture(64, 64, "r32float")
         picture = pt.ones((64, 64))
         run, last = {
