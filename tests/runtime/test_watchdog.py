@@ -9,7 +9,7 @@ import polytape as pt
 from polytape import nn
 from polytape._compiler.launch.serialize import decode_plan, encode_plan
 from polytape.plugin import Costs, plan
-from polytape_webgpu import _batching, _native
+from polytape_webgpu import Shader, _batching, _native
 from tests.compiler.support import planned
 from tests.support import close, normal, open_engine, saved_spec
 
@@ -195,3 +195,27 @@ def test_webgpu_merges_launches_only_up_to_the_limit(monkeypatch, how):
         monkeypatch.setattr(engine.context.memory._reader, "_counter", None)
         close(run(x), data)
         assert sum(counts) == 8 and max(counts) <= 2
+
+
+@pytest.mark.parametrize("how", ["autotuning", "profile"])
+def test_timing_loops_keep_to_the_limit(monkeypatch, how):
+    monkeypatch.setattr("polytape._profiling.profile.measure_ceilings", lambda *_: None)
+    monkeypatch.setattr("polytape._profiling.profile.roofline_time", lambda *_: (None, None))
+    x = normal(2000, 64)
+    with open_engine("webgpu", wrap=Recording, limits={**TINY, "cpu": False}) as engine:
+        function = pt.jit(lambda x: pt.exp(x).sum(1), tune="full" if how == "autotuning" else "off")
+        program = function.program(x)
+        if how == "profile":
+            program.profile(x)
+        submissions = engine.context.memory.submissions
+    assert len(submissions) > 10
+    assert all(sum(getattr(launch, "share", 0) for launch in part) <= 1 for part in submissions)
+
+
+@pytest.mark.parametrize(("workgroups", "submissions"), [(1, 1), (64, 3)])
+def test_a_large_dispatch_of_a_users_shader_is_submitted_alone(workgroups, submissions):
+    with open_engine("webgpu", wrap=Recording, limits=TINY) as engine:
+        shader = Shader("@compute @workgroup_size(4) fn main() {}")
+        for _ in range(3):
+            shader.dispatch(workgroups)
+        assert sum(map(bool, engine.context.memory.submissions)) == submissions

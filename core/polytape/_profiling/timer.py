@@ -13,6 +13,7 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._compiler.launch.plan import Dispatch, HostStep, LibraryCall
 from polytape._compiler.memory.arenas import padded
+from polytape._compiler.pacing import Pacer
 from polytape._compiler.tuning.timing import fill, measure
 from polytape._device import Launch, Window
 from polytape._runtime.host_step import host_results, run_on_host
@@ -84,7 +85,7 @@ class LaunchTimer:
 
     def _flush(self) -> None:
         if self._queued:
-            replay = self._device.prepare(self._queued)
+            replay = Pacer(self._device).prepare(self._queued)
             replay()
             self._device.synchronize()
             self._queued = []

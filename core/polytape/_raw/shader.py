@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -16,6 +17,8 @@ from polytape._base.errors import (
     GradientError,
     UnknownNameError,
 )
+from polytape._compiler.launch.duration import opaque_seconds
+from polytape._compiler.pacing import estimated
 from polytape._device import Launch, Replay
 from polytape._engine.engine import Engine
 from polytape._raw.buffer import Buffer, after_queued_work
@@ -253,7 +256,12 @@ class Shader(Resource):
                 value = Span(len(windows) - 1, value.spec.nbytes)
             arguments[parameter.name] = value
         launch = Launch(self._compiled.call(arguments, grid), tuple(windows), (), (1, 1))
-        replay = self.retry_on_oom(lambda: self.driver.prepare([launch]))
+        limits, pacer = self._context.limits, self._context.pacer
+        assert pacer is not None
+        if limits.submission_seconds:
+            seconds = opaque_seconds(math.prod(grid) * math.prod(self.threads or [256]), limits)
+            launch = estimated(launch, seconds / limits.submission_seconds)
+        replay = self.retry_on_oom(lambda: pacer.prepare([launch]))
         # A replay keeps its textures' memory alive, so drop it once they are gone.
         kept = [item for item in self._replays.items() if not any(map(_is_gone, item[0]))]
         self._replays = dict([*kept[1 - _MAX_REPLAYS :], (key, replay)])

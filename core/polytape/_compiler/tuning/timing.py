@@ -12,6 +12,7 @@ import numpy as np
 
 from polytape._base.dtypes import DType, Spec, kind
 from polytape._compiler.memory.arenas import padded
+from polytape._compiler.pacing import Pacer
 from polytape._device import KernelDevice, Launch, Replay, Window
 
 _PATTERN_ELEMENTS = 256 * 4099  # The prime factor makes the rows of a matrix differ.
@@ -27,7 +28,7 @@ class Stopwatch:
     """Measures the time that some launches add to a replay. Creating one warms them up."""
 
     def __init__(self, device: KernelDevice, launches: Sequence[Launch]) -> None:
-        self._device, self._launches = device, launches
+        self._device, self._launches, self._pacer = device, launches, Pacer(device)
         self._replays: dict[int, Replay] = {}
         self._best, runs = math.inf, 0
         while runs < self.runs(_BATCH_SECONDS):
@@ -42,7 +43,7 @@ class Stopwatch:
         """Return the mean time of so many runs, which includes one wait for the device."""
         repeats = min(runs, _RUNS_PER_REPLAY)
         if repeats not in self._replays:
-            self._replays[repeats] = self._device.prepare([*self._launches] * repeats)
+            self._replays[repeats] = self._pacer.prepare([*self._launches] * repeats)
             self._replays[repeats]()  # The first replay is slow.
         replay = self._replays[repeats]
         self._device.synchronize()
