@@ -49,6 +49,9 @@ class CudaBackend:
     def devices(self) -> list[DeviceInfo]:
         return _driver().list_devices()
 
+    def why_unusable(self, info: DeviceInfo) -> str | None:
+        return _driver().why_unusable(info)
+
     def open(self, info: DeviceInfo) -> KernelDevice:
         return _driver().CudaDevice(info)
 

@@ -28,7 +28,7 @@ from polytape.plugin import (
 from polytape_cuda import _errors, _launches, _nvrtc, _uploads
 from polytape_cuda._dialect import DependentLaunchDialect, dialect_for
 from polytape_cuda._exchange import CudaExchange
-from polytape_cuda._spec import device_spec
+from polytape_cuda._spec import ATTRIBUTES, device_spec
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
@@ -53,6 +53,11 @@ def list_devices() -> list[DeviceInfo]:
         )
         for i, p in enumerate(found)
     ]
+
+
+def why_unusable(info: DeviceInfo) -> str | None:
+    properties = runtime.getDeviceProperties(info.index)
+    return _nvrtc.why_unsupported(properties["major"], properties["minor"])
 
 
 class _DeviceScope(threading.local):
@@ -93,6 +98,8 @@ class CudaDevice(KernelDevice):
         self._current = _DeviceScope(info.index)
         with self._current:
             self._properties = properties = runtime.getDeviceProperties(info.index)
+            for name, number in ATTRIBUTES.items():
+                properties[name] = runtime.deviceGetAttribute(number, info.index)
             self._stream, self._capturing = cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
             self._uploader = _uploads.Uploader(self._stream)
         self.exchange = CudaExchange(info.index, self._stream, self._current)
@@ -167,6 +174,11 @@ class CudaDevice(KernelDevice):
     def synchronize(self) -> None:
         with self._current:
             self._stream.synchronize()
+
+    def flush(self) -> None:
+        """Windows' driver batches launches, and sends the batch when a stream is queried."""
+        with self._current:
+            runtime.streamQuery(self._stream.ptr)
 
     def fence(self) -> Callable[[], object]:
         return functools.partial(self.exchange.mark(), True)

@@ -17,10 +17,29 @@ if TYPE_CHECKING:
     from polytape.raw import Code
 
 _REFUSED = "NVRTC refused it: "
+_OLDEST_IN_CUDA_12 = 50
 
 
 def version() -> str:
     return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+
+
+def why_unsupported(major: int, minor: int) -> str | None:
+    """If this NVRTC cannot compile for a compute capability, return the reason and the fix."""
+    (supported,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    wanted = 10 * major + minor
+    if wanted in supported:
+        return None
+    if wanted > min(supported):
+        fix = "Upgrade the packages of the cuda13 extra, and the driver"
+    elif wanted >= _OLDEST_IN_CUDA_12:
+        fix = (
+            "Uninstall cupy-cuda13x, and install the cuda12 extra instead: "
+            'pip install ".[cuda12]" in Polytape\'s source folder'
+        )
+    else:
+        fix = "Use this GPU through the webgpu or the opencl backend"
+    return f"NVRTC {version()} does not compile for its compute capability, {major}.{minor}. {fix}"
 
 
 def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> list[bytes]:

@@ -10,13 +10,26 @@ from polytape.plugin import DeviceInfo, DeviceSpec
 
 # From CUDA 12.3 on, a graph preserves programmatic dependent launch between captured kernels.
 _DEPENDENT_LAUNCH_DRIVER = 12030
+_SUBMISSION_SECONDS = 0.05
+
+# Properties that are read as a `cudaDeviceAttr`, since CUDA 13's `cudaDeviceProp` lacks most.
+ATTRIBUTES = {
+    "clockRate": 13,
+    "kernelExecTimeoutEnabled": 17,
+    "memoryClockRate": 36,
+    "memoryBusWidth": 37,
+}
 
 
 def device_spec(
     info: DeviceInfo, properties: Mapping[str, Any], driver_version: int, *, has_cublaslt: bool
 ) -> DeviceSpec:
+    """Describe a device by its `cudaDeviceProp`, to which the `ATTRIBUTES` have been added."""
     capability = properties["major"], properties["minor"]
     architecture = polytape_nvidia.architecture(*capability)
+    cores = properties["multiProcessorCount"]
+    # Clocks are in kHz, and the memory moves the bus's width in bits twice in each cycle.
+    bandwidth = properties["memoryClockRate"] * 1e3 * 2 * properties["memoryBusWidth"] / 8
     return DeviceSpec(
         backend=info.backend,
         name=info.name,
@@ -29,10 +42,11 @@ def device_spec(
         scalars=500,
         buffer_bytes=properties["totalGlobalMem"],
         transfer_alignment=1,
-        cores=properties["multiProcessorCount"],
+        submission_seconds=_SUBMISSION_SECONDS if properties["kernelExecTimeoutEnabled"] else 0.0,
+        cores=cores,
         subgroup=properties["warpSize"],
         dependent_launch=capability >= (9, 0) and driver_version >= _DEPENDENT_LAUNCH_DRIVER,
         matrix_units=polytape_nvidia.matrix_units(architecture),
         libraries=("cublaslt",) if has_cublaslt else (),
-        costs=polytape_nvidia.COSTS,
+        costs=polytape_nvidia.costs(architecture, cores, properties["clockRate"] * 1e3, bandwidth),
     )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from polytape.plugin import Costs, FragmentLayout, GemmCosts, MatrixUnit
 
-__all__ = ["COSTS", "PTX_OPS", "architecture", "compute_capability", "matrix_units"]
+__all__ = ["COSTS", "PTX_OPS", "architecture", "compute_capability", "costs", "matrix_units"]
 
 # The GEMM coefficients are fitted to an H100, and predict its times to within about 40%.
 COSTS = Costs(
@@ -29,6 +30,10 @@ COSTS = Costs(
         stall_threads=24,
     ),
 )
+
+# The compute capabilities whose SMs have 64 float32 lanes. The others have at least 128.
+_NARROW_SMS = {(6, 0), (7, 0), (7, 2), (7, 5), (8, 0)}
+_BYTES_PER_SM_CYCLE = 3  # Of device memory. An RTX 4090 has about so few, and most cards have more.
 
 # The fragments of mma.sync.m16n8k16. Thread `4 * g + t` holds rows `g` and `g + 8` of A and C,
 # and column `g` of B. Along K it holds positions `2 * t`, `2 * t + 1` and the two that are 8
@@ -84,6 +89,26 @@ def compute_capability(architecture: str) -> tuple[int, int]:
     """Return the major and minor version in a target's name, or (0, 0) if it is not NVIDIA's."""
     match = re.fullmatch(r"sm_(\d+)(\d)a?", architecture)
     return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+def costs(
+    architecture: str, cores: int, clock_hz: float, bytes_per_second: float | None = None
+) -> Costs:
+    """Return `COSTS`, scaled to a GPU's SMs, their clock and, if it is known, its memory.
+
+    Hopper gets them as they are, since they were fitted there.
+    """
+    capability = compute_capability(architecture)
+    if capability == (9, 0):
+        return COSTS
+    lanes = 64 if capability in _NARROW_SMS else 128
+    cycles = cores * (clock_hz or 1e9)  # A driver reports 0 for what it does not know.
+    return replace(
+        COSTS,
+        bytes_per_second=bytes_per_second or cycles * _BYTES_PER_SM_CYCLE,
+        ops_per_second=cycles * lanes,
+        gemm=replace(COSTS.gemm, fmas_per_cycle=lanes),
+    )
 
 
 def matrix_units(architecture: str) -> tuple[MatrixUnit, ...]:

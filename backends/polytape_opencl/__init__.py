@@ -35,6 +35,9 @@ class OpenClBackend:
     def devices(self) -> list[DeviceInfo]:
         return _driver().list_devices()
 
+    def why_unusable(self, info: DeviceInfo) -> str | None:
+        return _driver().why_unusable(info)
+
     def open(self, info: DeviceInfo) -> KernelDevice:
         return _driver().OpenClDevice(info)
 

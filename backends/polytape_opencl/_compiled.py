@@ -12,7 +12,7 @@ import pyopencl as cl
 from polytape import ArgumentError, CompileError
 from polytape.plugin import Window
 from polytape.raw import Code, Parameter, Span, c_parameter, check_threads, local_parameter
-from polytape_opencl import _programs
+from polytape_opencl import _programs, _spec
 
 _THREADS = 256
 _SPACE = cl.kernel_arg_address_qualifier
@@ -36,7 +36,7 @@ class CompiledShader:
         if required not in (None, self.threads):
             raise ArgumentError(f"the kernel requires {required} threads, and not {self.threads}")
         # NVIDIA's driver reports 256 for every kernel, but refuses a launch that is too large.
-        nvidia = "cl_nv_device_attribute_query" in device.extensions
+        nvidia = _spec.is_nvidia(device)
         max_threads = device.max_work_group_size if nvidia else max_threads
         check_threads(self.threads, tuple(device.max_work_item_sizes[:3]), max_threads)
         self.grid: Any = (2**31 - 1, *[65535 if nvidia else 2**31 - 1] * 2)

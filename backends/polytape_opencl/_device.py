@@ -21,29 +21,28 @@ from polytape.plugin import (
     Window,
     in_parallel,
 )
-from polytape_opencl import _errors, _persistent, _programs
+from polytape_opencl import _errors, _persistent, _programs, _spec
 from polytape_opencl._dialect import dialect_for
 from polytape_opencl._launches import enqueuer
-from polytape_opencl._spec import device_spec
 
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
 
 
-def _available_devices() -> list[Any]:
+def _all_devices() -> list[Any]:
+    """Return the GPUs, then the CPUs, and then the devices that are off or have no compiler."""
     devices = []
     with suppress(cl.Error):
         for platform in cl.get_platforms():
             with suppress(cl.Error):
-                devices += [
-                    d for d in platform.get_devices() if d.available and d.compiler_available
-                ]
-    return sorted(devices, key=lambda device: bool(device.type & cl.device_type.CPU))
+                devices += platform.get_devices()
+    devices.sort(key=lambda device: bool(device.type & cl.device_type.CPU))
+    return sorted(devices, key=lambda device: not (device.available and device.compiler_available))
 
 
 def list_devices() -> list[DeviceInfo]:
     infos = []
-    for index, device in enumerate(_available_devices()):
+    for index, device in enumerate(_all_devices()):
         kind: Any = "software"
         if not device.type & cl.device_type.CPU:
             kind = "discrete"
@@ -60,6 +59,10 @@ def list_devices() -> list[DeviceInfo]:
     return infos
 
 
+def why_unusable(info: DeviceInfo) -> str | None:
+    return _spec.why_unusable(_all_devices()[info.index])
+
+
 def _wait(event: Any) -> None:
     with _errors.translated():
         event.wait()
@@ -67,7 +70,7 @@ def _wait(event: Any) -> None:
 
 class OpenClDevice(KernelDevice):
     def __init__(self, info: DeviceInfo) -> None:
-        self._device = device = _available_devices()[info.index]
+        self._device = device = _all_devices()[info.index]
         self._options = ["-w"]  # Some drivers print warnings to stderr.
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -77,7 +80,7 @@ class OpenClDevice(KernelDevice):
             self._queue = cl.CommandQueue(self._context)
             self._counters = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _persistent.BYTES)
             cl.enqueue_copy(self._queue, self._counters, np.zeros(_persistent.BYTES, np.uint8))
-        self.spec = device_spec(info, device)
+        self.spec = _spec.device_spec(info, device)
         self.dialect = dialect_for(self.spec)
 
     def allocate(self, size: int) -> Any:
@@ -149,6 +152,10 @@ class OpenClDevice(KernelDevice):
         with _errors.translated():
             self._queue.finish()
 
+    def flush(self) -> None:
+        with _errors.translated():
+            self._queue.flush()
+
     def fence(self) -> Callable[[], object]:
         with _errors.translated():
             event = cl.enqueue_marker(self._queue)
@@ -166,7 +173,10 @@ class OpenClDevice(KernelDevice):
                 programs = [self._program(sources, cache)] * len(sources)
             else:
                 programs = in_parallel(lambda one: self._program([one], cache), sources)
-        return list(zip(programs, sources, strict=True))
+            handles = list(zip(programs, sources, strict=True))
+            for program, source in handles:
+                _programs.check_limits(program, source, self._device)
+        return handles
 
     def compile_shader(self, code: Code, cache: Cache) -> Compiled:
         from polytape_opencl._compiled import CompiledShader  # Most programs have no shader.

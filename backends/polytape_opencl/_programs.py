@@ -12,7 +12,8 @@ from typing import Any
 import pyopencl as cl
 
 from polytape import CompileError
-from polytape_opencl import _errors
+from polytape.plugin import Source
+from polytape_opencl import _errors, _spec
 
 
 class _Quiet:
@@ -50,6 +51,33 @@ def built(program: Any, options: Sequence[str]) -> Any:
             if (status := _errors.status_of(error)) in _errors.NO_MEMORY:
                 raise _errors.from_status(status, error) from None
             raise CompileError(f"the OpenCL compiler refused it: {error}") from None
+
+
+def check_limits(program: Any, source: Source, device: Any) -> None:
+    """Create the source's kernel, and raise a CompileError if the device could not launch it."""
+    info = cl.kernel_work_group_info
+    try:
+        created = kernel(program, source.name)
+        # NVIDIA's driver reports 256 threads for every kernel. Its compiler fits a kernel's
+        # registers to the required size, and refuses too much workgroup memory.
+        if _spec.is_nvidia(device):
+            return
+        threads = created.get_work_group_info(info.WORK_GROUP_SIZE, device)
+        local_bytes = created.get_work_group_info(info.LOCAL_MEM_SIZE, device)
+    except cl.Error as error:
+        if (status := _errors.status_of(error)) in _errors.NO_MEMORY:
+            raise _errors.from_status(status, error) from None
+        raise CompileError(f"the OpenCL driver refused it: {error}") from None
+    if source.threads > threads:
+        raise CompileError(
+            f"the kernel needs {source.threads} threads in a workgroup, and the OpenCL driver "
+            f"allows it {threads}"
+        )
+    if local_bytes > device.local_mem_size:
+        raise CompileError(
+            f"the kernel needs {local_bytes} bytes of workgroup memory, and the device has "
+            f"{device.local_mem_size}"
+        )
 
 
 def kernel(program: Any, name: str) -> Any:

@@ -9,7 +9,7 @@ import math
 import types
 import typing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -115,16 +115,20 @@ class GemmCosts:
 
 @dataclass(frozen=True)
 class Costs:
-    """Estimates that guide the compiler's choices. They affect speed, never correctness.
+    """Estimates that guide the compiler's choices. They affect speed, never results.
+
+    The defaults describe a data-center GPU, and `DeviceSpec.typical` has those of smaller ones.
+    Where there is a watchdog, the throughputs decide how work is split, so err on the slow side.
 
     Attributes:
         launch_seconds: The gap on the device between two dependent kernels.
         binding_seconds: The host time that each binding adds to a launch. If it is not zero,
             small tensors share a binding wherever they can.
         bytes_per_second: The throughput of device memory.
-        ops_per_second: The throughput of scalar arithmetic.
+        ops_per_second: The throughput of scalar arithmetic. A multiply-add counts once.
         registers: The number of 32-bit registers that the threads on one core share.
         gemm: The coefficients of the model that ranks GEMM tilings.
+        thread_registers: The 32-bit registers that one thread can use before it spills to memory.
     """
 
     launch_seconds: float = 1e-6
@@ -133,6 +137,59 @@ class Costs:
     ops_per_second: float = 33.6e12
     registers: int = 65536
     gemm: GemmCosts = GemmCosts()
+    thread_registers: int = 255
+
+
+GpuClass = Literal["discrete", "unified", "integrated", "mobile"]
+
+# The cores and the costs of each class. The throughputs are somewhat below the published peaks of a
+# modest member, and the launch times are guesses. None of them is measured.
+_GPU_CLASSES: dict[GpuClass, tuple[int, Costs]] = {
+    "discrete": (
+        48,
+        Costs(
+            launch_seconds=5e-6,
+            bytes_per_second=192e9,
+            ops_per_second=3e12,
+            gemm=GemmCosts(launch_cycles=8000, fmas_per_cycle=64),
+        ),
+    ),
+    "unified": (
+        8,
+        Costs(
+            launch_seconds=5e-6,
+            bytes_per_second=56e9,
+            ops_per_second=1.1e12,
+            gemm=GemmCosts(launch_cycles=6000, cache_bytes_per_cycle=8, base_registers=40),
+            thread_registers=128,
+        ),
+    ),
+    "integrated": (
+        6,
+        Costs(
+            launch_seconds=10e-6,
+            bytes_per_second=24e9,
+            ops_per_second=0.18e12,
+            gemm=GemmCosts(
+                launch_cycles=10000, cache_bytes_per_cycle=4, fmas_per_cycle=64, base_registers=40
+            ),
+            thread_registers=128,
+        ),
+    ),
+    "mobile": (
+        4,
+        Costs(
+            launch_seconds=20e-6,
+            bytes_per_second=8e9,
+            ops_per_second=0.032e12,
+            registers=32768,
+            gemm=GemmCosts(
+                launch_cycles=15000, cache_bytes_per_cycle=4, fmas_per_cycle=32, base_registers=30
+            ),
+            thread_registers=64,
+        ),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -169,7 +226,8 @@ class DeviceSpec:
         cores: How many workgroups can run at once without sharing a processor.
         cpu: Whether the device is a CPU, where barriers are expensive and threads are few.
         subgroup: How many consecutive threads can exchange values by shuffles. More than 1 needs
-            the op `shuffle_xor` in the dialect.
+            the op `shuffle_xor` in the dialect. The real subgroups may be larger, so give the
+            smallest size if it varies.
         branch_barriers: Whether the workgroups of one kernel can reach different barriers.
         chain: How many kernel bodies one persistent kernel can hold. More than 0 needs
             `Dialect.PERSISTENT`.
@@ -230,6 +288,32 @@ class DeviceSpec:
             )
         _require(self.subgroup.bit_count() == 1, "spec.subgroup", "a power of two", self.subgroup)
 
+    @staticmethod
+    def typical(gpu_class: GpuClass, cores: int | None = None) -> DeviceSpec:
+        """Return a spec with the `cores` and `costs` of a class of GPU, and the default limits.
+
+        Args:
+            gpu_class: "discrete" for a card with its own memory, "unified" for a large GPU that
+                shares wide memory with the CPU, "integrated" for the graphics of an ordinary
+                processor, or "mobile" for that of a phone or a single-board computer.
+            cores: The number of cores, if the driver reports it. The throughputs scale with it.
+
+        Example:
+            >>> from polytape.plugin import DeviceSpec
+            >>> DeviceSpec.typical("mobile", cores=8).costs.bytes_per_second
+            16000000000.0
+        """
+        choices = f"one of {', '.join(_GPU_CLASSES)}"
+        _require(gpu_class in _GPU_CLASSES, "gpu_class", choices, gpu_class)
+        usual_cores, costs = _GPU_CLASSES[gpu_class]
+        cores = usual_cores if cores is None else _parse(int, cores, "cores", positive=True)
+        scaled = dataclasses.replace(
+            costs,
+            bytes_per_second=costs.bytes_per_second * cores / usual_cores,
+            ops_per_second=costs.ops_per_second * cores / usual_cores,
+        )
+        return DeviceSpec(cores=cores, costs=scaled)
+
     def to_json(self) -> str:
         """Return the spec as JSON. The text is the same in every process."""
         return json.dumps(dataclasses.asdict(self), indent=2, default=sorted) + "\n"
@@ -253,7 +337,7 @@ _POSITIVE = {
     *("threads", "grid", "bindings", "binding_bytes", "buffer_bytes", "alignment", "iterations"),
     *("cores", "subgroup", "shape", "registers", "bytes_per_second", "ops_per_second"),
     *("cache_bytes_per_cycle", "fmas_per_cycle", "matrix_fmas_per_cycle"),
-    *("matrix_loads_per_cycle", "base_registers"),
+    *("matrix_loads_per_cycle", "base_registers", "thread_registers"),
 }
 
 _type_hints = functools.cache(typing.get_type_hints)

@@ -15,7 +15,7 @@ from polytape.console import JsonOption, print_json, print_table
 
 
 def devices(as_json: JsonOption = False) -> None:
-    """List each backend's devices, or explain why it has none and how to fix that."""
+    """List each backend's devices, and explain how to fix those that are missing or unusable."""
     listings = [listing(backend) for backend in backends().values()]
     try:
         default = find(None).id
@@ -28,6 +28,10 @@ def devices(as_json: JsonOption = False) -> None:
                 "backend": found.backend,
                 "devices": [{"id": info.id, **asdict(info)} for info in found.devices],
                 "problem": found.problem,
+                "unusable": [
+                    {"id": info.id, **asdict(info), "problem": reason}
+                    for info, reason in found.unusable.items()
+                ],
             }
             for found in listings
         ]
@@ -43,9 +47,11 @@ def devices(as_json: JsonOption = False) -> None:
         for info in found.devices
     ]
     print_table(("device", "name", "kind", "driver"), rows)
-    for missing in listings:
-        if missing.problem:
-            typer.echo(f"\n{missing.backend}: no device: {missing.problem}")
+    for listed in listings:
+        for info, reason in listed.unusable.items():
+            typer.echo(f"\n{info} cannot be used: {reason}")
+        if listed.problem and not listed.unusable:
+            typer.echo(f"\n{listed.backend}: no device: {listed.problem}")
 
 
 def plugins(as_json: JsonOption = False) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from polytape._base.errors import DeviceError
 from polytape._device import Backend, DeviceInfo
@@ -21,11 +22,24 @@ _KIND_ORDER = ("discrete", "integrated", "host", "software")
 
 @dataclass(frozen=True)
 class Listing:
-    """A backend's devices. If it has none, `problem` gives the reason and the fix."""
+    """A backend's devices.
+
+    Attributes:
+        devices: Those that can be used.
+        problem: If there are none, the reason and the fix.
+        unusable: The reason and the fix for each of the others. They keep their numbers.
+    """
 
     backend: str
     devices: tuple[DeviceInfo, ...]
     problem: str | None = None
+    unusable: Mapping[DeviceInfo, str] = field(default_factory=dict)
+
+    def without(self, info: DeviceInfo, reason: str) -> Listing:
+        """Return the listing in which this device is unusable."""
+        usable = tuple(other for other in self.devices if other != info)
+        unusable = {**self.unusable, info: reason}
+        return Listing(self.backend, usable, None if usable else _explained(unusable), unusable)
 
 
 _listings: dict[str, tuple[int, Listing]] = {}
@@ -57,11 +71,40 @@ def _query(backend: Backend) -> Listing:
         return Listing(backend.name, (), str(error))
     except Exception as error:  # A broken driver must not hide the other backends.
         return Listing(backend.name, (), f"{type(error).__name__}: {error}")
-    return Listing(backend.name, devices, None if devices else "the backend lists none")
+    found = Listing(backend.name, devices, None if devices else "the backend lists none")
+    for info in devices:
+        reason = _why_unusable(backend, info)
+        if reason:
+            found = found.without(info, reason)
+    return found
+
+
+def _why_unusable(backend: Backend, info: DeviceInfo) -> str | None:
+    """Ask the backend's optional method of that name."""
+    ask = getattr(backend, "why_unusable", None)
+    try:
+        return None if ask is None else ask(info)
+    except Exception as error:  # A broken device must not hide the others.
+        return f"{type(error).__name__}: {error}"
+
+
+def refuse(info: DeviceInfo, reason: str) -> None:
+    """Mark a device as unusable for the rest of the process, so that `find` passes it over.
+
+    `reason` follows the device's name in messages. It gives the fix too, and has no final period.
+    """
+    with lock:
+        listing(backends()[info.backend])
+        process, found = _listings[info.backend]
+        _listings[info.backend] = process, found.without(info, reason)
+
+
+def _explained(unusable: Mapping[DeviceInfo, str]) -> str:
+    return ". ".join(f"{info} cannot be used: {reason}" for info, reason in unusable.items())
 
 
 def devices() -> list[DeviceInfo]:
-    """List every device of every backend.
+    """List every usable device of every backend.
 
     Example:
         >>> "reference" in [device.id for device in pt.devices()]
@@ -84,13 +127,19 @@ def find(name: str | None) -> DeviceInfo:
     found = listing(backends()[backend])
     if found.problem:
         raise DeviceError(f"no {backend} device: {found.problem}. Or {_choices()}")
-    by_index = [info for info in found.devices if str(info.index) == which]
+    matches = [info for info in found.devices if _matches(info, which)]
+    if matches:
+        return _preferred(matches)
+    unusable = {info: why for info, why in found.unusable.items() if _matches(info, which)}
+    if unusable:
+        raise DeviceError(f"{_explained(unusable)}. Or {_choices()}")
+    raise DeviceError(f"no device {name!r}: there is {', '.join(map(str, found.devices))}")
+
+
+def _matches(info: DeviceInfo, which: str) -> bool:
     # A longer number is more likely part of a model's name than an index.
     is_index = which.isdecimal() and len(which) < 3
-    matches = by_index if is_index else [i for i in found.devices if which in i.name.lower()]
-    if not matches:
-        raise DeviceError(f"no device {name!r}: there is {', '.join(map(str, found.devices))}")
-    return _preferred(matches)
+    return str(info.index) == which if is_index else which in info.name.lower()
 
 
 def prefer_device(number: int) -> None:

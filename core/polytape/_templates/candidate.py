@@ -75,6 +75,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def floor_power_of_two(n: int) -> int:
+    """Return the largest power of two that is at most `n`, or 1."""
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
 class Scratch(list[Spec]):
     """The scratch tensors of a candidate."""
 

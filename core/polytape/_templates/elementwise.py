@@ -14,13 +14,13 @@ from polytape._kernel.control import below, thread
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Part, ceil_div
+from polytape._templates.candidate import Part, ceil_div, floor_power_of_two
 from polytape._templates.fused import Fused
 
 
 def workgroup_size(spec: DeviceSpec) -> int:
     """Return the default workgroup size. Only parts of equal size can share a kernel."""
-    return min(256, 1 << (spec.threads.bit_length() - 1))
+    return min(256, floor_power_of_two(spec.threads))
 
 
 def per_thread_part(

@@ -4,7 +4,8 @@
     each team of a few lanes: an online softmax over its own keys
     at the end: rescale the teams' sums to one maximum, and add them
 
-The teams exchange nothing until all keys have been read.
+The teams exchange nothing until all keys have been read. A team's lanes add up each dot product by
+shuffles or, if the head is too large for one subgroup, through workgroup memory.
 """
 
 from __future__ import annotations
@@ -23,13 +24,14 @@ from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma, maximum, scalar, where
 from polytape._templates.attention.output import AttentionOutput
 from polytape._templates.attention.problem import Attention
-from polytape._templates.candidate import Candidate, Part, ceil_div
+from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.workgroup import subgroup_reduce, tree_reduce, workgroup_reduce
 
 MAX_QUERIES = 3
 _MAX_VEC4S = 4  # Of a key or of a value, for each lane.
-_LAUNCH_ELEMENTS = 1 << 17  # One core reads so many in about the time of a launch.
+_MAX_LANES = 32  # Of a team that is larger than a subgroup.
+_CORE_SHARE = 1 / 8  # The part of the memory's throughput that one core can draw on its own.
 
 
 def decode_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
@@ -42,10 +44,10 @@ def decode_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
         splits = ceil_div(problem.keys, span)
     # Many small workgroups fill the device as well as a few large ones, and have less to reduce.
     most = min(spec.threads, _threads(spec) if rows * splits <= spec.cores else 256)
-    most = min(most, spec.local_bytes // 8 // (problem.width + 4) * spec.subgroup)
-    most = max(min(most, problem.keys * lanes), spec.subgroup)
-    threads = 1 << (most.bit_length() - 1)
-    sizes = dict.fromkeys((threads, max(threads // 2, spec.subgroup)))
+    unit = max(lanes, _subgroup(spec))  # So many threads leave one row of sums in workgroup memory.
+    most = min(most, spec.local_bytes // 8 // (problem.width + 4) * unit)
+    threads = floor_power_of_two(max(min(most, problem.keys * lanes), unit))
+    sizes = dict.fromkeys((threads, max(threads // 2, unit)))
     return [_Decode(problem, size, lanes, splits, spec).candidate() for size in sizes]
 
 
@@ -60,7 +62,7 @@ def kv_span(
     lanes = _lanes(depth, width, spec)
     if not lanes:
         return keys
-    step = per_launch = max(_LAUNCH_ELEMENTS // (depth + width), 1)
+    step = per_launch = max(_launch_elements(spec) // (depth + width), 1)
     if spec.dependent_launch or spec.chain:  # Launches are cheap, so aim for a single step.
         teams = min(_threads(spec), spec.threads) // lanes
         step = teams * (2 * _MAX_VEC4S // ceil_div(max(depth, width), 4 * lanes))
@@ -72,6 +74,17 @@ def kv_span(
     return ceil_div(keys, splits * step) * step
 
 
+def _launch_elements(spec: DeviceSpec) -> int:
+    """Return about how many float32 elements one core reads in the time of a launch."""
+    launch_bytes = spec.costs.launch_seconds * spec.costs.bytes_per_second
+    return floor_power_of_two(int(launch_bytes * _CORE_SHARE / 4))
+
+
+def _subgroup(spec: DeviceSpec) -> int:
+    """Return how many threads of one workgroup can exchange values by shuffles."""
+    return min(spec.subgroup, floor_power_of_two(spec.threads))
+
+
 def _threads(spec: DeviceSpec) -> int:
     """Return the largest workgroup worth using. A persistent kernel's bodies all have 256."""
     if spec.dependent_launch:
@@ -81,9 +94,14 @@ def _threads(spec: DeviceSpec) -> int:
 
 def _lanes(depth: int, width: int, spec: DeviceSpec) -> int:
     """Return how many threads share a key, or 0 if the template does not take such keys."""
-    vec4s = max(depth, width) // 4
-    lanes = min(1 << max(ceil_div(vec4s, 2) - 1, 0).bit_length(), spec.subgroup)
-    return 0 if spec.cpu or depth % 4 or width % 4 or vec4s > lanes * _MAX_VEC4S else lanes
+    if spec.cpu or depth % 4 or width % 4:
+        return 0
+
+    def needed(vec4s_per_lane: int) -> int:
+        return 1 << max(ceil_div(max(depth, width), 4 * vec4s_per_lane) - 1, 0).bit_length()
+
+    lanes = max(min(needed(2), _subgroup(spec)), needed(_MAX_VEC4S))
+    return lanes if lanes <= min(max(spec.subgroup, _MAX_LANES), spec.threads) else 0
 
 
 class _Decode:
@@ -93,9 +111,10 @@ class _Decode:
         self, problem: Attention, threads: int, lanes: int, splits: int, spec: DeviceSpec
     ) -> None:
         self.problem, self.threads, self.lanes, self.spec = problem, threads, lanes, spec
-        self.teams, self.teams_per_subgroup = threads // lanes, spec.subgroup // lanes
+        self.teams, self.teams_per_subgroup = threads // lanes, max(_subgroup(spec) // lanes, 1)
         vec4s = ceil_div(max(problem.depth, problem.width), 4 * lanes)
-        vec4s_in_registers = _MAX_VEC4S * (2 if threads <= 512 else 1)
+        has_spare_registers = threads <= 512 and spec.costs.thread_registers >= 128
+        vec4s_in_registers = _MAX_VEC4S * (2 if has_spare_registers else 1)
         self.team_keys = min(
             vec4s_in_registers // vec4s, ceil_div(problem.keys, self.teams * splits)
         )
@@ -140,18 +159,28 @@ class _Decode:
         # The last accumulator is the softmax's denominator.
         running_max = k.Variable(minus_infinity)
         sums = k.Registers([[zero] * (4 * len(widths) + 1)])
+        exchange = None
+        if self.lanes > self.spec.subgroup:
+            exchange = _DotExchange(self.threads, self.lanes, self.team_keys)
         with k.loop(self.steps) as step:
             team = (split * self.steps + step) * self.teams + k.thread() // self.lanes
             keys = [team * self.team_keys + i for i in range(self.team_keys)]
             unmasked = [score(key, zero) != minus_infinity for key in keys]
             rows, any_unmasked = self._rows_to_load(keys, unmasked)
+            if exchange is not None:
+                with k.when(any_unmasked):
+                    exchange.put(step, [partial_dot(row) for row in rows])
+                k.barrier()  # Outside the branches, which some teams skip.
             with k.when(any_unmasked):
-                dots = [partial_dot(row) for row in rows]
+                dots = [partial_dot(row) for row in rows] if exchange is None else []
                 values = [
                     [problem.value(fused, head, row, d) for vec4, _ in widths for d in vec4]
                     for row in rows
                 ]
-                dots = [subgroup_reduce(dot, operator.add, self.lanes) for dot in dots]
+                if exchange is None:
+                    dots = [subgroup_reduce(dot, operator.add, self.lanes) for dot in dots]
+                else:
+                    dots = exchange.totals(step)
                 scores = [score(key, dot) for key, dot in zip(keys, dots, strict=True)]
                 new_max = functools.reduce(maximum, scores, running_max.get())
                 if self.steps > 1:
@@ -183,7 +212,7 @@ class _Decode:
         """Add up the teams: by shuffles within each subgroup, then with a thread a column."""
         width, subgroups = self.problem.width, self.teams // self.teams_per_subgroup
         sums = [subgroup_reduce(x, operator.add, self.teams_per_subgroup, self.lanes) for x in sums]
-        subgroup, lane = divmod(k.thread(), self.spec.subgroup)
+        subgroup, lane = divmod(k.thread(), self.lanes * self.teams_per_subgroup)
         partial_sums, denominators = local(float32, subgroups * width), local(float32, subgroups)
         with k.when(k.is_below(lane, self.lanes)):
             for i, (vec4, in_range) in enumerate(self._columns(width)):
@@ -201,6 +230,33 @@ class _Decode:
                     operator.add, list(map(denominators.load, range(subgroups)))
                 )
                 self.output.store(fused, position, [column], [total], (row_max, denominator))
+
+
+class _DotExchange:
+    """Adds up the partial dot products of a team's lanes through workgroup memory.
+
+    The steps use two buffers in turn, so each needs only one barrier, between `put` and `totals`.
+    """
+
+    def __init__(self, threads: int, lanes: int, keys: int) -> None:
+        self._threads, self._lanes, self._keys = threads, lanes, keys
+        self._memory = local(float32, 2 * keys * threads)
+
+    def put(self, step: Index, partial_dots: list[Scalar]) -> None:
+        for key, dot in enumerate(partial_dots):
+            self._memory.store(self._start(step, key) + k.thread(), dot)
+
+    def totals(self, step: Index) -> list[Scalar]:
+        """Return the dot product for each of the team's keys. All lanes get the same bits."""
+        team = k.thread() // self._lanes * self._lanes
+        starts = [self._start(step, key) + team for key in range(self._keys)]
+        return [
+            tree_reduce(operator.add, [self._memory.load(start + i) for i in range(self._lanes)])
+            for start in starts
+        ]
+
+    def _start(self, step: Index, key: int) -> Index:
+        return (step % 2 * self._keys + key) * self._threads
 
 
 def _rescaled(sums: list[Scalar], old_max: Scalar, new_max: Scalar) -> list[Scalar]:

@@ -23,7 +23,7 @@ from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma, maximum, where
 from polytape._templates.attention.output import AttentionOutput
 from polytape._templates.attention.problem import Attention
-from polytape._templates.candidate import Candidate, Part, ceil_div
+from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 
@@ -50,7 +50,10 @@ def flash_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
     elif problem.queries < 32 or tiles < spec.cores:
         layouts.insert(0, layouts.pop(1))
     layouts.insert(0 if spec.cpu else len(layouts), _Layout(1, 1, 4))
-    return [_Kernel(problem, layout, spec).candidate() for layout in layouts]
+    kernels = [_Kernel(problem, layout, spec) for layout in dict.fromkeys(layouts)]
+    if not spec.cpu:
+        kernels.sort(key=lambda kernel: kernel.registers > spec.costs.thread_registers)
+    return [kernel.candidate() for kernel in kernels]
 
 
 class _Kernel:
@@ -64,6 +67,9 @@ class _Kernel:
         self.problem, self.layout, self.spec = problem, layout, spec
         lanes, rows = layout.lanes, layout.rows
         self.teams = min(workgroup_size(spec) // lanes, ceil_div(problem.queries, rows))
+        if lanes > 1:
+            room = spec.local_bytes // _TeamExchange.team_bytes(problem.dtype, layout)
+            self.teams = self.teams if self.teams <= room else floor_power_of_two(room)
         self.tiles = ceil_div(problem.queries, self.teams * rows)
         self.vector = 4 if problem.width % 4 == 0 and problem.width >= 4 * lanes else 1
         most = _COLUMNS * (4 if lanes == 1 else 1) // self.vector
@@ -80,6 +86,12 @@ class _Kernel:
         self.steps = ceil_div(steps, splits)
         self.splits = ceil_div(steps, self.steps)
         self.result = AttentionOutput(problem, self.splits)
+
+    @property
+    def registers(self) -> float:
+        """About how many registers a thread needs: each of its queries has sums and scores."""
+        accumulators = self.layout.rows * (self.vectors * self.vector + 1 + self.layout.keys)
+        return self.spec.costs.gemm.base_registers + accumulators * self.problem.dtype.itemsize / 4
 
     def candidate(self) -> Candidate:
         layout, workgroups = self.layout, self.problem.heads * self.tiles * self.splits * self.bands
@@ -217,6 +229,11 @@ class _TeamExchange:
         self._row_length = layout.lanes * layout.keys + 1
         self._maxima = local(dtype, teams * layout.lanes * layout.rows, width=layout.rows)
         self._weights = local(dtype, teams * self._row_length * layout.rows, width=layout.rows)
+
+    @staticmethod
+    def team_bytes(dtype: DType, layout: _Layout) -> int:
+        """Return the workgroup memory that each team takes."""
+        return (layout.lanes * (layout.keys + 1) + 1) * layout.rows * dtype.itemsize
 
     def maxima(self, values: list[Scalar]) -> list[Scalar]:
         """Return each row's maximum over all of the team's lanes."""

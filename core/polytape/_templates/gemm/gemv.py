@@ -108,7 +108,7 @@ class _Gemv:
         # A kernel that starts before its predecessor ends can also unpack its weights early.
         if (
             (spec.dependent_launch or spec.chain)
-            and len(weights) <= gemv_config.MAX_WEIGHTS
+            and len(weights) <= gemv_config.max_weights(spec)
             and self.config.workgroups * self.config.blocks <= 4 * spec.cores
             and all(value not in body.producers for value, _ in leaves(body, weights[:1]))
         ):

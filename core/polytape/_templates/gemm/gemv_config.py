@@ -9,7 +9,7 @@ from polytape._base.dtypes import float32, widened
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index, any_index
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import ceil_div
+from polytape._templates.candidate import ceil_div, floor_power_of_two
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Element, is_pointwise, leaves
 from polytape._templates.gemm.problem import Matmul, Operand
@@ -17,7 +17,7 @@ from polytape._templates.reduce.problem import Space, reductions_of
 from polytape._templates.reduce.workgroup import workgroup_reduce_bytes
 
 MAX_VECTORS = 8
-MAX_WEIGHTS = 96  # The matrix elements that a thread can hold in registers.
+_MAX_WEIGHTS = 96
 _MAX_ACCUMULATORS = 32
 _MAX_ROWS = 8
 _MAX_K_PER_THREAD = 64
@@ -55,6 +55,11 @@ class GemvConfig:
         return self.workgroups * (1 if self.staged else self.teams)
 
 
+def max_weights(spec: DeviceSpec) -> int:
+    """Return how many elements of the matrix a thread can hold in registers."""
+    return min(_MAX_WEIGHTS, spec.costs.thread_registers // 2)
+
+
 def operands(matmul: Matmul) -> tuple[Operand, Operand]:
     """Return the operand that holds the vectors, and the matrix."""
     return (matmul.a, matmul.b) if matmul.m <= matmul.n else (matmul.b, matmul.a)
@@ -77,9 +82,10 @@ def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -
     size, body = matrix.outer * matrix.inner, matmul.body
     loaded = leaves(body, [matrix.element(*matrix.symbols())])
     bits = max(8 * max((body.values[v].nbytes for v, _ in loaded), default=1) // size, 1)
-    # The weights for each thread: more for a larger matrix, up to 192 bytes. A small slice of a
-    # large tensor appears to have very many bits, hence the lower bound.
-    weights = max(min(max(size // (spec.cores * 512), _MIN_WEIGHTS), 1536 // max(bits, 8)), 2)
+    # The weights for each thread: more for a larger matrix, until they fill 48 registers. A small
+    # slice of a large tensor appears to have very many bits, hence the lower bound.
+    room = 32 * min(48, max_weights(spec)) // max(bits, 8)
+    weights = max(min(max(size // (spec.cores * 512), _MIN_WEIGHTS), room), 2)
     costly = costly_vectors or _arithmetic_before(vectors) > 1
     found = (_config(matmul, spec, bits, n, costly) for n in (weights, weights * 2, weights // 2))
     return list(dict.fromkeys(config for config in found if config is not None))
@@ -130,7 +136,7 @@ def _config(
     # With several vectors a thread takes more rows and less of K, to reuse each vector element.
     reuse = min(vectors.outer, 4)
     k_target = max(weights // reuse, min(weights, _MIN_WEIGHTS))
-    weights = max(weights, min(weights * reuse, MAX_WEIGHTS))
+    weights = max(weights, min(weights * reuse, max_weights(spec)))
     run = _run_length(matmul.k, bits, k_target)
 
     def k_per_thread(lanes: int) -> int:
@@ -144,10 +150,11 @@ def _config(
     lanes = min((1 << i for i in range(threads.bit_length())), key=cost)
     own, teams = k_per_thread(lanes), threads // lanes
     # Each workgroup evaluates the vectors, so one for each core is best where its rows fit.
-    max_rows = min(_MAX_ROWS, _MAX_ACCUMULATORS // padded_vectors)
+    accumulators = min(_MAX_ACCUMULATORS, spec.costs.thread_registers // 4)
+    max_rows = min(_MAX_ROWS, accumulators // padded_vectors)
     rows = ceil_div(matrix.outer, teams * spec.cores)
-    if rows > max_rows or rows * own > min(3 * weights, MAX_WEIGHTS):
-        rows = 1 << (max(min(weights // own, max_rows), 1).bit_length() - 1)
+    if rows > max_rows or rows * own > min(3 * weights, max_weights(spec)):
+        rows = floor_power_of_two(min(weights // own, max_rows))
     total_blocks = ceil_div(matrix.outer, teams * rows)
     blocks = ceil_div(total_blocks * padded_vectors, _VECTOR_COPIES_PER_CORE * spec.cores)
 

@@ -42,10 +42,11 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
 
 
 def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
-    usable = [t for t in tilings.SCALAR if t.k <= 64 or matmul.k > 64]
+    usable = [t for t in tilings.scalar(spec) if t.k <= 64 or matmul.k > 64]
     if matmul.dtype.kind == "c":  # A complex accumulator takes two registers.
         usable = [t for t in usable if t.rows * t.cols <= 16]
     kernels = [TiledGemm(matmul, t, spec) for t in tilings.ranked(matmul, usable, spec)]
+    kernels.sort(key=lambda kernel: not kernel.fits)  # Some shapes are offered only the first.
     on_matrix_units = matrix_unit_gemms(matmul, spec)
     if on_matrix_units:
         kernels = [*on_matrix_units, kernels[0]]

@@ -141,6 +141,18 @@ class TiledGemm:
         self.a = self._tile(matmul.a, tiling.m, 0)
         self.b = self._tile(matmul.b, tiling.n, self.a.end)
 
+    @property
+    def fits(self) -> bool:
+        """Whether the device has the threads, and the workgroup memory for one pair of tiles."""
+        local_bytes = max(4 * self.b.end, self._partial_sums) * widened(self.matmul.dtype).itemsize
+        return self.tiling.threads <= self.spec.threads and local_bytes <= self.spec.local_bytes
+
+    @property
+    def _partial_sums(self) -> int:
+        """The elements that sliced-K passes through workgroup memory."""
+        tiling = self.tiling
+        return tiling.m * tiling.n * tiling.slices if tiling.slices > 1 else 0
+
     def candidate(self) -> Candidate:
         matmul, tiling = self.matmul, self.tiling
         part = Part(tiling.threads, self.splits * tiling.tiles(matmul), self._emit)
@@ -164,8 +176,7 @@ class TiledGemm:
         # Double buffering stages the next step while this one is read, which saves a barrier.
         fits_twice = 2 * size * 4 * widened(matmul.dtype).itemsize <= self.spec.local_bytes
         buffers = 2 if fits_twice and self.steps > 1 else 1
-        partial_sums = tiling.m * tiling.n * tiling.slices if tiling.slices > 1 else 0
-        shared = local(matmul.dtype, max(4 * size * buffers, partial_sums), width=4)
+        shared = local(matmul.dtype, max(4 * size * buffers, self._partial_sums), width=4)
 
         def prefetch(step: Index) -> list[tuple[Tile, TileCopy]]:
             sides = (self.a, tile_m), (self.b, tile_n)
@@ -194,7 +205,7 @@ class TiledGemm:
             if buffers == 1 and copies:
                 k.barrier()
             stage(copies, step + 1)
-        if partial_sums:
+        if self._partial_sums:
             k.barrier()
 
         results = [

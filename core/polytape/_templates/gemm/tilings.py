@@ -12,7 +12,7 @@ from polytape._templates.gemm.tiled import Tiling
 
 # Of the three 128 by 128 tilings, the first does well in every language, the second is best in C,
 # and the third is best in WGSL.
-SCALAR = (
+_SCALAR = (
     Tiling(128, 128, 16, rows=8, cols=8),
     Tiling(128, 128, 16, rows=16, cols=8),
     Tiling(128, 128, 32, rows=8, cols=8),
@@ -26,6 +26,14 @@ SCALAR = (
     Tiling(16, 16, 128, slices=16),
     Tiling(16, 16, 64, slices=16),
 )
+# For devices that lack the threads, the registers or the workgroup memory for many of those.
+_SMALL = (
+    Tiling(64, 32, 16),
+    Tiling(32, 32, 32, slices=2),
+    Tiling(32, 32, 16),
+    Tiling(16, 16, 32, slices=4),
+    Tiling(16, 16, 16),
+)
 # Here `rows` by `cols` is the block of a whole subgroup.
 _MATRIX_UNIT = (
     Tiling(128, 128, 32, rows=64, cols=32),
@@ -38,13 +46,22 @@ _MATRIX_UNIT = (
 )
 
 
+def scalar(spec: DeviceSpec) -> list[Tiling]:
+    """Return the tilings in which each thread computes a block of its own."""
+    is_small = spec.threads < 256 or spec.local_bytes <= 16384 or spec.costs.thread_registers < 128
+    return [*_SCALAR, *_SMALL] if is_small else [*_SCALAR]
+
+
 def for_matrix_unit(unit: MatrixUnit) -> list[Tiling]:
     """Return the tilings in which the unit's threads compute each block together."""
     return [replace(tiling, team=unit.threads) for tiling in _MATRIX_UNIT]
 
 
 def ranked(matmul: Matmul, tilings: Iterable[Tiling], spec: DeviceSpec) -> list[Tiling]:
-    """Give each tiling its best split-K factor, and sort them by estimated time."""
+    """Give each tiling its best split-K factor, and sort them by estimated time.
+
+    Those that would spill registers come last, since the estimate leaves spills out.
+    """
     found = []
     for tiling in tilings:
         steps, tiles = ceil_div(matmul.k, tiling.k), tiling.tiles(matmul)
@@ -55,7 +72,15 @@ def ranked(matmul: Matmul, tilings: Iterable[Tiling], spec: DeviceSpec) -> list[
         options = [replace(tiling, splits=splits) for splits in factors]
         timed = [(_cycles(matmul, option, spec), option) for option in options]
         found.append(min(timed, key=lambda entry: entry[0]))
-    return [tiling for _, tiling in sorted(found, key=lambda entry: entry[0])]
+    limit = spec.costs.thread_registers
+    found.sort(key=lambda entry: (max(_registers(entry[1], spec), limit), entry[0]))
+    return [tiling for _, tiling in found]
+
+
+def _registers(tiling: Tiling, spec: DeviceSpec) -> float:
+    """Estimate the registers that one thread needs."""
+    costs, accumulators = spec.costs.gemm, tiling.rows * tiling.cols / tiling.team
+    return costs.base_registers + costs.registers_per_accumulator * accumulators
 
 
 def _cycles(matmul: Matmul, tiling: Tiling, spec: DeviceSpec) -> float:
@@ -63,8 +88,7 @@ def _cycles(matmul: Matmul, tiling: Tiling, spec: DeviceSpec) -> float:
     costs, results = spec.costs.gemm, tiling.m * tiling.n
     per_core = ceil_div(tiling.tiles(matmul) * tiling.splits, spec.cores)
     # The register file limits the occupancy: how many of a core's workgroups run at once.
-    accumulators = costs.registers_per_accumulator * tiling.rows * tiling.cols / tiling.team
-    registers = tiling.threads * (costs.base_registers + accumulators)
+    registers = tiling.threads * _registers(tiling, spec)
     occupancy = min(per_core, max(int(spec.costs.registers // registers), 1))
 
     local_loads = 1 / tiling.rows + 1 / tiling.cols  # For each multiply-add.

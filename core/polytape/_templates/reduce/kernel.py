@@ -20,13 +20,13 @@ from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant, scalar
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Candidate, Part, ceil_div
+from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem, reduce_problem
 from polytape._templates.reduce.workgroup import workgroup_reduce
 
-_REGISTER_ELEMENTS = 32  # A thread can keep this many elements in registers between passes.
+_REGISTER_ELEMENTS = 32  # The most elements that a thread keeps in registers between passes.
 _UNROLLED_COMMANDS = 4096  # Limits the code size of an unrolled kernel.
 
 
@@ -63,7 +63,7 @@ def best_layout(problem: ReduceProblem, spec: DeviceSpec) -> Layout:
         lanes *= 2
     if lanes == threads and not problem.splittable and units > 16 * lanes:
         # With fewer long rows in flight, each stays in the cache between its passes.
-        lanes = threads = min(4 * threads, 1 << (spec.threads.bit_length() - 1))
+        lanes = threads = min(4 * threads, floor_power_of_two(spec.threads))
     steps, workgroups = ceil_div(units, lanes), ceil_div(rows * lanes, threads)
     splits = ceil_div(steps, 2048)
     if steps > 32 and not spec.cpu:
@@ -125,7 +125,7 @@ class ReduceKernel:
         elements = self.steps * problem.width
         self.unrolled = self.steps == 1 or (
             not spec.cpu
-            and elements <= _REGISTER_ELEMENTS
+            and elements <= min(_REGISTER_ELEMENTS, spec.costs.thread_registers // 4)
             and elements * len(problem.body.commands) <= _UNROLLED_COMMANDS
         )
 
