@@ -35,6 +35,7 @@ LOCAL = {
     "cuda": r"__shared__ (\S+) \w+\[(\d+)\];",
 }
 BYTES = {
+    **dict.fromkeys(["bool", "uchar"], 1),
     **dict.fromkeys(["f32", "i32", "u32", "float", "int", "uint", "unsigned"], 4),
     **dict.fromkeys(["vec4<f32>", "float4", "Vec4<float>"], 16),
 }

@@ -46,8 +46,8 @@ def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     if matmul.dtype.kind == "c":  # A complex accumulator takes two registers.
         usable = [t for t in usable if t.rows * t.cols <= 16]
     kernels = [TiledGemm(matmul, t, spec) for t in tilings.ranked(matmul, usable, spec)]
-    kernels.sort(key=lambda kernel: not kernel.fits)  # Some shapes are offered only the first.
+    kernels = [kernel for kernel in kernels if kernel.fits]
     on_matrix_units = matrix_unit_gemms(matmul, spec)
     if on_matrix_units:
-        kernels = [*on_matrix_units, kernels[0]]
+        kernels = [*on_matrix_units, *kernels[:1]]
     return [kernel.candidate() for kernel in kernels]
