@@ -100,6 +100,11 @@ class Cases(list[Case]):
         return decorate
 
 
+def kernel_dtypes(engine: pt.Engine) -> frozenset[str]:
+    """Return the device's own dtypes, and those that the compiler emulates if they are missing."""
+    return engine.limits.dtypes | {"int64", "uint64"}
+
+
 def poison_pool(engine: pt.Engine, sizes: Iterable[int]) -> None:
     """Fill the memory pool with NaN, to reveal elements that no kernel writes."""
     # All of them must be alive at once, or the pool would hand out the same buffer again.

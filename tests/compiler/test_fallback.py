@@ -1,9 +1,17 @@
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import polytape as pt
 from polytape import kernel as k
-from tests.support import BACKENDS, close, normal, open_engine
+from polytape._compiler import planner
+from polytape.plugin import DeviceSpec, plan
+from tests.compiler.support import checked, groups
+from tests.support import BACKENDS, UNCHAINED, close, normal, open_engine, saved_spec
+
+NO_FLOAT64 = DeviceSpec.dtypes - {"float64", "complex128"}
 
 
 @pt.op.host(rule=lambda x: x)
@@ -44,6 +52,89 @@ def test_a_kernel_that_the_driver_refuses_falls_back_alone(backend, caplog):
         close(found[1], normal(7) + 1)
         assert function.program(normal(5), normal(7)).host_steps == ["exp"]
     assert "no_such_function" in caplog.text
+
+
+def matmul_between_casts(x, w):
+    return pt.tanh(x.astype(pt.float32) @ w).astype(pt.float64) * 2
+
+
+def test_a_missing_dtype_takes_only_its_own_ops_to_the_host(backend, caplog):
+    x, w = normal(16, 8).astype(np.float64), normal(8, 16)
+    with open_engine(backend, strict=False, limits={**UNCHAINED, "dtypes": NO_FLOAT64}):
+        program = checked(matmul_between_casts, x, w)
+    assert program.host_steps == ["astype", "astype_multiply"]
+    assert [kernel.ops for kernel in program.kernels] == [("matmul", "tanh")]
+    assert "matmul" not in caplog.text
+
+
+def test_a_function_that_the_dialect_lacks_takes_only_itself_to_the_host():
+    tape = pt.jit(lambda x: pt.exp(x @ x + 1) * 2).tape(np.ones((16, 16)))
+    found = plan(tape, saved_spec("h100-webgpu"))
+    assert [step.name for step in found.host_steps] == ["exp"]
+    assert groups(found) == ["matmul", "multiply"]
+    with pytest.raises(pt.UnsupportedError, match=r"^exp cannot run .* no exp for float64"):
+        plan(tape, saved_spec("h100-webgpu"), strict=True)
+
+
+def test_a_prologue_stays_on_the_device_if_its_op_offers_no_kernel(backend):
+    @pt.op.template(rule=lambda x: x, reference=lambda x: x[::-1], reads=(1,))
+    def declines(body, limits):
+        return []
+
+    with open_engine(backend, strict=False):
+        program = checked(lambda x: declines(pt.exp(x)), normal(5))
+    assert program.host_steps == ["declines"] and program.kernels[0].ops == ("exp",)
+
+
+def refusing(objects_to):
+    """Return a wrapper for a device, whose driver then refuses the sources that this picks."""
+
+    def wrap(device):
+        compile = device.compile
+
+        def compile_others(sources, cache):
+            if any(objects_to(source.text) for source in sources):
+                raise pt.CompileError("internal compiler error")
+            return compile(sources, cache)
+
+        device.compile = compile_others
+        return device
+
+    return wrap
+
+
+def layer(x, w):
+    return pt.tanh(pt.erf(x @ w) + 1)
+
+
+def test_a_group_that_fails_only_when_fused_is_split_on_the_device(backend, caplog):
+    wrap = refusing(lambda text: "erf" in text and "tanh" in text)
+    with open_engine(backend, limits=UNCHAINED, wrap=wrap):
+        program = checked(layer, normal(16, 8), normal(8, 16))
+    assert [kernel.ops for kernel in program.kernels] == [("matmul", "erf"), ("tanh", "add")]
+    assert "matmul is split, since it failed when fused: internal compiler error" in caplog.text
+
+
+def test_an_epilogue_that_the_driver_refuses_leaves_the_matmul_on_the_device(backend):
+    x, w = normal(16, 8), normal(8, 16)
+    options = {"limits": UNCHAINED, "wrap": refusing(lambda text: "erf" in text)}
+    with open_engine(backend, strict=False, **options):
+        assert checked(layer, x, w).host_steps == ["erf"]
+    with open_engine(backend, **options), pytest.raises(pt.CompileError, match=r"^erf cannot run"):
+        pt.jit(layer)(x, w)
+
+
+def test_all_the_groups_of_a_long_tape_are_split_in_one_round(reference):
+    def function(x):
+        for _ in range(100):
+            x = (x @ x).astype(pt.float64).astype(pt.float32)
+        return x
+
+    tape, spec = pt.jit(function).tape(normal(4, 4)), saved_spec("h100-webgpu")
+    with mock.patch.object(planner, "order_tasks", wraps=planner.order_tasks) as ordering:
+        found = plan(tape, replace(spec, dtypes=NO_FLOAT64))
+    assert ordering.call_count == 2
+    assert groups(found) == ["matmul"] * 100 and len(found.host_steps) == 100
 
 
 def test_ops_with_effects_keep_their_order_and_are_never_dropped(engine):

@@ -24,7 +24,14 @@ from polytape_conformance._cases.samples import (
     specs_of,
 )
 from polytape_conformance._compare import compare, expect, is_inexact, widened
-from polytape_conformance._harness import SMALL_GPU, TINY_GPU, Case, DeviceUnderTest, poison_pool
+from polytape_conformance._harness import (
+    SMALL_GPU,
+    TINY_GPU,
+    Case,
+    DeviceUnderTest,
+    kernel_dtypes,
+    poison_pool,
+)
 
 MODES = ("eager", "fused", "replayed", "limited", "candidates", "gradient")
 _REQUIRED = {"bool", "int32", "uint32", "float32"}
@@ -98,7 +105,7 @@ class OpRunner:
 
         If there are none, run them all, so that the device's UnsupportedError skips the case.
         """
-        supported_dtypes = dut.engine().limits.dtypes
+        supported_dtypes = kernel_dtypes(dut.engine())
         usable = [sample for sample in self.samples if self._dtypes(sample) <= supported_dtypes]
         supported = replace(self, samples=usable)
         has_samples = supported._smooth() if mode == "gradient" else usable

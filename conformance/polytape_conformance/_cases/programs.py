@@ -17,7 +17,7 @@ import numpy as np
 import polytape as pt
 from polytape.nn import functional as F
 from polytape_conformance._compare import compare
-from polytape_conformance._harness import SMALL_GPU, TINY_GPU, Case, DeviceUnderTest
+from polytape_conformance._harness import SMALL_GPU, TINY_GPU, Case, DeviceUnderTest, kernel_dtypes
 
 _SHAPES = [(6, 8), (8, 8), (8,), (2, 3, 8), (6, 1), (5, 7), ()]
 _STATE = [(6, 8), (8, 8), (8, 8), (8,), (2, 3, 8)]
@@ -202,7 +202,7 @@ def _boundary_values(dtype: Any) -> list[int]:
 
 def _check_integers(seed: int, dut: DeviceUnderTest) -> None:
     engine, rng = dut.engine(**_ENGINES[seed % len(_ENGINES)]), np.random.default_rng(seed)
-    dtypes = [np.dtype(name) for name in sorted(engine.limits.dtypes) if "int" in name]
+    dtypes = [np.dtype(name) for name in sorted(kernel_dtypes(engine)) if "int" in name]
     inputs = [
         rng.choice(np.array(_boundary_values(dtype), dtype), 12 + seed % 3) for dtype in dtypes
     ]

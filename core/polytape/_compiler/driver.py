@@ -1,6 +1,6 @@
 """The compiler driver: plans a graph for an open device, tunes it and loads it.
 
-cached plan? --no--> Planner --autotune--> plan --load--> refused? --yes--> next candidate
+cached plan? --no--> Planner --autotune--> plan --load--> refused? --yes--> next candidate, or split
 """
 
 from __future__ import annotations
@@ -45,13 +45,10 @@ class Compiler:
                 return loaded
 
         planner = Planner(graph, state, target, options)
-        # A plan is cached only if another try could not do better.
-        is_final = options.tune == "off" or autotune(planner, self.loader)
-        loaded = self.loader.load(planner.plan())
-        while loaded.refused:
-            is_final = False
-            planner.refuse(loaded.refused)
-            loaded = self.loader.load(planner.plan())
+        loaded, is_final = self._tune_and_load(planner)
+        if planner.is_split and options.tune != "off":  # The parts have not been tuned yet.
+            loaded, is_tuned = self._tune_and_load(planner)
+            is_final = is_final and is_tuned
         if key is not None and is_final:
             self._plans.put(key, graph, loaded.plan)
         for message in planner.warnings:
@@ -59,6 +56,16 @@ class Compiler:
                 self._warned.add(message)
                 log.warning("%s", message)
         return loaded
+
+    def _tune_and_load(self, planner: Planner) -> tuple[LoadedPlan, bool]:
+        """Return a plan that the driver accepts, and whether another try could do no better."""
+        is_final = planner.options.tune == "off" or autotune(planner, self.loader)
+        loaded = self.loader.load(planner.plan())
+        while loaded.refused:
+            is_final = False
+            planner.refuse(loaded.refused)
+            loaded = self.loader.load(planner.plan())
+        return loaded, is_final
 
     def _candidates(self, body: Graph) -> list[Candidate]:
         """Return the plugins' candidates, after that of a user's shader, which needs the driver."""

@@ -2,6 +2,8 @@
 
 Graph --rewrites--> Graph --fusion--> FusionGraph --order, hoist--> Tasks
       --select, lower--> kernel IR --buffer reuse, batching, binding, arenas--> Plan
+
+If no candidate can run a task, `fallback.py` partitions its commands and fusion starts again.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from dataclasses import replace
 
 from polytape._base.errors import CompileError
 from polytape._compiler.dump import dump
+from polytape._compiler.fallback import Partitioner
 from polytape._compiler.fusion.fusion_graph import FusionGraph
 from polytape._compiler.fusion.horizontal import fuse_horizontally
 from polytape._compiler.fusion.inline import inline_producers
@@ -40,6 +43,7 @@ class Planner:
     Attributes:
         selections: The candidates for each distinct body, by the body's signature.
         warnings: What the last plan does more slowly than it should, and why.
+        is_split: Whether it has had to split a fusion group, which makes new selections.
     """
 
     def __init__(self, graph: Graph, state: int, target: Target, options: Options) -> None:
@@ -47,22 +51,30 @@ class Planner:
         self.target, self.options = target, options
         self._graph = rewrite(graph, target)
         self._state = set(self._graph.inputs[len(self._graph.inputs) - state :])
-        fusion = FusionGraph(self._graph, target.spec)
-        for fusion_pass in FUSION_PASSES:
-            fusion_pass(fusion)
-            dump(fusion_pass.__name__, fusion)
-        self._tasks = hoist(self._graph, order_tasks(fusion), self._state)
-
-        self.selections: dict[object, Selection] = {}
-        for task in self._tasks:
-            self._selection(task)
+        self._known: dict[object, Selection] = {}  # These include the selections of past splits.
+        self._partitioner = Partitioner(target, self._selection_of)
+        self._fuse()
+        self.is_split = False
         self.warnings: list[str] = []
         self._isolated: set[LoweredCandidate] = set()
         self._steps: dict[Dispatch, list[Step]] = {}
 
+    def _fuse(self) -> None:
+        self._fusion = FusionGraph(self._graph, self.target.spec, self._partitioner.partitions)
+        for fusion_pass in FUSION_PASSES:
+            fusion_pass(self._fusion)
+            dump(fusion_pass.__name__, self._fusion)
+        self._tasks = hoist(self._graph, order_tasks(self._fusion), self._state)
+        self.selections: dict[object, Selection] = {}
+        for task in self._tasks:
+            self._selection(task)
+
     def plan(self) -> Plan:
         """Return the plan for the best candidates that have not been refused."""
         while True:
+            while self._partitioner.split(self._fusion, self._failures()):
+                self.is_split = True
+                self._fuse()
             tasks = reuse_buffers(self._graph, self._tasks, self._may_alias)
             chosen = {task: self._choose(task) for task in tasks}
             schedule = Schedule(self._graph, self._state, chosen, self._isolated, self.target)
@@ -88,7 +100,18 @@ class Planner:
         (step,) = steps
         self._selection(step.task).refuse(step.candidate, error)
 
+    def _failures(self) -> dict[Task, CompileError]:
+        """Return the error of each task that no candidate can run, and that others may replace."""
+        failures = {}
+        for task in self._tasks:
+            selection = self._selection(task)
+            best = selection.best()
+            if isinstance(best, CompileError) and not selection.forced_is_refused:
+                failures[task] = best
+        return failures
+
     def _warnings(self, chosen: Mapping[Task, LoweredCandidate | CompileError]) -> Iterator[str]:
+        yield from self._partitioner.warnings
         for task, best in chosen.items():
             if isinstance(best, LoweredCandidate):
                 for name, error in self._selection(task).refused.items():
@@ -99,8 +122,13 @@ class Planner:
     def _selection(self, task: Task) -> Selection:
         selection = self.selections.get(task.body.signature)
         if selection is None:
-            selection = Selection(task.body, self.target, self.options)
-            self.selections[task.body.signature] = selection
+            selection = self.selections[task.body.signature] = self._selection_of(task.body)
+        return selection
+
+    def _selection_of(self, body: Graph) -> Selection:
+        selection = self._known.get(body.signature)
+        if selection is None:
+            selection = self._known[body.signature] = Selection(body, self.target, self.options)
         return selection
 
     def _may_alias(self, task: Task) -> bool:

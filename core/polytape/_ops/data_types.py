@@ -12,6 +12,7 @@ from polytape._base import dtypes
 from polytape._base.dtypes import MAX_RANK, DType, as_dtype, complex64, float32, int32
 from polytape._base.errors import ArgumentError, DTypeError
 from polytape._engine.engine import Engine, current_engine, open_engines
+from polytape._kernel.legalize import EMULATED_DTYPES
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import PYTHON_NUMBERS, Tensor
 
@@ -132,7 +133,8 @@ class _NamespaceInfo:
 
     def dtypes(self, *, device: Engine | None = None, kind: Any = None) -> dict[str, DType]:
         """Return the standard's dtypes that the device's kernels support."""
-        known = (device or current_engine()).limits.dtypes - {"float16", "bfloat16"}
+        native = (device or current_engine()).limits.dtypes
+        known = (native | EMULATED_DTYPES) - {"float16", "bfloat16"}
         by_name = {name: dtypes.named(name) for name in dtypes.NAMES if name in known}
         return {name: d for name, d in by_name.items() if kind is None or isdtype(d, kind)}
 

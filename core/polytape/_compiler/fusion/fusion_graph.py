@@ -8,7 +8,7 @@ leaves an edge unfused it records why, and the profile prints that reason.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -63,8 +63,10 @@ class FusionGraph:
         consumers: The groups that load each value, in a dict that serves as an ordered set.
     """
 
-    def __init__(self, graph: Graph, spec: DeviceSpec) -> None:
+    def __init__(self, graph: Graph, spec: DeviceSpec, partitions: Mapping[Command, int]) -> None:
+        """A group takes commands of only one partition. Those that have none form one more."""
         self.graph, self.spec, self.flow = graph, spec, DataFlow(graph)
+        self._partitions = partitions
         self.producer: dict[int, FusionGroup] = {}
         self.consumers: dict[int, dict[FusionGroup, None]] = defaultdict(dict)
         self._groups: dict[FusionGroup, None] = {}
@@ -85,8 +87,13 @@ class FusionGraph:
         computed = (value for command in group.commands for value in command.results)
         return [v for v in computed if self.producer[v] is group and self.is_stored(v)]
 
+    def spans_partitions(self, commands: Iterable[Command]) -> bool:
+        return bool(self._partitions) and len(set(map(self._partitions.get, commands))) > 1
+
     def check_limits(self, commands: Collection[Command], stores: int) -> Rejected | None:
-        """Reject a kernel of these commands that is too long, or leaves no binding for scratch."""
+        """Reject a kernel that spans partitions, is too long, or leaves no binding for scratch."""
+        if self.spans_partitions(commands):
+            return Rejected(Reason.UNSUPPORTED)
         if len(self.flow.loads(commands)) + stores >= self.spec.bindings:
             return Rejected(Reason.BINDINGS)
         return None if self.flow.is_traceable(commands) else Rejected(Reason.KERNEL_LENGTH)

@@ -18,7 +18,7 @@ from itertools import pairwise
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup
 from polytape._compiler.fusion.reasons import Reason
 from polytape._compiler.graph.commands import name_of
-from polytape._tape.graph import Graph
+from polytape._tape.graph import Command, Graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,7 @@ class Task:
         outputs: The buffer id of each result of the body.
         reasons: Why each result is stored.
         hoisted: The task runs only when the state that it reads has changed.
+        commands: The commands of the whole graph that its body computes, without views.
     """
 
     body: Graph
@@ -39,6 +40,7 @@ class Task:
     outputs: tuple[int, ...]
     reasons: tuple[Reason, ...]
     hoisted: bool = False
+    commands: tuple[Command, ...] = ()
 
     @functools.cached_property
     def name(self) -> str:
@@ -60,7 +62,8 @@ def order_tasks(fusion: FusionGraph) -> list[Task]:
     for group in sorted(fusion.groups, key=tape_position):
         stores = fusion.stores(group)
         body, loads = fusion.extract(group.commands, stores)
-        tasks.append(Task(body, tuple(loads), tuple(stores), tuple(map(fusion.reason, stores))))
+        reasons, commands = tuple(map(fusion.reason, stores)), tuple(group.commands)
+        tasks.append(Task(body, tuple(loads), tuple(stores), reasons, commands=commands))
     return [tasks[i] for i in _list_schedule(tasks, fusion.graph)]
 
 

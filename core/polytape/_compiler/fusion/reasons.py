@@ -25,6 +25,7 @@ class Reason(StrEnum):
     SPLIT_REDUCTION = "a long reduction is split among workgroups"
     OTHER_THREADS = "its consumer reads it at other indices, through a view or a gather"
     CYCLE = "its consumer also depends on a later kernel"
+    UNSUPPORTED = "the device cannot run it in one kernel with its consumer"
 
     # One kernel would pass a limit.
     BINDINGS = "one kernel would need more bindings than the device has"

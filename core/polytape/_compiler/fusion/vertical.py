@@ -86,6 +86,7 @@ class _Fuser:
             and len(loads) * len(user.operands) <= self.fusion.spec.bindings - 2
             and len(tree) < _MAX_DEFERRED
             and flow.is_traceable([*tree, user])
+            and not self.fusion.spans_partitions([command, user])
         )
 
     def _new_group(self, command: Command) -> FusionGroup:

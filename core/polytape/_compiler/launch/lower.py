@@ -3,12 +3,13 @@
     Candidate("rows-32", steps=(Part(threads=256, workgroups=8, emit=...),))
     LoweredCandidate("rows-32", work=(KernelBody: load, add, shuffle_xor, store, ...))
 
-A part that is too large for one grid or one binding becomes several kernel bodies.
+A part that is too large for one grid or one binding becomes several kernel bodies. On a device
+without 64-bit integers, each body is then legalized.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from polytape._base.dtypes import Spec
@@ -19,6 +20,7 @@ from polytape._device_spec import DeviceSpec
 from polytape._kernel import ir
 from polytape._kernel.builder import WORKGROUP, Builder
 from polytape._kernel.index import Index
+from polytape._kernel.legalize import EMULATED_DTYPES, expand_wide_integers
 from polytape._kernel.memory import Memory
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Call, Candidate, Part
@@ -94,9 +96,7 @@ def lower(
 ) -> LoweredCandidate:
     """Trace the candidate, or raise a CompileError that names the limit which it exceeds."""
     specs = (*body.values, *candidate.scratch)
-    for dtype in dict.fromkeys(x.dtype for x in specs):
-        if dtype.name not in spec.dtypes:
-            raise UnsupportedError(f"kernels have no {dtype} on this device")
+    _check_dtypes(specs, spec.dtypes | EMULATED_DTYPES)
     only = candidate.steps[0] if len(candidate.steps) == 1 else None
     pointwise = isinstance(only, Part) and only.pointwise
     may_alias = isinstance(only, Part) and (only.pointwise or only.by_rows)
@@ -140,6 +140,8 @@ def _trace(
             part.emit(memory, Index.symbol(WORKGROUP, count) + first)
         if any_size and len(kernel.arguments) + len(kernel.accesses) >= spec.scalars:
             return _trace(part, specs, memory, spec, any_size=False)
+        if not spec.dtypes >= EMULATED_DTYPES:
+            kernel = expand_wide_integers(kernel)
         _check_limits(kernel, spec)
         sizes = [bound_range(access, specs[v], spec)[1] for v, access in kernel.accesses.items()]
         # A two-dimensional grid has surplus workgroups, so its barriers would be inside a branch.
@@ -156,8 +158,16 @@ def _trace(
     return kernels
 
 
+def _check_dtypes(specs: Sequence[Spec], supported: Container[str]) -> None:
+    for dtype in dict.fromkeys(x.dtype for x in specs):
+        if dtype.name not in supported:
+            raise UnsupportedError(f"kernels have no {dtype} on this device")
+
+
 def _check_call(call: Call, specs: Sequence[Spec], spec: DeviceSpec) -> None:
-    if any(specs[value].nbytes > spec.binding_bytes for value in (*call.reads, *call.writes)):
+    tensors = [specs[value] for value in (*call.reads, *call.writes)]
+    _check_dtypes(tensors, spec.dtypes)  # Only generated code can be legalized.
+    if any(tensor.nbytes > spec.binding_bytes for tensor in tensors):
         raise CompileError(f"{call.name} needs a tensor that is larger than a binding")
     if call.workgroups > spec.grid:
         raise CompileError(f"{call.name} needs more workgroups than an axis of the grid has")

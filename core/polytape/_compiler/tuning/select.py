@@ -37,6 +37,11 @@ class Selection:
     def names(self) -> list[str]:
         return [candidate.name for candidate in self.offered]
 
+    @property
+    def forced_is_refused(self) -> bool:
+        """Whether the candidate that the options ask for was refused, so nothing may replace it."""
+        return self._options.candidate in self.refused
+
     def best(self) -> LoweredCandidate | CompileError:
         """Return the best candidate that fits the device, or else the error of the first."""
         if not self._ranked:
