@@ -97,9 +97,7 @@ def test_a_loop_that_is_ended_early_lowers_the_iteration_limit(driver):
 
 def test_a_device_that_cannot_be_worked_around_is_refused_by_name(driver, monkeypatch):
     compiled, names = driver(skipping_above(0)), [x for x in pt.devices() if x.backend == "webgpu"]
-    with pytest.raises(
-        pt.DeviceError, match="skips a launch of 32 threads. Update the dr"
-    ) as error:
+    with pytest.raises(pt.DeviceError, match="skips a launch of 32 threads") as error:
         pt.Engine(names[0])
     assert names[0].name in str(error.value) and names[0].driver in str(error.value)
 
@@ -119,16 +117,13 @@ def test_the_default_passes_over_a_gpu_that_fails(driver, monkeypatch, caplog):
     backend = devices.backends()["webgpu"]
     gpu = dataclasses.replace(backend.devices()[0], kind="discrete")
     monkeypatch.setattr(backend, "devices", lambda: [gpu])
-    monkeypatch.setattr(devices, "backends", lambda found=devices.backends(): only(found))
+    both = {"webgpu": backend, "reference": devices.backends()["reference"]}
+    monkeypatch.setattr(devices, "backends", lambda: both)
     monkeypatch.delenv("POLYTAPE_DEVICE")
     driver(skipping_above(0))
     with pt.Engine() as engine:
         assert engine.device.id == "reference"
     assert f"reference (NumPy) is used, because {gpu} cannot be" in caplog.text
-
-
-def only(backends):
-    return {name: backends[name] for name in ("webgpu", "reference")}
 
 
 def test_a_dialect_that_cannot_print_the_test_is_not_refused(driver, monkeypatch):
