@@ -12,7 +12,7 @@ from typing import Any
 import pyopencl as cl
 
 from polytape import CompileError
-from polytape.plugin import Source
+from polytape.plugin import Source, ThreadLimitError
 from polytape_opencl import _errors, _spec
 
 
@@ -69,9 +69,10 @@ def check_limits(program: Any, source: Source, device: Any) -> None:
             raise _errors.from_status(status, error) from None
         raise CompileError(f"the OpenCL driver refused it: {error}") from None
     if source.threads > threads:
-        raise CompileError(
+        raise ThreadLimitError(
             f"the kernel needs {source.threads} threads in a workgroup, and the OpenCL driver "
-            f"allows it {threads}"
+            f"allows it {threads}",
+            threads,
         )
     if local_bytes > device.local_mem_size:
         raise CompileError(

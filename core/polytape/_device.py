@@ -263,7 +263,11 @@ class TapeDevice(Protocol):
 
 
 class Backend(Protocol):
-    """Lists and opens devices. It must not load a driver before `devices` or `open` is called."""
+    """Lists and opens devices. It must not load a driver before `devices` or `open` is called.
+
+    It may also define `why_unusable(info)`, which returns None, or the reason and the fix if one of
+    its devices cannot work. Such a device keeps its number, but is neither listed nor chosen.
+    """
 
     name: str
 

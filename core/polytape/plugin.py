@@ -4,6 +4,7 @@ The guides `docs/plugins.md` and `docs/writing-a-backend.md` show how to use it.
 """
 
 from polytape._base.dlpack import View
+from polytape._base.errors import ThreadLimitError
 from polytape._base.extras import import_extra
 from polytape._base.files import write_atomically
 from polytape._base.interrupts import uninterrupted
@@ -82,6 +83,7 @@ __all__ = [
     "Source",
     "Strides",
     "TapeDevice",
+    "ThreadLimitError",
     "View",
     "Window",
     "attach",

@@ -24,6 +24,8 @@ SAVED = {
     "h100-cuda": "DependentLaunchDialect",
     "h100-opencl": "NvidiaDialect",
     "h100-webgpu": "NvidiaDialect",
+    "webgpu-default": "BrowserDialect",
+    "chromium-swiftshader": "BrowserDialect",
     "published-amd-rdna2-opencl": "OpenClDialect",
     "published-apple-m1-metal": "WgslDialect",
     "published-nvidia-turing-cuda": "CudaDialect",

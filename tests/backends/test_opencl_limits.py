@@ -38,6 +38,19 @@ def test_a_kernel_with_too_many_threads_gives_way_to_a_smaller_one(opencl, monke
     assert program.kernels[0].parts == ("attention: decoding-32",)
 
 
+@pytest.mark.parametrize("threads", [1, 48])
+def test_a_graph_is_planned_again_for_the_threads_that_its_kernels_get(
+    opencl, monkeypatch, threads
+):
+    def layer(x, weight):
+        functional = pt.nn.functional
+        return functional.linear(functional.layer_norm(x, 200), weight), pt.tanh(x)
+
+    report(monkeypatch, "WORK_GROUP_SIZE", threads)
+    checked(layer, normal(2, 200), normal(20, 200), tolerance=1e-4)
+    assert (pt.asarray([1, 2]) + 1).tolist() == [2, 3]
+
+
 def test_a_kernel_with_too_much_workgroup_memory_is_refused(opencl, monkeypatch):
     report(monkeypatch, "LOCAL_MEM_SIZE", 1 << 40)
     with pytest.raises(pt.CompileError, match=f"needs {1 << 40} bytes of workgroup memory"):

@@ -88,6 +88,18 @@ class UnsupportedError(CompileError):
     """The device does not support a dtype, or a function for a dtype."""
 
 
+class ThreadLimitError(CompileError):
+    """The driver allows a kernel fewer threads than it needs. The compiler plans for that many.
+
+    Attributes:
+        threads: The most threads that the driver allows it, or 0 if that is not known.
+    """
+
+    def __init__(self, message: str, threads: int = 0) -> None:
+        super().__init__(message)
+        self.threads = threads
+
+
 class DeviceError(PolytapeError, RuntimeError):
     """A device is missing, closed or lost."""
 

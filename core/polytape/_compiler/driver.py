@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from polytape._base.errors import ThreadLimitError
 from polytape._base.op import Template
 from polytape._compiler.loader import LoadedPlan, Loader
 from polytape._compiler.plan_cache import PlanCache
 from polytape._compiler.planner import Planner
 from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.autotune import autotune
+from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
 
@@ -35,7 +38,18 @@ class Compiler:
 
     def compile(self, graph: Graph, state: int, options: Options) -> LoadedPlan:
         """Compile a graph whose last `state` inputs stay on the device from run to run."""
-        target = Target(self.loader.spec, self.device.dialect, self._candidates)
+        spec = self.loader.spec
+        while True:
+            try:
+                return self._compile(graph, state, options, spec)
+            except ThreadLimitError as error:
+                if not 0 < error.threads < spec.threads:
+                    raise
+                # Fusion depends on the limit too, so the whole graph is planned again.
+                spec = replace(spec, threads=error.threads)
+
+    def _compile(self, graph: Graph, state: int, options: Options, spec: DeviceSpec) -> LoadedPlan:
+        target = Target(spec, self.device.dialect, self._candidates)
         # Eager ops come in too many shapes to keep a file for each.
         key = None if options.any_size else self._plans.key(graph, state, target, options)
         cached = None if key is None else self._plans.get(key, graph)
@@ -61,7 +75,11 @@ class Compiler:
         """Return a plan that the driver accepts, and whether another try could do no better."""
         is_final = planner.options.tune == "off" or autotune(planner, self.loader)
         loaded = self.loader.load(planner.plan())
+        threads = planner.target.spec.threads
         while loaded.refused:
+            for error in loaded.refused.values():
+                if isinstance(error, ThreadLimitError) and 0 < error.threads < threads:
+                    raise ThreadLimitError(str(error), error.threads)
             is_final = False
             planner.refuse(loaded.refused)
             loaded = self.loader.load(planner.plan())

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from polytape._base.errors import DeviceError
+from polytape._compiler.tuning.disk_cache import DiskCache
 from polytape._device import Backend, DeviceInfo
 from polytape._plugins.loader import installed
+from polytape._self_test import earlier_refusal
 
 FORKED = (
     "a GPU driver cannot be used in a process forked after it was opened: "
@@ -73,7 +75,7 @@ def _query(backend: Backend) -> Listing:
         return Listing(backend.name, (), f"{type(error).__name__}: {error}")
     found = Listing(backend.name, devices, None if devices else "the backend lists none")
     for info in devices:
-        reason = _why_unusable(backend, info)
+        reason = _why_unusable(backend, info) or earlier_refusal(info, DiskCache())
         if reason:
             found = found.without(info, reason)
     return found
