@@ -150,9 +150,30 @@ def on_work_done(device: Any, callback: Any) -> None:
     lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, callback)
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
-def _on_mapped(status: int, message: object, result: object, unused: object) -> None:
-    ffi.cast("int *", result)[0] = status
+def mapped_callback(device: Any, function: Callable[[int], None]) -> Any:
+    """Wrap a built-in function for `request_mapping`, as above. It receives the status."""
+    device.mapped_callback = ffi.callback("void(WGPUMapAsyncStatus)", function)
+    info = ffi.new("WGPUBufferMapCallbackInfo *")
+    info.mode = lib.WGPUCallbackMode_AllowProcessEvents
+    info.callback = ffi.cast("WGPUBufferMapCallback", device.mapped_callback)
+    return info[0]
+
+
+def request_mapping(buffer: Any, size: int, callback: Any) -> None:
+    """Have the first poll after the buffer's last use map it for reading."""
+    libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback)
+
+
+def mapped_address(buffer: Any, size: int, statuses: list[int]) -> Any:
+    if statuses != [lib.WGPUMapAsyncStatus_Success]:
+        raise _errors.LostError("a buffer cannot be read")
+    return lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size)
+
+
+def unmap(buffer: Any) -> None:
+    """End a mapping, or cancel the request for one."""
+    with suppress(wgpu.GPUError):  # There was neither.
+        libf.wgpuBufferUnmap(buffer._internal)
 
 
 def word_at(address: Any) -> int:
@@ -165,28 +186,6 @@ def copy_from(address: Any, offset: int, into: np.ndarray) -> None:
 
 def as_integer(address: Any) -> int:
     return int(ffi.cast("uintptr_t", address))
-
-
-def while_mapped(
-    buffer: Any, size: int, use: Callable[[Any], Any], poll: Callable[[], object]
-) -> Any:
-    """Call `use` on an idle buffer's mapping. Defer Ctrl-C, or the callback may lose it."""
-    status = ffi.new("int *", 0)
-    fields = {
-        "mode": lib.WGPUCallbackMode_AllowProcessEvents,
-        "callback": _on_mapped,
-        "userdata1": status,
-    }
-    callback = ffi.new("WGPUBufferMapCallbackInfo *", fields)
-    try:
-        libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback[0])
-        poll()
-        if status[0] != lib.WGPUMapAsyncStatus_Success:
-            raise _errors.LostError("a buffer cannot be read")
-        return use(lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size))
-    finally:
-        with suppress(wgpu.GPUError):  # It was not mapped, and the reason has been raised.
-            libf.wgpuBufferUnmap(buffer._internal)
 
 
 def shader_module(device: Any, text: str) -> Any:

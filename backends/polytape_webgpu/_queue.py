@@ -21,7 +21,6 @@ from typing import Any, NoReturn
 import wgpu
 
 from polytape import DeviceError
-from polytape.plugin import uninterrupted
 from polytape_webgpu import _errors, _native
 
 TIMEOUT_VARIABLE = "POLYTAPE_WEBGPU_TIMEOUT"
@@ -51,6 +50,9 @@ class Queue:
         self._probe = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_DST)
         self._unfinished: deque[int] = deque()
         self._on_finished = _native.work_done_callback(device, self._unfinished.popleft)
+        self._mapped: Any = None  # The buffer that is mapped, or about to be.
+        self._map_statuses: list[int] = []
+        self._on_mapped = _native.mapped_callback(device, self._map_statuses.append)
 
     def raise_if_lost(self) -> None:
         if self._lost is not None:
@@ -103,12 +105,31 @@ class Queue:
                 self._yield()
             self._poll()
 
-    def while_mapped(self, buffer: Any, size: int, use: Callable[[Any], Any]) -> Any:
-        """Map a buffer that no unfinished submission uses, and call `use` with the address."""
-        with self.lock:
-            self.check()
-            # Submitting a buffer that was left mapped would abort the process.
-            return uninterrupted(_native.while_mapped, buffer, size, use, self._poll)
+    def while_mapped(
+        self, buffer: Any, size: int, use: Callable[[Any], Any], last_use: int | None = None
+    ) -> Any:
+        """Map a buffer after the submission `last_use`, and call `use` with the address."""
+        try:
+            with self.lock:
+                self.check()
+                self._mapped = buffer
+                self._map_statuses.clear()
+                # The request comes before the wait, so that the wait's last poll completes it.
+                _native.request_mapping(buffer, size, self._on_mapped)
+            if last_use is not None:
+                self.wait(last_use)
+            if not self._map_statuses:
+                self._poll()
+            return use(_native.mapped_address(buffer, size, self._map_statuses))
+        finally:
+            self.unmap()
+
+    def unmap(self) -> None:
+        """End a mapping that Ctrl-C has left. Submitting a mapped buffer aborts the process."""
+        if self._mapped is not None:
+            with self.lock:
+                _native.unmap(self._mapped)
+            self._mapped = None
 
     def _oldest_unfinished(self) -> int | None:
         try:

@@ -67,6 +67,7 @@ class Reader:
                 )
             _native.copy_from(address, _HEADER_BYTES, into)
 
-        self._queue.wait(self._batcher.flush(lambda x: _native.encode_copies(copies, x)))
+        self._queue.unmap()
+        submission = self._batcher.flush(lambda x: _native.encode_copies(copies, x))
         size = _HEADER_BYTES + len(into) + -len(into) % 8
-        self._queue.while_mapped(self._staging, size, copy_out)
+        self._queue.while_mapped(self._staging, size, copy_out, submission)

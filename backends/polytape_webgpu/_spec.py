@@ -70,8 +70,7 @@ def device_spec(info: DeviceInfo, adapter: Any) -> DeviceSpec:
         iterations=65000 if "llvmpipe" in info.name else DeviceSpec.iterations,
         submission_seconds=0.0 if info.kind == "software" else _SUBMISSION_SECONDS,
         dtypes=DeviceSpec.dtypes - missing_dtypes,
-        # WGSL allows fast math, and this is the one GPU driver that is tested without the guards.
-        fast_math=not (is_nvidia and is_vulkan(adapter)),
+        fast_math=True,  # WGSL allows it, and NVIDIA's driver, Mesa and SwiftShader all use it.
         cores=cores,
         cpu=info.kind == "software",
         subgroup=_hardware.smallest_subgroup(info, vendor_id) if "subgroup" in features else 1,

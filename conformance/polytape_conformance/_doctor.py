@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -18,7 +19,7 @@ import polytape as pt
 from polytape.console import DeviceOption, JsonOption, print_json
 from polytape_conformance import _checkup, _suite
 
-_PACKAGES = ("numpy", "wgpu", "pyopencl", "cupy", "cuda-bindings", "nvidia-cuda-nvrtc", "nvmath")
+_PACKAGES = re.compile(r"numpy|wgpu|pyopencl|cuda-bindings|(cupy|nvmath|nvidia-cuda-nvrtc).*")
 _VARIABLES = ("POLYTAPE_", "WGPU_", "VK_", "MESA_", "OCL_", "POCL_", "CUDA_VISIBLE_DEVICES")
 _LIMITS = ("threads", "subgroup", "local_bytes", "bindings", "binding_bytes", "cores", "fast_math")
 
@@ -38,7 +39,7 @@ def doctor(
     typer.echo(f"Checking for about {seconds + 5} seconds...", err=True)
     backends = _backends()
     checkup = _checkup.check(device, seconds)
-    packages = (x for x in distributions() if str(x.name).startswith(_PACKAGES))
+    packages = (x for x in distributions() if _PACKAGES.fullmatch(str(x.name)))
     report = {
         "polytape": pt.__version__,
         "python": platform.python_version(),

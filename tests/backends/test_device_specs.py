@@ -108,8 +108,8 @@ def test_metal_gets_only_the_threads_that_every_pipeline_can_have():
     assert webgpu_spec(AMD).threads == 1024
 
 
-def test_only_nvidia_on_vulkan_is_trusted_not_to_use_fast_math():
-    assert not webgpu_spec().fast_math
+def test_webgpu_is_guarded_against_fast_math_and_the_other_backends_need_not_be():
+    assert webgpu_spec().fast_math and not (cuda_spec().fast_math or opencl_spec().fast_math)
     for vendor_id, backend_type in ((NVIDIA, "D3D12"), (AMD, "Vulkan"), (0, "Metal")):
         assert webgpu_spec(vendor_id, backend_type).fast_math
 

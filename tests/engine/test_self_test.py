@@ -49,8 +49,9 @@ def skipping_above(threads):
     return rewrite
 
 
-def test_a_sound_driver_is_tested_once_by_one_kernel(driver):
-    compiled = driver()
+@pytest.mark.parametrize("cpu", [True, False])
+def test_a_sound_driver_is_tested_once_by_one_kernel(driver, cpu):
+    compiled = driver(cpu=cpu)
     for _ in range(2):
         with pt.Engine("webgpu") as engine:
             assert engine.workarounds == ()

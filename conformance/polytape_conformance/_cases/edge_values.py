@@ -55,7 +55,7 @@ def computed_nans_and_infinities_are_seen(dut: DeviceUnderTest) -> None:
     """Fast math assumes that no operation gives one, and so removes the tests for them."""
     x = floats(1, 1e30)
     check_result(dut, lambda x: pt.isinf(x * x), x, expected=[False, True])
-    check_result(dut, lambda x, y: pt.isnan(x * x - y * 1e30 * 2), x, x, expected=[False, True])
+    check_result(dut, lambda x, y: pt.isnan(pt.exp(x) - pt.exp(y)), x, x, expected=[False, True])
     check_result(dut, lambda x: pt.maximum(pt.sqrt(2 - x), 0), x, expected=[1, nan])
     check_result(dut, lambda x: pt.isfinite(pt.exp(x).sum()), x, expected=False)
 

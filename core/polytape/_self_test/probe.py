@@ -55,7 +55,7 @@ class Findings(NamedTuple):
 
 def probe(device: KernelDevice, spec: DeviceSpec, threads: int, cache: Cache) -> Findings:
     """Run one workgroup of `threads`. Raise CompileError if the device refuses the kernel."""
-    data = np.arange(_INPUT, dtype=np.float32) % 251
+    data = np.arange(_INPUT, dtype=np.float32) % 13  # The sums stay exact in float32.
     data[:_NUMBERS] = [x for _, operands, _ in _ARITHMETIC.values() for x in operands]
     output = _run(device, _body(spec, threads), data, cache)
 
@@ -74,7 +74,7 @@ def probe(device: KernelDevice, spec: DeviceSpec, threads: int, cache: Cache) ->
 
 def _registers(spec: DeviceSpec) -> int:
     """Return how many values to keep live. A GPU allows fewer threads the more each one keeps."""
-    return 2 if spec.cpu else 96
+    return 2 if spec.cpu else 64
 
 
 def _loop_count(spec: DeviceSpec) -> int:
