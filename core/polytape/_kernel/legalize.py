@@ -25,7 +25,12 @@ from polytape._kernel.word_pairs import Pair
 
 EMULATED_DTYPES = frozenset({"int64", "uint64"})
 _WIDE = (int64, uint64)
-_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+_BITWISE: dict[str, Callable[..., Scalar]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
 # The ops that do the same for int64 and for uint64. Division is always unsigned.
 _SIGNLESS: dict[str, Callable[..., Pair | Scalar]] = {
     "add": word_pairs.add,
