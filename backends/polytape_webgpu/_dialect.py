@@ -11,9 +11,10 @@ import numpy as np
 import polytape_nvidia
 from polytape.plugin import DeviceSpec, Dialect, Let, Local, Name, Slot
 from polytape_webgpu import _packing, _persistent
-from polytape_webgpu._prelude import LONG_DIVISION, prelude_for
+from polytape_webgpu._prelude import LONG_DIVISION, PLAIN_QUOTIENT, prelude_for
 
 NVIDIA = "nvidia"  # The `DeviceSpec.architecture` of all of NVIDIA's GPUs. WebGPU tells no more.
+BROWSER = "browser"  # The architecture of any GPU behind a browser, whose WGSL is the standard's.
 
 _UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
 _BINARY = ("pow", "atan2")
@@ -224,8 +225,11 @@ class WgslDialect(Dialect):
 class NvidiaDialect(WgslDialect):
     """NVIDIA's driver unpacks fp16 exactly, even subnormals, which WGSL does not guarantee."""
 
-    # The driver's 64-bit division can give wrong results, or fail to compile and lose the device.
-    HELPERS: ClassVar[Mapping[str, str]] = {"divide_u64": LONG_DIVISION}
+    HELPERS: ClassVar[Mapping[str, str]] = {
+        "quotient": PLAIN_QUOTIENT,
+        # The driver's 64-bit division can be wrong, or fail to compile and lose the device.
+        "divide_u64": LONG_DIVISION,
+    }
     OPS: ClassVar[Mapping[str, str | None]] = {
         **WgslDialect.OPS,
         **polytape_nvidia.min_max_ops("{T}(opaque)"),
@@ -233,8 +237,20 @@ class NvidiaDialect(WgslDialect):
     }
 
 
+class BrowserDialect(WgslDialect):
+    """Standard WGSL, which has directives that wgpu neither needs nor accepts."""
+
+    # A shuffle in a branch is safe, because templates branch around one only on a condition that
+    # all of the lanes which exchange values share. Uniformity analysis cannot prove that.
+    SUBGROUP_DIRECTIVES = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
+
+    def frame(self, name: str, body: list[str]) -> str:
+        text = super().frame(name, body)
+        return self.SUBGROUP_DIRECTIVES + text if "subgroupShuffleXor(" in text else text
+
+
 def dialect_for(spec: DeviceSpec) -> type[WgslDialect]:
-    return NvidiaDialect if spec.architecture == NVIDIA else WgslDialect
+    return {NVIDIA: NvidiaDialect, BROWSER: BrowserDialect}.get(spec.architecture, WgslDialect)
 
 
 def _is_vec4_array(slot: Slot) -> bool:
