@@ -12,6 +12,7 @@ from polytape import optim
 from polytape.plugin import DeviceSpec, plan
 from polytape_conformance import _suite
 from polytape_conformance._harness import DeviceUnderTest
+from tests.stand_ins import fast_math
 from tests.support import LARGE_GPU, batch, close, open_engine, saved_spec, trainer
 
 NARROW = DeviceSpec.dtypes - {"int64", "uint64"}
@@ -89,6 +90,16 @@ def test_casts_from_other_dtypes_truncate_and_extend(narrow, dtype):
     agrees_exactly(lambda *inputs: [x.astype(dtype) for x in inputs], *inputs)
 
 
+def test_fast_math_does_not_undo_the_rounding_of_a_cast():
+    def function(x):
+        rounded = x.astype(pt.float32)
+        return rounded - 2.0**62, (rounded * 0.25).astype(pt.int64), x // pt.flip(x)
+
+    limits = {"dtypes": BROWSER, "fast_math": True}
+    with open_engine("opencl", limits=limits, wrap=fast_math.Device):
+        agrees_exactly(function, edge_values(np.uint64))
+
+
 def test_the_bits_of_a_float64_are_still_within_reach(narrow):
     if "float64" not in narrow.limits.dtypes:
         pytest.skip("the device has no float64")
@@ -147,18 +158,23 @@ def test_pairs_inside_a_simd_loop():
 
 
 def source(function, *inputs, **changes):
-    spec = replace(saved_spec("webgpu-default"), dtypes=BROWSER, **changes)
+    spec = replace(saved_spec("webgpu-default"), **{"dtypes": BROWSER, **changes})
     dispatches = plan(pt.jit(function).tape(*inputs), spec, strict=True).dispatches
     return "".join(dispatch.code.text for dispatch in dispatches)
 
 
-@pytest.mark.parametrize("fast_math", [False, True])
-def test_the_dialect_sees_no_64_bit_integer(fast_math):
+@pytest.mark.parametrize("guarded", [False, True])
+def test_the_dialect_sees_no_64_bit_integer(guarded):
     def function(x):
         floats = (x.astype(pt.float32) / 3).astype(pt.uint64)
         return *binary_ops(x, pt.flip(x)), floats, pt.sort(x), pt.cumulative_sum(x), x @ x, x**x
 
-    assert not re.search(r"[iu]64|\dl[iu]", source(function, np.arange(9), fast_math=fast_math))
+    assert not re.search(r"[iu]64|\dl[iu]", source(function, np.arange(9), fast_math=guarded))
+
+
+def test_the_sum_that_makes_a_float64_is_guarded_against_reassociation():
+    text = source(lambda x: x.astype(pt.float64) - 1, np.arange(9), dtypes=NARROW, fast_math=True)
+    assert "= keep64(" in text
 
 
 def test_the_common_cases_are_cheap():

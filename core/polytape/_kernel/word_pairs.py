@@ -210,7 +210,8 @@ def to_scalar(a: Pair, dtype: DType, *, signed: bool) -> Scalar:
         return (_float32_bits(magnitude) | sign).as_float()
     # Both terms are exact, so the sum rounds once, whether or not it is contracted.
     rounded = magnitude.high.astype(float64) * 2.0**32 + magnitude.low.astype(float64)
-    return where(sign != 0, -rounded, rounded)
+    # A cast's users do not guard its result, and fast math would reassociate them with this sum.
+    return compute("keep", "f", where(sign != 0, -rounded, rounded))
 
 
 def _float32_bits(a: Pair) -> Scalar:
