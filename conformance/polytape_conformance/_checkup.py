@@ -110,7 +110,7 @@ def _messages(device: str | None, deadline: float) -> Iterator[tuple[str, Any]]:
         yield "limits", json.loads(engine.limits.to_json())
         yield "workarounds", engine.workarounds
     with contextlib.closing(DeviceUnderTest(engine.device.id)) as dut:
-        seen = set()
+        seen: set[str] = set()
         for case in (case for ids in _CASES for case in _suite.cases(ids, _PROGRAMS)):
             if seen and time.time() > deadline:
                 break

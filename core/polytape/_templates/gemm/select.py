@@ -43,7 +43,8 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
 
 def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     usable = [t for t in tilings.scalar(spec) if t.k <= 64 or matmul.k > 64]
-    if matmul.dtype.kind == "c":  # A complex accumulator takes two registers.
+    # A complex accumulator takes two registers, and so does an emulated 64-bit integer.
+    if matmul.dtype.kind == "c" or matmul.dtype.name not in spec.dtypes:
         usable = [t for t in usable if t.rows * t.cols <= 16]
     kernels = [TiledGemm(matmul, t, spec) for t in tilings.ranked(matmul, usable, spec)]
     kernels = [kernel for kernel in kernels if kernel.fits]
