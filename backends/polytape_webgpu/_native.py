@@ -1,7 +1,7 @@
 """Calls wgpu-native's C functions on the hot paths, where wgpu's Python objects are too slow.
 
-This is the only module that reaches below wgpu's public API. `libf` raises the driver's errors and
-`lib` does not. An error in a compute pass is raised when its encoder is finished.
+`libf` raises the driver's errors and `lib` does not. An error in a compute pass is raised when its
+encoder is finished.
 """
 
 from __future__ import annotations

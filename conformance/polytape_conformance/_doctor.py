@@ -66,7 +66,8 @@ def _backends() -> list[dict[str, Any]]:
         done.check_returncode()
         return json.loads(done.stdout)["backends"]
     except (subprocess.SubprocessError, ValueError) as error:
-        return [{"backend": "all", "devices": [], "problem": f"listing failed: {error}"}]
+        problem = f"listing the devices failed: {error}"
+        return [{"backend": "all", "devices": [], "unusable": [], "problem": problem}]
 
 
 def _without_home(data: Any) -> Any:
@@ -85,7 +86,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"Set: {name}={value}" for name, value in report["environment"].items())
     for backend in report["backends"]:
         yield from (f"Found: {_describe(info)}" for info in backend["devices"])
-        if backend["problem"]:
+        for info in backend["unusable"]:
+            yield f"Not usable: {_describe(info)}: {info['problem']}"
+        if backend["problem"] and not backend["unusable"]:
             yield f"Not usable: {backend['backend']}: {backend['problem']}"
     yield ""
     if report["device"]:

@@ -53,7 +53,7 @@ class Engine(NamedTensors):
     thread that uses an engine which another thread has closed gets a `DeviceError`.
 
     If the device is lost, every call raises `DeviceError`, but `close` still works. CUDA stays lost
-    until the process ends, and a reset during a WebGPU call may abort the process inside wgpu.
+    until the process ends, and a reset of a Vulkan driver may abort the process inside wgpu.
 
     At exit, the process waits for queued work, and a daemon thread ends at its next use of an
     engine.
