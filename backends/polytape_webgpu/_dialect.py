@@ -249,7 +249,19 @@ class BrowserDialect(WgslDialect):
         return self.SUBGROUP_DIRECTIVES + text if "subgroupShuffleXor(" in text else text
 
 
+class FxcDialect(WgslDialect):
+    """FXC simulates each loop whose start it knows, which takes seconds for a long one."""
+
+    LOOP_START = "i32(group.z)"  # Unlike `opaque`, this is known to be uniform.
+
+
+class NvidiaFxcDialect(FxcDialect, NvidiaDialect):
+    """NVIDIA's driver compiles FXC's output, so the workarounds for both apply."""
+
+
 def dialect_for(spec: DeviceSpec) -> type[WgslDialect]:
+    if spec.slow_compiler:
+        return NvidiaFxcDialect if spec.architecture == NVIDIA else FxcDialect
     return {NVIDIA: NvidiaDialect, BROWSER: BrowserDialect}.get(spec.architecture, WgslDialect)
 
 

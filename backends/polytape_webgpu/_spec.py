@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from polytape.plugin import DeviceInfo, DeviceSpec
-from polytape_webgpu import _hardware, _persistent
+from polytape_webgpu import _direct3d, _hardware, _persistent
 from polytape_webgpu._dialect import NVIDIA
 
 _FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64", "complex128")}
@@ -75,5 +75,6 @@ def device_spec(info: DeviceInfo, adapter: Any) -> DeviceSpec:
         cpu=info.kind == "software",
         subgroup=_hardware.smallest_subgroup(info, vendor_id) if "subgroup" in features else 1,
         chain=chain,
+        slow_compiler=_direct3d.uses_fxc(info),
         costs=costs,
     )

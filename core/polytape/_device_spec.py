@@ -233,6 +233,8 @@ class DeviceSpec:
             `Dialect.PERSISTENT`.
         dependent_launch: Whether a kernel can start before the previous one has finished
             (programmatic dependent launch). It needs `Dialect.WAIT`.
+        slow_compiler: Whether the driver takes seconds to compile a large kernel, in every process.
+            GEMMs are then not unrolled, batches are small, and only `tune="full"` autotunes.
         matrix_units: The matrix instructions that the dialect can print.
         libraries: The names of the libraries that the device can call.
         costs: Estimates of launch overhead and throughput.
@@ -269,6 +271,7 @@ class DeviceSpec:
     branch_barriers: bool = True
     chain: int = 0
     dependent_launch: bool = False
+    slow_compiler: bool = False
     matrix_units: tuple[MatrixUnit, ...] = ()
     libraries: tuple[str, ...] = ()
 

@@ -130,7 +130,7 @@ PUBLISHED = {
     "published-intel-xe-d3d12-fxc": webgpu_spec(
         INTEL,
         "D3D12",
-        **_published("Intel(R) Iris(R) Xe Graphics"),
+        **_published("Intel(R) Iris(R) Xe Graphics") | {"driver": "none: not captured, FXC"},
         kind="integrated",
         features="",
         local_bytes=32768,

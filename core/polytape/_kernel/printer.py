@@ -107,6 +107,7 @@ class Dialect(ABC):
         TYPES: The language's name for each dtype. Integers of 8 and 16 bits appear only in slots.
         SUFFIXES: The suffix of a literal of each dtype.
         BARRIER: The workgroup barrier statement.
+        LOOP_START: An int32 expression for zero, the first value of a loop's counter.
         WAIT: For `DeviceSpec.dependent_launch`, the statement that waits for all earlier launches.
         PERSISTENT: For `DeviceSpec.chain`, the statements that synchronize a persistent kernel.
         VECTOR_TYPE: The format of a vec4's type, given the type of its elements.
@@ -127,6 +128,7 @@ class Dialect(ABC):
         "float64": "",
     }
     BARRIER: ClassVar[str]
+    LOOP_START: ClassVar[str] = "0"
     WAIT: ClassVar[str] = ""
     PERSISTENT: ClassVar[PersistentKernel | None] = None
     VECTOR_TYPE: ClassVar[str]
@@ -382,8 +384,8 @@ class Dialect(ABC):
             case ir.SimdLoop() if lines := self._vectorized(statement):
                 return lines
             case ir.Loop(counter, count, body):
-                i = counter.text
-                head = f"for ({self.variable(i, int32, '0')} {i} < {self.term(count)}; {i}++) {{"
+                i, start = counter.text, self.LOOP_START
+                head = f"for ({self.variable(i, int32, start)} {i} < {self.term(count)}; {i}++) {{"
                 return [head, *indent(self._block(body)), "}"]
             case ir.Branch(condition, body):
                 return [f"if ({self.term(condition)}) {{", *indent(self._block(body)), "}"]

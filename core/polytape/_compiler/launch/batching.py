@@ -18,6 +18,7 @@ from polytape._device_spec import DeviceSpec
 from polytape._kernel import ir
 
 _MAX_STEPS = 64
+_MAX_SLOW_STEPS = 4  # A slow compiler's time grows far faster than the size of the kernel.
 _WINDOW = 4  # A step moves past at most so many launches.
 
 
@@ -156,9 +157,11 @@ def _try_batch(steps: list[Step], slabs: Slabs, spec: DeviceSpec) -> Batch | Non
     # A kernel gets as many registers as its largest body needs, which would slow a large grid.
     is_small = all(body.workgroups <= 4 * spec.cores for body in bodies)
     if (
-        len(steps) > _MAX_STEPS
+        len(steps) > (_MAX_SLOW_STEPS if spec.slow_compiler else _MAX_STEPS)
         or not (is_small or all(step.candidate.pointwise for step in steps))
         or (any(body.locals for body in bodies) and not spec.branch_barriers)
+        # Bodies with workgroup memory are large. Kept apart, equal ones are compiled only once.
+        or (any(body.locals for body in bodies) and spec.slow_compiler)
         or not batch.fits_one_kernel(slabs, spec)
     ):
         return None

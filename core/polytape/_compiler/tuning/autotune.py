@@ -27,6 +27,8 @@ _QUICK_MIN_MULTIPLICATIONS = 1 << 26
 def autotune(planner: Planner, loader: Loader) -> bool:
     """Tune the planner's selections, the largest first. Return whether none was left untuned."""
     tune, device = planner.options.tune, planner.target.spec.to_json()
+    if tune == "quick" and planner.target.spec.slow_compiler:
+        return True
     pending: list[tuple[str, Selection, Benchmark]] = []
     for selection in planner.selections.values():
         names, body = selection.names, selection.body

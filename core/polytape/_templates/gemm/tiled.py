@@ -199,9 +199,7 @@ class TiledGemm:
             # use, where nothing hides their latency.
             copies = prefetch((step + 1).clamp(self.steps)) if self.steps > 1 else []
             k.barrier()
-            sums = accumulators.get()
-            self._accumulate(shared, step % buffers * size, sums)
-            accumulators.set(sums)
+            self._step(shared, step % buffers * size, accumulators)
             if buffers == 1 and copies:
                 k.barrier()
             stage(copies, step + 1)
@@ -218,11 +216,29 @@ class TiledGemm:
                 start = (batch * matmul.m + i) * matmul.n
                 self._store(fused, split, start, tile_n * (tiling.n // 4) + vec4, totals)
 
+    def _step(self, shared: Memory, start: Index, accumulators: k.Registers) -> None:
+        """Accumulate one step, fully unrolled unless that would take too long to compile."""
+        if self.spec.slow_compiler and self.tiling.team == 1:
+            with k.loop(self.tiling.k // self.tiling.slices) as position:
+                sums = accumulators.get()
+                self._multiply_add(shared, start, sums, [position])
+                accumulators.set(sums)
+        else:
+            sums = accumulators.get()
+            self._accumulate(shared, start, sums)
+            accumulators.set(sums)
+
     def _accumulate(self, shared: Memory, start: Index, sums: list[list[Scalar]]) -> None:
         """Add one step's products to `sums`. The step's tiles begin at `start`."""
+        self._multiply_add(shared, start, sums, range(self.tiling.k // self.tiling.slices))
+
+    def _multiply_add(
+        self, shared: Memory, start: Index, sums: list[list[Scalar]], at: Sequence[Index | int]
+    ) -> None:
+        """Add the products at these K positions of the thread's slice."""
         slice_, rows, vec4s = self._thread_block()
         depth = self.tiling.k // self.tiling.slices
-        for inner in (slice_ * depth + i for i in range(depth)):
+        for inner in (slice_ * depth + i for i in at):
             a_addresses = [start + self.a.address(inner, row // 4) for row in rows[::4]]
             b_addresses = [start + self.b.address(inner, vec4) for vec4 in vec4s]
             left = [x for address in a_addresses for x in shared.load4(address)]
