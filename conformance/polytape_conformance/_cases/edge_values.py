@@ -47,6 +47,9 @@ def arithmetic_keeps_its_order(dut: DeviceUnderTest) -> None:
     check_result(dut, lambda x, y: (x + y) - y, x, large, expected=[0, 0])
     check_result(dut, lambda x: (x * 0.3 + 2.0**23) - 2.0**23, x, expected=[0, 1])
     check_result(dut, lambda x: x * 1e-30 * 1e-30, floats(1e30), expected=[1e-30])
+    check_result(dut, lambda x, m: x * m + x * 0.5 * m, floats(-3e38), floats(0), expected=[0])
+    check_result(dut, lambda x, y: (x - y).sum(), *[np.full(64, 1e9, np.float32)] * 2, expected=0)
+    check_result(dut, lambda x, m: (x + (1 - m) * -1e9).sum(), x, floats(1, 1), expected=3)
     check_result(dut, lambda x, y: x * y / y, large, large, expected=[1e9, inf])
 
 

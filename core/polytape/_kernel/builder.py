@@ -13,6 +13,7 @@ import numpy as np
 from polytape._base.dtypes import DType, int32
 from polytape._base.errors import CompileError
 from polytape._kernel import ir
+from polytape._kernel.fast_math import Guards
 from polytape._kernel.index import Atom, Bounded, Digit, Index, Symbol
 
 T = TypeVar("T")
@@ -21,9 +22,6 @@ THREAD = ir.Name("thread_id", int32)
 WORKGROUP = ir.Name("group_id", int32)
 _INDEX_LIMIT = 2**31
 MAX_BLOCKS = 60  # The nesting depth of loops and branches. The printer recurses into them.
-# Under fast math, all of an op's operands are guarded, except here. A move computes nothing, and
-# the order of a sum of products is free, so the inner loop of a GEMM has no guards.
-_GUARDED_OPERANDS = {"copy": 0, "select": 0, "fma": 2}
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
@@ -61,7 +59,7 @@ class Builder:
         body: The kernel body that is being built.
         any_size: Whether the constants in index arithmetic become run-time arguments, so that the
             same source serves other shapes.
-        fast_math: Whether to guard float arithmetic against a compiler that rewrites it.
+        guards: What protects float arithmetic, if the device's compiler has fast math.
         trips: An upper bound on how often the current block runs in one thread.
     """
 
@@ -70,14 +68,13 @@ class Builder:
     ) -> None:
         self.body = body
         self.any_size = any_size
-        self.fast_math = fast_math
+        self.guards = Guards(lambda x: self.pure("keep", x.dtype, x)) if fast_math else None
         self.trips = 1
         self._blocks = [body.statements]
         self._scopes: list[dict[Hashable, Any]] = [{}]
         # An inner block never redefines a pure op, so one table serves all of the open blocks.
         self._computed: dict[Hashable, ir.Name] = {}
         self._names = 0
-        self._unguarded: set[ir.Term] = set()  # The floats that are computed from floats.
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -135,25 +132,13 @@ class Builder:
 
     def emit(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
         """Add an op, even if the same one has been computed before."""
-        target = self.name(dtype)
-        if self.fast_math and op != "keep":
-            arguments = self._guarded(op, arguments)
-            if dtype.kind == "f" and arguments[-1].dtype.kind == "f":
-                self._unguarded.add(target)
-        self.add(ir.Let(target, op, arguments))
-        return target
-
-    def _guarded(self, op: str, arguments: tuple[ir.Term, ...]) -> tuple[ir.Term, ...]:
-        """Hide how each float operand was computed, so that no rewrite can span two ops.
-
-        Fast math would turn `a + (1 - m) * -1e9` into `(a - 1e9) + m * 1e9`, and would take a
-        computed value to be no NaN even where its bits are tested.
-        """
-        count = _GUARDED_OPERANDS.get(op, len(arguments))
-        guarded = (
-            self.pure("keep", x.dtype, x) if x in self._unguarded else x for x in arguments[:count]
-        )
-        return (*guarded, *arguments[count:])
+        if self.guards is not None:
+            arguments = self.guards.operands(op, arguments)
+        let = ir.Let(self.name(dtype), op, arguments)
+        if self.guards is not None:
+            self.guards.note(let)
+        self.add(let)
+        return let.target
 
     def pure(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
         """Add an op without side effects, unless its result is already in scope."""

@@ -29,7 +29,7 @@ from polytape._templates.gemm.gemv_config import GemvConfig
 from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.reduce.kernel import Layout, ReduceKernel
 from polytape._templates.reduce.problem import reduce_problem, reductions_of
-from polytape._templates.reduce.workgroup import subgroup_reduce, subgroup_reduce_scatter
+from polytape._templates.reduce.workgroup import any_order, subgroup_reduce, subgroup_reduce_scatter
 
 
 def gemv_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
@@ -197,6 +197,6 @@ class _Gemv:
             ):
                 stride = self.config.chunk * self.block_rows
                 partial_sums = [sums.load(first + own + part * stride) for part in range(parts)]
-                total = functools.reduce(operator.add, partial_sums)
+                total = functools.reduce(any_order(operator.add), partial_sums)
                 index = self._result_index(block, chunk, row)
                 fused.write(matmul.body.outputs, [index], {matmul.result: [total]})

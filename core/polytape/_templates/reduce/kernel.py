@@ -24,7 +24,7 @@ from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem, reduce_problem
-from polytape._templates.reduce.workgroup import workgroup_reduce
+from polytape._templates.reduce.workgroup import any_order, workgroup_reduce
 
 _REGISTER_ELEMENTS = 32  # The most elements that a thread keeps in registers between passes.
 _UNROLLED_COMMANDS = 4096  # Limits the code size of an unrolled kernel.
@@ -196,6 +196,7 @@ class ReduceKernel:
         for columns, valid in self._columns(first_unit):
             for reduction, identity, total in zip(reductions, identities, totals, strict=True):
                 elements = [reduction.element(fused, row, column) for column in columns]
-                found = k.masked(valid, functools.reduce(reduction.combine, elements), identity)
-                total.set(reduction.combine(total.get(), found))
+                combine = any_order(reduction.combine)
+                found = k.masked(valid, functools.reduce(combine, elements), identity)
+                total.set(combine(total.get(), found))
         return [total.get() for total in totals]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from polytape._base.dtypes import DType, widened
@@ -15,18 +16,35 @@ Combine = Callable[[Scalar, Scalar], Scalar]
 _RADIX = 8
 
 
+def any_order(combine: Combine) -> Combine:
+    """Return the function for a reduction, whose additions a compiler is free to reorder."""
+    guards = current().guards
+    if guards is None or combine is not operator.add:
+        return combine
+
+    def add(a: Scalar, b: Scalar) -> Scalar:
+        guards.any_order = True
+        total = a + b
+        guards.any_order = False
+        return total
+
+    return add
+
+
 def tree_reduce(combine: Combine, terms: Sequence[Scalar]) -> Scalar:
     """Combine the terms as a balanced tree, which keeps the chain of dependencies short."""
     if len(terms) == 1:
         return terms[0]
     half = len(terms) // 2
-    return combine(tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:]))
+    return any_order(combine)(
+        tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:])
+    )
 
 
 def subgroup_reduce(value: Scalar, combine: Combine, lanes: int, spacing: int = 1) -> Scalar:
     """Like `workgroup_reduce`, for lanes that are all in one subgroup: a butterfly of shuffles."""
     for i in range(lanes.bit_length() - 1):
-        value = combine(value, k.shuffle_xor(value, spacing << i))
+        value = any_order(combine)(value, k.shuffle_xor(value, spacing << i))
     return value
 
 
@@ -63,6 +81,7 @@ def subgroup_reduce_scatter(values: Sequence[Scalar], combine: Combine, lanes: i
     Lane `l` returns the results for the values `l`, `l + lanes`, and so on. That takes fewer
     shuffles than there are values, where an all-reduce takes log2(lanes) for each.
     """
+    combine = any_order(combine)
     for bit in (1 << i for i in range(lanes.bit_length() - 1)):
         is_odd = scalar(k.thread() // bit % 2) == 1
         values = [

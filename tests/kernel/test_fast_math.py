@@ -1,0 +1,43 @@
+"""Where the guards against fast math go. The conformance suite checks the values."""
+
+import numpy as np
+import pytest
+
+import polytape as pt
+from tests.compiler.support import planned
+
+
+def guards(function, *shapes, spec="h100-webgpu", **fields):
+    inputs = [np.zeros(shape, np.float32) for shape in shapes]
+    plan = planned(function, *inputs, spec=spec, **fields)
+    return sum(x.code.text.split("@compute")[1].count("= keep(") for x in plan.dispatches)
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda a, b, c: a + b, 0),
+        (lambda a, b, c: a * b + c, 0),
+        (lambda a, b, c: c - a * b, 0),
+        (lambda a, b, c: (a + b) - c, 1),
+        (lambda a, b, c: (a * b) * c, 1),
+        (lambda a, b, c: a + (1 - b) * -1e9, 1),
+        (lambda a, b, c: a * c + b * c, 1),
+        (lambda a, b, c: a * b + a, 1),
+        (lambda a, b, c: pt.isnan(a - b), 1),
+    ],
+)
+def test_only_a_rewrite_that_changes_a_value_is_guarded(function, count):
+    assert guards(function, (), (), ()) == count
+    assert guards(function, (), (), (), fast_math=False) == 0
+
+
+def test_a_sum_guards_its_terms_and_its_result_but_not_its_additions():
+    assert guards(lambda x: x.sum(1), (512, 4096)) == 0
+    assert guards(lambda x: x.sum(1) - 1, (512, 4096)) == 1
+    assert guards(lambda x, y: (x - y).sum(), (3,), (3,)) > 0
+
+
+def test_a_matmul_has_none():
+    assert guards(pt.matmul, (4096, 4096), (4096, 4096)) == 0
+    assert guards(pt.matmul, (1, 768), (768, 3072)) == 0
