@@ -53,11 +53,12 @@ def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
 
 # Each function calls only those above it.
 _FUNCTIONS = {
+    # Without `opaque`, fast math may assume that a computed value is no NaN, whatever its bits.
     "isnan_f32": """(x: f32) -> bool {
-  return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+  return ((bitcast<u32>(x) | opaque) & 0x7fffffffu) > 0x7f800000u;
 }""",
     "isnan_f64": """(x: f64) -> bool {
-  return (bitcast<u64>(x) & 0x7ffffffffffffffflu) > 0x7ff0000000000000lu;
+  return ((bitcast<u64>(x) | u64(opaque)) & 0x7ffffffffffffffflu) > 0x7ff0000000000000lu;
 }""",
     # Stops a driver from reassociating arithmetic across a value.
     "keep": """(x: f32) -> f32 {

@@ -28,7 +28,7 @@ _GPU_TIMEOUT_SECONDS, _SOFTWARE_TIMEOUT_SECONDS = 120.0, 3600.0
 # How long a wait spins before it sleeps. On one chip, spinning takes power from the GPU.
 _DISCRETE_SPIN_SECONDS, _SHARED_SPIN_SECONDS = 10e-3, 1e-3
 _MIN_SLEEP_SECONDS, _MAX_SLEEP_SECONDS = 20e-6, 10e-3
-_SLEEP_SHARE = 1 / 256  # Of the time waited so far. This bounds what sleeping adds to a wait.
+_SLEEP_SHARE = 1 / 64  # Of the time waited so far. This bounds what sleeping adds to a wait.
 
 
 class Queue:

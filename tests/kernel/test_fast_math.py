@@ -24,7 +24,11 @@ def guards(function, *shapes, spec="h100-webgpu", **fields):
         (lambda a, b, c: a + (1 - b) * -1e9, 1),
         (lambda a, b, c: a * c + b * c, 1),
         (lambda a, b, c: a * b + a, 1),
-        (lambda a, b, c: pt.isnan(a - b), 1),
+        (lambda a, b, c: pt.isinf(a - b), 1),
+        (lambda a, b, c: pt.exp(a - b) * c, 0),
+        (lambda a, b, c: pt.exp(a) * pt.exp(b), 1),
+        (lambda a, b, c: pt.maximum(a, b) + c, 0),
+        (lambda a, b, c: -(a + b) + b, 1),
     ],
 )
 def test_only_a_rewrite_that_changes_a_value_is_guarded(function, count):

@@ -3,30 +3,49 @@
     before:  a + (1 - m) * -1e9         which a compiler may turn into (a - 1e9) + m * 1e9
     after:   a + keep(1 - m) * -1e9
 
-A guard also stops a compiler from assuming that a computed value is no NaN. It costs an
-instruction, so the rewrites that every device is allowed get none: fusing a product with an
-addition, and reordering the terms of a reduction.
+A guard costs an instruction, so the rewrites that every device is allowed get none: fusing a
+product with an addition, and reordering the terms of a reduction. A guard also stops a compiler
+from assuming that a value is no NaN. The dialect's own `isnan` has to do that for itself.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Flag, auto
 
 from polytape._kernel import ir
 
-_MOVES = ("copy", "select", "shuffle_xor")
-_ADDITIONS = ("add", "subtract")
 
+class _Origin(Flag):
+    """What a compiler can see of a float. It sees nothing of a loaded or a guarded one."""
 
-class _Origin(Enum):
+    CHOICE = auto()  # One of several such values, exactly.
     PRODUCT = auto()
+    FUNCTION = auto()
     PARTIAL_SUM = auto()  # Or a variable, or another thread's value, which may hold one.
     OTHER = auto()
 
 
+_NONE, _ALL, _COMPUTED = _Origin(0), ~_Origin(0), ~_Origin.CHOICE
+_ADDITIONS = ("add", "subtract")
+_FUNCTIONS = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
+# These do not round, so their result is as visible as their operands.
+_EXACT = ("select", "maximum", "minimum", "negate", "abs", "copy", "shuffle_xor")
+# The origins of the operands that each op guards. Any op that is missing guards all.
+_GUARDED = {
+    **dict.fromkeys((*_EXACT, "isnan", "keep"), _NONE),
+    **dict.fromkeys(("exp", "tanh", "erf"), _Origin.FUNCTION),
+    **dict.fromkeys((*_ADDITIONS, "multiply", "fma", "less", "less_equal", "equal"), _COMPUTED),
+}
+# The origins with which one operand may stay visible. With two, a compiler could factorize.
+_ONE_VISIBLE = {
+    **dict.fromkeys(_ADDITIONS, _Origin.PRODUCT | _Origin.FUNCTION),
+    **dict.fromkeys(("multiply", "fma"), _Origin.FUNCTION),
+}
+
+
 class Guards:
-    """Decides which operands need a guard. A loaded value, a literal and a guarded one need none.
+    """Decides which operands of a kernel body need a guard.
 
     Attributes:
         any_order: Whether additions are now those of a reduction.
@@ -40,43 +59,48 @@ class Guards:
 
     def operands(self, op: str, arguments: tuple[ir.Term, ...]) -> tuple[ir.Term, ...]:
         """Return an op's arguments, each replaced by its guarded form if it needs one."""
-        if op == "keep" or op in _MOVES:
-            return arguments
-        if op == "fma":  # Its last operand is an accumulator.
-            return (*map(self._guarded, arguments[:2]), arguments[2])
-        if op not in _ADDITIONS:
-            return tuple(map(self._guarded, arguments))
-        if self.any_order:
-            return tuple(self._guarded(x) if self._is(x, _Origin.OTHER) else x for x in arguments)
-        # One product can be fused, unless the other operand is its factor and could be taken out.
-        a, b = arguments
-        if self._can_fuse(b, a):
-            return self._guarded(a), b
-        if self._can_fuse(a, b):
-            return a, self._guarded(b)
-        return self._guarded(a), self._guarded(b)
+        if op in _ADDITIONS and self.any_order:
+            return tuple(self._guarded(x, _Origin.OTHER) for x in arguments)
+        origins = _GUARDED.get(op, _ALL)
+        if op not in _ONE_VISIBLE:
+            return tuple(self._guarded(x, origins) for x in arguments)
+        a, b, *accumulator = arguments
+        if self._may_stay_visible(op, b, a):
+            return self._guarded(a, origins), b, *accumulator
+        if self._may_stay_visible(op, a, b):
+            return a, self._guarded(b, origins), *accumulator
+        return self._guarded(a, origins), self._guarded(b, origins), *accumulator
 
     def note(self, let: ir.Let) -> None:
         """Record where a value comes from."""
-        target, op, arguments = let.target, let.op, let.arguments
-        if op == "keep" or target.dtype.kind != "f" or all(x.dtype.kind != "f" for x in arguments):
-            return
-        origin = _Origin.OTHER
-        is_sum = op == "fma" or (op in _ADDITIONS and self.any_order)
-        may_be_sum = op in _MOVES and not any(self._is(x, _Origin.OTHER) for x in arguments)
-        if op == "multiply":
-            origin, self._factors[target] = _Origin.PRODUCT, arguments
-        elif is_sum or may_be_sum:
-            origin = _Origin.PARTIAL_SUM
-        self._origins[target] = origin
+        is_of_floats = any(x.dtype.kind == "f" for x in let.arguments)
+        if let.op != "keep" and let.target.dtype.kind == "f" and is_of_floats:
+            self._origins[let.target] = self._origin_of(let)
+        if let.op == "multiply":
+            self._factors[let.target] = let.arguments
 
-    def _can_fuse(self, product: ir.Term, addend: ir.Term) -> bool:
-        if not self._is(product, _Origin.PRODUCT) or product is addend:
+    def _origin_of(self, let: ir.Let) -> _Origin:
+        if let.op == "multiply":
+            return _Origin.PRODUCT
+        if let.op in _FUNCTIONS:
+            return _Origin.FUNCTION
+        if let.op == "fma" or (let.op in _ADDITIONS and self.any_order):
+            return _Origin.PARTIAL_SUM
+        if let.op not in _EXACT or any(self._has(x, _Origin.OTHER) for x in let.arguments):
+            return _Origin.OTHER
+        is_computed = any(self._has(x, _COMPUTED) for x in let.arguments)
+        if is_computed or let.op in ("copy", "shuffle_xor"):
+            return _Origin.PARTIAL_SUM
+        return _Origin.CHOICE
+
+    def _may_stay_visible(self, op: str, term: ir.Term, other: ir.Term) -> bool:
+        if term is other or not self._has(term, _ONE_VISIBLE[op]):
             return False
-        return self._guarded(addend) not in self._factors[product]
+        # In `x * y + x`, the common factor could be taken out.
+        return self._guarded(other, _COMPUTED) not in self._factors.get(term, ())
 
-    def _is(self, term: ir.Term, origin: _Origin) -> bool:
-        return self._origins.get(term) is origin
+    def _has(self, term: ir.Term, origins: _Origin) -> bool:
+        return term in self._origins and self._origins[term] in origins
 
-    def _guarded(self, term: ir.Term) -> ir.Term:
-        return self._keep(term) if term in self._origins else term
+    def _guarded(self, term: ir.Term, origins: _Origin) -> ir.Term:
+        return self._keep(term) if self._has(term, origins) else term

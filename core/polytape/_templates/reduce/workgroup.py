@@ -36,9 +36,8 @@ def tree_reduce(combine: Combine, terms: Sequence[Scalar]) -> Scalar:
     if len(terms) == 1:
         return terms[0]
     half = len(terms) // 2
-    return any_order(combine)(
-        tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:])
-    )
+    left, right = tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:])
+    return any_order(combine)(left, right)
 
 
 def subgroup_reduce(value: Scalar, combine: Combine, lanes: int, spacing: int = 1) -> Scalar:
