@@ -11,7 +11,7 @@ import numpy as np
 import polytape_nvidia
 from polytape.plugin import DeviceSpec, Dialect, Let, Local, Name, Slot
 from polytape_webgpu import _packing, _persistent
-from polytape_webgpu._prelude import LONG_DIVISION, PLAIN_QUOTIENT, prelude_for
+from polytape_webgpu._prelude import LONG_DIVISION, PLAIN_QUOTIENT, PLAIN_TANH, prelude_for
 
 NVIDIA = "nvidia"  # The `DeviceSpec.architecture` of all of NVIDIA's GPUs. WebGPU tells no more.
 BROWSER = "browser"  # The architecture of any GPU behind a browser, whose WGSL is the standard's.
@@ -227,6 +227,7 @@ class NvidiaDialect(WgslDialect):
 
     HELPERS: ClassVar[Mapping[str, str]] = {
         "quotient": PLAIN_QUOTIENT,
+        "tanh_f32": PLAIN_TANH,
         # The driver's 64-bit division can be wrong, or fail to compile and lose the device.
         "divide_u64": LONG_DIVISION,
     }

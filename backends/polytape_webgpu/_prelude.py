@@ -51,6 +51,19 @@ def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
 }}"""
 
 
+def _tanh(size: str, result: str) -> str:
+    """The Taylor series up to x^11 below 0.4, where the usual formula suffers cancellation."""
+    return f"""(x: f32) -> f32 {{
+  let a = {size};
+  let z = a * a;
+  let tail = -17.0 / 315.0 + z * (62.0 / 2835.0 + z * (-1382.0 / 155925.0));
+  let near = a + a * z * (-1.0 / 3.0 + z * (2.0 / 15.0 + z * tail));
+  let y = select(1.0 - 2.0 / (exp2(a * 2.885390082) + 1.0), near, a < 0.4);
+  let signed_y = bitcast<f32>(bitcast<u32>(y) | (bitcast<u32>(x) & 0x80000000u));
+  return {result};
+}}"""
+
+
 # Each function calls only those above it.
 _FUNCTIONS = {
     # Without `opaque`, fast math may assume that a computed value is no NaN, whatever its bits.
@@ -213,16 +226,7 @@ _FUNCTIONS = {
     "log1p_f32": """(x: f32) -> f32 {
   return select(log_f32(1.0 + x), log_near_one(x), x > -0.29 && x < 0.41 && !isnan_f32(x));
 }""",
-    # The Taylor series up to x^11 below 0.4, where the usual formula suffers cancellation.
-    "tanh_f32": """(x: f32) -> f32 {
-  let a = min(abs(x), 20.0);
-  let z = a * a;
-  let tail = -17.0 / 315.0 + z * (62.0 / 2835.0 + z * (-1382.0 / 155925.0));
-  let near = a + a * z * (-1.0 / 3.0 + z * (2.0 / 15.0 + z * tail));
-  let y = select(1.0 - 2.0 / (exp2(a * 2.885390082) + 1.0), near, a < 0.4);
-  let negative = bitcast<u32>(x) & 0x80000000u;
-  return select(bitcast<f32>(bitcast<u32>(y) | negative), x, isnan_f32(x));
-}""",
+    "tanh_f32": _tanh("min(abs(x), 20.0)", "select(signed_y, x, isnan_f32(x))"),
     # The Taylor series below 0.5, and formula 7.1.26 of Abramowitz and Stegun above.
     "erf_f32": """(x: f32) -> f32 {
   let a = min(abs(x), 6.0);
@@ -272,7 +276,8 @@ _FUNCTIONS = {
 }
 
 
-# For a driver whose own division is right for all operands, apart from its rounding.
+# For a GPU whose own division and exp2 are right for all operands, apart from their rounding.
+PLAIN_TANH = _tanh("abs(x)", "signed_y")
 PLAIN_QUOTIENT = "(a: f32, b: f32) -> f32 { return keep(a / keep(b)); }"
 
 # Restoring division, for a driver whose own 64-bit division cannot be used.
