@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -28,6 +29,15 @@ from polytape_opencl._launches import enqueuer
 if TYPE_CHECKING:
     from polytape.raw import Code, Compiled
 
+# These add options to every build, so they belong to the driver's identity in cache keys.
+_BUILD_VARIABLES = (
+    "AMD_OCL_BUILD_OPTIONS",
+    "AMD_OCL_BUILD_OPTIONS_APPEND",
+    "OCLGRIND_BUILD_OPTIONS",
+    "POCL_EXTRA_BUILD_FLAGS",
+    "PYOPENCL_BUILD_OPTIONS",
+)
+
 
 def _all_devices() -> list[Any]:
     """Return the GPUs, then the CPUs, and then the devices that are off or have no compiler."""
@@ -41,14 +51,14 @@ def _all_devices() -> list[Any]:
 
 
 def list_devices() -> list[DeviceInfo]:
-    infos = []
+    infos, forced = [], [f"{x}={os.environ[x]}" for x in _BUILD_VARIABLES if os.environ.get(x)]
     for index, device in enumerate(_all_devices()):
         kind: Any = "software"
         if not device.type & cl.device_type.CPU:
             kind = "discrete"
             with suppress(cl.Error):
                 kind = "integrated" if device.host_unified_memory else kind
-        driver = f"{device.platform.name} {device.driver_version}"
+        driver = ", ".join([f"{device.platform.name} {device.driver_version}", *forced])
         infos.append(DeviceInfo("opencl", index, device.name.strip(), kind, driver))
     if not infos:
         raise DeviceError(

@@ -66,7 +66,6 @@ def check(device: str | None, seconds: float) -> Checkup:
     checkup, step = Checkup(), "opening the device"
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    # With an empty cache the self-test runs again, and no old entry can be the cause of a failure.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, receiver:
         worker = context.Process(target=_work, args=(device, time.time() + seconds, cache, sender))
         worker.start()
@@ -93,22 +92,33 @@ def check(device: str | None, seconds: float) -> Checkup:
 
 
 def _work(device: str | None, deadline: float, cache: str, sender: Connection) -> None:
-    os.environ["POLYTAPE_CACHE_DIR"] = cache
     os.dup2(2, 1)  # What a driver prints must not get into the report.
     try:
-        for message in _messages(device, deadline):
+        for message in _messages(device, deadline, cache):
             sender.send(message)
     except Exception as error:  # A broken driver may raise anything.
         sender.send(("error", f"{type(error).__name__}: {error}"))
     sender.send(("done", None))
 
 
-def _messages(device: str | None, deadline: float) -> Iterator[tuple[str, Any]]:
+def _default_device() -> str | None:
+    """Without a GPU the default runs no kernels, so prefer a software device that does."""
+    kinds = {info.kind: info.id for info in reversed(pt.devices())}
+    if os.environ.get("POLYTAPE_DEVICE") or kinds.keys() & {"discrete", "integrated"}:
+        return None
+    return kinds.get("software")
+
+
+def _messages(device: str | None, deadline: float, cache: str) -> Iterator[tuple[str, Any]]:
     """Yield the name of each step before it starts, and the fields of the `Checkup`."""
-    with pt.Engine(device) as engine:
+    os.environ.setdefault("POLYTAPE_SELF_TEST", "repeat")  # Its outcome replaces the stored one.
+    with pt.Engine(device or _default_device()) as engine:
         yield "device", {"id": engine.device.id, **asdict(engine.device)}
         yield "limits", json.loads(engine.limits.to_json())
         yield "workarounds", engine.workarounds
+    os.environ["POLYTAPE_CACHE_DIR"] = cache  # No old entry can then be the cause of a failure.
+    if os.environ["POLYTAPE_SELF_TEST"] == "repeat":
+        del os.environ["POLYTAPE_SELF_TEST"]
     with contextlib.closing(DeviceUnderTest(engine.device.id)) as dut:
         seen: set[str] = set()
         for case in (case for ids in _CASES for case in _suite.cases(ids, _PROGRAMS)):

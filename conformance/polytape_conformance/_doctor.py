@@ -37,7 +37,6 @@ def doctor(
     status is 1 if the device does not open, fails a case, crashes or hangs.
     """
     typer.echo(f"Checking for about {seconds + 5} seconds...", err=True)
-    backends = _backends()
     checkup = _checkup.check(device, seconds)
     packages = (x for x in distributions() if _PACKAGES.fullmatch(str(x.name)))
     report = {
@@ -46,7 +45,8 @@ def doctor(
         "system": platform.platform(),
         "packages": {x.name: x.version for x in packages},
         "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)},
-        "backends": backends,
+        "backends": _backends(),
+        "seconds": seconds,
         **asdict(checkup),
         "healthy": checkup.is_healthy,
     }
@@ -95,7 +95,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield from _device_lines(report)
     if report["error"]:
         yield f"ERROR: {report['error']}"
-    yield f"Result: {'no fault found' if report['healthy'] else 'FAULTY'}"
+    verdict = "FAULTY" if report["device"] else "the device did not open"
+    yield f"Result: {'no fault found' if report['healthy'] else verdict}"
 
 
 def _device_lines(report: dict[str, Any]) -> Iterator[str]:
@@ -109,7 +110,8 @@ def _device_lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"Not native: {name}" for name in lacking)
         yield from (f"Worked around: {fault}" for fault in report["workarounds"])
     tally = Counter(case["status"] for case in report["cases"])
-    yield "Cases: " + ", ".join(f"{tally[x]} {x}" for x in ("passed", "failed", "skipped"))
+    counts = ", ".join(f"{tally[x]} {x}" for x in ("passed", "failed", "skipped"))
+    yield f"Cases, as many as fit in {report['seconds']} s: {counts}"
     for case in report["cases"]:
         if case["status"] == "failed":
             yield f"FAILED {case['id']}: {case['message']}"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import polytape as pt
+from polytape.plugin import DeviceInfo
 from polytape_conformance import _checkup, _suite
 from tests.support import install, open_engine, python
 
@@ -35,6 +37,15 @@ def test_the_report_names_the_device_and_hides_the_home_folder(backend, tmp_path
     assert (lines[0], *lines[-2:]) == ("```", "Result: no fault found", "```")
     assert f"Checked: {info.id}, {info.name} ({info.kind}), {info.driver}" in lines
     assert f"threads={limits.threads}" in done.stdout and "Set: POLYTAPE_X=~/x" in lines
+
+
+def test_without_a_gpu_it_checks_a_device_that_runs_kernels(monkeypatch):
+    monkeypatch.delenv("POLYTAPE_DEVICE")
+    found = [DeviceInfo("a", 0, "", "software"), DeviceInfo("reference", 0, "", "host")]
+    monkeypatch.setattr(pt, "devices", lambda: found)
+    assert _checkup._default_device() == "a:0"
+    found.append(DeviceInfo("b", 0, "", "integrated"))
+    assert _checkup._default_device() is None
 
 
 @pytest.mark.slow

@@ -114,6 +114,23 @@ def test_a_device_that_cannot_be_worked_around_is_refused_by_name(driver, monkey
     pt.Engine(names[0]).close()
 
 
+def test_a_repeated_test_replaces_the_stored_outcome(driver, monkeypatch):
+    def opens(mode):
+        monkeypatch.setattr(devices, "_listings", {})  # As in a new process.
+        monkeypatch.setenv("POLYTAPE_SELF_TEST", mode)
+        try:
+            pt.Engine("webgpu:0").close()
+        except pt.DeviceError:
+            return False
+        return True
+
+    assert opens("")
+    driver(skipping_above(0))
+    assert [opens(""), opens("repeat"), opens("")] == [True, False, False]
+    driver()
+    assert [opens(""), opens("repeat"), opens("")] == [False, True, True]
+
+
 def test_the_default_passes_over_a_gpu_that_fails(driver, monkeypatch, caplog):
     backend = devices.backends()["webgpu"]
     gpu = dataclasses.replace(backend.devices()[0], kind="discrete")
@@ -143,7 +160,9 @@ def test_an_opencl_driver_that_forces_fast_math_is_refused(engines, tmp_path):
         "POCL_EXTRA_BUILD_FLAGS": "-cl-fast-relaxed-math",
         "POLYTAPE_CACHE_DIR": str(tmp_path),
     }
-    done = python("-c", "import polytape as pt; pt.Engine('opencl')", env=forced)
+    opening = "-c", "import polytape as pt; pt.Engine('opencl')"
+    assert python(*opening, env={"POLYTAPE_CACHE_DIR": str(tmp_path)}).returncode == 0
+    done = python(*opening, env=forced)  # The pass that is cached was without the flag.
     assert "DeviceError" in done.stderr and "fast math changes the value" in done.stderr
     listed = json.loads(python("-m", "polytape", "devices", "--json", env=forced).stdout)
     (opencl,) = (x for x in listed["backends"] if x["backend"] == "opencl")

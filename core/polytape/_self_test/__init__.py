@@ -39,10 +39,10 @@ class Workaround(NamedTuple):
 
 def self_test(info: DeviceInfo, device: KernelDevice, cache: Cache) -> tuple[str, ...]:
     """Adjust `device.spec`, and return a sentence for each fault that this works around."""
-    if _is_off():
+    if _mode() == "off":
         return ()
     key = f"{_key(info)} {device.dialect.__name__} {device.spec.to_json()}"
-    stored = cache.get(key)
+    stored = None if _mode() == "repeat" else cache.get(key)
     if stored is None:
         try:
             stored = json.dumps(_find_workarounds(info, device, cache)).encode()
@@ -50,6 +50,8 @@ def self_test(info: DeviceInfo, device: KernelDevice, cache: Cache) -> tuple[str
             cache.put(_key(info), str(refusal).encode())
             raise
         cache.put(key, stored)
+        if cache.get(_key(info)):
+            cache.put(_key(info), b"")  # It has failed before.
     workarounds = [Workaround(*entry) for entry in json.loads(stored)]
     for workaround in workarounds:
         device.spec = dataclasses.replace(device.spec, **workaround.fields)
@@ -58,12 +60,13 @@ def self_test(info: DeviceInfo, device: KernelDevice, cache: Cache) -> tuple[str
 
 def earlier_refusal(info: DeviceInfo, cache: Cache) -> str | None:
     """Return why this device and driver failed their self-test, if they have."""
-    stored = None if _is_off() or info.kind == "host" else cache.get(_key(info))
-    return None if stored is None else stored.decode()
+    if _mode() in ("off", "repeat") or info.kind == "host":
+        return None
+    return (cache.get(_key(info)) or b"").decode() or None
 
 
-def _is_off() -> bool:
-    return os.environ.get("POLYTAPE_SELF_TEST") == "off"
+def _mode() -> str | None:
+    return os.environ.get("POLYTAPE_SELF_TEST")
 
 
 @functools.cache
@@ -91,8 +94,7 @@ def _find_workarounds(info: DeviceInfo, device: KernelDevice, cache: Cache) -> l
         if not workaround.fields:
             raise Refusal(
                 f"in the self-test of its driver, {info.driver}, {workaround.fault}. Update the "
-                "driver. `polytape cache --clear` repeats the test, and POLYTAPE_SELF_TEST=off "
-                "skips it"
+                f"driver. `polytape doctor --device {info.id}` repeats the test"
             )
         workarounds.append(workaround)
         spec = dataclasses.replace(spec, **workaround.fields)
