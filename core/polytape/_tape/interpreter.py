@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from polytape._base.dtypes import Spec
 from polytape._base.errors import OutOfMemoryError, PluginError
 from polytape._base.op import Attrs, Op
 from polytape._tape.graph import Graph
+
+_LARGE = 1 << 24
 
 
 def evaluate(
@@ -27,6 +30,13 @@ def evaluate(
     # An empty result's other axes may be huge.
     if not (op.effects or any(spec.size for spec in specs)):
         return [np.empty(*spec) for spec in specs]
+    if op.is_elementwise and not op.in_place and specs[0].size >= _LARGE:
+        distinct = [_without_repeats(x) for x in operands]
+        shape = np.broadcast_shapes(*(x.shape for x in distinct))
+        if math.prod(shape) < specs[0].size:  # A broadcast stays one, and takes no memory.
+            distinct = [np.broadcast_to(x, shape) for x in distinct]
+            results = evaluate(op, distinct, attrs, [Spec(shape, spec.dtype) for spec in specs])
+            return [np.broadcast_to(result, specs[0].shape) for result in results]
     protected = _copy if op.in_place else _read_only
     # Infinities and NaN are ordinary results here, as on a device.
     with np.errstate(all="ignore"):
@@ -42,6 +52,11 @@ def evaluate(
                 f"{[spec.shape for spec in specs]}"
             )
         return [np.asarray(r, spec.dtype) for r, spec in zip(results, specs, strict=True)]
+
+
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    """Shorten each axis along which the array is a broadcast to one element."""
+    return array[(..., *(slice(None if stride else 1) for stride in array.strides))]
 
 
 def _copy(array: np.ndarray) -> np.ndarray:
