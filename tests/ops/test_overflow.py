@@ -118,6 +118,11 @@ def test_the_error_names_the_op_and_the_remedy(reference):
         pt.DTypeError, match=r"sum: .* int32: pass a wider dtype=.*test_overflow.py"
     ):
         pt.arange(100_000).sum().item()
+    large = pt.asarray(np.int64([2**62] * 2))
+    with pytest.raises(pt.DTypeError, match="int64: pass a float dtype="):
+        large.sum().item()
+    with pytest.raises(pt.DTypeError, match="int64: convert the operands to a float dtype"):
+        (large @ large).item()
 
 
 def test_a_given_dtype_and_elementwise_arithmetic_wrap(engine):

@@ -31,6 +31,11 @@ def _fits(low: int, high: int, dtype: DType) -> bool:
     return least <= low and high <= greatest
 
 
+def _roomier(dtype: DType) -> str:
+    """Name the dtypes with a larger range, for an error's advice."""
+    return "a wider" if _bits(dtype) < 64 else "a float"
+
+
 def _reduce(name: str, x: Tensor, axes: Integers, running: bool) -> Tensor:
     """Apply the op `sum` or `prod`, or its cumulative form, without an overflow check."""
     record: Any = registry[f"cumulative_{name}" if running else name]
@@ -107,8 +112,8 @@ def check_reduction(
     """Queue `check_sum` or `check_prod` for the op `name`, if `total` has an integer dtype."""
     if kind(total.dtype) in "ui":
         message = (
-            f"{name}: the result does not fit in {total.dtype}: pass a wider dtype=, or "
-            f"dtype={total.dtype} to let it wrap"
+            f"{name}: the result does not fit in {total.dtype}: pass {_roomier(total.dtype)} "
+            f"dtype=, or dtype={total.dtype} to let it wrap"
         )
         record(x, total, axes=axes, running=running, error=DTypeError, message=message)
 
@@ -148,7 +153,7 @@ def with_overflow_check(
         floats = [x.astype(float32) for x in operands]
         message = (
             f"{name}: the result, or its terms, are too large for {result.dtype}: convert the "
-            "operands to a wider dtype with astype"
+            f"operands to {_roomier(result.dtype)} dtype with astype"
         )
         estimates = function(*floats), function(*map(abs, floats))
         check_estimate(result, *estimates, terms=terms, error=DTypeError, message=message)
