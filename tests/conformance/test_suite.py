@@ -20,8 +20,10 @@ from tests.support import install, python
 def conform(examples, tmp_path):
     install(tmp_path, "faulty", Path(__file__).with_name("faulty.py").read_text())
 
-    def run(*arguments):
-        return python("-m", "polytape", *arguments, cwd=tmp_path, path=examples)
+    def run(*arguments, self_test="off"):
+        """The self-test would refuse some of the faulty devices before the suite meets them."""
+        environment = {"POLYTAPE_SELF_TEST": self_test}
+        return python("-m", "polytape", *arguments, cwd=tmp_path, path=examples, env=environment)
 
     return run
 
@@ -53,6 +55,13 @@ def test_an_injected_fault_fails_and_the_printed_command_repeats_it(conform, fau
     assert message in done.stdout
     command = done.stdout.split("repeat it with: polytape ")[1].splitlines()[0]
     assert f"FAILED {case}: " in conform(*shlex.split(command)).stdout
+
+
+def test_a_device_that_fails_its_self_test_says_how_to_run_the_suite_anyway(conform):
+    arguments = "conform", "--device", "faulty:no_barrier", "-k", FAULTS["no_barrier"][0]
+    done = conform(*arguments, self_test="repeat")
+    assert done.returncode == 1 and "exchanges wrong values" in done.stderr
+    assert "set POLYTAPE_SELF_TEST=off" in done.stderr
 
 
 def test_the_same_cases_pass_without_the_faults(conform):

@@ -94,7 +94,8 @@ def _find_workarounds(info: DeviceInfo, device: KernelDevice, cache: Cache) -> l
         if not workaround.fields:
             raise Refusal(
                 f"in the self-test of its driver, {info.driver}, {workaround.fault}. Update the "
-                f"driver. `polytape doctor --device {info.id}` repeats the test"
+                f"driver. `polytape doctor --device {info.id}` repeats the test. To debug a "
+                "backend, set POLYTAPE_SELF_TEST=off"
             )
         workarounds.append(workaround)
         spec = dataclasses.replace(spec, **workaround.fields)
