@@ -1,6 +1,9 @@
 """WGSL helper functions that match the accuracy and the special cases of C's math library.
 
 WGSL's built-in functions may do anything with infinities and NaN, and bound only absolute error.
+
+Conditions use `&` and `|`. The short-circuit operators are branches, and a few dozen of those in a
+loop can take SwiftShader minutes and tens of gigabytes to compile.
 """
 
 from __future__ import annotations
@@ -24,7 +27,7 @@ def _divide(real: str, quotient: str, keep: str, cut: str, moderate: str) -> str
   let b_low = {keep}(b - {cut}(b));
   let coarse = {keep}({keep}(a - {cut}(q) * {cut}(b)) - {cut}(q) * b_low);
   let rest = {keep}(coarse - q_low * {cut}(b)) - q_low * b_low;
-  return select(q, q + {keep}(rest) / b, {moderate}(a) && {moderate}(b));
+  return select(q, q + {keep}(rest) / b, {moderate}(a) & {moderate}(b));
 }}"""
 
 
@@ -36,7 +39,7 @@ def _fmod(real: str, word: str, suffix: str, digits: int, width: int) -> str:
     return f"""(a: {real}, b: {real}) -> {real} {{
   let x = bitcast<{word}>(a) & {size};
   let y = bitcast<{word}>(b) & {size};
-  if (x >= {infinity} || y > {infinity} || y < {unit}) {{
+  if ((x >= {infinity}) | (y > {infinity}) | (y < {unit})) {{
     return bitcast<{real}>({size} | {word}(opaque));
   }}
   if (x < y) {{ return a; }}
@@ -106,7 +109,7 @@ _FUNCTIONS = {
   let q = keep(keep(a * scale) / keep(b * scale));
   let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
   let extreme = bitcast<f32>(select(0u, 0x7f800000u, x > y) | sign | opaque);
-  return select(q, extreme, isnan_f32(q) && x != y && max(x, y) <= 0x7f800000u);
+  return select(q, extreme, isnan_f32(q) & (x != y) & (max(x, y) <= 0x7f800000u));
 }""",
     "divide_f32": _divide("f32", "quotient(a, b)", "keep", "cut", "moderate"),
     "divide_f64": _divide("f64", "keep64(a / keep64(b))", "keep64", "cut64", "moderate64"),
@@ -117,7 +120,7 @@ _FUNCTIONS = {
   let low = floor(x);
   let rest = x - low;
   let odd = floor(low * 0.5) != low * 0.5;
-  return select(low, low + 1.0, rest > 0.5 || (rest == 0.5 && odd));
+  return select(low, low + 1.0, (rest > 0.5) | ((rest == 0.5) & odd));
 }""",
     # The built-in conversions may round either way, and may flush or saturate.
     "to_half": """(x: f32) -> u32 {
@@ -176,7 +179,7 @@ _FUNCTIONS = {
   let small = min(across, up);
   let scale = select(1.0, 0.25, large > 0x7e000000u);
   var ratio = keep(bitcast<f32>(small) * scale) / keep(bitcast<f32>(large) * scale);
-  ratio = select(ratio, 0.0, small < 0x00800000u || large == 0x7f800000u);
+  ratio = select(ratio, 0.0, (small < 0x00800000u) | (large == 0x7f800000u));
   ratio = select(ratio, 1.0, small == 0x7f800000u);
   let t = select(ratio, (ratio - 1.0) / (ratio + 1.0), ratio > 0.4142);
   let z = t * t;
@@ -190,8 +193,8 @@ _FUNCTIONS = {
 }}""",
     "sqrt_f32": f"""(x: f32) -> f32 {{
   let bits = bitcast<u32>(x);
-  let root = select(sqrt(x), x, bits == 0x7f800000u || (bits << 1u) == 0u);
-  return select(root, {_NAN}, bits > 0x7f800000u && bits != 0x80000000u);
+  let root = select(sqrt(x), x, (bits == 0x7f800000u) | ((bits << 1u) == 0u));
+  return select(root, {_NAN}, (bits > 0x7f800000u) & (bits != 0x80000000u));
 }}""",
     # e^x = 2^n * 2^r, with Cody-Waite reduction so that r keeps its precision. The scale 2^n is
     # applied as two factors, each of which is a normal number.
@@ -224,7 +227,7 @@ _FUNCTIONS = {
     "log2_f32": "(x: f32) -> f32 { return logarithm(x, 1.0, 1.442695041); }",
     "log10_f32": "(x: f32) -> f32 { return logarithm(x, 0.3010299957, 0.4342944819); }",
     "log1p_f32": """(x: f32) -> f32 {
-  return select(log_f32(1.0 + x), log_near_one(x), x > -0.29 && x < 0.41 && !isnan_f32(x));
+  return select(log_f32(1.0 + x), log_near_one(x), (x > -0.29) & (x < 0.41) & !isnan_f32(x));
 }""",
     "tanh_f32": _tanh("min(abs(x), 20.0)", "select(signed_y, x, isnan_f32(x))"),
     # The Taylor series below 0.5, and formula 7.1.26 of Abramowitz and Stegun above.
@@ -265,13 +268,13 @@ _FUNCTIONS = {
   let half = i32(whole) >> 1u;
   let scaled = bitcast<f32>(bitcast<i32>(power) + (half << 23u));
   var size = scaled * bitcast<f32>((i32(whole) - half + 127) << 23u);
-  let extreme = x_size < 0x00800000u || x_size == 0x7f800000u;
+  let extreme = (x_size < 0x00800000u) | (x_size == 0x7f800000u);
   size = select(size, select(0.0, {_INFINITY}, (x_size == 0x7f800000u) == (y > 0.0)), extreme);
   let integer = floor(held) == held;
-  let odd = integer && floor(held * 0.5) != held * 0.5;
+  let odd = integer & (floor(held * 0.5) != held * 0.5);
   var r = bitcast<f32>(bitcast<u32>(size) | select(0u, bitcast<u32>(x) & 0x80000000u, odd));
-  r = select(r, {_NAN}, isnan_f32(x) || isnan_f32(y) || (x < 0.0 && !extreme && !integer));
-  return select(r, 1.0, y_size == 0u || bitcast<u32>(x) == 0x3f800000u);
+  r = select(r, {_NAN}, isnan_f32(x) | isnan_f32(y) | ((x < 0.0) & !extreme & !integer));
+  return select(r, 1.0, (y_size == 0u) | (bitcast<u32>(x) == 0x3f800000u));
 }}""",
 }
 

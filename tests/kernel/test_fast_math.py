@@ -45,3 +45,11 @@ def test_a_sum_guards_its_terms_and_its_result_but_not_its_additions():
 def test_a_matmul_has_none():
     assert guards(pt.matmul, (4096, 4096), (4096, 4096)) == 0
     assert guards(pt.matmul, (1, 768), (768, 3072)) == 0
+
+
+@pytest.mark.parametrize("spec", ["chromium-swiftshader", "h100-webgpu"])
+@pytest.mark.parametrize("name", ["divide", "floor_divide", "pow", "atan2", "hypot", "logaddexp"])
+def test_the_special_cases_of_a_function_do_not_short_circuit(name, spec):
+    x = np.ones(64, np.float32)
+    (dispatch,) = planned(getattr(pt, name), x, x + 1, spec=spec).dispatches
+    assert "&&" not in dispatch.code.text and "||" not in dispatch.code.text
