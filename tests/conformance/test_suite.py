@@ -20,9 +20,7 @@ from tests.support import install, python
 def conform(examples, tmp_path):
     install(tmp_path, "faulty", Path(__file__).with_name("faulty.py").read_text())
 
-    def run(*arguments, self_test="off"):
-        """The self-test would refuse some of the faulty devices before the suite meets them."""
-        environment = {"POLYTAPE_SELF_TEST": self_test}
+    def run(*arguments, **environment):
         return python("-m", "polytape", *arguments, cwd=tmp_path, path=examples, env=environment)
 
     return run
@@ -50,16 +48,17 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_injected_fault_fails_and_the_printed_command_repeats_it(conform, fault):
     case, message = FAULTS[fault]
-    done = conform("conform", "--device", f"faulty:{fault}", "-k", case)
+    # The self-test refuses these two before the suite meets them.
+    off = {"POLYTAPE_SELF_TEST": "off"} if fault in ("overrun", "no_barrier") else {}
+    done = conform("conform", "--device", f"faulty:{fault}", "-k", case, **off)
     assert done.returncode == 1 and f"FAILED {case}: " in done.stdout, done.stdout + done.stderr
     assert message in done.stdout
     command = done.stdout.split("repeat it with: polytape ")[1].splitlines()[0]
-    assert f"FAILED {case}: " in conform(*shlex.split(command)).stdout
+    assert f"FAILED {case}: " in conform(*shlex.split(command), **off).stdout
 
 
 def test_a_device_that_fails_its_self_test_says_how_to_run_the_suite_anyway(conform):
-    arguments = "conform", "--device", "faulty:no_barrier", "-k", FAULTS["no_barrier"][0]
-    done = conform(*arguments, self_test="repeat")
+    done = conform("conform", "--device", "faulty:no_barrier", "-k", FAULTS["no_barrier"][0])
     assert done.returncode == 1 and "exchanges wrong values" in done.stderr
     assert "set POLYTAPE_SELF_TEST=off" in done.stderr
 
