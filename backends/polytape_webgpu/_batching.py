@@ -14,7 +14,7 @@ from typing import Any
 
 from polytape.plugin import uninterrupted
 from polytape_webgpu import _native
-from polytape_webgpu._completion import PassCounter
+from polytape_webgpu._completion import CompletionCounter
 from polytape_webgpu._queue import Queue
 
 _SECONDS = 1e-3  # Work is batched only this soon after a submission, and for about this long.
@@ -49,7 +49,7 @@ def outside_submission(action: Callable[[], None]) -> None:
 class Batcher:
     """Collects commands for one queue. Any other use of the queue must call `flush` first."""
 
-    def __init__(self, queue: Queue, counter: PassCounter | None) -> None:
+    def __init__(self, queue: Queue, counter: CompletionCounter | None) -> None:
         self._queue, self._lock, self._counter = queue, queue.lock, counter
         self._encoder: Any = None
         self._pass: Any = None  # The encoder's compute pass, while one is open.
@@ -69,6 +69,7 @@ class Batcher:
         with self._lock:
             self._open_batch()
             if self._pass is None:
+                self._end_copies()
                 self._pass = _native.begin_pass(self._encoder)
             _native.encode_dispatches(dispatches, self._pass)
             self._pace()
@@ -99,14 +100,27 @@ class Batcher:
         self.flush(_encode_nothing if self._writes_pending else None)
         self._queue.wait()
 
+    def validate(self, dispatch: _native.Dispatch) -> None:
+        """Raise any error that a dispatch would, from a submission that holds no other work."""
+        with self._lock:
+            if self._counter is not None and self._counter.has_writes:
+                self._submit_writes()  # They would go uncounted with that submission.
+            self._queue.wait_for_turn()
+            _native.validate(self._queue.device, dispatch)
+
     def count(self, nbytes: int) -> None:
-        """Account for the driver's memory for a write that was just queued."""
+        """Account for a write that was just queued, and for the driver's memory for it."""
         with self._lock:
             self._writes_pending = True
+            if self._counter is not None:
+                self._counter.has_writes = True
             self._in_flight_bytes += max(nbytes, _WRITE_BYTES)
             if self._in_flight_bytes >= _THROTTLE_BYTES:
-                self._encode(_encode_nothing)
-                self._submit()
+                self._submit_writes()
+
+    def _submit_writes(self) -> None:
+        self._open_batch()
+        self._submit()
 
     def _pace(self) -> None:
         if self._held >= _MAX_BATCH or time.perf_counter() - self._submitted_at > _SECONDS:
@@ -118,7 +132,7 @@ class Batcher:
         if not self._held:
             self._queue.raise_if_lost()
             self._encoder = _native.encoder(self._queue.device)
-            # Only a pass is counted, so a submission of copies or writes gets one too.
+            # Only a pass adds to the counter, so a submission of copies or writes gets one too.
             self._pass = None if self._counter is None else _native.begin_pass(self._encoder)
         self._held += 1
 
@@ -131,8 +145,12 @@ class Batcher:
     def _end_pass(self) -> None:
         compute, self._pass = self._pass, None
         if self._counter is not None:
-            self._counter.increment(compute)
+            self._counter.end_pass(compute)
         _native.end_pass(compute)
+
+    def _end_copies(self) -> None:
+        if self._counter is not None:
+            self._counter.end_copies(self._encoder)
 
     def _submit(self) -> int:
         """Submit the batch. It holds calls that have returned, so Ctrl-C must not drop it."""
@@ -151,6 +169,10 @@ class Batcher:
         self._held, self._writes_pending = 0, False
         if self._pass is not None:
             self._end_pass()
+        else:
+            self._end_copies()
+        if self._counter is not None:
+            self._counter.end_writes()
         return self._queue.submit(self._encoder)
 
     def _start_timer(self) -> None:

@@ -38,11 +38,15 @@ class CompiledShader:
         return Call(self, arguments, grid)
 
     def bound(
-        self, call: Call, windows: Sequence[Window], upload: Callable[[bytes], Window]
+        self,
+        call: Call,
+        windows: Sequence[Window],
+        upload: Callable[[bytes], Window],
+        validate: Callable[[_native.Dispatch], None],
     ) -> _native.Dispatch:
         """Return a validated dispatch, since an error in a shared encoder loses all of its work.
 
-        `upload` copies bytes into a new device buffer.
+        `upload` copies bytes into a new device buffer. `validate` raises a dispatch's errors.
         """
         resources = {v.parameter.name: self._resource(v, call, windows, upload) for v in self._used}
         buffers = [v.parameter for v in self._used if v.parameter.kind == "buffer"]
@@ -69,7 +73,7 @@ class CompiledShader:
                 for layout, group_entries in zip(layouts, entries, strict=True)
             ]
             dispatch = pipeline, tuple(enumerate(groups)), call.grid
-            _native.validate(self._device, dispatch)
+            validate(dispatch)
         except wgpu.GPUValidationError as error:
             raise ArgumentError(
                 f"the shader cannot run with these bindings: {_cause(error)}"

@@ -77,7 +77,7 @@ class WebGpuDevice(KernelDevice):
         with _errors.translated():
             self._queue = Queue(self._device, info.kind)
             needs_counter = _completion.is_needed(adapter)
-            counter = _completion.PassCounter(self._device) if needs_counter else None
+            counter = _completion.CompletionCounter(self._device) if needs_counter else None
         self._batcher = Batcher(self._queue, counter)
         self._reader = Reader(self._queue, self._batcher, counter)
         self._pinned = _pinned.Pinned(self._queue) if can_pin else None
@@ -203,8 +203,8 @@ class WebGpuDevice(KernelDevice):
 
     def send_written(self, nbytes: int) -> None:
         """Send a write that was made to wgpu's queue. Call this inside `queued`."""
-        self._batcher.send()
         self._batcher.count(nbytes)
+        self._batcher.send()
 
     def _compile(self, source: Source, layouts: tuple[Any, Any]) -> _Kernel:
         group_layout, layout = layouts
@@ -252,12 +252,16 @@ class WebGpuDevice(KernelDevice):
         """Return a new buffer with these bytes. It lives as long as the bind group that uses it."""
         self.check_staging(len(data))
         usage = _USAGE.UNIFORM | _USAGE.STORAGE
-        return Window(self._device.create_buffer_with_data(data=data, usage=usage), 0, len(data))
+        buffer = self._device.create_buffer_with_data(data=data, usage=usage)
+        self._batcher.count(len(data))  # wgpu fills it by a write.
+        return Window(buffer, 0, len(data))
 
     def _bind(self, launch: Launch) -> _native.Dispatch:
         if not isinstance(launch.kernel, _Kernel):
-            self._queue.wait_for_turn()  # A dispatch is validated by a submission.
-            return launch.kernel.shader.bound(launch.kernel, launch.windows, self._buffer_with)
+            call = launch.kernel
+            return call.shader.bound(
+                call, launch.windows, self._buffer_with, self._batcher.validate
+            )
         windows = list(launch.windows)
         if launch.kernel.is_persistent:
             windows.append(self._counters)

@@ -16,13 +16,13 @@ from polytape_webgpu._queue import Queue
 
 CHUNK_BYTES = 32 << 20  # Transfers go through staging memory, at most this much at a time.
 _MIN_BYTES = 1 << 16
-# The pass counter has a place of its own, where no stale data can be mistaken for it.
+# The completion counter has a place of its own, where no stale data can be mistaken for it.
 _HEADER_BYTES = 256
 
 
 class Reader:
     def __init__(
-        self, queue: Queue, batcher: Batcher, counter: _completion.PassCounter | None
+        self, queue: Queue, batcher: Batcher, counter: _completion.CompletionCounter | None
     ) -> None:
         self._queue, self._batcher, self._counter = queue, batcher, counter
         self._resize(_MIN_BYTES)

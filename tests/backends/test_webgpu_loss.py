@@ -1,5 +1,6 @@
 """A WebGPU device that hangs, drops work or is lost gives an error, and never a wrong value."""
 
+import random
 import signal
 from types import SimpleNamespace
 
@@ -110,7 +111,7 @@ def test_the_timeout_must_be_a_positive_number(engines, monkeypatch, text):
 
 
 @pytest.mark.parametrize(("api", "needed"), [("Metal", True), ("D3D12", True), ("Vulkan", False)])
-def test_passes_are_counted_where_a_driver_can_drop_them_silently(api, needed):
+def test_work_is_counted_where_a_driver_can_drop_it_silently(api, needed):
     assert _completion.is_needed(SimpleNamespace(info={"backend_type": api})) is needed
 
 
@@ -149,6 +150,91 @@ def test_counting_raises_no_false_alarm(counted):
     pinned[:] = data
     assert total.tolist() == [600] * 4 and np.array_equal(pt.asarray(pinned).numpy(), data)
     assert Texture.from_array(pt.ones((2, 2))).read().all()
+
+
+SCALE = """
+@group(0) @binding(0) var<storage, read_write> x: array<f32>;
+@group(0) @binding(1) var<uniform> by: f32;
+@compute @workgroup_size(4) fn main(@builtin(local_invocation_index) i: u32) { x[i] *= by; }
+"""
+
+
+@pytest.fixture
+def steps(counted):
+    """One call for each way of giving the device work. All of their kernels are compiled."""
+    x, picture, texture = pt.ones(4), pt.ones((2, 64)), Texture(64, 2, "r32float")
+    buffer, other, shader = pt.Buffer(4, "float32"), pt.Buffer(4, "float32"), Shader(SCALE)
+    factors = iter(range(1000))
+    calls = {
+        "replay": lambda: x + x,
+        "copy": lambda: buffer.copy_from(other),
+        "copy to a texture": lambda: texture.write(picture),
+        "copy from a texture": texture.tensor,
+        "write": lambda: buffer.write(np.ones(4, np.float32)),
+        "write to a texture": lambda: texture.write(np.ones((2, 64), np.float32)),
+        "write of a uniform": lambda: shader.bind(x=x, by=float(next(factors))).dispatch(),
+        "flush": counted.context.memory.flush,
+        "read": buffer.read,
+    }
+    for call in calls.values():
+        call()
+    counted.synchronize()
+    return calls
+
+
+def test_no_order_of_work_raises_a_false_alarm(counted, steps):
+    for name in random.Random(0).choices(list(steps), k=600):
+        steps[name]()
+    counted.synchronize()
+    assert (pt.ones(2) + 1).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("then", ["replay", "the same", "write of a uniform"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        "copy",
+        "copy to a texture",
+        "copy from a texture",
+        "write",
+        "write to a texture",
+        "write of a uniform",
+    ],
+)
+def test_killed_copies_and_writes_are_detected_although_every_pass_runs(
+    counted, steps, monkeypatch, work, then
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(_native, "encode_copies" if "copy" in work else "write", lambda *_: None)
+        steps[work]()
+        counted.context.memory._batcher.send()
+    for _ in range(3):
+        steps[work if then == "the same" else then]()
+    with pytest.raises(pt.DeviceError, match="dropped"):
+        steps["read"]()
+
+
+def test_killed_copies_between_two_passes_of_a_submission_are_detected(counted, steps, monkeypatch):
+    monkeypatch.setattr(counted.context.memory._batcher, "_pace", lambda: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(_native, "encode_copies", lambda *_: None)
+        for name in ("replay", "copy", "replay"):
+            steps[name]()
+    with pytest.raises(pt.DeviceError, match="dropped"):
+        steps["read"]()
+
+
+def test_writes_are_never_sent_uncounted_by_a_shaders_validation(counted, steps, monkeypatch):
+    counter, validate, seen = counted.context.memory._reader._counter, _native.validate, []
+
+    def recording(device, dispatch):
+        seen.append(counter.has_writes)
+        validate(device, dispatch)
+
+    monkeypatch.setattr(_native, "validate", recording)
+    steps["write"]()
+    steps["write of a uniform"]()
+    assert seen == [False]
 
 
 @pytest.mark.parametrize("work", ["replay", "copy", "shader", "texture"])
