@@ -74,10 +74,10 @@ class WebGpuDevice(KernelDevice):
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"{info} does not open: {error}") from None
         self._layouts: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self.may_drop_work = _completion.is_needed(adapter)
         with _errors.translated():
             self._queue = Queue(self._device, info.kind)
-            needs_counter = _completion.is_needed(adapter)
-            counter = _completion.CompletionCounter(self._device) if needs_counter else None
+            counter = _completion.CompletionCounter(self._device) if self.may_drop_work else None
         self._batcher = Batcher(self._queue, counter)
         self._reader = Reader(self._queue, self._batcher, counter)
         self._pinned = _pinned.Pinned(self._queue) if can_pin else None

@@ -68,7 +68,9 @@ class Texture(Resource):
         dimension: str = "2d",
         device: pt.Engine | None = None,
     ) -> None:
-        if self._open(width, height, format, depth, dimension, device):
+        is_reused = self._open(width, height, format, depth, dimension, device)
+        # wgpu clears a new image itself, but in a command buffer whose loss cannot be detected.
+        if is_reused or self.driver.may_drop_work:
             self.write(pt.zeros(self.shape, dtype=self.dtype, device=self.device))
 
     def _open(

@@ -224,6 +224,15 @@ def test_killed_copies_between_two_passes_of_a_submission_are_detected(counted, 
         steps["read"]()
 
 
+def test_the_clearing_of_a_new_texture_is_counted(counted, monkeypatch):
+    assert not Texture(8, 8, "rgba8unorm").read().any()
+    with monkeypatch.context() as patch:
+        patch.setattr(_native, "encode_copies", lambda *_: None)
+        texture = Texture(16, 8, "r32float")
+    with pytest.raises(pt.DeviceError, match="dropped"):
+        texture.read()
+
+
 def test_writes_are_never_sent_uncounted_by_a_shaders_validation(counted, steps, monkeypatch):
     counter, validate, seen = counted.context.memory._reader._counter, _native.validate, []
 
