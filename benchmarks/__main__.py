@@ -4,11 +4,15 @@ A contender that fails or times out is marked in the tables, and the run continu
 is 1 if that was Polytape. With --jobs, the autotuners of Polytape and PyTorch share the GPU, and
 may choose slower kernels: matmul-f32-odd on WebGPU can then take half as long again. The JSON
 records the kernels that Polytape chose.
+
+The ONNX workloads are exported with torch, onnxscript, and transformers or timm. Without those,
+they are left out of a full run, and naming one is an error.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -22,6 +26,7 @@ from benchmarks.contender import CPU_PEER, PEERS, is_peer
 from benchmarks.driver import Driver
 from benchmarks.pool import Job, Pool, Result
 from benchmarks.probes import PROBES, default_device
+from benchmarks.problems import Store
 from benchmarks.results import Run
 from benchmarks.workloads import WORKLOADS
 
@@ -45,7 +50,14 @@ def _options() -> argparse.Namespace:
     add("--timeout", type=float, default=300, help="seconds for one contender on one workload")
     add("--shrink", type=int, default=1, help="divide sizes by up to 128, to try it on a CPU")
     add("--json", type=Path, metavar="FILE")
+    add(
+        "--problems",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the exports and answers here, and reuse them; empty it if a workload changes",
+    )
     options = parser.parse_intermixed_args()
+    named = bool(options.names)
     options.names = list(dict.fromkeys(options.names or _NAMES))
     if options.peers is None:
         options.peers = ",".join(p for p in PEERS if _is_installed(p))
@@ -65,10 +77,30 @@ def _options() -> argparse.Namespace:
         parser.error(f"there is no folder {options.json.parent}")
     if options.json and options.json.is_dir():
         parser.error(f"--json writes a file, and {options.json} is a folder")
+    if options.problems:
+        try:
+            options.problems.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"--problems needs a folder: {error}")
+    lacking = {name: packages for name in options.names if (packages := _missing(name))}
+    if lacking:
+        needed = ", ".join(sorted({x for found in lacking.values() for x in found}))
+        reason = f"install {needed} to run {', '.join(lacking)}"
+        if named:
+            parser.error(reason)
+        print(f"Some workloads are left out: {reason}")
+        options.names = [name for name in options.names if name not in lacking]
     return options
 
 
+def _missing(name: str) -> list[str]:
+    workloads = [probe.workload for probe in PROBES[name]] if name in PROBES else [name]
+    return [package for x in workloads if x for package in WORKLOADS[x].missing]
+
+
 def _is_installed(peer: str) -> bool:
+    if peer == "onnxruntime":  # Its other wheels have the same module, without the provider.
+        return any(importlib.metadata.distributions(name="onnxruntime-webgpu"))
     return importlib.util.find_spec(peer.partition(":")[0]) is not None
 
 
@@ -92,7 +124,9 @@ def main() -> None:
         ]
     print(f"Polytape on {', '.join(devices)}; peers: {', '.join(run.peers) or 'none'}", flush=True)
     with tempfile.TemporaryDirectory(prefix="polytape-benchmarks-") as folder:
-        Driver(run, Path(folder), options.timeout, options.json).measure(options.names, contenders)
+        store = Store(options.problems or Path(folder), options.shrink)
+        driver = Driver(run, store, Path(folder), options.timeout, options.json)
+        driver.measure(options.names, contenders)
     for block, heading in _HEADINGS.items():
         if table := tables.BLOCKS[block]([run]):
             print(f"\n{heading}:\n\n{table}")

@@ -17,7 +17,8 @@ def checked_rows(x: np.ndarray) -> np.ndarray:
     The stride is prime, so that the sample covers every position within a tile.
     """
     rows = x.reshape(-1, x.shape[-1])
-    return rows[:: -61 if len(rows) > 2048 else 1].astype(np.float64)
+    sample = rows[:: -61 if len(rows) > 2048 else 1]
+    return sample.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
 def mlp_losses(given: Inputs) -> np.ndarray:
@@ -49,6 +50,11 @@ def matmul(given: Inputs) -> np.ndarray:
     return checked_rows(a) @ b.astype(np.float64)
 
 
+def matmul_gelu(given: Inputs) -> np.ndarray:
+    x = matmul(given)
+    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+
 def norm(given: Inputs) -> np.ndarray:
     x, bias, residual, scale, shift = given.arrays
     t = checked_rows(x) + bias
@@ -58,14 +64,28 @@ def norm(given: Inputs) -> np.ndarray:
 
 
 def attention(given: Inputs) -> np.ndarray:
-    q, k, v = (x.astype(np.float64).reshape(-1, *x.shape[2:]) for x in given.arrays)
-    heads, length, depth = q.shape
+    """Attend under the key-padding mask or, without one, causally."""
+    q, k, v, *masks = given.arrays
     rows = []
-    for number in checked_rows(np.arange(heads * length)[:, None]).ravel():
-        head, last = divmod(int(number), length)
-        weights = np.exp(k[head, : last + 1] @ q[head, last] / math.sqrt(depth))
-        rows.append(weights @ v[head, : last + 1] / weights.sum())
+    for number in checked_rows(np.arange(math.prod(q.shape[:3]))[:, None]).ravel():
+        batch, head, query = np.unravel_index(int(number), q.shape[:3])
+        seen = masks[0][batch, 0, 0] if masks else slice(query + 1)
+        keys, values = (x[batch, head, seen].astype(np.float64) for x in (k, v))
+        weights = np.exp(keys @ q[batch, head, query] / math.sqrt(q.shape[-1]))
+        rows.append(weights @ values / weights.sum())
     return np.array(rows)
+
+
+def sort(given: Inputs) -> np.ndarray:
+    return np.sort(given.arrays[0])[None]
+
+
+def cumsum(given: Inputs) -> np.ndarray:
+    return np.cumsum(checked_rows(given.arrays[0]), axis=1)
+
+
+def fft(given: Inputs) -> np.ndarray:
+    return np.fft.fft(checked_rows(given.arrays[0]))
 
 
 def frame(given: Inputs) -> np.ndarray:

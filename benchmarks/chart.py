@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from benchmarks.results import Run, label
+from benchmarks.results import Run, label, with_headings
+from benchmarks.workloads import GROUPS
 
 _AHEAD, _BEHIND, _INK = "#2a78b5", "#e08a2e", "#222222"
 # Keep text as text, and make the SVG deterministic.
@@ -22,13 +23,15 @@ def draw(run: Run, path: Path) -> None:
 
 
 def _figure(run: Run) -> Figure:
-    names = run.compared()
-    speeds = list(filter(None, (run.speed(name, d) for name in names for d in run.devices)))
+    names = with_headings(run.compared())
+    speeds = list(filter(None, (run.speed(x, d) for x in run.compared() for d in run.devices)))
     low, high = min([0.25, *speeds]) / 1.25, max([2, *speeds]) * 1.25
     figure = Figure((1.6 + 2.3 * len(run.devices), 1.1 + 0.25 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(run.devices), sharey=True, squeeze=False)[0]
     for axes, device in zip(panels, run.devices, strict=True):
         for row, name in enumerate(names):
+            if name in GROUPS:
+                continue
             speed = run.speed(name, device)
             caption = "failed" if "error" in run.ours(name, device) else ""
             if speed:
@@ -48,6 +51,9 @@ def _figure(run: Run) -> Figure:
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right", "left"]].set_visible(False)
     panels[0].set_yticks(range(len(names)), names)
+    for text in panels[0].get_yticklabels():
+        if text.get_text() in GROUPS:
+            text.set_fontweight("bold")
     panels[0].set_ylim(len(names) - 0.4, -0.6)
     handles = [
         Patch(color=_AHEAD, label="faster than the best peer"),

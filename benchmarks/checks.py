@@ -10,9 +10,6 @@ from benchmarks.answers import CHECKED_STEPS, checked_rows
 from benchmarks.contender import Contender, Step
 from benchmarks.inputs import Inputs
 
-# Adam's first updates are about the gradient's sign, so rounding affects them more than the loss.
-_CHANGE_TOLERANCE = 0.2
-
 
 class Observed(NamedTuple):
     """The losses or a sample of the last result, and the change of the watched weight."""
@@ -36,25 +33,32 @@ def observe(contender: Contender, given: Inputs, step: Step, first: object) -> O
     values = contender.fetch(result)
     if not np.isfinite(values).all():
         raise ArithmeticError("the result is not finite")
-    if token is not None and values.flat[contender.fetch(token).item()] != values.max():
-        raise ArithmeticError("the token is not that of the largest logit")
+    if token is not None:
+        logits, tokens = values.reshape(-1, values.shape[-1]), contender.fetch(token).ravel()
+        if (logits[np.arange(len(logits)), tokens] != logits.max(1)).any():
+            raise ArithmeticError("a token is not that of the largest logit")
     return Observed(checked_rows(values))
 
 
-def check(found: Observed, expected: Observed, tolerance: float) -> dict[str, float]:
-    errors = {"relative_error": _error("the result", found.values, expected.values, tolerance)}
+def check(found: Observed, expected: Observed, contender: Contender) -> dict[str, float]:
+    workload = contender.workload
+    tolerance = workload.tolerance * contender.tolerance_factor
+    errors = {
+        "relative_error": relative_error("the result", found.values, expected.values, tolerance)
+    }
     if found.change is not None and expected.change is not None:
-        errors["change_error"] = _error(
-            "the weight's change", found.change, expected.change, _CHANGE_TOLERANCE
+        errors["change_error"] = relative_error(
+            "the weight's change", found.change, expected.change, workload.change_tolerance
         )
     return errors
 
 
-def _error(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> float:
+def relative_error(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> float:
+    """Return the norm of the error over that of `expected`, or raise if it exceeds `tolerance`."""
     if found.shape != expected.shape:
         raise ArithmeticError(f"{what} has the shape {found.shape}, not {expected.shape}")
     # Avoid np.linalg.norm, because BLAS's threads would keep spinning during the timing.
-    error = float(np.sqrt(np.square(found - expected).sum() / np.square(expected).sum()))
+    error = float(np.sqrt((abs(found - expected) ** 2).sum() / (abs(expected) ** 2).sum()))
     if not error <= tolerance:
         raise ArithmeticError(f"{what} has a relative error of {error:.1e}, above {tolerance:.1e}")
     return error

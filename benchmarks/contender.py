@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 Step = Callable[[], Any]
 
-PEERS = "torch:eager", "torch:compiled", "jax", "tinygrad"
+PEERS = "torch:eager", "torch:compiled", "jax", "tinygrad", "onnxruntime"
 CPU_PEER = "torch:cpu"
 _IN_EVERY_PEER = "mlp-train", "matmul-f32", "fused-norm"
 # Where a peer's best setting depends on the card, both are run, and the faster one counts.
@@ -24,18 +24,20 @@ _OTHER_SETTINGS = {
     ("torch:eager", "cnn_train"): "channels-last",
     ("torch:compiled", "cnn_train"): "channels-last",
     ("torch:compiled", "decode"): "library-attention",
+    ("torch:compiled", "prefill"): "causal",
 }
 
 
 class Contender:
     """A library under measurement.
 
-    A subclass supported a method for each kind of workload, from `Inputs` to a `Step`.
+    A subclass has a method for each kind of workload, from `Inputs` to a `Step`.
     """
 
     description: str
     on_cpu: bool
     warm_up_seconds = 0.25
+    tolerance_factor = 1  # Above 1 for a peer that is less precise than a workload requires.
 
     def __init__(self, variant: str, workload: Workload, lock: DeviceLock) -> None:
         self.workload = workload
@@ -68,10 +70,12 @@ def is_peer(contender: str) -> bool:
 def entries(contender: str, name: str) -> list[str]:
     """Return one name for each of a contender's settings, or none if it lacks the workload."""
     workload, family = WORKLOADS[name], contender.partition(":")[0]
+    compiles_needlessly = contender == "torch:compiled" and not workload.compiled
     supported = {
         "polytape": workload.libraries or contender.startswith("polytape:cuda"),
         "commands": name == "mlp-train",
-        "torch": workload.libraries and not workload.quantize,
+        "torch": workload.libraries and not (workload.quantize or compiles_needlessly),
+        "onnxruntime": workload.method == "onnx",
     }.get(family, name.removesuffix("-odd") in _IN_EVERY_PEER)
     other = _OTHER_SETTINGS.get((contender, workload.method))
     return [contender, *([f"{contender}:{other}"] if other else [])] if supported else []

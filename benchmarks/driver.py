@@ -9,11 +9,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import problems
 from benchmarks.contender import entries
 from benchmarks.measure import measure
 from benchmarks.pool import Job, Pool, Result
-from benchmarks.probes import FIRST_CALLED, PROBES
+from benchmarks.probes import PROBES
+from benchmarks.problems import Store
 from benchmarks.results import Run
 from benchmarks.workloads import WORKLOADS
 
@@ -24,34 +24,51 @@ _SHARING = {
 
 
 class Driver:
-    """Fills in a run. After each result, it prints a line and saves the run."""
+    """Fills in a run. After each result, it prints a line and saves the run.
 
-    def __init__(self, run: Run, folder: Path, timeout: float, file: Path | None) -> None:
-        self._run, self._folder, self._timeout, self._file = run, folder, timeout, file
+    `scratch` is an empty folder for the probes' caches. Problems in the store are reused.
+    """
+
+    def __init__(
+        self, run: Run, store: Store, scratch: Path, timeout: float, file: Path | None
+    ) -> None:
+        self._run, self._store, self._scratch = run, store, scratch
+        self._timeout, self._file = timeout, file
         self._start = time.monotonic()
-        self._problems: dict[str, Result] = {}
+        self._errors: dict[str, str] = {}  # Why a problem could not be generated.
 
     def measure(self, names: Sequence[str], contenders: Sequence[str]) -> None:
         workloads = [name for name in names if name in WORKLOADS]
         pairs = [(n, who) for n in workloads for c in contenders for who in entries(c, n)]
         self._run.workloads = {name: {} for name, _ in pairs}
-        needed = [*self._run.workloads, *([FIRST_CALLED] if "first-call" in names else [])]
-        self._make_problems({WORKLOADS[name].same_as or name for name in needed})
+        probes = [name for name in names if name in PROBES]
+        needed = [*self._run.workloads, *(p.workload for n in probes for p in PROBES[n])]
+        self._make_problems({WORKLOADS[name].same_as or name for name in needed if name})
         self._measure_contenders(pairs)
-        self._probe([name for name in names if name in PROBES])
+        self._probe(probes)
         self._run.finished = True
         self._save()
 
     def _make_problems(self, names: set[str]) -> None:
         def done(name: str, result: Result) -> None:
-            self._problems[name] = result
+            if "error" in result:
+                self._errors[name] = result["error"]
             self._report(f"{name}: inputs and answer", result)
 
-        jobs = [
-            Job(problems.write, (n, self._run.shrink, self._folder), functools.partial(done, n))
-            for n in sorted(names, key=lambda name: (not WORKLOADS[name].slow, name))
+        absent = [
+            name for name in WORKLOADS if name in names and not self._store.path(name).exists()
         ]
-        Pool(max(self._run.jobs, (os.cpu_count() or 1) // 2), self._timeout).run(jobs)
+        # Exports take longest. The jobs run side by side, so none should use all the cores.
+        absent.sort(key=lambda name: (not WORKLOADS[name].needs, not WORKLOADS[name].slow))
+        width = max(self._run.jobs, (os.cpu_count() or 1) // 2)
+        threads = max((os.cpu_count() or 1) // max(min(width, len(absent)), 1), 1)
+        environment = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        Pool(width, self._timeout).run(
+            Job(
+                self._store.write, (n,), functools.partial(done, n), environment, WORKLOADS[n].large
+            )
+            for n in absent
+        )
 
     def _measure_contenders(self, pairs: list[tuple[str, str]]) -> None:
         def done(name: str, who: str, result: Result) -> None:
@@ -65,14 +82,12 @@ class Driver:
         jobs = []
         for name, who in pairs:
             workload, record = WORKLOADS[name], functools.partial(done, name, who)
-            error = self._problems[workload.same_as or name].get("error")
+            error = self._errors.get(workload.same_as or name)
             if error:
                 record({"error": f"there is no answer to check it against: {error}"})
                 continue
             environment = _SHARING if shared else {}
-            jobs.append(
-                Job(measure, (who, name, self._folder), record, environment, workload.large)
-            )
+            jobs.append(Job(measure, (who, name, self._store), record, environment, workload.large))
         Pool(self._run.jobs, self._timeout).run(jobs)
 
     def _probe(self, names: list[str]) -> None:
@@ -80,16 +95,17 @@ class Driver:
             self._run.probes[key] = result
             self._report(key, result)
 
-        Pool(1, self._timeout).run(
-            Job(
-                probe.function,
-                (self._run.devices[0], self._folder),
-                functools.partial(done, probe.key),
-                {key: value.format(self._folder) for key, value in probe.environment.items()},
-            )
-            for name in names
-            for probe in PROBES[name]
-        )
+        jobs = []
+        for name in names:
+            for number, device in enumerate(self._run.devices):
+                folder = self._scratch / f"{name}-{number}"
+                folder.mkdir()
+                for probe in (p for p in PROBES[name] if p.each_device or number == 0):
+                    key = f"{probe.key}:{device}" if probe.each_device else probe.key
+                    environment = {k: x.format(folder) for k, x in probe.environment.items()}
+                    record = functools.partial(done, key)
+                    jobs.append(Job(probe.function, (device, self._store), record, environment))
+        Pool(1, self._timeout).run(jobs)
 
     def _report(self, what: str, result: Result) -> None:
         self._save()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 import polytape as pt
+from benchmarks.seeded import normal, padding_mask, periodic, weights
 from polytape import nn
 from polytape_models import GPT2, GPT2Config, Llama, LlamaConfig, ResNet, ResNetConfig
 
@@ -33,26 +34,53 @@ class Inputs:
 def mlp(layers: tuple[int, ...], batch: int, rng: Generator, shrink: int) -> Inputs:
     """Return a batch and its labels, then a weight and a bias for each layer."""
     batch = max(batch // shrink, 2)
-    arrays = [_normal(rng, batch, layers[0]), rng.integers(layers[-1], size=batch)]
+    arrays = [normal(rng, batch, layers[0]), rng.integers(layers[-1], size=batch)]
     for before, after in itertools.pairwise(layers):
-        arrays += [_normal(rng, *s) / math.sqrt(before) for s in ((after, before), (after,))]
+        arrays += [normal(rng, *s) / math.sqrt(before) for s in ((after, before), (after,))]
     return Inputs(arrays)
 
 
 def matmul(sizes: tuple[int, int, int], dtype: str, rng: Generator, shrink: int) -> Inputs:
     m, k, n = (size // shrink for size in sizes)
-    return Inputs([_normal(rng, *shape).astype(dtype) for shape in ((m, k), (k, n))])
+    return Inputs([normal(rng, *shape).astype(dtype) for shape in ((m, k), (k, n))])
+
+
+def gelu_layer(side: int, rng: Generator, shrink: int) -> Inputs:
+    """Return float16 operands whose product is near 1, where GELU differs from ReLU."""
+    x, weight = matmul((side, side, side), "float32", rng, shrink).arrays
+    return Inputs([x.astype(np.float16), (weight / math.sqrt(len(weight))).astype(np.float16)])
 
 
 def norm(rows: int, width: int, rng: Generator, shrink: int) -> Inputs:
     """Return x, its bias, the residual, and the norm's own weight and bias."""
     whole, row = (rows // shrink, width // shrink), (width // shrink,)
-    return Inputs([_normal(rng, *shape) for shape in (whole, row, whole, row, row)])
+    return Inputs([normal(rng, *shape) for shape in (whole, row, whole, row, row)])
 
 
 def attention(rng: Generator, shrink: int) -> Inputs:
     shape = max(8 // shrink, 2), max(12 // shrink, 2), 1024 // shrink, 64
-    return Inputs([_normal(rng, *shape).astype(np.float16) for _ in range(3)])
+    return Inputs([normal(rng, *shape).astype(np.float16) for _ in range(3)])
+
+
+def masked_attention(rng: Generator, shrink: int) -> Inputs:
+    """Return queries, keys, values and a boolean key-padding mask."""
+    q, k, v = attention(rng, shrink).arrays
+    return Inputs([q, k, v, padding_mask(rng, len(k), k.shape[2])[:, None, None]])
+
+
+def vector(rng: Generator, shrink: int) -> Inputs:
+    return Inputs([normal(rng, (4096 // shrink) ** 2)])
+
+
+def signals(rng: Generator, shrink: int) -> Inputs:
+    side = 4096 // shrink
+    return Inputs([normal(rng, side, 2 * side).view(np.complex64)])
+
+
+def image_batch(sizes: tuple[int, int, int], rng: Generator, shrink: int) -> np.ndarray:
+    """Return RGB images. `sizes` are their number, their height and their width."""
+    batch, height, width = (size // shrink for size in sizes)
+    return normal(rng, max(batch, 4), 3, max(height, 32), max(width, 32))
 
 
 def frame(rng: Generator, shrink: int) -> Inputs:
@@ -73,15 +101,37 @@ def cnn_model(channels: tuple[int, ...]) -> nn.Module:
 
 def cnn(rng: Generator, shrink: int) -> Inputs:
     batch, channels = max(128 // shrink, 4), tuple(max(c // shrink, 4) for c in (32, 64, 128))
-    arrays = [_normal(rng, batch, 3, 32, 32), rng.integers(10, size=batch)]
+    arrays = [normal(rng, batch, 3, 32, 32), rng.integers(10, size=batch)]
     return Inputs(arrays, _weights(rng, cnn_model, channels, np.float32), channels)
 
 
 def resnet18(rng: Generator, shrink: int) -> Inputs:
     widths, side = tuple(max(w // shrink, 8) for w in (64, 128, 256, 512)), max(224 // shrink, 32)
     config = ResNetConfig(widths=widths, stem=widths[0])
-    picture = _normal(rng, 1, 3, side, side).astype(np.float16)
+    picture = normal(rng, 1, 3, side, side).astype(np.float16)
     return Inputs([picture], _weights(rng, ResNet, config, np.float16), config)
+
+
+def resnet50(sizes: tuple[int, int, int], rng: Generator, shrink: int) -> Inputs:
+    return _resnet50([image_batch(sizes, rng, shrink).astype(np.float16)], rng, shrink)
+
+
+def resnet50_batch(rng: Generator, shrink: int) -> Inputs:
+    images = image_batch((64, 224, 224), rng, min(shrink, 4))  # Batch norm needs enough pixels.
+    return _resnet50([images, rng.integers(1000, size=len(images))], rng, shrink)
+
+
+def _resnet50(arrays: list[np.ndarray], rng: Generator, shrink: int) -> Inputs:
+    """Give each block's last batch norm a small gain, as training recipes do.
+
+    With a gain of 1, rounding errors swamp the gradients of a random ResNet-50.
+    """
+    widths = tuple(max(w // shrink, 32) for w in (256, 512, 1024, 2048))
+    depths = tuple(max(depth // shrink, 1) for depth in (3, 4, 6, 3))
+    config = ResNetConfig(depths=depths, widths=widths, stem=widths[0] // 4, bottleneck=0.25)
+    state = _weights(rng, ResNet, config, arrays[0].dtype)
+    state |= {key: x / 8 for key, x in state.items() if key.endswith("bn3.weight")}
+    return Inputs(arrays, state, config)
 
 
 def gpt2_batch(rng: Generator, shrink: int) -> Inputs:
@@ -116,6 +166,30 @@ def smollm2_token(rng: Generator, shrink: int) -> Inputs:
     return Inputs(arrays, _weights(rng, Llama, config, np.float16), config)
 
 
+def llama(
+    batch: int, length: int, position: int, slots: int, rng: Generator, shrink: int
+) -> Inputs:
+    """Return `length` tokens for each sequence of Llama 3.2 1B, their position and the KV cache."""
+    layers, kv_heads = max(16 // shrink, 2), max(8 // shrink, 1)
+    config = LlamaConfig(
+        vocab_size=128256 // shrink,
+        hidden_size=256 * kv_heads,
+        intermediate_size=1024 * kv_heads,
+        num_hidden_layers=layers,
+        num_attention_heads=4 * kv_heads,
+        num_key_value_heads=kv_heads,
+        max_position_embeddings=131072,
+        rms_norm_eps=1e-5,
+        rope_theta=500000.0,
+        tie_word_embeddings=True,
+    )
+    tokens = rng.integers(config.vocab_size, size=(batch, max(length // shrink, 1)))
+    shape = layers, batch, kv_heads, slots // shrink, 64
+    cached = [periodic(rng, shape, pt.bfloat16) for _ in range(2)]
+    arrays = [tokens, np.array(position // shrink), *cached]
+    return Inputs(arrays, _weights(rng, Llama, config, pt.bfloat16), config)
+
+
 def _gpt2_config(shrink: int) -> GPT2Config:
     count = max(12 // shrink, 2)
     return GPT2Config(
@@ -135,28 +209,13 @@ def _decoding(
     The slots past the position are random too, so that reading one changes the logits.
     """
     slots = 1024 // shrink
-    cached = [_normal(rng, layers, 1, heads, slots, 64).astype(np.float16) for _ in range(2)]
+    cached = [normal(rng, layers, 1, heads, slots, 64).astype(np.float16) for _ in range(2)]
     return [rng.integers(vocabulary, size=(1, 1)), np.array(slots // 4), *cached]
 
 
 def _weights(
     rng: Generator, model: Callable[[Any], nn.Module], config: Any, dtype: Any
 ) -> dict[str, np.ndarray]:
-    """Return random weights that keep activations near 1.
-
-    No bias is 0 and no gain is 1, so that leaving one out changes the result.
-    """
     with pt.Engine("reference", pool_bytes=0):
         shapes = {k: x.shape for k, x in nn.utils.skip_init(model, config).state_dict().items()}
-
-    def draw(key: str, shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) > 1:
-            return _normal(rng, *shape) / math.sqrt(math.prod(shape[1:]))
-        mean = 1 if key.endswith(("weight", "running_var")) else 0
-        return 0.1 * _normal(rng, *shape) + mean
-
-    return {key: draw(key, s).astype(dtype, copy=False) for key, s in shapes.items() if s}
-
-
-def _normal(rng: Generator, *shape: int) -> np.ndarray:
-    return rng.standard_normal(shape, np.float32)
+    return weights(rng, shapes, dtype)

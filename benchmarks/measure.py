@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import statistics
 import time
-from pathlib import Path
 
 from benchmarks import problems
 from benchmarks.checks import check, observe
@@ -23,9 +22,9 @@ _LONGEST_BATCH_SECONDS = 0.2
 _FEWEST_STEPS = 5  # Per batch, to amortize the synchronization at its end.
 
 
-def measure(who: str, name: str, folder: Path, lock: DeviceLock) -> Result:
+def measure(who: str, name: str, store: problems.Store, lock: DeviceLock) -> Result:
     contender = open_contender(who, WORKLOADS[name], lock)
-    step, result = checked_step(contender, problems.read(name, folder))
+    step, result = checked_step(contender, store.read(name))
     lock.pause_others()
     return _timed(contender, step) | result | contender.figures()
 
@@ -42,7 +41,7 @@ def checked_step(contender: Contender, problem: problems.Problem) -> tuple[Step,
         "with": contender.description,
         "on_cpu": contender.on_cpu,
         "first_call_seconds": seconds,
-        **check(found, problem.expected, contender.workload.tolerance),
+        **check(found, problem.expected, contender),
     }
 
 

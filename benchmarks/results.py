@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -16,12 +18,13 @@ _PEER_LABELS = {
     "torch:compiled": "PyTorch compiled",
     "torch:cpu": "PyTorch eager on the CPU",
     "jax": "JAX",
+    "onnxruntime": "ONNX Runtime on WebGPU",
 }
 
 
 @dataclass
 class Run:
-    """One run. `workloads` is keyed by name, then by contender. Probes use the first device."""
+    """One run. `workloads` is keyed by name, then by contender."""
 
     devices: list[str]
     peers: list[str]
@@ -48,7 +51,7 @@ class Run:
 
     def peer(self, name: str, peer: str) -> Result:
         """Return a peer's result with the fastest of its settings."""
-        found = self.workloads.get(WORKLOADS[name].same_as or name, {})
+        found = self.workloads.get(WORKLOADS[name].peers_of or name, {})
         tried = [x for who, x in found.items() if is_peer(who) and f"{who}:".startswith(f"{peer}:")]
         return min(tried, key=lambda x: x.get("microseconds", float("inf")), default={})
 
@@ -67,9 +70,21 @@ class Run:
         best = self.best_peer(name, ours["on_cpu"]) if "microseconds" in ours else None
         return self.peer(name, best)["microseconds"] / ours["microseconds"] if best else None
 
+    def names(self) -> list[str]:
+        """Return the workloads that were run, the real models first."""
+        return [name for name in WORKLOADS if name in self.workloads]
+
     def compared(self) -> list[str]:
         """Return the workloads that at least one peer ran too."""
-        return [name for name in self.workloads if any(self.peer(name, p) for p in self.peers)]
+        return [name for name in self.names() if any(self.peer(name, p) for p in self.peers)]
+
+
+def with_headings(names: Iterable[str]) -> list[str]:
+    """Put the title of each group before its workloads, unless there is only one group."""
+    groups = [(g, list(x)) for g, x in itertools.groupby(names, lambda name: WORKLOADS[name].group)]
+    if len(groups) == 1:
+        return groups[0][1]
+    return [row for group, members in groups for row in (group, *members)]
 
 
 def backend(device: str) -> str:

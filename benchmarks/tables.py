@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from benchmarks.pool import Result
-from benchmarks.results import Run, label
+from benchmarks.results import Run, backend, label, with_headings
+from benchmarks.workloads import GROUPS
 
 Row = Sequence[str]
 
@@ -25,8 +26,11 @@ def ratios(runs: Sequence[Run]) -> str:
         failed = [label(run, peer) for peer in run.peers if "error" in run.peer(name, peer)]
         return f"{name} ({', '.join(failed)} **failed**)" if failed else name
 
-    rows = [[title(name), *(cell(name, d) for d in run.devices)] for name in run.compared()]
-    return _table(run, ["", *(label(run, device) for device in run.devices)], rows)
+    def row(name: str) -> Row:
+        return [title(name), *(cell(name, device) for device in run.devices)]
+
+    head = ["", *(label(run, device) for device in run.devices)]
+    return _table(run, head, _grouped(run.compared(), row))
 
 
 def times(runs: Sequence[Run]) -> str:
@@ -39,7 +43,7 @@ def times(runs: Sequence[Run]) -> str:
         pairs = zip([*run.devices, *run.peers], cells, strict=True)
         return [name, *(f"**{cell}**" if who == best else cell for who, cell in pairs)]
 
-    return _table(run, _contenders(run), map(row, run.workloads))
+    return _table(run, _contenders(run), _grouped(run.names(), row))
 
 
 def first_calls(runs: Sequence[Run]) -> str:
@@ -49,14 +53,14 @@ def first_calls(runs: Sequence[Run]) -> str:
         return ""
     rows = [
         [name, *(_figure(found, "first_call_seconds", ".1f") for found in _results(run, name))]
-        for name in run.workloads
+        for name in run.names()
     ]
     return _table(run, _contenders(run), rows)
 
 
 def others(runs: Sequence[Run]) -> str:
     """Tabulate host overheads, memory use and CPU speed. A probe's last run counts."""
-    probes = {row[0]: row for run in runs for row in _probe_rows(run)}
+    probes = {row[0]: row for run in runs for row in (*_probe_rows(run), *_device_rows(run))}
     rows = [*probes.values(), *(row for run in runs for row in _workload_rows(run))]
     return _table(runs[0], ["", "Measured"], rows)
 
@@ -119,6 +123,29 @@ def _probe_rows(run: Run) -> Iterator[Row]:
             yield title, f"{found[figure] / found.get(divisor, 1):.2f}{unit}"
 
 
+def _device_rows(run: Run) -> Iterator[Row]:
+    """Yield the probes that run on each device."""
+
+    def first_call(found: Result) -> str:
+        load = found["load_seconds"]
+        return f"{load:.2f} s to load, then {found['seconds'] - load:.2f} s"
+
+    def peaks(found: Result) -> str:
+        pairs = zip(found["peak_bytes"], found["lengths"], strict=True)
+        return ", ".join(f"{size / 2**20:.0f} MiB at length {length}" for size, length in pairs)
+
+    probes = {
+        "bert-first-call-cold": ("First call of bert on {}, empty caches", first_call),
+        "bert-first-call-warm": ("First call of bert on {}, warm caches", first_call),
+        "attention-memory": ("Peak memory of masked attention's gradient on {}", peaks),
+    }
+    for key, (title, describe) in probes.items():
+        for device in run.devices:
+            if found := run.probes.get(f"{key}:{device}"):
+                figure = "**failed**" if "error" in found else describe(found)
+                yield title.format(label(run, device)), figure
+
+
 def _workload_rows(run: Run) -> Iterator[Row]:
     peaks = {label(run, device): run.ours("gpt2-train", device) for device in run.devices}
     peaks["PyTorch compiled"] = run.peer("gpt2-train", "torch:compiled")
@@ -126,6 +153,14 @@ def _workload_rows(run: Run) -> Iterator[Row]:
     names = {"float16": "gpt2-decode", "int8": "gpt2-decode-int8", "int4": "gpt2-decode-int4"}
     weights = {format: run.ours(name, run.devices[0]) for format, name in names.items()}
     yield from _memory_row("Weights of gpt2-decode", weights, "weight_bytes")
+    for name in ("llama-decode", "llama-prefill"):
+        pairs = {
+            label(run, d): (run.ours(name, d), run.ours(f"{name}-int4", d)) for d in run.devices
+        }
+        yield from _speedup_row(f"Speed of {name} in int4, over bfloat16's", pairs)
+    for device in (device for device in run.devices if backend(device) == "webgpu"):
+        pairs = {x: (run.peer(x, "onnxruntime"), run.ours(x, device)) for x in run.names()}
+        yield from _speedup_row(f"Speed on {label(run, device)}, over ONNX Runtime's", pairs)
     for device in run.devices:
         for name in ("mlp-train", "fused-norm"):
             ours = run.ours(name, device)
@@ -140,6 +175,20 @@ def _memory_row(title: str, results: dict[str, Result], key: str) -> Iterator[Ro
     sizes = [f"{name} {found[key] / 2**20:.0f}" for name, found in results.items() if key in found]
     if sizes:
         yield f"{title}, MiB", ", ".join(sizes)
+
+
+def _speedup_row(title: str, pairs: dict[str, tuple[Result, Result]]) -> Iterator[Row]:
+    """Yield a row with the speed of each pair's second result over its first's, if any has both."""
+    speedups = {name: _ratio(*pair, "microseconds") for name, pair in pairs.items()}
+    cells = [f"{name} {speedup:.2f}x" for name, speedup in speedups.items() if speedup]
+    if cells:
+        yield title, ", ".join(cells)
+
+
+def _grouped(names: list[str], row: Callable[[str], Row]) -> list[Row]:
+    """Return a row for each workload, and a heading row for each group."""
+    blanks = [""] * (len(row(names[0])) - 1) if names else []
+    return [[f"**{x}**", *blanks] if x in GROUPS else row(x) for x in with_headings(names)]
 
 
 def _ratio(a: Result, b: Result, key: str) -> float | None:

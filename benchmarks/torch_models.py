@@ -20,15 +20,24 @@ def cnn(w: Weights, x: Any, stages: int) -> Any:
     return _linear(w, f"{4 * stages + 2}", x.mean((2, 3)))
 
 
-def resnet(w: Weights, x: Any, depths: tuple[int, ...]) -> Any:
-    x = F.max_pool2d(F.relu(_conv_bn(w, "conv1", "bn1", x, 2)), 3, 2, 1)
-    for stage, depth in enumerate(depths, 1):
+def resnet(w: Weights, x: Any, config: Any, training: bool = False) -> Any:
+    def conv_bn(conv: str, norm: str, x: Any, stride: int) -> Any:
+        weight = w[f"{conv}.weight"]
+        x = F.conv2d(x, weight, w.get(f"{conv}.bias"), stride, weight.shape[-1] // 2)
+        return _batch_norm(w, norm, x, training) if f"{norm}.weight" in w else x
+
+    last = 3 if config.bottleneck else 2  # The convolution before a block's last has its stride.
+    x = F.max_pool2d(F.relu(conv_bn("conv1", "bn1", x, 2)), 3, 2, 1)
+    for stage, depth in enumerate(config.depths, 1):
         for block in range(depth):
-            at, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-            y = F.relu(_conv_bn(w, f"{at}.conv1", f"{at}.bn1", x, stride))
-            y = _conv_bn(w, f"{at}.conv2", f"{at}.bn2", y, 1)
-            if stride > 1:
-                x = _conv_bn(w, f"{at}.downsample.0", f"{at}.downsample.1", x, stride)
+            at, stride, y = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1, x
+            for n in range(1, last):
+                y = F.relu(
+                    conv_bn(f"{at}.conv{n}", f"{at}.bn{n}", y, stride if n == last - 1 else 1)
+                )
+            y = conv_bn(f"{at}.conv{last}", f"{at}.bn{last}", y, 1)
+            if f"{at}.downsample.0.weight" in w:
+                x = conv_bn(f"{at}.downsample.0", f"{at}.downsample.1", x, stride)
             x = F.relu(x + y)
     return _linear(w, "fc", x.mean((2, 3)))
 
@@ -61,7 +70,7 @@ def gpt2(w: Weights, tokens: Any, positions: Any, attend: Attend, layers: int, h
 
 
 def llama(w: Weights, tokens: Any, positions: Any, attend: Attend, config: Any) -> Any:
-    """Run Llama. `w` must also hold the result of `rope_tables`."""
+    """Return the last token's logits. `w` must also hold the result of `rope_tables`."""
 
     def norm(key: str, x: Any) -> Any:
         return F.rms_norm(x, x.shape[-1:], w[f"{key}.weight"], config.rms_norm_eps)
@@ -82,7 +91,7 @@ def llama(w: Weights, tokens: Any, positions: Any, attend: Attend, config: Any) 
         h = norm(f"{at}.post_attention_layernorm", x)
         gated = F.silu(_linear(w, f"{at}.mlp.gate_proj", h)) * _linear(w, f"{at}.mlp.up_proj", h)
         x = x + _linear(w, f"{at}.mlp.down_proj", gated)
-    return _linear(w, "embed_tokens", norm("norm", x))
+    return _linear(w, "embed_tokens", norm("norm", x[:, -1:]))
 
 
 def rope_tables(config: Any, slots: int, like: Any) -> Weights:
@@ -98,12 +107,6 @@ _NORM_PARTS = "running_mean", "running_var", "weight", "bias"
 
 def _batch_norm(w: Weights, key: str, x: Any, training: bool) -> Any:
     return F.batch_norm(x, *(w[f"{key}.{part}"] for part in _NORM_PARTS), training=training)
-
-
-def _conv_bn(w: Weights, conv: str, norm: str, x: Any, stride: int) -> Any:
-    weight = w[f"{conv}.weight"]
-    x = F.conv2d(x, weight, w.get(f"{conv}.bias"), stride, weight.shape[-1] // 2)
-    return _batch_norm(w, norm, x, training=False) if f"{norm}.weight" in w else x
 
 
 def _linear(w: Weights, key: str, x: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,12 @@ import polytape as pt
 from benchmarks.contender import Contender, Step
 from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import DEVIATION, MEAN, Inputs, cnn_model
+from benchmarks.loading import language_model, loaded
 from benchmarks.workloads import Workload
 from polytape import nn, optim
 from polytape.nn import functional as F
 from polytape_media import Frame, change_layout, normalize, resize
-from polytape_models import GPT2, Cache, GPT2Config, Llama, ResNet
+from polytape_models import GPT2, Cache, ResNet
 
 Loss = Callable[[pt.Tensor, pt.Tensor], pt.Tensor]
 
@@ -25,7 +27,7 @@ Loss = Callable[[pt.Tensor, pt.Tensor], pt.Tensor]
 class Polytape(Contender):
     def __init__(self, device: str, workload: Workload, lock: DeviceLock) -> None:
         super().__init__(device, workload, lock)
-        self._lock, self._stepping, self._figures = lock, False, dict[str, int]()
+        self._lock, self._stepping, self._figures = lock, False, dict[str, float]()
         self._program: Callable[[], pt.Program] | None = None
         self._engine = pt.use(pt.Engine(device, strict=True, wrap=self._adapted))
         info = self._engine.device
@@ -49,33 +51,62 @@ class Polytape(Contender):
 
     def gpt2_train(self, given: Inputs) -> Step:
         model, half = self._loaded(GPT2, given), self.workload.autocast
+        optimizer = optim.AdamW(model.parameters(), lr=1e-4)
 
         def loss(tokens: pt.Tensor, targets: pt.Tensor) -> pt.Tensor:
             with pt.autocast(half, enabled=half is not None):
                 return F.cross_entropy(model(tokens).reshape(-1, model.vocabulary), targets)
 
-        return self._bound(training(model, loss, lr=1e-4), *given.arrays)
+        return self._bound(training(model, loss, optimizer), *given.arrays)
+
+    def resnet_train(self, given: Inputs) -> Step:
+        model, half = self._loaded(ResNet, given), self.workload.autocast
+        optimizer = optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+        def loss(images: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
+            with pt.autocast(half, enabled=half is not None):
+                return F.cross_entropy(model(images), labels)
+
+        return self._bound(training(model, loss, optimizer), *given.arrays)
+
+    def onnx(self, given: Inputs) -> Step:
+        import polytape_onnx  # Only these workloads need the `onnx` extra.
+
+        start = time.perf_counter()
+        model = polytape_onnx.load(given.config.onnx)
+        self._figures["load_seconds"] = time.perf_counter() - start
+        (output,) = model.outputs
+
+        def step(*tensors: pt.Tensor) -> pt.Tensor:
+            return model(dict(zip(model.inputs, tensors, strict=True)))[output]
+
+        return self._jitted(step, *(pt.asarray(x, dtype=x.dtype) for x in given.arrays))
 
     def decode(self, given: Inputs) -> Step:
-        token, position, keys, values = given.arrays
-        model = self._loaded(GPT2 if isinstance(given.config, GPT2Config) else Llama, given)
-        cache = Cache(model, capacity=keys.shape[-2])
+        tokens, position, keys, values = given.arrays
+        model = self._loaded(language_model, given)
+        cache = Cache(model, capacity=keys.shape[-2], batch=len(tokens))
         state = {f"keys_{i}": x for i, x in enumerate(keys)}
         state |= {f"values_{i}": x for i, x in enumerate(values)}
         cache.load_state_dict({**state, "position": position})
 
-        def step(token: pt.Tensor) -> tuple[pt.Tensor, pt.Tensor]:
-            logits = model(token, cache)
+        def step(tokens: pt.Tensor) -> tuple[pt.Tensor, pt.Tensor]:
+            logits = model(tokens, cache, only=-1)
             cache.position.assign(int(position))
             return pt.argmax(logits, axis=-1), logits
 
-        return self._bound(step, token)
+        return self._bound(step, tokens)
+
+    prefill = decode
 
     def resnet(self, given: Inputs) -> Step:
         return self._bound(self._loaded(ResNet, given), *given.arrays)
 
     def matmul(self, given: Inputs) -> Step:
         return self._bound(pt.matmul, *given.arrays)
+
+    def matmul_gelu(self, given: Inputs) -> Step:
+        return self._bound(lambda a, b: F.gelu(a @ b), *given.arrays)
 
     def fused_norm(self, given: Inputs) -> Step:
         def step(
@@ -87,8 +118,18 @@ class Polytape(Contender):
         return self._bound(step, *given.arrays)
 
     def attention(self, given: Inputs) -> Step:
-        causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
-        return self._bound(causal, *given.arrays)
+        causal = len(given.arrays) == 3
+        attend = functools.partial(F.scaled_dot_product_attention, is_causal=causal)
+        return self._bound(attend, *given.arrays)
+
+    def sort(self, given: Inputs) -> Step:
+        return self._bound(pt.sort, *given.arrays)
+
+    def cumsum(self, given: Inputs) -> Step:
+        return self._bound(pt.cumulative_sum, *given.arrays)
+
+    def fft(self, given: Inputs) -> Step:
+        return self._bound(pt.fft.fft, *given.arrays)
 
     def frames(self, given: Inputs) -> Step:
         pinned = self._engine.pinned(given.arrays[0].shape, pt.uint8, wait=False)
@@ -123,11 +164,7 @@ class Polytape(Contender):
     def _loaded(self, kind: Callable[[Any], nn.Module], given: Inputs) -> Any:
         """Build the model on the host, so that the device holds only the final weights."""
         with pt.Engine("reference", pool_bytes=0):
-            model = nn.utils.skip_init(kind, given.config)
-            model.load_state_dict(given.weights, strict=False)
-            if self.workload.quantize:
-                nn.quantize(model, self.workload.quantize)
-            model.to(next(iter(given.weights.values())).dtype)
+            model = loaded(kind, given, self.workload.quantize)
             self._model = model.train(self.workload.trains).to(self._engine)
         self._figures["weight_bytes"] = self._engine.memory().live_bytes
         return model.requires_grad_(self.workload.trains)
@@ -159,8 +196,8 @@ class Polytape(Contender):
         return device
 
 
-def training(model: nn.Module, loss_of: Loss, lr: float = 1e-3) -> Loss:
-    optimizer = optim.AdamW(model.parameters(), lr=lr)
+def training(model: nn.Module, loss_of: Loss, chosen: optim.Optimizer | None = None) -> Loss:
+    optimizer = chosen or optim.AdamW(model.parameters(), lr=1e-3)
 
     def step(x: pt.Tensor, labels: pt.Tensor) -> pt.Tensor:
         optimizer.zero_grad()

@@ -3,9 +3,11 @@
 The modes are `eager`, `compiled` (one graph, replayed as a CUDA graph), `cpu` (eager, even
 if there is a GPU) and `plain` (the oracle, without any optimization).
 
-All modes but `plain` use fused AdamW, and fold ResNet's batch norms into its convolutions. Compiled
-decoding uses coordinate-descent tuning. Decoding is also run with the library's attention, and the
-CNN with channels last; the faster setting counts.
+All modes but `plain` use fused optimizers, fold ResNet's batch norms into its convolutions for
+inference, and run the convolutional models with channels last. Compiled decoding uses
+coordinate-descent tuning. Some workloads are run with a second setting, and the faster one counts:
+decoding with the library's attention, prefill with causal attention over only the new tokens, and
+the small CNN with channels last.
 """
 
 from __future__ import annotations
@@ -19,10 +21,12 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import polytape as pt
 from benchmarks import torch_models
 from benchmarks.contender import Contender, Step
 from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import CHROMA, DEVIATION, LUMA, MEAN, Inputs
+from benchmarks.networks import NETWORKS
 from benchmarks.workloads import Workload
 from polytape_models import GPT2Config
 
@@ -62,64 +66,61 @@ class Torch(Contender):
             return F.cross_entropy(torch_models.cnn(w, x, stages), labels)
 
         forward = self._bound(loss, x, labels, layout_optimization=last)
-        return self._training(forward, [p for key, p in w.items() if "running" not in key])
+        return self._training(forward, _parameters(w))
+
+    def resnet_train(self, given: Inputs) -> Step:
+        w, config, last = self._loaded(given, not self._plain), given.config, not self._plain
+        autocast = self._autocast()
+
+        def loss(images: Any, labels: Any) -> Any:
+            with autocast():
+                return F.cross_entropy(torch_models.resnet(w, images, config, True), labels)
+
+        forward = self._bound(loss, *(self._tensor(x, last) for x in given.arrays))
+        optimizer = torch.optim.SGD(_parameters(w), 1e-3, momentum=0.9, fused=not self._plain)
+        return self._optimized(forward, optimizer)
+
+    def onnx(self, given: Inputs) -> Step:
+        """Run the module that the ONNX file was exported from."""
+        last = self.workload.channels_last and not self._plain
+        with torch.device(self._device):
+            module = NETWORKS[given.config.network](given.config.shrink)
+        state = self._loaded(given, last)
+        module.load_state_dict(state, strict=False, assign=True)
+        tensors = [self._tensor(x, last) for x in given.arrays]
+        return self._graphed(self._bound(module.eval(), *tensors))
 
     def gpt2_train(self, given: Inputs) -> Step:
         w, layers, heads = self._loaded(given), given.config.n_layer, given.config.n_head
-        device, mixed = self._device, self.workload.autocast is not None
-        half = getattr(torch, self.workload.autocast or "bfloat16")
+        autocast = self._autocast()
         positions = self._tensor(np.arange(given.arrays[0].shape[1]))
 
         def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
         def loss(tokens: Any, targets: Any) -> Any:
-            with torch.autocast(device, half, enabled=mixed, cache_enabled=False):
+            with autocast():
                 logits = torch_models.gpt2(w, tokens, positions, attend, layers, heads)
                 return F.cross_entropy(logits.flatten(0, 1), targets)
 
         return self._training(self._bound(loss, *map(self._tensor, given.arrays)), w.values(), 1e-4)
 
     def decode(self, given: Inputs) -> Step:
-        token, position, *cached = given.arrays
-        keys, values = ([self._tensor(layer) for layer in x] for x in cached)
-        w, config, slots = self._loaded(given), given.config, cached[0].shape[-2]
-        numbers = self._tensor(np.arange(slots).reshape(1, 1, 1, slots))
-        is_gpt2 = isinstance(config, GPT2Config)
-        if not is_gpt2:
-            w |= torch_models.rope_tables(config, slots, keys[0])
-
-        def step(token: Any, positions: Any) -> tuple[Any, Any]:
-            mask = numbers <= positions
-
-            def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
-                keys[layer][:, :, positions] = k
-                values[layer][:, :, positions] = v
-                return F.scaled_dot_product_attention(
-                    q, keys[layer], values[layer], mask, enable_gqa=not is_gpt2
-                )
-
-            if is_gpt2:
-                logits = torch_models.gpt2(
-                    w, token, positions, attend, config.n_layer, config.n_head
-                )
-            else:
-                logits = torch_models.llama(w, token, positions, attend, config)
-            return logits.argmax(-1), logits
-
-        arguments = self._tensor(token), self._tensor(position.reshape(1))
-        bound = self._bound(step, *arguments, coordinate_descent_tuning=True)
+        step = self._cached_step(given, coordinate_descent_tuning=True)
         if self._compiled and self._setting != "library-attention":
             # The math backend lets Inductor fuse and tune single-query attention with the rest.
-            bound = sdpa_kernel(SDPBackend.MATH)(bound)
-        return self._graphed(bound)
+            step = sdpa_kernel(SDPBackend.MATH)(step)
+        return self._graphed(step)
+
+    def prefill(self, given: Inputs) -> Step:
+        return self._graphed(self._cached_step(given))
 
     def resnet(self, given: Inputs) -> Step:
-        w, depths, last = self._loaded(given), given.config.depths, not self._plain
+        w, config, last = self._loaded(given), given.config, not self._plain
         if not self._plain:
             w = {key: _laid_out(x, last) for key, x in torch_models.fold_batch_norms(w).items()}
         picture = self._tensor(given.arrays[0], last)
-        return self._graphed(self._bound(lambda x: torch_models.resnet(w, x, depths), picture))
+        return self._graphed(self._bound(lambda x: torch_models.resnet(w, x, config), picture))
 
     def matmul(self, given: Inputs) -> Step:
         return self._inference(lambda a, b: a @ b, given)
@@ -132,9 +133,19 @@ class Torch(Contender):
         return self._inference(step, given)
 
     def attention(self, given: Inputs) -> Step:
+        causal = len(given.arrays) == 3
         return self._inference(
-            lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), given
+            lambda *tensors: F.scaled_dot_product_attention(*tensors, is_causal=causal), given
         )
+
+    def sort(self, given: Inputs) -> Step:
+        return self._inference(lambda x: x.sort().values, given)
+
+    def cumsum(self, given: Inputs) -> Step:
+        return self._inference(lambda x: x.cumsum(0), given)
+
+    def fft(self, given: Inputs) -> Step:
+        return self._inference(torch.fft.fft, given)
 
     def frames(self, given: Inputs) -> Step:
         host, size = torch.from_numpy(given.arrays[0]), given.config
@@ -156,7 +167,7 @@ class Torch(Contender):
         return self._graphed(step)
 
     def fetch(self, result: Any) -> np.ndarray:
-        return result.detach().cpu().numpy()
+        return (result.float() if result.dtype == torch.bfloat16 else result).numpy(force=True)
 
     def wait(self, result: Any) -> None:
         if not self.on_cpu:
@@ -168,8 +179,49 @@ class Torch(Contender):
     def figures(self) -> dict[str, Any]:
         return {} if self.on_cpu else {"peak_bytes": torch.cuda.max_memory_allocated()}
 
+    def _cached_step(self, given: Inputs, **options: bool) -> Step:
+        """Return a step that appends tokens to the KV cache, and picks the next one."""
+        tokens, position, *cached = given.arrays
+        keys, values = ([self._tensor(layer) for layer in x] for x in cached)
+        w, config, slots = self._loaded(given), given.config, cached[0].shape[-2]
+        numbers = self._tensor(np.arange(slots).reshape(1, 1, 1, slots))
+        is_gpt2, causal = isinstance(config, GPT2Config), self._setting == "causal"
+        if not is_gpt2:
+            w |= torch_models.rope_tables(config, slots, keys[0])
+
+        def step(tokens: Any, positions: Any) -> tuple[Any, Any]:
+            mask = numbers <= positions[:, None]
+
+            def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
+                keys[layer][:, :, positions] = k
+                values[layer][:, :, positions] = v
+                seen = (k, v) if causal else (keys[layer], values[layer], mask)
+                return F.scaled_dot_product_attention(
+                    q, *seen, is_causal=causal, enable_gqa=not is_gpt2
+                )
+
+            if is_gpt2:
+                logits = torch_models.gpt2(
+                    w, tokens, positions, attend, config.n_layer, config.n_head
+                )
+            else:
+                logits = torch_models.llama(w, tokens, positions, attend, config)
+            return logits.argmax(-1), logits
+
+        positions = position + np.arange(tokens.shape[1])
+        return self._bound(step, self._tensor(tokens), self._tensor(positions), **options)
+
+    def _autocast(self) -> Callable[[], Any]:
+        half, device = self.workload.autocast, self._device
+        dtype = getattr(torch, half or "bfloat16")
+        return lambda: torch.autocast(device, dtype, enabled=half is not None, cache_enabled=False)
+
     def _tensor(self, array: np.ndarray, channels_last: bool = False) -> Any:
-        return _laid_out(torch.from_numpy(array).to(self._device, copy=True), channels_last)
+        if array.dtype == pt.bfloat16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        return _laid_out(tensor.to(self._device, copy=True), channels_last)
 
     def _loaded(self, given: Inputs, channels_last: bool = False) -> torch_models.Weights:
         self._weights = {key: self._tensor(x, channels_last) for key, x in given.weights.items()}
@@ -191,7 +243,9 @@ class Torch(Contender):
     def _training(self, forward: Step, weights: Iterable[Any], lr: float = 1e-3) -> Step:
         params = [weight.requires_grad_() for weight in weights]
         optimizer = torch.optim.AdamW(params, lr, fused=not self._plain, capturable=self._graphs)
+        return self._optimized(forward, optimizer)
 
+    def _optimized(self, forward: Step, optimizer: Any) -> Step:
         def step() -> Any:
             optimizer.zero_grad()
             loss = forward()
@@ -224,6 +278,10 @@ class Torch(Contender):
             return result
 
         return replay
+
+
+def _parameters(w: torch_models.Weights) -> list[Any]:
+    return [x.requires_grad_() for key, x in w.items() if "running" not in key]
 
 
 def _laid_out(x: Any, channels_last: bool) -> Any:

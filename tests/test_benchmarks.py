@@ -3,11 +3,13 @@
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import polytape as pt
-from benchmarks import problems, report, tables
+from benchmarks import chart, problems, report, tables
 from benchmarks.__main__ import main
+from benchmarks.attention_memory import attention_memory
 from benchmarks.device_lock import DeviceLock
 from benchmarks.measure import checked_step
 from benchmarks.pool import Job, Pool
@@ -33,14 +35,49 @@ def checked():
     pt.use(before)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+# tests/peers has the workloads that need PyTorch.
+@pytest.mark.parametrize("name", [name for name, x in WORKLOADS.items() if not x.needs])
 def test_a_workload_passes_its_check(checked, name):
     checked(name)
 
 
-def test_decoding_at_the_wrong_position_fails_the_check(checked):
+@pytest.mark.parametrize("name", ["smollm2-decode", "llama-decode-16", "llama-prefill"])
+def test_decoding_at_the_wrong_position_fails_the_check(checked, name):
     with pytest.raises(ArithmeticError, match="relative error"):
-        checked("smollm2-decode", lambda given: given.arrays[1].fill(given.arrays[1] + 1))
+        checked(name, lambda given: given.arrays[1].fill(given.arrays[1] + 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "corrupt"),
+    [
+        ("attention-masked", lambda given: given.arrays[3].fill(True)),
+        ("sort", lambda given: given.arrays[0].put(0, 0)),
+        ("fft", lambda given: given.arrays[0].imag.fill(0)),
+        ("resnet50", lambda given: given.weights["conv1.weight"].fill(0)),
+    ],
+)
+def test_a_step_that_ignores_part_of_its_input_fails_the_check(checked, name, corrupt):
+    with pytest.raises(ArithmeticError, match="relative error"):
+        checked(name, corrupt)
+
+
+def test_a_kept_problem_is_reused_only_at_its_own_size(tmp_path):
+    store = problems.Store(tmp_path, SHRINK)
+    store.write("sort", DeviceLock())
+    given, expected = store.read("sort")
+    assert np.array_equal(np.sort(given.arrays[0]), expected.values[0])
+    assert not problems.Store(tmp_path, 1).path("sort").exists()
+    options = "--device", "reference", "--peers", "", "--shrink", SHRINK, "--problems", tmp_path
+    done = python("-m", "benchmarks", "sort", *options, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "| sort |" in done.stdout and "inputs and answer" not in done.stdout
+
+
+def test_the_memory_probe_checks_the_gradients_and_reports_both_lengths(tmp_path):
+    found = attention_memory("reference", problems.Store(tmp_path, SHRINK), DeviceLock())
+    assert found["lengths"] == [16, 64] and found["peak_bytes"][1] > found["peak_bytes"][0] > 0
+    run = Run(["reference"], [], finished=True, probes={"attention-memory:reference": found})
+    assert "MiB at length 64" in tables.others([run])
 
 
 def test_the_command_continues_after_a_missing_device(tmp_path):
@@ -55,11 +92,18 @@ def test_the_command_continues_after_a_missing_device(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--json", "."], "is a folder"), (["--peers", "jax"], "not installed: jax")],
+    [
+        (["--json", "."], "is a folder"),
+        (["--peers", "jax"], "not installed: jax"),
+        (["--problems", __file__], "--problems needs a folder"),
+        (["sort", "bert"], "to run bert"),
+        (["bert-first-call"], "to run bert-first-call"),
+    ],
 )
 def test_bad_options_are_refused_before_any_work(monkeypatch, capsys, options, message):
     monkeypatch.setattr("sys.argv", ["benchmarks", *options])
     monkeypatch.setitem(sys.modules, "jax", None)
+    monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SystemExit):
         main()
     assert message in capsys.readouterr().err
@@ -83,10 +127,36 @@ def test_a_job_that_hangs_is_killed(monkeypatch):
     assert "had not finished" in found["error"]
 
 
-def test_the_report_marks_failures_and_uses_the_fastest_setting_of_a_peer(tmp_path):
-    def took(microseconds):
-        return {"microseconds": microseconds, "on_cpu": False, "first_call_seconds": 1}
+def took(microseconds):
+    return {"microseconds": microseconds, "on_cpu": False, "first_call_seconds": 1}
 
+
+def test_the_tables_and_the_chart_lead_with_the_real_models_even_if_they_lose(tmp_path):
+    run = Run(["webgpu"], ["torch:compiled", "onnxruntime"], finished=True)
+    run.workloads = {
+        "mlp-train": {"polytape:webgpu": took(10), "torch:compiled": took(40)},
+        "vit": {"polytape:webgpu": took(50), "torch:compiled": took(5), "onnxruntime": took(100)},
+        "llama-decode": {"polytape:webgpu": took(30)},
+        "llama-decode-int4": {"polytape:webgpu": took(20)},
+    }
+    run.probes["bert-first-call-warm:webgpu"] = {"seconds": 1.5, "load_seconds": 1}
+    assert tables.ratios([run]).splitlines()[2:] == [
+        "| **Real models** |  |",
+        "| vit | 0.10 |",
+        "| **Small models and single ops** |  |",
+        "| mlp-train | 4.00 |",
+    ]
+    assert tables.others([run]).splitlines()[2:] == [
+        "| First call of bert on WebGPU, warm caches | 1.00 s to load, then 0.50 s |",
+        "| Speed of llama-decode in int4, over bfloat16's | WebGPU 1.50x |",
+        "| Speed on WebGPU, over ONNX Runtime's | vit 2.00x |",
+    ]
+    chart.draw(run, tmp_path / "speed.svg")
+    drawn = (tmp_path / "speed.svg").read_text()
+    assert drawn.index("Real models") < drawn.index(">vit<") < drawn.index(">mlp-train<")
+
+
+def test_the_report_marks_failures_and_uses_the_fastest_setting_of_a_peer(tmp_path):
     results = {"polytape:cuda": took(100), "polytape:webgpu": took(100)}
     results |= {"polytape:opencl": {"error": "lost"}, "torch:eager": took(200)}
     results |= {"torch:eager:channels-last": took(80)}
