@@ -1,4 +1,4 @@
-"""The CUDA backend, built on CuPy. It offers cuBLASLt and FlashAttention kernels as candidates."""
+"""The CUDA backend, built on CuPy. It offers cuBLASLt as a candidate for matmuls."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from polytape.plugin import (
     lazy_exports,
     library_matmul,
 )
-from polytape_cuda._attention import flash
 from polytape_cuda._dialect import dialect_for
 
 if TYPE_CHECKING:
@@ -76,4 +75,4 @@ def polytape_backends() -> list[CudaBackend]:
 
 @hookimpl
 def polytape_candidates() -> list[Callable[..., list[Candidate]]]:
-    return [cublaslt, flash]
+    return [cublaslt]

@@ -8,8 +8,10 @@ from typing import ClassVar
 import numpy as np
 
 import polytape_nvidia
-from polytape.plugin import DeviceSpec, Dialect, Slot
+from polytape.plugin import DeviceSpec, Dialect, Slot, local_bytes
 
+_STATIC_SHARED_BYTES = 48 << 10
+_TENSOR_MAP = "struct alignas(64) TensorMap { char opaque[128]; };"
 _PRELUDE = (
     "template <class T> struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) Vec4 { T x, y, z, w; };"
 )
@@ -19,6 +21,7 @@ _FP16_HELPERS = """__device__ inline unsigned to_half(float x) {
 __device__ inline float from_half(unsigned short bits) {
   float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
 }"""
+_EXP2_HELPER = f"__device__ inline {polytape_nvidia.FAST_EXP2}"
 _BF16_HELPERS = """__device__ inline unsigned to_bfloat16(float x, unsigned emulated) {
 #if __CUDA_ARCH__ >= 800
   unsigned short bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
@@ -45,6 +48,7 @@ class CudaDialect(Dialect):
     VECTOR_TYPE = "Vec4<{}>"
     VECTOR = "{T}{{{0}}}"
     BARRIER = "__syncthreads();"
+    NO_UNROLL = '_Pragma("unroll 1") '
     START: ClassVar[str] = ""
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
@@ -60,6 +64,13 @@ class CudaDialect(Dialect):
         "from_half": "from_half({0})",
     }
 
+    INSTRUCTIONS = polytape_nvidia.instructions("(unsigned)__cvta_generic_to_shared({})")
+
+    @property
+    def dynamic_local_bytes(self) -> int:
+        size = local_bytes(self.kernel.locals)
+        return size if size > _STATIC_SHARED_BYTES else 0
+
     def frame(self, name: str, body: list[str]) -> str:
         kernel = self.kernel
         parameters = [
@@ -67,10 +78,11 @@ class CudaDialect(Dialect):
             for i, slot in enumerate(kernel.slots)
         ]
         parameters += [f"const int {self.scalar(i)}" for i in range(kernel.scalars)]
-        head = [self.START] if self.START else []
-        for local, length in kernel.locals.items():
-            element = self.type(local.dtype, local.width)
-            head.append(f"__shared__ {element} {self.local_name(local)}[{length}];")
+        maps = range(len(self.tensor_maps))
+        parameters += [f"const __grid_constant__ TensorMap map{i}" for i in maps]
+        head = [*([self.START] if self.START else []), *self._shared_arrays()]
+        occupancy = min(section.body.occupancy for section in kernel.sections)
+        bounds = f"{kernel.threads}, {occupancy}" if occupancy else kernel.threads
         second_axis = "" if kernel.extent is None else " + blockIdx.y * gridDim.x"
         head.append("const int thread_id = threadIdx.x;")
         head.append(f"const int launch_id = blockIdx.x{second_axis};")
@@ -78,13 +90,30 @@ class CudaDialect(Dialect):
             _PRELUDE,
             *([_FP16_HELPERS] if any("_half(" in line for line in body) else []),
             *([_BF16_HELPERS] if any("to_bfloat16(" in line for line in body) else []),
-            f'extern "C" __global__ void __launch_bounds__({kernel.threads})',
+            *([_EXP2_HELPER] if any("fast_exp2(" in line for line in body) else []),
+            *([_TENSOR_MAP] if self.tensor_maps else []),
+            f'extern "C" __global__ void __launch_bounds__({bounds})',
             f"{name}({', '.join(parameters)}) {{",
             *(f"  {line}" for line in head),
             *body,
             "}\n",
         ]
         return "\n".join(lines)
+
+    def _shared_arrays(self) -> list[str]:
+        """Declare the arrays in shared memory. Beyond 48 KiB they must be parts of a dynamic one."""
+        arrays = sorted(self.kernel.locals.items(), key=lambda item: -item[0].alignment)
+        lines, offset = [], 0
+        if self.dynamic_local_bytes:
+            lines.append(f"extern __shared__ __align__({arrays[0][0].alignment}) char shared[];")
+        for local, length in arrays:
+            element, name = self.type(local.dtype, local.width), self.local_name(local)
+            if self.dynamic_local_bytes:
+                lines.append(f"{element}* const {name} = ({element}*)(shared + {offset});")
+            else:
+                lines.append(f"__shared__ __align__({local.alignment}) {element} {name}[{length}];")
+            offset += local_bytes({local: length})
+        return lines
 
     def _is_restrict(self, slot: Slot) -> bool:
         return self.loads_may_move

@@ -13,7 +13,7 @@ from cuda.bindings import driver
 
 from polytape import CompileError
 from polytape.plugin import Launch, Source
-from polytape_cuda import _errors
+from polytape_cuda import _errors, _tensor_maps
 
 # Synchronizing the whole device while any thread captures is an error, and invalidates the capture.
 no_capture = threading.RLock()
@@ -53,6 +53,8 @@ def launcher(launch: Launch, stream: Any) -> Callable[[], None]:
     if not isinstance(launch.kernel, Loaded):
         return functools.partial(launch.kernel, *addresses, stream.ptr)
     function, source, _ = launch.kernel
+    if source.tensor_maps:  # CuPy cannot pass them.
+        return _driver_launcher(launch, stream, [])
     arguments = (*map(np.uint64, addresses), *map(np.int32, launch.scalars))
     block = (source.threads,)
     return functools.partial(function, launch.grid, block, arguments, source.local_bytes, stream)
@@ -67,7 +69,7 @@ def capture(launches: Sequence[Launch], stream: Any) -> Any:
             for launch in launches:
                 waits = isinstance(launch.kernel, Loaded) and launch.kernel.waits
                 if waits and previous_waits:
-                    _launch_dependent(launch, stream)
+                    _driver_launcher(launch, stream, [_dependent_launch()])()
                 else:
                     launcher(launch, stream)()
                 previous_waits = waits
@@ -76,23 +78,33 @@ def capture(launches: Sequence[Launch], stream: Any) -> Any:
     return graph
 
 
-def _launch_dependent(launch: Launch, stream: Any) -> None:
-    function, source, _ = launch.kernel
+def _dependent_launch() -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _driver_launcher(launch: Launch, stream: Any, attributes: list[Any]) -> Callable[[], None]:
+    function, source, _ = launch.kernel
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *launch.grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
     config.sharedMemBytes, config.hStream = source.local_bytes, driver.CUstream(stream.ptr)
-    config.attrs, config.numAttrs = [attribute], 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     # The driver takes the address of each argument. An int32 is the low half of its eight bytes.
-    addresses = (window.buffer + window.offset for window in launch.windows)
+    addresses = [window.buffer + window.offset for window in launch.windows]
     values = np.array([*addresses, *launch.scalars], np.int64)
-    pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
+    maps = [_tensor_maps.encode(x, addresses[x.memory]) for x in source.tensor_maps]
+    scalars = [values.ctypes.data + 8 * i for i in range(len(values))]
+    pointers = np.array([*scalars, *(x.getPtr() for x in maps)], np.uint64)
     kernel = driver.CUfunction(function.ptr)
-    (status,) = driver.cuLaunchKernelEx(config, kernel, pointers.ctypes.data, 0)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise _errors.from_status(
-            int(status), f"it refused the kernel {source.name}: {status.name}"
-        )
+
+    def call(alive: object = (values, maps)) -> None:
+        (status,) = driver.cuLaunchKernelEx(config, kernel, pointers.ctypes.data, 0)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            message = f"it refused the kernel {source.name}: {status.name}"
+            raise _errors.from_status(int(status), message)
+
+    return call

@@ -36,7 +36,7 @@ def device_spec(
         driver=info.driver,
         architecture=architecture,
         threads=properties["maxThreadsPerBlock"],
-        local_bytes=properties["sharedMemPerBlock"],
+        local_bytes=properties["sharedMemPerBlockOptin"],
         grid=properties["maxGridSize"][0],
         bindings=256,  # A kernel's arguments, pointers and scalars together, must fit 4096 bytes.
         scalars=500,
@@ -46,7 +46,9 @@ def device_spec(
         cores=cores,
         subgroup=properties["warpSize"],
         dependent_launch=capability >= (9, 0) and driver_version >= _DEPENDENT_LAUNCH_DRIVER,
-        matrix_units=polytape_nvidia.matrix_units(architecture),
+        matrix_units=polytape_nvidia.matrix_units(architecture, asynchronous=True),
+        async_copies=capability >= (8, 0),
+        bulk_copies=capability == (9, 0),
         libraries=("cublaslt",) if has_cublaslt else (),
         costs=polytape_nvidia.costs(architecture, cores, properties["clockRate"] * 1e3, bandwidth),
     )

@@ -6,12 +6,23 @@ import re
 from dataclasses import replace
 
 from polytape.plugin import Costs, FragmentLayout, GemmCosts, MatrixUnit
+from polytape_nvidia._instructions import instructions
 
-__all__ = ["COSTS", "PTX_OPS", "architecture", "compute_capability", "costs", "matrix_units"]
+__all__ = [
+    "COSTS",
+    "FAST_EXP2",
+    "PTX_OPS",
+    "architecture",
+    "compute_capability",
+    "costs",
+    "instructions",
+    "matrix_units",
+]
 
 # The GEMM coefficients are fitted to an H100, and predict its times to within about 40%.
 COSTS = Costs(
     registers=65536,
+    local_bytes=228 << 10,
     gemm=GemmCosts(
         tile_cycles=700,
         step_cycles=280,
@@ -33,6 +44,7 @@ COSTS = Costs(
 
 # The compute capabilities whose SMs have 64 float32 lanes. The others have at least 128.
 _NARROW_SMS = {(6, 0), (7, 0), (7, 2), (7, 5), (8, 0)}
+_SHARED_KIB = {(8, 0): 164, (8, 7): 164, (10, 0): 228, (10, 3): 228}  # Of an SM, where it has most.
 _BYTES_PER_SM_CYCLE = 3  # Of device memory. An RTX 4090 has about so few, and most cards have more.
 
 # The fragments of mma.sync.m16n8k16. Thread `4 * g + t` holds rows `g` and `g + 8` of A and C,
@@ -56,10 +68,15 @@ def _mma_sync(ptx_type: str) -> str:
     )
 
 
+# The function that `PTX_OPS` calls for `fast_exp2`.
+FAST_EXP2 = """float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x;
+}"""
 # Entries for `Dialect.OPS` in inline PTX, which NVIDIA's compilers accept in CUDA C and OpenCL C.
 PTX_OPS = {
     "mma_float16": _mma_sync("f16"),
     "mma_bfloat16": _mma_sync("bf16"),
+    "fast_exp2:float32": "fast_exp2({0})",
     # A use of the value that has no effect, but that the assembler cannot remove.
     "force_evaluation": (
         'asm volatile("{{ .reg .pred p; setp.eq.u32 p, %0, 1; @p nanosleep.u32 0; }}" :: "r"({0}));'
@@ -107,15 +124,23 @@ def costs(
         COSTS,
         bytes_per_second=bytes_per_second or cycles * _BYTES_PER_SM_CYCLE,
         ops_per_second=cycles * lanes,
+        local_bytes=_SHARED_KIB.get(capability, 100 if capability >= (8, 0) else 64) << 10,
         gemm=replace(COSTS.gemm, fmas_per_cycle=lanes),
     )
 
 
-def matrix_units(architecture: str) -> tuple[MatrixUnit, ...]:
-    """Return the tensor core instructions in `PTX_OPS` that a target has, from Ampere on."""
+def matrix_units(architecture: str, *, asynchronous: bool = False) -> tuple[MatrixUnit, ...]:
+    """Return the tensor core instructions that a target has, from Ampere on.
+
+    Those in `PTX_OPS` come first. With `asynchronous`, Hopper's `wgmma` from `instructions` follows.
+    """
     if compute_capability(architecture) < (8, 0):
         return ()
-    return tuple(
-        MatrixUnit(f"mma_{dtype}", (16, 8, 16), dtype, "float32", threads=32, layouts=_M16N8K16)
-        for dtype in ("float16", "bfloat16")
-    )
+    dtypes = "float16", "bfloat16"
+    units = [MatrixUnit(f"mma_{x}", (16, 8, 16), x, "float32", 32, _M16N8K16) for x in dtypes]
+    if asynchronous and architecture == "sm_90a":
+        units += [
+            MatrixUnit(f"wgmma_{x}", (64, 8, 16), x, "float32", 128, _M16N8K16, asynchronous=True)
+            for x in dtypes
+        ]
+    return tuple(units)

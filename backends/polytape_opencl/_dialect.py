@@ -89,7 +89,10 @@ class OpenClDialect(Dialect):
         )
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
-            head.append(f"__local {element} {self.local_name(local)}[{length}];")
+            aligned = (
+                f" __attribute__((aligned({local.alignment})))" if local.alignment > 16 else ""
+            )
+            head.append(f"__local {element} {self.local_name(local)}[{length}]{aligned};")
         second_axis = "" if kernel.extent is None else " + get_group_id(1) * get_num_groups(0)"
         head.append("const int thread_id = get_local_id(0);")
         head.append(
@@ -124,8 +127,11 @@ class NvidiaDialect(OpenClDialect):
     HELPERS: ClassVar[Mapping[str, str]] = {
         **OpenClDialect.HELPERS,
         "shuffle_xor(": _SHUFFLE,
+        "fast_exp2(": f"#ifndef EXP2\n#define EXP2\ninline {polytape_nvidia.FAST_EXP2}\n#endif\n",
         "take_ticket(": _persistent.HELPERS,
     }
+    INSTRUCTIONS = polytape_nvidia.instructions("(uint)(size_t){}")
+    NO_UNROLL = '_Pragma("unroll 1") '
     PERSISTENT = _persistent.STATEMENTS
     OPS: ClassVar[Mapping[str, str | None]] = {
         **OpenClDialect.OPS,

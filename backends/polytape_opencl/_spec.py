@@ -86,6 +86,7 @@ def device_spec(info: DeviceInfo, device: Any) -> DeviceSpec:
         branch_barriers="Portable Computing Language" not in info.driver,
         chain=_persistent.MAX_BODIES if uses_ptx(architecture) else 0,
         matrix_units=polytape_nvidia.matrix_units(architecture),
+        async_copies=polytape_nvidia.compute_capability(architecture) >= (8, 0),
         costs=costs,
     )
 

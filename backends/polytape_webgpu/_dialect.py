@@ -66,6 +66,8 @@ class WgslDialect(Dialect):
         "shift_right": "{0} >> u32({1})",
         "shuffle_xor": "subgroupShuffleXor({0}, u32({1}))",
         "abs": "abs({0})",
+        "fast_exp2": "select(exp2({0}), 0.0, {0} < -150.0)",  # WGSL leaves exp2(-inf) open.
+        "fast_exp2:float64": None,
         "force_evaluation": "force_evaluation({0});",
         "divide:uint64": "divide_u64({0}, {1})",
         "modulo:uint64": "modulo_u64({0}, {1})",

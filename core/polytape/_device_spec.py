@@ -51,7 +51,7 @@ class FragmentLayout:
 class MatrixUnit:
     """A matrix multiply-accumulate instruction, `D = A @ B + C`, that threads execute together.
 
-    The GEMM template uses a unit only if it knows the layouts and can work with them.
+    Templates use a unit only if they know the layouts and can work with them.
 
     Attributes:
         op: The instruction's key in `Dialect.OPS`. Its format receives this thread's elements of
@@ -61,6 +61,9 @@ class MatrixUnit:
         accumulator: The name of the dtype of C and D.
         threads: How many consecutive threads execute the instruction together.
         layouts: The layouts of A, B and C, or None if the device keeps them opaque.
+        asynchronous: The instruction reads B, and optionally A, from tiles in workgroup memory,
+            runs in the background, and takes any multiple of N up to 256. Its `op` is then a key
+            in `Dialect.INSTRUCTIONS`, and the layouts are those of each subgroup's rows.
     """
 
     op: str
@@ -69,6 +72,7 @@ class MatrixUnit:
     accumulator: str
     threads: int
     layouts: tuple[FragmentLayout, FragmentLayout, FragmentLayout] | None = None
+    asynchronous: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,8 @@ class Costs:
         registers: The number of 32-bit registers that the threads on one core share.
         gemm: The coefficients of the model that ranks GEMM tilings.
         thread_registers: The 32-bit registers that one thread can use before it spills to memory.
+        local_bytes: The workgroup memory that the workgroups on one core share, if that is more
+            than one of them can have.
     """
 
     launch_seconds: float = 1e-6
@@ -138,6 +144,7 @@ class Costs:
     registers: int = 65536
     gemm: GemmCosts = GemmCosts()
     thread_registers: int = 255
+    local_bytes: int = 0
 
 
 GpuClass = Literal["discrete", "unified", "integrated", "mobile"]
@@ -236,6 +243,10 @@ class DeviceSpec:
         slow_compiler: Whether the driver takes seconds to compile a large kernel, in every process.
             GEMMs are then not unrolled, batches are small, and only `tune="full"` autotunes.
         matrix_units: The matrix instructions that the dialect can print.
+        async_copies: Whether the dialect has the instructions that pipelined kernels need around a
+            matrix unit: asynchronous 16-byte copies into workgroup memory, and fragment loads.
+        bulk_copies: Whether it also has those of warp-specialized kernels: copies of whole tiles
+            by tensor maps, barriers in workgroup memory, and register reallocation.
         libraries: The names of the libraries that the device can call.
         costs: Estimates of launch overhead and throughput.
 
@@ -273,6 +284,8 @@ class DeviceSpec:
     dependent_launch: bool = False
     slow_compiler: bool = False
     matrix_units: tuple[MatrixUnit, ...] = ()
+    async_copies: bool = False
+    bulk_copies: bool = False
     libraries: tuple[str, ...] = ()
 
     costs: Costs = Costs()

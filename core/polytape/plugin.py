@@ -27,7 +27,7 @@ from polytape._device_spec import Costs, DeviceSpec, FragmentLayout, GemmCosts, 
 from polytape._engine.engine import chosen_engine
 from polytape._engine.procedure import Procedure
 from polytape._engine.shared_memory import attach, share
-from polytape._kernel.ir import Kernel, Let, Local, Name, Slot
+from polytape._kernel.ir import Kernel, Let, Local, Name, Slot, TensorMap, local_bytes
 from polytape._kernel.printer import Dialect, PersistentKernel, Source
 from polytape._plugins.compiling import plan
 from polytape._plugins.devices import prefer_device
@@ -83,6 +83,7 @@ __all__ = [
     "Source",
     "Strides",
     "TapeDevice",
+    "TensorMap",
     "ThreadLimitError",
     "View",
     "Window",
@@ -98,6 +99,7 @@ __all__ = [
     "lazy_exports",
     "library_attention",
     "library_matmul",
+    "local_bytes",
     "plan",
     "prefer_device",
     "recorded_as",

@@ -14,7 +14,6 @@ from polytape.nn import functional as F
 from polytape.plugin import Source
 from polytape.raw import Code
 from polytape_conformance._cases.samples import dtypes_of, samples_of
-from polytape_cuda._attention import flash
 from polytape_cuda._dialect import DependentLaunchDialect
 from polytape_cuda._signatures import is_writable, kernels
 from tests.raw.sources import AXPY, GELU
@@ -36,7 +35,7 @@ def nvrtc():
 def build(nvrtc):
     spec = saved_spec("h100-cuda")
 
-    target = Target(spec, DependentLaunchDialect, lambda body: flash(body, spec))
+    target = Target(spec, DependentLaunchDialect, lambda body: [])
 
     def build(tape, **options):
         graph, _ = lower_checks(tape.graph, len(tape.state))
@@ -102,17 +101,22 @@ def test_a_compile_error_carries_the_log(nvrtc):
         )
 
 
-def test_every_attention_kernel_compiles(build):
-    def gradient(q, k):
-        attend = lambda q: F.scaled_dot_product_attention(q, k, k, is_causal=True)  # noqa: E731
+def test_the_attention_kernels_compile(build):
+    def gradient(q, k, mask):
+        attend = lambda q: F.scaled_dot_product_attention(q, k, k, mask, is_causal=True)  # noqa: E731
         return pt.grad(lambda q: attend(q).astype(pt.float32).sum())(q)
 
-    tape = pt.jit(gradient).tape(*[np.ones((2, 70, 72), pt.bfloat16)] * 2)
-    names = [name for name in build(tape).candidates if "mma" in name and name.endswith("128")]
-    assert len(names) == 2
-    for name in names:
-        kernels = build(tape, candidate=name).dispatches
-        assert sum(bool(re.match("attention_(forward|grad_)", x.code.name)) for x in kernels) == 3
+    tape = pt.jit(gradient).tape(*[np.ones((2, 70, 72), pt.bfloat16)] * 2, np.ones((70, 70), bool))
+    kernels = build(tape, candidate="flash-tensor-64x64").dispatches
+    assert sum("wgmma.mma_async" in kernel.code.text for kernel in kernels) == 3
+
+
+@pytest.mark.parametrize("name", ["pingpong-64x32", "pipelined-64x64x64-1x1", "skinny-16x8"])
+def test_the_tensor_core_gemms_compile(build, monkeypatch, name):
+    monkeypatch.setattr("polytape._templates.gemm.select._PIPELINED", 100)
+    a, b = np.ones((40, 256), np.float16), np.ones((72, 256), np.float16)
+    tape = pt.jit(lambda a, b: F.gelu(a @ b.T)).tape(a, b)
+    assert build(tape, candidate=name).dispatches[0].summary.parts == (f"matmul: {name}",)
 
 
 def test_only_read_only_slots_are_loaded_before_the_wait(build):

@@ -1,4 +1,4 @@
-"""A plugin with two backends that stand in for devices which CI does not have.
+"""A plugin with backends that stand in for devices which CI does not have.
 
 python -m tests.stand_ins conform --device fastmath -k edge/
 """
@@ -9,6 +9,7 @@ import importlib
 from polytape.plugin import hookimpl
 from polytape_opencl import OpenClBackend
 from polytape_webgpu import WebGpuBackend
+from tests.stand_ins import simulator
 
 POLYTAPE_API = 1
 
@@ -30,6 +31,7 @@ class StandIn:
 @hookimpl
 def polytape_backends():
     return [
+        simulator.Backend(),
         StandIn("fastmath", "fast_math", OpenClBackend()),
         StandIn("browser", "browser", WebGpuBackend()),
     ]

@@ -94,11 +94,13 @@ class Decomposition:
         in_place: An alternative to `function` for a result that overwrites the first operand. It
             returns None if it does not apply.
         offered: Keep the op whole on a device for which a plugin offers kernels for it.
+        candidates: For an `offered` op, its own kernels, as in `Template`. There may be none.
     """
 
     function: Callable[..., Any]
     in_place: Callable[..., Any] | None = None
     offered: bool = False
+    candidates: Callable[..., Iterable[Any]] | None = None
 
 
 @dataclass(frozen=True)

@@ -30,18 +30,20 @@ def index(value: Scalar, count: int) -> Index:
 
 
 @contextmanager
-def loop(count: int | Index) -> Iterator[Index]:
+def loop(count: int | Index, *, unroll: bool = True) -> Iterator[Index]:
     """Run the `with` block for each index in `range(count)`, as in `with loop(8) as i:`.
 
     The Python block runs once, and becomes the body of a loop in the kernel. Use a `Variable` to
-    carry a value from one iteration to the next.
+    carry a value from one iteration to the next. Without `unroll`, the driver's compiler is asked to
+    keep it a loop.
     """
     builder, count = current(), Index() + count
     if count == Index(1):
         yield Index()
         return
     counter, outer = builder.name(int32), builder.trips
-    with builder.block(ir.Loop(counter, builder.index(count), [])):
+    kind = ir.Loop if unroll else ir.RolledLoop
+    with builder.block(kind(counter, builder.index(count), [])):
         builder.trips *= count.high + 1
         builder.body.iterations += builder.trips
         yield Index.symbol(counter, max(count.high, 1))
@@ -74,6 +76,21 @@ def below(position: Index, count: int) -> Iterator[Index]:
     condition = is_below(position, count)
     with when(condition):
         yield position if condition is None else position.assume_below(count)
+
+
+def clamped_run(run: Index, width: int, size: int) -> list[tuple[Index, Scalar | None]]:
+    """Return `width` positions from `width * run` on, clamped below `size`, each with its mask."""
+    if size % width == 0:
+        in_range = is_below(run, size // width)
+        return [(run.clamp(size // width) * width + lane, in_range) for lane in range(width)]
+    positions = [run * width + lane for lane in range(width)]
+    return [(position.clamp(size), is_below(position, size)) for position in positions]
+
+
+def all_of(*conditions: Scalar | None) -> Scalar | None:
+    """Return the conjunction of the conditions, in which None stands for true."""
+    known = [condition for condition in conditions if condition is not None]
+    return functools.reduce(operator.and_, known) if known else None
 
 
 def masked(condition: Scalar | None, value: Scalar, otherwise: Scalar | float) -> Scalar:
@@ -151,6 +168,11 @@ class Registers:
 
     def __init__(self, initial: Sequence[Sequence[Scalar]]) -> None:
         self._variables = [[Variable(value) for value in row] for row in initial]
+
+    @property
+    def names(self) -> list[list[ir.Name]]:
+        """The names of real variables, for an instruction that updates them in place."""
+        return [[variable._names[0] for variable in row] for row in self._variables]
 
     def get(self) -> list[list[Scalar]]:
         return [[variable.get() for variable in row] for row in self._variables]

@@ -26,8 +26,8 @@ def defined_and_used(statement: ir.Statement) -> tuple[Sequence[ir.Name], Sequen
     match statement:
         case ir.Let(target, _, arguments):
             return (target,), arguments
-        case ir.Instruction(targets, _, arguments):
-            return targets, arguments
+        case ir.Instruction(targets, _, arguments, _, in_place):
+            return targets, (*targets, *arguments) if in_place else arguments
         case ir.Assign(target, value):
             return (target,), (value,)
         case ir.Load(targets, _, index):

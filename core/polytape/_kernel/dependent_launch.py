@@ -15,9 +15,11 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
     """Return the body's statements with a `Wait` after the work that needs only read-only slots.
 
     Only the straight-line code at the start is examined, so a template marks what is worth
-    prefetching by loading it first.
+    prefetching by loading it first. A body that has placed its own `Wait` stays as it is.
     """
     body = section.body.statements
+    if any(isinstance(statement, ir.Wait) for statement in body):
+        return body
     early: list[ir.Statement] = []
     late: list[ir.Statement] = []
     dependent: set[ir.Term] = set()
@@ -26,9 +28,11 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
             case ir.Let(target, op, arguments) if op != "shuffle_xor":
                 targets: tuple[ir.Name, ...] = (target,)
                 ready = dependent.isdisjoint(arguments)
-            case ir.Instruction((), _, arguments):
+            case ir.Instruction((), "force_evaluation", arguments):
                 targets, ready = (), dependent.isdisjoint(arguments)
-            case ir.Load(targets, int(memory), index):
+            case ir.Load(targets, int(memory), index) | ir.Instruction(
+                targets, "load_words", (index,), (int(memory),)
+            ):
                 ready = (
                     kernel.slots[section.bindings[memory].slot].read_only and index not in dependent
                 )

@@ -28,13 +28,13 @@ class _Origin(Flag):
 
 _NONE, _ALL, _COMPUTED = _Origin(0), ~_Origin(0), ~_Origin.CHOICE
 _ADDITIONS = ("add", "subtract")
-_FUNCTIONS = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
+_FUNCTIONS = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf", "fast_exp2")
 # These do not round, so their result is as visible as their operands.
 _EXACT = ("select", "maximum", "minimum", "negate", "abs", "copy", "shuffle_xor")
 # The origins of the operands that each op guards. Any op that is missing guards all.
 _GUARDED = {
     **dict.fromkeys((*_EXACT, "isnan", "keep"), _NONE),
-    **dict.fromkeys(("exp", "tanh", "erf"), _Origin.FUNCTION),
+    **dict.fromkeys(("exp", "fast_exp2", "tanh", "erf"), _Origin.FUNCTION),
     **dict.fromkeys((*_ADDITIONS, "multiply", "fma", "less", "less_equal", "equal"), _COMPUTED),
 }
 # The origins with which one operand may stay visible. With two, a compiler could factorize.

@@ -191,3 +191,8 @@ def acosh(x: Scalar) -> Scalar:
 def atanh(x: Scalar) -> Scalar:
     """Return the inverse hyperbolic tangent."""
     return copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
+
+
+def fast_exp2(x: Scalar) -> Scalar:
+    """Return `2 ** x` to within a few ulp. Results that would be subnormal may be zero."""
+    return compute("fast_exp2", "f", x)

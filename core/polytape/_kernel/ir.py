@@ -40,12 +40,32 @@ Term = Name | Literal | Argument
 class Local:
     """An array in workgroup memory, of single elements or of vectors of `width`.
 
-    The bodies of one kernel share their arrays, since a workgroup runs only one body.
+    The bodies of one kernel share their arrays, since a workgroup runs only one body. Only the
+    tiles of a device with `DeviceSpec.async_copies` have an `alignment` of more than 16 bytes.
     """
 
     number: int
     dtype: DType
     width: int
+    alignment: int = 16
+
+
+class TensorMap(NamedTuple):
+    """A strided view of 16-bit elements, from which a bulk copy takes a box at given coordinates.
+
+    The innermost axis comes first, and has a stride of 1. Elements outside `shape` read as zero.
+    The box's rows are swizzled as those of a tile are.
+
+    Attributes:
+        memory: The operand's number in a kernel body, and its slot in a `Source`.
+        offset: The position of the view's first element.
+    """
+
+    memory: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -59,11 +79,18 @@ class Let:
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """An op with several results or with none, which is printed as a statement."""
+    """An op with side effects, several results or none, which is printed as a statement.
+
+    Attributes:
+        memory: The arrays that it takes pointers into. The first arguments are their indices.
+        in_place: The targets are variables, which it reads and updates.
+    """
 
     targets: tuple[Name, ...]
     op: str
     arguments: tuple[Term, ...]
+    memory: tuple[int | Local | TensorMap, ...] = ()
+    in_place: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +128,10 @@ class Loop:
     counter: Name
     count: Term
     body: list[Any]
+
+
+class RolledLoop(Loop):
+    """A loop that the driver's compiler should not unroll."""
 
 
 class SimdLoop(Loop):
@@ -153,6 +184,8 @@ class KernelBody:
         locals: The length of each array in workgroup memory.
         arguments: The values of its run-time integers.
         iterations: An upper bound on the loop iterations of one thread.
+        occupancy: If it is not 0, the compiler should use so few registers that this many
+            workgroups fit on a core.
     """
 
     threads: int
@@ -162,6 +195,7 @@ class KernelBody:
     locals: dict[Local, int] = field(default_factory=dict)
     arguments: list[int] = field(default_factory=list)
     iterations: int = 0
+    occupancy: int = 0
 
 
 @dataclass(frozen=True)
@@ -234,7 +268,8 @@ class Kernel:
 
 def local_bytes(locals_: Mapping[Local, int]) -> int:
     """Return the workgroup memory that these arrays take. A bool takes four bytes there."""
-    return sum(
-        -(-length * local.width * max(local.dtype.itemsize, 4) // 16) * 16
-        for local, length in locals_.items()
-    )
+    total = 0
+    for local, length in locals_.items():
+        size = length * local.width * max(local.dtype.itemsize, 4)
+        total += size + -size % local.alignment
+    return total

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from polytape._base.dtypes import DType, as_dtype, real_dtype, widened
 from polytape._base.errors import CompileError
@@ -11,6 +11,13 @@ from polytape._kernel import ir, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index
 from polytape._kernel.scalar import Scalar, from_parts
+
+
+class Pointer(NamedTuple):
+    """An element of an array, or a tensor map, as the operand of an instruction."""
+
+    memory: int | ir.Local | ir.TensorMap
+    position: ir.Term
 
 
 class Memory:
@@ -69,6 +76,20 @@ class Memory:
 
         return element
 
+    def pointer(self, index: Index, count: int, *, write: bool = False) -> Pointer:
+        """Return a pointer for an instruction that accesses `count` real elements from `index`."""
+        last = index + (count - 1)
+        for end in (index, last):
+            self._checked_indices(end, 1)
+            access = self._record_access(end, 1)
+        (access.writes if write else access.reads).add(4)
+        return Pointer(self._location, current().index(index))
+
+    def mark_read(self) -> None:
+        """Note that any element may be read, by other means than this array's methods."""
+        for end in (0, self.size - 1):
+            self._record_access(Index(end), 1).reads.add(4)
+
     def _store(self, index: Index, values: Sequence[Scalar]) -> None:
         builder, dtype, width = current(), real_dtype(self.dtype), len(values)
         if any(value.dtype != widened(self.dtype) for value in values):
@@ -114,9 +135,13 @@ def local(dtype: Any, size: int, *, width: int = 1) -> Memory:
         size: The number of elements.
         width: 1 for access by `load` and `store`, or 4 for access by `load4` and `store4`.
     """
-    dtype, locals_ = widened(as_dtype(dtype)), current().body.locals
-    real = real_dtype(dtype)
+    return aligned_local(widened(as_dtype(dtype)), size, width, 16)
+
+
+def aligned_local(dtype: DType, size: int, width: int, alignment: int) -> Memory:
+    """Allocate workgroup memory whose address is a multiple of `alignment` bytes."""
+    real, locals_ = real_dtype(dtype), current().body.locals
     number = sum((other.dtype, other.width) == (real, width) for other in locals_)
-    location = ir.Local(number, real, width)
+    location = ir.Local(number, real, width, alignment)
     locals_[location] = -(-size // width) * (dtype.itemsize // real.itemsize)
     return Memory(location, dtype, size)

@@ -55,6 +55,7 @@ class Source:
         slots: The number of buffer parameters.
         scalars: The number of run-time integers.
         local_bytes: Dynamic workgroup memory, which the launch must provide.
+        tensor_maps: The descriptors that the launch passes after the scalars.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Source:
     slots: int
     scalars: int
     local_bytes: int = 0
+    tensor_maps: tuple[ir.TensorMap, ...] = ()
 
 
 class PersistentKernel(NamedTuple):
@@ -104,10 +106,12 @@ class Dialect(ABC):
 
     Attributes:
         kernel: The kernel to print.
+        tensor_maps: Those that the printed body uses, as the parameters `map0`, `map1` and so on.
         TYPES: The language's name for each dtype. Integers of 8 and 16 bits appear only in slots.
         SUFFIXES: The suffix of a literal of each dtype.
         BARRIER: The workgroup barrier statement.
         LOOP_START: An int32 expression for zero, the first value of a loop's counter.
+        NO_UNROLL: The text before a loop that should not be unrolled.
         WAIT: For `DeviceSpec.dependent_launch`, the statement that waits for all earlier launches.
         PERSISTENT: For `DeviceSpec.chain`, the statements that synchronize a persistent kernel.
         VECTOR_TYPE: The format of a vec4's type, given the type of its elements.
@@ -116,6 +120,8 @@ class Dialect(ABC):
         SCALAR_ONLY: The ops that must not be applied to such vectors.
         GLOBAL: The address space qualifier of a pointer to a slot.
         OPS: The format of each op.
+        INSTRUCTIONS: The instructions that a format cannot express. Each is a function from the
+            texts of the targets and of the arguments to a statement.
     """
 
     TYPES: ClassVar[Mapping[str, str]]
@@ -129,6 +135,7 @@ class Dialect(ABC):
     }
     BARRIER: ClassVar[str]
     LOOP_START: ClassVar[str] = "0"
+    NO_UNROLL: ClassVar[str] = ""
     WAIT: ClassVar[str] = ""
     PERSISTENT: ClassVar[PersistentKernel | None] = None
     VECTOR_TYPE: ClassVar[str]
@@ -136,6 +143,7 @@ class Dialect(ABC):
     WIDE_VECTORS: ClassVar[bool] = False
     SCALAR_ONLY: ClassVar[tuple[str, ...]] = ()
     GLOBAL: ClassVar[str] = ""
+    INSTRUCTIONS: ClassVar[Mapping[str, Callable[[Sequence[str], Sequence[str]], str]]] = {}
     OPS: ClassVar[Mapping[str, str | None]] = {
         "copy": "{0}",
         "keep": "{0}",  # Arithmetic must not be reassociated across this value.
@@ -176,6 +184,7 @@ class Dialect(ABC):
         "maximum:f": "({0} > {1} || {0} != {0}) ? {0} : {1}",
         "minimum:f": "({0} < {1} || {0} != {0}) ? {0} : {1}",
         "abs": "fabs({0})",
+        "fast_exp2": "exp2({0})",  # It may be off by a few ulp, and flush subnormal results.
         "fma": "fma({0}, {1}, {2})",
         **{name: f"{name}({{0}}, {{1}})" for name in ("pow", "atan2", "fmod")},
         **{name: f"{name}({{0}})" for name in _FUNCTIONS},
@@ -183,6 +192,7 @@ class Dialect(ABC):
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
+        self.tensor_maps: list[ir.TensorMap] = []
         self._section, self._wait = kernel.sections[0], self.WAIT
         self._formats: dict[object, Callable[..., str]] = {}
         self._numbers: dict[ir.Literal, str] = {}
@@ -191,9 +201,16 @@ class Dialect(ABC):
         """Print the kernel, or raise an UnsupportedError that names what the language lacks."""
         kernel = self.kernel
         text = self.frame(_ENTRY, indent(self._body()))
-        name = f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        text = text.replace(_ENTRY, name)
-        return Source(name, text, kernel.threads, len(kernel.slots), kernel.scalars)
+        maps = tuple(self.tensor_maps)
+        digest = hashlib.sha256(f"{text}{maps or ''}".encode()).hexdigest()
+        name = f"{kernel.name}_{digest[:12]}"
+        counts = kernel.threads, len(kernel.slots), kernel.scalars, self.dynamic_local_bytes
+        return Source(name, text.replace(_ENTRY, name), *counts, maps)
+
+    @property
+    def dynamic_local_bytes(self) -> int:
+        """The workgroup memory that `frame` does not declare, and leaves to the launch."""
+        return 0
 
     @abstractmethod
     def frame(self, name: str, body: list[str]) -> str:
@@ -259,7 +276,8 @@ class Dialect(ABC):
 
     def local_name(self, local: ir.Local) -> str:
         """Return the name of an array in workgroup memory."""
-        return f"local_{_name(local.dtype)}x{local.width}_{local.number}"
+        prefix = "local" if local.alignment == 16 else "tiles"
+        return f"{prefix}_{_name(local.dtype)}x{local.width}_{local.number}"
 
     def scalar(self, position: int) -> str:
         """Return the expression for one of the launch's run-time integers."""
@@ -367,11 +385,8 @@ class Dialect(ABC):
         match statement:
             case ir.Let():
                 return [self._definition(statement)]
-            case ir.Instruction(targets, op, arguments):
-                if (format_ := self.OPS.get(op)) is None:
-                    raise UnsupportedError(f"kernels have no {op} on this device")
-                names = " ".join(f"{self.type(x.dtype)} {x.text};" for x in targets)
-                return [names, format_.format(*map(self.term, (*targets, *arguments)))]
+            case ir.Instruction():
+                return self._instruction(statement)
             case ir.Assign(target, value, declare=True):
                 return [self.variable(target.text, target.dtype, self.term(value))]
             case ir.Assign(target, value):
@@ -386,13 +401,40 @@ class Dialect(ABC):
             case ir.Loop(counter, count, body):
                 i, start = counter.text, self.LOOP_START
                 head = f"for ({self.variable(i, int32, start)} {i} < {self.term(count)}; {i}++) {{"
-                return [head, *indent(self._block(body)), "}"]
+                hint = self.NO_UNROLL if isinstance(statement, ir.RolledLoop) else ""
+                return [hint + head, *indent(self._block(body)), "}"]
             case ir.Branch(condition, body):
                 return [f"if ({self.term(condition)}) {{", *indent(self._block(body)), "}"]
             case ir.Barrier():
                 return [self.BARRIER]
             case ir.Wait():
                 return [self._wait]
+
+    def _instruction(self, instruction: ir.Instruction) -> list[str]:
+        op, targets = instruction.op, [target.text for target in instruction.targets]
+        arguments = [self.term(argument) for argument in instruction.arguments]
+        for i, memory in enumerate(instruction.memory):
+            arguments[i] = self._pointer_into(memory, instruction.arguments[i])
+        if op in self.INSTRUCTIONS:
+            statement = self.INSTRUCTIONS[op](targets, arguments)
+        elif (format_ := self.OPS.get(op)) is not None:
+            statement = format_.format(*targets, *arguments)
+        else:
+            raise UnsupportedError(f"kernels have no {op} on this device")
+        if instruction.in_place:
+            return [statement]
+        return [" ".join(f"{self.type(x.dtype)} {x.text};" for x in instruction.targets), statement]
+
+    def _pointer_into(self, memory: int | ir.Local | ir.TensorMap, index: ir.Term) -> str:
+        if not isinstance(memory, ir.TensorMap):
+            return f"(&{self._element(*self._address(memory, index, 1), 1)})"
+        binding = self._section.bindings[memory.memory]
+        if binding.offset is not None:
+            raise UnsupportedError("a tensor map needs a binding that starts with its tensor")
+        bound = memory._replace(memory=binding.slot)
+        if bound not in self.tensor_maps:
+            self.tensor_maps.append(bound)
+        return f"(&map{self.tensor_maps.index(bound)})"
 
     def _vectorized(self, loop: ir.SimdLoop) -> list[str] | None:
         if not self.WIDE_VECTORS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polytape._base.op import Contraction, Reduction, Template
+from polytape._base.op import Contraction, Decomposition, Reduction, Template
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
@@ -34,6 +34,6 @@ def _for_any_device(body: Graph, spec: DeviceSpec) -> list[Candidate]:
             return gemv_candidates(body, spec)
         case [Reduction(), *_]:
             return reduce_candidates(body, spec)
-        case [Template(candidates=candidates)]:
+        case [Template(candidates=candidates) | Decomposition(candidates=candidates)] if candidates:
             return list(candidates(body, spec))
     return []

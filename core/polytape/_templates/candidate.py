@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polytape._base.dtypes import DType, Spec
+from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._tape.graph import Graph
@@ -63,16 +64,24 @@ class Candidate:
             through scratch tensors.
         scratch: The specs of the scratch tensors, which are numbered after the group's values.
         preferred: Whether a plugin's candidate goes before the built-in ones, even without tuning.
+        estimate: Its predicted time in clock cycles, if there is a model. Quick autotuning leaves
+            out the candidates whose estimates are far above the default's.
     """
 
     name: str
     steps: tuple[Part | Call, ...]
     scratch: tuple[Spec, ...] = ()
     preferred: bool = False
+    estimate: float | None = None
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def modest_local_bytes(spec: DeviceSpec) -> int:
+    """Return the workgroup memory that a kernel can take and still share a core with others."""
+    return min(spec.local_bytes, 48 << 10)
 
 
 def floor_power_of_two(n: int) -> int:

@@ -11,12 +11,13 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from polytape._base.dtypes import widened
+from polytape._base.dtypes import DType, is_half, widened
 from polytape._base.errors import CompileError
 from polytape._base.op import Elementwise, Gather, IndexMap, Position
-from polytape._kernel import control
+from polytape._kernel import control, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
+from polytape._kernel.instructions import WIDE, load_words, store_words
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant
 from polytape._tape.graph import Command, Graph
@@ -108,6 +109,18 @@ def contiguous(body: Graph, roots: Iterable[Element], symbol: Index) -> bool:
     return abs(flat.stride(symbol)) == 1
 
 
+def packed_words(values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
+    """Return the words that hold these values as pairs of 16-bit floats."""
+    bits = [Scalar(narrow.pack(value.term, dtype)) for value in values]
+    return [low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)]
+
+
+def unpacked(words: Sequence[Scalar], position: int, dtype: DType) -> Scalar:
+    """Return one of the values in such words."""
+    word = words[position // 2]
+    return Scalar(narrow.unpack((word >> 16 if position % 2 else word & 0xFFFF).term, dtype))
+
+
 class Fused:
     """Computes any element of any value of a fusion group, including the ops that are fused in.
 
@@ -121,7 +134,9 @@ class Fused:
             because fusion ensures that they are read only where the template computes them.
     """
 
-    def __init__(self, body: Graph, memory: Sequence[Memory]) -> None:
+    def __init__(self, body: Graph, memory: Sequence[Memory], *, wide: bool = False) -> None:
+        """With `wide`, which needs `async_copies`, eight 16-bit floats share one access."""
+        self._wide = wide
         self.body = body
         self.memory = memory
         self.known: dict[int, Scalar] = {}
@@ -169,16 +184,34 @@ class Fused:
                 self._begin_load(value, flat)
 
     def _begin_load(self, value: int, flat: Index) -> tuple[Callable[[int], Scalar], int]:
-        memory, (vec4, lane) = self.memory[value], divmod(flat, 4)
+        memory = self.memory[value]
+        if self._is_wide(memory):
+            chunk, lane = divmod(flat, WIDE)
+            if chunk.terms and not lane.terms:
+                words = current().remember(
+                    ("words", value, chunk), lambda: load_words(memory, chunk)
+                )
+                return lambda i: unpacked(words, i, memory.dtype), lane.constant
+        vec4, lane = divmod(flat, 4)
         is_scalar = lane.terms or not vec4.terms or memory.size % 4
         access = (flat, 1) if is_scalar else (vec4, 4)
         element = current().remember(("load", value, access), lambda: memory.begin_load(*access))
         return element, 0 if is_scalar else lane.constant
 
+    def _is_wide(self, memory: Memory) -> bool:
+        return self._wide and is_half(memory.dtype) and memory.size % WIDE == 0
+
     def store(self, value: int, flats: Sequence[Index], scalars: Sequence[Scalar]) -> None:
         """Store elements to memory. An aligned group of four becomes one vec4 store."""
         memory, vec4 = self.memory[value], flats[0] // 4
-        if list(flats) == [vec4 * 4 + lane for lane in range(4)] and memory.size % 4 == 0:
+        if len(flats) == WIDE and self._wide:
+            chunk = flats[0] // WIDE
+            if self._is_wide(memory) and list(flats) == [chunk * WIDE + i for i in range(WIDE)]:
+                store_words(memory, chunk, packed_words(scalars, memory.dtype))
+            else:
+                self.store(value, flats[:4], scalars[:4])
+                self.store(value, flats[4:], scalars[4:])
+        elif list(flats) == [vec4 * 4 + lane for lane in range(4)] and memory.size % 4 == 0:
             memory.store4(vec4, scalars)
         else:
             for flat, element in zip(flats, scalars, strict=True):
@@ -189,6 +222,8 @@ class Fused:
         outputs: Sequence[int],
         flats: Sequence[Index],
         given: Mapping[int, Sequence[Scalar]] | None = None,
+        *,
+        condition: Scalar | None = None,
     ) -> None:
         """Compute elements of the outputs, and then store them.
 
@@ -196,13 +231,15 @@ class Fused:
             outputs: The values to store.
             flats: The positions to compute, in row-major order.
             given: For each result that the template has computed, its scalar at each position.
+            condition: Nothing is stored where this is false.
         """
         computed = []
         for lane, flat in enumerate(flats):
             self.known.update({value: scalars[lane] for value, scalars in (given or {}).items()})
             computed.append([self.at(value, flat) for value in outputs])
-        for value, scalars in zip(outputs, zip(*computed, strict=True), strict=True):
-            self.store(value, flats, scalars)
+        with control.when(condition):
+            for value, scalars in zip(outputs, zip(*computed, strict=True), strict=True):
+                self.store(value, flats, scalars)
 
     def _compute(self, element: Element, command: Command | None, operands: list[Scalar]) -> Scalar:
         value, flat = element

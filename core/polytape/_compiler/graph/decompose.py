@@ -13,9 +13,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from polytape._base.dtypes import Spec
-from polytape._base.errors import OutOfMemoryError, PluginError
+from polytape._base.errors import CompileError, OutOfMemoryError, PluginError
 from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op, Template
-from polytape._compiler.target import Target
+from polytape._compiler.target import Options, Target
+from polytape._compiler.tuning.select import Selection
 from polytape._tape.graph import Command, Graph, single
 from polytape._tape.origin import Origin
 from polytape._tensor import context
@@ -81,6 +82,7 @@ class _Decomposer(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self._target = target
+        self._whole: dict[object, bool] = {}
 
     def apply(
         self, op: Op, operands: Sequence[Tensor | np.ndarray], attrs: Attrs, specs: Sequence[Spec]
@@ -100,7 +102,7 @@ class _Decomposer(Rewriter):
             case Template(rewrite=rewrite) if rewrite is not None:
                 replacement = rewrite(self._target.spec, *tensors, **attrs)
             case Decomposition(function=function, offered=offered):
-                if not (offered and self._has_plugin_kernel(op, tensors, attrs)):
+                if not (offered and self._has_kernels(op, tensors, attrs)):
                     found = function(*(x.detach() for x in tensors), **attrs)
                     return self._checked(op, found, specs)
         if replacement is not None:
@@ -117,8 +119,12 @@ class _Decomposer(Rewriter):
         rows = binding_bytes // 4 // row_bytes
         return gather.chunked(*tensors, axis, rows) if 0 < rows < table.shape[axis] else None
 
-    def _has_plugin_kernel(self, op: Op, tensors: list[Tensor], attrs: Attrs) -> bool:
-        return bool(self._target.plugin_candidates(single(op, [x.spec for x in tensors], attrs)))
+    def _has_kernels(self, op: Op, tensors: list[Tensor], attrs: Attrs) -> bool:
+        body, target = single(op, [x.spec for x in tensors], attrs), self._target
+        if body.signature not in self._whole:
+            selection = Selection(body, target, Options())
+            self._whole[body.signature] = not isinstance(selection.best(), CompileError)
+        return self._whole[body.signature]
 
     def _checked(
         self, op: Op, found: Tensor | Sequence[Tensor], specs: Sequence[Spec]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from polytape._compiler.dump import dump
+from polytape._compiler.graph.attention_layout import store_heads_last
 from polytape._compiler.graph.decompose import decompose
 from polytape._compiler.graph.layout import make_gemm_operands_contiguous
 from polytape._compiler.graph.materialize import materialize
@@ -18,6 +19,7 @@ from polytape._tape.graph import Graph
 REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
     decompose,  # From here on there are only primitives, and no elementwise op broadcasts.
     simplify,  # From here on there is no dead code, which fusion relies on.
+    store_heads_last,
     cut_view_chains,
     make_gemm_operands_contiguous,
     materialize,  # This comes last, because other rewrites could remove the copies that it adds.

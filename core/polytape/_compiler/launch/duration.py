@@ -22,6 +22,7 @@ from polytape._compiler.launch.lower import Step
 from polytape._compiler.launch.roofline import count_work
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import ir
+from polytape._kernel.instructions import WIDE
 
 # The cost of an op, in float32 multiply-adds. Any other costs 1.
 _OP_COSTS = {
@@ -36,7 +37,7 @@ _OPAQUE_COST = 4096  # What code that we cannot read is assumed to spend on each
 
 
 class _Work(NamedTuple):
-    """What one thread executes, and the bytes that all threads move."""
+    """What one thread executes, the results of its instructions, and the bytes that all threads move."""
 
     ops: float
     instructions: Counter[str]
@@ -80,7 +81,7 @@ def body_seconds(body: ir.KernelBody, workgroups: int, spec: DeviceSpec) -> floa
     ops = work.ops
     for unit in spec.matrix_units:
         speedup = costs.gemm.matrix_fmas_per_cycle / costs.gemm.fmas_per_cycle
-        ops += work.instructions[unit.op] * math.prod(unit.shape) / unit.threads / speedup
+        ops += work.instructions[unit.op] * unit.shape[2] / speedup
     # A launch that leaves cores idle takes as long as one that fills them.
     ops *= body.threads * max(workgroups, spec.cores)
     nbytes = work.bytes * workgroups / max(body.workgroups, 1)
@@ -134,8 +135,13 @@ def _add(statements: Sequence[ir.Statement], block: _Block, body: ir.KernelBody)
                 else:
                     block.ops += _GLOBAL_ACCESS_COST
                     block.elements[memory] += len(lanes)
-            case ir.Instruction(_, op):
-                block.instructions[op] += 1
+            case ir.Instruction(targets, op, _, arrays):
+                block.instructions[op] += len(targets)
+                for array in arrays:
+                    if isinstance(array, ir.TensorMap):
+                        block.elements[array.memory] += math.prod(array.box)
+                    elif isinstance(array, int):
+                        block.elements[array] += WIDE
             case ir.Barrier():
                 block.ops += _BARRIER_COST
             case ir.Branch(_, inner):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from polytape._compiler.launch.plan import (
     Summary,
 )
 from polytape._compiler.memory.arenas import MemoryPlan
+from polytape._kernel.ir import TensorMap
 from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
 from polytape._tape.origin import Origin
@@ -72,12 +73,17 @@ def encode_plan(plan: Plan, graph: Graph) -> bytes:
     return json.dumps(fields, separators=(",", ":"), default=sorted).encode()
 
 
+def _decode_source(*fields: Any) -> Source:
+    maps = (TensorMap(slot, offset, *map(tuple, sizes)) for slot, offset, *sizes in fields[-1])
+    return replace(Source(*fields), tensor_maps=tuple(maps))
+
+
 def decode_plan(data: bytes, graph: Graph) -> Plan:
     """Decode what `encode_plan` made for a graph that is equal to this one."""
     fields = json.loads(data)
     origins: list[Any] = list(origins_of(graph))
     buffers = tuple(_decode_spec(*spec) for spec in fields["buffers"])
-    sources = {source[0]: Source(*source) for source in fields["sources"]}
+    sources = {source[0]: _decode_source(*source) for source in fields["sources"]}
 
     def constant(buffer: int, stored: int | str) -> np.ndarray:
         if isinstance(stored, int):

@@ -19,6 +19,8 @@ from polytape._templates.gemm.problem import Matmul
 
 _QUICK_CANDIDATES = 4
 _QUICK_SECONDS = 3.0
+_QUICK_MARGIN = 1.15  # A cost model's error. A candidate that it puts further behind is not timed.
+_BATCH_KERNELS = 32
 # Less work than this takes about as long as a launch, whichever kernel does it.
 _QUICK_MIN_BYTES = 6 << 20
 _QUICK_MIN_MULTIPLICATIONS = 1 << 26
@@ -29,7 +31,7 @@ def autotune(planner: Planner, loader: Loader) -> bool:
     tune, device = planner.options.tune, planner.target.spec.to_json()
     if tune == "quick" and planner.target.spec.slow_compiler:
         return True
-    pending: list[tuple[str, Selection, Benchmark]] = []
+    pending: list[tuple[str, Selection]] = []
     for selection in planner.selections.values():
         names, body = selection.names, selection.body
         if len(names) < 2 or planner.options.candidate in names or not _is_worth_tuning(body, tune):
@@ -38,24 +40,32 @@ def autotune(planner: Planner, loader: Loader) -> bool:
         remembered = (loader.cache.get(key) or b"").decode(errors="replace")
         if remembered in names:
             selection.prefer(remembered)
-            continue
-        candidates = _candidates_to_time(selection, tune)
-        if candidates:
-            pending.append((key, selection, Benchmark(body, candidates, planner.target)))
-
-    handles = loader.build(d for *_, benchmark in pending for d in benchmark.dispatches)
-    pending.sort(key=lambda entry: -max(spec.size for spec in entry[1].body.values))
-    start, complete = time.perf_counter(), True
-    for key, selection, benchmark in pending:
-        if tune == "quick" and time.perf_counter() - start > _QUICK_SECONDS:
-            return False
-        fastest = benchmark.fastest(loader.device, handles)
-        if fastest is None:
-            complete = False
         else:
-            selection.prefer(fastest.name)
-            loader.cache.put(key, fastest.name.encode())
-    return complete
+            pending.append((key, selection))
+
+    # Each batch is compiled in parallel and then timed in full, so that no compilation is wasted.
+    pending.sort(key=lambda entry: max(spec.size for spec in entry[1].body.values))
+    seconds, complete = 0.0, True
+    while pending and (tune != "quick" or seconds < _QUICK_SECONDS):
+        batch: list[tuple[str, Selection, Benchmark]] = []
+        while pending and sum(len(x.dispatches) for *_, x in batch) < _BATCH_KERNELS:
+            key, selection = pending.pop()
+            candidates = _candidates_to_time(selection, tune)
+            if len(candidates) > 1:
+                batch.append(
+                    (key, selection, Benchmark(selection.body, candidates, planner.target))
+                )
+        handles = loader.build(d for *_, benchmark in batch for d in benchmark.dispatches)
+        start = time.perf_counter()
+        for key, selection, benchmark in batch:
+            fastest = benchmark.fastest(loader.device, handles)
+            if fastest is None:
+                complete = False
+            else:
+                selection.prefer(fastest.name)
+                loader.cache.put(key, fastest.name.encode())
+        seconds += time.perf_counter() - start
+    return complete and not pending
 
 
 def _is_worth_tuning(body: Graph, tune: Tune) -> bool:
@@ -75,6 +85,14 @@ def _candidates_to_time(selection: Selection, tune: Tune) -> list[LoweredCandida
     later = selection.offered[selection.names.index(default.name) + 1 :]
     if tune == "full":
         return [default, *selection.fitting(later)]
+    estimate = selection.offered[selection.names.index(default.name)].estimate
+    if estimate is not None:
+        limit = estimate * _QUICK_MARGIN
+        later = [
+            c
+            for c in later
+            if (c in selection.from_plugins if c.estimate is None else c.estimate <= limit)
+        ]
     portable = selection.fitting(c for c in later if c not in selection.from_plugins)
     count = 1 if selection.offered[0].preferred else _QUICK_CANDIDATES - 1
     from_plugins = selection.fitting(c for c in later if c in selection.from_plugins)

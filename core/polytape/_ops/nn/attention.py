@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from polytape import kernel as k
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, bool_, uint32
+from polytape._base.dtypes import DType, Shape, Spec, bool_, uint32, widened
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import flatten, unflatten
@@ -23,7 +24,9 @@ from polytape._tape.graph import Graph
 from polytape._templates.attention.decode import decode_candidates
 from polytape._templates.attention.flash import flash_candidates
 from polytape._templates.attention.problem import Attention
+from polytape._templates.attention.tiled import tiled_candidates
 from polytape._templates.candidate import ceil_div
+from polytape._templates.tiles.matrix import Matrix
 from polytape._tensor.tensor import Tensor
 
 T = TypeVar("T")
@@ -52,8 +55,17 @@ def _batch_shape(query: Shape, *others: Shape) -> Shape:
 
 
 def infer_attention(
-    q: Spec, key: Spec, v: Spec, *extras: Spec, causal: bool, scale: float, dropout: float
+    q: Spec,
+    key: Spec,
+    v: Spec,
+    *extras: Spec,
+    causal: bool,
+    scale: float,
+    dropout: float,
+    heads_last: bool = False,
 ) -> Spec:
+    """With `heads_last`, which only the compiler sets, the result is (..., L, heads, E)."""
+    check_type(heads_last, bool)
     check_type(causal, bool)
     check_type(scale, float)
     check_probability(dropout)
@@ -72,7 +84,10 @@ def infer_attention(
         raise DTypeError(f"takes one mask, of bool or {dtype}, and got {masks[-1]}")
     if masks and op.broadcast_shapes(masks[0].shape, scores) != scores:
         raise ShapeError(f"the mask {masks[0].shape} does not broadcast to the scores, {scores}")
-    return Spec((*batch, q.shape[-2], v.shape[-1]), dtype)
+    if heads_last and not batch:
+        raise ShapeError(f"{shapes} have no axis of heads")
+    shape = (*batch, q.shape[-2], v.shape[-1])
+    return Spec(_heads_swapped(shape) if heads_last else shape, dtype)
 
 
 def mask_reference(scores: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray:
@@ -83,9 +98,12 @@ def mask_reference(scores: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarra
     return scores
 
 
-def attention_reference(
-    *operands: np.ndarray, causal: bool, scale: float, dropout: float
-) -> np.ndarray:
+def attention_reference(*operands: np.ndarray, heads_last: bool = False, **attrs: Any) -> Any:
+    result = _attend(*operands, **attrs)
+    return result.swapaxes(-3, -2) if heads_last else result
+
+
+def _attend(*operands: np.ndarray, causal: bool, scale: float, dropout: float) -> np.ndarray:
     q, key, v = (x.astype(np.float64) for x in operands[:3])
     masks, rng_state = split_extras(operands[3:], dropout)
     batch = _batch_shape(q.shape, key.shape, v.shape)
@@ -99,12 +117,15 @@ def attention_reference(
     weights = np.where(visible, np.exp(scores - scores.max(-1, keepdims=True)), 0)
     weights = np.where(visible, weights / weights.sum(-1, keepdims=True), 0)
     weights = dropout_.reference(weights, *rng_state, p=dropout) if dropout else weights
+    return visible_matmul(weights, visible, v)
+
+
+def visible_matmul(weights: np.ndarray, visible: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Return `weights @ v` without the masked terms, since zero times a masked NaN is NaN."""
     if np.isfinite(v).all():
         return weights @ v
-    # Zero times a masked NaN would be NaN, so zero the masked values separately for each query.
-    rows = [
-        weights[..., [i], :] @ np.where(visible[..., i, :, None], v, 0) for i in range(q.shape[-2])
-    ]
+    queries = range(weights.shape[-2])
+    rows = [weights[..., [i], :] @ np.where(visible[..., i, :, None], v, 0) for i in queries]
     return np.concatenate(rows, -2) if rows else weights @ v
 
 
@@ -154,53 +175,62 @@ def attention_reads(q: Spec, key: Spec, *others: Spec) -> tuple[int, ...]:
 
 def attention_candidates(body: Graph, limits: DeviceSpec) -> list[k.Candidate]:
     """Return the candidates of the decode and flash-attention templates for this command."""
-    command, problem = body.commands[-1], _problem(body)
+    command = body.commands[-1]
+    problem = problem_of(body, command.operands, command.result)
     if command.attrs.get("span"):  # The result of split-KV has a first axis for the splits.
         problem = problem.split_keys(command.attrs["span"], body.values[command.result].shape[0])
-    return [*decode_candidates(problem, limits), *flash_candidates(problem, limits)]
+    tiled = tiled_candidates(problem, limits) if len(command.results) == 1 else []
+    return [*decode_candidates(problem, limits), *tiled, *flash_candidates(problem, limits)]
 
 
-def _problem(body: Graph) -> Attention:
-    command = body.commands[-1]
-    query, key, value, *extras = command.operands
-    attrs = {"causal": False, "dropout": 0.0, **command.attrs}
-    masks, rng_state = split_extras(extras, attrs["dropout"])
-    *batch, queries, width = body.values[command.result].shape
-    heads, (keys, depth) = math.prod(batch), body.values[key].shape[-2:]
+def matrix_of(body: Graph, value: int, batch: Shape, group: int = 1) -> Matrix:
+    """Return a value as a matrix for each head. Each of its own heads serves `group` of them."""
+    shape, dtype = body.values[value]
 
-    def reader(operand: int) -> Any:
-        shape = body.values[operand].shape
-        group = gqa_group_size(body.values[query].shape, shape) if operand in (key, value) else 1
+    def element(head: k.Index, row: k.Index, column: k.Index) -> tuple[int, k.Index]:
+        index = [*unflatten(head, batch), row, column]
+        if group > 1:
+            index[-3] //= group
+        return value, flatten(index[len(index) - len(shape) :], shape)
 
-        def read(fused: k.Fused, head: k.Index, row: k.Index, column: k.Index) -> k.Scalar:
-            index = [*unflatten(head, batch), row, column]
-            if group > 1:
-                index[-3] //= group
-            return fused.at(operand, flatten(index[len(index) - len(shape) :], shape))
+    *_, rows, columns = (1, 1, *shape)
+    return Matrix(body, dtype, math.prod(batch), rows, columns, element)
 
-        return read
 
-    def adjust(
-        fused: k.Fused, head: k.Index, i: k.Index, j: k.Index, product: k.Scalar
-    ) -> k.Scalar:
-        score = product * attrs["scale"]
-        for mask in (reader(operand)(fused, head, i, j) for operand in masks):
-            if mask.dtype == bool_:
-                score = k.where(mask, score, -math.inf)
-            else:
-                score = k.where(mask == -math.inf, mask, score + mask)
-        return k.where(k.scalar(j) <= k.scalar(i), score, -math.inf) if attrs["causal"] else score
+def problem_of(body: Graph, operands: Sequence[int], result: int) -> Attention:
+    """Describe the attention with these operands and this result, by the last command's attrs."""
+    attrs = {"causal": False, "dropout": 0.0, **body.commands[-1].attrs}
+    masks, rng_state = split_extras(operands[3:], attrs["dropout"])
+    shapes, stored = [body.values[value].shape for value in operands[:3]], body.values[result].shape
+    batch = (_heads_swapped(stored) if attrs.get("heads_last") else stored)[:-2]
+    q, key, v = (
+        matrix_of(body, value, batch, gqa_group_size(shapes[0], shape))
+        for value, shape in zip(operands, shapes, strict=False)
+    )
+    mask = None
+    if masks:
+        mask = replace(matrix_of(body, masks[0], batch), rows=q.rows, columns=key.rows)
+
+    def result_element(head: k.Index, row: k.Index, column: k.Index) -> tuple[int, k.Index]:
+        index = (*unflatten(head, batch), row, column)
+        return result, flatten(_heads_swapped(index) if attrs.get("heads_last") else index, stored)
 
     def weigh(fused: k.Fused, head: k.Index, i: k.Index, j: k.Index) -> k.Scalar:
-        row = k.scalar(head * queries + i).astype(uint32)
-        position = row * keys + k.scalar(j).astype(uint32)
+        row = k.scalar(head * q.rows + i).astype(uint32)
+        position = row * key.rows + k.scalar(j).astype(uint32)
         key0, key1, counter = (fused.at(word, k.Index()) for word in rng_state)
         kept = uniform_float(key0, key1, counter, position) >= attrs["dropout"]
-        return kept.astype(problem.dtype) * kept_scale(attrs["dropout"])
+        return kept.astype(widened(q.dtype)) * kept_scale(attrs["dropout"])
 
-    readers = reader(query), reader(key), reader(value), adjust, weigh if rng_state else None
-    problem = Attention(body, heads, queries, keys, depth, width, *readers, attrs["causal"])
-    return problem
+    results = replace(q, columns=v.columns, element=result_element)
+    dropout = weigh if rng_state else None
+    return Attention(
+        body, batch, q, key, v, results, mask, attrs["scale"], dropout, attrs["causal"]
+    )
+
+
+def _heads_swapped(axes: tuple[T, ...]) -> tuple[T, ...]:
+    return (*axes[:-3], axes[-2], axes[-3], axes[-1])
 
 
 def repeat_kv_heads(x: Tensor, q: Tensor) -> Tensor:

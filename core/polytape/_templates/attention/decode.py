@@ -24,7 +24,13 @@ from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma, maximum, scalar, where
 from polytape._templates.attention.output import AttentionOutput
 from polytape._templates.attention.problem import Attention
-from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
+from polytape._templates.candidate import (
+    Candidate,
+    Part,
+    ceil_div,
+    floor_power_of_two,
+    modest_local_bytes,
+)
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.workgroup import subgroup_reduce, tree_reduce, workgroup_reduce
 
@@ -39,13 +45,13 @@ def decode_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
     if not lanes or problem.queries > MAX_QUERIES or problem.dtype != float32 or problem.weigh:
         return []
     rows, splits = problem.heads * problem.queries, 1
-    if not problem.is_split:
+    if problem.span is None:
         span = kv_span(rows, problem.keys, problem.depth, problem.width, spec)
         splits = ceil_div(problem.keys, span)
     # Many small workgroups fill the device as well as a few large ones, and have less to reduce.
     most = min(spec.threads, _threads(spec) if rows * splits <= spec.cores else 256)
     unit = max(lanes, _subgroup(spec))  # So many threads leave one row of sums in workgroup memory.
-    most = min(most, spec.local_bytes // 8 // (problem.width + 4) * unit)
+    most = min(most, modest_local_bytes(spec) // 8 // (problem.width + 4) * unit)
     threads = floor_power_of_two(max(min(most, problem.keys * lanes), unit))
     sizes = dict.fromkeys((threads, max(threads // 2, unit)))
     return [_Decode(problem, size, lanes, splits, spec).candidate() for size in sizes]

@@ -23,7 +23,13 @@ from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma, maximum, where
 from polytape._templates.attention.output import AttentionOutput
 from polytape._templates.attention.problem import Attention
-from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
+from polytape._templates.candidate import (
+    Candidate,
+    Part,
+    ceil_div,
+    floor_power_of_two,
+    modest_local_bytes,
+)
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 
@@ -68,7 +74,7 @@ class _Kernel:
         lanes, rows = layout.lanes, layout.rows
         self.teams = min(workgroup_size(spec) // lanes, ceil_div(problem.queries, rows))
         if lanes > 1:
-            room = spec.local_bytes // _TeamExchange.team_bytes(problem.dtype, layout)
+            room = modest_local_bytes(spec) // _TeamExchange.team_bytes(problem.dtype, layout)
             self.teams = self.teams if self.teams <= room else floor_power_of_two(room)
         self.tiles = ceil_div(problem.queries, self.teams * rows)
         self.vector = 4 if problem.width % 4 == 0 and problem.width >= 4 * lanes else 1

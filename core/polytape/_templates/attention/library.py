@@ -73,7 +73,7 @@ def library_attention(body: Graph, spec: DeviceSpec) -> PlainAttention | None:
     """Describe a fusion group that is plain attention or its gradient, or else return None."""
     command = body.commands[-1]
     names = _OPERANDS.get(command.op.name, ())
-    if not names or len(names) != len(command.operands):
+    if not names or len(names) != len(command.operands) or command.attrs.get("heads_last"):
         return None
     given = dict(zip(names, command.operands, strict=True))
     (*batch, queries, depth), dtype = body.values[command.result]

@@ -65,7 +65,11 @@ class AttentionOutput:
         outputs, denominator = self.problem.body.outputs, statistics[1]
         if len(outputs) == 1:
             sums = [where(denominator == 0, 0, total * (1 / denominator)) for total in sums]
-        self._write(fused, outputs, row, columns, sums, statistics)
+            head, query = divmod(row, self.problem.queries)
+            flats = [self.problem.result.element(head, query, column)[1] for column in columns]
+            fused.store(outputs[0], flats, sums)
+        else:
+            self._write(fused, outputs, row, columns, sums, statistics)
 
     def _write(
         self,

@@ -2,68 +2,129 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from polytape._base.dtypes import DType, widened
+from polytape._base.dtypes import DType, Shape, bool_, widened
 from polytape._kernel import control as k
-from polytape._kernel.index import Index
-from polytape._kernel.scalar import Scalar, constant
+from polytape._kernel.index import Index, flatten
+from polytape._kernel.scalar import Scalar, scalar, where
 from polytape._tape.graph import Graph
+from polytape._templates.dependence import dependence
 from polytape._templates.fused import Fused
+from polytape._templates.tiles.matrix import Matrix
 
 # Emits one element, given its head, its row and its column.
 Read = Callable[[Fused, Index, Index, Index], Scalar]
 
 
+class MaskAxes(NamedTuple):
+    """The axes of the scores along which a mask varies, and whether it loads one for each score."""
+
+    used: frozenset[int]
+    is_dense: bool
+
+
 @dataclass(frozen=True)
 class Attention:
-    """`heads` independent problems, each with `queries` by `keys` scores.
+    """Independent problems, one for each head, with `queries` by `keys` scores.
 
     Attributes:
-        depth: The number of features of a query and of a key.
-        width: The number of features of a value.
-        adjust: Turns the dot product of a query and a key into a score, or -inf if it is masked.
+        batch_shape: The axes that the heads are numbered along.
+        result: Where the result is stored or, for a gradient, read.
+        mask: A bool that is true where a key takes part, or a float that is added to the score.
         weigh: Gives the dropout factor of a weight after the softmax, if there is dropout.
-        causal: `adjust` masks the keys after a query's own position, so a kernel may skip them.
-        is_split: The heads are the splits of split-KV, which should not be split again.
+        causal: Whether the keys after a query's own position are masked too.
+        span: If the heads are the splits of split-KV, the keys of each and the number of splits.
     """
 
     body: Graph
-    heads: int
-    queries: int
-    keys: int
-    depth: int
-    width: int
-    query: Read
-    key: Read
-    value: Read
-    adjust: Callable[[Fused, Index, Index, Index, Scalar], Scalar]
+    batch_shape: Shape
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    result: Matrix
+    mask: Matrix | None
+    scale: float
     weigh: Read | None
     causal: bool
-    is_split: bool = False
+    span: tuple[int, int] | None = None
+
+    @property
+    def heads(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def queries(self) -> int:
+        return self.q.rows
+
+    @property
+    def keys(self) -> int:
+        return self.k.rows if self.span is None else self.span[0]
+
+    @property
+    def depth(self) -> int:
+        """The number of features of a query and of a key."""
+        return self.q.columns
+
+    @property
+    def width(self) -> int:
+        """The number of features of a value."""
+        return self.v.columns
 
     @property
     def dtype(self) -> DType:
         """The dtype that scores and sums are computed in."""
         return widened(self.body.values[self.body.outputs[0]].dtype)
 
+    @property
+    def has_bias(self) -> bool:
+        return self.mask is not None and self.mask.dtype != bool_
+
+    @functools.cached_property
+    def mask_axes(self) -> MaskAxes:
+        mask, rank = self.mask, len(self.batch_shape)
+        if mask is None:
+            return MaskAxes(frozenset(), False)
+        used, loads = dependence(
+            self.body,
+            (*self.batch_shape, mask.rows, mask.columns),
+            lambda index: mask.element(flatten(index[:rank], self.batch_shape), *index[rank:]),
+        )
+        return MaskAxes(used, any(axes >= {rank, rank + 1} for axes in loads))
+
+    def query(self, fused: Fused, head: Index, query: Index, column: Index) -> Scalar:
+        return self.q.read(fused, head, query, column)
+
+    def key(self, fused: Fused, head: Index, key: Index, column: Index) -> Scalar:
+        return self.k.read(fused, head, self._position(head, key).clamp(self.k.rows), column)
+
+    def value(self, fused: Fused, head: Index, key: Index, column: Index) -> Scalar:
+        return self.v.read(fused, head, self._position(head, key).clamp(self.k.rows), column)
+
+    def masked(self, score: Scalar, mask: Scalar) -> Scalar:
+        """Apply an element of the mask, or of the bias that stands for a bool one."""
+        if mask.dtype == bool_:
+            return where(mask, score, -math.inf)
+        return where(mask == -math.inf, mask, score + mask if self.has_bias else score)
+
+    def adjust(self, fused: Fused, head: Index, query: Index, key: Index, dot: Scalar) -> Scalar:
+        """Turn the dot product of a query and a key into a score, or -inf if it is masked."""
+        score, key = dot * self.scale, self._position(head, key)
+        if self.mask is not None:
+            score = self.masked(score, self.mask.read(fused, head, query, key.clamp(self.k.rows)))
+        if self.causal:
+            score = where(scalar(key) <= scalar(query), score, -math.inf)
+        return k.masked(k.is_below(key, self.k.rows), score, -math.inf)
+
     def split_keys(self, span: int, splits: int) -> Attention:
         """Give each of `splits` equal groups of heads its own `span` consecutive keys."""
+        return replace(self, span=(span, splits))
 
-        def position(head: Index, key: Index) -> Index:
-            return head // (self.heads // splits) * span + key
-
-        def shifted(read: Read) -> Read:
-            return lambda fused, head, key, column: read(
-                fused, head, position(head, key).clamp(self.keys), column
-            )
-
-        def adjust(fused: Fused, head: Index, query: Index, key: Index, dot: Scalar) -> Scalar:
-            key = position(head, key)
-            score = self.adjust(fused, head, query, key.clamp(self.keys), dot)
-            return k.masked(k.is_below(key, self.keys), score, constant(-math.inf, score.dtype))
-
-        key, value = shifted(self.key), shifted(self.value)
-        return replace(self, keys=span, key=key, value=value, adjust=adjust, is_split=True)
+    def _position(self, head: Index, key: Index) -> Index:
+        if self.span is None:
+            return key
+        return head // (self.heads // self.span[1]) * self.span[0] + key

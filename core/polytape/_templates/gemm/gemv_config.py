@@ -9,7 +9,7 @@ from polytape._base.dtypes import float32, widened
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index, any_index
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import ceil_div, floor_power_of_two
+from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Element, is_pointwise, leaves
 from polytape._templates.gemm.problem import Matmul, Operand
@@ -65,6 +65,13 @@ def operands(matmul: Matmul) -> tuple[Operand, Operand]:
     return (matmul.a, matmul.b) if matmul.m <= matmul.n else (matmul.b, matmul.a)
 
 
+def bits_per_weight(matrix: Operand) -> int:
+    """Return the bits that the largest tensor behind the matrix has for each of its elements."""
+    loaded = leaves(matrix.body, [matrix.element(*matrix.symbols())])
+    nbytes = max((matrix.body.values[value].nbytes for value, _ in loaded), default=1)
+    return max(8 * nbytes // (matrix.outer * matrix.inner), 1)
+
+
 def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -> list[GemvConfig]:
     """Return the configurations that fit the device, best first. There are none for a GEMM."""
     vectors, matrix = operands(matmul)
@@ -79,9 +86,7 @@ def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -
         or not matrix.inner_contiguous
     ):
         return []
-    size, body = matrix.outer * matrix.inner, matmul.body
-    loaded = leaves(body, [matrix.element(*matrix.symbols())])
-    bits = max(8 * max((body.values[v].nbytes for v, _ in loaded), default=1) // size, 1)
+    size, bits = matrix.outer * matrix.inner, bits_per_weight(matrix)
     # The weights for each thread: more for a larger matrix, until they fill 48 registers. A small
     # slice of a large tensor appears to have very many bits, hence the lower bound.
     room = 32 * min(48, max_weights(spec)) // max(bits, 8)
@@ -167,7 +172,7 @@ def _config(
             scratch = (
                 workgroup_reduce_bytes(x, threads // chunk, threads, spec.subgroup) for x in dtypes
             )
-            if chunk * per_vector + sum(scratch) <= spec.local_bytes:
+            if chunk * per_vector + sum(scratch) <= modest_local_bytes(spec):
                 break
             chunk //= 2
         return chunk

@@ -17,8 +17,11 @@ from polytape._tape.graph import Command, Graph
 from polytape._templates.candidate import Call, Candidate, Part
 from polytape._templates.elementwise import elementwise_part, per_element_part
 from polytape._templates.fused import Fused, leaves
+from polytape._templates.gemm import pipelined_config
 from polytape._templates.gemm.problem import Matmul, Operand
+from polytape._templates.tiles.mma import tile_units
 
+_LIBRARY_SHARE = 0.9
 _PREFERRED_FMAS = 1 << 30  # From this size on, a library usually wins in fp16 and bf16.
 
 
@@ -61,7 +64,8 @@ def library_matmul(
     """Offer a library's GEMM for a fusion group, with elementwise kernels for the fused work.
 
     The candidate contains a `Call` whose handle is the `Gemm`. The device's `load_call` turns that
-    into something that it can launch. The candidate is preferred for large fp16 and bf16 matmuls.
+    into something that it can launch. The candidate is preferred for large fp16 and bf16 matmuls,
+    unless the pipelined GEMM template is likely to be as fast.
 
     Args:
         name: The name of the candidate and of its call.
@@ -111,7 +115,21 @@ def library_matmul(
     other_outputs = [value for value in body.outputs if value != result]
     if other_outputs:
         steps.append(per_element_part(body, body.values[result].size, spec, epilogue))
-    return [Candidate(name, tuple(steps), preferred=large and cheap and is_half(matmul.dtype))]
+    # Our own kernels on asynchronous matrix units match a library's, and need no further passes.
+    units = tile_units(spec, matmul.dtype)
+    is_matched = bool(units) and (units[0].asynchronous or len(steps) > 1)
+    preferred = large and cheap and is_half(matmul.dtype) and not is_matched
+    estimate = _cycles(matmul, steps, spec) if units else None
+    return [Candidate(name, tuple(steps), preferred=preferred, estimate=estimate)]
+
+
+def _cycles(matmul: Matmul, steps: list[Part | Call], spec: DeviceSpec) -> float:
+    """Estimate the best case: the best pipelined kernel's time, and a pass for each other step."""
+    ranked = pipelined_config.ranked(matmul, spec)
+    nbytes = 2 * matmul.body.values[matmul.result].nbytes
+    gemm = spec.costs.gemm
+    each = gemm.launch_cycles + nbytes / (gemm.cache_bytes_per_cycle * spec.cores)
+    return (ranked[0][0] if ranked else 0) * _LIBRARY_SHARE + each * (len(steps) - 1)
 
 
 def _find_bias(matmul: Matmul) -> tuple[int, int] | None:

@@ -17,20 +17,19 @@ from dataclasses import dataclass
 from polytape._base.dtypes import is_half
 from polytape._device_spec import DeviceSpec, FragmentLayout, MatrixUnit
 from polytape._kernel import control as k
-from polytape._kernel import narrow
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar
-from polytape._templates.fused import Fused
+from polytape._templates.fused import Fused, packed_words
 from polytape._templates.gemm import tilings
 from polytape._templates.gemm.problem import Matmul, Operand
-from polytape._templates.gemm.tiled import Tile, TileCopy, TiledGemm, Tiling, Vec4, clamped_run
+from polytape._templates.gemm.tiled import Tile, TileCopy, TiledGemm, Tiling, Vec4
 
 
 def matrix_unit_gemms(matmul: Matmul, spec: DeviceSpec) -> list[TiledGemm]:
     """Return the kernels for the first usable matrix unit, fastest first. There may be none."""
     for unit in spec.matrix_units if is_half(matmul.dtype) else ():
-        if (unit.dtype, unit.accumulator) != (matmul.dtype.name, "float32"):
+        if (unit.dtype, unit.accumulator) != (matmul.dtype.name, "float32") or unit.asynchronous:
             continue
         fragments = _Fragments.of(unit)
         if fragments is not None:
@@ -132,7 +131,7 @@ class _PackedTile(Tile):
                 outer, octet = divmod(item, octets)
             else:
                 octet, outer = divmod(item, self.outer)
-            inners = clamped_run(step * octets + octet, 8, operand.inner)
+            inners = k.clamped_run(step * octets + octet, 8, operand.inner)
             position = (tile * self.outer + outer).clamp(operand.outer)
             yield TileCopy(
                 [operand.element(batch, position, inner) for inner, _ in inners],
@@ -143,10 +142,7 @@ class _PackedTile(Tile):
 
     def vec4(self, fused: Fused, copy: TileCopy) -> Vec4:
         dtype = self.operand.body.values[self.operand.value].dtype
-        bits = [Scalar(narrow.pack(x.term, dtype)) for x in super().vec4(fused, copy)]
-        return [
-            (low | high << 16).as_float() for low, high in zip(bits[::2], bits[1::2], strict=True)
-        ]
+        return [word.as_float() for word in packed_words(super().vec4(fused, copy), dtype)]
 
 
 class _MatrixUnitGemm(TiledGemm):

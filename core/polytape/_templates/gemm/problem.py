@@ -14,6 +14,10 @@ from polytape._kernel.scalar import Scalar
 from polytape._tape.graph import Graph
 from polytape._templates.fused import Element, Fused, anchors, contiguous, leaves
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem
+from polytape._templates.tiles.matrix import Matrix
+
+_FUNCTIONS = ("divide", "erf", "exp", "half_gelu", "log", "pow", "sqrt", "tanh")
+_FUNCTION_OPS, _ROUNDED_OPS = 16, 3
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,14 @@ class Operand:
             flat = self._address(Index.symbol("vec4", max(self.outer // 4, 1)) * 4, inner)
         return not (flat % 4).terms
 
+    @functools.cached_property
+    def matrix(self) -> Matrix:
+        """The operand as a matrix whose rows run along its contiguous axis."""
+        first = self.body, self.body.values[self.value].dtype, math.prod(self.batch_shape)
+        if self.inner_contiguous:
+            return Matrix(*first, self.outer, self.inner, self.element)
+        return Matrix(*first, self.inner, self.outer, lambda b, i, j: self.element(b, j, i))
+
     def _address(self, outer: Index, inner: Index) -> Index:
         reads = leaves(self.body, [self.element(Index(), outer, inner)])
         return max(reads, key=lambda x: self.body.values[x[0]].size, default=(0, Index()))[1]
@@ -100,6 +112,17 @@ class Matmul:
         a = Operand(body, found[0].operands[0], tuple(batch), left=True)
         b = Operand(body, found[0].operands[1], tuple(batch), left=False)
         return Matmul(body, a, b, result, dtype, math.prod(batch), m, n, a.inner)
+
+    @functools.cached_property
+    def epilogue_ops(self) -> int:
+        """About how many instructions the epilogue takes for each result."""
+        later, count = {self.result}, 0
+        for command in self.body.commands:
+            if not later.isdisjoint(command.operands):
+                later.add(command.result)
+                if command.op.is_elementwise:
+                    count += _FUNCTION_OPS if command.op.name in _FUNCTIONS else _ROUNDED_OPS
+        return count
 
     def as_reduction(self, *, contiguous_rows: bool) -> ReduceProblem:
         """Express the matmul as a reduction over K, with one row for each result."""

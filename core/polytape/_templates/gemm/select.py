@@ -7,12 +7,18 @@ from dataclasses import replace
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
-from polytape._templates.gemm import tilings
+from polytape._templates.gemm import pipelined_config, tilings
 from polytape._templates.gemm.gemv import gemv_candidates
 from polytape._templates.gemm.matrix_unit import matrix_unit_gemms
+from polytape._templates.gemm.pipelined import PipelinedGemm
 from polytape._templates.gemm.problem import Matmul
+from polytape._templates.gemm.skinny import skinny_candidates
 from polytape._templates.gemm.tiled import TiledGemm
 from polytape._templates.reduce.kernel import Layout, best_layout, layouts, reduction_candidate
+
+_PIPELINED = 6
+# Below this, latency decides, and sliced-K keeps more threads busy than a pipeline does.
+_SMALL_FMAS = 1 << 27
 
 
 def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
@@ -36,9 +42,11 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     if spec.cpu or matmul.k < 8 or (matmul.m * matmul.n <= 64 and matmul.k <= 32):
         return [naive, *tiled[:1], *by_reduction[:1]]
     gemv = gemv_candidates(body, spec)
-    if min(matmul.m, matmul.n) < 4:
-        return [*gemv, *by_reduction, naive, *tiled[:1]]
-    return [*gemv[:2], *tiled, *by_reduction[:1], naive]
+    vectors = min(matmul.m, matmul.n)
+    skinny = skinny_candidates(matmul, spec) if vectors > 1 else []
+    if vectors < 4:
+        return [*skinny[:1], *gemv, *skinny[1:], *by_reduction, naive, *tiled[:1]]
+    return [*skinny[:2], *gemv[:2], *tiled[:1], *skinny[2:], *tiled[1:], *by_reduction[:1], naive]
 
 
 def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
@@ -51,4 +59,11 @@ def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     on_matrix_units = matrix_unit_gemms(matmul, spec)
     if on_matrix_units:
         kernels = [*on_matrix_units, *kernels[:1]]
-    return [kernel.candidate() for kernel in kernels]
+    staged = [kernel.candidate() for kernel in kernels]
+    pipelined = [
+        replace(PipelinedGemm(matmul, config, spec).candidate(), estimate=cycles)
+        for cycles, config in pipelined_config.ranked(matmul, spec)[:_PIPELINED]
+    ]
+    if matmul.batch * matmul.m * matmul.n * matmul.k < _SMALL_FMAS:
+        return [*staged[:2], *pipelined[:2], *staged[2:], *pipelined[2:]]
+    return [*pipelined, *staged]

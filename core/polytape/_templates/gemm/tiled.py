@@ -21,7 +21,7 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, fma
-from polytape._templates.candidate import Candidate, Part, ceil_div
+from polytape._templates.candidate import Candidate, Part, ceil_div, modest_local_bytes
 from polytape._templates.fused import Element, Fused
 from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.reduce.kernel import combine_partials
@@ -69,15 +69,6 @@ class Tiling:
         return f"{name}-split" if self.splits > 1 else name
 
 
-def clamped_run(run: Index, width: int, size: int) -> list[tuple[Index, Scalar | None]]:
-    """Return `width` positions from `width * run` on, clamped below `size`, each with its mask."""
-    if size % width == 0:
-        in_range = k.is_below(run, size // width)
-        return [(run.clamp(size // width) * width + lane, in_range) for lane in range(width)]
-    positions = [run * width + lane for lane in range(width)]
-    return [(position.clamp(size), k.is_below(position, size)) for position in positions]
-
-
 class TileCopy(NamedTuple):
     """The elements of an operand that a thread copies into one vec4 of a tile."""
 
@@ -115,12 +106,14 @@ class Tile:
             if self.transposed:
                 vec4, block = divmod(item, depth // 4)
                 rows = [block * 4 + lane for lane in range(4)]
-                inners = clamped_run(step * (depth // 4) + block, 4, operand.inner)
+                inners = k.clamped_run(step * (depth // 4) + block, 4, operand.inner)
             else:
                 row, vec4 = divmod(item, self.vec4s)
                 rows, inner = [row], step * depth + row
                 inners = [(inner.clamp(operand.inner), k.is_below(inner, operand.inner))]
-            outers = [outer for outer, _ in clamped_run(tile * self.vec4s + vec4, 4, operand.outer)]
+            outers = [
+                outer for outer, _ in k.clamped_run(tile * self.vec4s + vec4, 4, operand.outer)
+            ]
             for row, (inner, in_range) in zip(rows, inners, strict=True):
                 elements = [operand.element(batch, outer, inner) for outer in outers]
                 yield TileCopy(elements, [in_range] * 4, self.address(row, vec4), active)
@@ -145,7 +138,9 @@ class TiledGemm:
     def fits(self) -> bool:
         """Whether the device has the threads, and the workgroup memory for one pair of tiles."""
         local_bytes = max(4 * self.b.end, self._partial_sums) * widened(self.matmul.dtype).itemsize
-        return self.tiling.threads <= self.spec.threads and local_bytes <= self.spec.local_bytes
+        return self.tiling.threads <= self.spec.threads and local_bytes <= modest_local_bytes(
+            self.spec
+        )
 
     @property
     def _partial_sums(self) -> int:
@@ -174,7 +169,7 @@ class TiledGemm:
         size = self.b.end  # Of both tiles together, in vec4s.
 
         # Double buffering stages the next step while this one is read, which saves a barrier.
-        fits_twice = 2 * size * 4 * widened(matmul.dtype).itemsize <= self.spec.local_bytes
+        fits_twice = 2 * size * 4 * widened(matmul.dtype).itemsize <= modest_local_bytes(self.spec)
         buffers = 2 if fits_twice and self.steps > 1 else 1
         shared = local(matmul.dtype, max(4 * size * buffers, self._partial_sums), width=4)
 

@@ -1,0 +1,129 @@
+"""Chooses the tile sizes of the tiled attention kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from polytape._base.dtypes import is_half
+from polytape._device_spec import DeviceSpec, MatrixUnit
+from polytape._templates.attention.problem import Attention
+from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes
+from polytape._templates.tiles.mma import STEP, tile_units
+from polytape._templates.tiles.rows import RowLayout
+from polytape._templates.tiles.scalar_rows import ScalarLayout
+from polytape._templates.tiles.unit_rows import UnitLayout, padded
+
+MAX_DEPTH = 256
+_MIN_UNIT_QUERIES, _MIN_SCALAR_QUERIES = 4, 32
+_OTHER_REGISTERS = 36  # For addresses, statistics and temporaries.
+# The threads, the lanes that share a row, and the rows of a thread.
+_SCALAR = ((128, 8, 4), (64, 8, 8), (64, 8, 4), (64, 8, 2), (64, 4, 1))
+
+
+def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
+    if max(problem.depth, problem.width) > MAX_DEPTH:
+        return []
+    resident, streamed = [problem.depth], [problem.depth, problem.width]
+    found: list[RowLayout] = []
+    if problem.queries >= _MIN_UNIT_QUERIES:
+        # A block that divides the keys evenly wastes the least.
+        blocks = [
+            STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in (128, 64)
+        ]
+        for unit in _units(problem, spec):
+            options = (
+                _fitted(
+                    problem, UnitLayout(unit, spec, *shape, block), resident, [problem.width], 1
+                )
+                for block in blocks
+                for shape in _team_shapes(unit, problem.queries)
+            )
+            found += {str(x): x for x in options if x is not None}.values()
+    if not found and not spec.cpu and problem.queries >= _MIN_SCALAR_QUERIES:
+        found += list(_scalar(problem, spec, resident, streamed, problem.width))[:2]
+    return found
+
+
+def backward(problem: Attention, spec: DeviceSpec) -> list[tuple[RowLayout, RowLayout, bool]]:
+    """Return the layouts for queries and for keys, and whether one kernel has both dK and dV."""
+    if max(problem.depth, problem.width) > MAX_DEPTH:
+        return []
+    both = [problem.depth, problem.width]
+    is_together = sum(map(padded, both)) <= MAX_DEPTH
+    accumulated = both if is_together else [max(both)]
+    found: dict[str, tuple[RowLayout, RowLayout, bool]] = {}
+    for unit in _units(problem, spec):
+        for shape in _team_shapes(unit, problem.queries):
+            layout = UnitLayout(unit, spec, *shape, 64)
+            by_queries = _fitted(problem, layout, both, [problem.depth], 2)
+            by_keys = _fitted(problem, layout, both, accumulated, 2)
+            if by_queries and by_keys:
+                found.setdefault(str(by_queries), (by_queries, by_keys, is_together))
+    if not found and not spec.cpu:
+        for scalar in list(_scalar(problem, spec, both, both, sum(accumulated)))[:2]:
+            found[str(scalar)] = scalar, scalar, is_together
+    single = ScalarLayout(spec, problem.dtype, min(floor_power_of_two(spec.threads), 32), 1, 1)
+    return [*found.values(), (single, single, is_together)]
+
+
+def _units(problem: Attention, spec: DeviceSpec) -> list[MatrixUnit]:
+    dtype = problem.body.values[problem.body.outputs[0]].dtype
+    return tile_units(spec, dtype)[:1] if is_half(dtype) else []
+
+
+def _team_shapes(unit: MatrixUnit, rows: int) -> list[tuple[int, int]]:
+    """Return the numbers of teams, and the rows of each, that are worth trying."""
+    shapes = [(1, 64), (2, 64)] if unit.asynchronous else [(4, 32), (4, 16)]
+    return [shape for shape in shapes if shape[0] * shape[1] <= max(rows + 63, 64)]
+
+
+def _fitted(
+    problem: Attention,
+    layout: UnitLayout,
+    resident: Sequence[int],
+    accumulated: Sequence[int],
+    products: int,
+) -> UnitLayout | None:
+    """Shrink a layout's block until it fits the device, and set its occupancy."""
+    spec, share = layout.spec, layout.team_rows / layout.unit.threads
+    kept, streamed = sum(map(padded, resident)), padded(problem.depth) + padded(problem.width)
+    streamed += layout.rows if problem.mask_axes.is_dense else 0
+    for block in (x for x in (layout.block, 64, 32, 16) if x <= layout.block):
+        # An assembler has been seen to overwrite the registers of a loop-invariant operand of an
+        # asynchronous multiplication, so that operand stays in its tile.
+        for in_registers in (False,) if layout.unit.asynchronous else (True, False):
+            values = sum(map(padded, accumulated)) + (products + 0.5) * block
+            registers = share * (values + (kept / 2 if in_registers else 0)) + _OTHER_REGISTERS
+            stage, rows = 2 * block * streamed + 1024 * (products - 1), 2 * layout.rows * kept
+            local_bytes = stage + (max(stage, rows) if in_registers else stage + rows)
+            fits = registers <= spec.costs.thread_registers and local_bytes <= spec.local_bytes
+            if fits and layout.threads <= spec.threads:
+                by_registers = int(spec.costs.registers // (registers * layout.threads))
+                by_memory = spec.costs.local_bytes // (local_bytes + 1024)
+                occupancy = max(min(by_registers, by_memory, 512 // layout.threads), 1)
+                return replace(layout, block=block, in_registers=in_registers, occupancy=occupancy)
+    return None
+
+
+def _scalar(
+    problem: Attention,
+    spec: DeviceSpec,
+    resident: Sequence[int],
+    streamed: Sequence[int],
+    accumulated: int,
+) -> Iterator[ScalarLayout]:
+    """Yield the layouts that fit the device. Those that stage their own rows come first."""
+    seen = set()
+    for stages_resident in (True, False):
+        for threads, lanes, rows in _SCALAR:
+            layout = ScalarLayout(spec, problem.dtype, threads, lanes, rows, stages_resident)
+            values = rows * (accumulated / lanes + 4 * len(resident)) * problem.dtype.itemsize / 4
+            if (
+                str(layout) not in seen
+                and threads <= spec.threads
+                and values + spec.costs.gemm.base_registers <= spec.costs.thread_registers
+                and layout.local_bytes(resident, streamed) <= modest_local_bytes(spec)
+            ):
+                seen.add(str(layout))
+                yield layout
