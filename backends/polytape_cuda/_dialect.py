@@ -101,7 +101,7 @@ class CudaDialect(Dialect):
         return "\n".join(lines)
 
     def _shared_arrays(self) -> list[str]:
-        """Declare the arrays in shared memory. Beyond 48 KiB they must be parts of a dynamic one."""
+        """Declare the arrays in shared memory. Beyond 48 KiB they are parts of a dynamic one."""
         arrays = sorted(self.kernel.locals.items(), key=lambda item: -item[0].alignment)
         lines, offset = [], 0
         if self.dynamic_local_bytes:

@@ -132,7 +132,7 @@ def costs(
 def matrix_units(architecture: str, *, asynchronous: bool = False) -> tuple[MatrixUnit, ...]:
     """Return the tensor core instructions that a target has, from Ampere on.
 
-    Those in `PTX_OPS` come first. With `asynchronous`, Hopper's `wgmma` from `instructions` follows.
+    Those in `PTX_OPS` come first. With `asynchronous`, Hopper's `wgmma` follows.
     """
     if compute_capability(architecture) < (8, 0):
         return ()

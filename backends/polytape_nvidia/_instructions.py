@@ -94,7 +94,7 @@ def _statement(
 
 
 def _pin(sums: Texts, words: Texts) -> str:
-    """Keep the compiler from moving the uses of registers that `wgmma` accesses in the background."""
+    """Keep the compiler from moving the uses of registers that `wgmma` is still accessing."""
     outputs, inputs = [f'"+f"({x})' for x in sums], [f'"r"({x})' for x in words]
     return _asm("", outputs, inputs) if sums or words else ""
 

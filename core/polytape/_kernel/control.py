@@ -34,8 +34,8 @@ def loop(count: int | Index, *, unroll: bool = True) -> Iterator[Index]:
     """Run the `with` block for each index in `range(count)`, as in `with loop(8) as i:`.
 
     The Python block runs once, and becomes the body of a loop in the kernel. Use a `Variable` to
-    carry a value from one iteration to the next. Without `unroll`, the driver's compiler is asked to
-    keep it a loop.
+    carry a value from one iteration to the next. Without `unroll`, the driver's compiler is asked
+    to keep it a loop.
     """
     builder, count = current(), Index() + count
     if count == Index(1):

@@ -111,7 +111,7 @@ def subgroup_barrier() -> None:
 
 
 def subgroup_uniform(index: Index) -> Index:
-    """Return an index that is equal throughout a subgroup, in a form that a compiler knows to be."""
+    """Return an index that is equal throughout a subgroup, and tell the compiler that it is."""
     if not index.terms:
         return index
     return Index.symbol(_emit("subgroup_uniform", index, results=[int32])[0].term, index.high + 1)
@@ -139,7 +139,7 @@ class TileOperand(NamedTuple):
 
 
 def publish_tiles() -> None:
-    """Order ordinary and `copy_async` accesses to tiles with those of the unit and of bulk copies."""
+    """Order ordinary and `copy_async` accesses to tiles with the unit's and bulk copies'."""
     _emit("publish_tiles")
 
 

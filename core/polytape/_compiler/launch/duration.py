@@ -37,7 +37,7 @@ _OPAQUE_COST = 4096  # What code that we cannot read is assumed to spend on each
 
 
 class _Work(NamedTuple):
-    """What one thread executes, the results of its instructions, and the bytes that all threads move."""
+    """What one thread executes, its instructions' results, and the bytes that all threads move."""
 
     ops: float
     instructions: Counter[str]

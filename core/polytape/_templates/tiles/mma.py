@@ -118,7 +118,7 @@ class Team:
         return value
 
     def vec4s(self, values: Values) -> Iterator[tuple[Index, Index, list[Scalar]]]:
-        """Exchange values with the next lane. Yield the row and the column of each resulting vec4."""
+        """Exchange values with the next lane. Yield each resulting vec4 with its position."""
         is_odd, rows = (
             scalar(self.lane % 2) == 1,
             self.own_rows(len(values) // 2 * self.unit.shape[0]),
@@ -141,7 +141,7 @@ class Team:
         ]
 
     def as_values(self, words: Words) -> Values:
-        """Return the elements of A in an accumulator's order. This is the inverse of `as_operand`."""
+        """Return the elements of A in an accumulator's order, which undoes `as_operand`."""
         return [
             [unpacked(step[half::2], i, self.dtype) for step in block for i in range(4)]
             for block in words
