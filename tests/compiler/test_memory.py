@@ -42,7 +42,7 @@ def test_a_scatter_of_a_few_rows_writes_only_those():
         return state.sum()
 
     found = groups(planned(write, np.array([3, 9, 3]), normal(2, 3, 4)))
-    assert "patch" in found and "copy" not in found
+    assert "write_rows" in found and "copy" not in found
 
 
 def test_advancing_the_position_before_a_cache_is_read_does_not_copy_the_cache():

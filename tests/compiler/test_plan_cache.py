@@ -105,7 +105,7 @@ def test_a_damaged_plan_is_made_again(planned, tmp_path):
 
 def test_library_calls_and_folded_constants_survive_the_cache():
     def function(a, b):
-        return pt.fft.fft((a @ b).astype(pt.float32)[:4] + pt.exp(pt.asarray(normal(1024))))
+        return pt.fft.fft((a @ b).astype(pt.float32)[4:] + pt.exp(pt.asarray(normal(1024))))
 
     x, spec = np.zeros((1024, 1024), np.float16), saved_spec("h100-cuda")
     graph = pt.jit(function).tape(x, x).graph

@@ -49,7 +49,7 @@ class Planner:
     def __init__(self, graph: Graph, state: int, target: Target, options: Options) -> None:
         """The graph's last `state` inputs stay on the device from run to run."""
         self.target, self.options = target, options
-        self._graph = rewrite(graph, target)
+        self._graph = rewrite(graph, replace(target, state=state))
         self._state = set(self._graph.inputs[len(self._graph.inputs) - state :])
         self._known: dict[object, Selection] = {}  # These include the selections of past splits.
         self._partitioner = Partitioner(target, self._selection_of)

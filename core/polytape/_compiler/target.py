@@ -45,8 +45,10 @@ class Target:
         spec: Its limits, features and costs.
         dialect: The printer of its kernel language.
         plugin_candidates: Returns the candidates that plugins offer for a task's body.
+        state: How many of the graph's last inputs stay on the device from run to run.
     """
 
     spec: DeviceSpec
     dialect: type[Dialect]
     plugin_candidates: Callable[[Graph], Sequence[Candidate]]
+    state: int = 0

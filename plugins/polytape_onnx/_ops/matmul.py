@@ -26,13 +26,15 @@ def gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise pt.ShapeError(f"B must be a matrix, not {b.shape}")
-    left, right = upcast(a), upcast(b)
+    # Without factors, this is a linear layer, whose half-precision operands suit the matrix units.
+    widen = upcast if (alpha, beta) != (1, 1) else lambda x: x
+    left, right = widen(a), widen(b)
     y = _scaled(
         (left.mT if transA and a.ndim > 1 else left) @ (right.T if transB else right), alpha
     )
     if c is not None and beta:
-        y = y + _scaled(upcast(check_broadcasts(c, y.shape, "C")), beta)
-    return y.astype(a.dtype)
+        y = y + _scaled(widen(check_broadcasts(c, y.shape, "C")), beta)
+    return y.astype(a.dtype, copy=False)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from polytape._compiler.dump import dump
+from polytape._compiler.graph.activations import widen_activations
+from polytape._compiler.graph.attention import recognize_attention
 from polytape._compiler.graph.attention_layout import store_heads_last
 from polytape._compiler.graph.decompose import decompose
+from polytape._compiler.graph.in_place import scatter_in_place
+from polytape._compiler.graph.join_gemms import join_gemms
 from polytape._compiler.graph.layout import make_gemm_operands_contiguous
 from polytape._compiler.graph.materialize import materialize
 from polytape._compiler.graph.simplify import simplify
+from polytape._compiler.graph.slice_pushdown import push_slices_down
 from polytape._compiler.graph.view_chains import cut_view_chains
 from polytape._compiler.target import Target
 from polytape._tape.graph import Graph
@@ -17,8 +22,13 @@ from polytape._tape.graph import Graph
 # Each rewrite keeps the graph's inputs, and the types and values of its results, except that
 # `materialize` drops a result's last reshape.
 REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
+    recognize_attention,
+    widen_activations,
+    scatter_in_place,
     decompose,  # From here on there are only primitives, and no elementwise op broadcasts.
     simplify,  # From here on there is no dead code, which fusion relies on.
+    push_slices_down,
+    join_gemms,
     store_heads_last,
     cut_view_chains,
     make_gemm_operands_contiguous,

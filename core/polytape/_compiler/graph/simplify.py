@@ -73,12 +73,13 @@ class _Simplifier:
         self._splats: dict[int, np.ndarray] = {}  # The element of each splat (uniform) value.
 
     def constant(self, array: np.ndarray) -> int:
-        if array.size != 1:
+        if array.size > _FOLD_ELEMENTS:
             return self.builder.constant(array)
         key = (array.shape, array.dtype, array.tobytes())
         if key not in self._seen:
             self._seen[key] = [self.builder.constant(array)]
-        self._splats[self._seen[key][0]] = array.reshape(())
+        if array.size == 1:
+            self._splats[self._seen[key][0]] = array.reshape(())
         return self._seen[key][0]
 
     def splat(self, element: object, spec: Spec) -> int:

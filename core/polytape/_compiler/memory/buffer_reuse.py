@@ -31,6 +31,8 @@ def reuse_buffers(graph: Graph, tasks: list[Task], may_alias: Callable[[Task], b
     last_reader = {value: i for i, task in enumerate(tasks) for value in task.inputs}
     state_of = {value: state for state, value in graph.updates.items()}
     pinned = {*graph.inputs, *graph.constants, *graph.results, *kept_between_runs(tasks)}
+    destined = _destined_for_state(tasks, state_of, pinned)
+    held = {state: state for state in graph.updates}  # The value that is in each state's buffer.
     buffer_of: dict[int, int] = {}
     result = []
     for i, task in enumerate(tasks):
@@ -42,12 +44,13 @@ def reuse_buffers(graph: Graph, tasks: list[Task], may_alias: Callable[[Task], b
         dead = [value for value in reusable if last_reader[value] == i]
 
         for value in task.outputs:
-            state = state_of.get(value)
+            state = destined.get(value)
             if state is not None:
-                if last_reader.get(state, -1) < i or state in dead:
-                    buffer_of[value] = state
+                if last_reader.get(held[state], -1) < i or held[state] in dead:
+                    buffer_of[value], held[state] = state, value
             elif value not in pinned:
-                donors = [v for v in dead if v not in pinned and _same_bytes(graph, v, value)]
+                free = [v for v in dead if v not in pinned and v not in destined]
+                donors = [v for v in free if _same_bytes(graph, v, value)]
                 if donors:
                     dead.remove(donors[0])
                     buffer_of[value] = buffer_of.get(donors[0], donors[0])
@@ -68,6 +71,22 @@ def reuse_buffers(graph: Graph, tasks: list[Task], may_alias: Callable[[Task], b
         for value, state in state_of.items()
         if value not in buffer_of and graph.values[value].size
     ]
+
+
+def _destined_for_state(
+    tasks: list[Task], state_of: dict[int, int], pinned: set[int]
+) -> dict[int, int]:
+    """Return the state that each value becomes, directly or through further in-place updates."""
+    in_place = {task.outputs[0]: _updated_input(task) for task in tasks if task.outputs}
+    destined = dict(state_of)
+    for value, state in state_of.items():
+        chain = []
+        while (earlier := in_place.get(value)) is not None and earlier not in pinned:
+            chain.append(earlier)
+            value = earlier
+        if earlier == state:
+            destined.update(dict.fromkeys(chain, state))
+    return destined
 
 
 def _same_bytes(graph: Graph, one: int, other: int) -> bool:

@@ -7,6 +7,7 @@ The result is therefore deterministic, and the same on every device.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -148,6 +149,58 @@ _patch = op.Op(
     _reference_with(np.ndarray.__setitem__),
     Template(_patch_candidates, reads=(1, _MAX_IN_PLACE_ROWS, 1), in_place=True),
     lambda rng, dtype: (sample for sample in _samples(rng, dtype) if sample.operands[1].size),
+    "buifc",
+)
+
+
+def _write_rows_candidates(body: Graph, limits: DeviceSpec) -> list[k.Candidate]:
+    command = body.commands[-1]
+    x, rows, values = command.operands
+    count, length = body.values[values].shape
+    size = body.values[x].size // length
+    width = 1 if length % 4 else 4
+
+    def visit(fused: k.Fused, item: k.Index) -> None:
+        which, start = divmod(item * width, length)
+        row = fused.at(rows, which)
+        elements = [fused.at(values, item * width + i) for i in range(width)]
+        with k.when((row >= 0) & (row < size)):
+            first = k.index(row, size) * length + start
+            fused.store(command.result, [first + i for i in range(width)], elements)
+
+    part = per_thread_part(body, count * length // width, limits, visit)
+    return [k.Candidate("rows", (replace(part, pointwise=True),))]
+
+
+def _infer_write_rows(x: Spec, rows: Spec, values: Spec) -> Spec:
+    is_matrix = len(values.shape) == 2 and values.size and values.shape[:1] == rows.shape
+    if rows.dtype != int32 or not (is_matrix and x.size) or x.size % values.shape[1]:
+        raise ShapeError(f"cannot write {values} at the rows {rows} of {x}")
+    return Spec(x.shape, op.check_kinds("buifc", x, values))
+
+
+def _write_rows_reference(x: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    result = x.reshape(-1, values.shape[1]).copy()
+    inside = (rows >= 0) & (rows < len(result))
+    result[rows[inside]] = values[inside]
+    return result.reshape(x.shape)
+
+
+def _write_rows_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for name, shape, length in (("vec4", (3, 7, 8), 8), ("odd", (9, 7), 3), ("single", (21,), 1)):
+        rows = (rng.permutation(25)[:18] - 2).astype(int32)
+        x, values = (op.random_array(rng, s, dtype) for s in (shape, (18, length)))
+        yield op.Sample(name, (x, rows, values), exact=True)
+
+
+# Overwrites rows of `x` in place, taking `x` as a matrix that is as wide as the values. Rows that
+# are out of range are skipped. The others must be distinct, which the compiler sees to.
+_write_rows = op.Op(
+    "write_rows",
+    _infer_write_rows,
+    _write_rows_reference,
+    Template(_write_rows_candidates, reads=(1,), in_place=True),
+    _write_rows_samples,
     "buifc",
 )
 
