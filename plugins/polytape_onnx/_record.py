@@ -95,9 +95,10 @@ def _record_node(
 
 def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
     for positions in work.same_dtype:
-        dtypes = sorted({x.spec.dtype.name for i in positions for x in _values(given[i])})
+        dtypes = {x.operand().dtype for i in positions for x in _values(given[i])}
         if len(dtypes) > 1:
-            raise pt.DTypeError(f"its inputs must be of one dtype, not {' and '.join(dtypes)}")
+            names = " and ".join(sorted(dtype.name for dtype in dtypes))
+            raise pt.DTypeError(f"its inputs must be of one dtype, not {names}")
     # Even a node that will be folded is recorded first, to infer the size of its results.
     results = _call_converter(work, given, _RECORDED)
     data = [

@@ -62,6 +62,15 @@ if sys.version_info < (3, 13):
     )
 
 
+def local_variables(frame: types.FrameType) -> Any:
+    found = frame.f_locals
+    if sys.version_info < (3, 13):
+        # Otherwise Python writes this snapshot back after the trace function returns, over
+        # any newer value that a closure cell has by then.
+        _LOCALS_TO_FAST(frame, 0)
+    return found
+
+
 class Operations:
     """Simulates each operation just before Python performs it.
 
@@ -86,12 +95,7 @@ class Operations:
         del self._frame
 
     def local_variables(self) -> Any:
-        found = self._frame.f_locals
-        if sys.version_info < (3, 13):
-            # Otherwise Python writes this snapshot back after the trace function returns, over
-            # any newer value that a closure cell has by then.
-            _LOCALS_TO_FAST(self._frame, 0)
-        return found
+        return local_variables(self._frame)
 
     def global_variables(self) -> dict[str, Any]:
         self._state.mark_external(self._frame.f_globals, "globals()")

@@ -15,10 +15,10 @@ from polytape._jit.code_kinds import (
     LOG_LEVEL_QUERIES,
     Kind,
     is_dependency,
-    is_polytape_module,
     is_user_class,
     kind_of,
 )
+from polytape._jit.operations import local_variables
 from polytape._jit.shadow import ShadowFrame
 from polytape._jit.slots import Attribute, Cell, is_python_function
 from polytape._jit.state import PythonState
@@ -139,12 +139,13 @@ class Tracer:
 
     def _is_module_method(self, frame: FrameType, kind: Kind) -> bool:
         code = frame.f_code
-        if not code.co_argcount or (
-            kind is Kind.LIBRARY and not is_polytape_module(frame.f_globals["__name__"])
-        ):
+        # Of the libraries, only the bundled plugins have layers. A comprehension takes `.0`.
+        is_foreign = kind is Kind.LIBRARY and not frame.f_globals["__name__"].startswith(
+            "polytape_"
+        )
+        if is_foreign or not code.co_argcount or code.co_varnames[0] == ".0":
             return False
-        own = self._shadow(frame, kind).operations.local_variables()
-        return is_a(own.get(code.co_varnames[0]), Stateful)
+        return is_a(local_variables(frame).get(code.co_varnames[0]), Stateful)
 
     def _unmute(self) -> None:
         self._muted -= 1

@@ -21,11 +21,18 @@ from polytape._kernel.printer import Source
 from polytape._templates.candidate import Call, ceil_div
 
 
-def bind(batch: Batch, slabs: Slabs, target: Target, written: Container[int]) -> Dispatch:
+def bind(
+    batch: Batch,
+    slabs: Slabs,
+    target: Target,
+    written: Container[int],
+    printed: dict[Hashable, Source] | None = None,
+) -> Dispatch:
     """Return the batch's launch, or raise a CompileError if the dialect cannot express it.
 
     `written` holds the buffers that the replay writes up to and including this launch. The kernel
-    may load any other buffer before the launches ahead of it have finished.
+    may load any other buffer before the launches ahead of it have finished. `printed` keeps the
+    sources of earlier calls, so that a kernel which each layer repeats is printed once.
     """
     first, share = batch.steps[0], batch.share(target.spec)
     reads = frozenset[int]().union(*(step.reads for step in batch.steps))
@@ -60,9 +67,19 @@ def bind(batch: Batch, slabs: Slabs, target: Target, written: Container[int]) ->
         batch.stage_starts,
         first_workgroup,
     )
-    source, grid = target.dialect(kernel).source(), (ceil_div(batch.workgroups, rows), rows)
+    source = _print(kernel, target, {} if printed is None else printed)
+    grid = ceil_div(batch.workgroups, rows), rows
     regions, scalars = tuple(arguments.regions), tuple(arguments.scalars)
     return Dispatch(source, regions, scalars, grid, reads, writes, share=share, split=split)
+
+
+def _print(kernel: ir.Kernel, target: Target, printed: dict[Hashable, Source]) -> Source:
+    sections = tuple((x.body, tuple(x.bindings.items()), x.first_scalar) for x in kernel.sections)
+    fields = vars(kernel) | {"sections": sections, "locals": tuple(kernel.locals.items())}
+    key = tuple(fields.values())
+    if key not in printed:
+        printed[key] = target.dialect(kernel).source()
+    return printed[key]
 
 
 def _split(batch: Batch, share: float, spec: DeviceSpec) -> Split | None:

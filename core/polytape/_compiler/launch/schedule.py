@@ -9,7 +9,7 @@ Consecutive device tasks become one segment, which the device replays as a whole
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import replace
 
 from polytape._base.errors import CompileError
@@ -24,6 +24,7 @@ from polytape._compiler.memory.arenas import plan_memory
 from polytape._compiler.memory.hoist import kept_between_runs
 from polytape._compiler.memory.slabs import Slabs
 from polytape._compiler.target import Target
+from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
 
 
@@ -57,6 +58,7 @@ class Schedule:
         self._chosen, self._isolated, self._target = chosen, isolated, target
         self._buffers, self._summarizer = list(graph.values), Summarizer()
         self._slabs = Slabs(self._buffers, slab_of, target.spec)
+        self._printed: dict[Hashable, Source] = {}
 
         hoisted = [task for task in chosen if task.hoisted]
         first = self._segments(hoisted)
@@ -102,7 +104,7 @@ class Schedule:
                 written = set()
             written |= batch.writes
             try:
-                dispatch = bind(batch, slabs, self._target, written)
+                dispatch = bind(batch, slabs, self._target, written, self._printed)
             except CompileError as error:
                 self.unprintable.append((batch.steps, error))
                 continue
