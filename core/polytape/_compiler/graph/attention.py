@@ -61,13 +61,18 @@ def recognize_attention(graph: Graph, target: Target) -> Graph:
         return graph
     matcher = Matcher(graph)
     replacements: dict[Command, Replacement] = {}
+    fused: set[Command] = set()
     for command in matcher.uses.commands:
         pattern = matcher.match(command) if command.op.name == "matmul" else None
         # The first matmul may be the end of an earlier attention, which is then no matmul.
-        if pattern is not None and pattern.scores not in replacements:
-            rows = _common_rows(graph, pattern)
-            if rows is not None and _is_supported(graph, pattern):
-                replacements[command] = functools.partial(_rewrite, matcher, pattern, rows)
+        if pattern is None or pattern.scores in fused or not _is_supported(graph, pattern):
+            continue
+        for last in (_reshaped_result(matcher, command), command):
+            rows = _common_rows(graph, pattern, last)
+            if rows is not None:
+                replacements[last] = functools.partial(_rewrite, matcher, pattern, rows, last)
+                fused.add(command)
+                break
     return splice(graph, replacements)
 
 
@@ -89,22 +94,35 @@ def _has_finite_fill(steps: Sequence[Step]) -> bool:
     return any(step.kind == "fill" and math.isfinite(step.number) for step in steps)
 
 
-def _common_rows(graph: Graph, pattern: Pattern) -> _Rows | None:
+def _common_rows(graph: Graph, pattern: Pattern, last: Command) -> _Rows | None:
     """Find axes for the scores of which the matmuls' and the masks' shapes are all mergers."""
     masks = [step.command for step in pattern.steps if step.kind in ("bias", "fill")]
-    shapes = [graph.values[c.result].shape[:-1] for c in (pattern.scores, pattern.result, *masks)]
-    if len(set(shapes)) == 1:
-        return _Rows(shapes[0])
+    commands = last, pattern.scores, pattern.result, *masks
+    shapes = [graph.values[command.result].shape[:-1] for command in commands]
     ends = sorted({1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))})
     if not ends[0] or any(end % start for start, end in itertools.pairwise(ends)):
         return None
-    sizes = [end // start for start, end in itertools.pairwise(ends)]
-    if 1 in (shapes[0][-1], shapes[1][-1]):  # The last axis must be one that the keys do not have.
-        sizes.append(1)
-    return _Rows(tuple(sizes)) if len(sizes) < MAX_RANK else None
+    sizes = tuple(end // start for start, end in itertools.pairwise(ends))
+    has_one_query = 1 in (shapes[1][-1], shapes[2][-1])
+    finest = [shape for shape in shapes if tuple(size for size in shape if size > 1) == sizes]
+    for shape in (*finest, sizes, (*sizes, 1)):
+        # The last axis must be one that the keys and the values do not have.
+        if 0 < len(shape) < MAX_RANK and (shape[-1] == 1 or not has_one_query):
+            return _Rows(shape)
+    return None
 
 
-def _rewrite(matcher: Matcher, pattern: Pattern, rows: _Rows, splicer: Splicer) -> Tensor:
+def _reshaped_result(matcher: Matcher, matmul: Command) -> Command:
+    """Return the reshape that splits the result's batch into heads again, or else the matmul."""
+    user, values = matcher.uses.only_user(matmul.result), matcher.graph.values
+    if user is None or user.op.name != "reshape":
+        return matmul
+    return user if values[user.result].shape[-2:] == values[matmul.result].shape[-2:] else matmul
+
+
+def _rewrite(
+    matcher: Matcher, pattern: Pattern, rows: _Rows, last: Command, splicer: Splicer
+) -> Tensor:
     graph = matcher.graph
     scores, result = (graph.values[c.result] for c in (pattern.scores, pattern.result))
     query, key = map(matcher.operand, pattern.scores.operands)
@@ -145,7 +163,7 @@ def _rewrite(matcher: Matcher, pattern: Pattern, rows: _Rows, splicer: Splicer) 
     )
     means = functools.partial(_mean_of_values, v, y.shape)
     y = attention_mask.corrected(y, means, how, zeroes_nan=pattern.zeroes_nan)
-    return y.astype(result.dtype, copy=False).reshape(result.shape)
+    return y.astype(result.dtype, copy=False).reshape(graph.values[last.result].shape)
 
 
 def _common_dtype(dtypes: Sequence[DType]) -> DType:
