@@ -15,7 +15,7 @@ from polytape._base.errors import CompileError
 from polytape._base.lru import Lru
 from polytape._base.op import Elementwise, Gather
 from polytape._compiler.fusion.fusion_graph import FusionGraph
-from polytape._compiler.graph.commands import is_reduction
+from polytape._compiler.graph.commands import is_padding, is_reduction
 from polytape._kernel import ir
 from polytape._kernel.builder import Builder
 from polytape._kernel.control import Variable
@@ -64,6 +64,8 @@ class CostModel:
 
     def op_cost(self, command: Command) -> int:
         """Return the cost of one element of an elementwise command."""
+        if is_padding(self._fusion.graph, command):
+            return 0  # It becomes the predicate of a load, which many elements share.
         if command not in self._op_costs:
             dtypes = tuple(self._values[value].dtype for value in command.operands)
             key = command.op, dtypes, repr(command.attrs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from polytape._base.op import Elementwise, Gather, IndexMap, Position, Reduction, Template
 from polytape._tape.graph import Command, Graph
-from polytape._templates.fused import anchors
+from polytape._templates.fused import anchors, is_literal
 
 
 def is_view(command: Command) -> bool:
@@ -24,6 +24,22 @@ def is_elementwise(command: Command) -> bool:
 
 def is_reduction(command: Command) -> bool:
     return isinstance(command.op.lowering, Reduction)
+
+
+def is_padding(graph: Graph, command: Command) -> bool:
+    """Return whether the command selects, by position alone, between a tensor and a constant."""
+    if command.op.name != "where":
+        return False
+    condition, _, fill = (_viewed(graph, value) for value in command.operands)
+    mask = graph.producers.get(condition)
+    return mask is not None and mask.op.name == "covered" and is_literal(graph, fill)
+
+
+def _viewed(graph: Graph, value: int) -> int:
+    """Return the value behind any views."""
+    while (view := graph.producers.get(value)) and isinstance(view.op.lowering, IndexMap):
+        (value,) = view.operands
+    return value
 
 
 def fixes_layout(command: Command) -> bool:

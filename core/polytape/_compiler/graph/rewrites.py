@@ -8,10 +8,12 @@ from polytape._compiler.dump import dump
 from polytape._compiler.graph.activations import widen_activations
 from polytape._compiler.graph.attention import recognize_attention
 from polytape._compiler.graph.attention_layout import store_heads_last
+from polytape._compiler.graph.channels_last import choose_channels_last
 from polytape._compiler.graph.decompose import decompose
 from polytape._compiler.graph.in_place import scatter_in_place
 from polytape._compiler.graph.join_gemms import join_gemms
 from polytape._compiler.graph.layout import make_gemm_operands_contiguous
+from polytape._compiler.graph.layout_propagation import propagate_layouts
 from polytape._compiler.graph.materialize import materialize
 from polytape._compiler.graph.simplify import simplify
 from polytape._compiler.graph.slice_pushdown import push_slices_down
@@ -25,11 +27,13 @@ REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
     recognize_attention,
     widen_activations,
     scatter_in_place,
+    choose_channels_last,
     decompose,  # From here on there are only primitives, and no elementwise op broadcasts.
     simplify,  # From here on there is no dead code, which fusion relies on.
     push_slices_down,
     join_gemms,
     store_heads_last,
+    propagate_layouts,
     cut_view_chains,
     make_gemm_operands_contiguous,
     materialize,  # This comes last, because other rewrites could remove the copies that it adds.

@@ -12,16 +12,27 @@ from dataclasses import replace
 
 from polytape._compiler.fusion.order import Task
 from polytape._compiler.fusion.reasons import Reason
+from polytape._compiler.graph.commands import fixes_layout
 from polytape._tape.graph import Graph
 
 _MIN_BYTES = 1024  # A task that reads less shares a launch with others, so it costs little.
+_MAX_PADDING = 8  # How many times larger padding can make a reordered weight.
 
 
 def hoist(graph: Graph, tasks: list[Task], state: Collection[int]) -> list[Task]:
-    """Return the tasks with the hoisted ones first. One that writes more than it reads stays."""
+    """Return the tasks with the hoisted ones first.
+
+    One that writes more than it reads stays, unless it exists to prepare a weight for a kernel.
+    """
 
     def nbytes(values: Iterable[int]) -> int:
         return sum(graph.values[value].nbytes for value in values)
+
+    def is_worth_keeping(task: Task) -> bool:
+        read, written, commands = nbytes(task.inputs), nbytes(task.outputs), task.body.commands
+        if any(map(fixes_layout, commands)) and not any(c.op.is_inline for c in commands):
+            return written <= _MAX_PADDING * read
+        return max(written, _MIN_BYTES) <= read
 
     invariant = {*state, *graph.constants} - graph.updates.keys()
     results = set(graph.results)
@@ -30,7 +41,7 @@ def hoist(graph: Graph, tasks: list[Task], state: Collection[int]) -> list[Task]
         if (
             invariant.issuperset(task.inputs)
             and results.isdisjoint(task.outputs)
-            and max(nbytes(task.outputs), _MIN_BYTES) <= nbytes(task.inputs)
+            and is_worth_keeping(task)
             and not any(command.op.effects for command in task.body.commands)
         ):
             invariant.update(task.outputs)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, is_half
+from polytape._base.dtypes import DType, Shape, Spec, is_half, kind
 from polytape._base.errors import ArgumentError, ShapeError
+from polytape._base.op import Decomposition
 from polytape._ops.arguments import as_integer, check_choice, check_shape, check_type
-from polytape._ops.elementwise.casts import in_float32, laid_out
+from polytape._ops.elementwise.casts import laid_out, upcast_half
 from polytape._ops.linalg.quantized import Quantized, Weight, dequantize_weight, promote_for_weight
+from polytape._ops.nn import channels_last
 from polytape._ops.nn.windows import (
     Sizes,
     WindowSpec,
@@ -34,12 +37,22 @@ from polytape._tensor.tensor import ArrayLike, Tensor
 _CHANNEL_MULTIPLE = 8  # K is ordered channels-last if the number of channels is a multiple of this.
 
 # Each case has the input's shape, the output channels, the number of groups and the windows.
-_CASES: dict[str, tuple[Shape, int, int, WindowSpec]] = {
+Cases = dict[str, tuple[Shape, int, int, WindowSpec]]
+_CASES: Cases = {
     "padded": ((2, 3, 6, 8), 5, 1, WindowSpec((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))),
     "grouped": ((1, 4, 9, 7), 6, 2, WindowSpec((2, 3), (2, 1), (1, 2), (1, 0), (0, 2))),
     "deep": ((1, 16, 5, 4), 16, 2, WindowSpec((2, 3), (1, 1), (2, 1), (1, 0), (2, 1))),
     "depthwise": ((2, 3, 20), 3, 3, WindowSpec((5,), (3,), (1,), (2,), (2,))),
     "no-batch": ((0, 2, 5), 3, 1, WindowSpec((2,), (1,), (1,), (0,), (0,))),
+}
+_CHANNELS_LAST_CASES: Cases = {
+    "stem": ((2, 3, 7, 6), 8, 1, WindowSpec((3, 3), (2, 2), (1, 1), (1, 1), (1, 1))),
+    "patches": ((1, 3, 5, 8), 10, 1, WindowSpec((2, 4), (2, 4), (1, 1), (0, 0), (0, 0))),
+    "pointwise": ((2, 8, 3, 4), 8, 1, WindowSpec((1, 1), (1, 2), (1, 1), (0, 0), (0, 0))),
+    "grouped": _CASES["grouped"],
+    "depthwise": ((2, 8, 4, 9), 8, 8, WindowSpec((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))),
+    "multiplier": ((2, 3, 20), 6, 3, WindowSpec((5,), (3,), (2,), (2,), (2,))),
+    "no-batch": _CASES["no-batch"],
 }
 
 
@@ -85,20 +98,29 @@ def _reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **attrs: Any) 
     return product.reshape(len(x), len(weight), *window.counts(x.shape))
 
 
-def _samples(*, transposed: bool) -> op.Samples:
+def _samples(*operands: str, cases: Cases = _CASES) -> op.Samples:
+    """Return samples whose operands are two of "image", "weight" and "features"."""
+
     def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-        for name, (shape, channels, groups, window) in _CASES.items():
-            weight = op.random_array(rng, (channels, shape[1] // groups, *window.sizes), dtype)
+        for name, (shape, channels, groups, window) in cases.items():
+            shapes = {
+                "image": shape,
+                "weight": (channels, shape[1] // groups, *window.sizes),
+                "features": (shape[0], channels, *window.counts(shape)),
+            }
             attrs = {"groups": groups, **window.attrs}
-            if transposed:
-                attrs["shape"], shape = shape[2:], (shape[0], channels, *window.counts(shape))
-            x = op.random_array(rng, shape, dtype)
-            yield op.Sample(name, (x, weight), attrs, weight.size // groups, smooth=True)
+            if "image" not in operands:
+                attrs["shape"] = shape[2:]
+            terms = math.prod(shapes["weight"]) // groups
+            if "weight" not in operands:
+                terms = math.prod(shapes["features"]) // channels
+            arrays = tuple(op.random_array(rng, shapes[operand], dtype) for operand in operands)
+            yield op.Sample(name, arrays, attrs, terms, smooth=True)
 
     return samples
 
 
-@op.composite(rule=_infer, reference=_reference, samples=_samples(transposed=False))
+@op.composite(rule=_infer, reference=_reference, samples=_samples("image", "weight"))
 def convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
     window = WindowSpec(**attrs)
     left, right = _matrices(weight, groups), _grouped(windows(x, window), groups, window.rank)
@@ -112,21 +134,56 @@ def convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tens
     return (left @ right).reshape(x.shape[0], weight.shape[0], *window.counts(x.shape))
 
 
-def _weight_gradient(image: Tensor, features: Tensor, groups: int, window: WindowSpec) -> Tensor:
+def _infer_weight_gradient(image: Spec, features: Spec, *, groups: int, **attrs: Any) -> Spec:
+    check_type(groups, int)
+    window = WindowSpec(**attrs)
+    counts = window.counts(image.shape)
+    if groups < 1 or min(len(image.shape), len(features.shape)) < 2:
+        raise ShapeError(f"{image.shape} and {features.shape} have no {groups} groups of channels")
+    weight = Spec((features.shape[1], image.shape[1] // groups, *window.sizes), features.dtype)
+    if _infer(image, weight, groups=groups, **attrs) != features:
+        raise ShapeError(f"the input {image.shape} has {counts} windows, not {features.shape}")
+    return weight
+
+
+def _weight_product(patches: Any, features: Any, groups: int, permute: Callable[..., Any]) -> Any:
     """Return the weight's gradient as one matmul, whose K covers the batch and the positions."""
-    a, b = (
-        permute_dims(_grouped(x, groups, window.rank), (1, 2, 0, 3))
-        for x in (features, windows(image, window))
-    )
+    rank = features.ndim - 2
+    a, b = (permute(_grouped(x, groups, rank), (1, 2, 0, 3)) for x in (features, patches))
     a, b = (x.reshape(*x.shape[:2], math.prod(x.shape[2:])) for x in (a, b))
-    return (a @ b.mT).reshape(features.shape[1], image.shape[1] // groups, *window.sizes)
+    shape = (features.shape[1], patches.shape[1] // groups, *patches.shape[2:-rank])
+    return (a @ permute(b, (0, 2, 1))).reshape(shape)
+
+
+def _weight_gradient_reference(image: Any, features: Any, *, groups: int, **attrs: Any) -> Any:
+    patches = WindowSpec(**attrs).host_windows(_upcast(image))
+    return _weight_product(patches, _upcast(features), groups, np.transpose)
+
+
+@op.composite(
+    rule=_infer_weight_gradient,
+    reference=_weight_gradient_reference,
+    samples=_samples("image", "features"),
+)
+def convolution_weight_gradient(
+    image: Tensor, features: Tensor, *, groups: int, **attrs: Any
+) -> Tensor:
+    return _weight_product(windows(image, WindowSpec(**attrs)), features, groups, permute_dims)
+
+
+@convolution_weight_gradient.gradient
+def _weight_gradient_vjp(grad: Tensor, image: Tensor, features: Tensor, **attrs: Any) -> Any:
+    return (
+        lambda: transposed_convolution(features, grad, shape=image.shape[2:], **attrs),
+        lambda: convolution(image, grad, **attrs),
+    )
 
 
 @convolution.gradient
 def _convolution_vjp(grad: Tensor, x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Any:
     return (
         lambda: transposed_convolution(grad, weight, shape=x.shape[2:], groups=groups, **attrs),
-        lambda: _weight_gradient(x, grad, groups, WindowSpec(**attrs)),
+        lambda: convolution_weight_gradient(x, grad, groups=groups, **attrs),
     )
 
 
@@ -152,16 +209,16 @@ def _transposed_reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **a
 
 
 @op.composite(
-    rule=_infer_transposed, reference=_transposed_reference, samples=_samples(transposed=True)
+    rule=_infer_transposed, reference=_transposed_reference, samples=_samples("features", "weight")
 )
-@in_float32
 def transposed_convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
     window = WindowSpec(**{name: value for name, value in attrs.items() if name != "shape"})
     before, after = (
         np.subtract(window.extents, ends) - 1 for ends in (window.before, window.after)
     )
     if max(window.strides) > 1 or min(*before, *after, *window.after) < 0 or not weight.size:
-        return overlap_add(_columns(x, weight, groups), **attrs)
+        columns = _columns(upcast_half(x), upcast_half(weight), groups)
+        return overlap_add(columns, **attrs).astype(x.dtype)
     # With a stride of 1 it is a convolution with the flipped weight, which stores no windows.
     flipped = flip(weight, axis=tuple(range(2, weight.ndim)))
     flipped = moveaxis(flipped.reshape(groups, -1, *weight.shape[1:]), 1, 2)
@@ -175,8 +232,32 @@ def _transposed_convolution_vjp(
 ) -> Any:
     return (
         lambda: convolution(grad, weight, groups=groups, **attrs),
-        lambda: _weight_gradient(grad, x, groups, WindowSpec(**attrs)),
+        lambda: convolution_weight_gradient(grad, x, groups=groups, **attrs),
     )
+
+
+def _in_channels_last(plain: op.Op, function: Callable[..., Tensor], *operands: str) -> op.Op:
+    """Define the op that the compiler puts in the place of `plain` to run it channels-last."""
+
+    def decomposition(a: Tensor, b: Tensor, **attrs: Any) -> Tensor:
+        is_supported = a.size and b.size and kind(a.dtype) == "f"
+        return (function if is_supported else plain)(a, b, **attrs)
+
+    return dataclasses.replace(
+        plain,
+        name=f"channels_last_{plain.name}",
+        lowering=Decomposition(decomposition),
+        samples=_samples(*operands, cases=_CHANNELS_LAST_CASES),
+    )
+
+
+_forward = _in_channels_last(convolution, channels_last.forward, "image", "weight")
+_transposed = _in_channels_last(
+    transposed_convolution, channels_last.transposed, "features", "weight"
+)
+_weight_gradient = _in_channels_last(
+    convolution_weight_gradient, channels_last.weight_gradient, "image", "features"
+)
 
 
 def check_padding_name(padding: object, strides: Shape, name: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, finfo
+from polytape._base.dtypes import DType, Shape, Spec, finfo, kind
 from polytape._base.dtypes import widened as wide_dtype
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._ops.arguments import (
@@ -22,6 +22,7 @@ from polytape._ops.arguments import (
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import in_float32, upcast_half
 from polytape._ops.elementwise.transcendental import sqrt
+from polytape._ops.nn.batch_norm_ops import batch_normalize, channel_moments, scale_and_shift
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
@@ -233,34 +234,54 @@ def batch_norm(
     what = "batch_norm: running_mean and running_var"
     if len(given) != 2 and (given or not training):
         raise ArgumentError(f"{what} must be given together, and are needed unless training")
-    running = [upcast_half(_parameter(buffer, x, channels, what, 1)) for buffer in given]
-    replicas, statistics = current_replicas(), None
+    running = [upcast_half(_parameter(buffer, x, channels, what, None)) for buffer in given]
     if not training:
-        y = (x - running[0]) * (1 / sqrt(running[1] + eps))
+        return _with_running_statistics(x, running[0], 1 / sqrt(running[1] + eps), weight, bias)
+    if not all(isinstance(buffer, Tensor) for buffer in given):
+        raise DTypeError(f"{what} are updated in training, and so must be tensors")
+    replicas, count = current_replicas(), math.prod(x.shape[axis] for axis in axes)
+    replicas = replicas if replicas is not None and replicas.shares_statistics else None
+    if count == 1 and (replicas is None or replicas.batch_size == 1):
+        raise ShapeError(
+            "batch_norm: training needs more than one value per channel, but the input is "
+            f"{x.shape}"
+        )
+    if replicas is None:
+        y = batch_normalize(x, *_wide_parameters(x, weight, bias), eps=as_float(eps, "eps"))
+        statistics = None
     else:
-        if not all(isinstance(buffer, Tensor) for buffer in given):
-            raise DTypeError(f"{what} are updated in training, and so must be tensors")
-        replicas = replicas if replicas is not None and replicas.shares_statistics else None
-        is_local = replicas is None or replicas.batch_size == 1
-        if is_local and math.prod(x.shape[axis] for axis in axes) == 1:
-            raise ShapeError(
-                "batch_norm: training needs more than one value per channel, but the input is "
-                f"{x.shape}"
-            )
-        if replicas is None:
-            y = _layer_norm.apply(upcast_half(x), axes=axes, eps=as_float(eps, "eps"))
-        else:
-            y, statistics = _synchronized(upcast_half(x), axes, as_float(eps, "eps"), replicas)
-    y = _affine(y, weight, bias, channels, "batch_norm", 1).astype(x.dtype)
-    if training and given and (x.size or statistics):
+        y, statistics = _synchronized(upcast_half(x), axes, as_float(eps, "eps"), replicas)
+        y = _affine(y, weight, bias, channels, "batch_norm", 1).astype(x.dtype)
+    if given and (x.size or statistics):
         with no_grad():
-            value = statistics or (
-                upcast_half(x).mean(axes),
-                upcast_half(x).var(axes, correction=1),
-            )
-            for buffer, new in zip(given, value, strict=True):
+            if statistics is None:
+                mean, variance = channel_moments(x)
+                statistics = mean, variance * (count / (count - 1))
+            for buffer, new in zip(given, statistics, strict=True):
                 buffer.assign(upcast_half(buffer) * (1 - momentum) + new * momentum)
     return y
+
+
+def _wide_parameters(x: Tensor, weight: ArrayLike | None, bias: ArrayLike | None) -> list[Tensor]:
+    """Return a batch norm's weight and bias, or their defaults, in the dtype of its arithmetic."""
+    dtype, channels, vectors = wide_dtype(x.dtype), x.shape[1:2], []
+    for given, default in ((weight, 1), (bias, 0)):
+        vector = np.full(channels, default, dtype) if given is None else given
+        vector = _parameter(vector, x, channels, "batch_norm: weight and bias", None)
+        vectors.append(vector.astype(dtype, copy=False))
+    return vectors
+
+
+def _with_running_statistics(
+    x: Tensor, mean: Tensor, inverse_std: Tensor, weight: ArrayLike | None, bias: ArrayLike | None
+) -> Tensor:
+    """Fold the statistics and the parameters into one scale and one shift, if no bits are lost."""
+    if kind(x.dtype) == "f" and mean.dtype == inverse_std.dtype == wide_dtype(x.dtype):
+        scale, shift = _wide_parameters(x, weight, bias)
+        scale = scale * inverse_std
+        return scale_and_shift(x, scale, shift - mean * scale)
+    y = (x - along_axis(mean, 1, x.ndim)) * along_axis(inverse_std, 1, x.ndim)
+    return _affine(y, weight, bias, mean.shape, "batch_norm", 1).astype(x.dtype)
 
 
 def _synchronized(

@@ -19,7 +19,7 @@ from polytape._ops.indexing.gather import gather
 from polytape._ops.overflow import with_overflow_check
 from polytape._ops.reduce.reductions import reference_accumulator
 from polytape._ops.shape.slicing import pad_constant
-from polytape._ops.shape.views import permute_dims, view_samples
+from polytape._ops.shape.views import moveaxis, permute_dims, view_samples
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -178,6 +178,15 @@ def windows(x: Tensor, window: WindowSpec, fill: Any = 0) -> Tensor:
     return _slide.apply(
         padded, sizes=window.sizes, strides=window.strides, dilations=window.dilations
     )
+
+
+def pixel_windows(x: Tensor, window: WindowSpec) -> Tensor:
+    """Return the channels-last im2col view: (N, H, W, C) becomes (N, H_out, W_out, kh, kw, C)."""
+    rank, padded = window.rank, pad_constant(x, [*window.widths, (0, 0)])
+    if max(*window.sizes, *window.strides) == 1:
+        return padded.reshape(*padded.shape[:-1], *window.sizes, x.shape[-1])
+    slid = windows(moveaxis(padded, -1, 1), WindowSpec.unpadded(*window[:3]))
+    return permute_dims(slid, (0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1))
 
 
 @_slide.gradient

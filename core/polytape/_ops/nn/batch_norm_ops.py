@@ -1,0 +1,160 @@
+"""The ops behind `batch_norm`, which are arranged to make few passes over the activations.
+
+Training makes two passes forward (the statistics, then the result) and two backward (two sums, then
+the gradient). Inference is one multiply-add, which fuses into the convolution before it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from polytape import op
+from polytape._base.dtypes import DType, Shape, Spec, is_half, widened
+from polytape._base.errors import DTypeError, ShapeError
+from polytape._ops.arguments import check_type
+from polytape._ops.creation import zeros_like
+from polytape._ops.elementwise.arithmetic import maximum
+from polytape._ops.elementwise.casts import laid_out, upcast_half
+from polytape._ops.elementwise.comparison import isfinite, where
+from polytape._ops.elementwise.transcendental import sqrt
+from polytape._ops.shape.views import along_axis
+from polytape._tensor.tensor import Tensor
+
+# The shift is the mean of at least one value in so many. Its squared distance from the true mean is
+# then at most so many variances, which bounds the cancellation to ten of float32's 24 bits.
+_SAMPLED = 1024
+
+
+def _vector_spec(x: Spec, *vectors: Spec) -> Spec:
+    """Return the spec of a vector with an element for each channel, and check those given."""
+    if len(x.shape) < 2:
+        raise ShapeError(f"the input must be (N, C, ...), but its shape is {x.shape}")
+    expected = Spec(x.shape[1:2], widened(op.check_kinds("f", x)))
+    for vector in vectors:
+        if vector != expected:
+            error = DTypeError if vector.shape == expected.shape else ShapeError
+            raise error(f"an input of {x} needs vectors of {expected}, not {vector}")
+    return expected
+
+
+def _infer(x: Spec, scale: Spec, shift: Spec, /) -> Spec:
+    _vector_spec(x, scale, shift)
+    return x
+
+
+def _infer_normalized(x: Spec, weight: Spec, bias: Spec, /, *, eps: float) -> Spec:
+    check_type(eps, float)
+    return _infer(x, weight, bias)
+
+
+def _axes(x: Any) -> Shape:
+    return (0, *range(2, x.ndim))
+
+
+def _count(x: Any) -> int:
+    return x.shape[0] * math.prod(x.shape[2:])
+
+
+def _per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    return [along_axis(vector, 1, x.ndim) for vector in vectors]
+
+
+def _samples(vectors: int, **attrs: Any) -> op.Samples:
+    def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+        offset = (200 + rng.integers(4, size=(3, 4, 7, 110))).astype(dtype)
+        special = np.array([[np.inf, 7, np.nan, 1], [1, 7, 0, -np.inf], [2, 7, 1, 0]], dtype)
+        cases = {
+            "images": op.random_array(rng, (3, 8, 4, 5), dtype),
+            "rows": op.random_array(rng, (9, 5), dtype),
+            "offset": offset,
+            "special": special,
+        }
+        for name, x in cases.items():
+            others = (op.random_array(rng, x.shape[1:2], widened(dtype)) for _ in range(vectors))
+            yield op.Sample(name, (x, *others), attrs, _count(x), smooth=name in ("images", "rows"))
+
+    return samples
+
+
+def _scale_and_shift_reference(x: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    shape = (len(scale), *[1] * (x.ndim - 2))
+    return x.astype(np.float64) * scale.reshape(shape) + shift.reshape(shape)
+
+
+@op.composite(rule=_infer, reference=_scale_and_shift_reference, samples=_samples(2))
+def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """Both vectors are stored, so that the work behind them is hoisted instead of repeated."""
+    scale, shift = _per_channel(x, laid_out(scale), laid_out(shift))
+    return (upcast_half(x) * scale + shift).astype(x.dtype)
+
+
+def _moments_reference(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    wide = x.astype(np.float64)
+    mean = wide.sum(_axes(x), keepdims=True) / _count(x)
+    return mean.ravel(), np.square(wide - mean).sum(_axes(x)) / _count(x)
+
+
+@op.composite(
+    rule=lambda x, /: [_vector_spec(x)] * 2, reference=_moments_reference, samples=_samples(0)
+)
+def channel_moments(x: Tensor) -> Any:
+    """Return each channel's mean and biased variance.
+
+    fp16 and bf16 leave float32 enough spare bits for one pass, by the shifted-data algorithm.
+    """
+    axes = _axes(x)
+    if not is_half(x.dtype) or not x.size:
+        mean = x.astype(widened(x.dtype)).mean(axes, keepdims=True)
+        centred = x - mean
+        return mean.reshape(x.shape[1]), (centred * centred).mean(axes)
+    shift = upcast_half(_subset(x.detach())).mean(axes)
+    shift = where(isfinite(shift), shift, 0)
+    shifted = upcast_half(x) - along_axis(shift, 1, x.ndim)
+    offset, square = shifted.mean(axes), (shifted * shifted).mean(axes)
+    return shift + offset, maximum(square - offset * offset, 0)
+
+
+def _subset(x: Tensor) -> Tensor:
+    """Return a corner of the batch with at least one in `_SAMPLED` of each channel's values."""
+    wanted, index = _count(x) / _SAMPLED, [slice(None)] * x.ndim
+    for axis in reversed(_axes(x)):
+        size = min(math.ceil(wanted), x.shape[axis])
+        wanted, index[axis] = wanted / size, slice(size)
+    return x[tuple(index)]
+
+
+def _normalized_reference(x: np.ndarray, weight: Any, bias: Any, *, eps: float) -> np.ndarray:
+    mean, variance = _moments_reference(x)
+    centred = x.astype(np.float64) - mean.reshape(len(mean), *[1] * (x.ndim - 2))
+    return _scale_and_shift_reference(centred, weight / np.sqrt(variance + eps), bias)
+
+
+@op.composite(
+    rule=_infer_normalized, reference=_normalized_reference, samples=_samples(2, eps=1e-5)
+)
+def batch_normalize(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
+    mean, variance = channel_moments(x)
+    mean, scale, bias = _per_channel(x, mean, weight * (1 / sqrt(variance + eps)), bias)
+    return ((upcast_half(x) - mean) * scale + bias).astype(x.dtype)
+
+
+@batch_normalize.gradient
+def _batch_normalize_vjp(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *, eps: float
+) -> Any:
+    """The compiler shares the moments with the forward pass, and both sums serve all gradients."""
+    if not x.size:
+        return grad, zeros_like(weight), zeros_like(bias)
+    mean, variance = channel_moments(x)
+    inverse_std = 1 / sqrt(variance + eps)
+    grad, centred = upcast_half(grad), upcast_half(x) - along_axis(mean, 1, x.ndim)
+    bias_grad = grad.sum(_axes(x))
+    weight_grad = (grad * centred).sum(_axes(x)) * inverse_std
+    level, slope, scale = _per_channel(
+        x, bias_grad / _count(x), weight_grad * inverse_std / _count(x), weight * inverse_std
+    )
+    return lambda: (grad - level - centred * slope) * scale, weight_grad, bias_grad
