@@ -11,7 +11,7 @@ from polytape._templates.elementwise import elementwise_part
 from polytape._templates.fused import anchors
 from polytape._templates.gemm.gemv import gemv_candidates
 from polytape._templates.gemm.select import matmul_candidates
-from polytape._templates.reduce.kernel import reduce_candidates
+from polytape._templates.reduce.select import reduce_candidates
 
 
 def portable_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:

@@ -15,6 +15,7 @@ from polytape._compiler.fusion.cost_model import CostModel
 from polytape._compiler.fusion.dataflow import DataFlow
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup
 from polytape._compiler.graph.commands import fixes_layout, is_elementwise, is_view
+from polytape._kernel.index import Index
 from polytape._tape.graph import Command
 from polytape._templates.fused import is_pointwise, leaves
 
@@ -81,12 +82,20 @@ def reads_transposed(flow: DataFlow, command: Command) -> bool:
         base = flow.base(view)
         if size <= _CACHED_ELEMENTS or base is None or 2 * flow.size(base) <= size:
             continue
-        while view != base:
-            definition = flow.graph.producers[view]
-            if definition.op.name == "permute_dims":
-                return True
-            (view,) = definition.operands
+        value, transposes = view, 0
+        while value != base:
+            definition = flow.graph.producers[value]
+            transposes += definition.op.name == "permute_dims"
+            (value,) = definition.operands
+        if transposes == 1 or (transposes and not _keeps_neighbours(flow, view)):
+            return True
     return False
+
+
+def _keeps_neighbours(flow: DataFlow, view: int) -> bool:
+    """Return whether a view's first two elements are adjacent in memory, as transposes cancel."""
+    found = leaves(flow.graph, [(view, Index(0)), (view, Index(1))], is_view)
+    return len(found) == 2 and abs((found[0][1] - found[1][1]).constant) == 1
 
 
 def _can_store(fusion: FusionGraph, group: FusionGroup, inside: set[Command], value: int) -> bool:

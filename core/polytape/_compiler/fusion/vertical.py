@@ -16,6 +16,7 @@ from polytape._base.op import Contraction, Gather, Reduction
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup, Rejected
 from polytape._compiler.fusion.reasons import Reason
 from polytape._compiler.graph.commands import is_elementwise, is_reduction, is_view
+from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import any_index
 from polytape._tape.graph import Command
 from polytape._templates.fused import leaves, sources
@@ -24,6 +25,7 @@ from polytape._templates.reduce.problem import Space
 
 _MAX_DEFERRED = 32
 _SMALL_GEMM_ELEMENTS = 1 << 14
+_MIN_SPLIT_COLUMN = 1024
 
 
 def fuse_vertically(fusion: FusionGraph) -> None:
@@ -96,10 +98,8 @@ class _Fuser:
             space = Space.of(self.graph, command)
             row = any_index("row", space.rows)
             element = space.flat(row, any_index("column", space.length))
-            per_workgroup = 1 << 14 if spec.cpu else min(64 * spec.threads, 1 << 16)
-            is_split = space.length > min(max(per_workgroup, 256 * space.rows), 1 << 20)
             positions = {space.rows: row, space.rows * space.length: element}
-            return FusionGroup("reduction", positions, is_split=is_split)
+            return FusionGroup("reduction", positions, is_split=_is_split(space, spec))
         if not (is_elementwise(command) or isinstance(lowering, Contraction)):
             return FusionGroup("opaque", {})
         size = self.flow.size(command.result)
@@ -125,7 +125,7 @@ class _Fuser:
             for other, is_local in thread_local.items()
             if is_local
             and other not in self.has_consumer
-            and _check_templates(group, other) is None
+            and _can_merge(group, other, own)
             # An early reduction stays early, because later groups may need it in order to fuse.
             and (other.kind == "elementwise" or level[other] >= level[group])
             and all(producer.get(value) is not group for value in other.loads)
@@ -169,7 +169,9 @@ class _Fuser:
             if any(self.level[other] >= self.level[group] for other in producers - {group}):
                 return Rejected(Reason.CYCLE)
         commands = [*group.commands, *added]
-        return self.fusion.check_limits(commands, len(self.flow.live_outs(commands)))
+        # Each further reduction of a split group needs a binding for its partial results.
+        scratch = max(sum(map(is_reduction, commands)) - 1, 0) if group.is_split else 0
+        return self.fusion.check_limits(commands, len(self.flow.live_outs(commands)) + scratch)
 
     def _commit(self, group: FusionGroup, tree: list[Command], merged: list[FusionGroup]) -> None:
         loaded = group.loads
@@ -181,6 +183,24 @@ class _Fuser:
             if producer is not None:
                 self.has_consumer.add(producer)
                 self.level[group] = max(self.level[group], self.level[producer] + 1)
+
+
+def _is_split(space: Space, spec: DeviceSpec) -> bool:
+    """Return whether the rows are too long, and too few, for each to stay within one workgroup."""
+    per_workgroup = 1 << 14 if spec.cpu else min(64 * spec.threads, 1 << 16)
+    if space.inner_rows > 1 and not spec.cpu:  # Coalesced loads take 32 rows for each workgroup.
+        is_underfilled = space.rows < 32 * spec.cores
+        if is_underfilled and space.length >= _MIN_SPLIT_COLUMN:
+            return True
+    return space.length > min(max(per_workgroup, 256 * space.rows), 1 << 20)
+
+
+def _can_merge(group: FusionGroup, other: FusionGroup, reader: FusionGroup) -> bool:
+    """Return whether one kernel can run two independent groups, and then a reader of both."""
+    rejected = _check_templates(group, other)
+    if other.kind == "reduction" and rejected == Rejected(Reason.SPLIT_REDUCTION):
+        return other.is_split and reader.kind == "elementwise"  # They share the one pass.
+    return rejected is None
 
 
 def _check_templates(group: FusionGroup, added: FusionGroup) -> Rejected | None:

@@ -128,7 +128,10 @@ def transposed(x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs:
         part = _correlate(x, _phase_kernel(weight, block), block_window)
         part = part.reshape(batch, *counts, *(len(p.phases) for p in block), channels)
         spatial = _interleaved(range(1, rank + 1), range(rank + 1, 2 * rank + 1))
-        part = permute_dims(part, (0, *spatial, 2 * rank + 1))
+        if part.shape[rank + 1 : -1] == (1,) * rank:
+            part = part.reshape(batch, *_interleaved(counts, (1,) * rank), channels)
+        else:
+            part = permute_dims(part, (0, *spatial, 2 * rank + 1))
         places = _interleaved(map(range, counts), (p.phases for p in block))
         y = update_slice(y, part, [range(batch), *places, range(channels)], whole)
     y = broadcast_to(y, whole).reshape(batch, *np.multiply(counts, periods).tolist(), channels)

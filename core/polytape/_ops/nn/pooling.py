@@ -32,6 +32,7 @@ from polytape._ops.nn.windows import (
     with_batch,
 )
 from polytape._ops.ranges import iota
+from polytape._ops.shape.views import broadcast_to
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -91,12 +92,70 @@ def _max_indices(x: Tensor, result: Tensor, window: WindowSpec) -> tuple[Tensor,
     )
 
 
+def _infer_gradient(grad: Spec, x: Spec, result: Spec, /, **attrs: Any) -> Spec:
+    pooled = _pooled_spec(x, "f", attrs)
+    if not grad == result == pooled:
+        raise ShapeError(f"pooling {x} gives {pooled}, not {result} with a gradient of {grad}")
+    return x
+
+
+def _gradient_reference(grad: np.ndarray, x: np.ndarray, result: np.ndarray, **attrs: Any) -> Any:
+    total, unclaimed = np.zeros(x.shape), np.ones(result.shape, bool)
+    for in_windows, in_input in WindowSpec(**attrs).taps(x.shape):
+        chosen = (..., *in_windows[-len(attrs["sizes"]) :])
+        wins = unclaimed[chosen] & ((x[in_input] == result[chosen]) | np.isnan(x[in_input]))
+        total[in_input] += np.where(wins, grad[chosen], 0).astype(total.dtype)
+        unclaimed[chosen] &= ~wins
+    return total
+
+
+def _gradient_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for sample in _max_samples(rng, dtype):
+        result = _max_reference(*sample.operands, **sample.attrs)
+        operands = (op.random_array(rng, result.shape, dtype), *sample.operands, result)
+        yield op.Sample(sample.name, operands, sample.attrs, math.prod(sample.attrs["sizes"]))
+
+
+@op.composite(rule=_infer_gradient, reference=_gradient_reference, samples=_gradient_samples)
+def max_pool_gradient(grad: Tensor, x: Tensor, result: Tensor, **attrs: Any) -> Tensor:
+    """Each element adds up the gradients of those windows over it whose maximum it is.
+
+    With every window's gradient repeated by the stride, these windows are at fixed offsets from
+    the element. So it reads them through a view, and needs neither a table nor a scatter.
+    """
+    window = WindowSpec(**attrs)
+    plane, (indices, first) = x.shape[-window.rank :], _max_indices(x, result, window)
+    if max(window.dilations) > 1 or np.greater(window.strides, plane).any():
+        window_grads = where(indices == first, grad.reshape(first.shape), 0)
+        return overlap_add(window_grads, shape=plane, **attrs)
+    lead, counts = x.shape[: -window.rank], grad.shape[-window.rank :]
+    sizes, spans = (
+        -(np.negative(window.sizes) // window.strides),
+        np.multiply(counts, window.strides),
+    )
+    covering = WindowSpec(
+        sizes=tuple(sizes.tolist()),
+        strides=(1,) * window.rank,
+        dilations=window.strides,
+        before=tuple(((sizes - 1) * window.strides - window.before).tolist()),
+        after=tuple((np.add(plane, window.before) - spans).tolist()),
+    )
+
+    def of_covering_windows(values: Tensor, fill: int) -> Tensor:
+        values = values.reshape(*lead, *(n for count in counts for n in (count, 1)))
+        pairs = zip(counts, window.strides, strict=True)
+        repeated = broadcast_to(values, (*lead, *(n for pair in pairs for n in pair)))
+        return windows(repeated.reshape(*lead, *spans.tolist()), covering, fill)
+
+    is_maximum = of_covering_windows(first, -1) == iota((math.prod(plane),), 0, x).reshape(plane)
+    terms = where(is_maximum, of_covering_windows(grad, 0), 0)
+    return terms.sum(_window_axes(window), dtype=grad.dtype)
+
+
 @max_pool.gradient
 def _max_pool_vjp(grad: Tensor, x: Tensor, *, result: Tensor, **attrs: Any) -> Tensor:
     """As in PyTorch, the first of several tied elements receives the whole gradient."""
-    indices, first = _max_indices(x, result, WindowSpec(**attrs))
-    window_grads = where(indices == first, grad.reshape(first.shape), 0)
-    return overlap_add(window_grads, shape=x.shape[-len(attrs["sizes"]) :], **attrs)
+    return max_pool_gradient(grad, x.detach(), result.detach(), **attrs)
 
 
 def _divisors(shape: Shape, window: WindowSpec, counted: Integers) -> np.ndarray:

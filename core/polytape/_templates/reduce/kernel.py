@@ -19,11 +19,10 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant, scalar
-from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
-from polytape._templates.reduce.problem import Accumulation, ReduceProblem, reduce_problem
+from polytape._templates.reduce.problem import Accumulation, ReduceProblem
 from polytape._templates.reduce.workgroup import any_order, workgroup_reduce
 
 _REGISTER_ELEMENTS = 32  # The most elements that a thread keeps in registers between passes.
@@ -38,9 +37,8 @@ class Layout:
     splits: int = 1
 
 
-def reduce_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
-    """Return the kernels for a group of reductions, the most promising first."""
-    problem = reduce_problem(body)
+def row_candidates(problem: ReduceProblem, spec: DeviceSpec) -> list[Candidate]:
+    """Return the kernels in which a thread works on one row, the most promising first."""
     name = "rows" if problem.contiguous_rows else "columns"
     return [
         reduction_candidate(f"{name}-{layout.lanes}", problem, layout, spec)

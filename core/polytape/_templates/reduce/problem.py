@@ -35,6 +35,12 @@ class Space:
     def rows(self) -> int:
         return math.prod(self.shape) // self.length
 
+    @property
+    def inner_rows(self) -> int:
+        """The number of rows after the last reduced axis, which are adjacent in the operand."""
+        last = max((axis for axis in self.axes if self.shape[axis] > 1), default=-1)
+        return math.prod(self.shape[last + 1 :])
+
     def flat(self, row: Index, column: Index) -> Index:
         """Return the operand's row-major position for a row and a column."""
         kept = [axis for axis in range(len(self.shape)) if axis not in self.axes]
