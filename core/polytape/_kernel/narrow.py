@@ -45,13 +45,15 @@ def rounded(value: ir.Term, dtype: DType) -> ir.Term:
         return value
     choice = current().recall(("choice", value))
     if choice and all(_is_exact(side, dtype) for side in choice[1:]):
+        current().keep(("exact", dtype, value), True)
         return value  # If it is stored later, `pack` selects between the bits of both sides.
     return unpack(pack(value, dtype), dtype)
 
 
 def _is_exact(value: ir.Term, dtype: DType) -> bool:
     """Return whether the value is known to be representable in this dtype."""
-    return bool(current().recall(("exact", dtype, value)))
+    is_zero = isinstance(value, ir.Literal) and not any(value.bits)
+    return is_zero or bool(current().recall(("exact", dtype, value)))
 
 
 def _packed(value: ir.Term, dtype: DType) -> ir.Term:
@@ -78,7 +80,8 @@ def _packed(value: ir.Term, dtype: DType) -> ir.Term:
 
 
 def _has_bits(value: ir.Term, dtype: DType) -> bool:
-    return isinstance(value, ir.Literal) or current().recall(("packed", dtype, value)) is not None
+    is_packed = current().recall(("packed", dtype, value)) is not None
+    return isinstance(value, ir.Literal) or is_packed or _is_exact(value, dtype)
 
 
 def _apply(op: str, term: ir.Term, number: int) -> ir.Term:

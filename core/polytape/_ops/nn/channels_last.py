@@ -218,7 +218,7 @@ def _correlate(x: Tensor, kernel: Tensor, window: WindowSpec) -> Tensor:
         if inputs > 1:
             patches = moveaxis(patches, -1, -3)
         patches = patches.reshape(*positions, *window.sizes, inputs, 1, groups, 1)
-        kernel = laid_out(permute_dims(kernel, (*range(3, kernel.ndim), 1, 0, 2)))
+        kernel = laid_out(upcast_half(permute_dims(kernel, (*range(3, kernel.ndim), 1, 0, 2))))
         return _sum_of_products(patches, kernel, range(rank + 1, 2 * rank + 2))
     columns, run = _im2col(x, window, groups)
     matrix = pad_constant(kernel.reshape(-1, run.length), [(0, run.stored - run.length)])

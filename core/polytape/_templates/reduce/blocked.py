@@ -29,7 +29,7 @@ from polytape._templates.reduce.kernel import combine_partials
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem, Space, reductions_of
 from polytape._templates.reduce.workgroup import any_order, tree_reduce
 
-_TILES = (8, 4, 14)  # The numbers of positions to try, the most promising first.
+_TILES = (8, 4)  # The numbers of positions to try, the most promising first.
 _UNROLLED_TERMS = 72  # A thread adds up to so many vec4s without a loop.
 _UNROLLED_COMMANDS = 8192  # Limits the code size of one run.
 _LONGEST_RUN = 11
