@@ -189,8 +189,8 @@ def _is_split(space: Space, spec: DeviceSpec) -> bool:
     """Return whether the rows are too long, and too few, for each to stay within one workgroup."""
     per_workgroup = 1 << 14 if spec.cpu else min(64 * spec.threads, 1 << 16)
     if space.inner_rows > 1 and not spec.cpu:  # Coalesced loads take 32 rows for each workgroup.
-        is_underfilled = space.rows < 32 * spec.cores
-        if is_underfilled and space.length >= _MIN_SPLIT_COLUMN:
+        is_large = space.length >= _MIN_SPLIT_COLUMN and space.rows * space.length > per_workgroup
+        if is_large and space.rows < 32 * spec.cores:
             return True
     return space.length > min(max(per_workgroup, 256 * space.rows), 1 << 20)
 

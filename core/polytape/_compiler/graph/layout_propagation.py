@@ -11,11 +11,12 @@ its operands through a transposing view, which is always correct.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from polytape._base.dtypes import Shape, is_half
+from polytape._base.dtypes import Shape, Spec, is_half
 from polytape._base.op import Attrs, Elementwise, Gather
 from polytape._base.registry import registry
 from polytape._compiler.graph.commands import fixes_layout, is_elementwise, is_reduction, is_view
@@ -27,12 +28,14 @@ from polytape._tape.graph import Command, Graph, GraphBuilder
 _MARKERS = ("channels_last", "channels_first")
 _AXIS_PRESERVING_VIEWS = ("slice", "spread", "roll", "broadcast_to")
 _ALONG_AN_AXIS = ("join", "split")
+_LONG_PIECE = 16  # So many elements fill a memory transaction.
+_PIECES_PER_CORE = 4096  # So many transactions take about as long as a few launches.
 
 
 def propagate_layouts(graph: Graph, target: Target) -> Graph:
     if not any(command.op.name in _MARKERS for command in graph.commands):
         return graph
-    return simplify(_Propagator(graph).run(), target)
+    return simplify(_Propagator(graph, target.spec.cores).run(), target)
 
 
 def _is_transparent(command: Command) -> bool:
@@ -79,6 +82,23 @@ def _footprints(graph: Graph) -> list[int]:
     return sizes
 
 
+def _first_stage(x: Spec, axes: Shape, cores: int) -> Shape:
+    """Return the axes to reduce in a kernel of their own, if any.
+
+    A group norm reduces the positions and a few channels. A workgroup for each group reads only a
+    piece of each pixel, so it is faster only if it saves launches on a small tensor or the pieces
+    are long. Otherwise the positions go first, as columns.
+    """
+    last_kept = max((axis for axis in range(len(x.shape)) if axis not in axes), default=-1)
+    early = tuple(axis for axis in axes if axis < last_kept)
+    # A partial result in fp16 or bf16 would be rounded twice.
+    if early == axes or is_half(x.dtype):
+        return ()
+    piece, length = math.prod(x.shape[last_kept + 1 :]), math.prod(x.shape[a] for a in axes)
+    is_efficient = piece >= _LONG_PIECE or x.size // piece <= _PIECES_PER_CORE * cores
+    return () if piece % 4 == 0 and is_efficient and 2 * x.size >= length * cores else early
+
+
 class _Reordered(NamedTuple):
     """A value of the new graph, of any shape, that holds an old value's elements in this order."""
 
@@ -87,8 +107,8 @@ class _Reordered(NamedTuple):
 
 
 class _Propagator:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.builder = graph, GraphBuilder()
+    def __init__(self, graph: Graph, cores: int) -> None:
+        self.graph, self.cores, self.builder = graph, cores, GraphBuilder()
         self.near, self.final = _near_convolutions(graph), _leading_only_to_results(graph)
         self.footprints = _footprints(graph)
         # Each old value is in at least one of these tables.
@@ -200,15 +220,10 @@ class _Propagator:
             return False
         value = self._reshape(value, tuple(factor.size for factor in factors))
         axes = tuple(i for i, factor in enumerate(factors) if factor.axis in reduced)
-        inner = 0  # The reduced axes after the last kept one.
-        while inner < len(axes) and axes[-1 - inner] == len(factors) - 1 - inner:
-            inner += 1
-        # A group norm reduces the positions and a few channels. Reducing only the positions first
-        # reads whole pixels. A partial result in fp16 or bf16 would be rounded twice.
-        if 0 < inner < len(axes) and not is_half(self.graph.values[operand].dtype):
-            (value,) = self.builder.command(command.op, [value], {"axes": axes[:-inner]})
-            rank = len(self.builder.values[value].shape)
-            axes = tuple(range(rank - inner, rank))
+        early = _first_stage(self.builder.values[value], axes, self.cores)
+        if early:
+            (value,) = self.builder.command(command.op, [value], {"axes": early})
+            axes = tuple(axis - len(early) for axis in axes[len(early) :])
         (value,) = self.builder.command(command.op, [value], {"axes": axes})
         self._define(command.result, value, order_of([f for f in factors if f.axis not in reduced]))
         return True

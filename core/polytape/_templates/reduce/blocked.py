@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from polytape._base.dtypes import float32, int32, widened
+from polytape._base.op import IndexMap
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten, unflatten
@@ -31,7 +32,7 @@ from polytape._templates.reduce.workgroup import any_order, tree_reduce
 
 _TILES = (8, 4)  # The numbers of positions to try, the most promising first.
 _UNROLLED_TERMS = 72  # A thread adds up to so many vec4s without a loop.
-_UNROLLED_COMMANDS = 8192  # Limits the code size of one run.
+_UNROLLED_OPS = 4096  # Limits the code size of one run.
 _LONGEST_RUN = 11
 _SERIAL_TERMS = 2048  # Limits the rounding error of one thread's sum.
 _MAX_LANES = 32
@@ -86,33 +87,44 @@ def _blockings(problem: ReduceProblem, space: Space, spec: DeviceSpec) -> Iterat
     """Yield blockings along the kept axis whose neighbours share the most loads, if any do."""
     kept = [size for axis, size in enumerate(space.shape) if axis not in space.axes and size > 1]
     line = next(space.shape[axis] for axis in reversed(space.axes) if space.shape[axis] > 1)
+    ops = sum(not isinstance(c.op.lowering, IndexMap) for c in problem.body.commands)
     width = 4 if space.inner_rows % 4 == 0 else 1
 
     def blocking(rows: tuple[int, int, int, int], tile: int) -> Blocking:
         tile = _even_part(rows[2], tile)
-        most = max(_UNROLLED_COMMANDS // (len(problem.body.commands) * tile * width), 1)
+        most = max(_UNROLLED_OPS // (ops * tile * width), 1)
         if problem.length <= min(most, _UNROLLED_TERMS // tile):
             return Blocking(rows, width, tile, problem.length, problem.length)
         run = line if line <= min(most, _LONGEST_RUN) else _even_part(line, min(most, 8))
         return Blocking(rows, width, tile, line, run)
 
-    plain = blocking((1, 1, 1, problem.rows), 1)
-    options = []
+    plain, options = blocking((1, 1, 1, problem.rows), 1), []
     for axis in range(len(kept) - 1):
         neighbours, channels = kept[axis - 1] if axis else 1, math.prod(kept[axis + 1 :])
         outer = math.prod(kept[:axis]) // neighbours
         if channels % width == 0:
-            options.append(blocking((outer, neighbours, kept[axis], channels), 2))
-    loads = functools.cache(functools.partial(_loads_per_term, problem, space))
-    best = min(reversed(options), key=loads, default=plain)
-    if loads(best) > 0.9 * loads(plain):
+            options.append((outer, neighbours, kept[axis], channels))
+    # Away from the padding, count what a second position adds to the loads of the first.
+    middle = flatten([(size - 1) // 2 for size in kept], kept)
+    loads = functools.partial(_count_loads, problem, space, plain)
+    paired = {rows: loads([middle, middle + rows[-1]]) for rows in reversed(options)}
+    best = min(paired, key=paired.__getitem__, default=None)
+    if best is None or paired[best] >= 1.8 * loads([middle]):
         yield plain
         return
+
+    def is_too_large(found: Blocking) -> bool:
+        """A small window is better unrolled, and a short sum cannot be shared to add threads."""
+        if problem.length * _TILES[0] <= _UNROLLED_TERMS and found.run < problem.length:
+            return True
+        return problem.length < 4 * _UNROLLED_TERMS and found.items < spec.cores * 256
+
+    # What the first pass loads stays in registers for the next.
+    fitting = spec.costs.thread_registers // (16 if len(problem.passes) == 1 else 96)
     for tile in _TILES:
-        found = blocking(best.rows, min(tile, max(spec.costs.thread_registers // 16, 1)))
-        is_short = problem.length < 4 * _UNROLLED_TERMS
-        while is_short and found.tile > 1 and found.items < spec.cores * _THREADS_PER_CORE // 4:
-            found = blocking(best.rows, found.tile // 2)
+        found = blocking(best, min(tile, max(fitting, 1)))
+        while found.tile > 1 and is_too_large(found):
+            found = blocking(best, found.tile // 2)
         yield found
 
 
@@ -122,25 +134,22 @@ def _even_part(size: int, most: int) -> int:
     return min(sizes, key=lambda part: ceil_div(size, part) * (part + 1))
 
 
-def _loads_per_term(problem: ReduceProblem, space: Space, blocking: Blocking) -> float:
-    """Count the distinct elements that one run loads, near the middle of the problem."""
-    outer, neighbours, positions, channels = blocking.rows
-    first = (positions - blocking.tile) // 2
-    rows = [
-        flatten([outer // 2, neighbours // 2, first + i, channels // 2], blocking.rows)
-        for i in range(blocking.tile)
-    ]
-    line = Index.symbol("line", problem.length // blocking.line) * blocking.line
+def _count_loads(
+    problem: ReduceProblem, space: Space, blocking: Blocking, rows: list[Index]
+) -> int:
+    """Count the distinct elements that these rows load for a run in the middle of the columns."""
+    body, reduced = problem.body, [space.shape[axis] for axis in space.axes]
+    line = flatten([size // 2 for size in reduced], reduced) // blocking.line * blocking.line
     columns = [line + (blocking.line - blocking.run) // 2 + i for i in range(blocking.run)]
     roots = [
         (command.operands[0], space.flat(row, column))
-        for command in reductions_of(problem.body)
+        for command in reductions_of(body)
         for row in rows
         for column in columns
     ]
-    body = problem.body
-    large = [v for v, _ in leaves(body, roots) if body.values[v].size > space.inner_rows]
-    return len(large) / len(rows) / len(columns)
+    # A vector with an element for each channel stays in registers or in the cache anyway.
+    loaded = (value for value, _ in leaves(body, roots) if value not in body.producers)
+    return sum(body.values[value].size > space.inner_rows for value in loaded)
 
 
 def _shared(blocking: Blocking, problem: ReduceProblem, spec: DeviceSpec) -> Blocking:

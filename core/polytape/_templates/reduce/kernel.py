@@ -53,7 +53,7 @@ def best_layout(problem: ReduceProblem, spec: DeviceSpec) -> Layout:
     while lanes < min(units, threads) and not spec.cpu:
         underfilled = rows * lanes < spec.cores * 1024
         if problem.contiguous_rows:
-            worthwhile = underfilled or lanes < 32 or units > 4 * lanes
+            worthwhile = underfilled or lanes * problem.width < 32 or units > 4 * lanes
         else:
             worthwhile = underfilled and threads // lanes > min(rows, 8 if units <= 256 else 32)
         if not worthwhile:
