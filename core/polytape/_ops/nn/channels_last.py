@@ -81,7 +81,7 @@ def _channels_first_vjp(grad: Tensor, x: Tensor) -> Tensor:
 def forward(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
     kernel = moveaxis(weight, 1, -1)
     kernel = kernel.reshape(groups, 1, weight.shape[0] // groups, *kernel.shape[1:])
-    y = _correlate(x, kernel, WindowSpec(**attrs))
+    y = _correlate(x, kernel, WindowSpec(**attrs), reorder=max(weight.shape[2:]) > 1)
     return channels_first(y.reshape(*y.shape[: x.ndim - 1], weight.shape[0]))
 
 
@@ -125,7 +125,9 @@ def transposed(x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs:
             before=tuple(-p.start for p in block),
             after=tuple(reach - size for reach, size in _zip(reaches, x.shape[2:])),
         )
-        part = _correlate(x, _phase_kernel(weight, block), block_window)
+        part = _correlate(
+            x, _phase_kernel(weight, block), block_window, reorder=max(window.sizes) > 1
+        )
         part = part.reshape(batch, *counts, *(len(p.phases) for p in block), channels)
         spatial = _interleaved(range(1, rank + 1), range(rank + 1, 2 * rank + 1))
         if part.shape[rank + 1 : -1] == (1,) * rank:
@@ -203,10 +205,11 @@ def _is_depthwise(groups: int, inputs: int, outputs: int) -> bool:
     return groups > 1 and min(inputs, outputs) == 1
 
 
-def _correlate(x: Tensor, kernel: Tensor, window: WindowSpec) -> Tensor:
+def _correlate(x: Tensor, kernel: Tensor, window: WindowSpec, *, reorder: bool) -> Tensor:
     """Convolve (N, C, ...) with a kernel of (groups, phases, outputs, *taps, inputs).
 
-    The result is (N, *positions, phases, groups, outputs).
+    The result is (N, *positions, phases, groups, outputs). Without `reorder`, the kernel is a view
+    that a GEMM can read as it is.
     """
     rank, (groups, phases, outputs, *_, inputs) = window.rank, kernel.shape
     # A phase may crop its input, which `counts` refuses.
@@ -222,7 +225,7 @@ def _correlate(x: Tensor, kernel: Tensor, window: WindowSpec) -> Tensor:
         return _sum_of_products(patches, kernel, range(rank + 1, 2 * rank + 2))
     columns, run = _im2col(x, window, groups)
     matrix = pad_constant(kernel.reshape(-1, run.length), [(0, run.stored - run.length)])
-    if math.prod(window.sizes) * phases > 1 or run.stored > run.length:
+    if reorder or run.stored > run.length:
         matrix = laid_out(matrix)
     y = columns @ matrix.reshape(*columns.shape[:-2], phases * outputs, columns.shape[-1]).mT
     if groups == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polytape._base.dtypes import float32, widened
+from polytape._base.dtypes import float32, is_half, widened
 from polytape._base.op import Contraction, Reduction
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index
@@ -23,6 +23,7 @@ from polytape._templates.cpu.simd import (
 )
 from polytape._templates.fused import Fused, anchors
 from polytape._templates.gemm.problem import Matmul
+from polytape._templates.reduce.blocked import blocked_candidates
 from polytape._templates.reduce.problem import ReduceProblem, reduce_problem
 
 # A smaller matmul takes about as long as its launch, and the scalar version compiles faster.
@@ -39,7 +40,8 @@ def cpu_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
         case [Contraction()] if matmul := Matmul.of(body):
             return _matmuls(matmul, spec)
         case several if all(isinstance(lowering, Reduction) for lowering in several):
-            return _reductions(reduce_problem(body), spec)
+            problem = reduce_problem(body)
+            return [*_blocked(problem, spec), *_reductions(problem, spec)]
     return []
 
 
@@ -63,6 +65,15 @@ def _matmuls(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
         return packed_candidates(matmul, spec)
     larger = matmul.a if matmul.m > matmul.n else matmul.b
     return _reductions(matmul.as_reduction(contiguous_rows=larger.inner_contiguous), spec)
+
+
+def _blocked(problem: ReduceProblem, spec: DeviceSpec) -> list[Candidate]:
+    """Sharing loads beats SIMD for a large window, or where each load needs a conversion."""
+    converts = any(is_half(problem.body.values[value].dtype) for value in problem.body.inputs)
+    is_large = problem.rows * problem.length >= _MIN_FMAS
+    if is_large and (converts or problem.length > 9):
+        return blocked_candidates(problem, spec)[:1]
+    return []
 
 
 def _reductions(problem: ReduceProblem, spec: DeviceSpec) -> list[Candidate]:

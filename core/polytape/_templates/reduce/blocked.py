@@ -75,11 +75,13 @@ def blocked_candidates(problem: ReduceProblem, spec: DeviceSpec) -> list[Candida
     """Return the kernels for reductions whose last axis is kept, the most promising first."""
     space = Space.of(problem.body, reductions_of(problem.body)[0])
     dtypes = {widened(problem.body.values[r.value].dtype) for p in problem.passes for r in p}
-    if spec.cpu or problem.contiguous_rows or problem.outputs(per_row=False):
+    if problem.contiguous_rows or problem.outputs(per_row=False):
         return []
     if space.inner_rows < 4 or not dtypes <= {float32, int32}:
         return []
     blockings = (_shared(b, problem, spec) for b in _blockings(problem, space, spec))
+    if spec.cpu:  # It gains only from shared loads, and its barriers are expensive.
+        blockings = (b for b in blockings if b.tile > 1 and b.lanes == 1)
     return [_BlockedKernel(problem, b, spec).candidate() for b in dict.fromkeys(blockings)]
 
 

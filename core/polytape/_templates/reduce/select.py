@@ -15,6 +15,8 @@ _BLOCKED_ELEMENTS_PER_CORE = 1 << 14
 
 def reduce_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     problem = reduce_problem(body)
+    if spec.cpu:
+        return row_candidates(problem, spec)
     by_rows, blocked = row_candidates(problem, spec), blocked_candidates(problem, spec)
     is_large = problem.rows * problem.length >= _BLOCKED_ELEMENTS_PER_CORE * spec.cores
     # Only a problem of one pass can make up for few rows by sharing them among threads.
