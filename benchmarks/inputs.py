@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ from polytape_models import GPT2, GPT2Config, Llama, LlamaConfig, ResNet, ResNet
 LUMA = 1.164384
 CHROMA = (0.0, 1.792741), (-0.213249, -0.532909), (2.112402, 0.0)
 MEAN, DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+# Llama's later layers repeat the values of its first ones, because quantizing a billion weights
+# takes half a minute. Every layer still has its own copy on the device.
+_DISTINCT_LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -187,7 +190,11 @@ def llama(
     shape = layers, batch, kv_heads, slots // shrink, 64
     cached = [periodic(rng, shape, pt.bfloat16) for _ in range(2)]
     arrays = [tokens, np.array(position // shrink), *cached]
-    return Inputs(arrays, _weights(rng, Llama, config, pt.bfloat16), config)
+    state = _weights(rng, Llama, replace(config, num_hidden_layers=_DISTINCT_LAYERS), pt.bfloat16)
+    parts = [key.removeprefix("layers.0.") for key in state if key.startswith("layers.0.")]
+    for layer, part in itertools.product(range(_DISTINCT_LAYERS, layers), parts):
+        state[f"layers.{layer}.{part}"] = state[f"layers.{layer % _DISTINCT_LAYERS}.{part}"]
+    return Inputs(arrays, state, config)
 
 
 def _gpt2_config(shrink: int) -> GPT2Config:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.inputs import Inputs
@@ -21,7 +20,21 @@ def loaded(kind: Callable[[Any], nn.Module], given: Inputs, quantize: str | None
     model = nn.utils.skip_init(kind, given.config).to(next(iter(given.weights.values())).dtype)
     model.load_state_dict(given.weights, strict=False)
     if quantize:
-        layers = [x for x in model.modules() if isinstance(x, nn.Linear | nn.Embedding)]
-        with ThreadPoolExecutor() as threads:  # One thread packs 40 million weights a second.
-            list(threads.map(functools.partial(nn.quantize, format=quantize), layers))
+        packed = packed_weights(model, given, quantize)
+        for name, layer in list(model.named_modules()):
+            if f"{name}.weight" in packed:
+                layer.weight = copy.deepcopy(packed[f"{name}.weight"])
     return model
+
+
+def packed_weights(model: nn.Module, given: Inputs, format: str) -> dict[str, nn.QuantizedWeight]:
+    """Quantize the weights as `nn.quantize` does, but an array that has several keys only once."""
+    keys, by_array = {}, dict[int, nn.QuantizedWeight]()
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            array = given.weights[f"{name}.weight"]
+            if id(array) not in by_array:
+                chosen = "int8" if isinstance(layer, nn.Embedding) else format
+                by_array[id(array)] = nn.QuantizedWeight(array, chosen)
+            keys[f"{name}.weight"] = by_array[id(array)]
+    return keys

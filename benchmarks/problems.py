@@ -15,7 +15,7 @@ from benchmarks.checks import Observed, observe
 from benchmarks.contender import open_contender
 from benchmarks.device_lock import DeviceLock
 from benchmarks.inputs import Inputs
-from benchmarks.loading import language_model, loaded
+from benchmarks.loading import language_model, packed_weights
 from benchmarks.pool import Result
 from benchmarks.workloads import WORKLOADS, Workload
 from polytape import nn
@@ -80,9 +80,9 @@ def _inputs(name: str, shrink: int) -> Inputs:
 def _rounded(given: Inputs, format: str) -> Inputs:
     """Quantize and dequantize the weights, so that quantization error is not counted."""
     with pt.Engine("reference", pool_bytes=0):
-        layers = loaded(language_model, given, format).to(pt.float32).named_modules()
-        packed = {key: x.numpy() for key, x in layers if isinstance(x, nn.QuantizedWeight)}
-    return replace(given, weights=given.weights | packed)
+        packed = packed_weights(nn.utils.skip_init(language_model, given.config), given, format)
+        unpacked = {id(x): x.to(pt.float32).numpy() for x in set(packed.values())}
+    return replace(given, weights=given.weights | {k: unpacked[id(x)] for k, x in packed.items()})
 
 
 def _widened(given: Inputs, workload: Workload) -> Inputs:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from benchmarks import chart, problems, report, tables
 from benchmarks.__main__ import main
 from benchmarks.attention_memory import attention_memory
 from benchmarks.device_lock import DeviceLock
+from benchmarks.loading import language_model, loaded
 from benchmarks.measure import checked_step
 from benchmarks.pool import Job, Pool
 from benchmarks.results import Run
@@ -59,6 +61,20 @@ def test_decoding_at_the_wrong_position_fails_the_check(checked, name):
 def test_a_step_that_ignores_part_of_its_input_fails_the_check(checked, name, corrupt):
     with pytest.raises(ArithmeticError, match="relative error"):
         checked(name, corrupt)
+
+
+def test_layers_with_equal_quantized_weights_each_have_their_own_copy():
+    given = WORKLOADS["llama-decode-int4"].inputs(np.random.default_rng(0), SHRINK)
+    first = {key.replace(".0.", ".1."): x for key, x in given.weights.items() if ".0." in key}
+    sizes = []
+    for weights in (given.weights, given.weights | first):
+        with pt.Engine("reference"):
+            model = loaded(language_model, replace(given, weights=weights), "int4")
+            assert model.layers[1].mlp.up_proj.weight.format == "int4"
+            with pt.Engine("reference") as target:
+                model.to(target)
+                sizes.append(target.memory().live_bytes)
+    assert sizes[0] == sizes[1] > 0
 
 
 def test_a_kept_problem_is_reused_only_at_its_own_size(tmp_path):
