@@ -173,15 +173,19 @@ class Fused:
         element, lane = self._begin_load(value, flat)
         return element(lane)
 
-    def prefetch(self, elements: Iterable[Element]) -> None:
-        """Issue the loads that these elements need, so that other work can hide their latency."""
+    def loads(self, elements: Iterable[Element]) -> list[Element]:
+        """Return the elements of inputs that these need, apart from those behind a gather."""
 
         def follow(command: Command) -> bool:
             return is_pointwise(command) and not isinstance(command.op.lowering, Gather)
 
-        for value, flat in leaves(self.body, list(elements)[::-1], follow, self._sources):
-            if value not in self.body.producers:
-                self._begin_load(value, flat)
+        found = leaves(self.body, list(elements)[::-1], follow, self._sources)
+        return [element for element in found if element[0] not in self.body.producers]
+
+    def prefetch(self, elements: Iterable[Element]) -> None:
+        """Issue the loads that these elements need, so that other work can hide their latency."""
+        for value, flat in self.loads(elements):
+            self._begin_load(value, flat)
 
     def _begin_load(self, value: int, flat: Index) -> tuple[Callable[[int], Scalar], int]:
         memory = self.memory[value]

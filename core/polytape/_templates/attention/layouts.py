@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import is_half
@@ -18,31 +18,36 @@ MAX_DEPTH = 256
 _MIN_UNIT_QUERIES, _MIN_SCALAR_QUERIES = 4, 32
 _OTHER_REGISTERS = 36  # For addresses, statistics and temporaries.
 # The threads, the lanes that share a row, and the rows of a thread.
-_SCALAR = ((128, 8, 4), (64, 8, 8), (64, 8, 4), (64, 8, 2), (64, 4, 1))
+_SCALAR = ((256, 8, 4), (128, 8, 4), (64, 8, 4), (64, 8, 2), (64, 4, 1))
 
 
 def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
     if max(problem.depth, problem.width) > MAX_DEPTH:
         return []
     resident, streamed = [problem.depth], [problem.depth, problem.width]
-    found: list[RowLayout] = []
-    if problem.queries >= _MIN_UNIT_QUERIES:
-        # A block that divides the keys evenly wastes the least.
-        blocks = [
-            STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in (128, 64)
-        ]
-        for unit in _units(problem, spec):
-            options = (
-                _fitted(
-                    problem, UnitLayout(unit, spec, *shape, block), resident, [problem.width], 1
-                )
-                for block in blocks
-                for shape in _team_shapes(unit, problem.queries)
-            )
-            found += {str(x): x for x in options if x is not None}.values()
-    if not found and not spec.cpu and problem.queries >= _MIN_SCALAR_QUERIES:
-        found += list(_scalar(problem, spec, resident, streamed, problem.width))[:2]
-    return found
+    # A block that divides the keys evenly wastes the least.
+    blocks = [STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in (64, 128)]
+    fitted = (
+        _fitted(problem, UnitLayout(unit, spec, *shape, block), resident, [problem.width], 1)
+        for unit in (_units(problem, spec) if problem.queries >= _MIN_UNIT_QUERIES else ())
+        for block in blocks
+        for shape in _team_shapes(unit, problem.queries)
+    )
+    on_units = {str(layout): layout for layout in fitted if layout is not None}
+    if on_units:
+        return sorted(on_units.values(), key=lambda layout: _relative_time(problem, layout))[:3]
+    if spec.cpu or problem.queries < _MIN_SCALAR_QUERIES:
+        return []
+    return [*_scalar(problem, spec, resident, streamed, problem.width)[:2]]
+
+
+def _relative_time(problem: Attention, layout: UnitLayout) -> float:
+    """Count the padded scores. A core with few threads has to wait for each phase of a step."""
+    tiles, steps = ceil_div(problem.queries, layout.rows), ceil_div(problem.keys, layout.block)
+    per_core = ceil_div(problem.heads * tiles, layout.spec.cores)
+    threads = layout.threads * min(per_core, layout.occupancy)
+    step = layout.rows * (layout.block + STEP) * (1 + 4 / layout.team_rows + layout.teams / 32)
+    return per_core * steps * step * (1 + 128 / threads)
 
 
 def backward(problem: Attention, spec: DeviceSpec) -> list[tuple[RowLayout, RowLayout, bool]]:
@@ -61,10 +66,10 @@ def backward(problem: Attention, spec: DeviceSpec) -> list[tuple[RowLayout, RowL
             if by_queries and by_keys:
                 found.setdefault(str(by_queries), (by_queries, by_keys, is_together))
     if not found and not spec.cpu:
-        for scalar in list(_scalar(problem, spec, both, both, sum(accumulated)))[:2]:
+        for scalar in _scalar(problem, spec, both, both, sum(accumulated))[:2]:
             found[str(scalar)] = scalar, scalar, is_together
     single = ScalarLayout(spec, problem.dtype, min(floor_power_of_two(spec.threads), 32), 1, 1)
-    return [*found.values(), (single, single, is_together)]
+    return [*list(found.values())[:2], (single, single, is_together)]
 
 
 def _units(problem: Attention, spec: DeviceSpec) -> list[MatrixUnit]:
@@ -74,7 +79,7 @@ def _units(problem: Attention, spec: DeviceSpec) -> list[MatrixUnit]:
 
 def _team_shapes(unit: MatrixUnit, rows: int) -> list[tuple[int, int]]:
     """Return the numbers of teams, and the rows of each, that are worth trying."""
-    shapes = [(1, 64), (2, 64)] if unit.asynchronous else [(4, 32), (4, 16)]
+    shapes = [(1, 64), (2, 64)] if unit.asynchronous else [(4, 32), (4, 16), (2, 16)]
     return [shape for shape in shapes if shape[0] * shape[1] <= max(rows + 63, 64)]
 
 
@@ -112,18 +117,19 @@ def _scalar(
     resident: Sequence[int],
     streamed: Sequence[int],
     accumulated: int,
-) -> Iterator[ScalarLayout]:
-    """Yield the layouts that fit the device. Those that stage their own rows come first."""
-    seen = set()
-    for stages_resident in (True, False):
-        for threads, lanes, rows in _SCALAR:
-            layout = ScalarLayout(spec, problem.dtype, threads, lanes, rows, stages_resident)
-            values = rows * (accumulated / lanes + 4 * len(resident)) * problem.dtype.itemsize / 4
-            if (
-                str(layout) not in seen
-                and threads <= spec.threads
-                and values + spec.costs.gemm.base_registers <= spec.costs.thread_registers
-                and layout.local_bytes(resident, streamed) <= modest_local_bytes(spec)
-            ):
-                seen.add(str(layout))
-                yield layout
+) -> list[ScalarLayout]:
+    """Return the layouts that fit the device. Each stages its own rows if there is room."""
+    found = []
+    for threads, lanes, rows in _SCALAR:
+        layout = ScalarLayout(spec, problem.dtype, threads, lanes, rows, stages_resident=True)
+        if layout.local_bytes(resident, streamed) > modest_local_bytes(spec):
+            layout = replace(layout, stages_resident=False)
+        values = rows * (accumulated / lanes + 4 * len(resident)) * problem.dtype.itemsize / 4
+        if (
+            threads <= spec.threads
+            and layout.rows < 2 * max(problem.queries, 32)
+            and values + spec.costs.gemm.base_registers <= spec.costs.thread_registers
+            and layout.local_bytes(resident, streamed) <= modest_local_bytes(spec)
+        ):
+            found.append(layout)
+    return found

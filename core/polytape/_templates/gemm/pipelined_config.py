@@ -42,15 +42,15 @@ _CLOCK_HZ = 1.75e9
 class _Costs:
     """The coefficients of `cycles`, which are fitted to Hopper."""
 
-    asynchronous_speedup: float = 1.7
-    synchronous_share: float = 0.9
-    cache_bytes_per_cycle: float = 75
+    asynchronous_speedup: float = 1.9
+    synchronous_share: float = 1.0
+    cache_bytes_per_cycle: float = 64
     narrow_panel: float = 1.5
     computed_cycles: float = 0.08
-    store_ops: float = 4
-    lone_epilogue: float = 1.6
-    step_latency: float = 500
-    tile_latency: float = 700
+    store_ops: float = 10
+    lone_epilogue: float = 1.9
+    step_latency: float = 650
+    tile_latency: float = 500
 
 
 _COSTS = _Costs()

@@ -46,6 +46,8 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     skinny = skinny_candidates(matmul, spec) if vectors > 1 else []
     if vectors < 4:
         return [*skinny[:1], *gemv, *skinny[1:], *by_reduction, naive, *tiled[:1]]
+    if vectors > 32:  # Each workgroup of the skinny kernel reads all of the vectors.
+        return [*tiled[:2], *skinny[:2], *tiled[2:], *by_reduction[:1], naive]
     return [*skinny[:2], *gemv[:2], *tiled[:1], *skinny[2:], *tiled[1:], *by_reduction[:1], naive]
 
 

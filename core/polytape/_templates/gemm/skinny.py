@@ -18,7 +18,7 @@ from polytape._base.dtypes import float32
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
-from polytape._kernel.instructions import WIDE
+from polytape._kernel.instructions import WIDE, prefetch
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant
 from polytape._templates.candidate import Candidate, Part, ceil_div, modest_local_bytes
@@ -31,7 +31,8 @@ from polytape._templates.tiles.mma import STEP, SUBGROUP, tile_units
 MAX_VECTORS = 64
 _MIN_K = 256
 _LANES_ALONG_K = 4
-_WEIGHT_REGISTERS = 64  # That a thread fills before it waits for them.
+_LOADED_REGISTERS = 96  # That a thread fills before it waits for them.
+_AHEAD = 2  # The rounds by which the cache is filled ahead of the loads.
 _MAX_UNROLLED_WEIGHTS = 256
 
 
@@ -60,8 +61,9 @@ def skinny_candidates(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
         max(matrix.outer // (STEP * spec.cores * 15 // 16), 1), 4 if vectors.outer <= 32 else 2
     )
     blocks = 1 << most.bit_length() - 1
-    configs = [_Config(8, blocks), _Config(16 if blocks == 1 else 4, blocks)]
-    configs.append(_Config(8, blocks // 2) if blocks > 1 else _Config(4, 1))
+    configs = dict.fromkeys(
+        _Config(n, rows) for rows in (blocks, max(blocks // 2, 1)) for n in (16, 8)
+    )
     kernels = [_Skinny(matmul, units[0], config) for config in configs]
     return [
         kernel.candidate()
@@ -86,7 +88,9 @@ class _Skinny:
         self.run = next(runs, WIDE)
         self.steps = ceil_div(matmul.k, self.run * lanes)
         weights = 2 * config.blocks * self.run  # Of one thread in one step.
-        most = min(_WEIGHT_REGISTERS * 32 // max(bits, 4), _MAX_UNROLLED_WEIGHTS) // weights
+        registers = (weights * bits + self.columns * self.run * 2) // 32
+        room = _LOADED_REGISTERS * min(512 // self.threads + 2, 4) // 4
+        most = min(room // registers, _MAX_UNROLLED_WEIGHTS // weights)
         self.rounds = ceil_div(self.steps, max(most, 1))
         self.unroll = ceil_div(self.steps, self.rounds)
         self.stride = self.rows + 4  # Of the partial sums. The padding avoids bank conflicts.
@@ -101,7 +105,9 @@ class _Skinny:
         first, group = workgroup * self.rows, k.thread() % SUBGROUP // _LANES_ALONG_K
         rows = [(first + group + i).clamp(self.matrix.outer) for i in range(0, self.rows, 8)]
         vectors = [(group + i).clamp(self.vectors.outer) for i in range(0, self.columns, 8)]
-        self._prefetch(fused, rows, Index())
+        self._load(fused, self.matrix, rows, Index())
+        for round_ in range(1, min(self.rounds, _AHEAD + 1)):
+            self._fill_cache(fused, rows, Index(round_))
         items = [k.thread() + i for i in range(0, self.rows * self.vectors.outer, self.threads)]
         results = [self._result(first, item) for item in items]
         fused.prefetch((value, index) for index in results for value in matmul.body.outputs)
@@ -110,7 +116,10 @@ class _Skinny:
         sums = k.Registers(self._accumulate(fused, rows, vectors, Index(), zeros))
         if self.rounds > 1:
             with k.loop(self.rounds - 1, unroll=False) as later:
-                self._prefetch(fused, rows, later + 1)
+                self._load(fused, self.matrix, rows, later + 1)
+                if _AHEAD and self.rounds > _AHEAD + 1:
+                    with k.below(later + 1 + _AHEAD, self.rounds) as ahead:
+                        self._fill_cache(fused, rows, ahead)
                 sums.set(self._accumulate(fused, rows, vectors, later + 1, sums.get()))
 
         partial_sums = self._exchange(sums.get(), group)
@@ -142,9 +151,18 @@ class _Skinny:
         first = run.clamp(self.matmul.k // self.run) * self.run
         return [operand.element(Index(), outer, first + i) for i in range(self.run)]
 
-    def _prefetch(self, fused: Fused, rows: list[Index], round_: Index) -> None:
+    def _load(self, fused: Fused, operand: Operand, outers: list[Index], round_: Index) -> None:
         for run in self._own_runs(round_):
-            fused.prefetch(x for row in rows for x in self._elements(self.matrix, row, run))
+            fused.prefetch(x for outer in outers for x in self._elements(operand, outer, run))
+
+    def _fill_cache(self, fused: Fused, rows: list[Index], round_: Index) -> None:
+        """Prefetch a round of the matrix. The lanes along K each take other steps of it."""
+        first, lane = self._own_runs(round_)[0], k.thread() % _LANES_ALONG_K
+        for i in range(0, self.unroll, _LANES_ALONG_K):
+            run = first - lane + (lane + i).clamp(self.unroll) * _LANES_ALONG_K
+            starts = [self._elements(self.matrix, row, run)[0] for row in rows]
+            for value, flat in fused.loads(starts):
+                prefetch(fused.memory[value], flat)
 
     def _accumulate(
         self,
@@ -162,6 +180,7 @@ class _Skinny:
             return [k.masked(inside, word, 0) for word in packed_words(values, self.matmul.dtype)]
 
         sums = list(sums)
+        self._load(fused, self.vectors, vectors, round_)
         for run in self._own_runs(round_):
             right = [words(self.vectors, vector, run) for vector in vectors]
             for block in range(self.config.blocks):
