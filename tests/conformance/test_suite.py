@@ -30,7 +30,7 @@ FAULTS = {
     "overrun": ("op/add/float32/eager", "wrote to a guard region"),
     "unwritten_tail": ("op/negative/float32/eager", "at (6, 42), is nan"),
     "wrong_tie": ("op/round/float32/fused", "the sample special"),
-    "unstable_merge": ("op/argsort/float32/candidates", "by merge-from-"),
+    "unstable_merge": ("op/argsort/float32/candidates", "by merge-"),
     "lost_precision": ("op/multiply/float32/replayed", "elements are wrong"),
     "narrowed_doubles": ("op/exp/float64/replayed", "elements are wrong"),
     "truncated_fp16": ("op/astype/float32/replayed", "to-float16"),

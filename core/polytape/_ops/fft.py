@@ -14,7 +14,8 @@ from polytape._ops.arguments import check_axes
 from polytape._ops.shape.manipulation import flip, roll
 from polytape._ops.shape.slicing import pad_axis, slice_axis
 from polytape._tape.graph import Graph
-from polytape._templates.fft import fft_candidates, radices
+from polytape._templates.fft.butterfly import radices
+from polytape._templates.fft.select import fft_candidates
 from polytape._tensor.tensor import Tensor
 from polytape.kernel import Candidate
 
@@ -40,7 +41,8 @@ def _samples(*cases: tuple[Shape, int]) -> op.Samples:
     def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         for shape, axis in cases:
             x, terms = op.random_array(rng, shape, dtype), shape[axis].bit_length()
-            yield op.Sample("x".join(map(str, shape)), (x,), {"axis": axis}, terms, smooth=True)
+            name = "x".join(map(str, shape))
+            yield op.Sample(name, (x,), {"axis": axis}, terms, smooth=x.size < 2000)
 
     return samples
 
@@ -48,7 +50,10 @@ def _samples(*cases: tuple[Shape, int]) -> op.Samples:
 @op.template(
     rule=_infer_smooth,
     reference=_reference,
-    samples=_samples(((2, 60, 3), 1), ((3, 512), 1), ((77,), 0), ((4, 1), 1), ((0, 4), 1)),
+    samples=_samples(
+        *(((2, 60, 3), 1), ((3, 512), 1), ((77,), 0), ((4, 1), 1), ((0, 4), 1)),
+        *(((37, 8), 1), ((9216,), 0)),  # Many lines in a tile, and a line of several tiles.
+    ),
     kinds="c",
     reads=(1,),
 )

@@ -45,3 +45,8 @@ class Lines:
     @property
     def _shape(self) -> Shape:
         return self.count // self.stride, self.length, self.stride
+
+
+def ceil_power_of_two(n: int) -> int:
+    """Return the smallest power of two that is at least `n`, or 1."""
+    return 1 << (max(n, 1) - 1).bit_length()

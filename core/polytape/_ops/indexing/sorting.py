@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, bool_, int32, kind, widened
+from polytape._base.dtypes import DType, Shape, Spec, bool_, float32, int32, kind, widened
 from polytape._base.errors import ShapeError
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, as_integer, check_axes, check_choice, check_type
@@ -17,7 +17,7 @@ from polytape._ops.elementwise.comparison import isnan, where
 from polytape._ops.indexing.gather import gather, take, take_along_axis
 from polytape._ops.shape.slicing import slice_axis
 from polytape._tape.graph import Graph
-from polytape._templates.sort import sort_candidates
+from polytape._templates.sort.select import sort_candidates
 from polytape._tensor.dispatch import as_tensor, as_tensors, promoted
 from polytape._tensor.tensor import ArrayLike, Tensor
 from polytape.kernel import Candidate
@@ -54,6 +54,10 @@ def _sort_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]
         yield op.Sample(name, (x,), attrs, smooth=name == "middle", exact=True)
     tied = rng.choice(op.special_values(dtype), 70)
     yield op.Sample("special", (tied,), {"axis": 0, "descending": True}, exact=True)
+    if dtype == float32:  # Several tiles in each line, with ties between them.
+        x = op.random_array(rng, (5, 8800), dtype).round(2)
+        x[:, ::9] = rng.choice(op.special_values(dtype), x[:, ::9].shape)
+        yield op.Sample("tiles", (x,), {"axis": 1, "descending": False}, exact=True)
 
 
 @op.template(
@@ -64,7 +68,7 @@ def _sort_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]
     reads=(32,),
 )
 def _argsort(body: Graph, limits: DeviceSpec) -> list[Candidate]:
-    return sort_candidates(body, limits)
+    return sort_candidates(body, limits, indices=True)
 
 
 @_argsort.function
@@ -83,15 +87,23 @@ def argsort(
     return _argsort.apply(x, axis=as_axis(axis, x.shape, "argsort"), descending=bool(descending))
 
 
-@op.composite(
+@op.template(
     rule=_infer_sort,
     reference=lambda x, **attrs: np.take_along_axis(
         x, _argsort_reference(x, **attrs), attrs["axis"]
     ),
     samples=_sort_samples,
+    kinds="buif",
+    reads=(32,),
 )
-def _sort(x: Tensor, *, axis: int, descending: bool) -> Tensor:
-    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis, mode="fill")
+def _sort(body: Graph, limits: DeviceSpec) -> list[Candidate]:
+    return sort_candidates(body, limits, indices=False)
+
+
+@_sort.gradient
+def _sort_vjp(grad: Tensor, x: Tensor, *, axis: int, descending: bool) -> Tensor:
+    ranks = argsort(argsort(x, axis=axis, descending=descending), axis=axis)
+    return take_along_axis(grad, ranks, axis=axis, mode="fill")
 
 
 @_sort.function

@@ -23,7 +23,7 @@ from polytape._ops.shape.manipulation import concat, flip
 from polytape._ops.shape.slicing import pad_axis, slice_axis
 from polytape._ops.shape.views import broadcast_to, replace_axis
 from polytape._tape.graph import Graph
-from polytape._templates.scan import scan_candidates
+from polytape._templates.scan.select import scan_candidates
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.checks import Check
 from polytape._tensor.context import grad_enabled
@@ -34,7 +34,9 @@ from polytape.kernel import Candidate
 _CASES: dict[str, tuple[Shape, int]] = {
     "rows": ((3, 76), 1),
     "long": ((1101,), 0),
+    "tiles": ((4200,), 0),
     "middle": ((2, 37, 5), 1),
+    "columns": ((131, 19), 0),
     "single": ((4, 1), 1),
     "empty": ((3, 0), 1),
 }
@@ -48,7 +50,7 @@ def _infer(x: Spec, *, axis: int) -> Spec:
 def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     for name, (shape, axis) in _CASES.items():
         x = op.random_array(rng, shape, dtype)
-        yield op.Sample(name, (x,), {"axis": axis}, shape[axis], smooth=True)
+        yield op.Sample(name, (x,), {"axis": axis}, shape[axis], smooth=x.size < 2000)
     if kind(dtype) == "f":
         rows = np.array([[1, np.inf, 2, -np.inf, 3], [2, np.nan, 1, 1, 1]], dtype)
         yield op.Sample("special", (rows,), {"axis": 1})

@@ -1,0 +1,1 @@
+"""Fast Fourier transforms along an axis."""

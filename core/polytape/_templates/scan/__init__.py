@@ -1,0 +1,1 @@
+"""Prefix scans along an axis."""

@@ -1,0 +1,1 @@
+"""Stable merge sorts along an axis."""
