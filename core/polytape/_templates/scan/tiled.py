@@ -57,7 +57,9 @@ class Tiled:
         width = 4 if lines.stride == 1 and lines.length % 4 == 0 else 1
         count, most_runs = lines.length // width, max(per_thread // width, 1)
         columns = min(ceil_power_of_two(lines.stride), _COALESCED, threads)
-        wanted = max(ceil_div(count, most_runs), min(count, _COALESCED // 4 // columns))
+        # A short line is spread over a few lanes, but each keeps enough loads to hide latency.
+        spread = min(ceil_div(lines.length, 4), _COALESCED // 4 // columns)
+        wanted = max(ceil_div(count, most_runs), spread)
         lanes = min(ceil_power_of_two(wanted), threads // columns)
         runs = min(ceil_div(count, lanes), most_runs)
         steps = ceil_div(count, lanes * runs)
