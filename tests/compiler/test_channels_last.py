@@ -167,6 +167,7 @@ def test_a_pointwise_convolution_is_a_strided_matmul():
     assert groups(plan) == ["laid_out", "matmul", "matmul", "sum"]
 
 
+@pytest.mark.slow
 def test_autocast_training_keeps_gemms_and_activations_in_half_precision(reference):
     model = block()
 
