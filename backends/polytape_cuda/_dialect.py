@@ -22,9 +22,11 @@ __device__ inline float from_half(unsigned short bits) {
   float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
 }"""
 _EXP2_HELPER = f"__device__ inline {polytape_nvidia.FAST_EXP2}"
+# The conversion of two values runs at four times the rate of that of one.
 _BF16_HELPERS = """__device__ inline unsigned to_bfloat16(float x, unsigned emulated) {
 #if __CUDA_ARCH__ >= 800
-  unsigned short bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
+  unsigned bits; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0f));
+  return bits >> 16;
 #else
   return emulated;
 #endif
@@ -55,6 +57,7 @@ class CudaDialect(Dialect):
         **polytape_nvidia.PTX_OPS,
         **polytape_nvidia.min_max_ops("({T})blockIdx.z"),
         "to_bfloat16": "to_bfloat16({0}, {1})",
+        "fast_reciprocal:float32": "__fdividef(1.0f, {0})",
         "shuffle_xor": "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         "bitcast:float32": "__float_as_uint({0})",
         "bitcast:uint32": "__uint_as_float({0})",

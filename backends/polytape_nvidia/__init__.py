@@ -90,9 +90,10 @@ def min_max_ops(zero: str) -> dict[str, str]:
     From Hopper on, the assembler fuses two of them into one three-operand instruction, and can drop
     the negation of an operand when it does: `min(min(-a, -b), -c)` then uses `b`. NVRTC 13.0 and
     driver 580 do so. An XOR with `zero`, an expression of type `{T}` that the compiler cannot fold,
-    hides the negation.
+    hides the negation. It also serves for `in_register`, since an instruction has one immediate.
     """
-    return {f"min_max_operand:{x}": f"{{0}} ^ {zero}" for x in ("int32", "uint32")}
+    hidden = {f"min_max_operand:{x}": f"{{0}} ^ {zero}" for x in ("int32", "uint32")}
+    return hidden | {"in_register": f"{{0}} + {zero}"}
 
 
 def architecture(major: int, minor: int) -> str:

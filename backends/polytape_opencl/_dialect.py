@@ -137,6 +137,7 @@ class NvidiaDialect(OpenClDialect):
         **OpenClDialect.OPS,
         **polytape_nvidia.PTX_OPS,
         **polytape_nvidia.min_max_ops("({T})get_group_id(2)"),
+        "fast_reciprocal:float32": "native_recip({0})",
         "shuffle_xor": "as_{T}(shuffle_xor(as_uint({0}), {1}))",
     }
 

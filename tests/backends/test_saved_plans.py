@@ -32,7 +32,7 @@ TEMPLATES = {
 LOCAL = {
     "webgpu": r"var<workgroup> \w+: array<(.+), (\d+)>;",
     "opencl": r"__local (\w+) \w+\[(\d+)\];",
-    "cuda": r"__shared__ (\S+) \w+\[(\d+)\];",
+    "cuda": r"__shared__ __align__\(\d+\) (\S+) \w+\[(\d+)\];",
 }
 BYTES = {
     **dict.fromkeys(["bool", "uchar"], 1),
@@ -56,6 +56,7 @@ def check_limits(found, spec):
         source = dispatch.code
         arrays = re.findall(LOCAL[spec.backend], source.text)
         assert sum(BYTES[type] * int(length) for type, length in arrays) <= spec.local_bytes
+        assert source.local_bytes <= spec.local_bytes
         assert source.threads <= spec.threads and max(dispatch.grid) <= spec.grid
         assert source.slots <= spec.bindings and source.scalars <= spec.scalars
         assert all((region.size or 0) <= spec.binding_bytes for region in dispatch.regions)

@@ -103,16 +103,20 @@ def test_a_damaged_plan_is_made_again(planned, tmp_path):
     assert len(planned) == 2
 
 
-def test_library_calls_and_folded_constants_survive_the_cache():
+@pytest.mark.parametrize(("candidate", "field"), [("cublaslt", "handle"), (None, "tensor_maps")])
+def test_library_calls_tensor_maps_and_folded_constants_survive_the_cache(candidate, field):
     def function(a, b):
         return pt.fft.fft((a @ b).astype(pt.float32)[4:] + pt.exp(pt.asarray(normal(1024))))
 
     x, spec = np.zeros((1024, 1024), np.float16), saved_spec("h100-cuda")
     graph = pt.jit(function).tape(x, x).graph
     target = Target(spec, DependentLaunchDialect, plugin_candidates(spec))
-    before = Planner(graph, 0, target, Options()).plan()
+    before = Planner(graph, 0, target, Options(candidate=candidate)).plan()
     after = decode_plan(encode_plan(before, graph), graph)
-    assert after.dispatches[0].code.handle == before.dispatches[0].code.handle
+    assert (
+        getattr(after.dispatches[0].code, field)
+        and after.dispatches[0].code == before.dispatches[0].code
+    )
     assert before.constants and after.constants.keys() == before.constants.keys()
     for buffer, array in before.constants.items():
         np.testing.assert_array_equal(after.constants[buffer], array, strict=True)

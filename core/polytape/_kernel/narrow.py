@@ -47,7 +47,16 @@ def rounded(value: ir.Term, dtype: DType) -> ir.Term:
     if choice and all(_is_exact(side, dtype) for side in choice[1:]):
         current().keep(("exact", dtype, value), True)
         return value  # If it is stored later, `pack` selects between the bits of both sides.
-    return unpack(pack(value, dtype), dtype)
+    result = unpack(pack(value, dtype), dtype)
+    if not isinstance(value, ir.Literal):
+        current().keep(("unrounded", dtype, result), value)
+    return result
+
+
+def unrounded(value: ir.Term, dtype: DType) -> ir.Term | None:
+    """Return the float32 that rounds to this value, or None if the value's bits come for free."""
+    source = current().recall(("unrounded", dtype, value))
+    return source if source is not None or _has_bits(value, dtype) else value
 
 
 def _is_exact(value: ir.Term, dtype: DType) -> bool:

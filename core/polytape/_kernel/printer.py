@@ -148,6 +148,7 @@ class Dialect(ABC):
         "copy": "{0}",
         "keep": "{0}",  # Arithmetic must not be reassociated across this value.
         "min_max_operand": "{0}",  # An integer that is about to go into a minimum or a maximum.
+        "in_register": "{0}",  # A constant that is better kept in a register than folded.
         "to_bfloat16": "{1}",  # It gets the float, and the result as integer ops emulate it.
         "force_evaluation": "",
         "cast": "({T}){0}",
@@ -185,6 +186,7 @@ class Dialect(ABC):
         "minimum:f": "({0} < {1} || {0} != {0}) ? {0} : {1}",
         "abs": "fabs({0})",
         "fast_exp2": "exp2({0})",  # It may be off by a few ulp, and flush subnormal results.
+        "fast_reciprocal": "1 / {0}",  # It may be off by an ulp. Its operand is from 1 to 2.
         "fma": "fma({0}, {1}, {2})",
         **{name: f"{name}({{0}}, {{1}})" for name in ("pow", "atan2", "fmod")},
         **{name: f"{name}({{0}})" for name in _FUNCTIONS},

@@ -17,7 +17,7 @@ from polytape._base.op import Elementwise, Gather, IndexMap, Position
 from polytape._kernel import control, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
-from polytape._kernel.instructions import WIDE, load_words, store_words
+from polytape._kernel.instructions import WIDE, load_words, pack, store_words
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant
 from polytape._tape.graph import Command, Graph
@@ -109,14 +109,8 @@ def contiguous(body: Graph, roots: Iterable[Element], symbol: Index) -> bool:
     return abs(flat.stride(symbol)) == 1
 
 
-def packed_words(values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
-    """Return the words that hold these values as pairs of 16-bit floats."""
-    bits = [Scalar(narrow.pack(value.term, dtype)) for value in values]
-    return [low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)]
-
-
 def unpacked(words: Sequence[Scalar], position: int, dtype: DType) -> Scalar:
-    """Return one of the values in such words."""
+    """Return one of the 16-bit floats that these words hold."""
     word = words[position // 2]
     return Scalar(narrow.unpack((word >> 16 if position % 2 else word & 0xFFFF).term, dtype))
 
@@ -202,6 +196,18 @@ class Fused:
         element = current().remember(("load", value, access), lambda: memory.begin_load(*access))
         return element, 0 if is_scalar else lane.constant
 
+    def words(self, values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
+        """Return the words that hold these values as pairs of 16-bit floats."""
+        words = []
+        for pair in zip(values[::2], values[1::2], strict=True):
+            low, high = (narrow.unrounded(value.term, dtype) for value in pair)
+            if self._wide and low is not None and high is not None:
+                words.append(pack(Scalar(low), Scalar(high), dtype))
+            else:
+                low, high = (narrow.pack(value.term, dtype) for value in pair)
+                words.append(Scalar(low) | Scalar(high) << 16)
+        return words
+
     def _is_wide(self, memory: Memory) -> bool:
         return self._wide and is_half(memory.dtype) and memory.size % WIDE == 0
 
@@ -211,7 +217,7 @@ class Fused:
         if len(flats) == WIDE and self._wide:
             chunk = flats[0] // WIDE
             if self._is_wide(memory) and list(flats) == [chunk * WIDE + i for i in range(WIDE)]:
-                store_words(memory, chunk, packed_words(scalars, memory.dtype))
+                store_words(memory, chunk, self.words(scalars, memory.dtype))
             else:
                 self.store(value, flats[:4], scalars[:4])
                 self.store(value, flats[4:], scalars[4:])

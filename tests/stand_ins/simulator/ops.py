@@ -11,11 +11,14 @@ _SAME = (
 )
 OPS = {
     **{name: getattr(np, name) for name in _SAME},
-    **dict.fromkeys(("copy", "keep", "min_max_operand", "cast", "bitcast"), lambda x: x),
+    **dict.fromkeys(
+        ("copy", "keep", "in_register", "min_max_operand", "cast", "bitcast"), lambda x: x
+    ),
     "to_bfloat16": lambda x, emulated: emulated,
     "to_half": lambda x: x.astype(np.float16).view(np.uint16),
     "from_half": lambda x: x.astype(np.uint16).view(np.float16),
     "fast_exp2": lambda x: np.where(x < -126, 0, np.exp2(x)),
+    "fast_reciprocal": np.reciprocal,
     "select": np.where,
     "index_add": np.add,
     "index_multiply": np.multiply,

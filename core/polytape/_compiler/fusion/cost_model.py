@@ -77,7 +77,10 @@ class CostModel:
     def prologue(self, command: Command) -> Prologue:
         """Return what the template of a command that is not elementwise declares."""
         if command not in self._prologues:
-            body, _ = self._fusion.extract([command], list(command.results))
+            # A template chooses its kernel by what it really loads, such as packed weights.
+            producers = map(self._fusion.graph.producers.get, self._flow.reads(command))
+            inline = [x for x in producers if x is not None and x.op.is_inline]
+            body, _ = self._fusion.extract([*inline, command], list(command.results))
             self._prologues[command] = prologue_of(body, self._fusion.spec)
         return self._prologues[command]
 

@@ -87,9 +87,30 @@ class _Fuser:
             and len(large_temporaries) <= 1
             and len(loads) * len(user.operands) <= self.fusion.spec.bindings - 2
             and len(tree) < _MAX_DEFERRED
+            and not self._joins_parallel_gemms(user, loads)
             and flow.is_traceable([*tree, user])
             and not self.fusion.spans_partitions([command, user])
         )
+
+    def _joins_parallel_gemms(self, user: Command, loads: set[int]) -> bool:
+        """Return whether the user combines a small GEMM's result with that of another GEMM.
+
+        It can then be in neither kernel, so the work before it is better left in an epilogue.
+        """
+        groups = [self.fusion.producer[value] for value in loads if value in self.fusion.producer]
+        if len(groups) != 1 or not self._is_small_gemm(groups[0]):
+            return False
+        origins = {self._first_of_chain(value) for value in self.flow.reads(user)}
+        commands = (self.graph.producers.get(value) for value in origins)
+        return sum(x is not None and isinstance(x.op.lowering, Contraction) for x in commands) > 1
+
+    def _first_of_chain(self, value: int) -> int:
+        """Return the value from which elementwise commands of one operand compute this one."""
+        command = self.graph.producers.get(value)
+        while command in self.flow.elementwise and len(self.flow.reads(command)) == 1:
+            (value,) = self.flow.reads(command)
+            command = self.graph.producers.get(value)
+        return value
 
     def _new_group(self, command: Command) -> FusionGroup:
         """Return the empty group that the command would start."""

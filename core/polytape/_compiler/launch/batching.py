@@ -155,7 +155,8 @@ def _try_batch(steps: list[Step], slabs: Slabs, spec: DeviceSpec) -> Batch | Non
     batch = Batch(steps)
     bodies = batch.bodies
     # A kernel gets as many registers as its largest body needs, which would slow a large grid.
-    is_small = all(body.workgroups <= 4 * spec.cores for body in bodies)
+    is_alike = len({(step.task.name, step.candidate.name) for step in steps}) == 1
+    is_small = all(body.workgroups <= (16 if is_alike else 4) * spec.cores for body in bodies)
     if (
         len(steps) > (_MAX_SLOW_STEPS if spec.slow_compiler else _MAX_STEPS)
         or not (is_small or all(step.candidate.pointwise for step in steps))

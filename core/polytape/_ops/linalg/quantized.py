@@ -23,6 +23,7 @@ from polytape._base.dtypes import (
     widened,
 )
 from polytape._base.errors import DTypeError, ShapeError
+from polytape._kernel.scalar import compute, scaled
 from polytape._ops.arguments import check_type
 from polytape._ops.linalg import packing
 from polytape._ops.linalg.packing import FORMATS, Format
@@ -120,8 +121,17 @@ def unpack(
     if packed.fraction:
         number = _small_float(word >> shift, packed)
     else:
-        number = (word << (32 - packed.bits - shift)).astype(int32) >> (32 - packed.bits)
-    return number.astype(wide) * scale.astype(wide)
+        number = _small_integer(word, shift, packed.bits)
+    return scaled(number.astype(wide), scale.astype(wide))
+
+
+def _small_integer(word: k.Scalar, shift: k.Scalar, bits: int) -> k.Scalar:
+    """Decode a signed field by making it part of a float's mantissa. Conversions are far slower."""
+    position, sign = shift & 15, 1 << (bits - 1)
+    field = (word >> (shift & 16)) & (k.constant((1 << bits) - 1, uint32) << position)
+    # The field's lowest bit is worth 1 in this float, and flipping its sign bit adds `sign`.
+    offset = (127 + 23 - position) << 23 | k.constant(sign, uint32) << position
+    return (field ^ compute("in_register", "u", offset)).as_float() - offset.as_float()
 
 
 def _small_float(code: k.Scalar, format: Format) -> k.Scalar:

@@ -15,6 +15,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, is_half
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._kernel.functions import fast_exp2
+from polytape._kernel.scalar import compute
 from polytape._ops.arguments import as_float, check_choice, check_type, unwrap_scalar
 from polytape._ops.elementwise.arithmetic import clip
 from polytape._ops.elementwise.casts import in_float32, upcast_half
@@ -143,7 +144,7 @@ def gelu(input: ArrayLike, approximate: str = "none") -> Tensor:
 
 def _logistic(x: Scalar) -> Scalar:
     small = k.exp(-abs(x))
-    return k.where(x < 0, small, 1) / (1 + small)
+    return k.where(x < 0, small, 1) * compute("fast_reciprocal", "f", 1 + small)
 
 
 def _sigmoid_reference(x: np.ndarray) -> np.ndarray:

@@ -35,7 +35,8 @@ def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
     )
     on_units = {str(layout): layout for layout in fitted if layout is not None}
     if on_units:
-        return sorted(on_units.values(), key=lambda layout: _relative_time(problem, layout))[:3]
+        ranked = sorted(on_units.values(), key=lambda layout: _relative_time(problem, layout))
+        return [*ranked[:3]]
     if spec.cpu or problem.queries < _MIN_SCALAR_QUERIES:
         return []
     return [*_scalar(problem, spec, resident, streamed, problem.width)[:2]]

@@ -19,7 +19,7 @@ from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory, local
-from polytape._kernel.scalar import Scalar, constant, fma, scalar
+from polytape._kernel.scalar import Scalar, constant, factors, fma, scalar
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, ceil_div
 from polytape._templates.elementwise import workgroup_size
@@ -37,6 +37,15 @@ def gemv_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     assert matmul is not None
     kernels = [_Gemv(matmul, config, spec) for config in gemv_config.configs(matmul, spec)]
     return [kernel.candidate() for kernel in kernels]
+
+
+def _dot(values: Sequence[Scalar], weights: Sequence[Scalar], total: Scalar) -> Scalar:
+    """Add a dot product to the total. The scale of quantized weights multiplies it only once."""
+    weights, scale = factors(weights)
+    dot = total if scale is None else constant(0, float32)
+    for value, weight in zip(values, weights, strict=True):
+        dot = fma(value, weight, dot)
+    return dot if scale is None else fma(dot, scale, total)
 
 
 class _Gemv:
@@ -112,7 +121,8 @@ class _Gemv:
             and self.config.workgroups * self.config.blocks <= 4 * spec.cores
             and all(value not in body.producers for value, _ in leaves(body, weights[:1]))
         ):
-            k.force_evaluation([fused.at(*element) for element in weights])
+            decoded = (factors([fused.at(*element) for element in run])[0] for run in runs)
+            k.force_evaluation([weight for run in decoded for weight in run])
 
     def _stage_vectors(self, fused: Fused, chunk: Index) -> Memory:
         """Run the prologue for a chunk of vectors, and leave them in workgroup memory."""
@@ -156,10 +166,8 @@ class _Gemv:
         for slot in range(min(config.chunk, self.vectors.outer)):
             for run, values in [(run, vector_run(slot, run)) for run in runs]:
                 for row, row_totals in zip(rows, totals, strict=True):
-                    total = row_totals[slot]
-                    weights = self._elements(self.matrix, row, run)
-                    for value, weight in zip(values, weights, strict=True):
-                        total = fma(value, fused.at(*weight), total)
+                    weights = [fused.at(*x) for x in self._elements(self.matrix, row, run)]
+                    total = _dot(values, weights, row_totals[slot])
                     row_totals[slot] = k.masked(k.is_below(run, self.runs), total, row_totals[slot])
         return totals
 

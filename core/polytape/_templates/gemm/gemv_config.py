@@ -65,13 +65,6 @@ def operands(matmul: Matmul) -> tuple[Operand, Operand]:
     return (matmul.a, matmul.b) if matmul.m <= matmul.n else (matmul.b, matmul.a)
 
 
-def bits_per_weight(matrix: Operand) -> int:
-    """Return the bits that the largest tensor behind the matrix has for each of its elements."""
-    loaded = leaves(matrix.body, [matrix.element(*matrix.symbols())])
-    nbytes = max((matrix.body.values[value].nbytes for value, _ in loaded), default=1)
-    return max(8 * nbytes // (matrix.outer * matrix.inner), 1)
-
-
 def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -> list[GemvConfig]:
     """Return the configurations that fit the device, best first. There are none for a GEMM."""
     vectors, matrix = operands(matmul)
@@ -86,7 +79,7 @@ def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -
         or not matrix.inner_contiguous
     ):
         return []
-    size, bits = matrix.outer * matrix.inner, bits_per_weight(matrix)
+    size, bits = matrix.outer * matrix.inner, matrix.matrix.bits
     # The weights for each thread: more for a larger matrix, until they fill 48 registers. A small
     # slice of a large tensor appears to have very many bits, hence the lower bound.
     room = 32 * min(48, max_weights(spec)) // max(bits, 8)

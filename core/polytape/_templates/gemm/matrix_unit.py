@@ -20,7 +20,7 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar
-from polytape._templates.fused import Fused, packed_words
+from polytape._templates.fused import Fused
 from polytape._templates.gemm import tilings
 from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.gemm.tiled import Tile, TileCopy, TiledGemm, Tiling, Vec4
@@ -142,7 +142,7 @@ class _PackedTile(Tile):
 
     def vec4(self, fused: Fused, copy: TileCopy) -> Vec4:
         dtype = self.operand.body.values[self.operand.value].dtype
-        return [word.as_float() for word in packed_words(super().vec4(fused, copy), dtype)]
+        return [word.as_float() for word in fused.words(super().vec4(fused, copy), dtype)]
 
 
 class _MatrixUnitGemm(TiledGemm):

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -109,14 +110,21 @@ class PipelinedGemm:
         own_tiles = (self.tiles + self.workgroups - 1 - workgroup) // self.workgroups
         producer_registers, consumer_registers = config.registers(is_all_bulk=ring.is_all_bulk)
 
+        # The latency of loading quantized weights is shared by as many steps as registers allow.
+        is_quantized = any(x.is_quantized for x in matrices)
+        together = math.gcd(self.steps, 4 if producer_registers > 96 else 2) if is_quantized else 1
+
         def position(turn: Index) -> _Position:
             return self._position((turn * self.workgroups + workgroup).clamp(self.tiles))
 
         with ring.producer(number, producer_registers), k.loop(own_tiles, unroll=False) as turn:
             at = position(turn)
-            with k.loop(self.steps, unroll=False) as step:
-                count = turn * self.steps + step
-                ring.fill(count, self._copies(shared, at, count % config.stages, step))
+            with k.loop(self.steps // together, unroll=False) as group:
+                steps = [group * together + i for i in range(together)]
+                counts = {turn * self.steps + step: step for step in steps}
+                ring.fill(
+                    {n: self._copies(shared, at, n % config.stages, i) for n, i in counts.items()}
+                )
 
         op.claim_registers(consumer_registers)
         consumer, alternates = number.assume_below(CONSUMERS), config.down == 1

@@ -40,13 +40,14 @@ _CLOCK_HZ = 1.75e9
 
 @dataclass(frozen=True)
 class _Costs:
-    """The coefficients of `cycles`, which are fitted to Hopper."""
+    """The coefficients of `cycles`, which are fitted to measured times of about twenty shapes."""
 
     asynchronous_speedup: float = 1.9
     synchronous_share: float = 1.0
     cache_bytes_per_cycle: float = 64
     narrow_panel: float = 1.5
     computed_cycles: float = 0.08
+    decoding_cycles: float = 0.06
     store_ops: float = 10
     lone_epilogue: float = 1.9
     step_latency: float = 650
@@ -176,7 +177,9 @@ def _copy_cycles(operand: Operand, outer: int, config: Config) -> float:
     cycles = 2 / costs.cache_bytes_per_cycle
     if not operand.inner_contiguous and outer % 64:
         cycles *= costs.narrow_panel
-    if not matrix.is_copyable and not (config.specialized and matrix.strided):
+    if matrix.is_quantized:
+        cycles = costs.decoding_cycles
+    elif not matrix.is_copyable and not (config.specialized and matrix.strided):
         cycles = costs.computed_cycles * (1 if operand.loads_as_vec4 else 3)
         cycles *= 2 if config.specialized else 1
     return cycles * outer

@@ -18,11 +18,11 @@ from polytape._base.dtypes import float32
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
-from polytape._kernel.instructions import WIDE, prefetch
+from polytape._kernel.instructions import WIDE
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant
 from polytape._templates.candidate import Candidate, Part, ceil_div, modest_local_bytes
-from polytape._templates.fused import Element, Fused, packed_words
+from polytape._templates.fused import Element, Fused
 from polytape._templates.gemm import gemv_config
 from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.reduce.workgroup import tree_reduce
@@ -32,7 +32,6 @@ MAX_VECTORS = 64
 _MIN_K = 256
 _LANES_ALONG_K = 4
 _LOADED_REGISTERS = 96  # That a thread fills before it waits for them.
-_AHEAD = 2  # The rounds by which the cache is filled ahead of the loads.
 _MAX_UNROLLED_WEIGHTS = 256
 
 
@@ -57,13 +56,9 @@ def skinny_candidates(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     ):
         return []
     # Each workgroup reads all of the vectors, so it takes more rows where enough workgroups remain.
-    most = min(
-        max(matrix.outer // (STEP * spec.cores * 15 // 16), 1), 4 if vectors.outer <= 32 else 2
-    )
-    blocks = 1 << most.bit_length() - 1
-    configs = dict.fromkeys(
-        _Config(n, rows) for rows in (blocks, max(blocks // 2, 1)) for n in (16, 8)
-    )
+    waves = matrix.outer / (STEP * spec.cores)
+    blocks = 2 if waves > 1.8 and vectors.outer * 16 > 4 * matrix.matrix.bits else 1
+    configs = [_Config(16, blocks), _Config(8, blocks), _Config(8, 2 * blocks)]
     kernels = [_Skinny(matmul, units[0], config) for config in configs]
     return [
         kernel.candidate()
@@ -80,7 +75,7 @@ class _Skinny:
         self.vectors, self.matrix = gemv_config.operands(matmul)
         self.threads, self.rows = config.subgroups * SUBGROUP, config.blocks * STEP
         self.columns = self.vectors.outer + -self.vectors.outer % 8
-        bits = gemv_config.bits_per_weight(self.matrix)
+        bits = self.matrix.matrix.bits
         lanes = config.subgroups * _LANES_ALONG_K
         runs = (
             n for n in (32, 16) if n * bits <= 128 and matmul.k % n == 0 and n * lanes <= matmul.k
@@ -106,8 +101,6 @@ class _Skinny:
         rows = [(first + group + i).clamp(self.matrix.outer) for i in range(0, self.rows, 8)]
         vectors = [(group + i).clamp(self.vectors.outer) for i in range(0, self.columns, 8)]
         self._load(fused, self.matrix, rows, Index())
-        for round_ in range(1, min(self.rounds, _AHEAD + 1)):
-            self._fill_cache(fused, rows, Index(round_))
         items = [k.thread() + i for i in range(0, self.rows * self.vectors.outer, self.threads)]
         results = [self._result(first, item) for item in items]
         fused.prefetch((value, index) for index in results for value in matmul.body.outputs)
@@ -117,9 +110,6 @@ class _Skinny:
         if self.rounds > 1:
             with k.loop(self.rounds - 1, unroll=False) as later:
                 self._load(fused, self.matrix, rows, later + 1)
-                if _AHEAD and self.rounds > _AHEAD + 1:
-                    with k.below(later + 1 + _AHEAD, self.rounds) as ahead:
-                        self._fill_cache(fused, rows, ahead)
                 sums.set(self._accumulate(fused, rows, vectors, later + 1, sums.get()))
 
         partial_sums = self._exchange(sums.get(), group)
@@ -155,15 +145,6 @@ class _Skinny:
         for run in self._own_runs(round_):
             fused.prefetch(x for outer in outers for x in self._elements(operand, outer, run))
 
-    def _fill_cache(self, fused: Fused, rows: list[Index], round_: Index) -> None:
-        """Prefetch a round of the matrix. The lanes along K each take other steps of it."""
-        first, lane = self._own_runs(round_)[0], k.thread() % _LANES_ALONG_K
-        for i in range(0, self.unroll, _LANES_ALONG_K):
-            run = first - lane + (lane + i).clamp(self.unroll) * _LANES_ALONG_K
-            starts = [self._elements(self.matrix, row, run)[0] for row in rows]
-            for value, flat in fused.loads(starts):
-                prefetch(fused.memory[value], flat)
-
     def _accumulate(
         self,
         fused: Fused,
@@ -177,7 +158,7 @@ class _Skinny:
         def words(operand: Operand, outer: Index, run: Index) -> list[Scalar]:
             values = [fused.at(*element) for element in self._elements(operand, outer, run)]
             inside = k.is_below(run, self.matmul.k // self.run)
-            return [k.masked(inside, word, 0) for word in packed_words(values, self.matmul.dtype)]
+            return [k.masked(inside, word, 0) for word in fused.words(values, self.matmul.dtype)]
 
         sums = list(sums)
         self._load(fused, self.vectors, vectors, round_)

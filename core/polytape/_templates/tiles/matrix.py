@@ -21,7 +21,7 @@ from polytape._kernel.instructions import WIDE
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar
 from polytape._tape.graph import Command, Graph
-from polytape._templates.fused import Element, Fused, is_literal, sources
+from polytape._templates.fused import Element, Fused, is_literal, leaves, sources
 
 _MAX_TENSOR_MAP_RANK = 5
 
@@ -85,6 +85,18 @@ class Matrix:
             else:
                 return None
         return MaskedView(*element, tuple(conditions))
+
+    @functools.cached_property
+    def bits(self) -> int:
+        """The bits that the largest tensor behind the matrix has for each of its elements."""
+        loaded = leaves(self.body, [self.element(*_symbols(self.batch, self.rows, self.columns))])
+        nbytes = max((self.body.values[value].nbytes for value, _ in loaded), default=1)
+        return max(8 * nbytes // (self.batch * self.rows * self.columns), 1)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is computed from fewer than 16 bits for each element."""
+        return self.strided is None and not self.is_copyable and self.bits in (4, 8)
 
     @functools.cached_property
     def is_copyable(self) -> bool:

@@ -9,7 +9,7 @@ the consumers are in an epilogue.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from polytape._base.dtypes import uint32
@@ -44,7 +44,7 @@ class Ring:
         self.is_all_bulk = not others
         self._has_bulk = len(others) < len(matrices)
         self._has_async = any(matrix.is_copyable for matrix in others)
-        self._has_computed = not all(matrix.is_copyable for matrix in others)
+        self._has_computed = any(map(_is_computed, matrices))
         threads = team.unit.threads
         arrivals = self._has_bulk + (self._has_async + self._has_computed) * threads
         self._barriers = local(uint32, 2 * (2 * stages + CONSUMERS))
@@ -81,13 +81,25 @@ class Ring:
                 op.wait_copies(0)
             op.exit()
 
-    def fill(self, step: Index, copies: Sequence[tuple[Block, Tile]]) -> None:
-        """Wait until a step's stage is free, and fill it."""
+    def fill(self, steps: Mapping[Index, Sequence[tuple[Block, Tile]]]) -> None:
+        """Fill the stages of some steps. What passes through registers is loaded at once."""
         threads = Threads(k.thread() % self._team.unit.threads, self._team.unit.threads)
+        finishes = [
+            start_copies(self._fused, [x for x in copies if _is_computed(x[0].matrix)], threads)
+            for copies in steps.values()
+        ]
+        for (step, copies), finish in zip(steps.items(), finishes, strict=True):
+            self._fill(step, copies, threads, finish)
+
+    def _fill(
+        self,
+        step: Index,
+        copies: Sequence[tuple[Block, Tile]],
+        threads: Threads,
+        finish: Callable[[], None],
+    ) -> None:
         bulk = [(block, tile) for block, tile in copies if block.matrix.strided is not None]
         others = [(block, tile) for block, tile in copies if block.matrix.strided is None]
-        computed = [(block, tile) for block, tile in others if not block.matrix.is_copyable]
-        finish = start_copies(self._fused, computed, threads)
         op.wait_barrier(self._empty(step), (step // self._stages + 1) % 2)
         full = self._full(step)
         if bulk:
@@ -98,7 +110,7 @@ class Ring:
         if self._has_async:
             start_copies(self._fused, [x for x in others if x[0].matrix.is_copyable], threads)
             op.arrive_after_copies(full)
-        if computed:
+        if self._has_computed:
             finish()
             op.publish_tiles()
             op.arrive(full)
@@ -123,3 +135,7 @@ class Ring:
     def _arrive_once(self, barrier: Pointer) -> None:
         with k.when(scalar(self._team.lane) == 0):
             op.arrive(barrier)
+
+
+def _is_computed(matrix: Matrix) -> bool:
+    return matrix.strided is None and not matrix.is_copyable

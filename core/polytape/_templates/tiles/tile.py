@@ -6,6 +6,8 @@ permuted by an XOR with the row's number, so that eight rows of one chunk lie in
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +20,7 @@ from polytape._kernel.index import Index
 from polytape._kernel.instructions import WIDE
 from polytape._kernel.memory import Memory, Pointer, aligned_local
 from polytape._kernel.scalar import Scalar, scalar
-from polytape._templates.fused import Fused, packed_words
+from polytape._templates.fused import Fused
 from polytape._templates.tiles.matrix import Block, Matrix
 
 _SWIZZLE_BYTES = 1024  # The pattern repeats after so many.
@@ -77,39 +79,45 @@ class Threads(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """A chunk that this thread copies. Its row in the matrix is clamped."""
+    """A chunk that this thread copies. Its row and columns in the matrix are clamped."""
 
     target: Index
     row: Index
-    chunk: Index
+    columns: list[tuple[Index, Scalar | None]]
     in_rows: Scalar | None
     active: Scalar | None
 
 
 def _own_runs(block: Block, tile: Tile, threads: Threads) -> Iterator[_Run]:
-    first_row, position = divmod(threads.own, tile.row_chunks)
-    for panel in range(tile.panels):
-        for offset in range(0, tile.rows, threads.total // tile.row_chunks):
-            row, chunk = first_row + offset, position + panel * tile.row_chunks
-            active, row = k.is_below(row, tile.rows), row.clamp(tile.rows)
-            source_row, rows = block.row + row, block.matrix.rows
+    matrix, count = block.matrix, tile.row_chunks
+    # Of quantized weights, a thread takes the adjacent chunks that it can load at once.
+    adjacent = 16 // matrix.bits if matrix.is_quantized else 1
+    adjacent = (
+        math.gcd(adjacent, count // 2, matrix.columns // WIDE) if matrix.columns % WIDE == 0 else 1
+    )
+    first_row, position = divmod(threads.own, count // adjacent)
+    offsets = range(0, tile.rows, threads.total * adjacent // count)
+    for panel, offset in itertools.product(range(tile.panels), offsets):
+        row, first = first_row + offset, position * adjacent + panel * count
+        active, row = k.is_below(row, tile.rows), row.clamp(tile.rows)
+        source_row, run = block.row + row, (block.column // WIDE + first) // adjacent
+        columns = k.clamped_run(run, WIDE * adjacent, matrix.columns)
+        for i in range(adjacent):
+            own = columns[i * WIDE : (i + 1) * WIDE]
+            in_rows = k.is_below(source_row, matrix.rows)
             yield _Run(
-                tile.chunk(row, chunk),
-                source_row.clamp(rows),
-                block.column // WIDE + chunk,
-                k.is_below(source_row, rows),
-                active,
+                tile.chunk(row, first + i), source_row.clamp(matrix.rows), own, in_rows, active
             )
 
 
 def copy_async(fused: Fused, block: Block, tile: Tile, threads: Threads) -> None:
     """Start to copy a block of a matrix that `is_copyable`."""
-    chunks = block.matrix.columns // WIDE
     for run in _own_runs(block, tile, threads):
-        view = block.matrix.masked_view(block.batch, run.row, run.chunk.clamp(chunks) * WIDE)
+        column, in_columns = run.columns[0]
+        view = block.matrix.masked_view(block.batch, run.row, column)
         assert view is not None
         masks = [fused.at(*x) if truth else ~fused.at(*x) for x, truth in view.conditions]
-        inside = k.all_of(run.in_rows, k.is_below(run.chunk, chunks), *masks)
+        inside = k.all_of(run.in_rows, in_columns, *masks)
         source, chunk = fused.memory[view.value], view.flat // WIDE
         with k.when(run.active):
             op.copy_async(tile.memory, run.target, source, chunk, inside)
@@ -120,22 +128,19 @@ def copy_through_registers(
 ) -> Callable[[], None]:
     """Start the loads for a block of any matrix. The returned function computes and stores it."""
     matrix, runs = block.matrix, list(_own_runs(block, tile, threads))
-    columns = [k.clamped_run(run.chunk, WIDE, matrix.columns) for run in runs]
-    elements = [
-        [matrix.element(block.batch, run.row, column) for column, _ in own]
-        for run, own in zip(runs, columns, strict=True)
-    ]
-    fused.prefetch(element for own in elements for element in own)
+    fused.prefetch(
+        matrix.element(block.batch, x.row, column) for x in runs for column, _ in x.columns
+    )
 
     def finish() -> None:
-        for run, own_columns in zip(runs, columns, strict=True):
-            values = [matrix.read(fused, block.batch, run.row, x) for x, _ in own_columns]
-            masks = [k.all_of(run.in_rows, inside) for _, inside in own_columns]
+        for run in runs:
+            values = [matrix.read(fused, block.batch, run.row, x) for x, _ in run.columns]
+            masks = [k.all_of(run.in_rows, inside) for _, inside in run.columns]
             if matrix.columns % WIDE:
                 values = [k.masked(mask, x, 0) for mask, x in zip(masks, values, strict=True)]
-                words = packed_words(values, matrix.dtype)
+                words = fused.words(values, matrix.dtype)
             else:
-                words = [k.masked(masks[0], word, 0) for word in packed_words(values, matrix.dtype)]
+                words = [k.masked(masks[0], x, 0) for x in fused.words(values, matrix.dtype)]
             with k.when(run.active):
                 op.store_local_words(tile.memory, run.target, words)
 
