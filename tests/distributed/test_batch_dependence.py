@@ -42,6 +42,10 @@ def token_losses(z, y):
         ("mean", lambda z, y, s: (pt.moveaxis(z, 0, 2).mean(2) ** 2).mean()),
         ("var", lambda z, y, s: (z / z.std()).mean()),
         ("max", lambda z, y, s: z.max()),
+        (
+            "batch_normalize",
+            lambda z, y, s: F.batch_norm(z, None, None, training=True).var(1).mean(),
+        ),
         ("softmax", lambda z, y, s: (F.softmax(z, 0) ** 2).mean()),
         ("matmul", lambda z, y, s: F.cross_entropy(z[:, 0] @ z[:, 1].T, pt.arange(4))),
         ("matmul", lambda z, y, s: ((z[:, 0].T @ z[:, 1]) ** 2).mean()),

@@ -133,6 +133,8 @@ def _after_partial(command: Command, operands: list[_Kind], partial: _PartialSum
 def _after_rows(command: Command, specs: list[Spec], result: Spec, axes: dict[int, int]) -> _Kind:
     """Classify the result of an op on rows. `axes` maps operands to their known batch axes."""
     name, attrs = command.op.name, command.attrs
+    if name == "batch_normalize" and axes.get(0, 1) != 1:
+        return _Statistic(command)
     if 0 in axes and axes[0] in attrs.get("axes", (attrs.get("axis"),)):
         if name in ("sum", "mean"):
             return _PartialSum(command)
