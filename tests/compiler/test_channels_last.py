@@ -138,8 +138,17 @@ def test_propagation_keeps_results_and_gradients(reference, name):
 
 @pytest.mark.parametrize("name", BETWEEN)
 def test_only_the_input_is_transposed(name):
-    plan = planned(around(name), shaped(4, 8, 24, 12), shaped(8, 8, 3, 3))
+    plan = planned(around(name), shaped(4, 8, 24, 12, dtype=np.float32), normal(8, 8, 3, 3))
     assert transposes(plan, 1000) == 1
+
+
+def test_a_concatenation_is_stored_for_the_matrix_units():
+    def function(x, weight):
+        y = F.conv2d(x, weight[:, :64])
+        return F.conv2d(pt.concat([y, F.relu(y)], axis=1), weight).sum()
+
+    plan = planned(function, shaped(8, 64, 32, 32), shaped(64, 128, 1, 1))
+    assert ["where" in launch.ops for launch in launches(plan) if launch.flops] == [False] * 2
 
 
 def block():

@@ -28,11 +28,19 @@ def is_reduction(command: Command) -> bool:
 
 def is_padding(graph: Graph, command: Command) -> bool:
     """Return whether the command selects, by position alone, between a tensor and a constant."""
+    return _is_overlay(graph, command) and is_literal(graph, _viewed(graph, command.operands[2]))
+
+
+def is_concatenation(graph: Graph, command: Command) -> bool:
+    """Return whether the command selects, by position alone, between two tensors."""
+    return _is_overlay(graph, command) and not is_padding(graph, command)
+
+
+def _is_overlay(graph: Graph, command: Command) -> bool:
     if command.op.name != "where":
         return False
-    condition, _, fill = (_viewed(graph, value) for value in command.operands)
-    mask = graph.producers.get(condition)
-    return mask is not None and mask.op.name == "covered" and is_literal(graph, fill)
+    mask = graph.producers.get(_viewed(graph, command.operands[0]))
+    return mask is not None and mask.op.name == "covered"
 
 
 def _viewed(graph: Graph, value: int) -> int:

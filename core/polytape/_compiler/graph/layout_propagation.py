@@ -19,10 +19,17 @@ from typing import NamedTuple
 from polytape._base.dtypes import Shape, Spec, is_half
 from polytape._base.op import Attrs, Elementwise, Gather
 from polytape._base.registry import registry
-from polytape._compiler.graph.commands import fixes_layout, is_elementwise, is_reduction, is_view
+from polytape._compiler.graph.commands import (
+    fixes_layout,
+    is_concatenation,
+    is_elementwise,
+    is_reduction,
+    is_view,
+)
 from polytape._compiler.graph.memory_order import Factor, MemoryOrder, order_of
 from polytape._compiler.graph.simplify import simplify
 from polytape._compiler.target import Target
+from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Command, Graph, GraphBuilder
 
 _MARKERS = ("channels_last", "channels_first")
@@ -35,7 +42,7 @@ _PIECES_PER_CORE = 4096  # So many transactions take about as long as a few laun
 def propagate_layouts(graph: Graph, target: Target) -> Graph:
     if not any(command.op.name in _MARKERS for command in graph.commands):
         return graph
-    return simplify(_Propagator(graph, target.spec.cores).run(), target)
+    return simplify(_Propagator(graph, target.spec).run(), target)
 
 
 def _is_transparent(command: Command) -> bool:
@@ -107,8 +114,8 @@ class _Reordered(NamedTuple):
 
 
 class _Propagator:
-    def __init__(self, graph: Graph, cores: int) -> None:
-        self.graph, self.cores, self.builder = graph, cores, GraphBuilder()
+    def __init__(self, graph: Graph, spec: DeviceSpec) -> None:
+        self.graph, self.spec, self.builder = graph, spec, GraphBuilder()
         self.near, self.final = _near_convolutions(graph), _leading_only_to_results(graph)
         self.footprints = _footprints(graph)
         # Each old value is in at least one of these tables.
@@ -168,6 +175,8 @@ class _Propagator:
         moved = order_of([replace(f, axis=axes.index(f.axis)) for f in factors or ()])
         if factors is not None and moved is None:
             self.plain[result] = self._reshape(source, self._shape(result))
+            if command.attrs.get("dense") and self._is_concatenated_for_matrix_units(operand):
+                self.plain[result] = self._add("laid_out", self.plain[result], {})
             return True
         self.plain[result] = self._permute(self._row_major(operand), axes)
         if name != "channels_last":
@@ -176,6 +185,13 @@ class _Propagator:
         elif command.attrs["dense"]:
             self.plain[result] = self._add("laid_out", self.plain[result], {})
         return True
+
+    def _is_concatenated_for_matrix_units(self, old: int) -> bool:
+        """Selects look cheap enough to inline, but a GEMM cannot copy them asynchronously."""
+        producer, is_narrow = self.graph.producers.get(old), is_half(self.graph.values[old].dtype)
+        if producer is None or not (is_narrow and self.spec.matrix_units):
+            return False
+        return is_concatenation(self.graph, producer)
 
     def _view(self, command: Command) -> bool:
         (operand,), shape = command.operands, self._shape(command.result)
@@ -220,7 +236,7 @@ class _Propagator:
             return False
         value = self._reshape(value, tuple(factor.size for factor in factors))
         axes = tuple(i for i, factor in enumerate(factors) if factor.axis in reduced)
-        early = _first_stage(self.builder.values[value], axes, self.cores)
+        early = _first_stage(self.builder.values[value], axes, self.spec.cores)
         if early:
             (value,) = self.builder.command(command.op, [value], {"axes": early})
             axes = tuple(axis - len(early) for axis in axes[len(early) :])

@@ -121,8 +121,8 @@ def _blockings(problem: ReduceProblem, space: Space, spec: DeviceSpec) -> Iterat
             return True
         return problem.length < 4 * _UNROLLED_TERMS and found.items < spec.cores * 256
 
-    # What the first pass loads stays in registers for the next.
-    fitting = spec.costs.thread_registers // (16 if len(problem.passes) == 1 else 96)
+    # What a first pass loads stays in registers for the next, which leaves no room for a tile.
+    fitting = spec.costs.thread_registers // 16 if len(problem.passes) == 1 else 1
     for tile in _TILES:
         found = blocking(best, min(tile, max(fitting, 1)))
         while found.tile > 1 and is_too_large(found):
