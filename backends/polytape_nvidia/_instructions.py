@@ -14,7 +14,6 @@ _FOUR = "{%0,%1,%2,%3}"
 _TABLE = {
     "load_words": (f"ld.global.v4.u32 {_FOUR}, [%4];", "rrrr", "l"),
     "store_words": ("st.global.v4.u32 [%0], {%1,%2,%3,%4};", "", "lrrrr"),
-    "prefetch": ("prefetch.global.L2 [%0];", "", "l"),
     "load_local_words": (f"ld.shared.v4.u32 {_FOUR}, [%4];", "rrrr", "s"),
     "store_local_words": ("st.shared.v4.u32 [%0], {%1,%2,%3,%4};", "", "srrrr"),
     "copy_async": ("cp.async.cg.shared.global [%0], [%1], 16, %2;", "", "slr"),

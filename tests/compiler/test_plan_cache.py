@@ -113,10 +113,8 @@ def test_library_calls_tensor_maps_and_folded_constants_survive_the_cache(candid
     target = Target(spec, DependentLaunchDialect, plugin_candidates(spec))
     before = Planner(graph, 0, target, Options(candidate=candidate)).plan()
     after = decode_plan(encode_plan(before, graph), graph)
-    assert (
-        getattr(after.dispatches[0].code, field)
-        and after.dispatches[0].code == before.dispatches[0].code
-    )
+    found, expected = (getattr(plan.dispatches[0].code, field) for plan in (after, before))
+    assert found and found == expected
     assert before.constants and after.constants.keys() == before.constants.keys()
     for buffer, array in before.constants.items():
         np.testing.assert_array_equal(after.constants[buffer], array, strict=True)

@@ -28,7 +28,7 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
             case ir.Let(target, op, arguments) if op != "shuffle_xor":
                 targets: tuple[ir.Name, ...] = (target,)
                 ready = dependent.isdisjoint(arguments)
-            case ir.Instruction((), "force_evaluation" | "prefetch", arguments):
+            case ir.Instruction((), "force_evaluation", arguments):
                 targets, ready = (), dependent.isdisjoint(arguments)
             case ir.Load(targets, int(memory), index) | ir.Instruction(
                 targets, "load_words", (index,), (int(memory),)

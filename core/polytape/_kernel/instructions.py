@@ -58,11 +58,6 @@ def store_words(memory: Memory, chunk: Index, words: Sequence[Scalar]) -> None:
     _emit("store_words", memory.pointer(chunk * count, count, write=True), *words)
 
 
-def prefetch(memory: Memory, index: Index) -> None:
-    """Start to bring an element of an operand, with its neighbours, into the device's cache."""
-    _emit("prefetch", memory.pointer(index, 1))
-
-
 def load_local_words(memory: Memory, chunk: Index) -> list[Scalar]:
     """Load a chunk of an array of words in workgroup memory."""
     return _emit("load_local_words", memory.pointer(chunk * 4, 4), results=[uint32] * 4)

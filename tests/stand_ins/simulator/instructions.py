@@ -17,7 +17,7 @@ LANES = np.arange(32, dtype=np.int32)
 POISON = 0x7F  # Two of these bytes are NaN in fp16, and huge in bf16.
 _G, _T = np.divmod(LANES, 4)
 _IGNORED = {"publish_tiles", "subgroup_barrier", "prefetch_tensor_map", "force_evaluation"}
-_IGNORED |= {"release_registers", "claim_registers", "begin_mma", "prefetch"}
+_IGNORED |= {"release_registers", "claim_registers", "begin_mma"}
 
 
 @dataclass

@@ -11,13 +11,15 @@ saves has to be worth its memory.
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from polytape._base.dtypes import DType, is_half, kind
+from polytape._base.dtypes import DType, Spec, is_half, kind
 from polytape._compiler.graph.commands import is_elementwise
 from polytape._compiler.graph.splice import (
     Replacement,
@@ -69,10 +71,51 @@ def join_gemms(graph: Graph, target: Target) -> Graph:
 
     replacements: dict[Command, Replacement] = {}
     for group in siblings.values():
-        if 1 < len(group) < target.spec.bindings - 1 and _pays(graph, uses, group, target.spec):
+        if 1 < len(group) < target.spec.bindings - 1 and _plain_pays(
+            graph, uses, group, target.spec
+        ):
             joined = _Joined(graph, group)
             replacements |= {x.last: functools.partial(joined.part, x) for x in group}
     return splice(graph, replacements)
+
+
+def join_quantized_gemms(graph: Graph, target: Target) -> Graph:
+    """Do the same for quantized weights, before their op is decomposed."""
+    linears = [command for command in graph.commands if command.op.name == "quantized_linear"]
+    if target.spec.cpu or len(linears) < 2:
+        return graph
+    unchanging, siblings = unchanging_state(graph, target), defaultdict[object, list[Command]](list)
+    for command in linears:
+        x, *parts = command.operands
+        *batch, depth = graph.values[x].shape
+        if depth and math.prod(batch) >= _MIN_ROWS and all(part in unchanging for part in parts):
+            layouts = ((graph.values[x].shape[1:], graph.values[x].dtype) for x in parts)
+            siblings[x, repr(command.attrs), *layouts].append(command)
+
+    uses, replacements = Uses(graph), dict[Command, Replacement]()
+    for group in siblings.values():
+        x_spec, results = graph.values[group[0].operands[0]], [command.result for command in group]
+        copy = sum(graph.values[part].nbytes for command in group for part in command.operands[1:])
+        is_small = 1 < len(group) < target.spec.bindings - 1
+        if is_small and _pays(graph, uses, x_spec, results, copy, target.spec):
+            widths, joined = [graph.values[y].shape[-1] for y in results], _quantized_product(group)
+            for command, width, end in zip(group, widths, accumulate(widths), strict=True):
+                replacements[command] = functools.partial(_columns, joined, slice(end - width, end))
+    return splice(graph, replacements)
+
+
+def _quantized_product(group: Sequence[Command]) -> Replacement:
+    @functools.cache
+    def product(splicer: Splicer) -> Tensor:
+        (x, *_), *parts = zip(*(command.operands for command in group), strict=True)
+        joined = (record("join", *(splicer[value] for value in own), axis=0) for own in parts)
+        return record("quantized_linear", splicer[x], *joined, **group[0].attrs)
+
+    return product
+
+
+def _columns(product: Replacement, columns: slice, splicer: Splicer) -> Tensor:
+    return product(splicer)[..., columns]
 
 
 def _projection(
@@ -111,12 +154,19 @@ def _weight(graph: Graph, unchanging: Container[int], value: int) -> _Weight | N
     return _Weight(value, is_transposed) if is_weight else None
 
 
-def _pays(graph: Graph, uses: Uses, group: Sequence[_Projection], spec: DeviceSpec) -> bool:
+def _plain_pays(graph: Graph, uses: Uses, group: Sequence[_Projection], spec: DeviceSpec) -> bool:
+    x, results = graph.values[group[0].matmul.operands[0]], [x.last.result for x in group]
+    copy = sum(graph.values[projection.matmul.operands[1]].nbytes for projection in group)
+    return _pays(graph, uses, x, results, copy, spec)
+
+
+def _pays(
+    graph: Graph, uses: Uses, x: Spec, values: Sequence[int], copy: int, spec: DeviceSpec
+) -> bool:
     """Return whether a join saves more time in each run than reading the copy once would take."""
-    x, costs = graph.values[group[0].matmul.operands[0]], spec.costs
-    results = [graph.values[projection.matmul.result] for projection in group]
-    (rows, depth), widths = x.shape, [result.shape[1] for result in results]
-    copy, stored = depth * sum(widths) * x.dtype.itemsize, sum(y.nbytes for y in results)
+    results, costs, depth = [graph.values[value] for value in values], spec.costs, x.shape[-1]
+    rows, stored = x.size // depth, sum(y.nbytes for y in results)
+    widths = [result.size // rows for result in results]
     if copy > _MAX_COPY * (x.nbytes + stored) or max(copy, stored) > spec.binding_bytes:
         return False
     if sum(widths) * x.dtype.itemsize < _MIN_HOISTED_BYTES:
@@ -129,9 +179,9 @@ def _pays(graph: Graph, uses: Uses, group: Sequence[_Projection], spec: DeviceSp
 
     wave_seconds = spec.cores * min(rows, _TILE) * _TILE * depth / _fmas_per_second(x.dtype, spec)
     saved = (sum(map(waves, widths)) - waves(sum(widths))) * wave_seconds
-    saved += (len(group) - 1) * (costs.launch_seconds + x.nbytes / costs.bytes_per_second)
-    for projection, result in zip(group, results, strict=True):
-        if _has_epilogue(uses, projection.last.result):  # It becomes a pass of its own.
+    saved += (len(values) - 1) * (costs.launch_seconds + x.nbytes / costs.bytes_per_second)
+    for value, result in zip(values, results, strict=True):
+        if _has_epilogue(uses, value):  # It becomes a pass of its own.
             saved -= costs.launch_seconds + 2 * result.nbytes / costs.bytes_per_second
     return saved >= copy / costs.bytes_per_second
 

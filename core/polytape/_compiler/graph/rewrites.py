@@ -11,7 +11,7 @@ from polytape._compiler.graph.attention_layout import store_heads_last
 from polytape._compiler.graph.channels_last import choose_channels_last
 from polytape._compiler.graph.decompose import decompose
 from polytape._compiler.graph.in_place import scatter_in_place
-from polytape._compiler.graph.join_gemms import join_gemms
+from polytape._compiler.graph.join_gemms import join_gemms, join_quantized_gemms
 from polytape._compiler.graph.layout import make_gemm_operands_contiguous
 from polytape._compiler.graph.layout_propagation import propagate_layouts
 from polytape._compiler.graph.materialize import materialize
@@ -28,6 +28,7 @@ REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
     widen_activations,
     scatter_in_place,
     choose_channels_last,
+    join_quantized_gemms,
     decompose,  # From here on there are only primitives, and no elementwise op broadcasts.
     simplify,  # From here on there is no dead code, which fusion relies on.
     push_slices_down,

@@ -19,7 +19,7 @@ from polytape._templates.gemm.problem import Matmul
 
 _QUICK_CANDIDATES = 4
 _QUICK_SECONDS = 3.0
-_QUICK_MARGIN = 1.15  # A cost model's error. A candidate that it puts further behind is not timed.
+_QUICK_MARGIN = 1.12  # A cost model's error. A candidate that it puts further behind is not timed.
 _BATCH_KERNELS = 32
 # Less work than this takes about as long as a launch, whichever kernel does it.
 _QUICK_MIN_BYTES = 6 << 20

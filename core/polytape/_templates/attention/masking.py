@@ -50,34 +50,36 @@ class BlockFlags:
         return fused.memory[self._value].load(flatten(index, self._shape))
 
     def part(self, spec: DeviceSpec) -> Part:
-        """Return the kernel that computes them, with a workgroup for each."""
+        """Return the kernel that computes them."""
         problem, rank = self._problem, len(self._problem.batch_shape)
         rows = self._block[0] if rank in problem.mask_axes.used else 1
         vec4s = self._block[1] // 4
-        threads = 1 if spec.cpu else min(workgroup_size(spec), 1 << (rows * vec4s - 1).bit_length())
-        runs = ceil_div(rows * vec4s, threads)
+        threads, count = workgroup_size(spec), math.prod(self._shape)
+        lanes = 1 if spec.cpu else min(threads, 1 << (rows * vec4s - 1).bit_length())
+        runs = ceil_div(rows * vec4s, lanes)
         unroll = math.gcd(runs, _RUNS_IN_FLIGHT)
 
         def emit(memory: Sequence[Memory], workgroup: Index) -> None:
             assert problem.mask is not None
             fused, flags = Fused(problem.body, memory), k.Variable(constant(0, int32))
-            *batch, query_block, key_block = unflatten(workgroup, self._shape)
+            block, lane = divmod(workgroup * threads + k.thread(), lanes)
+            *batch, query_block, key_block = unflatten(block.clamp(count), self._shape)
             head = flatten(batch, problem.batch_shape)
             with k.loop(runs // unroll) as step:
                 elements = []
                 for i in range(unroll):
-                    item = ((step * unroll + i) * threads + k.thread()).clamp(rows * vec4s)
+                    item = ((step * unroll + i) * lanes + lane).clamp(rows * vec4s)
                     query = (query_block * self._block[0] + item // vec4s).clamp(problem.queries)
                     keys = k.clamped_run(key_block * vec4s + item % vec4s, 4, problem.keys)
                     elements += [problem.mask.element(head, query, key) for key, _ in keys]
                 fused.prefetch(elements)
                 found = (_flags_of(fused.at(*element)) for element in elements)
                 flags.set(functools.reduce(operator.or_, found, flags.get()))
-            total = workgroup_reduce(flags.get(), operator.or_, threads, 1, spec.subgroup)
-            with k.when(scalar(k.thread()) == 0):
-                memory[self._value].store(workgroup, total)
+            total = workgroup_reduce(flags.get(), operator.or_, lanes, 1, spec.subgroup)
+            with k.when(scalar(lane) == 0), k.below(block, count) as position:
+                memory[self._value].store(position, total)
 
-        return Part(threads, math.prod(self._shape), emit)
+        return Part(threads, ceil_div(count * lanes, threads), emit)
 
 
 def _flags_of(mask: Scalar) -> Scalar:

@@ -82,7 +82,7 @@ def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -
     size, bits = matrix.outer * matrix.inner, matrix.matrix.bits
     # The weights for each thread: more for a larger matrix, until they fill 48 registers. A small
     # slice of a large tensor appears to have very many bits, hence the lower bound.
-    room = 32 * min(48, max_weights(spec)) // max(bits, 8)
+    room = 32 * min(48, max_weights(spec)) // max(bits, 4)
     weights = max(min(max(size // (spec.cores * 512), _MIN_WEIGHTS), room), 2)
     costly = costly_vectors or _arithmetic_before(vectors) > 1
     found = (_config(matmul, spec, bits, n, costly) for n in (weights, weights * 2, weights // 2))
@@ -151,7 +151,7 @@ def _config(
     accumulators = min(_MAX_ACCUMULATORS, spec.costs.thread_registers // 4)
     max_rows = min(_MAX_ROWS, accumulators // padded_vectors)
     rows = ceil_div(matrix.outer, teams * spec.cores)
-    if rows > max_rows or rows * own > min(3 * weights, max_weights(spec)):
+    if rows > max_rows or rows * own > min(3 * weights, max_weights(spec) * max(16 // bits, 1)):
         rows = floor_power_of_two(min(weights // own, max_rows))
     total_blocks = ceil_div(matrix.outer, teams * rows)
     blocks = ceil_div(total_blocks * padded_vectors, _VECTOR_COPIES_PER_CORE * spec.cores)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from polytape._base.dtypes import DType, is_half
 from polytape._base.op import IndexMap
-from polytape._device_spec import DeviceSpec
+from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._kernel.index import Index
 from polytape._tape.graph import Command, Graph
 from polytape._templates.candidate import Call, Candidate, Part
@@ -21,7 +21,7 @@ from polytape._templates.gemm import pipelined_config
 from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.tiles.mma import tile_units
 
-_LIBRARY_SHARE = 0.9
+_HANDICAP = 1.6
 _PREFERRED_FMAS = 1 << 30  # From this size on, a library usually wins in fp16 and bf16.
 
 
@@ -119,17 +119,17 @@ def library_matmul(
     units = tile_units(spec, matmul.dtype)
     is_matched = bool(units) and (units[0].asynchronous or len(steps) > 1)
     preferred = large and cheap and is_half(matmul.dtype) and not is_matched
-    estimate = _cycles(matmul, steps, spec) if units else None
+    estimate = _cycles(matmul, steps, units[0], spec) if units else None
     return [Candidate(name, tuple(steps), preferred=preferred, estimate=estimate)]
 
 
-def _cycles(matmul: Matmul, steps: list[Part | Call], spec: DeviceSpec) -> float:
-    """Estimate the best case: the best pipelined kernel's time, and a pass for each other step."""
-    ranked = pipelined_config.ranked(matmul, spec)
-    nbytes = 2 * matmul.body.values[matmul.result].nbytes
-    gemm = spec.costs.gemm
+def _cycles(matmul: Matmul, steps: list[Part | Call], unit: MatrixUnit, spec: DeviceSpec) -> float:
+    """Estimate the library's time, and that of a pass over the result for each other step."""
+    gemm, nbytes = spec.costs.gemm, 2 * matmul.body.values[matmul.result].nbytes
     each = gemm.launch_cycles + nbytes / (gemm.cache_bytes_per_cycle * spec.cores)
-    return (ranked[0][0] if ranked else 0) * _LIBRARY_SHARE + each * (len(steps) - 1)
+    # Where our own kernels are as good, a library has to promise enough to pay for loading it.
+    handicap = _HANDICAP if unit.asynchronous else 1
+    return pipelined_config.roofline_cycles(matmul, unit, spec) * handicap + each * (len(steps) - 1)
 
 
 def _find_bias(matmul: Matmul) -> tuple[int, int] | None:

@@ -43,7 +43,6 @@ class _Costs:
     """The coefficients of `cycles`, which are fitted to measured times of about twenty shapes."""
 
     asynchronous_speedup: float = 1.9
-    synchronous_share: float = 1.0
     cache_bytes_per_cycle: float = 64
     narrow_panel: float = 1.5
     computed_cycles: float = 0.08
@@ -185,13 +184,30 @@ def _copy_cycles(operand: Operand, outer: int, config: Config) -> float:
     return cycles * outer
 
 
+def memory_cycles(matmul: Matmul, spec: DeviceSpec) -> float:
+    """Return how long it takes to read the group's inputs and write its outputs once."""
+    body = matmul.body
+    nbytes = sum(body.values[value].nbytes for value in (*body.inputs, *body.outputs))
+    return nbytes / spec.costs.bytes_per_second * _CLOCK_HZ
+
+
+def roofline_cycles(matmul: Matmul, unit: MatrixUnit, spec: DeviceSpec) -> float:
+    """Return the time of an ideal kernel on this unit, with its launch."""
+    fmas = matmul.batch * matmul.m * matmul.n * matmul.k / _fmas_per_cycle(unit, spec) / spec.cores
+    return max(fmas, memory_cycles(matmul, spec)) + spec.costs.gemm.launch_cycles
+
+
+def _fmas_per_cycle(unit: MatrixUnit, spec: DeviceSpec) -> float:
+    speedup = _COSTS.asynchronous_speedup if unit.asynchronous else 1
+    return spec.costs.gemm.matrix_fmas_per_cycle * speedup
+
+
 def cycles(matmul: Matmul, config: Config, spec: DeviceSpec) -> float:
     """Estimate the kernel's time, in clock cycles."""
     costs, results = _COSTS, config.m * config.n
     per_core = ceil_div(config.tiles(matmul) * config.splits, spec.cores)
     steps = ceil_div(matmul.k, config.k * config.splits)
-    rate = spec.costs.gemm.matrix_fmas_per_cycle
-    rate *= costs.asynchronous_speedup if config.unit.asynchronous else costs.synchronous_share
+    rate = _fmas_per_cycle(config.unit, spec)
     copies = _copy_cycles(matmul.a, config.m, config) + _copy_cycles(matmul.b, config.n, config)
     step = config.k * (results**3 / rate**3 + copies**3) ** (1 / 3)
     epilogue = results * (costs.store_ops + matmul.epilogue_ops) / spec.costs.gemm.fmas_per_cycle
@@ -209,8 +225,7 @@ def cycles(matmul: Matmul, config: Config, spec: DeviceSpec) -> float:
         )
     else:
         total = per_core * (steps * step + epilogue + costs.tile_latency)
-    moved = sum(matmul.body.values[x].nbytes for x in (*matmul.body.inputs, *matmul.body.outputs))
-    total = (total**4 + (moved / spec.costs.bytes_per_second * _CLOCK_HZ) ** 4) ** (1 / 4)
+    total = (total**4 + memory_cycles(matmul, spec) ** 4) ** (1 / 4)
     if config.splits > 1:
         gemm, partial_bytes = (
             spec.costs.gemm,

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polytape._base.dtypes import float32
 from polytape._device_spec import DeviceSpec, MatrixUnit
@@ -23,12 +23,13 @@ from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant
 from polytape._templates.candidate import Candidate, Part, ceil_div, modest_local_bytes
 from polytape._templates.fused import Element, Fused
-from polytape._templates.gemm import gemv_config
+from polytape._templates.gemm import gemv_config, pipelined_config
 from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.reduce.workgroup import tree_reduce
 from polytape._templates.tiles.mma import STEP, SUBGROUP, tile_units
 
 MAX_VECTORS = 64
+_FREE_VECTORS = 16  # With more, loading them again in each workgroup takes time.
 _MIN_K = 256
 _LANES_ALONG_K = 4
 _LOADED_REGISTERS = 96  # That a thread fills before it waits for them.
@@ -59,9 +60,11 @@ def skinny_candidates(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     waves = matrix.outer / (STEP * spec.cores)
     blocks = 2 if waves > 1.8 and vectors.outer * 16 > 4 * matrix.matrix.bits else 1
     configs = [_Config(16, blocks), _Config(8, blocks), _Config(8, 2 * blocks)]
+    estimate = pipelined_config.memory_cycles(matmul, spec) + spec.costs.gemm.launch_cycles
+    estimate *= max(vectors.outer / _FREE_VECTORS, 1) ** 0.5
     kernels = [_Skinny(matmul, units[0], config) for config in configs]
     return [
-        kernel.candidate()
+        replace(kernel.candidate(), estimate=estimate)
         for kernel in kernels
         if kernel.threads <= spec.threads and kernel.local_bytes <= 2 * modest_local_bytes(spec)
     ]

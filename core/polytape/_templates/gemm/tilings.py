@@ -16,6 +16,8 @@ _SCALAR = (
     Tiling(128, 128, 16, rows=8, cols=8),
     Tiling(128, 128, 16, rows=16, cols=8),
     Tiling(128, 128, 32, rows=8, cols=8),
+    Tiling(128, 192, 16, rows=8, cols=12),
+    Tiling(128, 96, 16, rows=8, cols=12),
     Tiling(128, 64, 16, rows=8, cols=8),
     Tiling(64, 128, 16, rows=8, cols=8),
     Tiling(32, 128, 16, rows=8, cols=4),
@@ -23,6 +25,8 @@ _SCALAR = (
     Tiling(64, 64, 32, rows=8, cols=4, slices=2),
     Tiling(64, 32, 32, rows=8, cols=4, slices=4),
     Tiling(32, 32, 64, slices=4),
+    Tiling(16, 128, 32, rows=8, cols=4, slices=4),
+    Tiling(16, 64, 64, rows=8, cols=4, slices=8),
     Tiling(16, 16, 128, slices=16),
     Tiling(16, 16, 64, slices=16),
 )
