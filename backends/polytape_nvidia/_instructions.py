@@ -47,6 +47,8 @@ _TABLE = {
 _PURE = {
     "pack_float16": ("cvt.rn.f16x2.f32 %0, %2, %1;", "r", "ff"),
     "pack_bfloat16": ("cvt.rn.bf16x2.f32 %0, %2, %1;", "r", "ff"),
+    "fma_float16": ("fma.rn.f16x2 %0, %1, %2, %3;", "r", "rrr"),
+    "fma_bfloat16": ("fma.rn.bf16x2 %0, %1, %2, %3;", "r", "rrr"),
     "max_number": ("max.f32 %0, %1, %2;", "f", "ff"),
 }
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}

@@ -13,7 +13,8 @@ from polytape.plugin import DeviceSpec, Dialect, Let, Local, Name, Slot
 from polytape_webgpu import _packing, _persistent
 from polytape_webgpu._prelude import LONG_DIVISION, PLAIN_QUOTIENT, PLAIN_TANH, prelude_for
 
-NVIDIA = "nvidia"  # The `DeviceSpec.architecture` of all of NVIDIA's GPUs. WebGPU tells no more.
+# The `DeviceSpec.architecture` of NVIDIA's GPUs, of which WebGPU tells no more than the API.
+NVIDIA, NVIDIA_VULKAN = "nvidia", "nvidia-vulkan"
 BROWSER = "browser"  # The architecture of any GPU behind a browser, whose WGSL is the standard's.
 
 _UNARY = ("exp", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "erf")
@@ -240,6 +241,16 @@ class NvidiaDialect(WgslDialect):
     }
 
 
+class NvidiaVulkanDialect(NvidiaDialect):
+    """Under Vulkan it also packs fp16 by rounding to nearest even, where Direct3D truncates."""
+
+    # The XOR keeps the compiler from dropping a conversion that is converted back.
+    OPS: ClassVar[Mapping[str, str | None]] = {
+        **NvidiaDialect.OPS,
+        "to_half": "pack2x16float(vec2f({0}, 0.0)) ^ opaque",
+    }
+
+
 class BrowserDialect(WgslDialect):
     """Standard WGSL, which has directives that wgpu neither needs nor accepts."""
 
@@ -265,7 +276,8 @@ class NvidiaFxcDialect(FxcDialect, NvidiaDialect):
 def dialect_for(spec: DeviceSpec) -> type[WgslDialect]:
     if spec.slow_compiler:
         return NvidiaFxcDialect if spec.architecture == NVIDIA else FxcDialect
-    return {NVIDIA: NvidiaDialect, BROWSER: BrowserDialect}.get(spec.architecture, WgslDialect)
+    dialects = {NVIDIA: NvidiaDialect, NVIDIA_VULKAN: NvidiaVulkanDialect, BROWSER: BrowserDialect}
+    return dialects.get(spec.architecture, WgslDialect)
 
 
 def _is_vec4_array(slot: Slot) -> bool:

@@ -19,7 +19,20 @@ _APPLE_CHIP = re.compile(r"Apple M\d+( Pro| Max| Ultra)?")
 _APPLE_CORES = {None: 7, " Pro": 14, " Max": 24, " Ultra": 48}
 _MOBILE = re.compile(r"Adreno|Apple A\d|Immortalis|Mali|PowerVR|Tegra|V3D|Vivante|Xclipse")
 _NVIDIA_DATA_CENTER = re.compile(r"\bG?[HB][123]00\b")
-_NVIDIA_CORES = 96
+_NVIDIA_CORES, _NVIDIA_DATA_CENTER_CORES = 96, 132
+# Through WGSL, steps, stores and launches cost more than in C, and accumulators spill sooner.
+_NVIDIA_GEMM = dataclasses.replace(
+    polytape_nvidia.COSTS.gemm,
+    step_cycles=700,
+    launch_cycles=7000,
+    cache_bytes_per_cycle=5,
+    local_load_fmas=0.5,
+    load_cycles_per_byte=0.03,
+    store_cycles=0.3,
+    slice_cycles=0.1,
+    registers_per_accumulator=1.7,
+    stall_threads=10,
+)
 
 
 def smallest_subgroup(info: DeviceInfo, vendor_id: int) -> int:
@@ -47,5 +60,6 @@ def cores_and_costs(info: DeviceInfo, vendor_id: int) -> tuple[int, Costs]:
     if vendor_id != NVIDIA_VENDOR_ID or info.kind != "discrete":
         return typical.cores, typical.costs
     if _NVIDIA_DATA_CENTER.search(info.name):
-        return _NVIDIA_CORES, polytape_nvidia.COSTS
-    return _NVIDIA_CORES, dataclasses.replace(typical.costs, gemm=polytape_nvidia.COSTS.gemm)
+        costs = dataclasses.replace(polytape_nvidia.COSTS, gemm=_NVIDIA_GEMM)
+        return _NVIDIA_DATA_CENTER_CORES, costs
+    return _NVIDIA_CORES, dataclasses.replace(typical.costs, gemm=_NVIDIA_GEMM)

@@ -6,7 +6,7 @@ from typing import Any
 
 from polytape.plugin import DeviceInfo, DeviceSpec
 from polytape_webgpu import _direct3d, _hardware, _persistent
-from polytape_webgpu._dialect import NVIDIA
+from polytape_webgpu._dialect import NVIDIA, NVIDIA_VULKAN
 
 _FEATURE_DTYPES = {"shader-int64": ("int64", "uint64"), "shader-f64": ("float64", "complex128")}
 _SUBMISSION_SECONDS = 0.05
@@ -57,7 +57,7 @@ def device_spec(info: DeviceInfo, adapter: Any) -> DeviceSpec:
         backend=info.backend,
         name=info.name,
         driver=info.driver,
-        architecture=NVIDIA if is_nvidia else "",
+        architecture=(NVIDIA_VULKAN if is_vulkan(adapter) else NVIDIA) if is_nvidia else "",
         threads=threads,
         local_bytes=local_bytes,
         grid=limits["max-compute-workgroups-per-dimension"],

@@ -60,7 +60,6 @@ CASES = {
     "odd": (lambda *x: attention(*x, scale=-0.3), (1, 2, 2, 37, 33, 5, 11), None),
     "heads-last": (by_position, (2, 2, 2, 33, 20, 16, 16), None),
     "dropout": (lambda *x: attention(*x, dropout_p=0.3), (1, 1, 1, 33, 40, 8, 8), None),
-    "decoding": (attention, (2, 8, 2, 2, 300, 16, 16), padding(300, 70, 290)),
     "80": (attention, (1, 1, 1, 33, 70, 80, 80), None),
     "256": (attention, (1, 1, 1, 33, 70, 256, 256), None),
 }

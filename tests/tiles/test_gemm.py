@@ -68,6 +68,7 @@ def test_padding_does_not_turn_an_infinity_into_nan(tensor_cores):
 SKINNY = {
     "rows": (lambda x, w, r: F.silu(x @ w.T) + r, [(3, 512), (40, 512), (3, 40)]),
     "columns": (lambda w, x: w @ x.T, [(150, 264), (21, 264)]),
+    "norm": (lambda x, w, g: F.rms_norm(x, (328,), g) @ w.T, [(3, 328), (40, 328), (328,)]),
     "rounds": (lambda x, w: x @ w.T, [(9, 4360), (17, 4360)]),
 }
 
@@ -78,7 +79,9 @@ def test_skinny_gemms_match_the_reference(tensor_cores, case):
     check_candidates(tensor_cores, function, halves(*shapes), "skinny")
 
 
-@pytest.mark.parametrize(("rows", "prefix"), [(5, "skinny-16x8"), (70, PIPELINED)])
+@pytest.mark.parametrize(
+    ("rows", "prefix"), [(1, "skinny-16x8"), (5, "skinny-16x8"), (70, PIPELINED)]
+)
 def test_quantized_weights_run_on_the_matrix_unit(tensor_cores, monkeypatch, rows, prefix):
     monkeypatch.setattr(select, "_PIPELINED", 1)
     layer = nn.quantize(nn.Sequential(nn.Linear(1024, 24)), "int4").to(pt.float16)

@@ -8,6 +8,7 @@ If no candidate can run a task, `fallback.py` partitions its commands and fusion
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -86,6 +87,10 @@ class Planner:
         dump("planning", schedule.plan)
         names = (name for selection in self.selections.values() for name in selection.names)
         return replace(schedule.plan, candidates=tuple(dict.fromkeys(names)))
+
+    def runs(self) -> Counter[Selection]:
+        """Count the tasks of each selection that run every time."""
+        return Counter(self._selection(task) for task in self._tasks if not task.hoisted)
 
     def refuse(self, errors: Mapping[Dispatch, CompileError]) -> None:
         """Make the next plan avoid these launches of the last one, which the driver has refused."""

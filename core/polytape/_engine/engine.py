@@ -67,7 +67,7 @@ class Engine(NamedTensors):
         tune: The default autotuning level for `jit` and `compile`: `"off"`, `"quick"` or `"full"`.
             If left out, it is `"quick"` on a GPU and `"off"` elsewhere. `"quick"` times up to
             four promising candidates and those of plugins, only for fusion groups that move 6 MiB
-            or multiply 2**26 times, and stops after 3 seconds.
+            or multiply 2**26 times and take 1% of a run. It starts no more after 3 seconds.
         pool_bytes: The most freed memory to keep for reuse.
         cache_size: The most kernels to keep in memory. It also bounds the cached eager ops and
             the entries of `cached`.

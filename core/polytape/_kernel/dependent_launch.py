@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from polytape._kernel import ir
 
+_PURE_INSTRUCTIONS = "force_evaluation", "fma_", "pack_"
+
 
 def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
     """Return the body's statements with a `Wait` after the work that needs only read-only slots.
@@ -28,8 +30,8 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
             case ir.Let(target, op, arguments) if op != "shuffle_xor":
                 targets: tuple[ir.Name, ...] = (target,)
                 ready = dependent.isdisjoint(arguments)
-            case ir.Instruction((), "force_evaluation", arguments):
-                targets, ready = (), dependent.isdisjoint(arguments)
+            case ir.Instruction(targets, op, arguments) if op.startswith(_PURE_INSTRUCTIONS):
+                ready = dependent.isdisjoint(arguments)
             case ir.Load(targets, int(memory), index) | ir.Instruction(
                 targets, "load_words", (index,), (int(memory),)
             ):

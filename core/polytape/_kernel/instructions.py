@@ -100,6 +100,11 @@ def pack(low: Scalar, high: Scalar, dtype: DType) -> Scalar:
     return _emit(f"pack_{dtype.name}", low, high, results=[uint32])[0]
 
 
+def fma_words(a: Scalar, b: Scalar, c: Scalar, dtype: DType) -> Scalar:
+    """Return `a * b + c` for each half of three words. The instruction is `fma_` and the dtype."""
+    return _emit(f"fma_{dtype.name}", a, b, c, results=[uint32])[0]
+
+
 def max_number(a: Scalar, b: Scalar) -> Scalar:
     """Return the larger value. If one is NaN, return the other."""
     return _emit("max_number", a, b, results=[float32])[0]

@@ -41,10 +41,10 @@ def pack(value: ir.Term, dtype: DType) -> ir.Term:
 
 def rounded(value: ir.Term, dtype: DType) -> ir.Term:
     """Return the value that storing and loading it again would give."""
-    if _is_exact(value, dtype):
+    if is_exact(value, dtype):
         return value
     choice = current().recall(("choice", value))
-    if choice and all(_is_exact(side, dtype) for side in choice[1:]):
+    if choice and all(is_exact(side, dtype) for side in choice[1:]):
         current().keep(("exact", dtype, value), True)
         return value  # If it is stored later, `pack` selects between the bits of both sides.
     result = unpack(pack(value, dtype), dtype)
@@ -59,7 +59,7 @@ def unrounded(value: ir.Term, dtype: DType) -> ir.Term | None:
     return source if source is not None or _has_bits(value, dtype) else value
 
 
-def _is_exact(value: ir.Term, dtype: DType) -> bool:
+def is_exact(value: ir.Term, dtype: DType) -> bool:
     """Return whether the value is known to be representable in this dtype."""
     is_zero = isinstance(value, ir.Literal) and not any(value.bits)
     return is_zero or bool(current().recall(("exact", dtype, value)))
@@ -90,7 +90,7 @@ def _packed(value: ir.Term, dtype: DType) -> ir.Term:
 
 def _has_bits(value: ir.Term, dtype: DType) -> bool:
     is_packed = current().recall(("packed", dtype, value)) is not None
-    return isinstance(value, ir.Literal) or is_packed or _is_exact(value, dtype)
+    return isinstance(value, ir.Literal) or is_packed or is_exact(value, dtype)
 
 
 def _apply(op: str, term: ir.Term, number: int) -> ir.Term:

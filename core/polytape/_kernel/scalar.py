@@ -292,21 +292,6 @@ def fma(a: Scalar | float, b: Scalar | float, c: Scalar | float) -> Scalar:
     return compute("fma", "f", a, b, c)
 
 
-def scaled(x: Scalar, scale: Scalar) -> Scalar:
-    """Return `x * scale`, and let a sum of such terms take a common scale out. See `factors`."""
-    product = x * scale
-    current().keep(("factors", product.term), (x, scale))
-    return product
-
-
-def factors(values: Sequence[Scalar]) -> tuple[list[Scalar], Scalar | None]:
-    """Return the values without their scale if all have the same one, and that scale."""
-    found = [current().recall(("factors", value.term)) for value in values]
-    if None in found or len({scale.term for _, scale in found}) > 1:
-        return list(values), None
-    return [x for x, _ in found], found[0][1]
-
-
 def isnan(x: Scalar) -> Scalar:
     """Return whether `x` is NaN or, if it is complex, whether either part is."""
     if isinstance(x, Complex):

@@ -11,6 +11,7 @@ from polytape._templates.elementwise import elementwise_part
 from polytape._templates.fused import anchors
 from polytape._templates.gemm.gemv import gemv_candidates
 from polytape._templates.gemm.select import matmul_candidates
+from polytape._templates.gemm.skinny import skinny_candidates
 from polytape._templates.reduce.select import reduce_candidates
 
 
@@ -31,7 +32,7 @@ def _for_any_device(body: Graph, spec: DeviceSpec) -> list[Candidate]:
         case [Contraction()]:
             return matmul_candidates(body, spec)
         case several if Contraction() in several:  # A GEMV with reductions in its prologue.
-            return gemv_candidates(body, spec)
+            return [*skinny_candidates(body, spec), *gemv_candidates(body, spec)]
         case [Reduction(), *_]:
             return reduce_candidates(body, spec)
         case [Template(candidates=candidates) | Decomposition(candidates=candidates)] if candidates:

@@ -19,6 +19,7 @@ from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.instructions import WIDE, load_words, pack, store_words
 from polytape._kernel.memory import Memory
+from polytape._kernel.packed import packed_pair
 from polytape._kernel.scalar import Scalar, constant
 from polytape._tape.graph import Command, Graph
 
@@ -202,7 +203,8 @@ class Fused:
         for pair in zip(values[::2], values[1::2], strict=True):
             low, high = (narrow.unrounded(value.term, dtype) for value in pair)
             if self._wide and low is not None and high is not None:
-                words.append(pack(Scalar(low), Scalar(high), dtype))
+                decoded = packed_pair(*pair, dtype)
+                words.append(pack(Scalar(low), Scalar(high), dtype) if decoded is None else decoded)
             else:
                 low, high = (narrow.pack(value.term, dtype) for value in pair)
                 words.append(Scalar(low) | Scalar(high) << 16)

@@ -122,6 +122,10 @@ class Instructions:
     def _pack(self, dtype, low, high):
         return [np.stack([low, high], 1).astype(dtype).view(np.uint32)[:, 0]]
 
+    def _fma(self, dtype, *words):
+        a, b, c = (np.ascontiguousarray(x).view(dtype).astype(np.float64) for x in words)
+        return [(a * b + c).astype(dtype).view(np.uint32)]
+
     def _max_number(self, a, b):
         return [np.fmax(a, b)]
 

@@ -40,7 +40,7 @@ class Counts(NamedTuple):
 
 def count_work(body: Graph, candidate: LoweredCandidate) -> dict[ir.KernelBody | Call, Counts]:
     """Return the counts for each kernel body and library call of a candidate."""
-    needed, total, shares = _needed_elements(body), _flops(body), _flop_shares(candidate)
+    needed, total, shares = _needed_elements(body), count_flops(body), _flop_shares(candidate)
 
     def moved_bytes(work: ir.KernelBody | Call, value: int) -> int:
         spec = candidate.specs[value]
@@ -75,7 +75,8 @@ def _needed_elements(body: Graph) -> dict[int, int]:
     return needed
 
 
-def _flops(body: Graph) -> Counts:
+def count_flops(body: Graph) -> Counts:
+    """Return the counts of a body's matmul or attention, without bytes."""
     for command in body.commands:
         if isinstance(command.op.lowering, Contraction):
             left = body.values[command.operands[0]]
@@ -87,9 +88,9 @@ def _flops(body: Graph) -> Counts:
 
 def _attention_flops(body: Graph, command: Command) -> Counts:
     query_position, key_matmuls, value_matmuls = _ATTENTION[command.op.name]
-    _, key, value, *extras = (body.values[v] for v in command.operands[query_position:])
-    *batch, queries, _ = body.values[command.result].shape
-    keys = key.shape[-2]
+    query, key, value, *extras = (body.values[v] for v in command.operands[query_position:])
+    result, queries, keys = body.values[command.result], query.shape[-2], key.shape[-2]
+    heads = math.prod(result.shape[:-1]) // max(queries, 1)
     scores = queries * keys
     if command.attrs["causal"]:
         triangle = min(queries, keys)
@@ -97,7 +98,7 @@ def _attention_flops(body: Graph, command: Command) -> Counts:
     per_score = key_matmuls * key.shape[-1] + value_matmuls * value.shape[-1]
     has_mask = len(extras) > (_RNG_OPERANDS if command.attrs.get("dropout") else 0)
     masked = has_mask and command.op.name == "attention"
-    return Counts(0, 2 * math.prod(batch) * scores * per_score, key.dtype, masked)
+    return Counts(0, 2 * heads * scores * per_score, key.dtype, masked)
 
 
 def _flop_shares(candidate: LoweredCandidate) -> list[int]:

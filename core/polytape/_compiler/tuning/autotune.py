@@ -9,18 +9,21 @@ import itertools
 import time
 
 from polytape._compiler.launch.lower import LoweredCandidate
+from polytape._compiler.launch.roofline import count_flops
 from polytape._compiler.loader import Loader
 from polytape._compiler.planner import Planner
 from polytape._compiler.target import Tune
 from polytape._compiler.tuning.benchmark import Benchmark
 from polytape._compiler.tuning.select import Selection
+from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.gemm.problem import Matmul
 
 _QUICK_CANDIDATES = 4
 _QUICK_SECONDS = 3.0
 _QUICK_MARGIN = 1.12  # A cost model's error. A candidate that it puts further behind is not timed.
-_BATCH_KERNELS = 32
+_QUICK_MIN_SHARE = 0.01  # Of a run's time, for all tasks with the same body.
+_BATCH_KERNELS = 48
 # Less work than this takes about as long as a launch, whichever kernel does it.
 _QUICK_MIN_BYTES = 6 << 20
 _QUICK_MIN_MULTIPLICATIONS = 1 << 26
@@ -32,9 +35,12 @@ def autotune(planner: Planner, loader: Loader) -> bool:
     if tune == "quick" and planner.target.spec.slow_compiler:
         return True
     pending: list[tuple[str, Selection]] = []
+    work = {x: n * _seconds(x.body, planner.target.spec) for x, n in planner.runs().items()}
+    least = _QUICK_MIN_SHARE * sum(work.values()) if tune == "quick" else 0
     for selection in planner.selections.values():
         names, body = selection.names, selection.body
-        if len(names) < 2 or planner.options.candidate in names or not _is_worth_tuning(body, tune):
+        is_worth_it = work.get(selection, 0) >= least and _is_worth_tuning(body, tune)
+        if len(names) < 2 or planner.options.candidate in names or not is_worth_it:
             continue
         key = f"tuning {tune} {names} {_describe(body)} {device}"
         remembered = (loader.cache.get(key) or b"").decode(errors="replace")
@@ -44,7 +50,7 @@ def autotune(planner: Planner, loader: Loader) -> bool:
             pending.append((key, selection))
 
     # Each batch is compiled in parallel and then timed in full, so that no compilation is wasted.
-    pending.sort(key=lambda entry: max(spec.size for spec in entry[1].body.values))
+    pending.sort(key=lambda entry: work.get(entry[1], 0))
     seconds, complete = 0.0, True
     while pending and (tune != "quick" or seconds < _QUICK_SECONDS):
         batch: list[tuple[str, Selection, Benchmark]] = []
@@ -66,6 +72,16 @@ def autotune(planner: Planner, loader: Loader) -> bool:
                 loader.cache.put(key, fastest.name.encode())
         seconds += time.perf_counter() - start
     return complete and not pending
+
+
+def _seconds(body: Graph, spec: DeviceSpec) -> float:
+    """Estimate a body's time by its roofline, which is enough to tell its share of a run."""
+    costs, counts = spec.costs, count_flops(body)
+    nbytes = sum(body.values[value].nbytes for value in (*body.inputs, *body.outputs))
+    rate = costs.ops_per_second
+    if counts.dtype is not None and any(x.dtype == counts.dtype.name for x in spec.matrix_units):
+        rate *= costs.gemm.matrix_fmas_per_cycle / costs.gemm.fmas_per_cycle
+    return costs.launch_seconds + max(nbytes / costs.bytes_per_second, counts.flops / 2 / rate)
 
 
 def _is_worth_tuning(body: Graph, tune: Tune) -> bool:

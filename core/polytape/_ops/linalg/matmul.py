@@ -154,8 +154,8 @@ def _quantized_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sa
 @op.composite(rule=_infer_quantized, reference=_quantized_reference, samples=_quantized_samples)
 def quantized_linear(x: Tensor, *parts: Tensor, **attrs: Any) -> Tensor:
     """Dequantize and multiply in one op, so that even eager mode never stores the full weight."""
-    # A GEMV does not use the matrix units, so rounding each weight to 16 bits would only cost time.
-    wide = upcast_half(x) if x.size == x.shape[-1] else x
+    # For a GEMV, rounding float16 weights to another 16-bit type would only cost time.
+    wide = upcast_half(x) if x.size == x.shape[-1] and len(parts) == 1 else x
     return (wide @ quantized.dequantize.apply(*parts, **attrs, dtype=wide.dtype).T).astype(x.dtype)
 
 

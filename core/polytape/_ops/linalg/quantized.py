@@ -23,7 +23,7 @@ from polytape._base.dtypes import (
     widened,
 )
 from polytape._base.errors import DTypeError, ShapeError
-from polytape._kernel.scalar import compute, scaled
+from polytape._kernel.packed import scaled, small_integer
 from polytape._ops.arguments import check_type
 from polytape._ops.linalg import packing
 from polytape._ops.linalg.packing import FORMATS, Format
@@ -117,21 +117,12 @@ def unpack(
 ) -> k.Scalar:
     """Decode the code in one slot of a word, and multiply it by a scale."""
     packed, wide = FORMATS[format], widened(dtype)
-    shift = (slot.astype(uint32) & (packed.per_word - 1)) * packed.bits
     if packed.fraction:
+        shift = (slot.astype(uint32) & (packed.per_word - 1)) * packed.bits
         number = _small_float(word >> shift, packed)
     else:
-        number = _small_integer(word, shift, packed.bits)
+        number = small_integer(word, slot, packed.bits)
     return scaled(number.astype(wide), scale.astype(wide))
-
-
-def _small_integer(word: k.Scalar, shift: k.Scalar, bits: int) -> k.Scalar:
-    """Decode a signed field by making it part of a float's mantissa. Conversions are far slower."""
-    position, sign = shift & 15, 1 << (bits - 1)
-    field = (word >> (shift & 16)) & (k.constant((1 << bits) - 1, uint32) << position)
-    # The field's lowest bit is worth 1 in this float, and flipping its sign bit adds `sign`.
-    offset = (127 + 23 - position) << 23 | k.constant(sign, uint32) << position
-    return (field ^ compute("in_register", "u", offset)).as_float() - offset.as_float()
 
 
 def _small_float(code: k.Scalar, format: Format) -> k.Scalar:

@@ -21,14 +21,12 @@ from polytape._ops.nn.dropout import check_probability, dropout_, kept_scale
 from polytape._ops.random import check_rng_state, sample_rng_state, uniform_float
 from polytape._ops.shape.views import replace_axis
 from polytape._tape.graph import Graph
-from polytape._templates.attention.decode import MAX_QUERIES, decode_candidates
+from polytape._templates.attention.decode import decode_candidates
 from polytape._templates.attention.flash import flash_candidates
-from polytape._templates.attention.layouts import MIN_UNIT_QUERIES
 from polytape._templates.attention.problem import Attention
 from polytape._templates.attention.tiled import tiled_candidates
 from polytape._templates.candidate import ceil_div
 from polytape._templates.tiles.matrix import Matrix
-from polytape._templates.tiles.mma import tile_units
 from polytape._tensor.tensor import Tensor
 
 T = TypeVar("T")
@@ -181,22 +179,8 @@ def attention_candidates(body: Graph, limits: DeviceSpec) -> list[k.Candidate]:
     problem = problem_of(body, command.operands, command.result)
     if command.attrs.get("span"):  # The result of split-KV has a first axis for the splits.
         problem = problem.split_keys(command.attrs["span"], body.values[command.result].shape[0])
-    decode, others = decode_candidates(problem, limits), flash_candidates(problem, limits)
-    if len(command.results) > 1:
-        return [*decode, *others]
-    q, key, v = (body.values[value] for value in command.operands[:3])
-    group = decoding_group(q, key, v, limits) if not (problem.causal or problem.weigh) else 1
-    if group > 1:  # Autotuning would mislead here, since its data leaves the cache all but empty.
-        return tiled_candidates(problem.grouped(group), limits)[:1] or [*decode, *others]
-    return [*decode, *tiled_candidates(problem, limits), *others]
-
-
-def decoding_group(q: Spec, key: Spec, v: Spec, limits: DeviceSpec) -> int:
-    """Return how many heads with few queries should go through a matrix unit as one, or 1."""
-    group = math.gcd(gqa_group_size(q.shape, key.shape), gqa_group_size(q.shape, v.shape))
-    is_decoding = q.shape[-2] <= MAX_QUERIES and group * q.shape[-2] >= MIN_UNIT_QUERIES
-    fills_device = 3 * math.prod(q.shape[:-2]) >= group * limits.cores
-    return group if is_decoding and fills_device and tile_units(limits, q.dtype) else 1
+    tiled = tiled_candidates(problem, limits) if len(command.results) == 1 else []
+    return [*decode_candidates(problem, limits), *tiled, *flash_candidates(problem, limits)]
 
 
 def matrix_of(body: Graph, value: int, batch: Shape, group: int = 1) -> Matrix:

@@ -28,7 +28,6 @@ from polytape._ops.nn.attention import (
     attention_candidates,
     attention_reads,
     attention_reference,
-    decoding_group,
     gqa_group_size,
     infer_attention,
     mask_reference,
@@ -100,8 +99,6 @@ def rewrite_as_split_kv(
     spec = infer_attention(*(x.spec for x in operands), scale=scale, **attrs)
     (*batch, queries, width), (keys, depth) = spec.shape, operands[1].shape[-2:]
     if attrs != _PLAIN or queries > MAX_QUERIES or widened(spec.dtype) != float32:
-        return None
-    if decoding_group(operands[0].spec, operands[1].spec, operands[2].spec, limits) > 1:
         return None
     span = kv_span(math.prod(batch) * queries, keys, depth, width, limits, _MAX_SPLITS)
     splits = range(ceil_div(keys, span))

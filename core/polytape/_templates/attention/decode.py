@@ -15,7 +15,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from polytape._base.dtypes import float32, int32
+from polytape._base.dtypes import float32, int32, is_half
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.functions import exp
@@ -117,6 +117,7 @@ class _Decode:
         self, problem: Attention, threads: int, lanes: int, splits: int, spec: DeviceSpec
     ) -> None:
         self.problem, self.threads, self.lanes, self.spec = problem, threads, lanes, spec
+        self.is_wide = spec.async_copies and is_half(problem.k.dtype)
         self.teams, self.teams_per_subgroup = threads // lanes, max(_subgroup(spec) // lanes, 1)
         vec4s = ceil_div(max(problem.depth, problem.width), 4 * lanes)
         has_spare_registers = threads <= 512 and spec.costs.thread_registers >= 128
@@ -135,14 +136,17 @@ class _Decode:
 
     def _columns(self, size: int) -> list[tuple[list[Index], Scalar | None]]:
         """Return this lane's vec4s along a feature axis, each with whether it is in range."""
-        vec4s = [k.thread() % self.lanes + start for start in range(0, size // 4, self.lanes)]
+        lane, starts = k.thread() % self.lanes, range(0, size // 4, self.lanes)
+        vec4s = [lane + start for start in starts]
+        if self.is_wide and size % (8 * self.lanes) == 0:  # Two adjacent ones are one load.
+            vec4s = [lane * 2 + start + i for start in starts[::2] for i in (0, 1)]
         return [
             ([vec4.clamp(size // 4) * 4 + i for i in range(4)], k.is_below(vec4, size // 4))
             for vec4 in vec4s
         ]
 
     def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
-        problem, fused = self.problem, Fused(self.problem.body, memory)
+        problem, fused = self.problem, Fused(self.problem.body, memory, wide=self.is_wide)
         grid = problem.heads, problem.queries, self.output.splits
         head, query, split = unflatten(workgroup, grid)
         depths, widths = self._columns(problem.depth), self._columns(problem.width)

@@ -15,7 +15,7 @@ from polytape._templates.tiles.scalar_rows import ScalarLayout
 from polytape._templates.tiles.unit_rows import UnitLayout, padded
 
 MAX_DEPTH = 256
-MIN_UNIT_QUERIES, _MIN_SCALAR_QUERIES = 4, 32
+_MIN_UNIT_QUERIES, _MIN_SCALAR_QUERIES = 4, 32
 _OTHER_REGISTERS = 36  # For addresses, statistics and temporaries.
 # The threads, the lanes that share a row, and the rows of a thread.
 _SCALAR = ((256, 8, 4), (128, 8, 4), (64, 8, 4), (64, 8, 2), (64, 4, 1))
@@ -29,7 +29,7 @@ def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
     blocks = [STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in (64, 128)]
     fitted = (
         _fitted(problem, UnitLayout(unit, spec, *shape, block), resident, [problem.width], 1)
-        for unit in (_units(problem, spec) if problem.queries >= MIN_UNIT_QUERIES else ())
+        for unit in (_units(problem, spec) if problem.queries >= _MIN_UNIT_QUERIES else ())
         for block in blocks
         for shape in _team_shapes(unit, problem.queries)
     )

@@ -14,7 +14,7 @@ from polytape._kernel.index import Index, flatten
 from polytape._kernel.scalar import Scalar, scalar, where
 from polytape._tape.graph import Graph
 from polytape._templates.dependence import dependence
-from polytape._templates.fused import Element, Fused
+from polytape._templates.fused import Fused
 from polytape._templates.tiles.matrix import Matrix
 
 # Emits one element, given its head, its row and its column.
@@ -119,32 +119,6 @@ class Attention:
         if self.causal:
             score = where(scalar(key) <= scalar(query), score, -math.inf)
         return k.masked(k.is_below(key, self.k.rows), score, -math.inf)
-
-    def grouped(self, group: int) -> Attention:
-        """Make one head of each `group` that share keys and values, with the queries of all."""
-        heads, queries = self.heads // group, self.queries
-
-        def stacked(matrix: Matrix) -> Matrix:
-            def element(head: Index, row: Index, column: Index) -> Element:
-                return matrix.element(head * group + row // queries, row % queries, column)
-
-            return replace(matrix, batch=heads, rows=group * queries, element=element)
-
-        def shared(matrix: Matrix) -> Matrix:
-            def element(head: Index, row: Index, column: Index) -> Element:
-                return matrix.element(head * group, row, column)
-
-            return replace(matrix, batch=heads, element=element)
-
-        return replace(
-            self,
-            batch_shape=(*self.batch_shape[:-1], self.batch_shape[-1] // group),
-            q=stacked(self.q),
-            k=shared(self.k),
-            v=shared(self.v),
-            result=stacked(self.result),
-            mask=self.mask and stacked(self.mask),
-        )
 
     def split_keys(self, span: int, splits: int) -> Attention:
         """Give each of `splits` equal groups of heads its own `span` consecutive keys."""

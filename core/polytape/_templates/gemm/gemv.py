@@ -14,12 +14,13 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from polytape._base.dtypes import float32
+from polytape._base.dtypes import DType, float32
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory, local
-from polytape._kernel.scalar import Scalar, constant, factors, fma, scalar
+from polytape._kernel.packed import factors
+from polytape._kernel.scalar import Scalar, constant, fma, scalar
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, ceil_div
 from polytape._templates.elementwise import workgroup_size
@@ -39,9 +40,11 @@ def gemv_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     return [kernel.candidate() for kernel in kernels]
 
 
-def _dot(values: Sequence[Scalar], weights: Sequence[Scalar], total: Scalar) -> Scalar:
+def _dot(
+    values: Sequence[Scalar], weights: Sequence[Scalar], total: Scalar, dtype: DType
+) -> Scalar:
     """Add a dot product to the total. The scale of quantized weights multiplies it only once."""
-    weights, scale = factors(weights)
+    weights, scale = factors(weights, dtype)
     dot = total if scale is None else constant(0, float32)
     for value, weight in zip(values, weights, strict=True):
         dot = fma(value, weight, dot)
@@ -66,7 +69,7 @@ class _Gemv:
         return Candidate(name, (Part(self.threads, config.workgroups, self._emit),))
 
     def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
-        config, fused = self.config, Fused(self.matmul.body, memory)
+        config, fused = self.config, Fused(self.matmul.body, memory, wide=self.spec.async_copies)
         if config.blocks == 1:
             self._prefetch(fused, workgroup)
         with k.loop(self.chunks) as chunk:
@@ -121,7 +124,10 @@ class _Gemv:
             and self.config.workgroups * self.config.blocks <= 4 * spec.cores
             and all(value not in body.producers for value, _ in leaves(body, weights[:1]))
         ):
-            decoded = (factors([fused.at(*element) for element in run])[0] for run in runs)
+            decoded = (
+                factors([fused.at(*element) for element in run], self.matmul.dtype)[0]
+                for run in runs
+            )
             k.force_evaluation([weight for run in decoded for weight in run])
 
     def _stage_vectors(self, fused: Fused, chunk: Index) -> Memory:
@@ -167,7 +173,7 @@ class _Gemv:
             for run, values in [(run, vector_run(slot, run)) for run in runs]:
                 for row, row_totals in zip(rows, totals, strict=True):
                     weights = [fused.at(*x) for x in self._elements(self.matrix, row, run)]
-                    total = _dot(values, weights, row_totals[slot])
+                    total = _dot(values, weights, row_totals[slot], self.matmul.dtype)
                     row_totals[slot] = k.masked(k.is_below(run, self.runs), total, row_totals[slot])
         return totals
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from polytape._base.dtypes import float32, widened
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index, any_index
+from polytape._kernel.instructions import WIDE
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes
 from polytape._templates.elementwise import workgroup_size
@@ -21,6 +22,7 @@ _MAX_WEIGHTS = 96
 _MAX_ACCUMULATORS = 32
 _MAX_ROWS = 8
 _MAX_K_PER_THREAD = 64
+_FEW_WAVES = 32
 _MIN_WEIGHTS = 24  # With fewer, a thread's loads do not keep memory busy.
 _VECTOR_COPIES_PER_CORE = 16  # Each workgroup evaluates all vectors, so this bounds their number.
 
@@ -136,6 +138,11 @@ def _config(
     k_target = max(weights // reuse, min(weights, _MIN_WEIGHTS))
     weights = max(weights, min(weights * reuse, max_weights(spec)))
     run = _run_length(matmul.k, bits, k_target)
+    if bits == 16 and spec.async_copies and matmul.k % WIDE == 0:
+        run = WIDE
+        # Unless there are many waves, two short rows finish sooner than one long one.
+        if matrix.outer * matmul.k < _FEW_WAVES * spec.cores * threads * weights:
+            k_target = min(k_target, 32)
 
     def k_per_thread(lanes: int) -> int:
         return ceil_div(matmul.k, lanes * run) * run
@@ -152,7 +159,7 @@ def _config(
     max_rows = min(_MAX_ROWS, accumulators // padded_vectors)
     rows = ceil_div(matrix.outer, teams * spec.cores)
     if rows > max_rows or rows * own > min(3 * weights, max_weights(spec) * max(16 // bits, 1)):
-        rows = floor_power_of_two(min(weights // own, max_rows))
+        rows = floor_power_of_two(min((weights + own // 8) // own, max_rows))
     total_blocks = ceil_div(matrix.outer, teams * rows)
     blocks = ceil_div(total_blocks * padded_vectors, _VECTOR_COPIES_PER_CORE * spec.cores)
 

@@ -43,7 +43,7 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
         return [naive, *tiled[:1], *by_reduction[:1]]
     gemv = gemv_candidates(body, spec)
     vectors = min(matmul.m, matmul.n)
-    skinny = skinny_candidates(matmul, spec) if vectors > 1 else []
+    skinny = skinny_candidates(body, spec)
     if vectors < 4:
         return [*skinny[:1], *gemv, *skinny[1:], *by_reduction, naive, *tiled[:1]]
     if vectors > 32:  # Each workgroup of the skinny kernel reads all of the vectors.
