@@ -89,9 +89,7 @@ class OpenClDialect(Dialect):
         )
         for local, length in kernel.locals.items():
             element = self.type(local.dtype, local.width)
-            aligned = (
-                f" __attribute__((aligned({local.alignment})))" if local.alignment > 16 else ""
-            )
+            aligned = f" __attribute__((aligned({local.alignment})))"
             head.append(f"__local {element} {self.local_name(local)}[{length}]{aligned};")
         second_axis = "" if kernel.extent is None else " + get_group_id(1) * get_num_groups(0)"
         head.append("const int thread_id = get_local_id(0);")

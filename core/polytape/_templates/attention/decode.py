@@ -117,7 +117,7 @@ class _Decode:
         self, problem: Attention, threads: int, lanes: int, splits: int, spec: DeviceSpec
     ) -> None:
         self.problem, self.threads, self.lanes, self.spec = problem, threads, lanes, spec
-        self.is_wide = spec.async_copies and is_half(problem.k.dtype)
+        self.is_wide = spec.async_copies and is_half(problem.k.dtype) and problem.k.is_copyable
         self.teams, self.teams_per_subgroup = threads // lanes, max(_subgroup(spec) // lanes, 1)
         vec4s = ceil_div(max(problem.depth, problem.width), 4 * lanes)
         has_spare_registers = threads <= 512 and spec.costs.thread_registers >= 128

@@ -36,6 +36,7 @@ from polytape._templates.tiles.mma import STEP, SUBGROUP, tile_units
 
 _MAX_VECTORS = 64
 _FREE_VECTORS = 16  # With more, loading them again in each workgroup takes time.
+_THREADS_PER_CORE = 512
 _MIN_K = 256
 _LANES_ALONG_K = 4
 _LOADED_REGISTERS = 96  # That a thread fills before it waits for them.
@@ -73,8 +74,9 @@ def skinny_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     # Each workgroup reads all of the vectors, so it takes more rows where enough workgroups remain.
     blocks = 2 if matrix.outer > 1.8 * STEP * spec.cores else 1
     configs = [_Config(16, blocks), _Config(8, blocks), _Config(8, 2 * blocks)]
-    if matrix.matrix.is_quantized and blocks * matmul.k <= 16 * _MAX_UNROLLED_WEIGHTS:
-        configs.insert(0, configs.pop(1))
+    if matrix.matrix.is_quantized and matmul.k <= 16 * _MAX_UNROLLED_WEIGHTS:
+        # Quantized rows are so short that the prologue would weigh too much in a small workgroup.
+        configs.insert(0, configs.pop(2 if blocks > 1 else 1))
     if reductions_of(body):  # Their template has its own size of workgroup.
         configs = [x for x in configs if x.subgroups * SUBGROUP == workgroup_size(spec)]
     estimate = pipelined_config.memory_cycles(matmul, spec) + spec.costs.gemm.launch_cycles
@@ -108,7 +110,7 @@ class _Skinny:
         self.run = next((n for n in runs if matmul.k % n == 0), WIDE)
         steps, weights = ceil_div(matmul.k, self.run * lanes), 2 * config.blocks * self.run
         registers = (weights * bits + (0 if self.is_staged else self.columns * self.run * 2)) // 32
-        room = _LOADED_REGISTERS * min(512 // self.threads + 2, 4) // 4
+        room = _LOADED_REGISTERS * min(_THREADS_PER_CORE // self.threads + 2, 4) // 4
         most = min(room // registers, _MAX_UNROLLED_WEIGHTS // weights)
         self.rounds = ceil_div(steps, max(most, 1))
         self.unroll = ceil_div(steps, self.rounds)
@@ -119,6 +121,8 @@ class _Skinny:
 
     def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
         matmul, fused = self.matmul, Fused(self.matmul.body, memory, wide=True)
+        if self.matrix.matrix.is_quantized:  # Or else the compiler decodes all weights at once.
+            current().body.occupancy = _THREADS_PER_CORE // self.threads
         first, group = workgroup * self.rows, k.thread() % SUBGROUP // _LANES_ALONG_K
         rows = [(first + group + i).clamp(self.matrix.outer) for i in range(0, self.rows, 8)]
         vectors = [(group + i).clamp(self.vectors.outer) for i in range(0, self.columns, 8)]
