@@ -10,6 +10,7 @@ The prologue is applied to each element of A and B as it is staged.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,12 @@ from polytape._templates.gemm.problem import Matmul, Operand
 from polytape._templates.reduce.kernel import combine_partials
 
 Vec4 = list[Scalar]
+
+# A kernel's compile time grows with its text, so loops replace part of the unrolling in a block of
+# at least this many accumulators. Each iteration is long enough to hide the loop's own cost.
+_LARGE_BLOCK = 64
+_UNROLLED_POSITIONS = 8  # The K positions in one iteration of a step. 0 unrolls the whole step.
+_EPILOGUE_ITERATIONS = 4  # The rows are stored in this many groups: 1, 2 or 4.
 
 
 @dataclass(frozen=True)
@@ -201,26 +208,55 @@ class TiledGemm:
         if self._partial_sums:
             k.barrier()
 
-        results = [
-            (row, vec4, totals[4 * j : 4 * j + 4])
-            for row, totals in zip(rows, accumulators.get(), strict=True)
-            for j, vec4 in enumerate(vec4s)
-        ]
-        for row, vec4, totals in self._reduce_slices(results, shared, slice_):
-            with k.below(tile_m * tiling.m + row, matmul.m) as i:
-                start = (batch * matmul.m + i) * matmul.n
-                self._store(fused, split, start, tile_n * (tiling.n // 4) + vec4, totals)
+        def store(rows: Sequence[Index], sums: Sequence[list[Scalar]]) -> None:
+            results = [
+                (row, vec4, totals[4 * j : 4 * j + 4])
+                for row, totals in zip(rows, sums, strict=True)
+                for j, vec4 in enumerate(vec4s)
+            ]
+            for row, vec4, totals in self._reduce_slices(results, shared, slice_):
+                with k.below(tile_m * tiling.m + row, matmul.m) as i:
+                    start = (batch * matmul.m + i) * matmul.n
+                    self._store(fused, split, start, tile_n * (tiling.n // 4) + vec4, totals)
+
+        if not self._has_long_epilogue:
+            store(rows, accumulators.get())
+            return
+        # Registers cannot be indexed, so each iteration stores the first rows and rotates the rest.
+        count = tiling.rows // _EPILOGUE_ITERATIONS
+        with k.loop(_EPILOGUE_ITERATIONS, unroll=False) as group:
+            sums = accumulators.get()
+            store([self._row(rows[0], group * count + i) for i in range(count)], sums[:count])
+            accumulators.set([*sums[count:], *sums[-count:]])
+
+    @property
+    def _has_large_block(self) -> bool:
+        return self.tiling.team == 1 and self.tiling.rows * self.tiling.cols >= _LARGE_BLOCK
+
+    @property
+    def _has_long_epilogue(self) -> bool:
+        """Whether a thread rounds or transforms many accumulators straight from its registers."""
+        matmul, tiling = self.matmul, self.tiling
+        if not self._has_large_block or tiling.slices > 1 or tiling.splits > 1:
+            return False
+        is_rounded = matmul.dtype != widened(matmul.dtype)
+        return is_rounded or any(matmul.result in c.operands for c in matmul.body.commands)
 
     def _step(self, shared: Memory, start: Index, accumulators: k.Registers) -> None:
         """Accumulate one step, fully unrolled unless that would take too long to compile."""
+        depth = self.tiling.k // self.tiling.slices
+        unrolled = depth
         if self.spec.slow_compiler and self.tiling.team == 1:
-            with k.loop(self.tiling.k // self.tiling.slices) as position:
-                sums = accumulators.get()
-                self._multiply_add(shared, start, sums, [position])
-                accumulators.set(sums)
-        else:
+            unrolled = 1
+        elif self._has_large_block:
+            unrolled = math.gcd(depth, _UNROLLED_POSITIONS)
+        with k.loop(depth // unrolled) as run:
             sums = accumulators.get()
-            self._accumulate(shared, start, sums)
+            if unrolled == depth:
+                self._accumulate(shared, start, sums)
+            else:
+                positions = [run * unrolled + i for i in range(unrolled)]
+                self._multiply_add(shared, start, sums, positions)
             accumulators.set(sums)
 
     def _accumulate(self, shared: Memory, start: Index, sums: list[list[Scalar]]) -> None:
@@ -251,8 +287,13 @@ class TiledGemm:
             # Warp tiling: 32 threads read fewer distinct vec4s as a 4 by 8 patch than as a line.
             patch, lane = divmod(position, 32)
             y, x = patch // (across // 8) * 4 + lane // 8, patch % (across // 8) * 8 + lane % 8
-        rows = [(y + i * down) * 4 + lane for i in range(tiling.rows // 4) for lane in range(4)]
+        rows = [self._row(y * 4, Index(i)) for i in range(tiling.rows)]
         return slice_, rows, [x + j * across for j in range(tiling.cols // 4)]
+
+    def _row(self, first: Index, number: Index) -> Index:
+        """Return a row of a thread's block. The threads' runs of four rows are interleaved."""
+        run, lane = divmod(number, 4)
+        return first + run * (self.tiling.m // self.tiling.rows * 4) + lane
 
     def _reduce_slices(
         self, results: list[tuple[Index, Index, Vec4]], shared: Memory, slice_: Index
