@@ -132,12 +132,13 @@ class Builder:
 
     def emit(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
         """Add an op, even if the same one has been computed before."""
-        if self.guards is not None:
-            arguments = self.guards.operands(op, arguments)
-        let = ir.Let(self.name(dtype), op, arguments)
-        if self.guards is not None:
-            self.guards.note(let)
-        self.add(let)
+        if (guards := self.guards) is None:
+            let = ir.Let(self.name(dtype), op, arguments)
+        else:
+            arguments = guards.operands(op, arguments)
+            let = ir.Let(self.name(dtype), op, arguments)
+            guards.note(let)
+        self._blocks[-1].append(let)
         return let.target
 
     def pure(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
@@ -166,7 +167,7 @@ class Builder:
         if not index.terms:
             return self.size(index.constant)
         if index.constant:
-            varying = self.index(Index(0, index.terms))
+            varying = self.index(index - index.constant)
             return self.pure("index_add", int32, varying, self.size(index.constant))
         total = None
         for atom, factor in index.terms.items():

@@ -59,6 +59,9 @@ class Guards:
 
     def operands(self, op: str, arguments: tuple[ir.Term, ...]) -> tuple[ir.Term, ...]:
         """Return an op's arguments, each replaced by its guarded form if it needs one."""
+        # Most ops have no visible operand, apart from an accumulator.
+        if self._origins.keys().isdisjoint(arguments[:2] if op == "fma" else arguments):
+            return arguments
         if op in _ADDITIONS and self.any_order:
             return tuple(self._guarded(x, _Origin.OTHER) for x in arguments)
         origins = _GUARDED.get(op, _ALL)
@@ -73,9 +76,11 @@ class Guards:
 
     def note(self, let: ir.Let) -> None:
         """Record where a value comes from."""
-        is_of_floats = any(x.dtype.kind == "f" for x in let.arguments)
-        if let.op != "keep" and let.target.dtype.kind == "f" and is_of_floats:
-            self._origins[let.target] = self._origin_of(let)
+        if let.op != "keep" and let.target.dtype.kind == "f":
+            for x in let.arguments:
+                if x.dtype.kind == "f":
+                    self._origins[let.target] = self._origin_of(let)
+                    break
         if let.op == "multiply":
             self._factors[let.target] = let.arguments
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Symbol(NamedTuple):
@@ -48,6 +48,61 @@ class Bounded(NamedTuple):
 Atom = Symbol | Digit | Bounded
 
 
+class _Linear:
+    """An index without its constant, with memoized arithmetic.
+
+    Unrolled code repeats each computation for indices that differ only in their constants, and
+    those share one of these. The collector is paused during compilation, so `memo` avoids
+    reference cycles: it does not hold its owner, and its keys name another operand by `token`.
+    """
+
+    __slots__ = ("hash", "high", "low", "memo", "terms", "token")
+
+    def __init__(self, terms: dict[Atom, int]) -> None:
+        if 0 in terms.values():
+            terms = {atom: factor for atom, factor in terms.items() if factor}
+        low = high = 0
+        for atom, factor in terms.items():
+            if factor > 0:
+                low, high = low + factor * atom.low, high + factor * atom.high
+            else:
+                low, high = low + factor * atom.high, high + factor * atom.low
+        self.terms, self.low, self.high, self.hash, self.token = terms, low, high, 0, object()
+        self.memo: dict[Hashable, Any] = {}
+
+    def plus(self, other: _Linear) -> _Linear:
+        if not (self.terms and other.terms):
+            return self if self.terms else other
+        if (total := self.memo.get(other.token)) is None:
+            terms = self.terms | other.terms
+            if len(terms) < len(self.terms) + len(other.terms):
+                for atom, factor in other.terms.items():
+                    terms[atom] = self.terms.get(atom, 0) + factor
+            total = self.memo[other.token] = _Linear(terms)
+        return total
+
+    def times(self, n: int) -> _Linear:
+        if not self.terms:
+            return self
+        if (product := self.memo.get(n)) is None:
+            product = self.memo[n] = _Linear({atom: f * n for atom, f in self.terms.items()})
+        return product
+
+    def split(self, n: int) -> tuple[_Linear, _Linear]:
+        """Return the terms that are multiples of `n`, divided by it, and the other terms."""
+        if (parts := self.memo.get(("split", n))) is None:
+            whole = {atom: f // n for atom, f in self.terms.items() if f % n == 0}
+            parts = ()
+            if whole:
+                rest = {atom: f for atom, f in self.terms.items() if f % n}
+                parts = _Linear(whole), _Linear(rest) if rest else _ZERO
+            self.memo["split", n] = parts
+        return parts or (_ZERO, self)
+
+
+_ZERO = _Linear({})
+
+
 class Index:
     """An integer expression with known bounds, used to address memory in a kernel.
 
@@ -68,21 +123,13 @@ class Index:
         True
     """
 
-    __slots__ = ("_hash", "constant", "high", "low", "terms")
+    __slots__ = ("_linear", "constant", "high", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
         """Make a constant. `terms` is for internal use; it is not copied and must not change."""
-        low = high = constant
-        if terms is None:
-            terms = {}
-        elif 0 in terms.values():
-            terms = {atom: factor for atom, factor in terms.items() if factor}
-        for atom, factor in terms.items():
-            if factor > 0:
-                low, high = low + factor * atom.low, high + factor * atom.high
-            else:
-                low, high = low + factor * atom.high, high + factor * atom.low
-        self.constant, self.terms, self.low, self.high, self._hash = constant, terms, low, high, 0
+        linear = _Linear(terms) if terms else _ZERO
+        self.constant, self._linear, self.terms = constant, linear, linear.terms
+        self.low, self.high = linear.low + constant, linear.high + constant
 
     @staticmethod
     def symbol(key: Hashable, count: int) -> Index:
@@ -90,35 +137,25 @@ class Index:
         return Index(0, {Symbol(key, 0, count - 1): 1})
 
     def __hash__(self) -> int:
-        if not self._hash:
-            self._hash = hash((self.constant, frozenset(self.terms.items())))
-        return self._hash
+        linear = self._linear
+        if not linear.hash:
+            linear.hash = hash(frozenset(self.terms.items()))
+        return hash((self.constant, linear.hash))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
             isinstance(other, Index)
             and self.constant == other.constant
-            and self.terms == other.terms
+            and (self.terms is other.terms or self.terms == other.terms)
         )
 
     def __repr__(self) -> str:
         return " + ".join([*(f"{f}*{atom}" for atom, f in self.terms.items()), str(self.constant)])
 
     def __add__(self, other: Index | int) -> Index:
-        if not isinstance(other, Index):
-            if not other:
-                return self
-            return _with_bounds(
-                self.constant + other, self.terms, self.low + other, self.high + other
-            )
-        if not (self.terms and other.terms):
-            return self + other.constant if self.terms else other + self.constant
-        constant, terms = self.constant + other.constant, self.terms | other.terms
-        if len(terms) == len(self.terms) + len(other.terms):
-            return _with_bounds(constant, terms, self.low + other.low, self.high + other.high)
-        for atom, factor in other.terms.items():
-            terms[atom] = self.terms.get(atom, 0) + factor
-        return Index(constant, terms)
+        if isinstance(other, Index):
+            return _index(self.constant + other.constant, self._linear.plus(other._linear))
+        return _index(self.constant + other, self._linear) if other else self
 
     __radd__ = __add__
 
@@ -131,10 +168,7 @@ class Index:
     def __mul__(self, n: int) -> Index:
         if n == 1 or not (self.terms or self.constant):
             return self
-        terms = {atom: factor * n for atom, factor in self.terms.items()}
-        if n > 0:
-            return _with_bounds(self.constant * n, terms, self.low * n, self.high * n)
-        return Index(self.constant * n, terms)
+        return _index(self.constant * n, self._linear.times(n))
 
     __rmul__ = __mul__
 
@@ -152,31 +186,32 @@ class Index:
         whole, rest = self._split(n)
         if rest.high < n:
             return whole, rest
+        memo, key = rest._linear.memo, ("divmod", rest.constant, n)
+        if key not in memo:
+            memo[key] = Index(rest.constant, rest.terms)._divide(n)  # A copy, to avoid a cycle.
+        quotient, remainder = memo[key]
+        return whole + quotient, remainder
+
+    def _divide(self, n: int) -> tuple[Index, Index]:
+        """Return the quotient and the remainder of a `rest` from `_split` that can reach `n`."""
         # For example, to divide 4a + b by 12, where b < 4, it is enough to divide a by 3.
-        for step in sorted({math.gcd(n, f) for f in rest.terms.values()} - {1}, reverse=True):
-            coarse, fine = rest._split(step)
+        for step in sorted({math.gcd(n, f) for f in self.terms.values()} - {1}, reverse=True):
+            coarse, fine = self._split(step)
             if fine.high < step:
                 quotient, remainder = divmod(coarse, n // step)
-                return whole + quotient, remainder * step + fine
-        base, divisor, modulus = rest, 1, 0
-        match list(rest.terms.items()):
-            case [(Digit() as digit, 1)] if not rest.constant and digit.modulus % n == 0:
+                return quotient, remainder * step + fine
+        base, divisor, modulus = self, 1, 0
+        match list(self.terms.items()):
+            case [(Digit() as digit, 1)] if not self.constant and digit.modulus % n == 0:
                 base, divisor, modulus = digit.base, digit.divisor, digit.modulus
         quotient = Index(0, {Digit(base, divisor * n, modulus // n): 1})
-        return whole + quotient, Index(0, {Digit(base, divisor, n): 1})
+        return quotient, Index(0, {Digit(base, divisor, n): 1})
 
     def _split(self, n: int) -> tuple[Index, Index]:
         """Return `whole` and `rest` with `self == whole * n + rest` and `0 <= rest.low < n`."""
-        divisible: dict[Atom, int] = {}
-        indivisible: dict[Atom, int] = {}
-        for atom, factor in self.terms.items():
-            if factor % n:
-                indivisible[atom] = factor
-            else:
-                divisible[atom] = factor // n
-        rest = Index(self.constant, indivisible)
-        carry = rest.low // n
-        return Index(carry, divisible), rest + -carry * n
+        whole, rest = self._linear.split(n)
+        carry = (self.constant + rest.low) // n
+        return _index(carry, whole), _index(self.constant - carry * n, rest)
 
     def clamp(self, count: int) -> Index:
         """Return the index clamped into `range(count)`."""
@@ -198,10 +233,10 @@ class Index:
         return self.terms.get(next(iter(symbol.terms)), 0)
 
 
-def _with_bounds(constant: int, terms: dict[Atom, int], low: int, high: int) -> Index:
-    """Make an index quickly, when its bounds are known and no coefficient is 0."""
+def _index(constant: int, linear: _Linear) -> Index:
     index = Index.__new__(Index)
-    index.constant, index.terms, index.low, index.high, index._hash = constant, terms, low, high, 0
+    index.constant, index._linear, index.terms = constant, linear, linear.terms
+    index.low, index.high = linear.low + constant, linear.high + constant
     return index
 
 
@@ -218,29 +253,39 @@ def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
 
 def flatten(index: Sequence[Index | int], shape: Sequence[int]) -> Index:
     """Return the row-major position of an element. This is the inverse of `unflatten`."""
-    flat = Index()
+    constant, linear = 0, _ZERO
     for position, size in zip(index, shape, strict=True):
-        flat = flat * size + (position if size > 1 else 0)
-    while len(flat.terms) > 1 and (joined := _join_digits(flat)) is not None:
-        flat = joined
-    return flat
+        if size != 1:
+            constant, linear = constant * size, linear.times(size)
+        if size > 1 and isinstance(position, Index):
+            constant, linear = constant + position.constant, linear.plus(position._linear)
+        elif size > 1:
+            constant += position
+    while len(linear.terms) > 1:
+        if "joined" not in linear.memo:
+            linear.memo["joined"] = _join_digits(linear.terms)
+        if (joined := linear.memo["joined"]) is None:
+            break
+        constant, linear = constant + joined.constant, joined._linear
+    return _index(constant, linear)
 
 
-def _join_digits(flat: Index) -> Index | None:
+def _join_digits(terms: dict[Atom, int]) -> Index | None:
     """Simplify one `x // 3 * 3 + x % 3` back to `x`, or return None if there is none."""
-    digits = [(atom, f) for atom, f in flat.terms.items() if isinstance(atom, Digit)]
+    digits = [(atom, f) for atom, f in terms.items() if isinstance(atom, Digit)]
     for minor, factor in digits:
         for major, major_factor in digits:
             if (
-                major is not minor
-                and major.base == minor.base
-                and major.divisor == minor.divisor * minor.modulus
+                major.divisor == minor.divisor * minor.modulus
                 and major_factor == factor * minor.modulus
+                and major is not minor
+                and major.base == minor.base
             ):
                 joined = minor.base // minor.divisor
                 if major.modulus:
                     joined %= minor.modulus * major.modulus
-                return flat - Index(0, {minor: factor, major: major_factor}) + joined * factor
+                others = {atom: f for atom, f in terms.items() if atom not in (minor, major)}
+                return Index(0, others) + joined * factor
     return None
 
 

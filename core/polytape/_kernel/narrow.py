@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from polytape._base.dtypes import DType, bool_, float32, is_half, kind, uint16, uint32, widened
+from polytape._base.dtypes import DType, bool_, float16, float32, is_half, kind, uint16, uint32, widened
 from polytape._kernel import ir
 from polytape._kernel.builder import current, literal
 
@@ -23,7 +23,7 @@ def unpack(loaded: ir.Term, dtype: DType) -> ir.Term:
     if dtype == widened(dtype):
         return loaded
     value = loaded
-    if dtype.name == "float16":
+    if dtype == float16:
         value = current().pure("from_half", float32, loaded)
     elif is_half(dtype):
         value = current().pure("bitcast", float32, _apply("shift_left", loaded, 16))
@@ -77,7 +77,7 @@ def _packed(value: ir.Term, dtype: DType) -> ir.Term:
     condition, *sides = builder.recall(("choice", value)) or (None, value)
     if condition and all(_has_bits(side, dtype) for side in sides):
         return builder.pure("select", uint32, condition, *(pack(side, dtype) for side in sides))
-    if dtype.name == "float16":
+    if dtype == float16:
         return builder.pure("to_half", uint32, value)
     word = builder.pure("bitcast", uint32, value)
     odd = _apply("and", _apply("shift_right", word, 16), 1)

@@ -286,6 +286,10 @@ def _min_max_operand(x: Scalar | float) -> Scalar | float:
 
 def fma(a: Scalar | float, b: Scalar | float, c: Scalar | float) -> Scalar:
     """Return `a * b + c`, as a fused multiply-add where the device has one."""
+    if type(a) is Scalar and type(b) is Scalar and type(c) is Scalar:  # Most of a GEMM's code.
+        dtype = a.term.dtype
+        if dtype.kind == "f" and b.term.dtype is dtype and c.term.dtype is dtype:
+            return Scalar(current().pure("fma", dtype, a.term, b.term, c.term))
     for x in (a, b, c):
         if isinstance(x, Scalar) and kind(x.dtype) != "f":
             return a * b + c  # type: ignore[return-value]
