@@ -39,7 +39,7 @@ from polytape._templates.attention.library import PlainAttention, library_attent
 from polytape._templates.candidate import Call
 from polytape._templates.gemm.library import Gemm, Strides, library_matmul
 from polytape._tensor.context import depend_on, gradient_hook, is_recording
-from polytape._tensor.recorder import recorded_as, stands_for
+from polytape._tensor.recorder import recorded_as, stands_for, unguarded
 from polytape._tensor.replicas import Replicas, recorded_so_far, shares_data, sharing_batch
 from polytape._tensor.tensor import take_apart
 
@@ -110,6 +110,7 @@ __all__ = [
     "sharing_batch",
     "stands_for",
     "take_apart",
+    "unguarded",
     "uninterrupted",
     "write_atomically",
 ]

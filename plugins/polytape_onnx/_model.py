@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 import polytape as pt
+from polytape.plugin import unguarded
 from polytape_onnx._analysis import ModelInfo, analyze
 from polytape_onnx._errors import ModelError, error_context
 from polytape_onnx._files import TensorReader, decode_model, read_model
@@ -257,7 +258,7 @@ def _run(
     for name, shape, dtype, data in key.fixed:
         inputs[name] = Value(array=np.frombuffer(data, dtype).reshape(shape))
     with pt.autocast(enabled=False):  # The model declares the dtype of every value.
-        results = record(graph, inputs, values, SequenceReads())
+        results = unguarded(record, graph, inputs, values, SequenceReads())
     outputs = {}
     for name, value in zip(graph.outputs, results, strict=True):
         if not isinstance(value, Value):

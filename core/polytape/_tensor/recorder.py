@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from polytape._base.dlpack import HOST
 from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
+from polytape._base.tracing import without_tracing
 from polytape._tape.graph import MAX_ITEMS, MAX_LENGTH, GraphBuilder
 from polytape._tape.origin import Origin, sanitize
 from polytape._tensor import lost_writes
@@ -22,6 +23,8 @@ from polytape._tensor.context import Data, GradUse, Observer, recording, setting
 from polytape._tensor.number import Number, Term
 from polytape._tensor.origins import caller
 from polytape._tensor.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class Recorded(Data):
@@ -282,6 +285,19 @@ def recorded_as(name: str) -> Iterator[None]:
     else:
         with recorder.with_origin(Origin("", 0, sanitize(name))):
             yield
+
+
+def unguarded(function: Callable[..., T], /, *arguments: Any) -> T:
+    """Call a function that `jit` does not follow, for importers of other formats.
+
+    Its ops and the tensors that it uses are recorded as usual, in about half the time. The Python
+    state that it reads gets no guards, so it must read only what never changes, and must not call
+    the user's code.
+    """
+    recorder = current_recorder()
+    if recorder is None or recorder.observer is None:
+        return function(*arguments)
+    return without_tracing(function, *arguments)
 
 
 def stands_for(tensor: Tensor) -> Tensor:
