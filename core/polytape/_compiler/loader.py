@@ -82,6 +82,7 @@ class Loader:
         sources = {code.name: code for code in codes.values() if isinstance(code, Source)}
         kernels = {name: self.kernels.get(name) for name in sources}
         missing = [sources[name] for name, handle in kernels.items() if handle is None]
+        missing.sort(key=lambda source: -len(source.text))  # The slowest must not start last.
         for source, handle in zip(missing, self._compile(missing), strict=True):
             kernels[source.name] = self.kernels.put(source.name, handle)
         return {

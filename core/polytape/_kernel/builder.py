@@ -71,7 +71,9 @@ class Builder:
         self.guards = Guards(lambda x: self.pure("keep", x.dtype, x)) if fast_math else None
         self.trips = 1
         self._blocks = [body.statements]
-        self._scopes: list[dict[Hashable, Any]] = [{}]
+        # What the open blocks have cached, oldest first, and the entries that they have replaced.
+        self._cached: dict[Hashable, Any] = {}
+        self._replaced: list[tuple[Hashable, Any]] = []
         # An inner block never redefines a pure op, so one table serves all of the open blocks.
         self._computed: dict[Hashable, ir.Name] = {}
         self._names = 0
@@ -98,12 +100,15 @@ class Builder:
             raise CompileError(f"a kernel's loops and branches nest at most {MAX_BLOCKS} deep")
         self.add(statement)
         self._blocks.append(statement.body)
-        self._scopes.append({})
-        outside = len(self._computed)
+        computed, cached, replaced = len(self._computed), len(self._cached), len(self._replaced)
         yield
         self._blocks.pop()
-        self._scopes.pop()
-        while len(self._computed) > outside:
+        while len(self._replaced) > replaced:
+            key, value = self._replaced.pop()
+            self._cached[key] = value
+        while len(self._cached) > cached:
+            self._cached.popitem()
+        while len(self._computed) > computed:
             self._computed.popitem()
 
     def add(self, statement: ir.Statement) -> None:
@@ -115,19 +120,19 @@ class Builder:
 
     def recall(self, key: Hashable) -> Any:
         """Return the value that an open block has cached under `key`, or None."""
-        for scope in reversed(self._scopes):
-            if (value := scope.get(key)) is not None:
-                return value
-        return None
+        return self._cached.get(key)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the cached value for `key`, calling `make` and caching its result if needed."""
-        value = self.recall(key)
+        value = self._cached.get(key)
         return self.keep(key, make()) if value is None else value
 
     def keep(self, key: Hashable, value: T) -> T:
         """Cache a value until the innermost open block ends, and return it."""
-        self._scopes[-1][key] = value
+        earlier = self._cached.setdefault(key, value)
+        if earlier is not value:
+            self._replaced.append((key, earlier))
+            self._cached[key] = value
         return value
 
     def emit(self, op: str, dtype: DType, *arguments: ir.Term) -> ir.Name:
@@ -159,7 +164,7 @@ class Builder:
 
     def index(self, index: Index) -> ir.Term:
         """Emit the code that computes an index, and return its result."""
-        return self.remember(index, lambda: self._sum(index))
+        return self._cached.get(index) or self.keep(index, self._sum(index))
 
     def _sum(self, index: Index) -> ir.Term:
         if max(index.high, -index.low) >= _INDEX_LIMIT:

@@ -140,7 +140,7 @@ class Index:
         linear = self._linear
         if not linear.hash:
             linear.hash = hash(frozenset(self.terms.items()))
-        return hash((self.constant, linear.hash))
+        return linear.hash ^ self.constant
 
     def __eq__(self, other: object) -> bool:
         return self is other or (

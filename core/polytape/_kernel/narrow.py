@@ -8,7 +8,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from polytape._base.dtypes import DType, bool_, float16, float32, is_half, kind, uint16, uint32, widened
+from polytape._base.dtypes import (
+    DType,
+    bool_,
+    float16,
+    float32,
+    is_half,
+    kind,
+    uint16,
+    uint32,
+    widened,
+)
 from polytape._kernel import ir
 from polytape._kernel.builder import current, literal
 

@@ -93,9 +93,11 @@ def leaves(
         value, flat = stack.pop()
         command = graph.producers.get(value)
         if command is not None and follow(command):
-            fresh = [e for e in dict.fromkeys(behind(command, flat)) if e not in seen]
-            seen.update(fresh)
-            stack += fresh
+            for element in behind(command, flat):
+                count = len(seen)
+                seen.add(element)  # Hashing an index is slow, so this is the only lookup.
+                if len(seen) > count:
+                    stack.append(element)
         elif not is_literal(graph, value):
             found.append((value, flat))
     return found
@@ -139,29 +141,42 @@ class Fused:
 
     def at(self, value: int, flat: Index) -> Scalar:
         """Return the element of a value at a position in row-major order."""
-        builder, stack = current(), [(value, flat)]
-        while True:  # An explicit stack, since a chain of ops can be of any length.
-            element = stack[-1]
-            command = None if element[0] in self.known else self.body.producers.get(element[0])
+        builder, element = current(), (value, flat)
+        # An explicit stack, since a chain of ops can be of any length. An entry is an element, its
+        # command, the elements that it needs, and those of their scalars that are ready.
+        stack: list[tuple[Element, Command | None, list[Element], list[Scalar]]] = []
+        while True:
             result = builder.recall(element)
             if result is None:
-                needs = self._sources(command, element[1]) if command else []
-                operands = [builder.recall(need) for need in needs]
-                missing = [need for need, x in zip(needs, operands, strict=True) if x is None]
-                if missing:
-                    if command and isinstance(command.op.lowering, Gather):
-                        self._bind_row(command, needs[0], operands[0])
-                    stack.append(missing[0])
-                    continue
+                command = None if element[0] in self.known else self.body.producers.get(element[0])
+                stack.append((element, command, self._needs(command, element[1]), []))
+            while stack:
+                element, command, needs, operands = stack[-1]
+                if result is not None:
+                    operands.append(result)
+                if len(operands) < len(needs):
+                    element = needs[len(operands)]
+                    if operands and command and isinstance(command.op.lowering, Gather):
+                        self._bind_row(command, needs, operands[0])
+                    break
                 result = builder.keep(element, self._compute(element, command, operands))
-            stack.pop()
-            if not stack:
+                stack.pop()
+            else:
                 return result
 
-    def _bind_row(self, gather: Command, element: Element, index: Scalar | None) -> None:
-        if index is not None:
-            key = _row_key(self.body, gather, element)
-            current().keep(key, current().index(control.index(index, key[1])))
+    def _needs(self, command: Command | None, flat: Index) -> list[Element]:
+        if command is None:
+            return []
+        if isinstance(command.op.lowering, Elementwise):  # This is cheaper than the cache.
+            return [(operand, flat) for operand in command.operands]
+        return self._sources(command, flat)
+
+    def _bind_row(self, gather: Command, needs: list[Element], index: Scalar) -> None:
+        """Give the symbol in the position of a gather's table element its run-time value."""
+        builder, (index_element, table_element) = current(), needs
+        if builder.recall(table_element) is None:
+            key = _row_key(self.body, gather, index_element)
+            builder.keep(key, builder.index(control.index(index, key[1])))
 
     def load(self, value: int, flat: Index) -> Scalar:
         """Load an element from memory. Aligned groups of four share one vec4 load."""
@@ -174,7 +189,7 @@ class Fused:
         def follow(command: Command) -> bool:
             return is_pointwise(command) and not isinstance(command.op.lowering, Gather)
 
-        found = leaves(self.body, list(elements)[::-1], follow, self._sources)
+        found = leaves(self.body, list(elements)[::-1], follow, self._needs)
         return [element for element in found if element[0] not in self.body.producers]
 
     def prefetch(self, elements: Iterable[Element]) -> None:

@@ -7,13 +7,14 @@ therefore treats a read of a view as a read of the view's base, the value that i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Hashable, Iterable, Sequence, Set
 
-from polytape._base.op import Gather
+from polytape._base.op import Gather, IndexMap
 from polytape._compiler.graph.commands import is_elementwise, is_view, reorders
 from polytape._compiler.graph.view_chains import MAX_VIEWS
+from polytape._kernel.index import Index
 from polytape._tape.graph import Command, Graph
-from polytape._templates.fused import is_literal
+from polytape._templates.fused import Element, is_literal, sources
 
 MAX_COMMANDS = 256  # Per kernel. Longer kernels take too long to trace and to compile.
 
@@ -39,6 +40,7 @@ class DataFlow:
         self._sizes = [spec.size for spec in graph.values]
         self.position = {command: i for i, command in enumerate(graph.commands)}
 
+        self._mapped: dict[Hashable, Index] = {}
         self._base: dict[int, int | None] = {}
         self._view_depth: dict[int, int] = {}
         for view in filter(is_view, graph.commands):
@@ -79,6 +81,17 @@ class DataFlow:
     def reads(self, command: Command) -> Set[int]:
         """Return the bases of the command's operands."""
         return self._reads[command]
+
+    def sources(self, command: Command, flat: Index) -> list[Element]:
+        """Return `fused.sources`, with the index arithmetic shared among equal layers' views."""
+        lowering, values = command.op.lowering, self.graph.values
+        if not isinstance(lowering, IndexMap) or lowering.source is None:
+            return sources(self.graph, command, flat)
+        shapes = values[command.operands[0]].shape, values[command.result].shape
+        key = command.op, repr(command.attrs), shapes, flat
+        if (mapped := self._mapped.get(key)) is None:
+            mapped = self._mapped[key] = sources(self.graph, command, flat)[0][1]
+        return [(operand, mapped) for operand in command.operands]
 
     def size(self, value: int) -> int:
         return self._sizes[value]

@@ -94,7 +94,7 @@ def reads_transposed(flow: DataFlow, command: Command) -> bool:
 
 def _keeps_neighbours(flow: DataFlow, view: int) -> bool:
     """Return whether a view's first two elements are adjacent in memory, as transposes cancel."""
-    found = leaves(flow.graph, [(view, Index(0)), (view, Index(1))], is_view)
+    found = leaves(flow.graph, [(view, Index(0)), (view, Index(1))], is_view, flow.sources)
     return len(found) == 2 and abs((found[0][1] - found[1][1]).constant) == 1
 
 
@@ -112,8 +112,9 @@ def _can_store(fusion: FusionGraph, group: FusionGroup, inside: set[Command], va
     def follow(command: Command) -> bool:
         return is_view(command) or (command in inside and is_pointwise(command))
 
+    found = leaves(fusion.graph, [(value, group.positions[size])], follow, fusion.flow.sources)
     return all(
         group.positions.get(fusion.flow.size(leaf)) == index
-        for leaf, index in leaves(fusion.graph, [(value, group.positions[size])], follow)
+        for leaf, index in found
         if fusion.graph.producers.get(leaf) in inside
     )

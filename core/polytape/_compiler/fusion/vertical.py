@@ -19,7 +19,7 @@ from polytape._compiler.graph.commands import is_elementwise, is_reduction, is_v
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import any_index
 from polytape._tape.graph import Command
-from polytape._templates.fused import leaves, sources
+from polytape._templates.fused import leaves
 from polytape._templates.gemm.gemv_config import MAX_VECTORS
 from polytape._templates.reduce.problem import Space
 
@@ -174,8 +174,13 @@ class _Fuser:
     ) -> dict[FusionGroup, bool]:
         """Tell for each producer whether a thread of `group` reads only its own elements of it."""
         inside = set(tree)
-        roots = sources(self.graph, tree[-1], group.positions[size])
-        elements = leaves(self.graph, roots, lambda command: command in inside or is_view(command))
+        roots = self.flow.sources(tree[-1], group.positions[size])
+        elements = leaves(
+            self.graph,
+            roots,
+            lambda command: command in inside or is_view(command),
+            self.flow.sources,
+        )
         thread_local: dict[FusionGroup, bool] = {}
         for value, index in sorted(elements, key=lambda element: element[0]):
             producer = self.fusion.producer.get(value)
