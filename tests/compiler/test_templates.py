@@ -110,3 +110,15 @@ def test_the_splits_of_a_kv_cache_are_merged_in_the_gemv_that_reads_them(keys, u
         "attention_sums",
         "matmul",
     ]
+
+
+@pytest.mark.parametrize(
+    ("tiling", "m", "n"), [("128x128x16-16x8", 150, 132), ("128x96x16-8x12", 131, 99)]
+)
+def test_a_large_block_loops_over_its_step_and_its_epilogue(backend, tiling, m, n):
+    def layer(a, b, bias, residual):
+        return F.relu(a @ b + bias) + residual
+
+    inputs = normal(2, m, 30), normal(30, n), normal(n), normal(2, m, n)
+    with open_engine(backend, limits={"cpu": False, "cores": 1}) as engine:
+        check_candidates(engine, f"tiled-{tiling}", layer, *inputs)

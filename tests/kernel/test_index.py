@@ -61,3 +61,11 @@ def test_two_transposes_cancel():
     once = flatten(unflatten(flat, (3, 5))[::-1], (5, 3))
     assert once != flat
     assert flatten(unflatten(once, (5, 3))[::-1], (3, 5)) == flat
+
+
+def test_memoized_arithmetic_keeps_the_constants_apart():
+    i = Index.symbol("i", 20)
+    for constant in (0, 1, 7, -3, 12, 1):
+        moved = flatten(unflatten(i * 2 + 3 + constant, (9, 6))[::-1], (6, 9))
+        row, column = np.divmod(np.arange(20) * 2 + 3 + constant, 6)
+        assert [evaluate(moved, {"i": x}) for x in range(20)] == (column * 9 + row).tolist()

@@ -257,9 +257,11 @@ def flatten(index: Sequence[Index | int], shape: Sequence[int]) -> Index:
     for position, size in zip(index, shape, strict=True):
         if size != 1:
             constant, linear = constant * size, linear.times(size)
-        if size > 1 and isinstance(position, Index):
+        if size <= 1:
+            continue
+        if isinstance(position, Index):
             constant, linear = constant + position.constant, linear.plus(position._linear)
-        elif size > 1:
+        else:
             constant += position
     while len(linear.terms) > 1:
         if "joined" not in linear.memo:
