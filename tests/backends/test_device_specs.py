@@ -23,7 +23,7 @@ from tests.support import ROOT, python, saved_spec
 SAVED = {
     "h100-cuda": "DependentLaunchDialect",
     "h100-opencl": "NvidiaDialect",
-    "h100-webgpu": "NvidiaDialect",
+    "h100-webgpu": "NvidiaVulkanDialect",
     "webgpu-default": "BrowserDialect",
     "chromium-swiftshader": "BrowserDialect",
     "published-amd-rdna2-opencl": "OpenClDialect",
@@ -75,7 +75,8 @@ def test_cuda_features_follow_the_compute_capability_and_the_driver():
 
 def test_only_nvidia_devices_get_nvidias_features_and_costs():
     for spec in (opencl_spec(), webgpu_spec()):
-        assert (spec.chain, spec.subgroup, spec.costs.gemm) == (24, 32, cuda_spec().costs.gemm)
+        assert (spec.chain, spec.subgroup, spec.costs.gemm.fmas_per_cycle) == (24, 32, 128)
+    assert opencl_spec().costs.gemm == cuda_spec().costs.gemm != webgpu_spec().costs.gemm
     for spec in (opencl_spec(extensions=""), webgpu_spec(vendor_id=AMD)):
         typical = DeviceSpec.typical("discrete", spec.cores)
         assert (spec.chain, spec.matrix_units, spec.costs) == (0, (), typical.costs)
@@ -170,7 +171,8 @@ def test_nvidias_throughputs_follow_the_card():
     assert cuda_spec(8, 7, clockRate=0, memoryClockRate=0).costs.bytes_per_second == 132 * 3e9
     assert webgpu_spec(name="NVIDIA GeForce GTX 1660").costs.ops_per_second == 3e12
     for spec in (cuda_spec(memoryBusWidth=6144), webgpu_spec(name="NVIDIA H200")):
-        assert spec.costs == polytape_nvidia.COSTS
+        costs = dataclasses.replace(spec.costs, gemm=polytape_nvidia.COSTS.gemm)
+        assert costs == polytape_nvidia.COSTS
 
 
 def test_a_typical_spec_needs_a_known_class_and_some_cores():

@@ -20,8 +20,8 @@ SPECS = [*PUBLISHED, "webgpu-default", "chromium-swiftshader"]
 MOBILE, TURING = "published-raspberry-pi-vulkan", "published-nvidia-turing-cuda"
 TEMPLATES = {
     "mlp": {"tiled", "rows", "columns", "map", "error"},
-    "cnn": {"tiled", "rows", "columns", "map", "error"},
-    "transformer": {"tiled", "flash", "rows", "columns", "map", "error"},
+    "cnn": {"tiled", "rows", "columns", "blocked", "map", "error"},
+    "transformer": {"tiled", "flash", "rows", "columns", "blocked", "map", "error"},
     "decoding": {"matvec", "decoding"},
     "sort": {"merge", "map"},
     "scan": {"scan"},
@@ -31,7 +31,7 @@ TEMPLATES = {
 # A declaration of workgroup memory in each language, and the bytes of each type in those.
 LOCAL = {
     "webgpu": r"var<workgroup> \w+: array<(.+), (\d+)>;",
-    "opencl": r"__local (\w+) \w+\[(\d+)\];",
+    "opencl": r"__local (\w+) \w+\[(\d+)\] __attribute__",
     "cuda": r"__shared__ __align__\(\d+\) (\S+) \w+\[(\d+)\];",
 }
 BYTES = {
@@ -56,6 +56,7 @@ def check_limits(found, spec):
         source = dispatch.code
         arrays = re.findall(LOCAL[spec.backend], source.text)
         assert sum(BYTES[type] * int(length) for type, length in arrays) <= spec.local_bytes
+        assert bool(arrays) == bool(source.local_bytes), "the pattern misses a declaration"
         assert source.local_bytes <= spec.local_bytes
         assert source.threads <= spec.threads and max(dispatch.grid) <= spec.grid
         assert source.slots <= spec.bindings and source.scalars <= spec.scalars
@@ -83,7 +84,8 @@ def test_register_tiles_are_as_large_as_a_threads_registers_allow(name):
     most = {64: 16, 128: 64, 255: 128}[saved_spec(name).costs.thread_registers]
     assert accumulators("transformer") <= most
     assert min(most, 64) <= accumulators("gemm") <= most
-    assert f"flash-16x{1 if name == MOBILE else 4}" in candidates(plan_of("transformer", name))
+    flash = re.findall(r"flash-tiled-\w+-(\d+)", str(candidates(plan_of("transformer", name))))
+    assert max(map(int, flash)) == (1 if name == MOBILE else 4)
 
 
 @pytest.mark.parametrize("threads", [64, 128])

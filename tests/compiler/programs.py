@@ -36,8 +36,7 @@ def logits_gradient(x, weight):
     return pt.grad(lambda x: F.cross_entropy(x @ weight, np.arange(32)))(x)
 
 
-def merged_heads(q, weight):
-    heads = F.scaled_dot_product_attention(q, q, q)
+def merged_heads(heads, weight):
     merged = pt.moveaxis(heads, 1, 2).reshape(-1, len(weight))
     return merged @ weight, merged.T @ merged, heads * 2
 

@@ -42,7 +42,7 @@ def test_projections_are_joined_if_the_copy_is_not_large_beside_the_activations(
     assert is_joined(lambda x: attend(x, layers), rows) == joined
 
 
-def test_weights_that_change_or_are_quantized_are_not_joined(reference):
+def test_weights_that_change_are_not_joined(reference):
     layers = projections([768] * 3)
 
     def training(x):
@@ -51,9 +51,15 @@ def test_weights_that_change_or_are_quantized_are_not_joined(reference):
             weight.assign(weight * 0.5)
         return y
 
-    quantized = [(nn.quantize(nn.Linear(768, 768), "int8").weight, None) for _ in range(3)]
     assert not is_joined(training, 512)
-    assert not is_joined(lambda x: attend(x.astype(pt.float32), quantized), 512)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_joined_quantized_projections_give_the_results_of_separate_ones(gpu, format):
+    layers = [nn.quantize(nn.Linear(128, n), format) for n in (128, 64, 64)]
+    function, x = pt.jit(lambda x: attend(x, [(y.weight, y.bias) for y in layers])), normal(70, 128)
+    assert any("join" in kernel.ops for kernel in function.program(x).kernels)
+    close(function(x), attend(pt.asarray(x), [(y.weight, y.bias) for y in layers]), 1e-4)
 
 
 def test_large_gemms_keep_their_epilogues_rather_than_join(reference):

@@ -51,6 +51,24 @@ def test_the_fastest_is_kept_and_remembered(backend, clock, cache):
     assert chosen()[0] == parts and len(clock) == 2 * len(offered)
 
 
+@pytest.mark.parametrize(("estimate", "timed"), [(1.05, 2), (2.0, 0)])
+def test_quick_tuning_compiles_only_what_the_cost_model_cannot_rule_out(
+    gpu, clock, estimate, timed
+):
+    def offer(body):
+        def row_sums(fused, flats):
+            sums = [sum(fused.at(body.inputs[0], i * 8 + j) for j in range(8)) for i in flats]
+            fused.store(body.outputs[0], flats, sums)
+
+        parts = (per_element_part(body, 1 << 18, gpu.limits, row_sums),)
+        first = Candidate("first", parts, preferred=True, estimate=1.0)
+        return [first, Candidate("second", parts, estimate=estimate)]
+
+    gpu.context.compiler.plugin_candidates = offer
+    pt.jit(lambda x: x.sum(1), tune="quick").program(normal(1 << 18, 8))
+    assert len(clock) == timed
+
+
 def test_a_fast_candidate_that_is_wrong_loses(gpu, clock, caplog):
     def offer(body):
         def first_column(fused, flats):

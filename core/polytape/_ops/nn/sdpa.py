@@ -49,14 +49,15 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Return `softmax(query @ key.mT * scale + mask) @ value`.
 
-    The forward pass never stores the score matrix (flash attention), but in general the backward
-    pass does. A query whose keys are all masked gives zeros. Masked keys and values may hold
-    anything, including NaN.
+    A query whose keys are all masked gives zeros. Masked keys and values may hold anything,
+    including NaN.
 
-    On a CUDA device of compute capability 8.0 or later, float16 and bfloat16 run on the matrix
-    units, and their backward pass stores no scores either. That needs four queries or more, no
-    `attn_mask` or dropout, and `D == E`, a multiple of 8 up to 128. The attention weights are then
-    rounded to 16 bits before they multiply the values.
+    The forward pass never stores the score matrix (flash attention). The backward pass stores it
+    only for heads wider than 256, for the gradient of a mask, for a second derivative, and in
+    float32 or float64 up to 2**22 scores, where that is faster.
+
+    On a device with matrix units, float16 and bfloat16 use them for four queries or more and heads
+    of up to 256. The attention weights are then rounded to 16 bits before they multiply the values.
 
     Args:
         query: A tensor of shape `(..., L, D)`.
