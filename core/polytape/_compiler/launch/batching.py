@@ -125,20 +125,30 @@ def _merge_into_earlier(steps: Sequence[Step], try_batch: _TryBatch) -> list[Bat
 
 def _merge_into_later(batches: list[Batch], try_batch: _TryBatch) -> list[Batch]:
     """Move each launch whose results are not needed at once into one of the next few."""
-    remaining = []
-    for i, batch in enumerate(batches):
-        buffers, writes = batch.buffers, batch.writes
-        for j, later in enumerate(batches[i + 1 : i + 1 + _WINDOW], i + 1):
-            if writes & later.buffers or buffers & later.writes:
-                remaining.append(batch)
-                break
-            merged = try_batch([*later.steps, *batch.steps])
-            if merged is not None:
-                batches[j] = merged
-                break
-        else:
-            remaining.append(batch)
-    return remaining
+    return [x for i, x in enumerate(batches) if not _postpone(x, i, batches, try_batch, True)]
+
+
+def _postpone(
+    batch: Batch, position: int, batches: list[Batch], try_batch: _TryBatch, may_displace: bool
+) -> bool:
+    """Move steps into a later launch. Its pointwise steps that depend on them can move on too."""
+    buffers, writes = batch.buffers, batch.writes
+    for i, later in enumerate(batches[position + 1 : position + 1 + _WINDOW], position + 1):
+        others: list[Step] = []
+        dependent: list[Step] = []
+        for step in later.steps:
+            is_dependent = writes.intersection(step.reads) or buffers.intersection(step.writes)
+            (dependent if is_dependent else others).append(step)
+        can_move = may_displace and all(step.candidate.pointwise for step in dependent)
+        if dependent and not (others and can_move):
+            return False
+        merged = try_batch([*others, *batch.steps])
+        if dependent and not (merged and _postpone(Batch(dependent), i, batches, try_batch, False)):
+            return False
+        if merged is not None:
+            batches[i] = merged
+            return True
+    return False
 
 
 def reduce_bindings(batch: Batch, slabs: Slabs, spec: DeviceSpec) -> Batch:

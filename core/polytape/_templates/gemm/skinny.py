@@ -77,6 +77,8 @@ def skinny_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     if matrix.matrix.is_quantized and matmul.k <= 16 * _MAX_UNROLLED_WEIGHTS:
         # Quantized rows are so short that the prologue would weigh too much in a small workgroup.
         configs.insert(0, configs.pop(2 if blocks > 1 else 1))
+    elif spec.chain and matrix.outer <= STEP * spec.cores:
+        configs.insert(0, configs.pop(1))  # The stages of a persistent kernel have one size.
     if reductions_of(body):  # Their template has its own size of workgroup.
         configs = [x for x in configs if x.subgroups * SUBGROUP == workgroup_size(spec)]
     estimate = pipelined_config.memory_cycles(matmul, spec) + spec.costs.gemm.launch_cycles
