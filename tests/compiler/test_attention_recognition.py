@@ -216,5 +216,21 @@ def test_a_padding_mask_that_was_expanded_is_not_stored(reference):
         return x
 
     plan = planned(layers, np.zeros((2, 2, 512, 64), np.float16), np.ones((2, 1, 1, 512), bool))
-    assert set(groups(plan)) == {"max", "attention"}
+    assert set(groups(plan)) == {"max_any", "attention"}
     assert max(s.spec.size for d in plan.dispatches for s in d.summary.stores) < 2 * 512 * 512
+
+
+def by_distance(q, k, v, keep):
+    """Weigh the keys by their squared distance from the query, so the bias offsets the scores."""
+    q, k = q.astype(pt.float32), k.astype(pt.float32)
+    return F.softmax(2 * q @ k.mT - (k * k).sum(-1)[..., None, :]).astype(v.dtype) @ v
+
+
+def test_a_huge_bias_that_is_no_mask_does_not_absorb_the_scores(reference):
+    q, k, v, keep = operands()
+    agree(by_distance, q * 1e3 + 1e4, k * 1e3 + 1e4, v, keep)
+
+
+def test_a_float32_bias_of_float32_scores_is_not_rounded(reference):
+    q, k, v, keep = operands(pt.bfloat16)
+    agree(by_distance, *((x + 20).astype(pt.bfloat16) for x in (q, k)), v, keep, tolerance=2e-2)

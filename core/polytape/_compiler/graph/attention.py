@@ -130,6 +130,8 @@ def _rewrite(
     if value.factor != 1 or graph.values[value.base].dtype != result.dtype:
         value = Operand(pattern.result.operands[1], (), 1.0)
     dtype = _common_dtype([graph.values[x.base].dtype for x in (query, key, value)])
+    if not all(holds(dtype, x) for x in _bias_dtypes(matcher, pattern)):
+        dtype = _common_dtype([dtype, scores.dtype])  # The mask keeps the scores' precision.
 
     def view(operand: Operand) -> Tensor:
         return through_views(splicer[operand.base].astype(dtype, copy=False), operand.views)
@@ -164,6 +166,12 @@ def _rewrite(
     means = functools.partial(_mean_of_values, v, y.shape)
     y = attention_mask.corrected(y, means, how, zeroes_nan=pattern.zeroes_nan)
     return y.astype(result.dtype, copy=False).reshape(graph.values[last.result].shape)
+
+
+def _bias_dtypes(matcher: Matcher, pattern: Pattern) -> list[DType]:
+    """Return the dtype of each bias, from before any cast that only widens it."""
+    biases = (x.command.operands[1 - x.slot] for x in pattern.steps if x.kind == "bias")
+    return [matcher.graph.values[matcher.operand(bias).base].dtype for bias in biases]
 
 
 def _common_dtype(dtypes: Sequence[DType]) -> DType:

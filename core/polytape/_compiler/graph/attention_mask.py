@@ -10,9 +10,9 @@ queries and the result make up for. None of those ops is as large as the scores.
   mask alone. The op adds in float32, where the mask of a narrower dtype absorbs nothing.
 - A NaN among the masked values spreads when written out, since 0 times NaN is NaN. The op hides it.
 
-Two differences remain, both for queries or keys that are not finite. With both a fill and a bias,
-such a one makes a wholly masked row NaN even where the fill replaced its score. And a key whose
-product with the query is -inf counts as masked.
+Two differences remain for queries or keys that are not finite. With both a fill and a bias, such a
+one makes a wholly masked row NaN even where the fill replaced its score. And a key whose product
+with the query is -inf counts as masked. Also, a huge mask absorbs even scores of its own size.
 """
 
 from __future__ import annotations
@@ -86,7 +86,18 @@ def masking(graph: Graph, steps: Sequence[Step], read: Reader, dtype: DType) -> 
     mask = call("maximum", offsets - top, max(float(finfo(dtype).min), _LOWEST))
     if visible is not None:
         mask = call("where", visible | is_absorbed | call("isnan", top), mask, -math.inf)
-    return Masking(mask.astype(dtype), (~is_absorbed).astype(dtype), visible is not None)
+    has_scores = ~is_absorbed
+    if any(step.kind == "bias" for step in steps):
+        has_scores = has_scores | _is_graded(offsets, top)
+    return Masking(mask.astype(dtype), has_scores.astype(dtype), visible is not None)
+
+
+def _is_graded(offsets: Tensor, top: Tensor) -> Tensor:
+    """Return which rows of negative offsets are data, next to which the scores may be as large.
+
+    The squared norms in a distance are such data. Masks only give levels that are far apart.
+    """
+    return ((offsets < top * (1 + 2**-8)) & (offsets > top * 1.5)).any(-1, keepdims=True)
 
 
 def corrected(y: Tensor, means: Callable[[], Tensor], how: Masking, *, zeroes_nan: bool) -> Tensor:
