@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import polytape as pt
-from polytape_conformance._cases import edge_values, engine, limits, processes
+from polytape_conformance._cases import edge_values, engine, half_precision, limits, processes
 from polytape_conformance._cases.ops import op_cases
 from polytape_conformance._cases.programs import program_cases
 from polytape_conformance._guards import OutOfBoundsWrite
@@ -58,6 +58,7 @@ def cases(expression: str = "", programs: int = PROGRAMS) -> list[Case]:
     wanted = _matcher(expression)
     others = (
         *edge_values.CASES,
+        *half_precision.CASES,
         *limits.CASES,
         *processes.CASES,
         *engine.CASES,

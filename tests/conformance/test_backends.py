@@ -49,7 +49,10 @@ def dut(request):
 
 @pytest.mark.parametrize(
     "case",
-    [slow_if(case.id.endswith(SLOW), case) for case in suite.cases(CASES, PROGRAMS)],
+    [
+        slow_if(case.id.endswith(SLOW) or "matrix-unit" in case.id, case)
+        for case in suite.cases(CASES, PROGRAMS)
+    ],
     ids=lambda case: case.id,
 )
 def test_the_backend_conforms(dut, case):
