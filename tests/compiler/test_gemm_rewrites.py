@@ -1,15 +1,18 @@
 """The rewrites around GEMMs: joins, slice pushdown, and activations that round once."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import polytape as pt
 from polytape import nn
+from polytape._compiler.graph.activations import widen_activations
+from polytape._compiler.target import Target
 from polytape.nn import functional as F
 from tests.compiler.support import checked, groups, planned
-from tests.support import close, normal
+from tests.support import close, normal, saved_spec
 
 
 def gemm_results(plan):
@@ -126,3 +129,16 @@ def test_a_written_out_gelu_rounds_once(gpu):
     found = pt.jit(gelu)(x).numpy()
     with pt.Engine("reference"):
         np.testing.assert_allclose(found, gelu(pt.asarray(x, dtype=pt.float32)).numpy(), 5e-3)
+
+
+def rounding_error(x):
+    exact = pt.tanh(x.astype(pt.float32))
+    return ((exact.astype(pt.float16).astype(pt.float32) - exact) * 1000).astype(pt.float16)
+
+
+@pytest.mark.parametrize("function", [rounding_error, lambda x: (pt.tanh(x) * 7 + 1536) - 1536])
+def test_an_activation_that_rounds_on_purpose_still_does(reference, function):
+    x = normal(64).astype(np.float16)
+    tape = pt.jit(function).tape(x)
+    graph = widen_activations(tape.graph, Target(saved_spec("h100-cuda"), None, None))
+    close(reference.compile(replace(tape, graph=graph))(x), function(pt.asarray(x)), 1e-3)

@@ -23,6 +23,7 @@ from polytape._tensor.tensor import Tensor
 _BOUNDED = frozenset(("erf", "tanh", "sigmoid"))
 _ARITHMETIC = frozenset(("add", "subtract", "multiply", "divide", "pow", "negative", "astype"))
 _MAX_COMMANDS = 32
+_MAX_OFFSET = 32  # Adding a larger constant is a way to round, as in `(x + 1536) - 1536`.
 
 
 def widen_activations(graph: Graph, target: Target) -> Graph:
@@ -60,6 +61,8 @@ def _argument(
     name = command.op.name
     if name not in _BOUNDED and name not in _ARITHMETIC:
         return None
+    if _relies_on_rounding(graph, broadcasts, command):
+        return None
     tensors = [value for value in command.operands if broadcasts.scalar(value) is None]
     arguments = {argument_of.get(value, value) for value in tensors}
     if len(arguments) != 1 or (name in ("divide", "pow") and command.operands[1] in tensors):
@@ -68,6 +71,17 @@ def _argument(
     given, result = graph.values[argument], graph.values[command.result]
     is_same = given.shape == result.shape and result.dtype in (given.dtype, float32)
     return argument if is_same and is_half(given.dtype) else None
+
+
+def _relies_on_rounding(graph: Graph, broadcasts: Broadcasts, command: Command) -> bool:
+    """Return whether the command undoes a cast or adds a large constant, as quantization does."""
+    if command.op.name == "astype":
+        producer = graph.producers.get(command.operands[0])
+        return producer is not None and producer.op.name == "astype"
+    if command.op.name not in ("add", "subtract"):
+        return False
+    offsets = map(broadcasts.scalar, command.operands)
+    return any(x is not None and abs(x.item()) > _MAX_OFFSET for x in offsets)
 
 
 def _in_float32(graph: Graph, argument: int, commands: list[Command], splicer: Splicer) -> Tensor:
