@@ -234,3 +234,11 @@ def test_a_huge_bias_that_is_no_mask_does_not_absorb_the_scores(reference):
 def test_a_float32_bias_of_float32_scores_is_not_rounded(reference):
     q, k, v, keep = operands(pt.bfloat16)
     agree(by_distance, *((x + 20).astype(pt.bfloat16) for x in (q, k)), v, keep, tolerance=2e-2)
+
+
+def test_one_query_with_a_mask_and_dropout_fits_eight_bindings(reference):
+    def function(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, 0.3)
+
+    inputs = normal(4, 1, D), normal(4, 200, D), normal(4, 200, D), normal(4, 1, 200)
+    assert "attention" in groups(planned(function, *inputs, spec="webgpu-default"))

@@ -87,7 +87,9 @@ class _Kernel:
         steps, workgroups = ceil_div(problem.keys, self.block), problem.heads * self.tiles
         cost = problem.depth // self.unroll + self.block + 4
         splits = ceil_div(steps, max(spec.iterations // cost - 1, 1))
-        if not spec.cpu:
+        # The partial results take another binding, so the last resort does without if it must.
+        is_full = len(problem.body.inputs) + len(problem.body.outputs) >= spec.bindings
+        if not spec.cpu and not (is_full and lanes == 1):
             splits = max(splits, min(steps // 2, 2 * spec.cores // workgroups))
         self.steps = ceil_div(steps, splits)
         self.splits = ceil_div(steps, self.steps)
