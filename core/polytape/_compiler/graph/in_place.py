@@ -37,6 +37,7 @@ from polytape._templates.gemm.gemv_config import MAX_VECTORS
 from polytape._tensor.tensor import Tensor, call
 
 _DROPPED = 2**31 - 1  # What `row_number` gives for an index that is out of range.
+_MAX_UNROLLED = 8  # So few indices are compared in the kernel that writes.
 _MAX_PAIRWISE = 2048  # Up to this many indices are compared in pairs. More are sorted.
 _INVERTIBLE = ("reshape", "permute_dims")
 
@@ -149,7 +150,9 @@ def _write(graph: Graph, update: _Update, splicer: Splicer) -> Tensor:
 def _is_written(targets: Tensor) -> Tensor:
     """Return which indices are in range, and are not repeated by a later one."""
     inside, ranks = targets != _DROPPED, _iota(targets.size)
-    if targets.size == 1:
+    if targets.size <= _MAX_UNROLLED:
+        for later in range(1, targets.size):
+            inside = inside & ((targets != targets[later]) | (ranks >= later))
         return inside
     if targets.size <= _MAX_PAIRWISE:
         return inside & ~((targets[:, None] == targets) & (ranks[:, None] < ranks)).any(1)

@@ -53,13 +53,18 @@ class ScalarLayout:
         """A barrier must not be under a condition on data, which WGSL takes to be non-uniform."""
         return self.lanes == 1
 
+    @property
+    def can_shuffle(self) -> bool:
+        """Whether the lanes of a row can exchange values without workgroup memory."""
+        return self.lanes <= (self.spec.subgroup if self.dtype.itemsize == 4 else 1)
+
     def local_bytes(self, resident: Sequence[int], streamed: Sequence[int]) -> int:
         """Return the workgroup memory for operands with these numbers of columns."""
         if self.lanes == 1:
             return 0
         vec4s = self.block * sum(map(_stride, streamed)) + self.rows * _stride(self.block)
         vec4s += self.rows * sum(map(_stride, resident)) if self.stages_resident else 0
-        exchanged = self.threads * self.thread_rows if self.spec.subgroup < self.lanes else 0
+        exchanged = 0 if self.can_shuffle else self.rows * self.lanes
         return (4 * vec4s + exchanged) * self.dtype.itemsize
 
     def open(self, fused: Fused) -> _ScalarTiles:
@@ -138,7 +143,7 @@ class _ScalarTiles:
         self, values: Sequence[Scalar], combine: Callable[[Scalar, Scalar], Scalar]
     ) -> list[Scalar]:
         layout = self._layout
-        if self.lanes <= (layout.spec.subgroup if layout.dtype.itemsize == 4 else 1):
+        if layout.can_shuffle:
             return [subgroup_reduce(value, combine, self.lanes) for value in values]
         memory = self._exchange = self._exchange or local(layout.dtype, layout.rows * self.lanes)
         k.barrier()
