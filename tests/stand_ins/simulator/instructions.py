@@ -82,13 +82,15 @@ class Instructions:
             for target, result in zip(instruction.targets, results, strict=True):
                 self.values[target] = result.astype(target.dtype)
 
-    def _words(self, pointer):
+    def _words(self, pointer, write=True):
         array, index = pointer
         assert not (index * array.itemsize % 16).any(), "a chunk is misaligned"
-        return array.view(np.uint32), (index * array.itemsize // 4)[:, None] + np.arange(4)
+        indices = (index * array.itemsize // 4)[:, None] + np.arange(4)
+        self.access(array, 4 * indices[self.active], write=write)
+        return array.view(np.uint32), indices
 
     def _load_words(self, pointer):
-        array, indices = self._words(pointer)
+        array, indices = self._words(pointer, write=False)
         return array[indices].T
 
     def _store_words(self, pointer, *words):
@@ -101,7 +103,7 @@ class Instructions:
         array, indices = self._words(target)
         data = np.where(size[:, None] == 16, self._load_words(source).T, 0)
         array[indices[self.active]] = POISON * 0x01010101
-        self._copies[-1].append((array, indices[self.active], data[self.active]))
+        self._copies[-1].append((target[0], indices[self.active], data[self.active]))
 
     def _commit_copies(self):
         self._copies.append([])
@@ -109,7 +111,8 @@ class Instructions:
     def _wait_copies(self, pending):
         while len(self._copies) - 1 > pending[0]:
             for array, indices, data in self._copies.pop(0):
-                array[indices] = data
+                self.access(array, 4 * indices, write=True)
+                array.view(np.uint32)[indices] = data
 
     def _load_fragments(self, pointer):
         assert self.active.all()
@@ -151,6 +154,7 @@ class Instructions:
         else:
             own = outer * row_bytes + inner * 2
         addresses = _swizzled(index[0] * 4 + offset + own, row_bytes)
+        self.access(array, addresses, write=False)
         return array.view(dtype)[addresses // 2].astype(np.float32)
 
     def _wgmma(self, dtype, b, *arguments):
@@ -180,6 +184,7 @@ class Instructions:
         return self.workgroup.barriers[index]
 
     def _init_barrier(self, pointer, count):
+        self.workgroup.races.stop()
         self.workgroup.barriers |= {i: _Barrier(count[0]) for i in pointer[1][self.active]}
 
     def _arrive(self, pointer):

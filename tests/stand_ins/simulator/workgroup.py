@@ -6,6 +6,7 @@ from polytape._kernel import ir
 from polytape._kernel.builder import THREAD, WORKGROUP
 from tests.stand_ins.simulator.instructions import LANES, POISON, Instructions
 from tests.stand_ins.simulator.ops import OPS
+from tests.stand_ins.simulator.races import Races
 
 
 class Workgroup:
@@ -15,6 +16,7 @@ class Workgroup:
             x: np.full(n * x.width * x.dtype.itemsize, POISON, np.uint8).view(x.dtype)
             for x, n in kernel.locals.items()
         }
+        self.races = Races(self.locals.values())
         self.barriers, self.arrivals, self.progress = {}, 0, 0
         self.subgroups = [Subgroup(self, first) for first in range(0, kernel.threads, len(LANES))]
 
@@ -68,10 +70,12 @@ class Subgroup(Instructions):
                 values[x.target] = new if x.declare else np.where(active, new, values[x.target])
             elif type(x) is ir.Load:
                 array, indices = self.address(x.memory, get(x.index), len(x.targets), active)
+                self.access(array, indices[active] * array.itemsize, write=False)
                 for target, column in zip(x.targets, array[indices].T, strict=True):
                     values[target] = column.astype(target.dtype)
             elif type(x) is ir.Store:
                 array, indices = self.address(x.memory, get(x.index), len(x.values), active)
+                self.access(array, indices[active] * array.itemsize, write=True)
                 array[indices[active]] = np.stack(list(map(get, x.values)), 1)[active]
             elif isinstance(x, ir.Loop):
                 for i in range(get(x.count)[active].max()):
@@ -94,11 +98,16 @@ class Subgroup(Instructions):
         assert first.min() >= 0, "an index is negative"
         return array, first[:, None] + np.arange(width)
 
+    def access(self, array, offsets, *, write):
+        self.workgroup.races.access(self.first // len(LANES), array, offsets, write=write)
+
     def _barrier(self):
         workgroup, count = self.workgroup, len(self.workgroup.subgroups)
         end = (workgroup.arrivals // count + 1) * count
         workgroup.arrivals += 1
         workgroup.progress += 1
+        if workgroup.arrivals == end:
+            workgroup.races.clear()
         while workgroup.arrivals < end:
             yield
         workgroup.progress += 1

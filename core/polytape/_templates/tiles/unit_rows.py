@@ -21,6 +21,7 @@ from polytape._templates.tiles.rows import Epilogue, Step, Streamed, Sums, Value
 from polytape._templates.tiles.tile import Threads, Tile, panel_columns, tile_memory
 
 _ALIGNED_CHUNKS = 64  # A tile starts at a multiple of so many.
+_STAGING_CHUNKS = STEP * 8  # The widest panel that a subgroup drains.
 
 
 def padded(columns: int) -> int:
@@ -105,7 +106,7 @@ class _UnitTiles:
 
     def _allocate(self, stage: int, resident: int, steps: int) -> tuple[int, int]:
         """Given sizes in chunks, return the number of stages and where the resident tiles start."""
-        layout, staging = self._layout, self._layout.threads // SUBGROUP * STEP * 8
+        layout, staging = self._layout, self._layout.threads // SUBGROUP * _STAGING_CHUNKS
         room = local_bytes_at(layout.spec, layout.occupancy) // 16
         for stages in (3, 2) if steps > 2 else (2,):
             # Operands that move on to registers pass through the stage that is filled last.
@@ -186,13 +187,13 @@ class _UnitTiles:
         self._pending.clear()
 
     def drain(self, values: Values, epilogue: Epilogue) -> None:
-        rows, columns = self._layout.threads // SUBGROUP * STEP, panel_columns(4 * len(values[0]))
-
         def shifted(own: list[Index], starts: list[Index]) -> Callable[[Values], None]:
             return epilogue([self._first + row for row in own], starts)
 
-        staging = Tile(self._memory, Index(), rows, columns)
-        self._team.drain(values, staging, k.thread() // SUBGROUP, shifted)
+        # A subgroup has the same place for values of any width, so no barrier separates two drains.
+        start = k.thread() // SUBGROUP * _STAGING_CHUNKS
+        staging = Tile(self._memory, start, STEP, panel_columns(4 * len(values[0])))
+        self._team.drain(values, staging, Index(), shifted)
 
 
 def _chunks(count: int) -> int:
