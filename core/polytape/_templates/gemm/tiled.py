@@ -32,7 +32,7 @@ Vec4 = list[Scalar]
 # A kernel's compile time grows with its text, so loops replace part of the unrolling in a block of
 # at least this many accumulators. Each iteration is long enough to hide the loop's own cost.
 _LARGE_BLOCK = 64
-_UNROLLED_POSITIONS = 8  # The K positions in one iteration of a step. 0 unrolls the whole step.
+_UNROLLED_POSITIONS = 8  # The K positions in one iteration of a step.
 _EPILOGUE_ITERATIONS = 4  # The rows are stored in this many groups: 1, 2 or 4.
 
 
