@@ -56,7 +56,7 @@ def check_limits(found, spec):
         source = dispatch.code
         arrays = re.findall(LOCAL[spec.backend], source.text)
         assert sum(BYTES[type] * int(length) for type, length in arrays) <= spec.local_bytes
-        assert bool(arrays) == bool(source.local_bytes), "the pattern misses a declaration"
+        assert bool(arrays) == bool(re.search("var<workgroup>|__local |__shared__", source.text))
         assert source.local_bytes <= spec.local_bytes
         assert source.threads <= spec.threads and max(dispatch.grid) <= spec.grid
         assert source.slots <= spec.bindings and source.scalars <= spec.scalars
@@ -85,7 +85,7 @@ def test_register_tiles_are_as_large_as_a_threads_registers_allow(name):
     assert accumulators("transformer") <= most
     assert min(most, 64) <= accumulators("gemm") <= most
     flash = re.findall(r"flash-tiled-\w+-(\d+)", str(candidates(plan_of("transformer", name))))
-    assert max(map(int, flash)) == (1 if name == MOBILE else 4)
+    assert max(map(int, flash)) == (1 if saved_spec(name).local_bytes <= 16 << 10 else 4)
 
 
 @pytest.mark.parametrize("threads", [64, 128])

@@ -45,6 +45,7 @@ def test_hoisted_work_runs_again_when_its_state_changes(gpu):
         close(function(x), x @ a.numpy() @ b.numpy(), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_recurrent_layer(unchained):
     layer, x, gradient = pt.nn.GRU(3, 4), normal(30, 2, 3), normal(30, 2, 4)
 

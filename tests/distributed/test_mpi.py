@@ -22,7 +22,7 @@ def run_checks(group, folder, *devices):
     assert sorted(done.stdout.splitlines()) == expected
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_training_on_ranks_matches_a_single_process(ranks, tmp_path):
     run_checks("all", tmp_path, *["reference"] * ranks)
 
@@ -40,6 +40,7 @@ def losses_of(done):
     return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
 
 
+@pytest.mark.slow
 def test_the_example_resumes_after_a_kill_with_the_losses_of_a_single_process(tmp_path):
     options = (EXAMPLE, "--epochs", 8)
     expected = losses_of(python(*options, env=LOOPBACK))

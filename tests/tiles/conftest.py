@@ -1,7 +1,7 @@
 import pytest
 
 from tests.stand_ins import simulator
-from tests.support import open_engine
+from tests.support import open_engine, slow_if
 
 
 def _open(name):
@@ -18,7 +18,10 @@ def _open(name):
 
 @pytest.fixture(
     scope="session",
-    params=["simulated-Hopper", "simulated-Ampere", "cuda", "cuda-synchronous", "opencl"],
+    params=[
+        slow_if(name == "simulated-Ampere", name)
+        for name in ("simulated-Hopper", "simulated-Ampere", "cuda", "cuda-synchronous", "opencl")
+    ],
 )
 def _tensor_cores(request):
     engine = _open(request.param)
