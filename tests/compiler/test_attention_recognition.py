@@ -216,7 +216,7 @@ def test_a_padding_mask_that_was_expanded_is_not_stored(reference):
         return x
 
     plan = planned(layers, np.zeros((2, 2, 512, 64), np.float16), np.ones((2, 1, 1, 512), bool))
-    assert set(groups(plan)) == {"max_any", "attention"}
+    assert set(groups(plan)) == {"max", "attention"}
     assert max(s.spec.size for d in plan.dispatches for s in d.summary.stores) < 2 * 512 * 512
 
 
@@ -242,3 +242,10 @@ def test_one_query_with_a_mask_and_dropout_fits_eight_bindings(reference):
 
     inputs = normal(4, 1, D), normal(4, 200, D), normal(4, 200, D), normal(4, 1, 200)
     assert "attention" in groups(planned(function, *inputs, spec="webgpu-default"))
+
+
+@pytest.mark.parametrize("norms", [(1e4, 2e4), (1e4, -1e4)], ids=["far apart", "equal"])
+def test_a_huge_bias_keeps_the_scores_whatever_its_levels_are(reference, norms):
+    _, _, v, keep = operands()
+    keys = np.outer(norms, np.eye(D)[0]).astype(np.float32)
+    agree(by_distance, keys[::-1].copy(), keys, v[0, 0, :2], keep)

@@ -130,7 +130,8 @@ def _rewrite(
     if value.factor != 1 or graph.values[value.base].dtype != result.dtype:
         value = Operand(pattern.result.operands[1], (), 1.0)
     dtype = _common_dtype([graph.values[x.base].dtype for x in (query, key, value)])
-    if not all(holds(dtype, x) for x in _bias_dtypes(matcher, pattern)):
+    biases = _biases(matcher, pattern)
+    if not all(holds(dtype, graph.values[bias].dtype) for bias in biases):
         dtype = _common_dtype([dtype, scores.dtype])  # The mask keeps the scores' precision.
 
     def view(operand: Operand) -> Tensor:
@@ -148,7 +149,8 @@ def _rewrite(
     v = rows.split_batch(view(value), result.shape[:-1])
     k, v = _without_repeated_heads(graph, k, key), _without_repeated_heads(graph, v, value)
 
-    how = attention_mask.masking(graph, pattern.steps, read, dtype)
+    has_data = not all(_selects_constants(matcher, bias) for bias in biases)
+    how = attention_mask.masking(graph, pattern.steps, read, dtype, has_data=has_data)
     extras = [] if how.mask is None else [how.mask]
     if pattern.dropout is not None:
         extras += [splicer[word] for word in pattern.dropout.operands[1:]]
@@ -168,10 +170,18 @@ def _rewrite(
     return y.astype(result.dtype, copy=False).reshape(graph.values[last.result].shape)
 
 
-def _bias_dtypes(matcher: Matcher, pattern: Pattern) -> list[DType]:
-    """Return the dtype of each bias, from before any cast that only widens it."""
+def _biases(matcher: Matcher, pattern: Pattern) -> list[int]:
+    """Return each bias, from before its views and any cast that only widens it."""
     biases = (x.command.operands[1 - x.slot] for x in pattern.steps if x.kind == "bias")
-    return [matcher.graph.values[matcher.operand(bias).base].dtype for bias in biases]
+    return [matcher.operand(bias).base for bias in biases]
+
+
+def _selects_constants(matcher: Matcher, value: int) -> bool:
+    """Return whether the value is a mask such as `where(keep, 0, -1e9)`."""
+    command = matcher.graph.producers.get(value)
+    if command is None or command.op.name != "where":
+        return False
+    return all(matcher.broadcasts.scalar(x) is not None for x in command.operands[1:])
 
 
 def _common_dtype(dtypes: Sequence[DType]) -> DType:

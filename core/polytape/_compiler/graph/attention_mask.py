@@ -67,8 +67,10 @@ def is_representable(graph: Graph, steps: Sequence[Step]) -> bool:
     return all(number <= _absorbing(graph, steps) for number in numbers)
 
 
-def masking(graph: Graph, steps: Sequence[Step], read: Reader, dtype: DType) -> Masking:
-    """Record the mask for attention over operands of this dtype."""
+def masking(
+    graph: Graph, steps: Sequence[Step], read: Reader, dtype: DType, *, has_data: bool
+) -> Masking:
+    """Record the mask for operands of this dtype. `has_data` says that a bias may be no mask."""
     fills = [step for step in steps if step.kind == "fill"]
     if all(step.kind in ("identity", "scale") for step in steps):
         return Masking()
@@ -87,17 +89,18 @@ def masking(graph: Graph, steps: Sequence[Step], read: Reader, dtype: DType) -> 
     if visible is not None:
         mask = call("where", visible | is_absorbed | call("isnan", top), mask, -math.inf)
     has_scores = ~is_absorbed
-    if any(step.kind == "bias" for step in steps):
-        has_scores = has_scores | _is_graded(offsets, top)
+    if has_data:  # Its scores may be as large, as they are beside the squared norms in a distance.
+        is_data = top > _lowest_bias(graph, steps)
+        is_data = is_data if visible is None else is_data & visible.any(-1, keepdims=True)
+        has_scores = has_scores | is_data
     return Masking(mask.astype(dtype), has_scores.astype(dtype), visible is not None)
 
 
-def _is_graded(offsets: Tensor, top: Tensor) -> Tensor:
-    """Return which rows of negative offsets are data, next to which the scores may be as large.
-
-    The squared norms in a distance are such data. Masks only give levels that are far apart.
-    """
-    return ((offsets < top * (1 + 2**-8)) & (offsets > top * 1.5)).any(-1, keepdims=True)
+def _lowest_bias(graph: Graph, steps: Sequence[Step]) -> float:
+    """Return the offset at and below which a bias is `finfo.min`, and so certainly a mask."""
+    last = max(i for i, step in enumerate(steps) if step.kind == "bias")
+    dtype = graph.values[steps[last].command.result].dtype
+    return 0.99 * float(finfo(dtype).min) * min(_scale_after(steps, last), 1)
 
 
 def corrected(y: Tensor, means: Callable[[], Tensor], how: Masking, *, zeroes_nan: bool) -> Tensor:
