@@ -84,6 +84,11 @@ def modest_local_bytes(spec: DeviceSpec) -> int:
     return min(spec.local_bytes, 48 << 10)
 
 
+def ceil_power_of_two(n: int) -> int:
+    """Return the smallest power of two that is at least `n`, or 1."""
+    return 1 << (max(n, 1) - 1).bit_length()
+
+
 def floor_power_of_two(n: int) -> int:
     """Return the largest power of two that is at most `n`, or 1."""
     return 1 << (max(n, 1).bit_length() - 1)

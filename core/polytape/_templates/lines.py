@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from polytape._base.dtypes import Shape
 from polytape._kernel.index import Index, flatten, unflatten
+from polytape._tape.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Lines:
         return self.count // self.stride, self.length, self.stride
 
 
-def ceil_power_of_two(n: int) -> int:
-    """Return the smallest power of two that is at least `n`, or 1."""
-    return 1 << (max(n, 1) - 1).bit_length()
+def lines_of(body: Graph) -> Lines:
+    """Return the lines of a group that ends in a command of `(x, axis)`."""
+    command = body.commands[-1]
+    return Lines.of(body.values[command.result].shape, command.attrs["axis"])

@@ -21,7 +21,7 @@ from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant, maximum, minimum, scalar, where
 from polytape._templates.attention.problem import Attention
-from polytape._templates.candidate import Part, Scratch, ceil_div
+from polytape._templates.candidate import Part, Scratch, ceil_div, ceil_power_of_two
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.workgroup import workgroup_reduce
@@ -55,7 +55,7 @@ class BlockFlags:
         rows = self._block[0] if rank in problem.mask_axes.used else 1
         vec4s = self._block[1] // 4
         threads, count = workgroup_size(spec), math.prod(self._shape)
-        lanes = 1 if spec.cpu else min(threads, 1 << (rows * vec4s - 1).bit_length())
+        lanes = 1 if spec.cpu else min(threads, ceil_power_of_two(rows * vec4s))
         runs = ceil_div(rows * vec4s, lanes)
         unroll = math.gcd(runs, _RUNS_IN_FLIGHT)
 

@@ -16,13 +16,7 @@ from polytape._kernel.scalar import Scalar
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, Scratch
 from polytape._templates.fused import Fused
-from polytape._templates.lines import Lines
-
-
-def lines_of(body: Graph) -> Lines:
-    """Return the lines of a group that ends in a command of `(x, axis)`."""
-    command = body.commands[-1]
-    return Lines.of(body.values[command.result].shape, command.attrs["axis"])
+from polytape._templates.lines import Lines, lines_of
 
 
 @dataclass(frozen=True)

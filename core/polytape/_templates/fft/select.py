@@ -8,12 +8,18 @@ import math
 from polytape._base.dtypes import DType
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
+from polytape._templates.candidate import (
+    Candidate,
+    Part,
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+)
 from polytape._templates.fft.butterfly import LARGEST_RADIX, radices
 from polytape._templates.fft.direct import direct_pass
-from polytape._templates.fft.problem import Pass, lines_of, stockham
+from polytape._templates.fft.problem import Pass, stockham
 from polytape._templates.fft.tiled import TiledPass, tile_bytes
-from polytape._templates.lines import Lines, ceil_power_of_two
+from polytape._templates.lines import Lines, lines_of
 
 _LARGEST_RADICES = (16, 8)  # Also about the number of points that a thread holds.
 _LOCAL_BYTES = 76 << 10  # More would leave a core too few workgroups.

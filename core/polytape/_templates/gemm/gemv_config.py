@@ -10,7 +10,12 @@ from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index, any_index
 from polytape._kernel.instructions import WIDE
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes
+from polytape._templates.candidate import (
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+    modest_local_bytes,
+)
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Element, is_pointwise, leaves
 from polytape._templates.gemm.problem import Matmul, Operand
@@ -132,7 +137,7 @@ def _config(
 ) -> GemvConfig | None:
     """Return the configuration that wastes least with about so many weights for each thread."""
     vectors, matrix = operands(matmul)
-    threads, padded_vectors = workgroup_size(spec), 1 << (vectors.outer - 1).bit_length()
+    threads, padded_vectors = workgroup_size(spec), ceil_power_of_two(vectors.outer)
     # With several vectors a thread takes more rows and less of K, to reuse each vector element.
     reuse = min(vectors.outer, 4)
     k_target = max(weights // reuse, min(weights, _MIN_WEIGHTS))

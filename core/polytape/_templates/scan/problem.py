@@ -20,7 +20,7 @@ from polytape._kernel.scalar import Scalar, constant, scalar, where
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate, Part, Scratch, ceil_div
 from polytape._templates.fused import Fused
-from polytape._templates.lines import Lines
+from polytape._templates.lines import Lines, lines_of
 from polytape._templates.reduce.workgroup import Combine
 
 # The total of consecutive elements. A segmented scan adds a uint32 that says whether a segment
@@ -42,8 +42,7 @@ class Scan:
 
     @property
     def lines(self) -> Lines:
-        command = self.body.commands[-1]
-        return Lines.of(self.body.values[command.result].shape, command.attrs["axis"])
+        return lines_of(self.body)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:

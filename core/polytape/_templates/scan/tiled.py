@@ -19,10 +19,10 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index, unflatten
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Complex, Scalar, from_parts, scalar, where
-from polytape._templates.candidate import Part, ceil_div
+from polytape._templates.candidate import Part, ceil_div, ceil_power_of_two
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
-from polytape._templates.lines import Lines, ceil_power_of_two
+from polytape._templates.lines import Lines
 from polytape._templates.scan.problem import Pass, Scan, Total
 
 _COALESCED = 32  # So many threads should access consecutive addresses.

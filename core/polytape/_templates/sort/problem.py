@@ -16,7 +16,7 @@ from polytape._kernel.scalar import Scalar, constant, scalar, where
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Scratch
 from polytape._templates.fused import Fused
-from polytape._templates.lines import Lines
+from polytape._templates.lines import Lines, lines_of
 
 # A key and, in an argsort, the int32 position that its element came from.
 Record = tuple[Scalar, ...]
@@ -38,8 +38,7 @@ class Sort:
 
     @property
     def lines(self) -> Lines:
-        command = self.body.commands[-1]
-        return Lines.of(self.body.values[command.result].shape, command.attrs["axis"])
+        return lines_of(self.body)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:

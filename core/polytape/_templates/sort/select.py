@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Candidate, ceil_div, floor_power_of_two
-from polytape._templates.lines import ceil_power_of_two
+from polytape._templates.candidate import Candidate, ceil_div, ceil_power_of_two, floor_power_of_two
 from polytape._templates.sort.problem import Sort
 from polytape._templates.sort.serial import serial_sort
 from polytape._templates.sort.tiled import TiledSort
