@@ -12,6 +12,7 @@ from polytape._compiler.graph.channels_last import choose_channels_last
 from polytape._compiler.graph.decompose import decompose
 from polytape._compiler.graph.layout_propagation import propagate_layouts
 from polytape._compiler.graph.simplify import simplify
+from polytape._compiler.graph.split_norms import split_group_norms
 from polytape._compiler.target import Target
 from polytape._ops.nn import channels_last
 from polytape._ops.nn.windows import WindowSpec
@@ -134,6 +135,34 @@ def test_propagation_keeps_results_and_gradients(reference, name):
         verify_graph(graph)
     for pair in zip(interpret(graph, inputs), interpret(original, inputs), strict=True):
         close(*pair, 1e-4)
+
+
+def normalized_between_convolutions(x, weight):
+    return F.conv2d(F.group_norm(F.conv2d(x, weight), len(weight) // 4), weight)
+
+
+@pytest.mark.parametrize("plane", [(32, 32), (25, 38), (23, 29)])
+def test_a_split_group_norm_is_as_accurate_as_two_passes(reference, plane):
+    inputs = normal(2, 8, *plane) + 1000, np.eye(8, dtype=np.float32)[..., None, None]
+    original = pt.jit(normalized_between_convolutions).tape(*inputs).graph
+    target = Target(saved_spec("h100-cuda"), None, lambda body: [])
+    graph = split_group_norms(choose_channels_last(original, target), target)
+    verify_graph(graph)
+    assert "layer_norm" not in {command.op.name for command in graph.commands}
+    close(*interpret(graph, inputs), *interpret(original, inputs), 2e-4)
+
+
+def test_a_large_group_norm_is_spread_over_the_device():
+    inputs = shaped(2, 128, 64, 64), shaped(128, 128, 1, 1)
+    plan = planned(normalized_between_convolutions, *inputs)
+    large = [x for x in plan.dispatches if x.summary.bytes >= inputs[0].size * 2]
+    large = [x for x in large if "matmul" not in x.summary.ops]
+    assert min(math.prod(x.grid) for x in large) >= 128
+    assert groups(plan).count("sum") == 2
+
+
+def test_a_split_group_norm_on_a_device(gpu):
+    checked(normalized_between_convolutions, normal(2, 8, 24, 25), normal(8, 8, 1, 1) / 4)
 
 
 @pytest.mark.parametrize("name", BETWEEN)

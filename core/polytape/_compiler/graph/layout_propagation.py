@@ -102,6 +102,8 @@ def _first_stage(x: Spec, axes: Shape, cores: int) -> Shape:
     if early == axes or is_half(x.dtype):
         return ()
     piece, length = math.prod(x.shape[last_kept + 1 :]), math.prod(x.shape[a] for a in axes)
+    if length <= _PIECES_PER_CORE and x.size <= _PIECES_PER_CORE * cores:
+        return ()
     is_efficient = piece >= _LONG_PIECE or x.size // piece <= _PIECES_PER_CORE * cores
     return () if piece % 4 == 0 and is_efficient and 2 * x.size >= length * cores else early
 

@@ -17,6 +17,7 @@ from polytape._compiler.graph.layout_propagation import propagate_layouts
 from polytape._compiler.graph.materialize import materialize
 from polytape._compiler.graph.simplify import simplify
 from polytape._compiler.graph.slice_pushdown import push_slices_down
+from polytape._compiler.graph.split_norms import split_group_norms
 from polytape._compiler.graph.view_chains import cut_view_chains
 from polytape._compiler.target import Target
 from polytape._tape.graph import Graph
@@ -28,6 +29,7 @@ REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
     widen_activations,
     scatter_in_place,
     choose_channels_last,
+    split_group_norms,
     join_quantized_gemms,
     decompose,  # From here on there are only primitives, and no elementwise op broadcasts.
     simplify,  # From here on there is no dead code, which fusion relies on.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -121,27 +122,41 @@ def _infer_spread(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -
     return Spec(shape, x.dtype)
 
 
+def _vector_width(size: int, start: int, step: int, whole: int) -> int:
+    """Return how many neighbours along an axis are always inside or outside the slice together."""
+    return next((n for n in (8, 4) if step == 1 and math.gcd(size, start, whole) % n == 0), 1)
+
+
 def _spread_reference(x: np.ndarray, *, starts: Integers, steps: Integers, shape: Shape) -> Any:
-    for axis, (start, step, size) in enumerate(zip(starts, steps, shape, strict=True)):
-        x = np.take(x, (np.arange(size) - start) // step, axis, mode="clip")
+    for axis, (start, step, whole) in enumerate(zip(starts, steps, shape, strict=True)):
+        width = _vector_width(x.shape[axis], start, step, whole)
+        vector, lane = divmod((np.arange(whole) - start) // step, width)
+        x = np.take(x, vector.clip(0, x.shape[axis] // width - 1) * width + lane, axis)
     return x
 
 
 @op.index_map(
     rule=_infer_spread,
     reference=_spread_reference,
-    samples=view_samples(((3, 3), {"starts": (5, 1), "steps": (-2, 3), "shape": (7, 9)})),
+    samples=view_samples(
+        ((3, 3), {"starts": (5, 1), "steps": (-2, 3), "shape": (7, 9)}),
+        ((4, 16), {"starts": (4, 8), "steps": (1, 1), "shape": (12, 40)}),
+    ),
     kinds="i",
 )
 def _spread(
     index: list[Index], operand: Shape, *, starts: Integers, steps: Integers, shape: Shape
 ) -> list[Index]:
-    """Map each index of the whole tensor to its element of the slice, or else to a nearby one."""
-    steps = _effective_steps(operand, steps)
-    return [
-        ((i - start if step > 0 else start - i) // abs(step)).clamp(size)
-        for i, start, step, size in zip(index, starts, steps, operand, strict=True)
-    ]
+    """Map each index of the whole tensor to its element of the slice, or else to a nearby one.
+
+    Aligned vectors are clamped as a whole, so that each is still one load.
+    """
+    steps, found = _effective_steps(operand, steps), []
+    for i, start, step, size, whole in zip(index, starts, steps, operand, shape, strict=True):
+        width = _vector_width(size, start, step, whole)
+        vector, lane = divmod((i - start if step > 0 else start - i) // abs(step), width)
+        found.append(vector.clamp(size // width) * width + lane)
+    return found
 
 
 def _slices(part: Shape, starts: Integers, steps: Integers) -> Any:
