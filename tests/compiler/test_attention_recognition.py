@@ -115,6 +115,11 @@ FORMS = {
             )
         )
     ),
+    "a fill with weight": plain(lambda s, keep: F.softmax(pt.where(keep, s, -5.0))),
+    "a fill like the bias": plain(
+        lambda s, keep: F.softmax(pt.where(causal(s), s, -1e4) + additive(keep, -1e4, s))
+    ),
+    "clamped": plain(lambda s, keep: F.softmax(pt.maximum(s, 0.5) * 2)),
     "float32 softmax": plain(
         lambda s, keep: F.softmax(
             (s / 4 - additive(keep, -lowest(s), s)).astype(pt.float32)
@@ -136,7 +141,7 @@ def names(tape):
 
 def agree(function, *inputs, tolerance=1e-5):
     tape = rewritten(function, *inputs)
-    assert "attention" in names(tape) and "matmul" not in names(tape)
+    assert "flex_attention" in names(tape) and "matmul" not in names(tape)
     found, expected = pt.current_engine().compile(tape)(*inputs), function(*map(pt.asarray, inputs))
     assert found.dtype == expected.dtype
     close(found.astype(pt.float32), expected.astype(pt.float32), tolerance)
@@ -151,12 +156,31 @@ def test_a_form_is_recognized_and_keeps_its_wholly_masked_rows(reference, name, 
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("where", [(0, 2), (1, 2), (1, 9), (2, 2), (2, 9)])
-def test_a_nan_spreads_as_far_as_it_did(reference, name, where):
-    """Row 2 of the keys and the values is visible, and row 9 is masked."""
+@pytest.mark.parametrize("special", [np.nan, INF, -INF])
+def test_what_is_not_finite_spreads_as_far_as_it_did(reference, name, special):
+    """Row 2 of the first sequence's keys and values is visible, and row 9 is masked."""
     inputs = operands()
-    inputs[where[0]][0, 0, where[1], 3] = np.nan
+    for head, (operand, row) in enumerate([(0, 2), (1, 2), (1, 9), (2, 2)]):
+        inputs[operand][:, head, row, 3] = special
+    inputs[2][:, :, 9, 5] = special
     agree(FORMS[name], *inputs)
+
+
+@pytest.mark.parametrize("name", ["einsum", "guarded fill", "no mask"])
+def test_a_row_whose_products_are_all_minus_infinity_is_not_taken_as_masked(reference, name):
+    q, k, v, keep = operands()
+    q[0, 0, 2, 0], k[..., 0] = -INF, 1
+    agree(FORMS[name], q, k, v, keep)
+
+
+@pytest.mark.parametrize("name", ["three axes", "fill and padding", "repeated heads"])
+def test_a_finite_mask_does_not_absorb_scores_that_are_large_enough(reference, name):
+    """Each query's product with one key is thousands, which a float16 mask leaves visible."""
+    q, k, v, keep = operands(np.float16)
+    q[:], k[:] = 0, 0
+    q[..., 0], k[:, :, 1, 0], k[:, :, 2:, 0] = 128, 64, -400
+    k[0, :, :2, 0] = -400
+    agree(FORMS[name], q, k, v, keep, tolerance=8e-3)
 
 
 @pytest.mark.parametrize(
@@ -164,17 +188,8 @@ def test_a_nan_spreads_as_far_as_it_did(reference, name, where):
 )
 def test_on_a_device(gpu, name):
     inputs = operands()
-    inputs[2][0, 0, 9, 3] = inputs[0][0, 1, 2, 3] = np.nan
+    inputs[2][0, 0, 9, 3] = inputs[0][0, 1, 2, 3] = inputs[1][1, 2, 4, 3] = np.nan
     checked(FORMS[name], *inputs)
-
-
-def test_dropout_drops_the_same_weights(reference):
-    def function(q, k, v, keep):
-        return F.dropout(F.softmax(q @ k.mT), 0.4) @ v
-
-    tapes = pt.jit(function).tape(*operands()), rewritten(function, *operands())
-    assert "dropout" not in names(tapes[1])
-    close(*(reference.compile(tape)(*operands()) for tape in tapes))
 
 
 def weights_too(q, k, v, keep):
@@ -185,10 +200,8 @@ def weights_too(q, k, v, keep):
 OTHERS = {
     "weights too": weights_too,
     "another axis": plain(lambda s, keep: F.softmax(s, -2)),
-    "a fill with weight": plain(lambda s, keep: F.softmax(pt.where(keep, s, -5.0))),
-    "a fill like the bias": plain(
-        lambda s, keep: F.softmax(pt.where(causal(s), s, -1e4) + additive(keep, -1e4, s))
-    ),
+    "dropout": plain(lambda s, keep: F.dropout(F.softmax(s), 0.4)),
+    "five masks": plain(lambda s, keep: F.softmax(sum((keep * (i + 0.5) for i in range(5)), s))),
     "scores subtracted": plain(lambda s, keep: F.softmax(keep.astype(s.dtype) - s)),
     "soft cap": plain(lambda s, keep: F.softmax(pt.tanh(s))),
     "regrouped rows": plain(lambda s, keep: F.softmax(s.reshape(-1, 2 * S)).reshape(s.shape)),
@@ -198,12 +211,12 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_what_only_resembles_attention_is_left_alone(reference, name):
-    assert "attention" not in names(rewritten(OTHERS[name], *operands()))
+    assert "flex_attention" not in names(rewritten(OTHERS[name], *operands()))
 
 
 def test_factors_and_repeats_leave_the_operands(reference):
     graph = rewritten(repeated_heads, *operands()).graph
-    (attention,) = (command for command in graph.commands if command.op.name == "attention")
+    (attention,) = (command for command in graph.commands if command.op.name == "flex_attention")
     assert attention.attrs["scale"] == 0.25
     assert [graph.values[value].shape[1] for value in attention.operands] == [4, 2, 2, 1]
 
@@ -216,7 +229,7 @@ def test_a_padding_mask_that_was_expanded_is_not_stored(reference):
         return x
 
     plan = planned(layers, np.zeros((2, 2, 512, 64), np.float16), np.ones((2, 1, 1, 512), bool))
-    assert set(groups(plan)) == {"max", "attention"}
+    assert set(groups(plan)) == {"flex_attention"}
     assert max(s.spec.size for d in plan.dispatches for s in d.summary.stores) < 2 * 512 * 512
 
 

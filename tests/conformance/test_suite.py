@@ -104,7 +104,8 @@ def test_every_op_has_cases_and_every_float_op_has_a_gradient_case():
         *("isnan", "isinf", "isfinite", "argmax", "argmin", "argsort", "searchsorted"),
         *("positions", "uniform", "uniform_at", "normal", "rescale"),
         "segment_sums",  # Only scatter_add uses it, and that has its own VJP.
-        *("attention_sums", "write_rows"),  # Only the compiler uses them, after autograd.
+        # Only the compiler uses these, after autograd.
+        *("attention_sums", "flex_attention", "write_rows"),
         "max_pool_gradient",  # Finite differences would move its input away from its maxima.
     }
 

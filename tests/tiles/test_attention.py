@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import polytape as pt
+from polytape._ops.nn.flex_attention import flex_attention
 from polytape.nn import functional as F
 from tests.stand_ins import simulator
 from tests.support import normal, slow_if
@@ -90,6 +91,17 @@ def test_masked_garbage_reaches_no_result(tensor_cores):
     inputs = [q, k, v, padding(20, 12)]
     check_candidates(tensor_cores, attention, inputs, "flash-tensor")
     check_candidates(tensor_cores, gradients(attention), [grad, *inputs], "flash-tensor", ulps=4)
+
+
+@pytest.mark.parametrize("case", [slow_if(True, "padded"), "guarded", slow_if(True, "two-masks")])
+def test_modified_scores_on_matrix_units(tensor_cores, case):
+    samples = flex_attention.samples(np.random.default_rng(0), pt.float16)
+    (sample,) = (x for x in samples if x.name == case)
+
+    def function(*operands):
+        return flex_attention.apply(*operands, **sample.attrs)
+
+    check_candidates(tensor_cores, function, sample.operands, "flash-tensor")
 
 
 def test_huge_scores_keep_their_weights(tensor_cores):

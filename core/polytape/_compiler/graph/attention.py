@@ -1,7 +1,7 @@
-"""Attention recognition: rewrites matmul, softmax and matmul as the fused `attention` op.
+"""Attention recognition: rewrites matmul, softmax and matmul as the op `flex_attention`.
 
     %4 = matmul(multiply(%q, 0.125), permute_dims(%k))
-    %5 = softmax(add(%4, %bias))                      ->    attention(%q, %k, %v, mask, scale=0.125)
+    %5 = softmax(add(%4, %bias))                      ->    flex_attention(%q, %k, %v, %bias, ...)
     %6 = matmul(%5, %v)
 
 Constant factors move into the op's scale, and repeated heads of the keys and values become grouped
@@ -17,14 +17,15 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from polytape._base.dtypes import MAX_RANK, DType, Shape, float32, float64, widened
-from polytape._compiler.graph import attention_mask
+from polytape._base.dtypes import MAX_RANK, DType, Shape, float32, float64
 from polytape._compiler.graph.attention_pattern import Matcher, Operand, Pattern, Step, holds
+from polytape._compiler.graph.attention_scores import has_mask, scores_of
 from polytape._compiler.graph.broadcasts import symbols_of
 from polytape._compiler.graph.splice import Replacement, Splicer, record, splice, through_views
 from polytape._compiler.target import Target
 from polytape._kernel.index import Index, flatten
 from polytape._tape.graph import Command, Graph
+from polytape._templates.attention.score_mod import MAX_MASKS
 from polytape._templates.fused import sources
 from polytape._tensor.tensor import Tensor, call
 
@@ -84,19 +85,13 @@ def _is_supported(graph: Graph, pattern: Pattern) -> bool:
         all(x.size and x.dtype != float64 for x in (q, keys, weights, v, *steps))
         and max(q.shape[-1], v.shape[-1]) <= _MAX_HEAD_SIZE
         and weights.shape[:-1] == graph.values[pattern.result.result].shape[:-1]
-        and attention_mask.is_representable(graph, pattern.steps)
-        # The result of a wholly masked row would have to be dropped out as well.
-        and not (pattern.dropout and _has_finite_fill(pattern.steps))
+        and sum(map(has_mask, pattern.steps)) <= MAX_MASKS
     )
-
-
-def _has_finite_fill(steps: Sequence[Step]) -> bool:
-    return any(step.kind == "fill" and math.isfinite(step.number) for step in steps)
 
 
 def _common_rows(graph: Graph, pattern: Pattern, last: Command) -> _Rows | None:
     """Find axes for the scores of which the matmuls' and the masks' shapes are all mergers."""
-    masks = [step.command for step in pattern.steps if step.kind in ("bias", "fill")]
+    masks = [step.command for step in pattern.steps if has_mask(step)]
     commands = last, pattern.scores, pattern.result, *masks
     shapes = [graph.values[command.result].shape[:-1] for command in commands]
     ends = sorted({1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))})
@@ -130,9 +125,6 @@ def _rewrite(
     if value.factor != 1 or graph.values[value.base].dtype != result.dtype:
         value = Operand(pattern.result.operands[1], (), 1.0)
     dtype = _common_dtype([graph.values[x.base].dtype for x in (query, key, value)])
-    biases = _biases(matcher, pattern)
-    if not all(holds(dtype, graph.values[bias].dtype) for bias in biases):
-        dtype = _common_dtype([dtype, scores.dtype])  # The mask keeps the scores' precision.
 
     def view(operand: Operand) -> Tensor:
         return through_views(splicer[operand.base].astype(dtype, copy=False), operand.views)
@@ -149,39 +141,11 @@ def _rewrite(
     v = rows.split_batch(view(value), result.shape[:-1])
     k, v = _without_repeated_heads(graph, k, key), _without_repeated_heads(graph, v, value)
 
-    has_data = not all(_selects_constants(matcher, bias) for bias in biases)
-    how = attention_mask.masking(graph, pattern.steps, read, dtype, has_data=has_data)
-    extras = [] if how.mask is None else [how.mask]
-    if pattern.dropout is not None:
-        extras += [splicer[word] for word in pattern.dropout.operands[1:]]
-    scale = math.prod(step.number for step in pattern.steps if step.kind == "scale")
-    y = record(
-        "attention",
-        q if how.query_factor is None else q * how.query_factor,
-        k,
-        v,
-        *extras,
-        causal=False,
-        scale=scale * query.factor * key.factor,
-        dropout=0.0 if pattern.dropout is None else pattern.dropout.attrs["p"],
-    )
-    means = functools.partial(_mean_of_values, v, y.shape)
-    y = attention_mask.corrected(y, means, how, zeroes_nan=pattern.zeroes_nan)
+    scale, score_mod, masks = scores_of(graph, pattern.steps, read, dtype)
+    scale *= query.factor * key.factor
+    attrs = {"scale": scale, "score_mod": score_mod, "zeroes_nan": pattern.zeroes_nan}
+    y = record("flex_attention", q, k, v, *masks, **attrs)
     return y.astype(result.dtype, copy=False).reshape(graph.values[last.result].shape)
-
-
-def _biases(matcher: Matcher, pattern: Pattern) -> list[int]:
-    """Return each bias, from before its views and any cast that only widens it."""
-    biases = (x.command.operands[1 - x.slot] for x in pattern.steps if x.kind == "bias")
-    return [matcher.operand(bias).base for bias in biases]
-
-
-def _selects_constants(matcher: Matcher, value: int) -> bool:
-    """Return whether the value is a mask such as `where(keep, 0, -1e9)`."""
-    command = matcher.graph.producers.get(value)
-    if command is None or command.op.name != "where":
-        return False
-    return all(matcher.broadcasts.scalar(x) is not None for x in command.operands[1:])
 
 
 def _common_dtype(dtypes: Sequence[DType]) -> DType:
@@ -201,14 +165,3 @@ def _without_repeated_heads(graph: Graph, x: Tensor, operand: Operand) -> Tensor
         if 1 not in symbols_of(flat):
             return x[..., ::group, :, :]
     return x
-
-
-def _mean_of_values(v: Tensor, shape: Shape) -> Tensor:
-    """Return the mean over the keys, in a shape that broadcasts to the result's."""
-    terms = v.astype(widened(v.dtype), copy=False) * (1 / v.shape[-2])  # This cannot overflow.
-    mean = terms.sum(-2, keepdims=True).astype(v.dtype, copy=False)
-    if v.ndim < 3 or v.shape[-3] in (1, shape[-3]):
-        return mean
-    *batch, heads, _, width = mean.shape
-    groups = call("broadcast_to", mean, (*batch, heads, shape[-3] // heads, width))
-    return groups.reshape(*batch, shape[-3], 1, width)

@@ -22,9 +22,10 @@ def store_heads_last(graph: Graph, target: Target) -> Graph:
         for command in graph.commands
         if command.op.name == "permute_dims" and _swaps_heads(command.attrs["axes"])
     }
+    ops = registry["attention"], registry["flex_attention"]
     values, commands = list(graph.values), list[Command]()
     for command in graph.commands:
-        is_plain = command.op is registry["attention"] and not command.attrs.get("heads_last")
+        is_plain = command.op in ops and not command.attrs.get("heads_last")
         swap = swaps.get(command.result) if is_plain else None
         if swap is None or command.result in graph.results:
             commands.append(command)

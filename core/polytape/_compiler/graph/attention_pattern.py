@@ -1,7 +1,7 @@
 """Pattern matching for attention that is written out as matmul, softmax and matmul.
 
     scores  = q @ keys, then any of: scale, add a bias, masked_fill, clamp, cast, reshape
-    weights = softmax(scores), then any of: zero the NaNs, dropout, cast, reshape
+    weights = softmax(scores), then any of: zero the NaNs, cast, reshape
     result  = weights @ v
 
 Nothing else may use the scores or the weights. `attention.py` rewrites what this module finds.
@@ -55,14 +55,12 @@ class Pattern:
         scores: The first matmul.
         steps: What is done to the scores, in order.
         zeroes_nan: Whether weights that are NaN become 0.
-        dropout: The dropout of the weights, if there is one.
         result: The second matmul.
     """
 
     scores: Command
     steps: Sequence[Step]
     zeroes_nan: bool
-    dropout: Command | None
     result: Command
 
 
@@ -72,18 +70,16 @@ class Matcher:
 
     def match(self, matmul: Command) -> Pattern | None:
         """Return the attention that ends in this matmul, if there is one."""
-        value, uses, zeroes_nan, dropout = matmul.operands[0], 1, False, None
+        value, uses, zeroes_nan = matmul.operands[0], 1, False
         while (command := self._private_producer(value, uses)) is not None:
             value, uses = command.operands[0], 1
-            if command.op.name == "dropout" and dropout is None:
-                dropout = command
-            elif self._is_nan_guard(command):
+            if self._is_nan_guard(command):
                 value, uses, zeroes_nan = command.operands[2], 2, True
             elif not self._is_identity(command):
                 break
         found = None if command is None else self._softmax_input(command)
         chain = None if found is None else self._steps(*found, _MAX_STEPS)
-        return None if chain is None else Pattern(*chain, zeroes_nan, dropout, matmul)
+        return None if chain is None else Pattern(*chain, zeroes_nan, matmul)
 
     def operand(self, value: int) -> Operand:
         """Look behind the views, the constant factors and the widening casts of a value."""

@@ -18,7 +18,7 @@ from polytape._templates.fused import is_pointwise
 
 # For each attention op: the query's position among the operands, and how many of its matmuls run
 # over the keys' features and over the values' features.
-_ATTENTION = {"attention": (0, 1, 1), "attention_gradient": (1, 3, 2)}
+_ATTENTION = {"attention": (0, 1, 1), "flex_attention": (0, 1, 1), "attention_gradient": (1, 3, 2)}
 _RNG_OPERANDS = 3
 
 
@@ -92,7 +92,7 @@ def _attention_flops(body: Graph, command: Command) -> Counts:
     result, queries, keys = body.values[command.result], query.shape[-2], key.shape[-2]
     heads = math.prod(result.shape[:-1]) // max(queries, 1)
     scores = queries * keys
-    if command.attrs["causal"]:
+    if command.attrs.get("causal"):
         triangle = min(queries, keys)
         scores = triangle * (triangle + 1) // 2 + (queries - triangle) * keys
     per_score = key_matmuls * key.shape[-1] + value_matmuls * value.shape[-1]

@@ -179,7 +179,11 @@ def attention_candidates(body: Graph, limits: DeviceSpec) -> list[k.Candidate]:
     problem = problem_of(body, command.operands, command.result)
     if command.attrs.get("span"):  # The result of split-KV has a first axis for the splits.
         problem = problem.split_keys(command.attrs["span"], body.values[command.result].shape[0])
-    tiled = tiled_candidates(problem, limits) if len(command.results) == 1 else []
+    return candidates_of(problem, limits)
+
+
+def candidates_of(problem: Attention, limits: DeviceSpec) -> list[k.Candidate]:
+    tiled = tiled_candidates(problem, limits) if len(problem.body.outputs) == 1 else []
     return [*decode_candidates(problem, limits), *tiled, *flash_candidates(problem, limits)]
 
 
@@ -207,9 +211,6 @@ def problem_of(body: Graph, operands: Sequence[int], result: int) -> Attention:
         matrix_of(body, value, batch, gqa_group_size(shapes[0], shape))
         for value, shape in zip(operands, shapes, strict=False)
     )
-    mask = None
-    if masks:
-        mask = replace(matrix_of(body, masks[0], batch), rows=q.rows, columns=key.rows)
 
     def result_element(head: k.Index, row: k.Index, column: k.Index) -> tuple[int, k.Index]:
         index = (*unflatten(head, batch), row, column)
@@ -224,9 +225,16 @@ def problem_of(body: Graph, operands: Sequence[int], result: int) -> Attention:
 
     results = replace(q, columns=v.columns, element=result_element)
     dropout = weigh if rng_state else None
-    return Attention(
-        body, batch, q, key, v, results, mask, attrs["scale"], dropout, attrs["causal"]
+    problem = Attention(
+        body, batch, q, key, v, results, None, attrs["scale"], dropout, attrs["causal"]
     )
+    return replace(problem, mask=mask_of(problem, masks[0])) if masks else problem
+
+
+def mask_of(problem: Attention, value: int) -> Matrix:
+    """Return a value that broadcasts to the scores as a matrix of their shape."""
+    matrix = matrix_of(problem.body, value, problem.batch_shape)
+    return replace(matrix, rows=problem.queries, columns=problem.keys)
 
 
 def _heads_swapped(axes: tuple[T, ...]) -> tuple[T, ...]:

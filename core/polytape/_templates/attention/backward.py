@@ -90,7 +90,7 @@ class _QueryGradient(QueryKernel):
                 offset = where(total == 0, -math.inf, -log2(total))
                 vec4 = [shift, offset, delta, delta]
                 fused.memory[self.statistics].store4(head * problem.queries + query, vec4)
-        results = softmax.normalized(sums.get(), [x for _, x in statistics], problem.scale)
+        results = softmax.normalized(problem, sums.get(), [x for _, x in statistics], problem.scale)
 
         def exact(query: Index, columns: list[Index]) -> list[Scalar]:
             return self._exact(fused, head, query, columns)

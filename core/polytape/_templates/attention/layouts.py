@@ -94,7 +94,7 @@ def _fitted(
     """Shrink a layout's block until it fits the device, and set its occupancy."""
     spec, share = layout.spec, layout.team_rows / layout.unit.threads
     kept, streamed = sum(map(padded, resident)), padded(problem.depth) + padded(problem.width)
-    streamed += layout.rows if problem.mask_axes.is_dense else 0
+    streamed += layout.rows if problem.stages_mask else 0
     for block in (x for x in (layout.block, 64, 32, 16) if x <= layout.block):
         # An assembler has been seen to overwrite the registers of a loop-invariant operand of an
         # asynchronous multiplication, so that operand stays in its tile.

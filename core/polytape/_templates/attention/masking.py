@@ -118,7 +118,8 @@ class Masking:
         self.first_row = self._tile * layout.rows
         self._columns = problem.queries if transposed else problem.keys
         self._blocks = ceil_div(self._columns, layout.block)
-        self._is_staged = layout.stages_bias and problem.mask_axes.is_dense
+        self._is_staged = layout.stages_bias and problem.stages_mask
+        self._unstaged = problem.masks[1:] if self._is_staged else problem.masks
 
     def find_steps(self, spec: DeviceSpec) -> Index:
         """Return how many blocks to visit, leaving out the hidden ones at both ends."""
@@ -174,7 +175,7 @@ class Masking:
     def changes(self, step: Index) -> Scalar | bool:
         """Return whether any score of a step is masked, biased or past the end."""
         problem, layout, column = self._problem, self._layout, self.first_column(step)
-        if problem.mask is not None and self._flags is None:
+        if problem.modifies_scores or (problem.mask is not None and self._flags is None):
             return True
         conditions = []
         if self._flags is not None:
@@ -202,11 +203,12 @@ class Masking:
         ]
 
     def prefetch(self, step: Index) -> None:
-        """Start the loads of a mask that is evaluated in every step."""
-        mask = self._problem.mask
-        if mask is not None and self._flags is None and not self._is_staged:
-            positions = (x for row in self.positions(step) for x in row)
-            self._fused.prefetch(mask.element(self.head, *x) for x in positions)
+        """Start the loads of the masks that are evaluated in every step."""
+        if self._unstaged and self._flags is None:
+            positions = [x for row in self.positions(step) for x in row]
+            self._fused.prefetch(
+                mask.element(self.head, *x) for mask in self._unstaged for x in positions
+            )
 
     def apply(self, step: Step, scores: Values) -> Values:
         """Add the bias to the scores, and make the masked ones -inf."""
@@ -216,7 +218,7 @@ class Masking:
         for i, row in enumerate(tiles.own_rows):
             result.append([])
             for j, column in enumerate(tiles.own_columns):
-                score = scores[i][j] if masks is None else problem.masked(scores[i][j], masks[i][j])
+                score = problem.masked(scores[i][j], [mask[i][j] for mask in masks])
                 is_inside = _is_before(first + column, Index(self._columns))
                 if problem.causal:
                     query, key = self._ordered(self.first_row + row, first + column)
@@ -234,14 +236,12 @@ class Masking:
             for rows in zip(weights, self.positions(step), strict=True)
         ]
 
-    def _masks(self, step: Step) -> Values | None:
-        mask = self._problem.mask
-        if mask is None:
-            return None
-        if self._is_staged:
-            return step.bias()
-        rows = self.positions(step.number)
-        return [[self._fused.at(*mask.element(self.head, *x)) for x in row] for row in rows]
+    def _masks(self, step: Step) -> list[Values]:
+        masks = [step.bias()] if self._is_staged else []
+        for mask in self._unstaged:
+            rows = self.positions(step.number)
+            masks.append([[self._fused.at(*mask.element(self.head, *x)) for x in y] for y in rows])
+        return masks
 
 
 def _is_before(position: Index, end: Index) -> Scalar | None:

@@ -62,9 +62,9 @@ class AttentionOutput:
         statistics: Statistics,
     ) -> None:
         """Store o / l or, for a body with two outputs, o and the statistics as they are."""
-        outputs, denominator = self.problem.body.outputs, statistics[1]
+        outputs, (row_max, denominator) = self.problem.body.outputs, statistics
         if len(outputs) == 1:
-            sums = [where(denominator == 0, 0, total * (1 / denominator)) for total in sums]
+            sums = [total * self.problem.normalizer(denominator, row_max) for total in sums]
             head, query = divmod(row, self.problem.queries)
             flats = [self.problem.result.element(head, query, column)[1] for column in columns]
             fused.store(outputs[0], flats, sums)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten
 from polytape._kernel.scalar import Scalar, scalar, where
 from polytape._tape.graph import Graph
+from polytape._templates.attention.score_mod import ScoreMod
 from polytape._templates.dependence import dependence
 from polytape._templates.fused import Fused
 from polytape._templates.tiles.matrix import Matrix
@@ -39,6 +40,7 @@ class Attention:
         weigh: Gives the dropout factor of a weight after the softmax, if there is dropout.
         causal: Whether the keys after a query's own position are masked too.
         span: If the heads are the splits of split-KV, the keys of each and the number of splits.
+        score_mod: If given, it decides what the masks mean, and no key is hidden.
     """
 
     body: Graph
@@ -52,6 +54,7 @@ class Attention:
     weigh: Read | None
     causal: bool
     span: tuple[int, int] | None = None
+    score_mod: ScoreMod | None = None
 
     @property
     def heads(self) -> int:
@@ -84,6 +87,21 @@ class Attention:
     def has_bias(self) -> bool:
         return self.mask is not None and self.mask.dtype != bool_
 
+    @property
+    def masks(self) -> list[Matrix]:
+        later = self.score_mod.later_masks if self.score_mod else ()
+        return [] if self.mask is None else [self.mask, *later]
+
+    @property
+    def modifies_scores(self) -> bool:
+        return self.score_mod is not None and bool(self.score_mod.steps)
+
+    @property
+    def stages_mask(self) -> bool:
+        """Whether a kernel that has room should copy the mask's blocks to workgroup memory."""
+        fits_tile = self.mask is not None and self.mask.dtype in (bool_, self.q.dtype)
+        return fits_tile and self.mask_axes.is_dense
+
     @functools.cached_property
     def mask_axes(self) -> MaskAxes:
         mask, rank = self.mask, len(self.batch_shape)
@@ -105,20 +123,33 @@ class Attention:
     def value(self, fused: Fused, head: Index, key: Index, column: Index) -> Scalar:
         return self.v.read(fused, head, self._position(head, key).clamp(self.k.rows), column)
 
-    def masked(self, score: Scalar, mask: Scalar) -> Scalar:
-        """Apply an element of the mask, or of the bias that stands for a bool one."""
+    def masked(self, score: Scalar, masks: Sequence[Scalar]) -> Scalar:
+        """Apply an element of each mask, or of the bias that stands for a bool one."""
+        if self.score_mod is not None:
+            return self.score_mod.apply(score, masks)
+        if not masks:
+            return score
+        (mask,) = masks
         if mask.dtype == bool_:
             return where(mask, score, -math.inf)
         return where(mask == -math.inf, mask, score + mask if self.has_bias else score)
 
     def adjust(self, fused: Fused, head: Index, query: Index, key: Index, dot: Scalar) -> Scalar:
-        """Turn the dot product of a query and a key into a score, or -inf if it is masked."""
+        """Turn the dot product of a query and a key into a score, or -inf if the key is hidden."""
         score, key = dot * self.scale, self._position(head, key)
-        if self.mask is not None:
-            score = self.masked(score, self.mask.read(fused, head, query, key.clamp(self.k.rows)))
+        masks = [mask.read(fused, head, query, key.clamp(self.k.rows)) for mask in self.masks]
+        score = self.masked(score, masks)
+        if self.score_mod is not None:
+            score = self.score_mod.finite(score)
         if self.causal:
             score = where(scalar(key) <= scalar(query), score, -math.inf)
         return k.masked(k.is_below(key, self.k.rows), score, -math.inf)
+
+    def normalizer(self, total: Scalar, row_max: Scalar | None = None) -> Scalar:
+        """Return the factor for a row's sums. Give its maximum if the scores are from `adjust`."""
+        if self.score_mod is not None:
+            return self.score_mod.normalizer(total, row_max)
+        return where(total == 0, 0, 1 / total)
 
     def split_keys(self, span: int, splits: int) -> Attention:
         """Give each of `splits` equal groups of heads its own `span` consecutive keys."""

@@ -74,7 +74,7 @@ class OnlineSoftmax:
 
 def scales_scores(problem: Attention) -> bool:
     """Return whether the dot products must be scaled before they are masked and compared."""
-    return problem.has_bias or not 1e-6 < problem.scale < 1e6
+    return problem.has_bias or problem.modifies_scores or not 1e-6 < problem.scale < 1e6
 
 
 def scaled(problem: Attention, dots: Values) -> Values:
@@ -85,8 +85,10 @@ def exponent_factor(problem: Attention) -> float:
     return math.log2(math.e) * (1 if scales_scores(problem) else problem.scale)
 
 
-def normalized(sums: Values, totals: Sequence[Scalar], scale: float = 1) -> Values:
-    factors = [where(total == 0, 0, scale / total) for total in totals]
+def normalized(
+    problem: Attention, sums: Values, totals: Sequence[Scalar], scale: float = 1
+) -> Values:
+    factors = [problem.normalizer(total) * scale for total in totals]
     return [[x * factor for x in row] for row, factor in zip(sums, factors, strict=True)]
 
 
@@ -125,8 +127,8 @@ def exact_run(
                 values = [operand(fused, head, key, column) for column in columns]
                 sums = [fma(factor, x, y * rescale) for x, y in zip(values, sums, strict=True)]
                 state.set([[new_max, fma(total, rescale, weight), *sums]])
-    _, total, *sums = state.get()[0]
-    return normalized([sums], [total])[0]
+    row_max, total, *sums = state.get()[0]
+    return [x * problem.normalizer(total, row_max) for x in sums]
 
 
 def storing(

@@ -42,7 +42,8 @@ def tiled_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
 def flags_for(problem: Attention, queries: int, keys: int, scratch: Scratch) -> BlockFlags | None:
     """Return the flags for blocks of this size, if they are worth computing."""
     is_long = problem.keys > (_MIN_BLOCKS_TO_SKIP - 1) * max(keys, 64)
-    return BlockFlags(problem, queries, keys, scratch) if problem.mask and is_long else None
+    hides = problem.mask is not None and problem.score_mod is None
+    return BlockFlags(problem, queries, keys, scratch) if hides and is_long else None
 
 
 def flag_parts(spec: DeviceSpec, *flags: BlockFlags | None) -> list[Part]:
@@ -120,7 +121,8 @@ class _Forward(QueryKernel):
 
             return softmax.exact_run(problem, fused, (head, query), columns, kept, problem.value)
 
-        results = softmax.normalized(sums.get(), [total for _, total in online.statistics()])
+        totals = [total for _, total in online.statistics()]
+        results = softmax.normalized(problem, sums.get(), totals)
         tiles.drain(
             results, softmax.storing(fused, problem.result, (head, masking.first_row), exact)
         )
