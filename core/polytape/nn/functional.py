@@ -4,7 +4,6 @@ from polytape._ops.elementwise.transcendental import tanh
 from polytape._ops.linalg.matmul import linear
 from polytape._ops.nn.activations import (
     elu,
-    gelu,
     hardsigmoid,
     hardswish,
     hardtanh,
@@ -22,6 +21,7 @@ from polytape._ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_
 from polytape._ops.nn.cross_entropy import cross_entropy, nll_loss
 from polytape._ops.nn.dropout import dropout, dropout1d, dropout2d
 from polytape._ops.nn.embeddings import embedding, rope
+from polytape._ops.nn.gelu import gelu
 from polytape._ops.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 
 from polytape import kernel as k
 from polytape import op
-from polytape._base.dtypes import DType, Spec, is_half
-from polytape._base.errors import DTypeError, ShapeError
-from polytape._kernel.functions import fast_exp2
+from polytape._base.dtypes import Spec
+from polytape._base.errors import ShapeError
 from polytape._kernel.scalar import compute
-from polytape._ops.arguments import as_float, check_choice, check_type, unwrap_scalar
+from polytape._ops.arguments import as_float, check_type, unwrap_scalar
 from polytape._ops.elementwise.arithmetic import clip
-from polytape._ops.elementwise.casts import in_float32, upcast_half
+from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import where
-from polytape._ops.elementwise.transcendental import erf, erf_reference, exp, logaddexp, tanh
+from polytape._ops.elementwise.transcendental import exp, logaddexp, tanh
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import apply_promoted, as_tensor, as_tensors, promoted
@@ -60,86 +53,6 @@ def relu(input: ArrayLike, inplace: bool = False) -> Tensor:
 @_relu.gradient
 def _relu_vjp(grad: Tensor, x: Tensor, *, result: Tensor) -> Tensor:
     return where(result <= 0, 0, grad)  # The next layer saves the result anyway, but not `x`.
-
-
-# A polynomial for log2(Φ(-x)), highest power first. Up to x = 4.2 it gives Φ within a factor of
-# 1 ± 3e-6, and beyond that within 1e-9.
-_LOG2_NORMAL_TAIL: tuple[Any, ...] = (
-    *(-1.61064727e-06, 5.78362723e-05, -0.000906368238, 0.00843301609),
-    *(-0.0538443582, -0.458546759, -1.1512299, -0.999996144),
-)
-
-
-def _infer_gelu(x: Spec, *, exact: bool) -> Spec:
-    check_type(exact, bool)
-    return Spec(x.shape, op.check_kinds("f", x))
-
-
-def _gelu_reference(x: np.ndarray, *, exact: bool) -> np.ndarray:
-    x = x.astype(np.float64)
-    if exact:
-        return x * (1 + erf_reference(x / math.sqrt(2))) / 2
-    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-
-
-def _gelu_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-    for exact in (True, False):
-        for sample in op.elementwise_samples(exact=exact)(rng, dtype):
-            yield replace(
-                sample, name=f"{sample.name}-{'exact' if exact else 'tanh'}", terms=1, scale=4
-            )
-
-
-def _infer_half_gelu(x: Spec) -> Spec:
-    if not is_half(x.dtype):
-        raise DTypeError(f"takes float16 or bfloat16, not {x.dtype}")
-    return x
-
-
-def _half_gelu_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-    if is_half(dtype):
-        yield op.Sample("range", (np.linspace(-4, 8, 1001).astype(dtype),))
-        yield op.Sample("special", (op.special_values(dtype),), terms=1, scale=4)
-
-
-@op.elementwise(
-    rule=_infer_half_gelu,
-    reference=lambda x: _gelu_reference(x, exact=True),
-    samples=_half_gelu_samples,
-)
-def half_gelu(x: Scalar) -> Scalar:
-    """The exact GELU of a 16-bit float, in half the instructions of `erf`, for GEMM epilogues."""
-    size = k.where(abs(x) < 16, abs(x), 16)
-    exponent = functools.reduce(lambda total, c: k.fma(total, size, c), _LOG2_NORMAL_TAIL)
-    tail = fast_exp2(exponent)
-    return x * k.where(x < 0, tail, 1 - tail)
-
-
-@op.composite(rule=_infer_gelu, reference=_gelu_reference, samples=_gelu_samples)
-def _gelu(x: Tensor, *, exact: bool) -> Tensor:
-    if exact and is_half(x.dtype) and not x.requires_grad:
-        return half_gelu(x)
-    return _gelu_in_float32(x, exact=exact)
-
-
-@in_float32
-def _gelu_in_float32(x: Tensor, *, exact: bool) -> Tensor:
-    if exact:
-        return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
-    scale = math.sqrt(2 / math.pi)
-    return 0.5 * x * (1 + tanh(x * (scale + 0.044715 * scale * (x * x))))
-
-
-@_gelu.function
-def gelu(input: ArrayLike, approximate: str = "none") -> Tensor:
-    """Return the Gaussian error linear unit, `input * Φ(input)`, elementwise.
-
-    Args:
-        input: A floating-point tensor.
-        approximate: `"none"` for the exact function, or `"tanh"` for the tanh approximation.
-    """
-    check_choice(approximate, ("none", "tanh"), "gelu: approximate")
-    return _gelu.apply(input, exact=approximate == "none")
 
 
 def _logistic(x: Scalar) -> Scalar:

@@ -16,7 +16,17 @@ from polytape._templates.fused import Element, Fused, anchors, contiguous, leave
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem
 from polytape._templates.tiles.matrix import Matrix
 
-_FUNCTIONS = ("divide", "erf", "exp", "half_gelu", "log", "pow", "sqrt", "tanh")
+_FUNCTIONS = (
+    "divide",
+    "erf",
+    "exp",
+    "log",
+    "pow",
+    "sqrt",
+    "tanh",
+    "half_gelu",
+    "half_gelu_gradient",
+)
 _FUNCTION_OPS, _ROUNDED_OPS = 16, 3
 
 
