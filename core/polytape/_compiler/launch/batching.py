@@ -165,8 +165,8 @@ def _try_batch(steps: list[Step], slabs: Slabs, spec: DeviceSpec) -> Batch | Non
     batch = Batch(steps)
     bodies = batch.bodies
     # A kernel gets as many registers as its largest body needs, which would slow a large grid.
-    is_alike = len({(step.task.name, step.candidate.name) for step in steps}) == 1
-    is_small = all(body.workgroups <= (16 if is_alike else 4) * spec.cores for body in bodies)
+    waves = 16 if _need_similar_registers(batch) else 4
+    is_small = all(body.workgroups <= waves * spec.cores for body in bodies)
     if (
         len(steps) > (_MAX_SLOW_STEPS if spec.slow_compiler else _MAX_STEPS)
         or not (is_small or all(step.candidate.pointwise for step in steps))
@@ -183,3 +183,14 @@ def _try_batch(steps: list[Step], slabs: Slabs, spec: DeviceSpec) -> Batch | Non
         return None
     in_slab = slabs.pack(buffers, spec.bindings)
     return None if in_slab is None else Batch(steps, in_slab)
+
+
+def _need_similar_registers(batch: Batch) -> bool:
+    """Return whether the steps are the same candidate, or straight-line code of similar length."""
+    if len({step.task.name for step in batch.steps}) > 1:
+        return False
+    if len({step.candidate.name for step in batch.steps}) == 1:
+        return True
+    lengths = [len(body.statements) for body in batch.bodies]
+    has_loops = any(body.iterations for body in batch.bodies)
+    return not has_loops and max(lengths, default=0) <= 2 * min(lengths, default=0)

@@ -19,7 +19,7 @@ from polytape._device_spec import DeviceSpec
 
 # With so many steps the launch overhead is small. Compile time grows faster than their number.
 _ENOUGH_STEPS = 6
-_MAX_WAVES = 3  # The workgroups per core that a stage may have. Only one may have loops.
+_MAX_WAVES = 4  # The workgroups per core that a stage may have. Only one may have loops.
 
 
 def make_persistent(
