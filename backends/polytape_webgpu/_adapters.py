@@ -15,7 +15,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from polytape import DeviceError
 from polytape.plugin import DeviceInfo
-from polytape_webgpu import _direct3d
+from polytape_webgpu import _c_types, _direct3d
 
 _KINDS: dict[str, Any] = {"DiscreteGPU": "discrete", "CPU": "software"}
 # WARP's vendor and device. Where it stands in for a missing driver, it is not marked as software.
@@ -50,6 +50,7 @@ def _found() -> _Found:
 @functools.cache
 def _find() -> _Found:
     """The compiler belongs to wgpu's instance. If the program has made that, its choice stands."""
+    _c_types.declare_only_named_typedefs()
     if sys.platform == "win32" and _helpers._the_instance is None:
         return _with_best_compiler()
     found = _enumerate()
