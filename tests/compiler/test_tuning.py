@@ -4,11 +4,14 @@ from unittest.mock import Mock
 import pytest
 
 import polytape as pt
-from polytape._compiler.tuning import benchmark
+from polytape._base.dtypes import Spec
+from polytape._base.registry import registry
+from polytape._compiler.tuning import autotune, benchmark
 from polytape._compiler.tuning.disk_cache import DiskCache
+from polytape._tape.graph import single
 from polytape._templates.elementwise import per_element_part
 from polytape.kernel import Candidate
-from tests.support import close, normal, open_engine
+from tests.support import close, normal, open_engine, saved_spec
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +70,15 @@ def test_quick_tuning_compiles_only_what_the_cost_model_cannot_rule_out(
     gpu.context.compiler.plugin_candidates = offer
     pt.jit(lambda x: x.sum(1), tune="quick").program(normal(1 << 18, 8))
     assert len(clock) == timed
+
+
+@pytest.mark.parametrize(
+    ("vectors", "rows", "is_tuned"), [(1, 8192, False), (1, 128256, True), (16, 8192, True)]
+)
+def test_quick_tuning_leaves_a_gemv_that_fits_the_cache_alone(vectors, rows, is_tuned):
+    operands = [Spec(shape, pt.bfloat16) for shape in ((vectors, 2048), (2048, rows))]
+    body = single(registry["matmul"], operands, {})
+    assert autotune._is_worth_tuning(body, "quick", saved_spec("h100-cuda")) == is_tuned
 
 
 def test_a_fast_candidate_that_is_wrong_loses(gpu, clock, caplog):

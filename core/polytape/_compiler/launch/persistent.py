@@ -19,7 +19,9 @@ from polytape._device_spec import DeviceSpec
 
 # With so many steps the launch overhead is small. Compile time grows faster than their number.
 _ENOUGH_STEPS = 6
-_MAX_WAVES = 4  # The workgroups per core that a stage may have. Only one may have loops.
+# The workgroups per core that a stage may have. Only one may have loops. It is more where each
+# binding adds to a launch's host time.
+_MAX_WAVES, _MAX_WAVES_WITH_SLOW_BINDINGS = 3, 4
 
 
 def make_persistent(
@@ -67,10 +69,11 @@ def _layer_starts(batches: list[Batch], slabs: Slabs, spec: DeviceSpec) -> list[
 
 def _is_short(batch: Batch, spec: DeviceSpec, isolated: Container[LoweredCandidate]) -> bool:
     with_loops = sum(body.workgroups for body in batch.bodies if body.iterations)
+    waves = _MAX_WAVES_WITH_SLOW_BINDINGS if spec.costs.binding_seconds else _MAX_WAVES
     return (
         not batch.in_slab
         and with_loops <= spec.cores
-        and batch.workgroups <= _MAX_WAVES * spec.cores
+        and batch.workgroups <= waves * spec.cores
         and not any(step.candidate in isolated for step in batch.steps)
     )
 

@@ -17,6 +17,7 @@ from polytape._compiler.tuning.benchmark import Benchmark
 from polytape._compiler.tuning.select import Selection
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
+from polytape._templates.gemm.gemv_config import MAX_VECTORS
 from polytape._templates.gemm.problem import Matmul
 
 _QUICK_CANDIDATES = 4
@@ -27,19 +28,22 @@ _BATCH_KERNELS = 48
 # Less work than this takes about as long as a launch, whichever kernel does it.
 _QUICK_MIN_BYTES = 6 << 20
 _QUICK_MIN_MULTIPLICATIONS = 1 << 26
+# A GEMV that is shorter than so many launches finds its matrix in the cache while it is timed. In a
+# model it does not, and it overlaps with its neighbours, so the timing would mislead.
+_QUICK_MIN_GEMV_LAUNCHES = 16
 
 
 def autotune(planner: Planner, loader: Loader) -> bool:
     """Tune the planner's selections, the largest first. Return whether none was left untuned."""
-    tune, device = planner.options.tune, planner.target.spec.to_json()
-    if tune == "quick" and planner.target.spec.slow_compiler:
+    tune, spec = planner.options.tune, planner.target.spec
+    if tune == "quick" and spec.slow_compiler:
         return True
-    pending: list[tuple[str, Selection]] = []
-    work = {x: n * _seconds(x.body, planner.target.spec) for x, n in planner.runs().items()}
+    device, pending = spec.to_json(), list[tuple[str, Selection]]()
+    work = {x: n * _seconds(x.body, spec) for x, n in planner.runs().items()}
     least = _QUICK_MIN_SHARE * sum(work.values()) if tune == "quick" else 0
     for selection in planner.selections.values():
         names, body = selection.names, selection.body
-        is_worth_it = work.get(selection, 0) >= least and _is_worth_tuning(body, tune)
+        is_worth_it = work.get(selection, 0) >= least and _is_worth_tuning(body, tune, spec)
         if len(names) < 2 or planner.options.candidate in names or not is_worth_it:
             continue
         key = f"tuning {tune} {names} {_describe(body)} {device}"
@@ -84,11 +88,14 @@ def _seconds(body: Graph, spec: DeviceSpec) -> float:
     return costs.launch_seconds + max(nbytes / costs.bytes_per_second, counts.flops / 2 / rate)
 
 
-def _is_worth_tuning(body: Graph, tune: Tune) -> bool:
+def _is_worth_tuning(body: Graph, tune: Tune, spec: DeviceSpec) -> bool:
     if tune != "quick":
         return tune == "full"
     moved = sum(body.values[value].nbytes for value in (*body.inputs, *body.outputs))
-    matmul = Matmul.of(body)
+    matmul = Matmul.of(body, with_reductions=True)
+    if matmul is not None and not spec.cpu and min(matmul.m, matmul.n) <= MAX_VECTORS:
+        launch_bytes = spec.costs.launch_seconds * spec.costs.bytes_per_second
+        return moved >= max(_QUICK_MIN_BYTES, _QUICK_MIN_GEMV_LAUNCHES * launch_bytes)
     multiplications = matmul.batch * matmul.m * matmul.n * matmul.k if matmul else 0
     return moved >= _QUICK_MIN_BYTES or multiplications >= _QUICK_MIN_MULTIPLICATIONS
 
