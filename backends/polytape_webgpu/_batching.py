@@ -18,7 +18,7 @@ from polytape_webgpu._completion import CompletionCounter
 from polytape_webgpu._queue import Queue
 
 _SECONDS = 1e-3  # Work is batched only this soon after a submission, and for about this long.
-_MAX_BATCH = 4
+_MAX_BATCH = 8
 _THROTTLE_BYTES = 32 << 20  # After each such amount, the host waits for the previous one.
 _SUBMISSION_BYTES = 1 << 20  # Roughly what NVIDIA's driver holds for a submission.
 _WRITE_BYTES = 16 << 10  # A smaller write is counted as this size.
