@@ -21,6 +21,7 @@ _SECONDS = 1e-3  # Work is batched only this soon after a submission, and for ab
 _MAX_BATCH = 8
 _THROTTLE_BYTES = 32 << 20  # After each such amount, the host waits for the previous one.
 _SUBMISSION_BYTES = 1 << 20  # Roughly what NVIDIA's driver holds for a submission.
+_HELD_BYTES = 256 << 10  # For each replay or copy of a submission, if that comes to more.
 _WRITE_BYTES = 16 << 10  # A smaller write is counted as this size.
 
 
@@ -155,8 +156,9 @@ class Batcher:
     def _submit(self) -> int:
         """Submit the batch. It holds calls that have returned, so Ctrl-C must not drop it."""
         self._queue.wait_for_turn()
+        nbytes = max(_SUBMISSION_BYTES, self._held * _HELD_BYTES)
         submission = uninterrupted(self._submit_held)
-        self._in_flight_bytes += _SUBMISSION_BYTES
+        self._in_flight_bytes += nbytes
         if self._in_flight_bytes >= _THROTTLE_BYTES:
             earlier, self._throttle_submission = self._throttle_submission, submission
             self._in_flight_bytes = 0

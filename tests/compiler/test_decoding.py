@@ -69,3 +69,15 @@ def test_layer_norm_and_linear_are_one_kernel(spec, batch):
     shapes = (batch, 768), (768,), (2304, 768), (2304,)
     (launch,) = planned(layer, *(np.zeros(x, np.float32) for x in shapes), spec=spec).dispatches
     assert len(launch.summary.parts) == 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "template"),
+    [(768, 3072, "matvec"), (3072, 768, "matvec"), (2048, 512, "skinny"), (8192, 512, "skinny")],
+)
+def test_one_vector_of_int4_weights_takes_the_matrix_unit_only_where_it_gains(
+    reference, inputs, outputs, template
+):
+    layer = nn.quantize(nn.Sequential(nn.Linear(inputs, outputs)), "int4").to(pt.float16)
+    (launch,) = planned(layer, np.zeros((1, inputs), np.float16)).dispatches
+    assert launch.summary.parts[0].startswith(f"matmul: {template}")

@@ -84,5 +84,5 @@ def test_skinny_gemms_match_the_reference(tensor_cores, case):
 )
 def test_quantized_weights_run_on_the_matrix_unit(tensor_cores, monkeypatch, rows, prefix):
     monkeypatch.setattr(select, "_PIPELINED", 1)
-    layer = nn.quantize(nn.Sequential(nn.Linear(1024, 24)), "int4").to(pt.float16)
-    check_candidates(tensor_cores, layer, halves((rows, 1024)), prefix)
+    layer = nn.quantize(nn.Sequential(nn.Linear(1280, 24)), "int4").to(pt.float16)
+    check_candidates(tensor_cores, layer, halves((rows, 1280)), prefix)

@@ -38,6 +38,7 @@ _MAX_VECTORS = 64
 _FREE_VECTORS = 16  # With more, loading them again in each workgroup takes time.
 _THREADS_PER_CORE = 512
 _MIN_K = 256
+_MIN_WEIGHTS_PER_CORE = 20_000
 _LANES_ALONG_K = 4
 _LOADED_REGISTERS = 96  # That a thread fills before it waits for them.
 _MAX_UNROLLED_WEIGHTS = 256
@@ -67,8 +68,7 @@ def skinny_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
         or matmul.k < _MIN_K
         or matmul.k % WIDE
         or not (matrix.inner_contiguous and vectors.inner_contiguous)
-        # One vector gains from a matrix unit only if decoding the weights is the bottleneck.
-        or (vectors.outer == 1 and not (matrix.matrix.is_quantized and matrix.matrix.bits == 4))
+        or (vectors.outer == 1 and not _is_bound_by_decoding(matrix, spec))
     ):
         return []
     # Each workgroup reads all of the vectors, so it takes more rows where enough workgroups remain.
@@ -85,6 +85,18 @@ def skinny_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     estimate *= max(vectors.outer / _FREE_VECTORS, 1) ** 0.5
     kernels = [_Skinny(matmul, units[0], config, spec) for config in configs]
     return [replace(kernel.candidate(), estimate=estimate) for kernel in kernels if kernel.fits]
+
+
+def _is_bound_by_decoding(matrix: Operand, spec: DeviceSpec) -> bool:
+    """Return whether a matrix unit speeds up the product with one vector.
+
+    A small matrix is bound by latency, which is lower in the GEMV kernel, unless the rows are long
+    enough to keep all threads busy and short enough to be decoded during the previous launch.
+    """
+    if not (matrix.matrix.is_quantized and matrix.matrix.bits == 4):
+        return False
+    is_large = matrix.outer * matrix.inner >= _MIN_WEIGHTS_PER_CORE * spec.cores
+    return is_large or _MAX_EARLY_WEIGHTS // 2 < matrix.inner // STEP <= _MAX_EARLY_WEIGHTS
 
 
 class _Skinny:

@@ -30,8 +30,11 @@ from polytape._templates.reduce.kernel import combine_partials
 Vec4 = list[Scalar]
 
 # A kernel's compile time grows with its text, so loops replace part of the unrolling in a block of
-# at least this many accumulators. Each iteration is long enough to hide the loop's own cost.
+# at least this many accumulators.
 _LARGE_BLOCK = 64
+# The loop in a step can cost a tenth of the speed. A GEMM of so many multiply-adds repays the time
+# to compile it unrolled, if a thread's step has at most so many.
+_LONG_GEMM, _MAX_UNROLLED_STEP = 1 << 34, 2048
 _UNROLLED_POSITIONS = 8  # The K positions in one iteration of a step.
 _EPILOGUE_ITERATIONS = 4  # The rows are stored in this many groups: 1, 2 or 4.
 
@@ -234,6 +237,13 @@ class TiledGemm:
         return self.tiling.team == 1 and self.tiling.rows * self.tiling.cols >= _LARGE_BLOCK
 
     @property
+    def _repays_unrolling(self) -> bool:
+        matmul, tiling = self.matmul, self.tiling
+        is_long = matmul.batch * matmul.m * matmul.n * matmul.k >= _LONG_GEMM
+        step = tiling.rows * tiling.cols * tiling.k // tiling.slices
+        return is_long and step <= _MAX_UNROLLED_STEP
+
+    @property
     def _has_long_epilogue(self) -> bool:
         """Whether a thread rounds or transforms many accumulators straight from its registers."""
         matmul, tiling = self.matmul, self.tiling
@@ -248,7 +258,7 @@ class TiledGemm:
         unrolled = depth
         if self.spec.slow_compiler and self.tiling.team == 1:
             unrolled = 1
-        elif self._has_large_block:
+        elif self._has_large_block and not self._repays_unrolling:
             unrolled = math.gcd(depth, _UNROLLED_POSITIONS)
         with k.loop(depth // unrolled) as run:
             sums = accumulators.get()
