@@ -18,6 +18,10 @@ from polytape._tensor.autograd import FIRST_ORDER
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import Tensor
 
+# The usual types, since a `hasattr` that fails takes longer than the rest of `is_leaf`.
+_IS_LEAF = {Tensor: True, np.ndarray: True, float: True, tuple: False, list: False, dict: False}
+_NO_KEYWORDS: Tree = ("dict", ())
+
 
 def is_input(x: object) -> bool:
     """Return whether the value is a run-time input: a float, a tensor or an array."""
@@ -30,7 +34,8 @@ def is_container(x: object) -> bool:
 
 def is_leaf(x: object) -> bool:
     """Return whether the value is an input, or an object whose attributes the function may read."""
-    return is_input(x) or not (is_container(x) or is_immutable(x))
+    known = _IS_LEAF.get(type(x))
+    return is_input(x) or not (is_container(x) or is_immutable(x)) if known is None else known
 
 
 def is_weak_key(x: object) -> bool:
@@ -53,14 +58,18 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         leaves: Any = args
-        self._tree = None  # The usual call, with only positional leaves, needs no tree.
+        self._tree: Tree | None = (
+            None  # The usual call, with only positional leaves, needs no tree.
+        )
         for x in args:
             if type(x) is not Tensor and not is_leaf(x):
                 leaves = None
                 break
         if kwargs or leaves is None:
             leaves = []
-            self._tree = flatten((args, kwargs), is_leaf, leaves, -2)
+            positional = ("tuple", *[flatten(x, is_leaf, leaves) for x in args])
+            keywords = flatten(kwargs, is_leaf, leaves, -1) if kwargs else _NO_KEYWORDS
+            self._tree = "tuple", positional, keywords
         executor = None
         arguments: list[Any] = []
         python_values: list[Any] = []
@@ -94,7 +103,7 @@ class Call:
     @property
     def tree(self) -> Tree:
         """The structure of `(args, kwargs)`."""
-        return self._tree or ("tuple", ("tuple", *[LEAF] * len(self.leaves)), ("dict", ()))
+        return self._tree or ("tuple", ("tuple", *[LEAF] * len(self.leaves)), _NO_KEYWORDS)
 
     def key(self) -> object:
         """Return a cache key that is equal for calls that may share a recording."""
