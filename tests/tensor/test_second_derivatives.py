@@ -192,3 +192,11 @@ def test_zeros_ties_and_tails(reference, function, points):
 )
 def test_functions_of_several_ops(reference, function):
     check_second_derivative(function, [normal(2, 4, 6).astype(np.float64)])
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_saturates_and_keeps_a_nan(reference, approximate):
+    first = pt.grad(lambda x: F.gelu(x, approximate).sum())
+    x = pt.asarray([np.nan, -np.inf, -1e30, 1e30], dtype=pt.float64)
+    np.testing.assert_array_equal(first(x), [np.nan, 0, 0, 1])
+    np.testing.assert_array_equal(pt.grad(lambda x: first(x).sum())(x), [np.nan, 0, 0, 0])

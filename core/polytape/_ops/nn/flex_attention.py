@@ -138,6 +138,11 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     decoding.operands[1][1, 500], decoding.operands[2][1, 450, 2] = np.nan, np.inf
     yield decoding
 
+    for queries in (1, 40):
+        huge = sample(f"huge-values-{queries}", [(queries, 4), (40, 4), (40, 4)], [], (), False)
+        huge.operands[0][:], huge.operands[2][:] = 0, -lowest / 4
+        yield huge
+
     special = sample("special", [(5, 2), (3, 2), (3, 2)], [], (), False)
     special.operands[0][:] = [[np.inf, 0], [-np.inf, 0], [0, np.nan], [1, 0], [0, 1]]
     special.operands[1][:] = [[1, 0], [1, 1], [2, 2]]

@@ -23,6 +23,7 @@ from polytape._kernel.scalar import compute
 from polytape._ops.arguments import check_choice, check_type
 from polytape._ops.elementwise.arithmetic import clip
 from polytape._ops.elementwise.casts import in_float32
+from polytape._ops.elementwise.comparison import isnan, where
 from polytape._ops.elementwise.transcendental import erf, erf_reference, exp
 from polytape._ops.nn.activations import sigmoid
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -33,7 +34,7 @@ _LINEAR = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 _LOG2_E = math.log2(math.e)
-_SATURATED = 16  # From here on, Φ is 0 or 1.
+_SATURATED, _HALF_SATURATED = 64, 16  # From here on, Φ is 0 or 1 in any float, and in 16 bits.
 # A polynomial for log2(Φ(-x)), highest power first. Up to x = 4.2 it gives Φ within a factor of
 # 1 ± 3e-6, and beyond that within 1e-9.
 _LOG2_NORMAL_TAIL: tuple[Any, ...] = (
@@ -108,7 +109,7 @@ def _half_samples(arity: int) -> op.Samples:
 
 def _tail(x: Scalar, exact: bool) -> tuple[Scalar, Scalar]:
     """Return `|x|`, saturated, and Φ of minus that."""
-    size = k.where(abs(x) > _SATURATED, _SATURATED, abs(x))
+    size = k.where(abs(x) > _HALF_SATURATED, _HALF_SATURATED, abs(x))
     if exact:
         log2 = functools.reduce(lambda total, c: k.fma(total, size, c), _LOG2_NORMAL_TAIL)
         return size, fast_exp2(log2)
@@ -167,7 +168,8 @@ def gelu_gradient(grad: Tensor, x: Tensor, *, exact: bool) -> Tensor:
 
 @in_float32
 def _gradient_in_float32(grad: Tensor, x: Tensor, *, exact: bool) -> Tensor:
-    x = clip(x, -_SATURATED, _SATURATED)
+    # `clip` alone would give a NaN the derivative 0.
+    x = where(isnan(x), x, clip(x, -_SATURATED, _SATURATED))
     cdf = _cdf(x, exact)
     if exact:
         density = _PEAK_DENSITY * exp(-0.5 * (x * x))

@@ -196,7 +196,7 @@ class _Decode:
                 if self.steps > 1:
                     sums.set([_rescaled(sums.get()[0], running_max.get(), new_max)])
                 for key_score, value in zip(scores, values, strict=True):
-                    weight = exp(key_score - new_max)
+                    weight = problem.weight(key_score - new_max)
                     with k.when(key_score != minus_infinity):  # A masked key's value may be NaN.
                         pairs = zip([*value, constant(1, float32)], sums.get()[0], strict=True)
                         sums.set([[fma(weight, x, total) for x, total in pairs]])

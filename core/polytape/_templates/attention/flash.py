@@ -143,7 +143,9 @@ class _Kernel:
                 rescale = where(new_max == -math.inf, 1, exp(row_max.get() - new_max))
                 row_max.set(new_max)
                 totals.set([[total * rescale for total in totals.get()[0]]])
-                weights.append([where(s == -math.inf, -1, exp(s - new_max)) for s in row])
+                weights.append(
+                    [where(s == -math.inf, -1, problem.weight(s - new_max)) for s in row]
+                )
             accumulate = functools.partial(self._accumulate, fused, head, queries, columns, sums)
             if exchange is None:
                 for key, column in zip(keys, zip(*weights, strict=True), strict=True):

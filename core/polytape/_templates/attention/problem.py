@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from polytape._base.dtypes import DType, Shape, bool_, widened
 from polytape._kernel import control as k
+from polytape._kernel.functions import exp
 from polytape._kernel.index import Index, flatten
 from polytape._kernel.scalar import Scalar, scalar, where
 from polytape._tape.graph import Graph
 from polytape._templates.attention.score_mod import ScoreMod
+from polytape._templates.candidate import ceil_power_of_two
 from polytape._templates.dependence import dependence
 from polytape._templates.fused import Fused
 from polytape._templates.tiles.matrix import Matrix
@@ -144,6 +146,15 @@ class Attention:
         if self.causal:
             score = where(scalar(key) <= scalar(query), score, -math.inf)
         return k.masked(k.is_below(key, self.k.rows), score, -math.inf)
+
+    def weight(self, exponent: Scalar) -> Scalar:
+        """Return a key's weight before normalization, given its score less the row's maximum.
+
+        Written-out attention normalizes first, so its sums cannot overflow. These cannot either.
+        """
+        if self.score_mod is None:
+            return exp(exponent)
+        return exp(exponent) * (1 / ceil_power_of_two(self.k.rows))
 
     def normalizer(self, total: Scalar, row_max: Scalar | None = None) -> Scalar:
         """Return the factor for a row's sums. Give its maximum if the scores are from `adjust`."""

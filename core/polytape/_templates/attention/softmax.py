@@ -122,7 +122,7 @@ def exact_run(
             score = problem.adjust(fused, head, query, key, dot(problem.depth, term, zero))
             with k.when(score != -math.inf):
                 new_max = maximum(old_max, score)
-                rescale, weight = exp(old_max - new_max), exp(score - new_max)
+                rescale, weight = exp(old_max - new_max), problem.weight(score - new_max)
                 factor = weight * coefficient(key)
                 values = [operand(fused, head, key, column) for column in columns]
                 sums = [fma(factor, x, y * rescale) for x, y in zip(values, sums, strict=True)]
