@@ -80,6 +80,7 @@ def test_every_candidate_conforms(dut, name, sample_names):
         OpRunner(op, batch).candidates(dut)
 
 
+@pytest.mark.slow
 def test_the_reference_passes_every_case():
     outcomes = list(suite.run("", PROGRAMS, "reference"))
     assert [outcome for outcome in outcomes if outcome.status != "passed"] == []
