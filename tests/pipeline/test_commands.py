@@ -88,24 +88,18 @@ def test_a_real_clip_goes_through_a_shader_tensor_ops_and_a_cpu_step(
         stage("grade", op("multiplyScalar", "param:gain"), parameters={"gain": 0.0}),
         stage("mirror", MIRROR),
     ]
-    options = (
-        "--input",
-        clip,
-        "--output",
-        "out.mp4",
-        "--set",
-        "grade.gain=0.75",
-        "--import",
-        "ops.py",
-    )
-    done = command("run", network(pipeline(*stages)), *options, "--device", backend, "--json")
-    assert json.loads(done.stdout)["frames"] == 120 and "120/120" in done.stderr, done.stderr
-    given, made = list(VideoReader(clip)), list(VideoReader(tmp_path / "out.mp4"))
-    assert [x.time for x in made] == [x.time for x in given]
+    options = "--input", clip, "--set", "grade.gain=0.75", "--import", "ops.py", "--device", backend
+    # Pixels are checked in a lossless file. Neighbouring frames differ by less than H.264's noise,
+    # and x264's output varies between runs on a CPU with AVX-512.
+    for output in ("out.mp4",), ("out.y4m", "--pixel-aspect", "1"):
+        done = command("run", network(pipeline(*stages)), *options, "--json", "--output", *output)
+        assert json.loads(done.stdout)["frames"] == 120 and "120/120" in done.stderr, done.stderr
+    given = list(VideoReader(clip))
+    assert [x.time for x in VideoReader(tmp_path / "out.mp4")] == [x.time for x in given]
     expected = np.stack([0.75 * (255 - x.to_rgb(np.float32).numpy())[:, ::-1] for x in given])
-    for k, frame in enumerate(made):
+    for k, frame in zip(range(120), VideoReader(tmp_path / "out.y4m"), strict=True):
         errors = np.abs(expected[:, ::2, ::2] - frame.to_rgb().numpy()[::2, ::2]).mean((1, 2, 3))
-        assert errors.argmin() == k and errors[k] < 4
+        assert errors.argmin() == k and errors[k] < 1
 
 
 @pytest.fixture
