@@ -44,6 +44,7 @@ def test_what_shape_inference_accepts_can_be_run_and_compiled(random, size):
         ("interpolate", floats((4,)), {"shape": (2,), "steps": (1e39,), "method": "nearest"}),
         ("max_pool", floats((4,)), WINDOW | {"strides": (2**62,), "before": (2**62,)}),
         ("attention_sums", floats((1, 4), (2, 4), (2, 0)), {"scale": 1.0}),
+        ("attention_sums", floats((1, 4), (2, 4), (2, 4)), {"scale": 1.0, "max_weight": 0.0}),
         ("rope", [*floats((1, 64)), Spec((1,), pt.int32)], {"base": 5e-324, "interleaved": False}),
         *(
             (

@@ -11,7 +11,7 @@ import numpy as np
 
 from polytape import kernel as k
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, bool_, uint32, widened
+from polytape._base.dtypes import DType, Shape, Spec, bool_, finfo, uint32, widened
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import flatten, unflatten
@@ -161,6 +161,12 @@ def attention_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sam
     split_kv = sample("split-kv", shapes, np.arange(512) < 200)
     split_kv.operands[2][..., 200:, :] = np.nan
     yield op.Sample(split_kv.name, split_kv.operands, split_kv.attrs, 328)
+    # The weighted mean of these values is finite, but their sum is not.
+    for queries, keys in ((1, 40), (1, 600), (40, 40)):
+        huge = sample(f"huge-values-{queries}x{keys}", [(queries, 64), (keys, 64), (keys, 64)])
+        huge.operands[0][:] /= 8
+        huge.operands[2][:] = rng.uniform(0.25, 0.5, (keys, 64)) * float(finfo(dtype).max)
+        yield replace(huge, smooth=False)
     special = sample("special", [(3, 2), (4, 2), (4, 2)], scale=1.0)
     special.operands[0][:] = [[1000, 0], [np.nan, 0], [0, 0]]
     special.operands[1][:] = [[1, 0], [1, 1], [-1, 0], [0, 2]]
@@ -177,6 +183,8 @@ def attention_candidates(body: Graph, limits: DeviceSpec) -> list[k.Candidate]:
     """Return the candidates of the decode and flash-attention templates for this command."""
     command = body.commands[-1]
     problem = problem_of(body, command.operands, command.result)
+    if len(body.outputs) > 1:
+        problem = replace(problem, max_weight=command.attrs.get("max_weight", 1.0))
     if command.attrs.get("span"):  # The result of split-KV has a first axis for the splits.
         problem = problem.split_keys(command.attrs["span"], body.values[command.result].shape[0])
     return candidates_of(problem, limits)

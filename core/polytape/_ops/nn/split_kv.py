@@ -34,6 +34,7 @@ from polytape._ops.nn.attention import (
 )
 from polytape._ops.shape.views import broadcast_to
 from polytape._templates.attention.decode import MAX_QUERIES, kv_span
+from polytape._templates.attention.problem import safe_max_weight
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.tensor import Tensor
 
@@ -41,10 +42,14 @@ _MAX_SPLITS = 8  # The merge is unrolled, and each workgroup of its consumer rep
 _PLAIN: dict[str, Any] = {"causal": False, "dropout": 0.0}
 
 
-def _rule(*operands: Spec, scale: float, span: int | None = None) -> list[Spec]:
+def _rule(
+    *operands: Spec, scale: float, span: int | None = None, max_weight: float = 1.0
+) -> list[Spec]:
     shape, dtype = infer_attention(*operands, scale=scale, **_PLAIN)
     if not shape[-1]:
         raise ShapeError("the values have no features")
+    if type(max_weight) is not float or not 0 < max_weight <= 1:
+        raise ShapeError(f"max_weight must be a float above 0 and up to 1, but is {max_weight!r}")
     if span is not None:
         keys = operands[1].shape[-2]
         if type(span) is not int or not 0 < span <= keys:
@@ -53,15 +58,16 @@ def _rule(*operands: Spec, scale: float, span: int | None = None) -> list[Spec]:
     return [Spec(shape, widened(dtype)), Spec((*shape[:-1], 2), widened(dtype))]
 
 
-def _reference(*operands: np.ndarray, scale: float, span: int | None = None) -> list[np.ndarray]:
+def _reference(
+    *operands: np.ndarray, scale: float, span: int | None = None, max_weight: float = 1.0
+) -> list[np.ndarray]:
     if span is not None:
         q, key, value, *masks = operands
         keys = key.shape[-2]
         masks = [np.broadcast_to(mask, (*mask.shape[:-1], keys)) for mask in masks]
+        sums = functools.partial(_reference, scale=scale, max_weight=max_weight)
         splits = [
-            _reference(
-                q, key[..., own, :], value[..., own, :], *(m[..., own] for m in masks), scale=scale
-            )
+            sums(q, key[..., own, :], value[..., own, :], *(mask[..., own] for mask in masks))
             for own in (slice(start, start + span) for start in range(0, keys, span))
         ]
         return [np.stack(results) for results in zip(*splits, strict=True)]
@@ -72,7 +78,8 @@ def _reference(*operands: np.ndarray, scale: float, span: int | None = None) -> 
     scores = np.broadcast_to(q @ key.mT * scale, (*result.shape[:-1], key.shape[-2]))
     scores = mask_reference(scores, operands[3:])
     row_max = scores.max(-1, keepdims=True)
-    denominator = np.where(scores != -np.inf, np.exp(scores - row_max), 0).sum(-1, keepdims=True)
+    weights = np.where(scores != -np.inf, np.exp(scores - row_max) * max_weight, 0)
+    denominator = weights.sum(-1, keepdims=True)
     return [result * denominator, np.concatenate([row_max, denominator], -1)]
 
 
@@ -81,12 +88,14 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     operands = [op.random_array(rng, shape, dtype) for shape in shapes]
     mask = np.arange(300) < np.array([[0], [170]])
     yield op.Sample("masked", (*operands, mask), {"scale": 0.25}, 312)
-    yield op.Sample("uneven-splits", tuple(operands), {"scale": 0.25, "span": 128}, 140)
+    attrs = {"scale": 0.25, "span": 128}
+    yield op.Sample("uneven-splits", tuple(operands), attrs, 140)
+    yield op.Sample("max-weight", tuple(operands), attrs | {"max_weight": 0.5}, 140)
 
 
-# Attention before its normalization. The first result is `exp(scores - max) @ values`. The second
-# holds each query's maximum score and softmax denominator. With `span`, both gain a first axis that
-# has an entry for every `span` keys.
+# Attention before its normalization. With `weights = exp(scores - max) * max_weight`, the first
+# result is `weights @ values`. The second holds each query's maximum score and the sum of its
+# weights. With `span`, both gain a first axis that has an entry for every `span` keys.
 attention_sums = op.Op(
     "attention_sums", _rule, _reference, Template(attention_candidates, attention_reads), _samples
 )
@@ -105,7 +114,9 @@ def rewrite_as_split_kv(
     if not 1 < len(splits) <= _MAX_SPLITS or len(spec.shape) == MAX_RANK:
         return None
 
-    sums, statistics = attention_sums.apply(*operands, scale=scale, span=span)
+    sums, statistics = attention_sums.apply(
+        *operands, scale=scale, span=span, max_weight=safe_max_weight(keys)
+    )
     maxima, denominators = (broadcast_to(statistics[..., i : i + 1], sums.shape) for i in (0, 1))
     row_max = functools.reduce(maximum, (maxima[i] for i in splits))
     weights = [where(maxima[i] == -math.inf, 0, exp(maxima[i] - row_max)) for i in splits]

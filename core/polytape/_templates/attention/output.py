@@ -2,6 +2,8 @@
 
 each split:  m = max(scores);  l = sum(exp(scores - m));  o = exp(scores - m) @ values
 merged:      w = exp(m - max of all m);  result = sum(w * o) / sum(w * l)
+
+Both l and o carry the constant factor of `Attention.weight`, which cancels in the result.
 """
 
 from __future__ import annotations

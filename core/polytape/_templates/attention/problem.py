@@ -24,6 +24,15 @@ from polytape._templates.tiles.matrix import Matrix
 Read = Callable[[Fused, Index, Index, Index], Scalar]
 
 
+def safe_max_weight(keys: int) -> float:
+    """Return a weight, before normalization, for the highest score among so many keys.
+
+    A row's weights then add up to at most 1, so a weighted sum of finite values cannot overflow.
+    It is a power of two, and so adds no rounding error.
+    """
+    return 1 / ceil_power_of_two(keys)
+
+
 class MaskAxes(NamedTuple):
     """The axes of the scores along which a mask varies, and whether it loads one for each score."""
 
@@ -43,6 +52,7 @@ class Attention:
         causal: Whether the keys after a query's own position are masked too.
         span: If the heads are the splits of split-KV, the keys of each and the number of splits.
         score_mod: If given, it decides what the masks mean, and no key is hidden.
+        max_weight: The weight of a row's highest score, if the sums are stored unnormalized.
     """
 
     body: Graph
@@ -57,6 +67,7 @@ class Attention:
     causal: bool
     span: tuple[int, int] | None = None
     score_mod: ScoreMod | None = None
+    max_weight: float | None = None
 
     @property
     def heads(self) -> int:
@@ -148,13 +159,8 @@ class Attention:
         return k.masked(k.is_below(key, self.k.rows), score, -math.inf)
 
     def weight(self, exponent: Scalar) -> Scalar:
-        """Return a key's weight before normalization, given its score less the row's maximum.
-
-        Written-out attention normalizes first, so its sums cannot overflow. These cannot either.
-        """
-        if self.score_mod is None:
-            return exp(exponent)
-        return exp(exponent) * (1 / ceil_power_of_two(self.k.rows))
+        """Return a key's weight before normalization, given its score less the row's maximum."""
+        return exp(exponent) * (self.max_weight or safe_max_weight(self.k.rows))
 
     def normalizer(self, total: Scalar, row_max: Scalar | None = None) -> Scalar:
         """Return the factor for a row's sums. Give its maximum if the scores are from `adjust`."""

@@ -1,7 +1,8 @@
 """The online softmax of the tiled attention kernels, and the exact path for rows that need one.
 
-A matmul adds `0 * value` for a masked key, which is NaN if that value is not finite. So results
-that are not finite are computed again, key by key, by the thread that stores them.
+A matmul adds `0 * value` for a masked key, which is NaN if that value is not finite, and a sum of
+huge values can overflow before it is normalized. So results that are not finite are computed again,
+key by key, by the thread that stores them.
 """
 
 from __future__ import annotations
