@@ -288,6 +288,8 @@ NORMS = [
     case("batch_norm_2d_forward: in evaluation", *batch_norm((2, 3, 5), 2, False)),
     pair("layer_norm_forward", M, (5,), (5,), M, (3,), (3,), 0.01),
     case("layer_norm_forward: in place", M, (5,), (5,), "x", (3,), (3,), 1e-5),
+    case("layer_norm_forward: large", normal(*M) * 1e25, (5,), (5,), M, (3,), (3,), 1e-5),
+    case("rms_norm_forward: large", normal(*M) * 1e25, (5,), M, (3,), 1e-5, False),
     pair("rms_norm_forward", M, (5,), M, (3,), 0.01, False),
     pair("rms_norm_forward: plus one", M, (5,), M, (3,), 0.01, True),
     pair("rms_norm_forward: frozen scale", M, (5,), M, (3,), 0.01, False, dw=None),

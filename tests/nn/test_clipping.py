@@ -45,3 +45,11 @@ def test_bad_clipping_arguments_raise(reference):
         with pytest.raises(pt.PolytapeError, match=message):
             make()
     assert params[0].grad.item() == math.inf
+
+
+@pytest.mark.parametrize(("order", "size"), [(2, 1e30), (8, 1e6), (8, 1e-9)])
+def test_the_powers_of_the_gradients_may_be_out_of_range(engine, order, size):
+    a, b, _ = params = with_gradients([3 * size, -4 * size], [12 * size])
+    norm = np.linalg.norm([3, 4, 12], order)
+    close(clip_grad_norm_(params, 1, order) / size, norm)
+    close(pt.concat([a.grad, b.grad]) / min(size, 1 / norm), [3, -4, 12])

@@ -147,3 +147,16 @@ def test_an_update_past_the_end_of_a_cache_raises(reference):
 def test_a_case_on_which_runtimes_differ_is_refused(reference, op, inputs, attributes):
     with pytest.raises(pt.UnsupportedError, match=f"{op} 'y0': .* not supported"):
         run(op, 18, *inputs, **attributes)
+
+
+@pytest.mark.parametrize("size", [2.0**100, 2.0**-100])
+def test_squares_may_be_out_of_range(engine, size):
+    x = np.array([[3, -4], [0, 0]], np.float32) * np.float32(size)
+    close(run("ReduceL2", 13, x, axes=[1], keepdims=0) / size, [5, 0])
+    close(run("LpNormalization", 13, x), [[0.6, -0.8], [0, 0]])
+
+
+def test_large_values_are_standardized(engine):
+    x, one, zero = np.array([[3e30], [-1e30]], np.float32), *np.eye(2, 1, dtype=np.float32)
+    close(run("MeanVarianceNormalization", 13, x, axes=[0]), [[1], [-1]])
+    close(run("BatchNormalization", 15, x, one, zero, zero, one, training_mode=1), [[1], [-1]])

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from math import inf, nan
+from typing import Any
 
 import numpy as np
 
 import polytape as pt
 from polytape.nn import functional as F
 from polytape_conformance._cases.helpers import check_raises, check_result, floats, normal
-from polytape_conformance._compare import compare, expect
+from polytape_conformance._compare import compare, expect, widened
 from polytape_conformance._harness import SMALL_GPU, Cases, DeviceUnderTest
 
 CASES = Cases("edge")
@@ -191,6 +193,27 @@ def cancellation(dut: DeviceUnderTest) -> None:
     x, centred = floats(10000, 10001, 10002, 10003), np.array([-1.5, -0.5, 0.5, 1.5])
     check_result(dut, lambda x: F.layer_norm(x, 4), x, expected=centred / np.sqrt(1.25 + 1e-5))
     check_result(dut, pt.var, x, expected=1.25)
+
+
+@CASES
+def squares_out_of_range(dut: DeviceUnderTest) -> None:
+    """Without `eps` these do not depend on the scale, so each row has the result of the first."""
+    row, grad = normal(1, 96), normal(96)
+    sizes = floats([1], [2.0**70], [2.0**100], [2.0**-80])
+    norms: list[Callable[[pt.Tensor], pt.Tensor]] = [
+        lambda x: F.layer_norm(x, 96, eps=0),
+        lambda x: F.rms_norm(x, 96, eps=0),
+        lambda x: F.batch_norm(x.T, None, None, training=True, eps=0).T,
+        lambda x: x / x.std(1, keepdims=True),
+    ]
+    for norm in norms:
+
+        def both(x: pt.Tensor, sizes: pt.Tensor, norm: Any = norm) -> pt.Tensor:
+            return pt.stack([norm(x), pt.grad(lambda x: (norm(x) * grad).sum())(x) * sizes])
+
+        with dut.engine("reference").activate():
+            expected = both(pt.asarray(widened(row)), pt.ones(())).numpy().repeat(4, 1)
+        check_result(dut, both, row * sizes, sizes, expected=expected, terms=96)
 
 
 @CASES

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from polytape._base.errors import ArgumentError, GradientError
 from polytape._ops.arguments import as_float
 from polytape._ops.creation import zeros
 from polytape._ops.elementwise.arithmetic import clip, minimum
 from polytape._ops.elementwise.casts import upcast_half
-from polytape._ops.elementwise.comparison import isfinite
-from polytape._ops.elementwise.transcendental import sqrt
+from polytape._ops.elementwise.comparison import isfinite, where
+from polytape._ops.reduce.squares import in_range
 from polytape._ops.shape.manipulation import stack
 from polytape._tensor.context import no_grad
 from polytape._tensor.tensor import Tensor
+
+_EPS = 1e-6  # Added to the norm that divides, as in PyTorch.
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -31,6 +33,20 @@ def _check_limit(limit: float | Tensor, what: str) -> float | Tensor:
     if not limit >= 0:  # This also rejects NaN.
         raise ArgumentError(f"{what} cannot be negative, but is {limit}")
     return limit
+
+
+def _norm(magnitudes: list[Tensor], order: float) -> Tensor:
+    def total(power: Callable[[Tensor], Tensor]) -> Tensor:
+        return stack([power(x).sum() for x in magnitudes]).sum()
+
+    if order == 2:
+        dtype = min((x.dtype for x in magnitudes), key=lambda dtype: dtype.itemsize)
+        return in_range(total, dtype, _EPS**2).root()
+    largest = stack([x.max() for x in magnitudes]).max()
+    if order == math.inf:
+        return largest
+    unit = where(isfinite(largest) & (largest > 0), largest, 1)  # The powers could overflow.
+    return total(lambda x: (x / unit) ** order) ** (1 / order) * unit
 
 
 @no_grad()
@@ -66,14 +82,10 @@ def clip_grad_norm_(
     magnitudes = [abs(upcast_half(grad)) for _, grad in found if grad.size]
     if not magnitudes:
         return zeros(())
-    if order == math.inf:
-        norm = stack([x.max() for x in magnitudes]).max()
-    else:
-        total = stack([(x**order).sum() for x in magnitudes]).sum()
-        norm = sqrt(total) if order == 2 else total ** (1 / order)
+    norm = _norm(magnitudes, order)
     if error_if_nonfinite and not isfinite(norm):
         raise GradientError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
-    factor = minimum(max_norm / (norm + 1e-6), 1)
+    factor = minimum(max_norm / (norm + _EPS), 1)
     for parameter, grad in found:
         parameter.grad = (grad * factor).astype(grad.dtype)
     return norm

@@ -6,6 +6,7 @@ from polytape_commands._operands import Target, with_rank, with_shape
 from polytape_commands._registry import Flag, Float, In, MaybeIn, MaybeOut, Out, opcode
 
 Axes = tuple[int, ...]
+_SCALE = 2.0**-84
 
 
 def _reduced_shape(x: Tensor, axes: Axes) -> list[int]:
@@ -16,6 +17,12 @@ def _reduced_shape(x: Tensor, axes: Axes) -> list[int]:
 def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     mean = x.mean(axes, keepdims=True)
     return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
+
+
+def _inverse_rms(x: Tensor, axes: Axes, eps: Tensor) -> Tensor:
+    """Where the squares overflow float32, take those of the values scaled by a power of two."""
+    plain, scaled = ((y * y).mean(axes, keepdims=True) for y in (x, x * _SCALE))
+    return pt.where(pt.isinf(plain), _SCALE / pt.sqrt(scaled), 1 / pt.sqrt(plain + eps))
 
 
 def _standardize_vjp(
@@ -46,7 +53,9 @@ def _batch_norm(
         for target, statistic in zip(running, statistics, strict=True):
             target.set(statistic)
         mean, variance = (mean, variance) if axes else statistics
-    inv_std = 1 / pt.sqrt(variance + eps)
+    inv_std = (
+        _inverse_rms(x - mean, axes, eps) if training and axes else 1 / pt.sqrt(variance + eps)
+    )
     y = (x - mean) * inv_std * with_shape(affine[0], shape) + with_shape(affine[1], shape)
     for target, value in zip(results, (y, mean, inv_std), strict=True):
         target.set(value)
@@ -150,8 +159,8 @@ def layer_norm_forward(
 ) -> None:
     """Normalizes each row of x [R,C], and saves its mean and 1 / sqrt(variance + eps)"""
     x = with_rank(x, 2, fewer=True)
-    row_mean, variance = _moments(x, (1,))
-    inv_std = 1 / pt.sqrt(variance + eps)
+    row_mean = x.mean(1, keepdims=True)
+    inv_std = _inverse_rms(x - row_mean, (1,), eps)
     y.set((x - row_mean) * inv_std * with_shape(gamma, x.shape[1:]) + with_shape(beta, x.shape[1:]))
     mean.set(row_mean)
     rstd.set(inv_std)
@@ -183,7 +192,7 @@ def rms_norm_forward(x: In, w: MaybeIn, y: Out, rstd: Out, eps: Float, plus_one:
     If w is given, y is also multiplied by w, or by 1 + w with `plus_one`.
     """
     x = with_rank(x, 2, fewer=True)
-    inv_std = 1 / pt.sqrt((x * x).mean(1, keepdims=True) + eps)
+    inv_std = _inverse_rms(x, (1,), eps)
     y.set(_weighted(x * inv_std, w, plus_one))
     rstd.set(inv_std)
 

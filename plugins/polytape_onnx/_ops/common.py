@@ -63,3 +63,18 @@ def tape_op(name: str) -> Callable[..., Tensor]:
     """Look up a registered op, for attributes that its PyTorch-style function does not expose."""
     found: Any = next(op for op in pt.op.registered() if op.name == name)
     return found.apply
+
+
+def rescaled(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor | float]:
+    """Return `x / unit` and `unit`, such that the squares along `axes` stay in range.
+
+    The unit is a power of two, so the division is exact.
+    """
+    if not x.size:
+        return x, 1.0
+    largest = abs(x.detach()).max(axes, keepdims=True)
+    limit, unit = (2.0**40, 2.0**90) if x.dtype == pt.float32 else (2.0**400, 2.0**700)
+    units = pt.where(
+        largest > limit, unit, pt.where(largest < 1 / limit, 1 / unit, pt.ones_like(largest))
+    )
+    return x / units, units

@@ -10,12 +10,13 @@ import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
 from polytape_onnx._limits import check_unroll
-from polytape_onnx._ops.common import check_broadcasts, index_axis, normalize_axis, upcast
+from polytape_onnx._ops.common import check_broadcasts, index_axis, normalize_axis, rescaled, upcast
 from polytape_onnx._registry import Ints, converts
 
 
 def _in_stash_type(x: Tensor, stash_type: np.dtype | None) -> Tensor:
-    return x.astype(pt.float64) if stash_type == "float64" else upcast(x)
+    """Float32 needs no conversion, because the norms compute in at least that."""
+    return x.astype(pt.float64) if stash_type == "float64" else x
 
 
 @converts("LayerNormalization")
@@ -35,10 +36,10 @@ def layer_norm(
     y = y if bias is None else y + check_broadcasts(bias, x.shape, "the bias")
     if outputs == 1:
         return (y,)
-    axes = range(axis, x.ndim)
+    axes, wide = range(axis, x.ndim), upcast(wide)
     statistics = (
         wide.mean(axes, keepdims=True),
-        1 / pt.sqrt(wide.var(axes, keepdims=True) + epsilon),
+        1 / pt.hypot(wide.std(axes, keepdims=True), epsilon**0.5),
     )
     return y, *(statistic.astype(stash_type or pt.float32) for statistic in statistics)
 
@@ -68,9 +69,8 @@ def group_norm(
     num_groups: int,
     stash_type: np.dtype | None = None,
 ) -> Tensor:
-    return F.group_norm(_in_stash_type(x, stash_type), num_groups, scale, bias, epsilon).astype(
-        x.dtype
-    )
+    wide = upcast(_in_stash_type(x, stash_type))
+    return F.group_norm(wide, num_groups, scale, bias, epsilon).astype(x.dtype)
 
 
 @converts("GroupNormalization")
@@ -100,24 +100,28 @@ def batch_norm(
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     wide, axes = upcast(x[:, None] if x.ndim == 1 else x), (0, *range(2, x.ndim))
-    used = (wide.mean(axes), wide.var(axes)) if training_mode else (mean, variance)
-    y = F.batch_norm(wide, *used, scale, bias, eps=epsilon).reshape(x.shape).astype(x.dtype)
+    if training_mode:  # Unlike batch_norm, a group for each channel allows a single value.
+        y = F.group_norm(pt.moveaxis(wide, 1, 0)[None], wide.shape[1], scale, bias, epsilon)
+        y = pt.moveaxis(y[0], 0, 1)
+    else:
+        y = F.batch_norm(wide, mean, variance, scale, bias, eps=epsilon)
+    y = y.reshape(x.shape).astype(x.dtype)
     if not training_mode:
         return (y,)
-    pairs = zip((mean, variance), used, strict=True)
+    pairs = zip((mean, variance), (wide.mean(axes), wide.var(axes)), strict=True)
     return y, *((upcast(a) * momentum + b * (1 - momentum)).astype(a.dtype) for a, b in pairs)
 
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     wide, over = upcast(x), axes or None
-    std = pt.sqrt(wide.var(over, keepdims=True)) + epsilon
+    std = wide.std(over, keepdims=True) + epsilon
     return ((wide - wide.mean(over, keepdims=True)) / std).astype(x.dtype)
 
 
 @converts("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    wide = upcast(x)
+    wide, _ = rescaled(upcast(x), (axis,))
     total = (abs(wide) if p == 1 else wide * wide).sum(axis, keepdims=True)
     return pt.where(total == 0, 0, wide / (total if p == 1 else pt.sqrt(total))).astype(x.dtype)
 

@@ -11,6 +11,7 @@ from polytape_onnx._ops.common import (
     index_axis,
     is_integer,
     normalize_axis,
+    rescaled,
     truncated_quotient,
     upcast,
 )
@@ -43,6 +44,11 @@ def _real(x: Tensor) -> Tensor:
     return x.astype(pt.float64) if is_integer(x) else x
 
 
+def _l2_norm(x: Tensor, axes: Ints) -> Tensor:
+    x, unit = rescaled(_real(x), axes)
+    return pt.sqrt(_sum(x * x, axes)) * unit
+
+
 def shifted_log_sum_exp(x: Tensor, maximum: Tensor, axes: Ints) -> Tensor:
     """Return `log(sum(exp(x - maximum)))`, with log1p so that small terms are not lost."""
     ties = _sum((x == maximum).astype(x.dtype), axes)
@@ -63,7 +69,7 @@ _REDUCTIONS: dict[str, _Reduce] = {
     "ReduceMin": lambda x, axes: _extreme(x, axes, largest=False),
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: pt.sqrt(_sum(pt.square(_real(x)), axes)),
+    "ReduceL2": _l2_norm,
     "ReduceLogSum": lambda x, axes: pt.log(_sum(_real(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
 }

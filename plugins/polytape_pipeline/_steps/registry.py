@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import polytape as pt
+from polytape.nn.functional import layer_norm
 from polytape_pipeline._errors import check_name, is_number, to_python
 
 log = logging.getLogger("polytape")
@@ -112,8 +113,7 @@ def _reduction(function: Callable[..., pt.Tensor]) -> Callable[..., pt.Tensor]:
 
 
 def _normalize(x: pt.Tensor) -> pt.Tensor:
-    centred = floats(x) - pt.mean(floats(x), axis=-1, keepdims=True)
-    return centred / pt.sqrt(pt.mean(centred * centred, axis=-1, keepdims=True))
+    return layer_norm(floats(x), x.shape[-1:], eps=0.0)
 
 
 def _fft(x: pt.Tensor, /, *, isRealInput: bool = False) -> pt.Tensor:

@@ -62,6 +62,7 @@ def batch_norm_needs_two_values_in_the_whole_batch():
     step = mpi.data_parallel(norm)(norm)
     step(x)
     close(norm.running_var, x.var(0, ddof=1))
+    close(abs(step(x * 1e30)).mean(), 1)  # The squares overflow.
     with pytest.raises(pt.ShapeError, match="more than one value"):
         step(x[:1])
 

@@ -4,8 +4,7 @@
                                y = (x - mean(m)) / sqrt(mean(v + (m - mean(m))**2) + eps)
 
 A group has only a few bytes of each pixel, so a workgroup that normalizes one wastes most of each
-memory transaction, in three passes. The runs are read once, coalesced and by the whole device. They
-are merged as by Chan, Golub and LeVeque (1979), which is as accurate as two passes.
+memory transaction, in three passes. The runs are read once, coalesced and by the whole device.
 """
 
 from __future__ import annotations
@@ -13,7 +12,6 @@ from __future__ import annotations
 import functools
 import math
 
-from polytape._base.dtypes import widened
 from polytape._compiler.graph.splice import Replacement, Splicer, splice
 from polytape._compiler.target import Target
 from polytape._tape.graph import Command, Graph
@@ -53,16 +51,4 @@ def _pixels(graph: Graph, norm: Command) -> int:
 
 
 def _normalized(norm: Command, run: int, splicer: Splicer) -> Tensor:
-    given = splicer[norm.operands[0]]
-    x = given.astype(widened(given.dtype), copy=False)
-    runs = x.reshape(*x.shape[:2], -1, run)
-    means = runs.mean(-1)
-    variances = _squared(runs - means[..., None]).mean(-1)
-    mean = means.mean(-1, keepdims=True)
-    variance = (variances + _squared(means - mean)).mean(-1, keepdims=True)
-    inverse_std = 1 / call("sqrt", variance + norm.attrs["eps"])
-    return ((x - mean) * inverse_std).astype(given.dtype, copy=False)
-
-
-def _squared(x: Tensor) -> Tensor:
-    return x * x
+    return call("split_layer_norm", splicer[norm.operands[0]], run=run, eps=norm.attrs["eps"])

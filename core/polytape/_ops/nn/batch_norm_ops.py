@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, is_half, widened
+from polytape._base.dtypes import DType, Shape, Spec, finfo, is_half, widened
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._ops.arguments import check_type
 from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import laid_out, upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
-from polytape._ops.elementwise.transcendental import sqrt
+from polytape._ops.reduce.squares import Scaled, in_range, inverse_rms_reference
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.tensor import Tensor
 
@@ -72,6 +72,7 @@ def _samples(vectors: int, **attrs: Any) -> op.Samples:
             "rows": op.random_array(rng, (9, 5), dtype),
             "offset": offset,
             "special": special,
+            "large": (rng.uniform(-1, 1, (9, 5)) * float(finfo(dtype).max) ** 0.75).astype(dtype),
         }
         for name, x in cases.items():
             others = (op.random_array(rng, x.shape[1:2], widened(dtype)) for _ in range(vectors))
@@ -102,20 +103,26 @@ def _moments_reference(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rule=lambda x, /: [_vector_spec(x)] * 2, reference=_moments_reference, samples=_samples(0)
 )
 def channel_moments(x: Tensor) -> Any:
-    """Return each channel's mean and biased variance.
+    """Return each channel's mean and biased variance."""
+    mean, variance = _moments(x, math.inf)
+    return mean, variance.unscaled()
 
-    fp16 and bf16 leave float32 enough spare bits for one pass, by the shifted-data algorithm.
-    """
+
+def _moments(x: Tensor, eps: float) -> tuple[Tensor, Scaled]:
+    """fp16 and bf16 leave float32 enough spare bits for one pass, by the shifted-data algorithm."""
     axes = _axes(x)
     if not is_half(x.dtype) or not x.size:
         mean = x.astype(widened(x.dtype)).mean(axes, keepdims=True)
         centred = x - mean
-        return mean.reshape(x.shape[1]), (centred * centred).mean(axes)
+        variance = in_range(lambda square: square(centred).mean(axes), x.dtype, eps)
+        return mean.reshape(x.shape[1]), variance
     shift = upcast_half(_subset(x.detach())).mean(axes)
     shift = where(isfinite(shift), shift, 0)
     shifted = upcast_half(x) - along_axis(shift, 1, x.ndim)
-    offset, square = shifted.mean(axes), (shifted * shifted).mean(axes)
-    return shift + offset, maximum(square - offset * offset, 0)
+    offset = shifted.mean(axes)
+    return shift + offset, in_range(
+        lambda square: maximum(square(shifted).mean(axes) - square(offset), 0), x.dtype, eps
+    )
 
 
 def _subset(x: Tensor) -> Tensor:
@@ -128,17 +135,18 @@ def _subset(x: Tensor) -> Tensor:
 
 
 def _normalized_reference(x: np.ndarray, weight: Any, bias: Any, *, eps: float) -> np.ndarray:
-    mean, variance = _moments_reference(x)
-    centred = x.astype(np.float64) - mean.reshape(len(mean), *[1] * (x.ndim - 2))
-    return _scale_and_shift_reference(centred, weight / np.sqrt(variance + eps), bias)
+    wide = x.astype(np.float64)
+    centred = wide - wide.sum(_axes(x), keepdims=True) / _count(x)
+    inverse_std = inverse_rms_reference(centred, _axes(x), eps).ravel()
+    return _scale_and_shift_reference(centred, weight * inverse_std, bias)
 
 
 @op.composite(
     rule=_infer_normalized, reference=_normalized_reference, samples=_samples(2, eps=1e-5)
 )
 def batch_normalize(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
-    mean, variance = channel_moments(x)
-    mean, scale, bias = _per_channel(x, mean, weight * (1 / sqrt(variance + eps)), bias)
+    mean, variance = _moments(x, eps)
+    mean, scale, bias = _per_channel(x, mean, weight * variance.inverse_root(eps), bias)
     return ((upcast_half(x) - mean) * scale + bias).astype(x.dtype)
 
 
@@ -149,8 +157,8 @@ def _batch_normalize_vjp(
     """The compiler shares the moments with the forward pass, and both sums serve all gradients."""
     if not x.size:
         return grad, zeros_like(weight), zeros_like(bias)
-    mean, variance = channel_moments(x)
-    inverse_std = 1 / sqrt(variance + eps)
+    mean, variance = _moments(x, eps)
+    inverse_std = variance.inverse_root(eps)
     grad, centred = upcast_half(grad), upcast_half(x) - along_axis(mean, 1, x.ndim)
     bias_grad = grad.sum(_axes(x))
     weight_grad = (grad * centred).sum(_axes(x)) * inverse_std

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,9 +22,10 @@ from polytape._ops.arguments import (
     unwrap_scalar,
 )
 from polytape._ops.elementwise.arithmetic import maximum
-from polytape._ops.elementwise.casts import in_float32, upcast_half
+from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.transcendental import sqrt
 from polytape._ops.nn.batch_norm_ops import batch_normalize, channel_moments, scale_and_shift
+from polytape._ops.reduce.squares import Square, Squares, headroom, in_range, inverse_rms_reference
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
@@ -37,11 +40,13 @@ def _infer(x: Spec, *, axes: tuple[int, ...], eps: float) -> Spec:
     return Spec(x.shape, op.check_kinds("f", x))
 
 
-def _reference(x: np.ndarray, *, axes: tuple[int, ...], eps: float) -> np.ndarray:
+def _reference(x: np.ndarray, *, axes: Shape, eps: float, centre: bool) -> np.ndarray:
     if not x.size:
         return x
-    wide = x.astype(np.float64)
-    return (wide - wide.mean(axes, keepdims=True)) / np.sqrt(wide.var(axes, keepdims=True) + eps)
+    scale = headroom(x.dtype, math.prod(x.shape[axis] for axis in axes))
+    wide = x.astype(np.float64) * scale
+    wide = wide - wide.mean(axes, keepdims=True) if centre else wide
+    return wide * inverse_rms_reference(wide, axes, eps * scale**2)
 
 
 def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
@@ -50,29 +55,75 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         yield op.Sample("x".join(map(str, shape)), (x,), attrs, shape[-1], smooth=True)
     rows = np.array([[10000, 10001, 10002, 10003], [7] * 4, [np.nan, 0, 1, 2]], dtype)
     yield op.Sample("special", (rows,), {"axes": (1,), "eps": 1e-5}, terms=4)
+    sizes = float(finfo(dtype).max) ** np.array([[-0.8], [-0.5], [0], [0.5], [0.8], [1]])
+    rows = (rng.uniform(-0.5, 1, (6, 50)) * sizes).astype(dtype)
+    yield op.Sample("large", (rows,), {"axes": (1,), "eps": 1e-5}, terms=50)
+    yield op.Sample("small", (rows,), {"axes": (1,), "eps": 0.0}, terms=50)
 
 
-@op.composite(rule=_infer, reference=_reference, samples=_samples)
-@in_float32
-def _layer_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
-    centred, inverse_std = _centred(x, axes, eps)
-    return centred * inverse_std
+def _shrunk(x: Tensor, count: int) -> tuple[Tensor, float]:
+    scale = headroom(x.dtype, count)
+    return upcast_half(x) if scale == 1 else upcast_half(x) * scale, scale
 
 
-def _centred(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
+def _standardized(x: Tensor, axes: Shape, eps: float, *, centre: bool) -> tuple[Tensor, Tensor]:
+    """Return the normalized values and the factor that normalized them, in the widened dtype."""
+    y, scale = _shrunk(x, math.prod(x.shape[axis] for axis in axes) if centre else 1)
+    eps *= scale**2
     # Use two passes, because E[x^2] - E[x]^2 suffers from catastrophic cancellation.
-    centred = x - x.mean(axes, keepdims=True)
-    return centred, 1 / sqrt((centred * centred).mean(axes, keepdims=True) + eps)
+    y = y - y.mean(axes, keepdims=True) if centre else y
+    squares = in_range(lambda square: square(y).mean(axes, keepdims=True), x.dtype, eps)
+    inverse = squares.inverse_root(eps)
+    return y * inverse, inverse * scale
+
+
+@op.composite(rule=_infer, reference=partial(_reference, centre=True), samples=_samples)
+def _layer_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
+    return _standardized(x, axes, eps, centre=True)[0].astype(x.dtype)
 
 
 @_layer_norm.gradient
 def _layer_norm_vjp(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
     """The two means are independent of each other, so they can share one pass."""
     grad = upcast_half(grad)
-    centred, inverse_std = _centred(upcast_half(x), axes, eps)
-    y = centred * inverse_std
+    y, inverse_std = _standardized(x, axes, eps, centre=True)
     mean, slope = (terms.mean(axes, keepdims=True) for terms in (grad, grad * y))
     return (grad - mean - y * slope) * inverse_std
+
+
+def _infer_split(x: Spec, *, run: int, eps: float) -> Spec:
+    check_type(run, int)
+    if not x.shape or not 0 < run <= x.shape[-1] or x.shape[-1] % run:
+        raise ShapeError(f"the last axis of {x.shape} cannot be divided into runs of {run}")
+    return _infer(x, axes=(len(x.shape) - 1,), eps=eps)
+
+
+def _split_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    for sample in _samples(rng, dtype):
+        if sample.attrs["axes"] == (1,):
+            yield replace(sample, attrs={"run": 2, "eps": sample.attrs["eps"]})
+
+
+@op.composite(
+    rule=_infer_split,
+    reference=lambda x, *, run, eps: _reference(x, axes=(-1,), eps=eps, centre=True),
+    samples=_split_samples,
+)
+def split_layer_norm(x: Tensor, *, run: int, eps: float) -> Tensor:
+    """A layer norm over the last axis, from the means and variances of runs of adjacent values.
+
+    They are merged as by Chan, Golub and LeVeque (1979), which is as accurate as two passes.
+    """
+    y, scale = _shrunk(x, x.shape[-1])
+    runs = y.reshape(*x.shape[:-1], x.shape[-1] // run, run)
+    means = runs.mean(-1)
+    mean, eps = means.mean(-1, keepdims=True), eps * scale**2
+
+    def variance(square: Square) -> Tensor:
+        within = square(runs - means[..., None]).mean(-1)
+        return (within + square(means - mean)).mean(-1, keepdims=True)
+
+    return ((y - mean) * in_range(variance, x.dtype, eps).inverse_root(eps)).astype(x.dtype)
 
 
 def _affine(
@@ -137,15 +188,16 @@ def layer_norm(
     )
 
 
-def _rms_reference(x: np.ndarray, *, axes: tuple[int, ...], eps: float) -> np.ndarray:
-    wide = x.astype(np.float64)
-    return wide / np.sqrt((wide * wide).mean(axes, keepdims=True) + eps) if x.size else x
-
-
-@op.composite(rule=_infer, reference=_rms_reference, samples=_samples)
-@in_float32
+@op.composite(rule=_infer, reference=partial(_reference, centre=False), samples=_samples)
 def _rms_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
-    return x * (1 / sqrt((x * x).mean(axes, keepdims=True) + eps))
+    return _standardized(x, axes, eps, centre=False)[0].astype(x.dtype)
+
+
+@_rms_norm.gradient
+def _rms_norm_vjp(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
+    grad = upcast_half(grad)
+    y, inverse_rms = _standardized(x, axes, eps, centre=False)
+    return (grad - y * (grad * y).mean(axes, keepdims=True)) * inverse_rms
 
 
 @_rms_norm.function
@@ -294,8 +346,10 @@ def _synchronized(
         shift = total / count
     # The result does not depend on the shift, so only the second all-reduce needs a gradient.
     shifted = x - along_axis(shift, 1, x.ndim)
-    moments = [shifted.sum(axes), (shifted * shifted).sum(axes)]
-    mean, square = (s / count for s in replicas.add_up(moments, "batch norm's variances"))
-    variance = maximum(square - mean * mean, 0)
-    y = (shifted - along_axis(mean, 1, x.ndim)) * along_axis(1 / sqrt(variance + eps), 1, x.ndim)
-    return y, (shift + mean, variance * (count / (count - 1)))
+    squares = Squares(x.dtype, eps)
+    moments = [shifted.sum(axes), *(square(shifted).sum(axes) for square in squares.functions)]
+    mean, *means = (s / count for s in replicas.add_up(moments, "batch norm's variances"))
+    pairs = zip(means, squares.functions, strict=True)
+    variance = squares.select([maximum(total - square(mean), 0) for total, square in pairs])
+    y = (shifted - along_axis(mean, 1, x.ndim)) * along_axis(variance.inverse_root(eps), 1, x.ndim)
+    return y, (shift + mean, variance.unscaled() * (count / (count - 1)))

@@ -11,11 +11,10 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, int32, kind
 from polytape._base.errors import ShapeError
-from polytape._ops.arguments import Integers, as_float, check_type
+from polytape._ops.arguments import Integers, as_axes, as_float, check_type
 from polytape._ops.elementwise.arithmetic import value_range
 from polytape._ops.elementwise.casts import in_float32, upcast_half
 from polytape._ops.elementwise.comparison import isnan, where
-from polytape._ops.elementwise.transcendental import sqrt
 from polytape._ops.ranges import iota
 from polytape._ops.reduce.reductions import (
     apply_reduction,
@@ -26,6 +25,7 @@ from polytape._ops.reduce.reductions import (
     sum,
     sum_reference,
 )
+from polytape._ops.reduce.squares import in_range
 from polytape._ops.shape.slicing import pad_axis
 from polytape._ops.shape.views import replace_axis
 from polytape._tensor.dispatch import as_tensor
@@ -120,9 +120,14 @@ def std(
 ) -> Tensor:
     """Return the standard deviation, which is the square root of `var` with the same arguments."""
     x = _as_floating(x)
-    variance = var(upcast_half(x), axis, correction=correction, keepdims=keepdims)
-    # The derivative of sqrt is infinite at 0, where the gradient should be 0 and not NaN.
-    return sqrt(where(variance == 0, 0, variance)).astype(x.dtype)
+    op.check_kinds("f", x.spec)
+    axes = as_axes(axis, x.shape, "std")
+    degrees = _degrees_of_freedom(x.shape, axes, as_float(correction, "correction"))
+    centred = upcast_half(x) - mean(upcast_half(x), axes, keepdims=True)
+    variance = in_range(
+        lambda square: sum(square(centred), axes, keepdims=keepdims) / degrees, x.dtype, 0.0
+    )
+    return variance.root().astype(x.dtype)
 
 
 def _infer_arg_reduction(x: Spec, *, axes: Integers) -> Spec:

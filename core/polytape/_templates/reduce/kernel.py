@@ -23,7 +23,7 @@ from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem
-from polytape._templates.reduce.workgroup import any_order, workgroup_reduce
+from polytape._templates.reduce.workgroup import any_order, workgroup_reduce_each
 
 _REGISTER_ELEMENTS = 32  # The most elements that a thread keeps in registers between passes.
 _UNROLLED_COMMANDS = 4096  # Limits the code size of an unrolled kernel.
@@ -139,11 +139,9 @@ class ReduceKernel:
             totals = self._accumulate(
                 fused, reductions, unclamped_row.clamp(problem.rows), first_unit
             )
-            for reduction, total in zip(reductions, totals, strict=True):
-                total = workgroup_reduce(
-                    total, reduction.combine, self.lanes, spacing, self.subgroup
-                )
-                fused.known[reduction.value] = total
+            combines = [reduction.combine for reduction in reductions]
+            totals = workgroup_reduce_each(totals, combines, self.lanes, spacing, self.subgroup)
+            fused.known.update(zip((r.value for r in reductions), totals, strict=True))
 
     def _thread_position(self, workgroup: Index) -> tuple[Index, Index, Index, Index]:
         """Return this thread's split, row, lane and first unit of columns."""

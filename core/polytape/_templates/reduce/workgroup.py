@@ -51,18 +51,29 @@ def workgroup_reduce(
     value: Scalar, combine: Combine, lanes: int, spacing: int, subgroup: int
 ) -> Scalar:
     """Combine the values of `lanes` threads that are `spacing` apart. All get the same bits."""
-    done = max(min(lanes, subgroup // spacing), 1) if value.dtype.itemsize == 4 else 1
-    value = subgroup_reduce(value, combine, done, spacing)
-    while done < lanes:
-        radix, shared = min(_RADIX, lanes // done), local(value.dtype, current().body.threads)
-        shared.store(k.thread(), value)
+    return workgroup_reduce_each([value], [combine], lanes, spacing, subgroup)[0]
+
+
+def workgroup_reduce_each(
+    values: Sequence[Scalar], combines: Sequence[Combine], lanes: int, spacing: int, subgroup: int
+) -> list[Scalar]:
+    """Apply `workgroup_reduce` to several values, which share its barriers."""
+    shuffled = max(min(lanes, subgroup // spacing), 1)
+    done = [shuffled if value.dtype.itemsize == 4 else 1 for value in values]
+    totals = [subgroup_reduce(*each, spacing) for each in zip(values, combines, done, strict=True)]
+    while pending := [i for i, count in enumerate(done) if count < lanes]:
+        shared = {i: local(totals[i].dtype, current().body.threads) for i in pending}
+        for i in pending:
+            shared[i].store(k.thread(), totals[i])
         k.barrier()
-        # Groups of `done` lanes already agree. Read the first lane of each of `radix` such groups.
-        above, below = divmod(k.thread(), spacing * done * radix)
-        first = above * (spacing * done * radix) + below % spacing
-        peers = [shared.load(first + i * spacing * done) for i in range(radix)]
-        value, done = tree_reduce(combine, peers), done * radix
-    return value
+        for i in pending:
+            # Groups of `done` lanes already agree. Read the first lane of `radix` such groups.
+            radix, stride = min(_RADIX, lanes // done[i]), spacing * done[i]
+            above, below = divmod(k.thread(), stride * radix)
+            first = above * (stride * radix) + below % spacing
+            peers = [shared[i].load(first + peer * stride) for peer in range(radix)]
+            totals[i], done[i] = tree_reduce(combines[i], peers), done[i] * radix
+    return totals
 
 
 def workgroup_reduce_bytes(dtype: DType, lanes: int, threads: int, subgroup: int) -> int:
