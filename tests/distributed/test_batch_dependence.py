@@ -40,7 +40,8 @@ def token_losses(z, y):
         ("mean", lambda z, y, s: pt.sqrt((z * z).mean())),
         ("mean", lambda z, y, s: ((z - z.mean(0)) ** 2).mean()),
         ("mean", lambda z, y, s: (pt.moveaxis(z, 0, 2).mean(2) ** 2).mean()),
-        ("var", lambda z, y, s: (z / z.std()).mean()),
+        ("var", lambda z, y, s: (z / z.var()).mean()),
+        ("mean", lambda z, y, s: (z / z.std()).mean()),
         ("max", lambda z, y, s: z.max()),
         (
             "batch_normalize",

@@ -117,9 +117,11 @@ class _Gemv:
         if self.chunks == 1:
             results = [self._result_index(block, Index(), row) for row in self._own_results()]
             fused.prefetch((value, index) for index in results for value in body.outputs)
-        # A kernel that starts before its predecessor ends can also unpack its weights early.
+        # A kernel that starts before its predecessor ends can also dequantize its weights early.
+        # Floats convert so quickly that the registers this takes would cost more than it saves.
         if (
             (spec.dependent_launch or spec.chain)
+            and self.matrix.matrix.is_quantized
             and len(weights) <= gemv_config.max_weights(spec)
             and self.config.workgroups * self.config.blocks <= 4 * spec.cores
             and all(value not in body.producers for value, _ in leaves(body, weights[:1]))
