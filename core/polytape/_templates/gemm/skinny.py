@@ -11,6 +11,7 @@ Vectors that have to be computed, as by a norm, pass through workgroup memory.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -213,8 +214,9 @@ class _Skinny:
             and len(rows) * len(runs) * self.run <= _MAX_EARLY_WEIGHTS
             and all(value not in body.producers for value, _ in loaded)
         ):
-            words = (self._words(fused, self.matrix, row, run) for run in runs for row in rows)
-            k.force_evaluation([word.as_float() for own in words for word in own])
+            # With `force_evaluation`, loading the vector would have to wait for the weights.
+            for run, row in itertools.product(runs, rows):
+                self._words(fused, self.matrix, row, run)
 
     def _stage_vectors(self, fused: Fused) -> Memory:
         """Run the prologue once for the workgroup, and leave the vectors in workgroup memory."""
