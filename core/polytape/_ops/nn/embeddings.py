@@ -12,7 +12,7 @@ from polytape._base.dtypes import DType, Spec, float32, int32, uint32
 from polytape._base.errors import ArgumentError, IndexingError, ShapeError
 from polytape._ops.arguments import as_float, as_integer, check_type
 from polytape._ops.checks import check_range
-from polytape._ops.elementwise.casts import in_float32
+from polytape._ops.elementwise.casts import in_float32, laid_out
 from polytape._ops.elementwise.comparison import where
 from polytape._ops.elementwise.transcendental import cos, sin
 from polytape._ops.indexing.gather import as_indices, take_
@@ -133,7 +133,9 @@ def _rope(x: Tensor, positions: Tensor, *, base: Base, interleaved: bool) -> Ten
     frequencies = np.expand_dims(_frequencies(x.shape[-1], base), axis)
     angles = _angles(positions[..., None, None], frequencies, x.dtype)
     signs = np.expand_dims(np.array([-1, 1], x.dtype), -3 - axis)
-    return (pairs * cos(angles) + flip(pairs, axis=axis) * signs * sin(angles)).reshape(x.shape)
+    # All heads and layers share these, so they are stored instead of recomputed in each kernel.
+    cosines, sines = laid_out(cos(angles)), laid_out(sin(angles))
+    return (pairs * cosines + flip(pairs, axis=axis) * signs * sines).reshape(x.shape)
 
 
 @_rope.function

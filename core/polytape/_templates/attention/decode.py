@@ -150,12 +150,25 @@ class _Decode:
         grid = problem.heads, problem.queries, self.output.splits
         head, query, split = unflatten(workgroup, grid)
         depths, widths = self._columns(problem.depth), self._columns(problem.width)
-        q = [[problem.query(fused, head, query, d) for d in vec4] for vec4, _ in depths]
         zero, minus_infinity = constant(0, float32), constant(-math.inf, float32)
+
+        def unmasked_rows(step: Index) -> tuple[list[Index], list[Index], Scalar | None]:
+            team = (split * self.steps + step) * self.teams + k.thread() // self.lanes
+            keys = [team * self.team_keys + i for i in range(self.team_keys)]
+            unmasked = [score(key, zero) != minus_infinity for key in keys]
+            return keys, *self._rows_to_load(keys, unmasked)
 
         def score(key: Index, dot: Scalar) -> Scalar:
             adjusted = problem.adjust(fused, head, query, key.clamp(problem.keys), dot)
             return k.masked(k.is_below(key, problem.keys), adjusted, minus_infinity)
+
+        only_step = unmasked_rows(Index()) if self.steps == 1 else None
+        if only_step is not None:  # The query's prologue, such as RoPE, runs while the rows load.
+            features = [[d for vec4, _ in own for d in vec4] for own in (depths, widths)]
+            fused.prefetch(problem.q.element(head, query, d) for d in features[0])
+            for matrix, columns in zip((problem.k, problem.v), features, strict=True):
+                problem.prefetch(fused, matrix, head, only_step[1], columns)
+        q = [[problem.query(fused, head, query, d) for d in vec4] for vec4, _ in depths]
 
         def partial_dot(key: Index) -> Scalar:
             total = zero
@@ -173,10 +186,7 @@ class _Decode:
         if self.lanes > self.spec.subgroup:
             exchange = _DotExchange(self.threads, self.lanes, self.team_keys)
         with k.loop(self.steps) as step:
-            team = (split * self.steps + step) * self.teams + k.thread() // self.lanes
-            keys = [team * self.team_keys + i for i in range(self.team_keys)]
-            unmasked = [score(key, zero) != minus_infinity for key in keys]
-            rows, any_unmasked = self._rows_to_load(keys, unmasked)
+            keys, rows, any_unmasked = only_step or unmasked_rows(step)
             if exchange is not None:
                 with k.when(any_unmasked):
                     exchange.put(step, [partial_dot(row) for row in rows])

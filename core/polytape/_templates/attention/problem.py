@@ -136,6 +136,13 @@ class Attention:
     def value(self, fused: Fused, head: Index, key: Index, column: Index) -> Scalar:
         return self.v.read(fused, head, self._position(head, key).clamp(self.k.rows), column)
 
+    def prefetch(
+        self, fused: Fused, matrix: Matrix, head: Index, keys: list[Index], columns: list[Index]
+    ) -> None:
+        """Issue the loads for rows of `k` or `v`."""
+        rows = [self._position(head, key).clamp(matrix.rows) for key in keys]
+        fused.prefetch(matrix.element(head, row, column) for row in rows for column in columns)
+
     def masked(self, score: Scalar, masks: Sequence[Scalar]) -> Scalar:
         """Apply an element of each mask, or of the bias that stands for a bool one."""
         if self.score_mod is not None:
