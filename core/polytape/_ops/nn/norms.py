@@ -77,18 +77,21 @@ def _standardized(x: Tensor, axes: Shape, eps: float, *, centre: bool) -> tuple[
     return y * inverse, inverse * scale
 
 
+def _vjp(grad: Tensor, x: Tensor, axes: Shape, eps: float, *, centre: bool) -> Tensor:
+    """The two means are independent of each other, so they can share one pass."""
+    grad = upcast_half(grad)
+    y, inverse = _standardized(x, axes, eps, centre=centre)
+    slope = (grad * y).mean(axes, keepdims=True)
+    centred = grad - grad.mean(axes, keepdims=True) if centre else grad
+    return (centred - y * slope) * inverse
+
+
 @op.composite(rule=_infer, reference=partial(_reference, centre=True), samples=_samples)
 def _layer_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
     return _standardized(x, axes, eps, centre=True)[0].astype(x.dtype)
 
 
-@_layer_norm.gradient
-def _layer_norm_vjp(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
-    """The two means are independent of each other, so they can share one pass."""
-    grad = upcast_half(grad)
-    y, inverse_std = _standardized(x, axes, eps, centre=True)
-    mean, slope = (terms.mean(axes, keepdims=True) for terms in (grad, grad * y))
-    return (grad - mean - y * slope) * inverse_std
+_layer_norm.gradient(lambda grad, x, *, axes, eps: _vjp(grad, x, axes, eps, centre=True))
 
 
 def _infer_split(x: Spec, *, run: int, eps: float) -> Spec:
@@ -193,11 +196,7 @@ def _rms_norm(x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
     return _standardized(x, axes, eps, centre=False)[0].astype(x.dtype)
 
 
-@_rms_norm.gradient
-def _rms_norm_vjp(grad: Tensor, x: Tensor, *, axes: tuple[int, ...], eps: float) -> Tensor:
-    grad = upcast_half(grad)
-    y, inverse_rms = _standardized(x, axes, eps, centre=False)
-    return (grad - y * (grad * y).mean(axes, keepdims=True)) * inverse_rms
+_rms_norm.gradient(lambda grad, x, *, axes, eps: _vjp(grad, x, axes, eps, centre=False))
 
 
 @_rms_norm.function

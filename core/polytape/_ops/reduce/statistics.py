@@ -123,7 +123,8 @@ def std(
     op.check_kinds("f", x.spec)
     axes = as_axes(axis, x.shape, "std")
     degrees = _degrees_of_freedom(x.shape, axes, as_float(correction, "correction"))
-    centred = upcast_half(x) - mean(upcast_half(x), axes, keepdims=True)
+    wide = upcast_half(x)
+    centred = wide - mean(wide, axes, keepdims=True)
     variance = in_range(
         lambda square: sum(square(centred), axes, keepdims=keepdims) / degrees, x.dtype, 0.0
     )

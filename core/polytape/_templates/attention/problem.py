@@ -131,16 +131,16 @@ class Attention:
         return self.q.read(fused, head, query, column)
 
     def key(self, fused: Fused, head: Index, key: Index, column: Index) -> Scalar:
-        return self.k.read(fused, head, self._position(head, key).clamp(self.k.rows), column)
+        return self.k.read(fused, head, self._row(head, key), column)
 
     def value(self, fused: Fused, head: Index, key: Index, column: Index) -> Scalar:
-        return self.v.read(fused, head, self._position(head, key).clamp(self.k.rows), column)
+        return self.v.read(fused, head, self._row(head, key), column)
 
     def prefetch(
         self, fused: Fused, matrix: Matrix, head: Index, keys: list[Index], columns: list[Index]
     ) -> None:
         """Issue the loads for rows of `k` or `v`."""
-        rows = [self._position(head, key).clamp(matrix.rows) for key in keys]
+        rows = [self._row(head, key) for key in keys]
         fused.prefetch(matrix.element(head, row, column) for row in rows for column in columns)
 
     def masked(self, score: Scalar, masks: Sequence[Scalar]) -> Scalar:
@@ -178,6 +178,10 @@ class Attention:
     def split_keys(self, span: int, splits: int) -> Attention:
         """Give each of `splits` equal groups of heads its own `span` consecutive keys."""
         return replace(self, span=(span, splits))
+
+    def _row(self, head: Index, key: Index) -> Index:
+        """Return a key's row of `k` and `v`, or the last one if it is past the end."""
+        return self._position(head, key).clamp(self.k.rows)
 
     def _position(self, head: Index, key: Index) -> Index:
         if self.span is None:
