@@ -217,6 +217,28 @@ def squares_out_of_range(dut: DeviceUnderTest) -> None:
 
 
 @CASES
+def sums_out_of_range(dut: DeviceUnderTest) -> None:
+    """Each result is finite, though the sums behind it are not."""
+    x = floats([3, 3, 2, 3, -3, 3, 3, 2]) * np.float32(1e38)
+    functions: list[Callable[[pt.Tensor], pt.Tensor]] = [
+        pt.mean,
+        pt.std,
+        lambda x: (x * 0.125).sum(),
+        lambda x: F.layer_norm(x, 8),
+        lambda x: pt.var(x * 2.0**-64),
+        lambda x: F.avg_pool1d(x, 3),
+        lambda x: F.adaptive_avg_pool1d(x, 2),
+        lambda x: F.adaptive_avg_pool1d(x, 3),
+        lambda x: F.l1_loss(x, 0.0),
+        lambda x: F.batch_norm(x.T, None, None, training=True),
+        pt.grad(pt.mean),
+    ]
+    for function in functions:
+        check_result(dut, function, x, terms=8)
+    check_result(dut, lambda x: x.mean() * 2.0**120, floats(*[2.0**-124] * 8), expected=1 / 16)
+
+
+@CASES
 def empty_tensors(dut: DeviceUnderTest) -> None:
     check_result(dut, lambda x: x + 1, normal(0, 3), expected=np.zeros((0, 3)))
     check_result(dut, pt.matmul, normal(2, 0), normal(0, 2), expected=np.zeros((2, 2)))

@@ -63,7 +63,7 @@ class Guards:
         if self._origins.keys().isdisjoint(arguments[:2] if op == "fma" else arguments):
             return arguments
         if op in _ADDITIONS and self.any_order:
-            return tuple(self._guarded(x, _Origin.OTHER) for x in arguments)
+            return tuple(self._term_of_reduction(x) for x in arguments)
         origins = _GUARDED.get(op, _ALL)
         if op not in _ONE_VISIBLE:
             return tuple(self._guarded(x, origins) for x in arguments)
@@ -97,6 +97,11 @@ class Guards:
         if is_computed or let.op in ("copy", "shuffle_xor"):
             return _Origin.PARTIAL_SUM
         return _Origin.CHOICE
+
+    def _term_of_reduction(self, term: ir.Term) -> ir.Term:
+        # A constant that scales every term could be taken out of the sum, which may then overflow.
+        is_scaled = any(isinstance(x, ir.Literal) for x in self._factors.get(term, ()))
+        return self._guarded(term, _COMPUTED if is_scaled else _Origin.OTHER)
 
     def _may_stay_visible(self, op: str, term: ir.Term, other: ir.Term) -> bool:
         if term is other or not self._has(term, _ONE_VISIBLE[op]):

@@ -20,6 +20,7 @@ from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import laid_out, upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
+from polytape._ops.reduce.averages import plain_mean, shrunk
 from polytape._ops.reduce.squares import Scaled, in_range, inverse_rms_reference
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.tensor import Tensor
@@ -93,36 +94,49 @@ def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return (upcast_half(x) * scale + shift).astype(x.dtype)
 
 
-def _moments_reference(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _infer_moments(x: Spec, /, *, eps: float = math.inf) -> list[Spec]:
+    check_type(eps, float)
+    return [_vector_spec(x)] * 2
+
+
+def _moments_reference(x: np.ndarray, *, eps: float = math.inf) -> tuple[np.ndarray, np.ndarray]:
     wide = x.astype(np.float64)
     mean = wide.sum(_axes(x), keepdims=True) / _count(x)
     return mean.ravel(), np.square(wide - mean).sum(_axes(x)) / _count(x)
 
 
-@op.composite(
-    rule=lambda x, /: [_vector_spec(x)] * 2, reference=_moments_reference, samples=_samples(0)
-)
-def channel_moments(x: Tensor) -> Any:
-    """Return each channel's mean and biased variance."""
-    mean, variance = _moments(x, math.inf)
-    return mean, variance.unscaled()
+@op.composite(rule=_infer_moments, reference=_moments_reference, samples=_samples(0))
+def channel_moments(x: Tensor, *, eps: float = math.inf) -> Any:
+    """Return each channel's mean and biased variance, which may be lost if far below `eps`."""
+    values, scale = shrunk(x, _count(x))
+    mean, variance = _moments(values, x.dtype, eps * scale**2)
+    return mean / scale, variance.unscaled() / scale**2
 
 
-def _moments(x: Tensor, eps: float) -> tuple[Tensor, Scaled]:
-    """fp16 and bf16 leave float32 enough spare bits for one pass, by the shifted-data algorithm."""
+def _moments(x: Tensor, dtype: DType, eps: float) -> tuple[Tensor, Scaled]:
+    """Return the moments of values that were widened from `dtype`, and shrunk.
+
+    fp16 and bf16 leave float32 enough spare bits for one pass, by the shifted-data algorithm.
+    """
     axes = _axes(x)
-    if not is_half(x.dtype) or not x.size:
-        mean = x.astype(widened(x.dtype)).mean(axes, keepdims=True)
-        centred = x - mean
-        variance = in_range(lambda square: square(centred).mean(axes), x.dtype, eps)
-        return mean.reshape(x.shape[1]), variance
-    shift = upcast_half(_subset(x.detach())).mean(axes)
+    if not is_half(dtype) or not x.size:
+        mean = plain_mean(x, axes)
+        centred = x - along_axis(mean, 1, x.ndim)
+        return mean, in_range(lambda square: plain_mean(square(centred), axes), dtype, eps)
+    shift = plain_mean(_subset(x.detach()), axes)
     shift = where(isfinite(shift), shift, 0)
-    shifted = upcast_half(x) - along_axis(shift, 1, x.ndim)
-    offset = shifted.mean(axes)
+    shifted = x - along_axis(shift, 1, x.ndim)
+    offset = plain_mean(shifted, axes)
     return shift + offset, in_range(
-        lambda square: maximum(square(shifted).mean(axes) - square(offset), 0), x.dtype, eps
+        lambda square: maximum(plain_mean(square(shifted), axes) - square(offset), 0), dtype, eps
     )
+
+
+def _centred(x: Tensor, eps: float) -> tuple[Tensor, Tensor, float]:
+    """Return `x` shrunk and centred, its inverse deviation, and the factor that shrank it."""
+    values, scale = shrunk(x, _count(x))
+    mean, variance = _moments(values, x.dtype, eps * scale**2)
+    return values - along_axis(mean, 1, x.ndim), variance.inverse_root(eps * scale**2), scale
 
 
 def _subset(x: Tensor) -> Tensor:
@@ -145,9 +159,9 @@ def _normalized_reference(x: np.ndarray, weight: Any, bias: Any, *, eps: float) 
     rule=_infer_normalized, reference=_normalized_reference, samples=_samples(2, eps=1e-5)
 )
 def batch_normalize(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
-    mean, variance = _moments(x, eps)
-    mean, scale, bias = _per_channel(x, mean, weight * variance.inverse_root(eps), bias)
-    return ((upcast_half(x) - mean) * scale + bias).astype(x.dtype)
+    centred, inverse_std, _ = _centred(x, eps)
+    scale, bias = _per_channel(x, weight * inverse_std, bias)
+    return (centred * scale + bias).astype(x.dtype)
 
 
 @batch_normalize.gradient
@@ -157,12 +171,9 @@ def _batch_normalize_vjp(
     """The compiler shares the moments with the forward pass, and both sums serve all gradients."""
     if not x.size:
         return grad, zeros_like(weight), zeros_like(bias)
-    mean, variance = _moments(x, eps)
-    inverse_std = variance.inverse_root(eps)
-    grad, centred = upcast_half(grad), upcast_half(x) - along_axis(mean, 1, x.ndim)
+    grad, (centred, inverse_std, factor) = upcast_half(grad), _centred(x, eps)
     bias_grad = grad.sum(_axes(x))
     weight_grad = (grad * centred).sum(_axes(x)) * inverse_std
-    level, slope, scale = _per_channel(
-        x, bias_grad / _count(x), weight_grad * inverse_std / _count(x), weight * inverse_std
-    )
+    level, slope = bias_grad / _count(x), weight_grad * inverse_std / _count(x)
+    level, slope, scale = _per_channel(x, level, slope, weight * inverse_std * factor)
     return lambda: (grad - level - centred * slope) * scale, weight_grad, bias_grad

@@ -17,6 +17,7 @@ from polytape._ops.checks import check_range
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.transcendental import log, log1p, logaddexp
+from polytape._ops.reduce.averages import averaged
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import as_tensors, promoted
 from polytape._tensor.replicas import current_replicas
@@ -32,12 +33,15 @@ def reduce_loss(
     check_choice(reduction, ("mean", "sum", "none"), f"{name}: reduction")
     if reduction == "none":
         return losses.astype(dtype, copy=False)
-    loss, count = losses.sum(), losses.size if total is None else total
+    count = losses.size if total is None else total
     if (replicas := current_replicas()) is not None:
+        loss = losses.sum()
         weights = as_tensors(*promoted(loss, count))[1]
         loss = replicas.loss(loss, weights, "mean" if reduction == "mean" else "sum", name)
     elif reduction == "mean":
-        loss = loss / count
+        loss = averaged(lambda terms: terms.sum() / count, losses, losses.size)
+    else:
+        loss = losses.sum()
     return loss.astype(dtype, copy=False)
 
 

@@ -25,7 +25,8 @@ from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.transcendental import sqrt
 from polytape._ops.nn.batch_norm_ops import batch_normalize, channel_moments, scale_and_shift
-from polytape._ops.reduce.squares import Square, Squares, headroom, in_range, inverse_rms_reference
+from polytape._ops.reduce.averages import headroom, plain_mean, shrunk
+from polytape._ops.reduce.squares import Square, Squares, in_range, inverse_rms_reference
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
@@ -61,18 +62,13 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
     yield op.Sample("small", (rows,), {"axes": (1,), "eps": 0.0}, terms=50)
 
 
-def _shrunk(x: Tensor, count: int) -> tuple[Tensor, float]:
-    scale = headroom(x.dtype, count)
-    return upcast_half(x) if scale == 1 else upcast_half(x) * scale, scale
-
-
 def _standardized(x: Tensor, axes: Shape, eps: float, *, centre: bool) -> tuple[Tensor, Tensor]:
     """Return the normalized values and the factor that normalized them, in the widened dtype."""
-    y, scale = _shrunk(x, math.prod(x.shape[axis] for axis in axes) if centre else 1)
+    y, scale = shrunk(x, math.prod(x.shape[axis] for axis in axes) if centre else 1)
     eps *= scale**2
     # Use two passes, because E[x^2] - E[x]^2 suffers from catastrophic cancellation.
-    y = y - y.mean(axes, keepdims=True) if centre else y
-    squares = in_range(lambda square: square(y).mean(axes, keepdims=True), x.dtype, eps)
+    y = y - plain_mean(y, axes, keepdims=True) if centre else y
+    squares = in_range(lambda square: plain_mean(square(y), axes, keepdims=True), x.dtype, eps)
     inverse = squares.inverse_root(eps)
     return y * inverse, inverse * scale
 
@@ -81,8 +77,8 @@ def _vjp(grad: Tensor, x: Tensor, axes: Shape, eps: float, *, centre: bool) -> T
     """The two means are independent of each other, so they can share one pass."""
     grad = upcast_half(grad)
     y, inverse = _standardized(x, axes, eps, centre=centre)
-    slope = (grad * y).mean(axes, keepdims=True)
-    centred = grad - grad.mean(axes, keepdims=True) if centre else grad
+    slope = plain_mean(grad * y, axes, keepdims=True)
+    centred = grad - plain_mean(grad, axes, keepdims=True) if centre else grad
     return (centred - y * slope) * inverse
 
 
@@ -117,14 +113,14 @@ def split_layer_norm(x: Tensor, *, run: int, eps: float) -> Tensor:
 
     They are merged as by Chan, Golub and LeVeque (1979), which is as accurate as two passes.
     """
-    y, scale = _shrunk(x, x.shape[-1])
+    y, scale = shrunk(x, x.shape[-1])
     runs = y.reshape(*x.shape[:-1], x.shape[-1] // run, run)
-    means = runs.mean(-1)
-    mean, eps = means.mean(-1, keepdims=True), eps * scale**2
+    means = plain_mean(runs, (-1,))
+    mean, eps = plain_mean(means, (-1,), keepdims=True), eps * scale**2
 
     def variance(square: Square) -> Tensor:
-        within = square(runs - means[..., None]).mean(-1)
-        return (within + square(means - mean)).mean(-1, keepdims=True)
+        within = plain_mean(square(runs - means[..., None]), (-1,))
+        return plain_mean(within + square(means - mean), (-1,), keepdims=True)
 
     return ((y - mean) * in_range(variance, x.dtype, eps).inverse_root(eps)).astype(x.dtype)
 
@@ -306,7 +302,7 @@ def batch_norm(
     if given and (x.size or statistics):
         with no_grad():
             if statistics is None:
-                mean, variance = channel_moments(x)
+                mean, variance = channel_moments(x, eps=as_float(eps, "eps"))
                 statistics = mean, variance * (count / (count - 1))
             for buffer, new in zip(given, statistics, strict=True):
                 buffer.assign(upcast_half(buffer) * (1 - momentum) + new * momentum)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, int32
+from polytape._base.dtypes import DType, Shape, Spec, int32, widened
 from polytape._base.errors import ArgumentError, ShapeError
 from polytape._ops.arguments import (
     Integers,
@@ -32,6 +33,7 @@ from polytape._ops.nn.windows import (
     with_batch,
 )
 from polytape._ops.ranges import iota
+from polytape._ops.reduce.averages import averaged
 from polytape._ops.shape.views import broadcast_to
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
@@ -201,13 +203,17 @@ def _average_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Samp
 
 
 @op.composite(rule=_infer_average, reference=_average_reference, samples=_average_samples)
-@in_float32
 def average_pool(x: Tensor, *, counted: Integers, divisor: int, **attrs: Any) -> Tensor:
     """`counted` is how much of the padding counts in the mean. A nonzero `divisor` overrides it."""
     window = WindowSpec(**attrs)
-    divisors = np.asarray(divisor or _divisors(x.shape, window, counted), x.dtype)
+    divisors = np.asarray(divisor or _divisors(x.shape, window, counted), widened(x.dtype))
     same = (divisors == divisors.flat[0]).all()
-    return windows(x, window).sum(_window_axes(window)) / (divisors.flat[0] if same else divisors)
+
+    def average(y: Tensor) -> Tensor:
+        total = windows(y, window).sum(_window_axes(window))
+        return total / (divisors.flat[0] if same else divisors)
+
+    return averaged(average, x, math.prod(window.sizes)).astype(x.dtype)
 
 
 def _pooling_window(
@@ -369,6 +375,10 @@ def _adaptive_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sam
         yield op.Sample(f"{name}-{'max' if largest else 'mean'}", (x,), attrs, 14, smooth=True)
 
 
+def _bin_means(axis: int, counts: np.ndarray, terms: Tensor) -> Tensor:
+    return terms.sum(axis) / counts
+
+
 @op.composite(rule=_infer_adaptive, reference=_adaptive_reference, samples=_adaptive_samples)
 @in_float32
 def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
@@ -392,8 +402,9 @@ def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
             picked = bins.argmax(axis, keepdims=True)
             x = take_along_axis(bins, picked, axis=axis, mode="fill").squeeze(axis)
         else:
-            total = where((indices < ends).reshape(*indices.shape, *trailing), bins, 0).sum(axis)
-            x = total / (ends - starts).astype(x.dtype).reshape(-1, *trailing)
+            terms = where((indices < ends).reshape(*indices.shape, *trailing), bins, 0)
+            counts = (ends - starts).astype(x.dtype).reshape(-1, *trailing)
+            x = averaged(partial(_bin_means, axis, counts), terms, len(indices))
     return x
 
 

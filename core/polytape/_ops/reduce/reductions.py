@@ -92,7 +92,7 @@ def reduction_inference(kinds: str, *, needs_elements: bool = False) -> Callable
     return rule
 
 
-def _keep_dims(apply_reduction: Tensor, shape: Shape, axes: Integers) -> Tensor:
+def keep_dims(apply_reduction: Tensor, shape: Shape, axes: Integers) -> Tensor:
     """Reinsert the reduced axes with size 1."""
     return apply_reduction.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
 
@@ -101,7 +101,7 @@ def apply_reduction(record: op.Op, x: Tensor, axis: Axes, keepdims: bool, **attr
     """Apply a reduction op with the `axis` and `keepdims` arguments of the public functions."""
     axes = tuple(sorted(as_axes(axis, x.shape, record.name)))
     result = record.apply(x, axes=axes, **attrs)
-    return _keep_dims(result, x.shape, axes) if keepdims else result
+    return keep_dims(result, x.shape, axes) if keepdims else result
 
 
 def to_accumulator(x: ArrayLike, dtype: Any) -> Tensor:
@@ -121,7 +121,7 @@ def _accumulate(
     total = record.apply(to_accumulator(x, dtype), axes=axes)
     if dtype is None:
         check_reduction(check, record.name, x, total, axes)
-    return _keep_dims(total, x.shape, axes) if keepdims else total
+    return keep_dims(total, x.shape, axes) if keepdims else total
 
 
 def reference_accumulator(dtype: DType) -> DType:
@@ -168,7 +168,7 @@ def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool
 
 @_sum.gradient
 def _sum_vjp(grad: Tensor, x: Tensor, *, axes: Integers) -> Tensor:
-    return broadcast_to(_keep_dims(grad, x.shape, axes), x.shape)
+    return broadcast_to(keep_dims(grad, x.shape, axes), x.shape)
 
 
 def _extreme(name: str, reference: Callable[..., Any], combine: Callable, bound: int) -> op.Op:
@@ -208,10 +208,8 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor
 @_max.gradient
 @_min.gradient
 def _max_and_min_vjp(grad: Tensor, x: Tensor, *, axes: Integers, result: Tensor) -> Tensor:
-    is_extreme = x == _keep_dims(result, x.shape, axes)
-    return where(
-        is_extreme, _keep_dims(upcast_half(grad) / sum(is_extreme, axes), x.shape, axes), 0
-    )
+    is_extreme = x == keep_dims(result, x.shape, axes)
+    return where(is_extreme, keep_dims(upcast_half(grad) / sum(is_extreme, axes), x.shape, axes), 0)
 
 
 def _prod_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
@@ -269,13 +267,11 @@ def _product_of_others(x: Tensor, axes: Integers) -> Tensor:
 def _prod_vjp(grad: Tensor, x: Tensor, *, axes: Integers) -> Tensor:
     """Multiply by the product of the other elements, taking care not to divide by a zero."""
     if grad_enabled.get():
-        return _keep_dims(grad, x.shape, axes) * _product_of_others(upcast_half(x), axes)
+        return keep_dims(grad, x.shape, axes) * _product_of_others(upcast_half(x), axes)
     zero = x == 0
     rest = where(zero, 1, upcast_half(x))
     others = prod(rest, axes, keepdims=True) / rest
-    return where(
-        sum(zero, axes, keepdims=True) == zero, _keep_dims(grad, x.shape, axes) * others, 0
-    )
+    return where(sum(zero, axes, keepdims=True) == zero, keep_dims(grad, x.shape, axes) * others, 0)
 
 
 def _logical_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:

@@ -83,14 +83,6 @@ def in_range(statistic: Callable[[Square], Tensor], dtype: DType, eps: float) ->
     return squares.select([statistic(square) for square in squares.functions])
 
 
-def headroom(dtype: DType, count: int) -> float:
-    """Return a power of two that keeps sums of `count` values, and differences, from overflowing.
-
-    It also keeps the inverse of their root mean square from being subnormal.
-    """
-    return 1.0 if dtype == float16 else 0.25 / 2 ** (count - 1).bit_length()
-
-
 def inverse_rms_reference(x: np.ndarray, axes: Shape, eps: float) -> np.ndarray:
     """Return `1 / sqrt(mean(x**2) + eps)` in float64, with the reduced axes kept."""
     unit = np.maximum(abs(x).max(axes, keepdims=True, initial=0), abs(eps) ** 0.5)

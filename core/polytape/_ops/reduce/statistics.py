@@ -13,11 +13,13 @@ from polytape._base.dtypes import DType, Shape, Spec, float32, int32, kind
 from polytape._base.errors import ShapeError
 from polytape._ops.arguments import Integers, as_axes, as_float, check_type
 from polytape._ops.elementwise.arithmetic import value_range
-from polytape._ops.elementwise.casts import in_float32, upcast_half
+from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import isnan, where
 from polytape._ops.ranges import iota
+from polytape._ops.reduce.averages import averaged, plain_mean, shrunk
 from polytape._ops.reduce.reductions import (
     apply_reduction,
+    keep_dims,
     max,
     min,
     reduction_inference,
@@ -25,7 +27,7 @@ from polytape._ops.reduce.reductions import (
     sum,
     sum_reference,
 )
-from polytape._ops.reduce.squares import in_range
+from polytape._ops.reduce.squares import Scaled, in_range
 from polytape._ops.shape.slicing import pad_axis
 from polytape._ops.shape.views import replace_axis
 from polytape._tensor.dispatch import as_tensor
@@ -50,9 +52,8 @@ def _count(shape: Shape, axes: Integers) -> int:
     samples=reduction_samples(sums=True),
     kinds="fc",
 )
-@in_float32
 def _mean(x: Tensor, *, axes: Integers) -> Tensor:
-    return sum(x, axes) / _count(x.shape, axes)
+    return averaged(lambda y: plain_mean(y, axes), x, _count(x.shape, axes)).astype(x.dtype)
 
 
 @_mean.function
@@ -92,10 +93,16 @@ def _var_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
 
 
 @op.composite(rule=_infer_var, reference=_var_reference, samples=_var_samples)
-@in_float32
 def _var(x: Tensor, *, axes: Integers, correction: float) -> Tensor:
+    variance = _variance(upcast_half(x), x.dtype, axes, correction, eps=math.inf)
+    return variance.unscaled().astype(x.dtype)
+
+
+def _variance(x: Tensor, dtype: DType, axes: Integers, correction: float, *, eps: float) -> Scaled:
+    """Return the variance of values that were widened from `dtype`."""
     centred = x - mean(x, axes, keepdims=True)
-    return sum(centred * centred, axes) / _degrees_of_freedom(x.shape, axes, correction)
+    degrees = _degrees_of_freedom(x.shape, axes, correction)
+    return in_range(lambda square: sum(square(centred), axes) / degrees, dtype, eps)
 
 
 @_var.function
@@ -122,13 +129,10 @@ def std(
     x = _as_floating(x)
     op.check_kinds("f", x.spec)
     axes = as_axes(axis, x.shape, "std")
-    degrees = _degrees_of_freedom(x.shape, axes, as_float(correction, "correction"))
-    wide = upcast_half(x)
-    centred = wide - mean(wide, axes, keepdims=True)
-    variance = in_range(
-        lambda square: sum(square(centred), axes, keepdims=keepdims) / degrees, x.dtype, 0.0
-    )
-    return variance.root().astype(x.dtype)
+    values, scale = shrunk(x, 1)  # A difference from the mean could overflow.
+    variance = _variance(values, x.dtype, axes, as_float(correction, "correction"), eps=0.0)
+    deviation = (variance.root() / scale).astype(x.dtype)
+    return keep_dims(deviation, x.shape, axes) if keepdims else deviation
 
 
 def _infer_arg_reduction(x: Spec, *, axes: Integers) -> Spec:

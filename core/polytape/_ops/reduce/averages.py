@@ -1,0 +1,73 @@
+"""Averages that are finite even where their sums overflow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from polytape import op
+from polytape._base.dtypes import DType, Shape, Spec, float16
+from polytape._base.errors import ShapeError
+from polytape._ops.elementwise.casts import upcast_half
+from polytape._ops.elementwise.comparison import isfinite, where
+from polytape._tensor.tensor import Tensor
+
+
+def headroom(dtype: DType, count: int) -> float:
+    """Return a power of two that keeps sums of `count` values, and differences, from overflowing.
+
+    It also keeps the inverse of their root mean square from being subnormal.
+    """
+    return 1.0 if dtype == float16 else 0.25 / 2 ** (count - 1).bit_length()
+
+
+def shrunk(x: Tensor, count: int) -> tuple[Tensor, float]:
+    """Return `x` in its widened dtype and multiplied by its `headroom`, and that factor."""
+    scale = headroom(x.dtype, count)
+    return upcast_half(x) if scale == 1 else upcast_half(x) * scale, scale
+
+
+def plain_mean(x: Tensor, axes: Shape, *, keepdims: bool = False) -> Tensor:
+    """Return a mean from a single sum, for values that are already in range."""
+    return x.sum(axes, keepdims=keepdims) / math.prod(x.shape[axis] for axis in axes)
+
+
+def averaged(average: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tensor:
+    """Apply a linear function whose sums have up to `count` terms, in the widened dtype.
+
+    Where a sum overflows, the result comes from shrunk values. The others keep their small terms.
+    """
+    small, scale = shrunk(x.detach(), count)
+    plain = average(upcast_half(x))
+    return plain if scale == 1 else _finite_or.apply(plain, average(small) / scale)
+
+
+def _infer(x: Spec, fallback: Spec, /) -> Spec:
+    if x != fallback:
+        raise ShapeError(f"the fallback for {x} must have the same type, not {fallback}")
+    return Spec(x.shape, op.check_kinds("fc", x))
+
+
+def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    x, fallback = (op.random_array(rng, (4,), dtype) for _ in range(2))
+    yield op.Sample("finite", (x, fallback), {}, smooth=True)
+    yield op.Sample("special", (np.array([np.inf, 1, np.nan, -np.inf], dtype), fallback), {})
+
+
+@op.composite(
+    rule=_infer,
+    reference=lambda x, fallback: np.where(np.isfinite(x), x, fallback),
+    samples=_samples,
+    kinds="fc",
+)
+def _finite_or(x: Tensor, fallback: Tensor) -> Tensor:
+    return where(isfinite(x), x, fallback)
+
+
+@_finite_or.gradient
+def _finite_or_vjp(grad: Tensor, x: Tensor, fallback: Tensor) -> Any:
+    """Both operands are the same linear function, so the first one's gradient always holds."""
+    return grad, None
