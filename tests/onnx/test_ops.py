@@ -156,6 +156,23 @@ def test_squares_may_be_out_of_range(engine, size):
     close(run("LpNormalization", 13, x), [[0.6, -0.8], [0, 0]])
 
 
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30, 5e37])
+def test_pools_keep_their_sums_and_powers_in_range(engine, size):
+    x = np.array([[[3, -4, 0, 0, 6, 6]]], np.float32) * np.float32(size)
+    close(run("LpPool", 18, x[..., :4], kernel_shape=[2]) / size, [[[5, 4, 0]]])
+    close(run("GlobalLpPool", 2, x[..., 3:5], p=40) / size, [[[6]]])
+    means = run("AveragePool", 19, x, kernel_shape=[2], pads=[0, 1])
+    close(means / size, [[[-0.5, -2, 0, 3, 6, 6]]])
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30, 5e37])
+def test_lrn_keeps_its_squares_in_range(engine, size):
+    x = np.array([3, -4, 0], np.float32).reshape(1, 3, 1, 1) * np.float32(size)
+    expected = x / (1 + 0.1 / 3 * np.reshape([25, 25, 16], x.shape) * float(size) ** 2) ** 0.75
+    unit = abs(expected).max()
+    close(run("LRN", 13, x, size=3, alpha=0.1) / unit, expected / unit)
+
+
 def test_large_values_are_standardized(engine):
     x, one, zero = np.array([[3e30], [-1e30]], np.float32), *np.eye(2, 1, dtype=np.float32)
     close(run("MeanVarianceNormalization", 13, x, axes=[0]), [[1], [-1]])

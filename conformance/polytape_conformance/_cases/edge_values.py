@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from math import inf, nan
 from typing import Any
@@ -235,6 +236,20 @@ def sums_out_of_range(dut: DeviceUnderTest) -> None:
     ]
     for function in functions:
         check_result(dut, function, x, terms=8)
+    norms: list[Callable[[pt.Tensor], pt.Tensor]] = [
+        lambda x: F.layer_norm(x, 8),
+        lambda x: F.rms_norm(x, 8),
+        lambda x: F.batch_norm(x.T, None, None, training=True).T,
+    ]
+    for norm, size in itertools.product(norms, (2.0**8, 2.0**100)):
+
+        def vjp(x: pt.Tensor, grad: pt.Tensor, norm: Any = norm) -> pt.Tensor:
+            return pt.grad(lambda x: (norm(x) * grad).sum())(x)
+
+        row = floats([1, 5, 2, 7, 3, 4, 0, 9]) * np.float32(size)
+        with dut.engine("reference").activate():
+            expected = vjp(pt.asarray(widened(row)), pt.asarray(widened(x))).numpy()
+        check_result(dut, vjp, row, x, expected=expected, terms=8)
     check_result(dut, lambda x: x.mean() * 2.0**120, floats(*[2.0**-124] * 8), expected=1 / 16)
 
 

@@ -38,7 +38,7 @@ class Replicas(Protocol):
     def loss(
         self, total: Tensor, count: Tensor, reduction: Literal["mean", "sum"], name: str
     ) -> Tensor:
-        """Return the reduced loss, given this replica's sum of losses and its sum of weights."""
+        """Return the reduced loss, given this replica's sums of losses and its sum of weights."""
 
     def check_loss(self, loss: Tensor, tensors: Sequence[Tensor]) -> None:
         """Raise if the gradients of this loss for these tensors cannot be combined."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Literal
 
 import numpy as np
@@ -132,6 +133,11 @@ def lrn(
 ) -> Tensor:
     check_unroll(size, "channels in a window")
     widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
-    squares = pt.pad(pt.square(upcast(x)), widths)
-    total = sum(index_axis(squares, 1, slice(i, i + x.shape[1])) for i in range(size))
-    return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)
+    padded = pt.pad(abs(upcast(x)), widths)
+    window = [index_axis(padded, 1, slice(i, i + x.shape[1])) for i in range(size)]
+    # Large values are squared in a unit that keeps them in range.
+    largest = functools.reduce(pt.maximum, window).detach()
+    unit = pt.where(pt.isfinite(largest), pt.maximum(largest * 2.0**-20, 1), 1)
+    total = bias / unit / unit + alpha / size * sum(pt.square(y / unit) for y in window)
+    factor = unit**-beta
+    return (x * factor / total**beta * factor).astype(x.dtype)

@@ -38,15 +38,8 @@ def max_pool(
 
 def _max_indices(x: Tensor, y: Tensor, window: Window, storage_order: int) -> Tensor:
     """Return the index in the flattened input of the first maximum of each window."""
-    rank, widths = len(window.sizes), list(zip(window.before, window.after, strict=True))
-
-    def windows(of: Tensor, fill: int) -> Tensor:
-        padded = F.pad(of, [n for pair in widths[::-1] for n in pair], value=fill)
-        return tape_op("slide")(
-            padded, sizes=window.sizes, strides=window.strides, dilations=window.dilations
-        )
-
-    values, positions = windows(x, 0), windows(pt.arange(x.size).reshape(x.shape), x.size)
+    rank, values = len(window.sizes), _windows(x, window)
+    positions = _windows(pt.arange(x.size).reshape(x.shape), window, x.size)
     largest = y.reshape(*y.shape[:2], *[1] * rank, *y.shape[2:])
     first = pt.where((values == largest) | pt.isnan(values), positions, x.size).min(
         range(2, 2 + rank)
@@ -57,8 +50,21 @@ def _max_indices(x: Tensor, y: Tensor, window: Window, storage_order: int) -> Te
     return pt.permute_dims(by_columns, (0, 1, *range(x.ndim - 1, 1, -1))).reshape(x.size)[first]
 
 
-def _window_sums(x: Tensor, window: Window) -> Tensor:
-    return tape_op("average_pool")(x, counted=(0,) * len(window.sizes), divisor=1, **window.attrs)
+def _windows(x: Tensor, window: Window, fill: int = 0) -> Tensor:
+    """Return a view whose axes after the first two index within a window, and then the windows."""
+    widths = list(zip(window.before, window.after, strict=True))
+    padded = F.pad(x, [n for pair in widths[::-1] for n in pair], value=fill)
+    return tape_op("slide")(
+        padded, sizes=window.sizes, strides=window.strides, dilations=window.dilations
+    )
+
+
+def _lp_norm(x: Tensor, p: int, axes: range) -> Tensor:
+    """The powers are taken relative to the largest magnitude, so that they stay in range."""
+    magnitudes = abs(upcast(x))
+    largest = magnitudes.detach().max(axes, keepdims=True) if x.size else pt.ones((), x.dtype)
+    unit = pt.where(pt.isfinite(largest) & (largest > 0), largest, 1)
+    return (((magnitudes / unit) ** p).sum(axes, keepdims=True) ** (1 / p) * unit).astype(x.dtype)
 
 
 @converts("AveragePool")
@@ -74,11 +80,15 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     window = Window.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
-    sums = _window_sums(upcast(x), window.with_ceil_mode(x.shape) if ceil_mode else window)
-    check_index_table(math.prod(sums.shape[2:]))
+    attrs = (window.with_ceil_mode(x.shape) if ceil_mode else window).attrs
+    whole = math.prod(window.sizes)
+    means = tape_op("average_pool")(
+        upcast(x), counted=(0,) * len(window.sizes), divisor=whole, **attrs
+    )
+    check_index_table(math.prod(means.shape[2:]))
     counts = []
     for size, windows, taps, stride, dilation, before, after in zip(
-        x.shape[2:], sums.shape[2:], *window, strict=True
+        x.shape[2:], means.shape[2:], *window, strict=True
     ):
         check_index_table(max(windows, 1) * taps)
         positions = np.arange(windows)[:, None] * stride + np.arange(taps) * dilation - before
@@ -89,8 +99,8 @@ def average_pool(
                 "the pads, since ONNX's tests and onnxruntime count that part differently"
             )
         counts.append(((positions >= low) & (positions < high)).sum(1))
-    divisors = functools.reduce(np.multiply.outer, counts).astype(sums.dtype)
-    return (sums / (divisors if np.ptp(divisors) else divisors.flat[0])).astype(x.dtype)
+    shares = (functools.reduce(np.multiply.outer, counts) / whole).astype(means.dtype)
+    return (means / (shares if np.ptp(shares) else shares.flat[0])).astype(x.dtype)
 
 
 @converts("LpPool")
@@ -106,10 +116,8 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     window = Window.of(kernel_shape, strides, dilations, pads).over(x.shape, auto_pad)
-    sums = _window_sums(
-        abs(upcast(x)) ** p, window.with_ceil_mode(x.shape) if ceil_mode else window
-    )
-    return (sums ** (1 / p)).astype(x.dtype)
+    windows = _windows(x, window.with_ceil_mode(x.shape) if ceil_mode else window)
+    return _lp_norm(windows, p, range(2, x.ndim)).reshape(*x.shape[:2], *windows.shape[x.ndim :])
 
 
 @converts("GlobalAveragePool")
@@ -124,4 +132,4 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 @converts("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return ((abs(upcast(x)) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)
+    return _lp_norm(x, p, range(2, x.ndim))

@@ -68,6 +68,26 @@ def batch_norm_needs_two_values_in_the_whole_batch():
 
 
 @check
+def statistics_and_means_are_right_where_their_sums_overflow():
+    norm, weights = nn.BatchNorm1d(4, eps=1e-30), normal(8, 4, seed=1)
+    column = np.array([3, 3, 2, 3, -3, 3, 3, 2], np.float32)[:, None]
+    sizes = np.array([1, 1e-10, 1e19, 1e38], np.float32)
+
+    def gradient(x, weights):
+        return pt.grad(lambda x: (norm(x) * weights).sum())(x)
+
+    everyone = mpi.data_parallel(norm, reduction="sum")
+    standardized = np.tile((column - column.mean()) / column.std(), 4)
+    rows = everyone(lambda x: x)(np.arange(8))
+    close(everyone(norm)(column * sizes), standardized[rows])
+    close(everyone(norm)(np.ones((8, 4), np.float32) * sizes), np.zeros((len(rows), 4)))
+    sizes[-1] = 1e35  # The gradient of a larger value is subnormal.
+    expected = gradient(pt.asarray(np.tile(column, 4)), weights).numpy()[rows]
+    close(everyone(gradient)(column * sizes, weights) * sizes, expected)
+    close(mpi.data_parallel(norm)(lambda x: F.l1_loss(x, 0.0))(column * 1e38) / 1e38, 2.75)
+
+
+@check
 def losses_can_be_combined_in_any_way():
     def loss_of(model, x, y):
         scores = model(x)

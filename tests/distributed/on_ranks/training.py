@@ -117,7 +117,7 @@ def no_sync_accumulates_gradients_without_sending_them():
             ):
                 for x, y in firsts:
                     part(x, y, last=False)
-            assert all(call.args[1].size == 2 for call in sums.call_args_list)  # Losses and counts.
+            assert all(call.args[1].size == 3 for call in sums.call_args_list)  # Sums and a count.
             part(*final, last=True)
             both(*batches_of(9, 9))
         return np.concatenate([x.numpy() for x in optimizer.state], None)

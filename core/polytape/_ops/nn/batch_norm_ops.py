@@ -20,7 +20,7 @@ from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import laid_out, upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
-from polytape._ops.reduce.averages import plain_mean, shrunk
+from polytape._ops.reduce.averages import averaged, plain_mean, shrunk
 from polytape._ops.reduce.squares import Scaled, in_range, inverse_rms_reference
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.tensor import Tensor
@@ -171,9 +171,9 @@ def _batch_normalize_vjp(
     """The compiler shares the moments with the forward pass, and both sums serve all gradients."""
     if not x.size:
         return grad, zeros_like(weight), zeros_like(bias)
-    grad, (centred, inverse_std, factor) = upcast_half(grad), _centred(x, eps)
-    bias_grad = grad.sum(_axes(x))
-    weight_grad = (grad * centred).sum(_axes(x)) * inverse_std
-    level, slope = bias_grad / _count(x), weight_grad * inverse_std / _count(x)
-    level, slope, scale = _per_channel(x, level, slope, weight * inverse_std * factor)
-    return lambda: (grad - level - centred * slope) * scale, weight_grad, bias_grad
+    (centred, inverse_std, factor), axes, count = _centred(x, eps), _axes(x), _count(x)
+    y, scale = centred * along_axis(inverse_std, 1, x.ndim), weight * inverse_std * factor
+    level = averaged(lambda g: plain_mean(g, axes), grad, count)
+    slope = averaged(lambda g: plain_mean(g * y, axes), grad, count)
+    a, b, c = _per_channel(x, scale, level * scale, slope * scale)
+    return lambda: upcast_half(grad) * a - b - y * c, slope * count, level * count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from polytape._ops.checks import check_range
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.transcendental import log, log1p, logaddexp
-from polytape._ops.reduce.averages import averaged
+from polytape._ops.reduce.averages import averaged, averaged_over_replicas
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.dispatch import as_tensors, promoted
 from polytape._tensor.replicas import current_replicas
@@ -35,9 +36,12 @@ def reduce_loss(
         return losses.astype(dtype, copy=False)
     count = losses.size if total is None else total
     if (replicas := current_replicas()) is not None:
-        loss = losses.sum()
-        weights = as_tensors(*promoted(loss, count))[1]
-        loss = replicas.loss(loss, weights, "mean" if reduction == "mean" else "sum", name)
+        weights = as_tensors(*promoted(losses, count))[1]
+        if reduction == "mean":
+            mean = partial(replicas.loss, count=weights, reduction="mean", name=name)
+            loss = averaged_over_replicas(mean, losses, tuple(range(losses.ndim)))
+        else:
+            loss = replicas.loss(losses.sum(), weights, "sum", name)
     elif reduction == "mean":
         loss = averaged(lambda terms: terms.sum() / count, losses, losses.size)
     else:

@@ -21,12 +21,19 @@ from polytape._ops.arguments import (
     check_type,
     unwrap_scalar,
 )
-from polytape._ops.elementwise.arithmetic import maximum
+from polytape._ops.elementwise.arithmetic import hypot, maximum
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.transcendental import sqrt
 from polytape._ops.nn.batch_norm_ops import batch_normalize, channel_moments, scale_and_shift
-from polytape._ops.reduce.averages import headroom, plain_mean, shrunk
-from polytape._ops.reduce.squares import Square, Squares, in_range, inverse_rms_reference
+from polytape._ops.reduce.averages import (
+    averaged,
+    averaged_over_replicas,
+    headroom,
+    plain_mean,
+    shrunk,
+)
+from polytape._ops.reduce.squares import Scaled, Square, in_range, inverse_rms_reference
+from polytape._ops.shape.manipulation import stack
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.autocast import casts_to_float32
 from polytape._tensor.context import no_grad
@@ -75,11 +82,12 @@ def _standardized(x: Tensor, axes: Shape, eps: float, *, centre: bool) -> tuple[
 
 def _vjp(grad: Tensor, x: Tensor, axes: Shape, eps: float, *, centre: bool) -> Tensor:
     """The two means are independent of each other, so they can share one pass."""
-    grad = upcast_half(grad)
     y, inverse = _standardized(x, axes, eps, centre=centre)
-    slope = plain_mean(grad * y, axes, keepdims=True)
-    centred = grad - plain_mean(grad, axes, keepdims=True) if centre else grad
-    return (centred - y * slope) * inverse
+    count = math.prod(x.shape[axis] for axis in axes)
+    slope = averaged(lambda g: plain_mean(g * y, axes, keepdims=True), grad, count)
+    level = averaged(partial(plain_mean, axes=axes, keepdims=True), grad, count) if centre else 0
+    # Halving is exact, and keeps the difference from overflowing.
+    return (upcast_half(grad) * 0.5 - level * 0.5) * (inverse * 2) - y * (slope * inverse)
 
 
 @op.composite(rule=_infer, reference=partial(_reference, centre=True), samples=_samples)
@@ -335,16 +343,27 @@ def _synchronized(
     x: Tensor, axes: tuple[int, ...], eps: float, replicas: Replicas
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Return synchronized batch norm, and the mean and unbiased variance over all replicas."""
+    x, info = x * 0.25, finfo(x.dtype)  # So that differences cannot overflow.
+    count = as_tensors(*promoted(x, math.prod(x.shape[axis] for axis in axes)))[1]
+
+    def over_replicas(sums: Tensor) -> Tensor:
+        nonlocal count
+        sums, count = replicas.add_up([sums, count], "batch norm's means")
+        return sums / count
+
+    # The result depends on neither the shift nor the unit, so their all-reduce needs no gradient.
     with no_grad():
-        local_sums = as_tensors(*promoted(x.sum(axes), math.prod(x.shape[axis] for axis in axes)))
-        total, count = replicas.add_up(local_sums, "batch norm's means")
-        shift = total / count
-    # The result does not depend on the shift, so only the second all-reduce needs a gradient.
+        both = stack([x, abs(x)], axis=-1)
+        shift, unit = averaged_over_replicas(over_replicas, both, axes).T
+        unit = maximum(unit, info.smallest_normal)
+    # In units of the mean magnitude, squares and their gradients stay in range.
     shifted = x - along_axis(shift, 1, x.ndim)
-    squares = Squares(x.dtype, eps)
-    moments = [shifted.sum(axes), *(square(shifted).sum(axes) for square in squares.functions)]
-    mean, *means = (s / count for s in replicas.add_up(moments, "batch norm's variances"))
-    pairs = zip(means, squares.functions, strict=True)
-    variance = squares.select([maximum(total - square(mean), 0) for total, square in pairs])
-    y = (shifted - along_axis(mean, 1, x.ndim)) * along_axis(variance.inverse_root(eps), 1, x.ndim)
-    return y, (shift + mean, variance.unscaled() * (count / (count - 1)))
+    scaled = shifted / along_axis(unit, 1, x.ndim)
+    sums = replicas.add_up(
+        [scaled.sum(axes), (scaled * scaled).sum(axes)], "batch norm's variances"
+    )
+    mean, square = (total / count for total in sums)
+    deviation = Scaled(maximum(square - mean * mean, 0), 1.0).root() * unit
+    centred = shifted - along_axis(mean * unit, 1, x.ndim)
+    y = centred / along_axis(hypot(deviation, math.sqrt(eps) / 4), 1, x.ndim)
+    return y, ((shift + mean * unit) * 4, (deviation * 4) ** 2 * (count / (count - 1)))

@@ -13,7 +13,10 @@ from polytape._base.dtypes import DType, Shape, Spec, float16
 from polytape._base.errors import ShapeError
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
+from polytape._ops.shape.manipulation import stack
 from polytape._tensor.tensor import Tensor
+
+_MAX_TERMS = 2**40
 
 
 def headroom(dtype: DType, count: int) -> float:
@@ -43,6 +46,13 @@ def averaged(average: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tens
     small, scale = shrunk(x.detach(), count)
     plain = average(upcast_half(x))
     return plain if scale == 1 else _finite_or.apply(plain, average(small) / scale)
+
+
+def averaged_over_replicas(average: Callable[[Tensor], Tensor], x: Tensor, axes: Shape) -> Tensor:
+    """Like `averaged`, for a linear function that combines the sums of `x` over all replicas."""
+    small, scale = shrunk(x.detach(), _MAX_TERMS)
+    plain, fallback = average(stack([upcast_half(x).sum(axes), small.sum(axes)]))
+    return _finite_or.apply(plain, fallback / scale)
 
 
 def _infer(x: Spec, fallback: Spec, /) -> Spec:
