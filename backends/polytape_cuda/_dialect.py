@@ -10,6 +10,7 @@ import numpy as np
 import polytape_nvidia
 from polytape.plugin import DeviceSpec, Dialect, Slot, local_bytes
 
+LIMIT_REGISTERS = "LIMIT_REGISTERS"  # The macro that turns on a kernel's register limit.
 _STATIC_SHARED_BYTES = 48 << 10
 _TENSOR_MAP = "struct alignas(64) TensorMap { char opaque[128]; };"
 _PRELUDE = (
@@ -51,7 +52,6 @@ class CudaDialect(Dialect):
     VECTOR = "{T}{{{0}}}"
     BARRIER = "__syncthreads();"
     NO_UNROLL = '_Pragma("unroll 1") '
-    START: ClassVar[str] = ""
     OPS: ClassVar[Mapping[str, str | None]] = {
         **Dialect.OPS,
         **polytape_nvidia.PTX_OPS,
@@ -83,9 +83,7 @@ class CudaDialect(Dialect):
         parameters += [f"const int {self.scalar(i)}" for i in range(kernel.scalars)]
         maps = range(len(self.tensor_maps))
         parameters += [f"const __grid_constant__ TensorMap map{i}" for i in maps]
-        head = [*([self.START] if self.START else []), *self._shared_arrays()]
-        occupancy = min(section.body.occupancy for section in kernel.sections)
-        bounds = f"{kernel.threads}, {occupancy}" if occupancy else kernel.threads
+        head = [*self._start(), *self._shared_arrays()]
         second_axis = "" if kernel.extent is None else " + blockIdx.y * gridDim.x"
         head.append("const int thread_id = threadIdx.x;")
         head.append(f"const int launch_id = blockIdx.x{second_axis};")
@@ -95,13 +93,25 @@ class CudaDialect(Dialect):
             *([_BF16_HELPERS] if any("to_bfloat16(" in line for line in body) else []),
             *([_EXP2_HELPER] if any("fast_exp2(" in line for line in body) else []),
             *([_TENSOR_MAP] if self.tensor_maps else []),
-            f'extern "C" __global__ void __launch_bounds__({bounds})',
+            *self._qualifiers(),
             f"{name}({', '.join(parameters)}) {{",
             *(f"  {line}" for line in head),
             *body,
             "}\n",
         ]
         return "\n".join(lines)
+
+    def _start(self) -> list[str]:
+        return []
+
+    def _qualifiers(self) -> list[str]:
+        bodies, threads = [section.body for section in self.kernel.sections], self.kernel.threads
+        occupancy = min(body.occupancy for body in bodies)
+        bounds = f"__launch_bounds__({f'{threads}, {occupancy}' if occupancy else threads})"
+        if registers := max(body.registers for body in bodies):
+            limit = [f"#ifdef {LIMIT_REGISTERS}", f"__maxnreg__({registers})"]
+            return ['extern "C" __global__ void', *limit, "#else", bounds, "#endif"]
+        return [f'extern "C" __global__ void {bounds}']
 
     def _shared_arrays(self) -> list[str]:
         """Declare the arrays in shared memory. Beyond 48 KiB they are parts of a dynamic one."""
@@ -130,12 +140,19 @@ class CudaDialect(Dialect):
 class DependentLaunchDialect(CudaDialect):
     """Uses programmatic dependent launch, from Hopper on: a kernel starts early, and then waits."""
 
-    START = 'asm volatile("griddepcontrol.launch_dependents;");'
+    TRIGGER = 'asm volatile("griddepcontrol.launch_dependents;");'
     # The loop never repeats. It stops the assembler from moving the early work below the wait.
     WAIT = (
         'asm volatile("{ .reg .pred p; .reg .u32 z; AGAIN: griddepcontrol.wait; '
         'mov.u32 z, %nctaid.z; setp.gt.u32 p, z, 1; @p bra.uni AGAIN; }" ::: "memory");'
     )
+
+    def _start(self) -> list[str]:
+        return [] if self.kernel.late_trigger else [self.TRIGGER]
+
+    def frame(self, name: str, body: list[str]) -> str:
+        text = super().frame(name, body)
+        return text.replace(self.WAIT, self.WAIT + self.TRIGGER * self.kernel.late_trigger)
 
     def _is_restrict(self, slot: Slot) -> bool:
         """With `restrict`, a const slot may be read before the wait, so it must be read-only."""

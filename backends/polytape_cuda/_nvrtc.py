@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvrtc
@@ -11,6 +12,7 @@ from cuda.bindings import nvrtc
 from polytape import CompileError
 from polytape.plugin import Cache, Source, in_parallel
 from polytape_cuda import _signatures
+from polytape_cuda._dialect import LIMIT_REGISTERS
 from polytape_cuda._signatures import Signature
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 _REFUSED = "NVRTC refused it: "
 _OLDEST_IN_CUDA_12 = 50
+_NO_SPILLS = b"--ptxas-options=--warn-on-spills", b"--ptxas-options=--warning-as-error"
 
 
 def version() -> str:
@@ -48,11 +51,19 @@ def compile_all(sources: Sequence[Source], architecture: str, cache: Cache) -> l
     keys = [f"nvrtc {version()} {options}\n{source.text}" for source in sources]
     cubins = [cache.get(key) or b"" for key in keys]
     missing = [i for i, cubin in enumerate(cubins) if not cubin]
-    built = in_parallel(lambda i: _compile(sources[i].text, options)[0], missing)
+    built = in_parallel(lambda i: _compile_kernel(sources[i].text, options), missing)
     for i, cubin in zip(missing, built, strict=True):
         cubins[i] = cubin
         cache.put(keys[i], cubin)
     return cubins
+
+
+def _compile_kernel(text: str, options: list[bytes]) -> bytes:
+    """Keep to a kernel's register limit, unless that spills or this NVRTC predates 12.4."""
+    if LIMIT_REGISTERS in text:
+        with suppress(CompileError):
+            return _compile(text, [*options, f"-D{LIMIT_REGISTERS}".encode(), *_NO_SPILLS])[0]
+    return _compile(text, options)[0]
 
 
 def compile_shader(code: Code, architecture: str, cache: Cache) -> tuple[bytes, str, Signature]:

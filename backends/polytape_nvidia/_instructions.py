@@ -13,6 +13,7 @@ _FOUR = "{%0,%1,%2,%3}"
 # "s" stands for a pointer into shared memory.
 _TABLE = {
     "load_words": (f"ld.global.v4.u32 {_FOUR}, [%4];", "rrrr", "l"),
+    "stream_words": (f"ld.global.cs.v4.u32 {_FOUR}, [%4];", "rrrr", "l"),
     "store_words": ("st.global.v4.u32 [%0], {%1,%2,%3,%4};", "", "lrrrr"),
     "load_local_words": (f"ld.shared.v4.u32 {_FOUR}, [%4];", "rrrr", "s"),
     "store_local_words": ("st.shared.v4.u32 [%0], {%1,%2,%3,%4};", "", "srrrr"),

@@ -14,7 +14,7 @@ from polytape.nn import functional as F
 from polytape.plugin import Source
 from polytape.raw import Code
 from polytape_conformance._cases.samples import dtypes_of, samples_of
-from polytape_cuda._dialect import DependentLaunchDialect
+from polytape_cuda._dialect import LIMIT_REGISTERS, DependentLaunchDialect
 from polytape_cuda._signatures import is_writable, kernels
 from tests.raw.sources import AXPY, GELU
 from tests.support import batch, require, saved_spec, trainer
@@ -90,6 +90,35 @@ def test_every_run_time_check_compiles(build):
         (pt.jit(pt.take).tape(x, i), True),
     ):
         assert "set_error_word" in str(build(tape, any_size=any_size))
+
+
+@pytest.mark.parametrize(("values", "is_limited"), [(4, True), (96, False)])
+def test_a_register_limit_is_dropped_where_it_would_spill(nvrtc, values, is_limited):
+    loads = "".join(f"float v{i} = x[{i}];" for i in range(values))
+    stores = "".join(f"x[{i}] = v{i};" for i in range(values))
+
+    def cubin(qualifier):
+        text = f"__global__ void\n{qualifier}\nk(volatile float* x) {{ {loads} {stores} }}"
+        return nvrtc.compile_all([Source("k", text, 1, 0, 0)], "sm_90", DiskCache())[0]
+
+    limited = cubin(f"#ifdef {LIMIT_REGISTERS}\n__maxnreg__(32)\n#endif")
+    assert (limited != cubin("")) == is_limited
+
+
+@pytest.mark.parametrize(("heads", "is_late"), [(8, True), (200, False)])
+def test_a_small_launch_of_decode_attention_triggers_the_next_after_its_wait(build, heads, is_late):
+    q, kv = (np.ones((1, heads, length, 64), np.float16) for length in (1, 256))
+    text = build(pt.jit(F.scaled_dot_product_attention).tape(q, kv, kv)).dispatches[0].code.text
+    dialect = DependentLaunchDialect
+    assert text.count(dialect.TRIGGER) == 1
+    assert (text.index(dialect.TRIGGER) > text.index(dialect.WAIT)) == is_late
+
+
+def test_a_gemv_streams_its_weights_and_unpacks_them_after_its_wait(build):
+    x, w = np.ones((1, 2048), pt.bfloat16), np.ones((512, 2048), pt.bfloat16)
+    (dispatch,) = build(pt.jit(F.linear).tape(x, w)).dispatches
+    early = dispatch.code.text.partition("thread_id")[2].split(DependentLaunchDialect.WAIT)[0]
+    assert "ld.global.cs" in early and "float" not in early
 
 
 def test_a_compile_error_carries_the_log(nvrtc):

@@ -33,7 +33,7 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
             case ir.Instruction(targets, op, arguments) if op.startswith(_PURE_INSTRUCTIONS):
                 ready = dependent.isdisjoint(arguments)
             case ir.Load(targets, int(memory), index) | ir.Instruction(
-                targets, "load_words", (index,), (int(memory),)
+                targets, "load_words" | "stream_words", (index,), (int(memory),)
             ):
                 ready = (
                     kernel.slots[section.bindings[memory].slot].read_only and index not in dependent
@@ -45,4 +45,26 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
         (early if ready else late).append(statement)
         if not ready:
             dependent.update(targets)
-    return [*early, ir.Wait(), *late, *body[len(early) + len(late) :]]
+    needed, sunk = _split_unneeded(early)
+    return [*needed, ir.Wait(), *sunk, *late, *body[len(early) + len(late) :]]
+
+
+def _split_unneeded(early: list[ir.Statement]) -> tuple[list[ir.Statement], list[ir.Statement]]:
+    """Take out the arithmetic that is neither on indices nor behind a load or an instruction.
+
+    It would unpack loaded values, whose registers then keep other workgroups off the core.
+    """
+    needed: list[ir.Statement] = []
+    sunk: list[ir.Statement] = []
+    used: set[ir.Term] = set()
+    for statement in reversed(early):
+        match statement:
+            case ir.Let(target) if target not in used and target.dtype.kind not in "ib":
+                sunk.append(statement)
+                continue
+            case ir.Let(arguments=arguments) | ir.Instruction(arguments=arguments):
+                used.update(arguments)
+            case ir.Load(index=index):
+                used.add(index)
+        needed.append(statement)
+    return needed[::-1], sunk[::-1]

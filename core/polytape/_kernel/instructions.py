@@ -53,6 +53,12 @@ def load_words(memory: Memory, chunk: Index) -> list[Scalar]:
     return _emit("load_words", memory.pointer(chunk * count, count), results=[uint32] * 4)
 
 
+def stream_words(memory: Memory, chunk: Index) -> list[Scalar]:
+    """Load a chunk that is read only once, so that the caches evict it before other data."""
+    count = 16 // memory.dtype.itemsize
+    return _emit("stream_words", memory.pointer(chunk * count, count), results=[uint32] * 4)
+
+
 def store_words(memory: Memory, chunk: Index, words: Sequence[Scalar]) -> None:
     count = 16 // memory.dtype.itemsize
     _emit("store_words", memory.pointer(chunk * count, count, write=True), *words)

@@ -186,6 +186,8 @@ class KernelBody:
         iterations: An upper bound on the loop iterations of one thread.
         occupancy: If it is not 0, the compiler should use so few registers that this many
             workgroups fit on a core.
+        registers: If it is not 0, a thread should use at most so many, unless it would spill.
+            This leaves room on the core for the dependent launches before and after it.
     """
 
     threads: int
@@ -196,6 +198,7 @@ class KernelBody:
     arguments: list[int] = field(default_factory=list)
     iterations: int = 0
     occupancy: int = 0
+    registers: int = 0
 
 
 @dataclass(frozen=True)
@@ -253,6 +256,8 @@ class Kernel:
             bodies are independent.
         first_workgroup: If it is not None, the kernel has one body, and a launch runs a range of
             its workgroups. The scalar at this position holds the first of them.
+        late_trigger: Whether the next dependent launch starts only once this one has waited. Its
+            loads would otherwise slow down the launch that this one waits for.
     """
 
     name: str
@@ -264,6 +269,7 @@ class Kernel:
     extent: int | None = None
     stage_starts: tuple[int, ...] = ()
     first_workgroup: int | None = None
+    late_trigger: bool = False
 
 
 def local_bytes(locals_: Mapping[Local, int]) -> int:

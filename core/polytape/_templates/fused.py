@@ -11,13 +11,13 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from polytape._base.dtypes import DType, is_half, widened
+from polytape._base.dtypes import DType, is_half, uint32, widened
 from polytape._base.errors import CompileError
 from polytape._base.op import Elementwise, Gather, IndexMap, Position
 from polytape._kernel import control, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
-from polytape._kernel.instructions import WIDE, load_words, pack, store_words
+from polytape._kernel.instructions import WIDE, load_words, pack, store_words, stream_words
 from polytape._kernel.memory import Memory
 from polytape._kernel.packed import packed_pair
 from polytape._kernel.scalar import Scalar, constant
@@ -137,6 +137,7 @@ class Fused:
         self.body = body
         self.memory = memory
         self.known: dict[int, Scalar] = {}
+        self._streamed: set[int] = set()
         self._sources = functools.cache(functools.partial(sources, body))
 
     def at(self, value: int, flat: Index) -> Scalar:
@@ -197,20 +198,29 @@ class Fused:
         for value, flat in self.loads(elements):
             self._begin_load(value, flat)
 
+    def stream(self, element: Element) -> None:
+        """Note that the kernel reads the inputs behind this element only once."""
+        if self._wide:
+            self._streamed.update(value for value, _ in self.loads([element]))
+
     def _begin_load(self, value: int, flat: Index) -> tuple[Callable[[int], Scalar], int]:
         memory = self.memory[value]
         if self._is_wide(memory):
             chunk, lane = divmod(flat, WIDE)
             if chunk.terms and not lane.terms:
-                words = current().remember(
-                    ("words", value, chunk), lambda: load_words(memory, chunk)
-                )
+                words = self._chunk(value, chunk)
                 return lambda i: unpacked(words, i, memory.dtype), lane.constant
         vec4, lane = divmod(flat, 4)
         is_scalar = lane.terms or not vec4.terms or memory.size % 4
+        if value in self._streamed and memory.dtype == uint32 and not is_scalar:
+            return self._chunk(value, vec4).__getitem__, lane.constant
         access = (flat, 1) if is_scalar else (vec4, 4)
         element = current().remember(("load", value, access), lambda: memory.begin_load(*access))
         return element, 0 if is_scalar else lane.constant
+
+    def _chunk(self, value: int, chunk: Index) -> list[Scalar]:
+        load = stream_words if value in self._streamed else load_words
+        return current().remember(("words", value, chunk), lambda: load(self.memory[value], chunk))
 
     def words(self, values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
         """Return the words that hold these values as pairs of 16-bit floats."""

@@ -62,7 +62,7 @@ def _windows(x: Tensor, window: Window, fill: int = 0) -> Tensor:
 def _lp_norm(x: Tensor, p: int, axes: range) -> Tensor:
     """The powers are taken relative to the largest magnitude, so that they stay in range."""
     magnitudes = abs(upcast(x))
-    largest = magnitudes.detach().max(axes, keepdims=True) if x.size else pt.ones((), x.dtype)
+    largest = magnitudes.detach().max(axes, keepdims=True) if x.size else pt.ones((), dtype=x.dtype)
     unit = pt.where(pt.isfinite(largest) & (largest > 0), largest, 1)
     return (((magnitudes / unit) ** p).sum(axes, keepdims=True) ** (1 / p) * unit).astype(x.dtype)
 

@@ -98,6 +98,7 @@ class Instructions:
         array[indices[self.active]] = np.stack(words, 1)[self.active]
 
     _load_local_words, _store_local_words = _load_words, _store_words
+    _stream_words = _load_words
 
     def _copy_async(self, target, source, size):
         array, indices = self._words(target)

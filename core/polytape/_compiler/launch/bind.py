@@ -66,6 +66,8 @@ def bind(
         extent,
         batch.stage_starts,
         first_workgroup,
+        late_trigger=batch.workgroups <= target.spec.cores
+        and any(body.registers for body in batch.bodies),
     )
     source = _print(kernel, target, {} if printed is None else printed)
     grid = ceil_div(batch.workgroups, rows), rows

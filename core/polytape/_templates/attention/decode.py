@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from polytape._base.dtypes import float32, int32, is_half
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
+from polytape._kernel.builder import current
 from polytape._kernel.functions import exp
 from polytape._kernel.index import Index, unflatten
 from polytape._kernel.memory import Memory, local
@@ -37,6 +38,7 @@ from polytape._templates.reduce.workgroup import subgroup_reduce, tree_reduce, w
 MAX_QUERIES = 3
 _MAX_VEC4S = 4  # Of a key or of a value, for each lane.
 _MAX_LANES = 32  # Of a team that is larger than a subgroup.
+_REGISTERS = 80  # For each of 512 threads. The rest of a core holds a workgroup of the next GEMV.
 _CORE_SHARE = 1 / 8  # The part of the memory's throughput that one core can draw on its own.
 
 
@@ -147,6 +149,8 @@ class _Decode:
 
     def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
         problem, fused = self.problem, Fused(self.problem.body, memory, wide=self.is_wide)
+        if self.spec.dependent_launch and self.threads == _threads(self.spec):
+            current().body.registers = _REGISTERS
         grid = problem.heads, problem.queries, self.output.splits
         head, query, split = unflatten(workgroup, grid)
         depths, widths = self._columns(problem.depth), self._columns(problem.width)

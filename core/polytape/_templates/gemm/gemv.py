@@ -70,6 +70,7 @@ class _Gemv:
 
     def _emit(self, memory: Sequence[Memory], workgroup: Index) -> None:
         config, fused = self.config, Fused(self.matmul.body, memory, wide=self.spec.async_copies)
+        fused.stream(self.matrix.element(Index(), Index(), Index()))
         if config.blocks == 1:
             self._prefetch(fused, workgroup)
         with k.loop(self.chunks) as chunk:

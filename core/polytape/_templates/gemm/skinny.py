@@ -44,6 +44,7 @@ _LANES_ALONG_K = 4
 _LOADED_REGISTERS = 96  # That a thread fills before it waits for them.
 _MAX_UNROLLED_WEIGHTS = 256
 _MAX_EARLY_WEIGHTS = 128  # So many can be decoded while the previous launch still runs.
+_MAX_EARLY_PROLOGUE = 4  # With more loads for an element, it needs the registers itself.
 # The order of eight K positions in which `Fused.words` decodes two 4-bit weights at once.
 _INTERLEAVED = (0, 4, 1, 5, 2, 6, 3, 7)
 
@@ -138,9 +139,12 @@ class _Skinny:
         matmul, fused = self.matmul, Fused(self.matmul.body, memory, wide=True)
         if self.matrix.matrix.is_quantized:  # Or else the compiler decodes all weights at once.
             current().body.occupancy = _THREADS_PER_CORE // self.threads
+            if self.spec.dependent_launch and self.vectors.outer == 1:
+                current().body.registers = self._register_limit()
         first, group = workgroup * self.rows, k.thread() % SUBGROUP // _LANES_ALONG_K
         rows = [(first + group + i).clamp(self.matrix.outer) for i in range(0, self.rows, 8)]
         vectors = [(group + i).clamp(self.vectors.outer) for i in range(0, self.columns, 8)]
+        fused.stream(self.matrix.element(Index(), Index(), Index()))
         self._load(fused, self.matrix, rows, Index())
         unclamped, lane = divmod(k.thread(), self.threads_per_vector)
         vector = unclamped.clamp(self.vectors.outer)
@@ -178,6 +182,12 @@ class _Skinny:
                 total = tree_reduce(operator.add, terms)
                 fused.write(matmul.body.outputs, [index], {matmul.result: [total]})
 
+    def _register_limit(self) -> int:
+        """These let 256 threads share a core with 512 of this kernel, or of decode attention."""
+        if self.threads == _THREADS_PER_CORE:
+            return 72
+        return 112 if self.rounds > 1 else 96
+
     def _own_runs(self, round_: Index) -> list[Index]:
         """Return this thread's runs along K. A subgroup's runs in one round are adjacent."""
         first = (round_ * self.config.subgroups + k.thread() // SUBGROUP) * self.unroll
@@ -208,8 +218,10 @@ class _Skinny:
     def _decode_early(self, fused: Fused, rows: list[Index]) -> None:
         body, runs = self.matmul.body, self._own_runs(Index())
         loaded = leaves(body, self._elements(self.matrix, rows[0], runs[0], self.run)[:1])
+        prologue = fused.loads([self.vectors.element(Index(), Index(), Index())])
         if (
             self.spec.dependent_launch
+            and len(prologue) <= _MAX_EARLY_PROLOGUE
             and self.matrix.matrix.is_quantized
             and len(rows) * len(runs) * self.run <= _MAX_EARLY_WEIGHTS
             and all(value not in body.producers for value, _ in loaded)
