@@ -45,7 +45,8 @@ def with_wait(section: ir.Section, kernel: ir.Kernel) -> list[ir.Statement]:
         (early if ready else late).append(statement)
         if not ready:
             dependent.update(targets)
-    needed, sunk = _split_unneeded(early)
+    # A persistent kernel's registers are set by its largest stage, so it gains nothing by this.
+    needed, sunk = (early, []) if kernel.stage_starts else _split_unneeded(early)
     return [*needed, ir.Wait(), *sunk, *late, *body[len(early) + len(late) :]]
 
 

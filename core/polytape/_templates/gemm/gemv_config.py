@@ -26,7 +26,6 @@ MAX_VECTORS = 8
 _MAX_WEIGHTS = 96
 _MAX_ACCUMULATORS = 32
 _MAX_ROWS = 8
-_LONE_ROWS = 4
 _MAX_K_PER_THREAD = 64
 _FEW_WAVES = 32
 _MIN_WEIGHTS = 24  # With fewer, a thread's loads do not keep memory busy.
@@ -144,7 +143,7 @@ def _config(
     k_target = max(weights // reuse, min(weights, _MIN_WEIGHTS))
     weights = max(weights, min(weights * reuse, max_weights(spec)))
     run = _run_length(matmul.k, bits, k_target)
-    if is_packed := bits == 16 and spec.async_copies and matmul.k % WIDE == 0:
+    if bits == 16 and spec.async_copies and matmul.k % WIDE == 0:
         run = WIDE
         # Unless there are many waves, two short rows finish sooner than one long one.
         if matrix.outer * matmul.k < _FEW_WAVES * spec.cores * threads * weights:
@@ -166,9 +165,6 @@ def _config(
     rows = ceil_div(matrix.outer, teams * spec.cores)
     if rows > max_rows or rows * own > min(3 * weights, max_weights(spec) * max(16 // bits, 1)):
         rows = floor_power_of_two(min((weights + own // 8) // own, max_rows))
-        # A persistent kernel's lone team reads the vectors from L2, so it takes more packed rows.
-        if spec.chain and is_packed and teams == 1 and matrix.outer >= 2 * _LONE_ROWS * spec.cores:
-            rows = max(rows, min(_LONE_ROWS, spec.costs.thread_registers // own, max_rows))
     total_blocks = ceil_div(matrix.outer, teams * rows)
     blocks = ceil_div(total_blocks * padded_vectors, _VECTOR_COPIES_PER_CORE * spec.cores)
 
