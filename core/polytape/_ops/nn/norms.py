@@ -343,6 +343,8 @@ def _synchronized(
     x: Tensor, axes: tuple[int, ...], eps: float, replicas: Replicas
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Return synchronized batch norm, and the mean and unbiased variance over all replicas."""
+    if eps < 0:
+        raise ArgumentError(f"batch_norm: eps must not be negative, but it is {eps}")
     x, info = x * 0.25, finfo(x.dtype)  # So that differences cannot overflow.
     count = as_tensors(*promoted(x, math.prod(x.shape[axis] for axis in axes)))[1]
 
