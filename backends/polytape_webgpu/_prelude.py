@@ -279,9 +279,13 @@ _FUNCTIONS = {
 }
 
 
-# For a GPU whose own division and exp2 are right for all operands, apart from their rounding.
+# For a GPU whose own division and exp2 handle zeros, infinities and NaN. The reciprocal of a huge
+# divisor is still flushed to zero.
 PLAIN_TANH = _tanh("abs(x)", "signed_y")
-PLAIN_QUOTIENT = "(a: f32, b: f32) -> f32 { return keep(a / keep(b)); }"
+PLAIN_QUOTIENT = """(a: f32, b: f32) -> f32 {
+  let scale = keep(select(1.0, 0.25, (bitcast<u32>(b) << 1u) > 0xfc000000u));
+  return keep(keep(a * scale) / keep(b * scale));
+}"""
 
 # Restoring division, for a driver whose own 64-bit division cannot be used.
 LONG_DIVISION = """(a: u64, b: u64) -> u64 {

@@ -27,6 +27,21 @@ def overflow_inside_a_function(dut: DeviceUnderTest) -> None:
 
 
 @CASES
+def operands_near_the_largest_float(dut: DeviceUnderTest) -> None:
+    """Their reciprocals are subnormal, and their squares and sums overflow."""
+    x, y = floats(1.5e38, 2e38, 3.4e38, 9e37, 1e30), floats(-2e38, 2e38, 1e38, -3.4e38, 2.5e38)
+    for unary in (pt.sqrt, pt.log, pt.log1p, pt.asinh, pt.acosh, pt.atan, pt.erf, F.silu):
+        check_result(dut, unary, x)
+    for binary in (pt.divide, pt.floor_divide, pt.remainder, pt.atan2, pt.logaddexp):
+        check_result(dut, binary, x, y)
+    check_result(dut, pt.hypot, x / 2, y / 2)
+    check_result(dut, lambda x: x / 3e38, x)
+    check_result(dut, lambda x: x**0.75, x)
+    for unary in (lambda z: z / pt.conj(z), pt.sign, pt.log, pt.sqrt):
+        check_result(dut, unary, x / 2 + y / 2 * 1j)
+
+
+@CASES
 def constants_do_not_hide_nan(dut: DeviceUnderTest) -> None:
     x = np.array([np.nan, np.inf, 1, -2], np.float32)
     for function in (lambda x: x * 0, lambda x: x - x, lambda x: x / 0, lambda x: ~(x >= 0) * 1.0):
