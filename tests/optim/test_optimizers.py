@@ -67,6 +67,29 @@ def test_each_optimizer_matches_pytorchs_without_jit(reference):
     check(trained(pt, pt.asarray))
 
 
+@pytest.mark.parametrize("name", ["adamw", "amsgrad", "adamw_options", "centered", "adagrad"])
+def test_gradients_whose_squares_overflow_give_the_steps_of_float64(engine, name):
+    kind, options = OPTIMIZERS[name]
+    sizes = [[1, 1e19, 3e19, 1e25, -1e38], [1e30, 1, -1e18, 1e25, 1], *[[1, 1e18, 1, -1e24, 1]] * 9]
+
+    def steps(dtype):
+        w = nn.Parameter(np.zeros(5, dtype))
+        optimizer = getattr(optim, kind)([w], lr=0.1, **options)
+
+        @pt.jit
+        def step(size):
+            optimizer.zero_grad()
+            (w * size).sum().backward()
+            optimizer.step()
+            return w.detach()
+
+        return [step(np.array(size, dtype)).numpy() for size in sizes]
+
+    with pt.Engine("reference").activate():
+        expected = steps(np.float64)
+    np.testing.assert_allclose(steps(np.float32), expected, 1e-4, 1e-6)
+
+
 @pytest.mark.parametrize("kind", CLASSES)
 def test_the_defaults_are_pytorchs(reference, kind):
     ours = getattr(optim, kind)([pt.ones(1)]).defaults

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from polytape._ops.elementwise.transcendental import sqrt
 from polytape._tensor.tensor import Tensor
 from polytape.optim._optimizer import (
     Optimizer,
@@ -12,6 +11,7 @@ from polytape.optim._optimizer import (
     add_weight_decay,
     check_numbers,
 )
+from polytape.optim._squares import accumulate, root
 
 
 class Adagrad(Optimizer):
@@ -58,5 +58,4 @@ class Adagrad(Optimizer):
         if options["lr_decay"]:
             rate = rate / (1 + state["step"].astype(value.dtype) * options["lr_decay"])
         state["step"] += 1
-        state["sum"] += grad * grad
-        return value - rate * grad / (sqrt(state["sum"]) + options["eps"])
+        return value - rate * grad / (root(accumulate(state["sum"], grad)) + options["eps"])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from polytape._base.errors import ArgumentError
-from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.transcendental import sqrt, tanh
 from polytape._tensor.tensor import Tensor
 from polytape.optim._optimizer import Optimizer, Options, Params, State, add_weight_decay
+from polytape.optim._squares import accumulate, larger, root
 
 
 class Adam(Optimizer):
@@ -77,10 +77,10 @@ class Adam(Optimizer):
         state["step"] += 1
         steps = state["step"].astype(value.dtype)
         mean += (grad - mean) * (1 - beta1)
-        square.assign(square * beta2 + grad * grad * (1 - beta2))
+        accumulate(square, grad, beta2, 1 - beta2)
         if options["amsgrad"]:
-            square = state["max_exp_avg_sq"].assign(maximum(state["max_exp_avg_sq"], square))
-        denominator = sqrt(square) / sqrt(_one_minus_power(beta2, steps)) + options["eps"]
+            square = state["max_exp_avg_sq"].assign(larger(state["max_exp_avg_sq"], square))
+        denominator = root(square) / sqrt(_one_minus_power(beta2, steps)) + options["eps"]
         return value - rate / _one_minus_power(beta1, steps) * mean / denominator
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from polytape._ops.elementwise.transcendental import sqrt
 from polytape._tensor.tensor import Tensor
 from polytape.optim._optimizer import (
     Optimizer,
@@ -12,6 +11,7 @@ from polytape.optim._optimizer import (
     add_weight_decay,
     check_numbers,
 )
+from polytape.optim._squares import accumulate, root
 
 
 class RMSprop(Optimizer):
@@ -59,11 +59,11 @@ class RMSprop(Optimizer):
     ) -> Tensor:
         grad, alpha = add_weight_decay(grad, value, options), options["alpha"]
         state["step"] += 1
-        square = state["square_avg"].assign(state["square_avg"] * alpha + grad * grad * (1 - alpha))
-        if options["centered"]:
-            state["grad_avg"] += (grad - state["grad_avg"]) * (1 - alpha)
-            square = square - state["grad_avg"] * state["grad_avg"]
-        change = grad / (sqrt(square) + options["eps"])
+        square = accumulate(state["square_avg"], grad, alpha, 1 - alpha)
+        mean = state["grad_avg"] if options["centered"] else None
+        if mean is not None:
+            mean += (grad - mean) * (1 - alpha)
+        change = grad / (root(square, mean) + options["eps"])
         if momentum := options["momentum"]:
             change = state["momentum_buffer"].assign(state["momentum_buffer"] * momentum + change)
         return value - rate * change

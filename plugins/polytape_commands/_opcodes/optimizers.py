@@ -14,6 +14,7 @@ from polytape_commands._registry import (
     opcode,
 )
 
+_LIMIT, _SCALE = 2.0**62, 2.0**-80
 _MAX_BETA = 0.99999995  # Between 1 and the largest float32 below 1.
 
 
@@ -50,12 +51,18 @@ def adam_update(
     steps = step.within(1, math.inf).astype(pt.float32)
     first, second = (beta.within(0, _MAX_BETA) for beta in (beta1, beta2))
     mean = first * m.old + (1 - first) * grad
-    square = second * v.old + (1 - second) * grad * grad
-    denominator = pt.sqrt(square / _one_minus_power(second, steps)) + eps
+    # As in `optim.Adam`, a square near the largest float is stored scaled down and negated.
+    is_large = (abs(grad) > _LIMIT) | (v.old < 0) | (v.old > _LIMIT**2)
+    unit, inverse = pt.where(is_large, _SCALE, 1.0), pt.where(is_large, 1 / _SCALE, 1.0)
+    old, scaled = pt.where(v.old < 0, -v.old, v.old * unit * unit), grad * unit
+    square = second * old + (1 - second) * scaled * scaled
+    denominator = pt.sqrt(square) / pt.sqrt(_one_minus_power(second, steps)) * inverse + eps
     updated = w.old - lr / _one_minus_power(first, steps) * mean / denominator
     w.set(updated - lr * wd * updated)
     m.set(mean)
-    v.set(square)
+    v.set(
+        pt.where(is_large & (square > (_LIMIT * _SCALE) ** 2), -square, square * inverse * inverse)
+    )
 
 
 @opcode(504)
