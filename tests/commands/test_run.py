@@ -53,12 +53,12 @@ def test_patched_scalars_compile_nothing_and_match_new_buffers(gpu, compiled):
         close(gpu.retrieve("w"), fresh.retrieve("w"))
 
 
-def test_adam_keeps_stepping_where_the_squares_overflow(engine):
-    load(engine, g=[1, 3e19, -1e30], **dict.fromkeys("wmv", np.zeros(3)))
+def test_adam_keeps_stepping_where_the_squares_overflow(gpu):
+    load(gpu, g=[1, 3e19, -1e30], **dict.fromkeys("wmv", np.zeros(3)))
     for number in (1, 2, 3):
         buffer = CommandBuffer().adam_update("w", "g", "m", "v", 0.1, 0.9, 0.999, 1e-8, number, 0.0)
-        pc.run(engine, buffer)
-    close(engine.retrieve("w"), [-0.3, -0.3, 0.3])
+        pc.run(gpu, buffer)
+    close(gpu.retrieve("w"), [-0.3, -0.3, 0.3])
 
 
 def test_matmul_does_not_read_c_once_beta_is_patched_to_zero(reference):
