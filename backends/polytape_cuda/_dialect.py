@@ -152,7 +152,9 @@ class DependentLaunchDialect(CudaDialect):
 
     def frame(self, name: str, body: list[str]) -> str:
         text = super().frame(name, body)
-        return text.replace(self.WAIT, self.WAIT + self.TRIGGER * self.kernel.late_trigger)
+        return (
+            text.replace(self.WAIT, self.WAIT + self.TRIGGER) if self.kernel.late_trigger else text
+        )
 
     def _is_restrict(self, slot: Slot) -> bool:
         """With `restrict`, a const slot may be read before the wait, so it must be read-only."""

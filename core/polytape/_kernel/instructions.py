@@ -47,16 +47,10 @@ def _emit(
 # With `async_copies`.
 
 
-def load_words(memory: Memory, chunk: Index) -> list[Scalar]:
-    """Load a chunk of an operand."""
-    count = 16 // memory.dtype.itemsize
-    return _emit("load_words", memory.pointer(chunk * count, count), results=[uint32] * 4)
-
-
-def stream_words(memory: Memory, chunk: Index) -> list[Scalar]:
-    """Load a chunk that is read only once, so that the caches evict it before other data."""
-    count = 16 // memory.dtype.itemsize
-    return _emit("stream_words", memory.pointer(chunk * count, count), results=[uint32] * 4)
+def load_words(memory: Memory, chunk: Index, *, once: bool = False) -> list[Scalar]:
+    """Load a chunk of an operand. With `once` it is `stream_words`, which caches evict first."""
+    count, op = 16 // memory.dtype.itemsize, "stream_words" if once else "load_words"
+    return _emit(op, memory.pointer(chunk * count, count), results=[uint32] * 4)
 
 
 def store_words(memory: Memory, chunk: Index, words: Sequence[Scalar]) -> None:

@@ -17,7 +17,7 @@ from polytape._base.op import Elementwise, Gather, IndexMap, Position
 from polytape._kernel import control, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
-from polytape._kernel.instructions import WIDE, load_words, pack, store_words, stream_words
+from polytape._kernel.instructions import WIDE, load_words, pack, store_words
 from polytape._kernel.memory import Memory
 from polytape._kernel.packed import packed_pair
 from polytape._kernel.scalar import Scalar, constant
@@ -219,8 +219,8 @@ class Fused:
         return element, 0 if is_scalar else lane.constant
 
     def _chunk(self, value: int, chunk: Index) -> list[Scalar]:
-        load = stream_words if value in self._streamed else load_words
-        return current().remember(("words", value, chunk), lambda: load(self.memory[value], chunk))
+        memory, key, once = self.memory[value], ("words", value, chunk), value in self._streamed
+        return current().remember(key, lambda: load_words(memory, chunk, once=once))
 
     def words(self, values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
         """Return the words that hold these values as pairs of 16-bit floats."""

@@ -7,7 +7,7 @@ stayed in range is selected. Scaling by a power of two is exact.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,48 +39,34 @@ class Scaled(NamedTuple):
         return self.scale / sqrt(self.value + eps * self.scale * self.scale)
 
 
-class Squares:
-    """The scales that data of `dtype` needs, if a result far below `eps` does not matter."""
-
-    def __init__(self, dtype: DType, eps: float) -> None:
-        info = finfo(widened(dtype))
-        self._max, self._min = float(info.max), float(info.smallest_normal / info.eps * 8)
-        self._scale = 2.0 ** (84 if info.bits == 32 else 532)  # Leaves room for 2**40 terms.
-        self._offset = 2 * float(info.smallest_normal) ** 0.5
-        self.functions: list[Square] = [lambda x: x * x]
-        if dtype != float16:
-            self.functions += (
-                [self._of_large] if eps > self._min else [self._of_large, self._of_small]
-            )
-
-    def _of_large(self, x: Tensor) -> Tensor:
-        # The offset is negligible if this sum is selected. CPUs are slow on subnormal numbers.
-        x = x * (1 / self._scale) + self._offset
-        return x * x
-
-    def _of_small(self, x: Tensor) -> Tensor:
-        x = clip(x * self._scale, -self._max, self._max)  # An infinity would make gradients NaN.
-        return x * x
-
-    def select(self, results: Sequence[Tensor]) -> Scaled:
-        """Choose among the results of the same computation with each of the `functions`."""
-        plain, *others = results
-        chosen = Scaled(plain, 1.0)
-        if others:
-            fits, one = plain <= self._max, ones_like(plain)
-            chosen = Scaled(where(fits, plain, others[0]), where(fits, one, 1 / self._scale))
-        if len(others) == 2:
-            small = plain < self._min
-            chosen = Scaled(
-                where(small, others[1], chosen.value), where(small, self._scale, chosen.scale)
-            )
-        return chosen
-
-
 def in_range(statistic: Callable[[Square], Tensor], dtype: DType, eps: float) -> Scaled:
-    """Evaluate a sum or a mean of squares, which `statistic` makes with the function it gets."""
-    squares = Squares(dtype, eps)
-    return squares.select([statistic(square) for square in squares.functions])
+    """Evaluate a sum or a mean of squares, which `statistic` makes with the function it gets.
+
+    The data was widened from `dtype`, and a result far below `eps` does not matter.
+    """
+    plain = statistic(lambda x: x * x)
+    if dtype == float16:
+        return Scaled(plain, 1.0)
+    info = finfo(widened(dtype))
+    most, least = float(info.max), float(info.smallest_normal / info.eps * 8)
+    scale = 2.0 ** (84 if info.bits == 32 else 532)  # Leaves room for 2**40 terms.
+
+    def of_large(x: Tensor) -> Tensor:
+        # The offset is negligible if this sum is selected. CPUs are slow on subnormal numbers.
+        x = x * (1 / scale) + 2 * float(info.smallest_normal) ** 0.5
+        return x * x
+
+    def of_small(x: Tensor) -> Tensor:
+        x = clip(x * scale, -most, most)  # An infinity would make gradients NaN.
+        return x * x
+
+    large, small = statistic(of_large), None if eps > least else statistic(of_small)
+    fits, one = plain <= most, ones_like(plain)
+    value, factor = where(fits, plain, large), where(fits, one, 1 / scale)
+    if small is None:
+        return Scaled(value, factor)
+    is_small = plain < least
+    return Scaled(where(is_small, small, value), where(is_small, scale, factor))
 
 
 def inverse_rms_reference(x: np.ndarray, axes: Shape, eps: float) -> np.ndarray:
