@@ -59,6 +59,9 @@ def test_adam_keeps_stepping_where_the_squares_overflow(gpu):
         buffer = CommandBuffer().adam_update("w", "g", "m", "v", 0.1, 0.9, 0.999, 1e-8, number, 0.0)
         pc.run(gpu, buffer)
     close(gpu.retrieve("w"), [-0.3, -0.3, 0.3])
+    load(gpu, g=[2e20], **dict.fromkeys("wmv", np.zeros(1)))
+    pc.run(gpu, buffer)
+    np.testing.assert_allclose(gpu.retrieve("v"), [4e37], 1e-4)
 
 
 def test_matmul_does_not_read_c_once_beta_is_patched_to_zero(reference):

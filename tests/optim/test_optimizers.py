@@ -90,6 +90,14 @@ def test_gradients_whose_squares_overflow_give_the_steps_of_float64(engine, name
     np.testing.assert_allclose(steps(np.float32), expected, 1e-4, 1e-6)
 
 
+def test_a_square_that_float32_holds_is_stored_as_it_is(engine):
+    w, sizes = nn.Parameter(np.zeros(2, np.float32)), np.array([3, 15 * 2.0**60], np.float32)
+    optimizer = optim.Adagrad([w])
+    (w * sizes).sum().backward()
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["sum"].tolist() == (sizes * sizes).tolist()
+
+
 @pytest.mark.parametrize("kind", CLASSES)
 def test_the_defaults_are_pytorchs(reference, kind):
     ours = getattr(optim, kind)([pt.ones(1)]).defaults

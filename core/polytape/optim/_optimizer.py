@@ -248,7 +248,7 @@ class Optimizer(context.Stateful):
         """Return a snapshot of the options and the state, in PyTorch's layout.
 
         Parameters are identified by their position. A master weight has the key "master_weight".
-        A running square near the largest float is stored scaled down, and negative.
+        A running square above the largest float is stored scaled down, and negative.
         """
         numbers = {parameter: i for i, parameter in enumerate(self.state)}
         return {

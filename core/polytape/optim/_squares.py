@@ -1,6 +1,6 @@
 """Running sums of squared gradients, which stay right where the squares overflow.
 
-An infinite sum would silently stop a weight's updates for good. A sum near the largest float is
+An infinite sum would silently stop a weight's updates for good. A sum above the largest float is
 therefore stored scaled down, and negated to say so. All others are stored as in PyTorch.
 """
 
@@ -15,7 +15,7 @@ from polytape._tensor.tensor import Tensor
 
 
 def _limit_and_scale(stored: Tensor) -> tuple[float, float]:
-    """Return the largest root that is stored plainly, and the factor of the larger ones."""
+    """Return the largest root that is squared as it is, and the factor of the larger ones."""
     return (2.0**62, 2.0**-80) if finfo(stored.dtype).bits == 32 else (2.0**510, 2.0**-528)
 
 
@@ -27,7 +27,7 @@ def accumulate(stored: Tensor, grad: Tensor, decay: float = 1, weight: float = 1
     grad = grad * unit
     total = where(stored < 0, -stored, stored * unit * unit) * decay + grad * grad * weight
     inverse = where(is_large, 1 / scale, unit)
-    stays_large = is_large & (total > (limit * scale) ** 2)
+    stays_large = is_large & (total > float(finfo(stored.dtype).max) * scale * scale)
     return stored.assign(where(stays_large, -total, total * inverse * inverse))
 
 

@@ -51,7 +51,7 @@ def adam_update(
     steps = step.within(1, math.inf).astype(pt.float32)
     first, second = (beta.within(0, _MAX_BETA) for beta in (beta1, beta2))
     mean = first * m.old + (1 - first) * grad
-    # As in `optim.Adam`, a square near the largest float is stored scaled down and negated.
+    # As in `optim.Adam`, a square above the largest float is stored scaled down and negated.
     is_large = (abs(grad) > _LIMIT) | (v.old < 0) | (v.old > _LIMIT**2)
     unit, inverse = pt.where(is_large, _SCALE, 1.0), pt.where(is_large, 1 / _SCALE, 1.0)
     old, scaled = pt.where(v.old < 0, -v.old, v.old * unit * unit), grad * unit
@@ -60,9 +60,8 @@ def adam_update(
     updated = w.old - lr / _one_minus_power(first, steps) * mean / denominator
     w.set(updated - lr * wd * updated)
     m.set(mean)
-    v.set(
-        pt.where(is_large & (square > (_LIMIT * _SCALE) ** 2), -square, square * inverse * inverse)
-    )
+    overflows = is_large & (square > float(pt.finfo(pt.float32).max) * _SCALE**2)
+    v.set(pt.where(overflows, -square, square * inverse * inverse))
 
 
 @opcode(504)
