@@ -17,7 +17,9 @@ from polytape._base.errors import (
 from polytape._plugins.devices import devices
 from polytape._engine.engine import Engine, current_engine, use
 from polytape._plugins.importers import load
+from polytape._jit.dimensions import Dim
 from polytape._jit.function import jit
+from polytape._ops.control.functions import cond, scan, while_loop
 from polytape._profiling.profile import Profile
 from polytape._engine.program import Program
 from polytape._ops.elementwise.arithmetic import (
@@ -80,30 +82,30 @@ newaxis = None
 
 __all__ = [
     "ArgumentError", "AxisError", "Buffer", "CheckpointError", "CompileError", "DTypeError",
-    "DeviceError", "Engine", "GradientError", "IndexingError", "LostWriteError", "OutOfMemoryError",
-    "PluginError", "PolytapeError", "Profile",
-    "Program", "RecordingError", "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError",
-    "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
-    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",
-    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
-    "ceil", "clip", "complex128", "complex64", "concat", "conj", "copysign", "cos", "cosh",
-    "count_nonzero", "cumulative_prod", "cumulative_sum", "current_engine", "devices", "diff",
-    "divide", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1",
-    "eye", "finfo", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
-    "full", "full_like", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf",
-    "int16", "int32", "int64", "int8", "isdtype", "isfinite", "isin", "isinf", "isnan", "jit",
-    "less", "less_equal", "linspace", "load", "load_checkpoint", "load_safetensors", "log", "log10",
+    "DeviceError", "Dim", "Engine", "GradientError", "IndexingError", "LostWriteError",
+    "OutOfMemoryError", "PluginError", "PolytapeError", "Profile", "Program", "RecordingError",
+    "ShapeError", "Tape", "TapeError", "Tensor", "UnknownNameError", "UnsupportedError", "abs",
+    "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray",
+    "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip",
+    "complex128", "complex64", "concat", "cond", "conj", "copysign", "cos", "cosh", "count_nonzero",
+    "cumulative_prod", "cumulative_sum", "current_engine", "devices", "diff", "divide", "e",
+    "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "finfo",
+    "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full",
+    "full_like", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int16",
+    "int32", "int64", "int8", "isdtype", "isfinite", "isin", "isinf", "isnan", "jit", "less",
+    "less_equal", "linspace", "load", "load_checkpoint", "load_safetensors", "log", "log10",
     "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
     "manual_seed", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
     "minimum", "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "no_grad",
     "nonzero", "not_equal", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow",
     "prod", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round",
-    "save_checkpoint", "save_safetensors", "scatter", "scatter_add", "searchsorted", "sign",
-    "signbit", "sin",
-    "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc",
-    "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse",
-    "unique_values", "unstack", "use", "var", "vecdot", "where", "zeros", "zeros_like",
+    "save_checkpoint", "save_safetensors", "scan", "scatter", "scatter_add", "searchsorted", "sign",
+    "signbit", "sin", "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract",
+    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu",
+    "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values", "unstack", "use", "var", "vecdot", "where", "while_loop", "zeros",
+    "zeros_like",
 ]
 # fmt: on

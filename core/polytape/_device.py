@@ -9,7 +9,9 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from polytape._base.dlpack import Place, View
+from polytape._base.errors import CompileError
 from polytape._device_spec import DeviceSpec
+from polytape._kernel.ir import TensorMap
 from polytape._kernel.printer import Dialect, Source
 from polytape._tape.graph import Graph
 
@@ -238,6 +240,13 @@ class KernelDevice(Memory, Protocol):
             CompileError: The device cannot make this call. The compiler takes another candidate.
         """
         return handle
+
+    def with_tensor_maps(self, kernel: Any, tensor_maps: tuple[TensorMap, ...]) -> Any:
+        """Return the kernel with other sizes in its `Source.tensor_maps`, for a dynamic plan.
+
+        Only a device with `spec.bulk_copies` needs this.
+        """
+        return CompileError("the device cannot change the sizes of a tensor map")
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         """Return a function that queues these launches, in order, each time it is called.

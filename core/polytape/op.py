@@ -23,14 +23,13 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-
 from polytape._base import op as records
 from polytape._base.dtypes import DType, Shape, Spec, kind
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import Sample, Samples
 from polytape._base.registry import registry
 from polytape._base.samples import elementwise_samples, random_array, special_values, with_scale
+from polytape._base.symbolic.sizes import identical, is_static, maximum, minimum
 from polytape._raw.contract import Code
 from polytape._raw.ops import code_op
 from polytape._tensor.dispatch import TensorOp as Op
@@ -49,6 +48,9 @@ __all__ = [
     "elementwise_samples",
     "host",
     "index_map",
+    "is_static",
+    "max_size",
+    "min_size",
     "random_array",
     "register",
     "registered",
@@ -76,12 +78,29 @@ def registered() -> list[Op]:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Return the shape to which the given shapes broadcast, or raise ShapeError."""
-    if all(shape == shapes[0] for shape in shapes):
+    if all(identical(shape, shapes[0]) for shape in shapes):
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            # The order of the tests keeps a dynamic size of 1 dynamic where it can.
+            if identical(size, 1) or (not identical(result[axis], 1) and size == result[axis]):
+                continue
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
+                raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def min_size(*sizes: int) -> int:
+    """Like `min`, but for dynamic sizes the result is one too, so no guard is needed."""
+    return minimum(*sizes)
+
+
+def max_size(*sizes: int) -> int:
+    """Like `max`, but for dynamic sizes the result is one too, so no guard is needed."""
+    return maximum(*sizes)
 
 
 def check_kinds(kinds: str, *operands: Spec) -> DType:

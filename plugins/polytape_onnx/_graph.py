@@ -55,6 +55,25 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """A `Loop` node."""
+
+    body: Graph
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A `Scan` node. Each scanned input and stacked output has an axis, and may be reversed."""
+
+    body: Graph
+    inputs: tuple[tuple[int, bool], ...]
+    outputs: tuple[tuple[int, bool], ...]
+
+
+Work = Convert | Expand | Call | Branch | Loop | Scan
+
+
+@dataclass(frozen=True)
 class Node:
     """An omitted optional input or output has an empty name."""
 
@@ -62,7 +81,7 @@ class Node:
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    work: Convert | Expand | Call | Branch
+    work: Work
 
     def __str__(self) -> str:
         return f"{self.op} {self.name!r}"

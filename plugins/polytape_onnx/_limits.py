@@ -10,7 +10,8 @@ MAX_NESTING = 64  # Levels of branches and functions.
 MAX_INLINED_BYTES = 1 << 28  # Of the nodes and tensors that repeated function calls copy.
 MAX_REREADS = 16  # Tensors may overlap in an external file, up to this multiple of its size.
 MAX_AXES = 32  # The limit for any Polytape tensor.
-MAX_UNROLL = 1 << 16  # Time steps, pieces or terms that one node is unrolled into.
+MAX_FIXED_ELEMENTS = 256  # A larger input is data, not a shape or a list of axes.
+MAX_UNROLL = 1 << 16  # Iterations, pieces or terms that one node is unrolled into.
 MAX_SEQUENCE_ITEMS = 1 << 24  # Summed over all nodes that read a sequence.
 MAX_HOST_ELEMENTS = 1 << 25  # Computed on the host for one shape or index table.
 
@@ -20,14 +21,15 @@ def check_limit(count: int, limit: int, what: str) -> None:
         raise pt.UnsupportedError(f"{count:,} {what} are not supported; the limit is {limit:,}")
 
 
-class SequenceReads:
-    """Counts the sequence items that one recording reads, which can be quadratic in file size."""
+class Budget:
+    """Counts one recording's nodes, which loops repeat, and the sequence items that they read."""
 
     def __init__(self) -> None:
-        self._items = 0
+        self._nodes = self._items = 0
 
-    def add(self, items: int) -> None:
-        self._items += items
+    def add_node(self, items: int) -> None:
+        self._nodes, self._items = self._nodes + 1, self._items + items
+        check_limit(self._nodes, 2 * MAX_NODES, "nodes after expanding ops and unrolling loops")
         check_limit(self._items, MAX_SEQUENCE_ITEMS, "items in the sequences that its nodes read")
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -19,12 +20,12 @@ from polytape_onnx._analysis import ModelInfo, analyze
 from polytape_onnx._errors import ModelError, error_context
 from polytape_onnx._files import TensorReader, decode_model, read_model
 from polytape_onnx._graph import Graph
-from polytape_onnx._limits import SequenceReads
-from polytape_onnx._ports import Port, check_input, example
+from polytape_onnx._limits import MAX_FIXED_ELEMENTS, Budget
+from polytape_onnx._ports import Port, check_input, conflicting_sizes, dimensions_of, example
 from polytape_onnx._record import record
 from polytape_onnx._values import Value, stored
 
-_MAX_FIXED_ELEMENTS = 256  # A larger input is data, not a shape or a list of axes.
+_KEY = ""  # The name of the argument that is no input of the model.
 
 
 class _FixedInput(NamedTuple):
@@ -38,18 +39,17 @@ class _FixedInput(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _CacheKey:
-    """Selects a recording, together with the types of the run-time inputs listed in `names`."""
+    """Selects a recording, together with the types of the run-time inputs."""
 
-    names: tuple[str, ...]
     fixed: tuple[_FixedInput, ...]
 
 
 class Model:
     """An ONNX model with its weights on an engine. `load` creates one.
 
-    The model is recorded and compiled for each combination of input shapes and values of its
-    `fixed_inputs`. Shape arithmetic, operations on constants of up to 1,024 elements, and the
-    choice of an `If` branch are folded while recording.
+    The dynamic sizes of its inputs are dimensions, so one compilation serves all of their values.
+    It is recorded again for each value of its `fixed_inputs`. Shape arithmetic and operations on
+    constants of up to 1,024 elements are folded while recording.
 
     Initializers are uploaded once and shared by all recordings. On a tape they are state, under
     their ONNX names; scalars and short integer lists become constants instead. A model is pickled
@@ -58,7 +58,7 @@ class Model:
     Attributes:
         inputs: A `Port` for each required input, by name.
         outputs: A `Port` for each output, by name.
-        fixed_inputs: The names of the inputs whose values set a shape, an axis or a condition.
+        fixed_inputs: The names of the small inputs that are options: shapes, axes and flags.
         engine: The engine that the model runs on.
     """
 
@@ -81,7 +81,11 @@ class Model:
         # A bound method would form a reference cycle, and keep the weights until the next
         # collection.
         run = functools.partial(_run, info.graph, [x for _, x in self._stored], info.outputs)
-        self._jit = pt.jit(run, cache_size=cache_size)
+        # The second is for calls in which sizes of the same name differ.
+        self._jits = [
+            pt.jit(run, cache_size=cache_size, dynamic=dimensions_of(self._ports, shared=shared))
+            for shared in (True, False)
+        ]
 
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
@@ -89,9 +93,9 @@ class Model:
         """Run the model, and return a dict of output tensors by name.
 
         An input must have exactly its declared dtype, or be Python numbers that fit in it. An input
-        with an initializer is optional. Dynamic sizes that share a name are not checked against
-        each other. The model can be called inside a `jit` function, if its fixed inputs are host
-        data.
+        with an initializer is optional. The model can be called inside a `jit` function, if its
+        fixed inputs are host data. Exporters often give unrelated sizes one name, so these may
+        differ if the model's ops allow it.
 
         Args:
             inputs: The inputs by name.
@@ -103,14 +107,15 @@ class Model:
             OutOfMemoryError: If the model computes a tensor that is too large for the device.
         """
         key, arguments = self._bind(_merge_inputs(inputs, named))
-        with self.engine.activate():
-            return self._jit(key, *arguments)
+        with self._function_for(arguments) as function:
+            return function(**arguments, **{_KEY: key})
 
     def tape(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> pt.Tape:
         """Record a call as a tape, which runs without the `onnx` package.
 
         The inputs are given as for a call, but one with a fully static shape can be omitted. The
-        tape's arguments are the inputs in the model's order, without the `fixed_inputs`.
+        tape's arguments are the inputs in the model's order, without the `fixed_inputs`. It
+        takes any value of a dynamic size, unless the model holds only for that of the example.
 
         Raises:
             TapeError: If an input with a dynamic shape, or a fixed input, is omitted.
@@ -120,11 +125,22 @@ class Model:
         absent = [port for name, port in self.inputs.items() if name not in given]
         needed = [text for text in map(self._describe_missing, absent) if text]
         if needed:
-            raise pt.TapeError(f"a tape has fixed shapes, so it needs {' and '.join(needed)}")
+            raise pt.TapeError(f"to be recorded, the model needs {' and '.join(needed)}")
         given |= {port.name: example(port, port.shape or ()) for port in absent}
         key, arguments = self._bind(given)
-        with self.engine.activate():
-            return dataclasses.replace(self._jit.tape(key, *arguments), arguments=key.names)
+        with self._function_for(arguments) as function:
+            return function.tape(**arguments, **{_KEY: key})
+
+    @contextmanager
+    def _function_for(self, arguments: Mapping[str, Any]) -> Iterator[Any]:
+        conflict = conflicting_sizes(self._ports, arguments)
+        try:
+            with self.engine.activate():
+                yield self._jits[conflict is not None]
+        except pt.ShapeError as error:
+            if conflict is None:
+                raise
+            raise pt.ShapeError(f"{conflict}: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         tensors = [(name, value.known()) for name, value in self._stored]
@@ -150,7 +166,7 @@ class Model:
         inputs = ", ".join(f"{name}: {port}" for name, port in self.inputs.items())
         return f"the model takes ({inputs})"
 
-    def _bind(self, given: Mapping[str, Any]) -> tuple[_CacheKey, list[pt.Tensor | np.ndarray]]:
+    def _bind(self, given: Mapping[str, Any]) -> tuple[_CacheKey, dict[str, Any]]:
         self._check_names(given)
         if missing := [repr(name) for name in self.inputs if name not in given]:
             raise pt.ArgumentError(
@@ -159,16 +175,13 @@ class Model:
         checked = {
             name: check_input(p, given[name]) for name, p in self._ports.items() if name in given
         }
-        fixed = tuple(self._fix(name, x) for name, x in checked.items() if name in self._needed_by)
-        runtime = {name: x for name, x in checked.items() if name not in self._needed_by}
-        return _CacheKey(tuple(runtime), fixed), list(runtime.values())
+        options = [
+            x for x in checked if x in self._needed_by and checked[x].size <= MAX_FIXED_ELEMENTS
+        ]
+        fixed = tuple(self._fix(name, checked.pop(name)) for name in options)
+        return _CacheKey(fixed), checked
 
     def _fix(self, name: str, x: pt.Tensor | np.ndarray) -> _FixedInput:
-        if x.size > _MAX_FIXED_ELEMENTS:
-            raise pt.UnsupportedError(
-                f"{self._needed_by[name]} has a shape or a condition that depends on the data: the "
-                f"input {name!r} has {x.size} elements, and the limit is {_MAX_FIXED_ELEMENTS}"
-            )
         try:
             return _FixedInput(name, x.shape, x.dtype, np.asarray(x).tobytes())
         except pt.RecordingError:
@@ -252,13 +265,13 @@ def _merge_inputs(inputs: Mapping[str, Any] | None, named: Mapping[str, Any]) ->
 
 
 def _run(
-    graph: Graph, values: Sequence[Value], ports: Mapping[str, Port], key: _CacheKey, *xs: pt.Tensor
+    graph: Graph, values: Sequence[Value], ports: Mapping[str, Port], /, **given: Any
 ) -> dict[str, pt.Tensor]:
-    inputs = {name: Value(x) for name, x in zip(key.names, xs, strict=True)}
-    for name, shape, dtype, data in key.fixed:
+    inputs = {name: Value(x) for name, x in given.items() if name != _KEY}
+    for name, shape, dtype, data in given[_KEY].fixed:
         inputs[name] = Value(array=np.frombuffer(data, dtype).reshape(shape))
     with pt.autocast(enabled=False):  # The model declares the dtype of every value.
-        results = unguarded(record, graph, inputs, values, SequenceReads())
+        results = unguarded(record, graph, inputs, values, Budget())
     outputs = {}
     for name, value in zip(graph.outputs, results, strict=True):
         if not isinstance(value, Value):

@@ -18,7 +18,7 @@ import polytape as pt
 from polytape_onnx import _ops  # noqa: F401  Registers the converters.
 from polytape_onnx._errors import ModelError, decode_text, error_context
 from polytape_onnx._files import TensorReader
-from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
+from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Loop, Node, Scan, Work
 from polytape_onnx._inlining import FunctionKey, check_inlining
 from polytape_onnx._limits import MAX_INLINED_BYTES
 from polytape_onnx._ports import dtype_of
@@ -147,7 +147,7 @@ class Parser:
 
     def _resolve(
         self, proto: NodeProto, context: Context, graphs: dict[str, Graph], stored: dict[str, int]
-    ) -> Convert | Expand | Call | Branch | None:
+    ) -> Work | None:
         op = proto.op_type
         if function := self._functions.get((proto.domain, op, proto.overload)):
             if len(proto.input) > len(function.input) or len(proto.output) > len(function.output):
@@ -158,7 +158,7 @@ class Parser:
         if context.opset is None:
             raise ModelError("the model imports no opset for it, so it may be truncated")
         entry = lookup(op, context.opset)
-        if entry is None and op not in ("Constant", "If"):
+        if entry is None and op not in ("Constant", "If", "Loop", "Scan"):
             raise pt.UnsupportedError(op)
         schema = _schema(op, context.opset)
         _check_against_schema(proto, schema)
@@ -172,6 +172,8 @@ class Parser:
                     "a branch takes inputs, or has a different number of outputs than the node"
                 )
             return Branch(graphs["then_branch"], graphs["else_branch"])
+        if op in ("Loop", "Scan"):
+            return (_loop if op == "Loop" else _scan)(proto, graphs["body"])
         stored[proto.output[0]] = self._store(proto.output[0], _constant(proto))
         return None
 
@@ -217,6 +219,32 @@ class Parser:
             with self.collecting_unsupported(f"{op} with "):
                 found[attribute.name] = _attribute(attribute, converter, self._reader)
         return found
+
+
+def _loop(proto: NodeProto, body: Graph) -> Loop:
+    carried = max(len(proto.input), 2) - 2
+    if len(body.inputs) != 2 + carried or not carried <= len(proto.output) == len(body.outputs) - 1:
+        raise ModelError("its body's inputs and outputs do not match its own")
+    return Loop(body)
+
+
+def _scan(proto: NodeProto, body: Graph) -> Scan:
+    given = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
+    carried = len(proto.input) - given["num_scan_inputs"]
+    matches = len(body.inputs) == len(proto.input) and len(body.outputs) == len(proto.output)
+    if not (matches and 0 <= carried < len(proto.input) and carried <= len(proto.output)):
+        raise ModelError("its body's inputs and outputs, and num_scan_inputs, do not match its own")
+
+    def layouts(side: str, count: int) -> tuple[tuple[int, bool], ...]:
+        axes, directions = (
+            given.get(f"scan_{side}_{x}", [0] * count) for x in ("axes", "directions")
+        )
+        if not len(axes) == len(directions) == count or not set(directions) <= {0, 1}:
+            raise ModelError(f"it needs an axis and a direction for each of {count} scan {side}s")
+        return tuple(zip(axes, map(bool, directions), strict=True))
+
+    inputs, outputs = len(proto.input) - carried, len(proto.output) - carried
+    return Scan(body, layouts("input", inputs), layouts("output", outputs))
 
 
 def _attribute(attribute: AttributeProto, converter: Converter, reader: TensorReader) -> Any:

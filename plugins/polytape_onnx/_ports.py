@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ _NAMES = (
     *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
 )
 _CODES = {onnx.TensorProto.DataType.Value(name) for name in _NAMES}
+_MAX_SIZE, _MAX_NAME = 2**31 - 1, 100
 # The dtype kinds that accept each kind of Python number. NumPy gives bfloat16 the kind V.
 _ACCEPTING_KINDS = {"b": "b", "i": "uifVc", "u": "uifVc", "f": "fVc", "c": "c"}
 
@@ -62,6 +64,42 @@ def check_input(port: Port, given: Any) -> pt.Tensor | np.ndarray:
         error = pt.ShapeError if wrong_shape else pt.DTypeError
         raise error(f"the input {port.name!r} must be {port}, but got {Spec(x.shape, x.dtype)}")
     return x
+
+
+def dimensions_of(ports: Mapping[str, Port], *, shared: bool) -> dict[str, list[pt.Dim | None]]:
+    """Return `jit`'s `dynamic`. With `shared`, the sizes that have one name are one dimension."""
+    dims: dict[object, pt.Dim] = {}
+    taken: set[str] = set()
+
+    def dim(port: Port, axis: int, size: str) -> pt.Dim:
+        key = size if shared and size != "?" else (port.name, axis)
+        if key not in dims:
+            name = size if key == size else f"{port.name}.shape[{axis}]"
+            while name in taken or not name.isprintable() or len(name) > _MAX_NAME:
+                name = f"size{len(dims)}" + "_" * (name.count("_") + 1 if name in taken else 0)
+            taken.add(name)
+            dims[key] = pt.Dim(name, max=_MAX_SIZE, optional=True)
+        return dims[key]
+
+    return {
+        name: [
+            dim(port, *x) if isinstance(x[1], str) else None for x in enumerate(port.shape or ())
+        ]
+        for name, port in ports.items()
+    }
+
+
+def conflicting_sizes(ports: Mapping[str, Port], arguments: Mapping[str, Any]) -> str | None:
+    """Describe two sizes that have the same name and differ, if there are any."""
+    first: dict[str, tuple[int, str]] = {}
+    for name, x in arguments.items():
+        for declared, size in zip(ports[name].shape or (), x.shape, strict=False):
+            if isinstance(declared, str) and declared != "?":
+                known, source = first.setdefault(declared, (size, name))
+                if known != size:
+                    sizes = f"{known} in {source!r}, and {size} in {name!r}"
+                    return f"the dimension {declared!r} is {sizes}"
+    return None
 
 
 def example(port: Port, shape: tuple[Any, ...]) -> np.ndarray:

@@ -12,21 +12,34 @@ from typing import Any
 import numpy as np
 
 import polytape as pt
+from polytape.op import is_static
 from polytape.plugin import recorded_as
+from polytape_onnx._control import record_if, record_loop, record_scan
 from polytape_onnx._errors import ModelError, error_context
 from polytape_onnx._functions import expand
-from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Node
-from polytape_onnx._limits import SequenceReads, check_unroll
-from polytape_onnx._registry import DATA_ROLES, Ints, Role
-from polytape_onnx._values import MAX_FOLDED_ELEMENTS, ConstantFold, Item, Value
+from polytape_onnx._graph import Branch, Call, Convert, Expand, Graph, Loop, Node, Scan
+from polytape_onnx._limits import Budget, check_unroll
+from polytape_onnx._registry import DATA_ROLES, Ints, Role, Scalar
+from polytape_onnx._sizes import fold_sizes
+from polytape_onnx._values import MAX_FOLDED_ELEMENTS, ConstantFold, Item, Value, single
 
 _CONVERTER_ERRORS = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError
 _Scope = ChainMap[str, Item | None]
 
 
+def _integer(number: Any) -> int:
+    return int(number) if is_static(number) else number
+
+
+def _scalar(value: Value) -> Scalar:
+    if value.spec.size != 1:
+        raise ValueError(f"it needs one number, not {value.spec}")
+    return Scalar(value.numbers()[0], value.spec.dtype)
+
+
 def _ints(value: Value) -> Ints:
     check_unroll(value.spec.size, "sizes or axes")
-    return tuple(map(int, value.known().ravel()))
+    return tuple(map(_integer, value.numbers()))
 
 
 _RECORDED: dict[Role, Callable[[Value], Any]] = {
@@ -34,13 +47,17 @@ _RECORDED: dict[Role, Callable[[Value], Any]] = {
     Role.OPERAND: Value.operand,
     Role.SPEC: lambda value: value.spec,
     Role.INTS: _ints,
-    Role.INT: lambda value: int(value.known().item()),
+    Role.INT: lambda value: _integer(_scalar(value).number),
+    Role.SCALAR: _scalar,
     Role.ARRAY: Value.known,
     Role.ITEM: lambda value: value,
 }
 _FOLDED = _RECORDED | {
     Role.TENSOR: lambda value: pt.asarray(value.known()),
     Role.OPERAND: Value.known,
+    Role.SCALAR: lambda value: Scalar(value.known().item(), value.spec.dtype),
+    Role.INTS: lambda value: tuple(map(int, value.known().ravel())),
+    Role.INT: lambda value: int(value.known().item()),
 }
 
 
@@ -48,7 +65,7 @@ def record(
     graph: Graph,
     inputs: Mapping[str, Item | None],
     stored: Sequence[Value],
-    reads: SequenceReads,
+    budget: Budget,
     outer: _Scope | None = None,
 ) -> list[Item | None]:
     """Record a graph and return its outputs. A branch also sees the names in `outer`."""
@@ -56,12 +73,14 @@ def record(
     scope = ChainMap(local) if outer is None else outer.new_child(local)
     local.update(inputs)
     for node in graph.nodes:
-        # The nodes of a branch are more useful labels than the `If` around them.
-        named = nullcontext() if isinstance(node.work, Branch) else recorded_as(str(node))
+        # The nodes of a subgraph are more useful labels than the node around them.
+        named = (
+            nullcontext() if isinstance(node.work, Branch | Loop | Scan) else recorded_as(str(node))
+        )
         with error_context(node), named:
             given = [scope.get(name) for name in node.inputs]
-            reads.add(sum(len(x) for x in given if isinstance(x, list)))
-            results = _record_node(node, given, stored, reads, scope)
+            budget.add_node(sum(len(x) for x in given if isinstance(x, list)))
+            results = _record_node(node, given, stored, budget, scope)
             if any(node.outputs[len(results) :]):
                 raise ModelError(
                     f"it has {len(node.outputs)} outputs, but its op produces {len(results)}"
@@ -74,31 +93,38 @@ def _record_node(
     node: Node,
     given: list[Item | None],
     stored: Sequence[Value],
-    reads: SequenceReads,
+    budget: Budget,
     scope: _Scope,
 ) -> Sequence[Item | None]:
+    def run(graph: Graph, inputs: Sequence[Item | None]) -> list[Item | None]:
+        return record(graph, dict(zip(graph.inputs, inputs, strict=True)), stored, budget, scope)
+
     match node.work:
         case Convert():
             return _convert(node.work, given)
-        case Branch(then, otherwise):
-            condition = _single(given[0]).known()
-            if condition.size != 1:
-                raise ModelError(f"its condition has the shape {condition.shape}")
-            return record(then if condition.item() else otherwise, {}, stored, reads, scope)
+        case Branch():
+            return record_if(node.work, given, run)
+        case Loop():
+            return record_loop(node.work, given, run)
+        case Scan():
+            return record_scan(node.work, given, run)
         case Expand():
-            specs = [None if x is None else _single(x).spec for x in given]
+            specs = [None if x is None else single(x).spec for x in given]
             body, stored = expand(node.work, specs)
         case Call(body):
             pass
-    return record(body, dict(zip(body.inputs, given, strict=False)), stored, reads)
+    return record(body, dict(zip(body.inputs, given, strict=False)), stored, budget)
 
 
 def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
     for positions in work.same_dtype:
-        dtypes = {x.operand().dtype for i in positions for x in _values(given[i])}
+        dtypes = {x.spec.dtype for i in positions for x in _values(given[i])}
         if len(dtypes) > 1:
             names = " and ".join(sorted(dtype.name for dtype in dtypes))
             raise pt.DTypeError(f"its inputs must be of one dtype, not {names}")
+    found = fold_sizes(work.converter.op, given, work.attributes, functools.partial(_arrays, work))
+    if found is not None:
+        return list(found)
     # Even a node that will be folded is recorded first, to infer the size of its results.
     results = _call_converter(work, given, _RECORDED)
     data = [
@@ -109,10 +135,28 @@ def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
     ]
     constant, small = all(x.constant for x in data), all(x.array is not None for x in data)
 
+    # Run-time options and dynamic sizes make the result differ between runs too.
+    options = [
+        x
+        for i, item in enumerate(given)
+        if work.converter.role(i) != Role.SPEC
+        for x in _values(item)
+    ]
+    sizes = [n for item in given for x in _values(item) for n in x.spec.shape]
+    sizes = [
+        n
+        for n in (*sizes, *(n for x in options if x.sizes for n in x.sizes.elements))
+        if not is_static(n)
+    ]
+    constant = constant and all(x.constant for x in options)
+    small = (
+        small and constant and not sizes and not any(x.fold and x.fold.is_dynamic for x in options)
+    )
     fold = ConstantFold(
         lambda: [_to_host(x) for x in _call_converter(work, given, _FOLDED)],
-        [x.fold for x in data if x.fold],
+        [x.fold for x in options if x.fold],
         sum(x.size for result in results for x in _tensors(result)),
+        sizes,
     )
 
     def item(result: Any, *path: int) -> Any:
@@ -130,6 +174,11 @@ def _convert(work: Convert, given: list[Item | None]) -> list[Item]:
         return Value(result, evaluate=functools.partial(fold.array_at, *path), fold=fold)
 
     return item(list(results))
+
+
+def _arrays(work: Convert, given: list[Item | None]) -> list[np.ndarray] | None:
+    arrays = [single(x).array for x in _convert(work, given)]
+    return None if any(x is None for x in arrays) else arrays  # type: ignore[return-value]
 
 
 def _call_converter(
@@ -159,12 +208,6 @@ def _tensors(result: Any) -> list[pt.Tensor]:
     return [
         x for x in (result if isinstance(result, list) else [result]) if isinstance(x, pt.Tensor)
     ]
-
-
-def _single(item: Item | None) -> Value:
-    if not isinstance(item, Value):
-        raise ModelError("it needs a tensor, but got a sequence or nothing")
-    return item
 
 
 def _to_host(result: Any) -> Any:

@@ -7,7 +7,9 @@ The positional parameters are the node's inputs. Their annotations select what t
 | Tensor, list[Tensor]    | The tensor, or the tensors of a sequence              |
 | Operand                 | An array for a small constant, otherwise the tensor   |
 | Spec, list[Spec]        | Only the shape and dtype                              |
-| Ints, int, np.ndarray   | The value, which must be known while recording        |
+| Ints, int               | The integers, which may be dynamic sizes              |
+| Scalar                  | One number of any dtype, which may be a dynamic size  |
+| np.ndarray              | The value, which must be known while recording        |
 | Value, list[Value]      | The value or sequence unchanged, to pass through      |
 
 Attributes are passed by name, so an attribute that became an input in a later opset needs no second
@@ -25,7 +27,7 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -40,6 +42,11 @@ Operand: TypeAlias = Tensor | np.ndarray
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 
 
+class Scalar(NamedTuple):
+    number: Any
+    dtype: np.dtype
+
+
 class Role(enum.Enum):
     """The form in which a converter receives an input."""
 
@@ -48,11 +55,12 @@ class Role(enum.Enum):
     SPEC = enum.auto()
     INTS = enum.auto()
     INT = enum.auto()
+    SCALAR = enum.auto()
     ARRAY = enum.auto()
     ITEM = enum.auto()
 
 
-STATIC_ROLES = (Role.INTS, Role.INT, Role.ARRAY)
+STATIC_ROLES = (Role.INTS, Role.INT, Role.SCALAR, Role.ARRAY)
 # The roles whose elements flow into the results.
 DATA_ROLES = (Role.TENSOR, Role.OPERAND, Role.ITEM)
 
@@ -67,7 +75,7 @@ _ROLES = {
     _choices(hint): role
     for hint, role in (
         *((Tensor, Role.TENSOR), (Operand, Role.OPERAND), (Spec, Role.SPEC)),
-        *((Ints, Role.INTS), (int, Role.INT), (np.ndarray, Role.ARRAY)),
+        *((Ints, Role.INTS), (int, Role.INT), (Scalar, Role.SCALAR), (np.ndarray, Role.ARRAY)),
         *((list[Tensor], Role.TENSOR), (list[Spec], Role.SPEC)),
         *((Value, Role.ITEM), (list[Value], Role.ITEM), (Item, Role.ITEM)),
     )
@@ -76,13 +84,12 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Converter:
-    """Converts one op, from opset `since` on. With `constants_only`, inputs must be constant."""
+    """Converts one op, from opset `since` on."""
 
     op: str
     function: Callable[..., Any]
     since: int
     max_outputs: int | None
-    constants_only: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as a registry lookup, because many of the functions are closures."""
@@ -121,11 +128,9 @@ class Expansion:
 CONVERTERS: dict[str, list[Converter | Expansion]] = {}
 
 
-def converts(
-    name: str, *, since: int = 1, max_outputs: int | None = None, constants_only: bool = False
-) -> Callable[[F], F]:
+def converts(name: str, *, since: int = 1, max_outputs: int | None = None) -> Callable[[F], F]:
     def register(function: F) -> F:
-        converter = Converter(name, function, since, max_outputs, constants_only)
+        converter = Converter(name, function, since, max_outputs)
         CONVERTERS.setdefault(name, []).append(converter)
         return function
 

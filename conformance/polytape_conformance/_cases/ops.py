@@ -15,6 +15,7 @@ import numpy as np
 
 import polytape as pt
 from polytape.op import Op, Sample
+from polytape_conformance._cases.dynamic import check_dynamic, check_dynamic_gradient, chosen
 from polytape_conformance._cases.gradients import check_gradients
 from polytape_conformance._cases.samples import (
     apply_op,
@@ -33,7 +34,7 @@ from polytape_conformance._harness import (
     poison_pool,
 )
 
-MODES = ("eager", "fused", "replayed", "limited", "candidates", "gradient")
+MODES = ("eager", "fused", "replayed", "limited", "candidates", "gradient", "dynamic")
 _REQUIRED = {"bool", "int32", "uint32", "float32"}
 # One dtype for each representation of an element in memory and in registers.
 _LAYOUTS = ("float32", "float64", "float16", "int8", "complex64", "bool")
@@ -94,6 +95,8 @@ class OpRunner:
         checkable = self.op.gradient_rule or (self.op.differentiable and self._smooth())
         if dtype in ("float32", "complex64") and checkable:
             yield "gradient"
+        if self.main or (self.op.has_kernels and dtype == "float16"):
+            yield "dynamic"
 
     @property
     def optional(self) -> frozenset[str]:
@@ -173,6 +176,20 @@ class OpRunner:
         engines = dut.engine("reference"), self._engine(dut, guarded=True)
         wide = [s for s in self.samples if s.name == "wide" and s.operands[0].dtype == pt.float32]
         check_gradients(self.op, self._smooth(), wide if self.op.is_elementwise else [], *engines)
+
+    def dynamic(self, dut: DeviceUnderTest) -> None:
+        """Compile with dimensions, and run at other sizes: 0, 1, and accidentally equal ones."""
+
+        def check(sample: Sample, results: Sequence[pt.Tensor], how: str) -> None:
+            replace(self, samples=[sample])._check([results], how)
+
+        for i, sample in enumerate(chosen(self.samples)):
+            # Every other sample gets GPU schedules, even on a CPU.
+            with self._engine(dut, guarded=True, **({} if i % 2 else SMALL_GPU)).activate():
+                check_dynamic(self.op, sample, check, candidates=not i and self.op.has_kernels)
+        if self.main and self.op.differentiable and self._smooth():
+            with self._engine(dut, guarded=True).activate():
+                check_dynamic_gradient(self.op, chosen(self._smooth())[0], dut.engine("reference"))
 
     def _smooth(self) -> list[Sample]:
         return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -41,3 +42,8 @@ class Lru(Generic[K, V]):
 
     def clear(self) -> None:
         self._entries.clear()
+
+    def discard_if(self, is_unwanted: Callable[[V], bool]) -> None:
+        for key, value in list(self._entries.items()):
+            if is_unwanted(value):
+                self.discard(key)

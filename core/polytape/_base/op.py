@@ -54,6 +54,11 @@ class Position:
 
 
 @dataclass(frozen=True)
+class Table:
+    """Lowers an op without operands to a constant, which its reference computes for each size."""
+
+
+@dataclass(frozen=True)
 class Gather:
     """Lowers a gather: the slices of a table at run-time indices, along the attribute `axis`.
 
@@ -128,8 +133,22 @@ class Template:
     native: Callable[..., Iterable[Any]] | None = None
 
 
+@dataclass(frozen=True)
+class ControlFlow:
+    """Lowers a loop or a branch. Its regions get plans of their own, which the runtime repeats."""
+
+
 Lowering = (
-    Elementwise | IndexMap | Position | Gather | Reduction | Contraction | Decomposition | Template
+    Elementwise
+    | IndexMap
+    | Position
+    | Table
+    | Gather
+    | Reduction
+    | Contraction
+    | Decomposition
+    | Template
+    | ControlFlow
 )
 
 

@@ -81,6 +81,19 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     raise ValueError(f"{tree!r} is not a tree")
 
 
+def in_order_of(tree: Tree, nested: Any) -> Any:
+    """Give plain dicts the order of keys that they have in the tree, if they have those keys."""
+    match tree:
+        case ("dict", keys, *children) if type(nested) is dict and nested.keys() == set(keys):
+            return {
+                k: in_order_of(child, nested[k]) for k, child in zip(keys, children, strict=True)
+            }
+        case ("tuple" | "list", *children) if type(nested) in (tuple, list):
+            if len(nested) == len(children):
+                return type(nested)(map(in_order_of, children, nested))
+    return nested
+
+
 def leaf_names(tree: Tree, name: str = "") -> Iterator[str]:
     """Yield a name for each leaf, built from the keys and positions that lead to it."""
     match tree:

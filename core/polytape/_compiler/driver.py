@@ -6,17 +6,17 @@ cached plan? --no--> Planner --autotune--> plan --load--> refused? --yes--> next
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from polytape._base.errors import ThreadLimitError
 from polytape._base.op import Template
+from polytape._base.symbolic.guards import Guard, NeedsValue
 from polytape._compiler.loader import LoadedPlan, Loader
 from polytape._compiler.plan_cache import PlanCache
 from polytape._compiler.planner import Planner
 from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.autotune import autotune
-from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
 
@@ -36,24 +36,34 @@ class Compiler:
         self.device = loader.device
         self._warned: set[str] = set()
 
-    def compile(self, graph: Graph, state: int, options: Options) -> LoadedPlan:
-        """Compile a graph whose last `state` inputs stay on the device from run to run."""
+    def compile(
+        self,
+        graph: Graph,
+        state: int,
+        options: Options,
+        sizes: Mapping[str, int] = {},
+        conditions: Sequence[Guard] = (),
+    ) -> LoadedPlan:
+        """Compile a graph whose last `state` inputs stay on the device from run to run.
+
+        A dynamic graph needs active `PlanGuards`, and the `sizes` and `conditions` of a `Target`.
+        """
         spec = self.loader.spec
         while True:
             try:
-                return self._compile(graph, state, options, spec)
+                target = Target(spec, self.device.dialect, self._candidates, 0, sizes, conditions)
+                return self._compile(graph, state, options, target)
             except ThreadLimitError as error:
                 if not 0 < error.threads < spec.threads:
                     raise
                 # Fusion depends on the limit too, so the whole graph is planned again.
                 spec = replace(spec, threads=error.threads)
 
-    def _compile(self, graph: Graph, state: int, options: Options, spec: DeviceSpec) -> LoadedPlan:
-        target = Target(spec, self.device.dialect, self._candidates)
+    def _compile(self, graph: Graph, state: int, options: Options, target: Target) -> LoadedPlan:
         # Eager ops come in too many shapes to keep a file for each.
         key = None if options.any_size else self._plans.key(graph, state, target, options)
         cached = None if key is None else self._plans.get(key, graph)
-        if cached is not None:
+        if cached is not None and cached.versions(target.sizes, {}) is not None:
             loaded = self.loader.load(cached)
             if not loaded.refused:
                 return loaded
@@ -89,4 +99,6 @@ class Compiler:
         """Return the plugins' candidates, after that of a user's shader, which needs the driver."""
         lowering = body.commands[-1].op.lowering
         native = lowering.native if isinstance(lowering, Template) else None
+        if native and body.variables:  # Sizes may go into its source.
+            raise NeedsValue(variable.name for variable in body.variables)
         return [*(native(body, self.loader) if native else ()), *self.plugin_candidates(body)]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from polytape._base.errors import CompileError
 from polytape._base.lru import Lru
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.launch.plan import Dispatch, Plan, SlabOffset
 from polytape._compiler.pacing import estimated
 from polytape._device import Cache, KernelDevice, Launch, Window, optional
@@ -15,7 +17,8 @@ from polytape._device_spec import DeviceSpec
 from polytape._kernel.printer import Source
 
 # For each launch, what the driver made of its code, or the error with which it refused.
-Handles = Mapping[Dispatch, Any]
+# A step of control flow has what runs its regions.
+Handles = Mapping[Any, Any]
 
 
 class Address(NamedTuple):
@@ -66,12 +69,14 @@ class Loader:
     Attributes:
         cache: The disk cache in which the backend keeps compiled binaries.
         kernels: The handles of recently compiled kernels, by name.
+        counts: How many kernels have been "compiled".
     """
 
     device: KernelDevice
     spec: DeviceSpec
     cache: Cache
     kernels: Lru[str, Any]
+    counts: Counter[str] = field(default_factory=Counter)
 
     def load(self, plan: Plan) -> LoadedPlan:
         return LoadedPlan(plan, self.build(plan.dispatches))
@@ -85,12 +90,29 @@ class Loader:
         missing.sort(key=lambda source: -len(source.text))  # The slowest must not start last.
         for source, handle in zip(missing, self._compile(missing), strict=True):
             kernels[source.name] = self.kernels.put(source.name, handle)
+        self.counts["compiled"] += len(missing)
+        # A library is loaded now, so that a refusal can still lead to another candidate.
         return {
             dispatch: kernels[code.name]
             if isinstance(code, Source)
-            else self._load_call(code.name, code.handle)
+            else self._load_call(code.name, hint(code.handle) if dispatch.version else code.handle)
             for dispatch, code in codes.items()
         }
+
+    def specialized(self, loaded: LoadedPlan, plan: Plan, originals: Handles) -> LoadedPlan:
+        """Return a specialization of a loaded plan, given the original of each of its steps."""
+        handles = {}
+        for step, original in originals.items():
+            handle = loaded.handles.get(original)
+            if isinstance(step, Dispatch) and step.code is not original.code:
+                if isinstance(step.code, Source):
+                    handle = optional(self.device, "with_tensor_maps")(
+                        handle, step.code.tensor_maps
+                    )
+                else:
+                    handle = self._load_call(step.code.name, step.code.handle)
+            handles[step] = handle
+        return LoadedPlan(plan, handles)
 
     def _compile(self, sources: Sequence[Source]) -> list[Any]:
         """Compile a batch. If that fails, bisect it to find the sources that are at fault."""

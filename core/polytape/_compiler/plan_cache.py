@@ -65,6 +65,7 @@ class PlanCache:
             ],
             (origins.get(None), graph.inputs, graph.outputs, graph.updates),
             list(graph.constants),
+            [variable._replace(example=0) for variable in graph.variables],
         )
         digest.update(repr(description).encode())
         for array in graph.constants.values():

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from polytape._base.errors import CompileError
+from polytape._base.symbolic.guards import scope
 from polytape._compiler.dump import dump
 from polytape._compiler.fallback import Partitioner
 from polytape._compiler.fusion.fusion_graph import FusionGraph
@@ -21,6 +22,7 @@ from polytape._compiler.fusion.inline import inline_producers
 from polytape._compiler.fusion.order import Task, order_tasks
 from polytape._compiler.fusion.vertical import fuse_vertically
 from polytape._compiler.graph.rewrites import rewrite
+from polytape._compiler.graph.tables import lift_tables, require_elements
 from polytape._compiler.launch.lower import LoweredCandidate, Step
 from polytape._compiler.launch.plan import Dispatch, Plan
 from polytape._compiler.launch.schedule import Schedule
@@ -28,6 +30,7 @@ from polytape._compiler.memory.buffer_reuse import reuse_buffers
 from polytape._compiler.memory.hoist import hoist
 from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.select import Selection
+from polytape._compiler.tuning.versions import DynamicSelection
 from polytape._tape.graph import Graph
 
 FUSION_PASSES: tuple[Callable[[FusionGraph], None], ...] = (
@@ -50,7 +53,8 @@ class Planner:
     def __init__(self, graph: Graph, state: int, target: Target, options: Options) -> None:
         """The graph's last `state` inputs stay on the device from run to run."""
         self.target, self.options = target, options
-        self._graph = rewrite(graph, replace(target, state=state))
+        self._graph, self._tables = lift_tables(rewrite(graph, replace(target, state=state)))
+        require_elements(self._graph)
         self._state = set(self._graph.inputs[len(self._graph.inputs) - state :])
         self._known: dict[object, Selection] = {}  # These include the selections of past splits.
         self._partitioner = Partitioner(target, self._selection_of)
@@ -78,7 +82,9 @@ class Planner:
                 self._fuse()
             tasks = reuse_buffers(self._graph, self._tasks, self._may_alias)
             chosen = {task: self._choose(task) for task in tasks}
-            schedule = Schedule(self._graph, self._state, chosen, self._isolated, self.target)
+            schedule = Schedule(
+                self._graph, self._state, chosen, self._isolated, self.target, self.options
+            )
             if not schedule.unprintable:
                 break
             for steps, error in schedule.unprintable:
@@ -86,7 +92,20 @@ class Planner:
         self._steps, self.warnings = schedule.steps, list(self._warnings(chosen))
         dump("planning", schedule.plan)
         names = (name for selection in self.selections.values() for name in selection.names)
-        return replace(schedule.plan, candidates=tuple(dict.fromkeys(names)))
+        plan = replace(schedule.plan, candidates=tuple(dict.fromkeys(names)))
+        guards = scope.get()
+        if guards is None or not self.target.sizes:
+            return plan
+        selections = {
+            x.best(): x for x in self.selections.values() if isinstance(x, DynamicSelection)
+        }
+        return replace(
+            plan,
+            inputs=plan.inputs[len(self._tables) :],
+            guards=tuple(guards.strongest()),
+            switches=tuple(selections[candidate].switch() for candidate in schedule.versioned),
+            tables=self._tables,
+        )
 
     def runs(self) -> Counter[Selection]:
         """Count the tasks of each selection that run every time."""
@@ -133,7 +152,8 @@ class Planner:
     def _selection_of(self, body: Graph) -> Selection:
         selection = self._known.get(body.signature)
         if selection is None:
-            selection = self._known[body.signature] = Selection(body, self.target, self.options)
+            kind = DynamicSelection if body.variables else Selection
+            selection = self._known[body.signature] = kind(body, self.target, self.options)
         return selection
 
     def _may_alias(self, task: Task) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from polytape._base.errors import ArgumentError
+from polytape._base.symbolic.guards import Guard
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.printer import Dialect
 from polytape._tape.graph import Graph
@@ -29,12 +30,14 @@ class Options:
         strict: Raise an error instead of running a task on the host.
         candidate: The name of a candidate to use wherever it is offered.
         any_size: Pass sizes to elementwise kernels at run time, so that all shapes share a kernel.
+        invariant: For the step of a loop, how many of its last inputs no step writes.
     """
 
     tune: Tune = "off"
     strict: bool = False
     candidate: str | None = None
     any_size: bool = False
+    invariant: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +49,13 @@ class Target:
         dialect: The printer of its kernel language.
         plugin_candidates: Returns the candidates that plugins offer for a task's body.
         state: How many of the graph's last inputs stay on the device from run to run.
+        sizes: For a dynamic graph, the sizes of the call that its plan must cover.
+        conditions: The guards that all of its calls pass.
     """
 
     spec: DeviceSpec
     dialect: type[Dialect]
     plugin_candidates: Callable[[Graph], Sequence[Candidate]]
     state: int = 0
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    conditions: Sequence[Guard] = ()

@@ -28,6 +28,7 @@ from polytape._engine.opening import open_device
 from polytape._engine.program import Program
 from polytape._plugins.compiling import check_candidate
 from polytape._runtime import lifetime
+from polytape._runtime.dynamic import plans_of
 from polytape._runtime.error_words import log_errors
 from polytape._runtime.executor import DeviceExecutor
 from polytape._runtime.pool import MemoryUse
@@ -144,6 +145,14 @@ class Engine(NamedTensors):
     def tune(self, tune: Tune) -> None:
         self.context.tune = tune
 
+    @property
+    def compilations(self) -> int:
+        """How many plans have been compiled, or loaded from disk, for `jit` and for programs.
+
+        Eager ops do not count, and a device that takes whole graphs compiles nothing.
+        """
+        return self.context.compilations
+
     def compile(
         self, tape: Tape | bytes, *, tune: Tune | None = None, candidate: str | None = None
     ) -> Program:
@@ -167,11 +176,15 @@ class Engine(NamedTensors):
         """
         return self._program(_verified(tape), tune, candidate)
 
-    def _program(self, tape: Tape, tune: Tune | None, candidate: str | None = None) -> Program:
-        runner = self.context.compile(tape.graph, len(tape.state), tune, candidate)
-        check_candidate(candidate, runner.plan)
-        state = self._bind_state(tape.state)
-        return Program(runner, tape.graph, tape.arguments, state, tape.result_tree)
+    def _program(
+        self, tape: Tape, tune: Tune | None, candidate: str | None = None, *, now: bool = True
+    ) -> Program:
+        """Unless `now`, a dynamic tape is first compiled for the sizes of its first call."""
+        graph, names = tape.graph, tape.arguments
+        runner = self.context.compile(graph, len(tape.state), tune, candidate, names=names)
+        if now:
+            check_candidate(candidate, *plans_of(runner))
+        return Program(runner, graph, names, self._bind_state(tape.state), tape.result_tree)
 
     def try_compile(self, tape: Tape | bytes, *, tune: Tune | None = None) -> Program | None:
         """Like `compile`, but log any error and return None instead of raising it."""
@@ -188,7 +201,7 @@ class Engine(NamedTensors):
         once, keep the program that `compile` returns.
         """
         tape = _verified(tape)
-        program = self._program(tape, "off")
+        program = self._program(tape, "off", now=False)
         why = "each `run` compiles it. Keep the program that `compile` returns"
         self.context.recompiles.count(fingerprint(tape.graph), "one tape", why)
         return program(*inputs)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from polytape._base.errors import ArgumentError, RecordingError
 from polytape._engine.program import Program
+from polytape._runtime.runner import Runner
 from polytape._tensor.context import recording
 
 
@@ -24,6 +25,8 @@ class Procedure:
     def __init__(self, program: Program) -> None:
         if program._arguments or program._outputs:
             raise ArgumentError("a procedure is made of a program with no arguments and no results")
+        if not isinstance(program._runner, Runner):
+            raise ArgumentError("a procedure is made of a program that reads no size from data")
         self._runner = program._runner
         named, state = self._runner.context.named_tensors, dict(program.state)
         own = {name: tensor for name, tensor in state.items() if named.get(name) is not tensor}

@@ -15,18 +15,22 @@ from polytape._base.errors import (
     ShapeError,
 )
 from polytape._base.interrupts import uninterrupted
+from polytape._base.symbolic.sizes import substitute
 from polytape._base.tree import Tree, unflatten
 from polytape._profiling.kernels import Kernel, describe
 from polytape._profiling.profile import Profile, profile
+from polytape._runtime.dynamic import DynamicRunner, plans_of
 from polytape._runtime.runner import Runner
 from polytape._tape.contents import State
+from polytape._tape.dimensions import Dimensions, is_guard, is_read
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
 from polytape._tensor.context import grad_enabled, recording
 from polytape._tensor.dispatch import Operand, apply, as_tensor, track
 from polytape._tensor.narrowing import host_value
 from polytape._tensor.number import Number
-from polytape._tensor.tensor import ArrayLike, Tensor
+from polytape._tensor.regions import in_region
+from polytape._tensor.tensor import ArrayLike, Tensor, alias
 
 
 class Program:
@@ -51,7 +55,7 @@ class Program:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Runner | DynamicRunner,
         graph: Graph,
         arguments: Sequence[str],
         state: Mapping[str, Tensor],
@@ -71,36 +75,45 @@ class Program:
             results = self._inline(inputs)
         else:
             operands = self._check_arguments(inputs)
+            runner: Any = self._runner
+            outputs: Sequence[Spec] = self._outputs
+            if type(runner) is DynamicRunner:
+                runner = runner.resolve(operands, self._tensors)
+                outputs = runner.outputs
             if self._graph.updates:
-                found = uninterrupted(self._runner.run, operands, self._tensors)
+                found = uninterrupted(runner.run, operands, self._tensors)
             else:
-                found = self._runner.run(operands, self._tensors)
-            results = list(map(Tensor, self._outputs, found))
+                found = runner.run(operands, self._tensors)
+            results = list(map(Tensor, outputs, found))
             for position in self._written:
                 if isinstance(x := inputs[position], Tensor):
                     x.note_write()
         tracked = [x.traced() for x in inputs if isinstance(x, Tensor) and x.requires_grad]
-        if tracked and grad_enabled.get():
+        if tracked and grad_enabled.get() and not in_region():
             track(results, tracked, _refuse_gradient)
         return unflatten(self._result, iter(results))
 
     def _inline(self, inputs: Sequence[ArrayLike]) -> list[Tensor]:
         """Record the commands onto the tape of the calling `jit` function."""
-        graph = self._graph
-        given = dict(
-            zip(
-                graph.inputs,
-                map(as_tensor, [*self._check_arguments(inputs), *self._tensors]),
-                strict=True,
-            )
-        )
+        graph, arguments = self._graph, self._check_arguments(inputs)
+        dimensions = Dimensions(graph, [name for name, _ in self._arguments])
+        sizes = dimensions.bind([x.shape for x in arguments])
+        given = dict(zip(graph.inputs, map(as_tensor, [*arguments, *self._tensors]), strict=True))
         values: dict[int, Any] = {**graph.constants, **{v: x.detach() for v, x in given.items()}}
+        # A region is differentiated by its commands, which cannot refuse a gradient.
+        if in_region():
+            values |= {v: alias(given[v]) for v in graph.inputs[: len(arguments)]}
         for command in graph.commands:
-            results = apply(command.op, [values[v] for v in command.operands], command.attrs)
-            values.update(zip(command.results, results, strict=True))
+            operands = [values[v] for v in command.operands]
+            if is_read(command):
+                dimensions.read(command, as_tensor(operands[0]).item(), sizes)
+            elif not is_guard(command):
+                attrs = substitute(dict(command.attrs), sizes) if sizes else command.attrs
+                values.update(zip(command.results, apply(command.op, operands, attrs), strict=True))
         for target, value in graph.updates.items():
             given[target].assign(values[value])
-        return [as_tensor(values[v]).detach() for v in graph.outputs]
+        results = [as_tensor(values[v]) for v in graph.outputs]
+        return results if in_region() else [x.detach() for x in results]
 
     def _check_arguments(self, inputs: Sequence[ArrayLike]) -> list[Operand]:
         if len(inputs) != len(self._arguments):
@@ -118,8 +131,11 @@ class Program:
             x: Operand = given
         else:
             x = host_value(given, spec.dtype)
-        if x.shape != spec.shape or x.dtype != spec.dtype:
-            error = ShapeError if x.shape != spec.shape else DTypeError
+        # The dimensions are checked when they are bound.
+        is_static = type(self._runner) is Runner
+        fits = x.shape == spec.shape if is_static else len(x.shape) == len(spec.shape)
+        if not fits or x.dtype != spec.dtype:
+            error = DTypeError if fits else ShapeError
             raise error(
                 f"the argument {name!r} was recorded as {spec}, and got {Spec(x.shape, x.dtype)}"
             )
@@ -133,23 +149,23 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         """The launches of one run, in order. It is empty on a device that takes whole graphs."""
-        steps = describe(self._runner.plan)
+        steps = (step for plan in plans_of(self._runner) for step in describe(plan))
         return [kernel for _, kernel in steps if kernel.kind != "host"]
 
     @property
     def host_steps(self) -> list[str]:
         """The names of the fusion groups that run on the host, between device launches."""
-        return [step.name for step in self._runner.plan.host_steps]
+        return [step.name for plan in plans_of(self._runner) for step in plan.host_steps]
 
     @property
     def candidates(self) -> tuple[str, ...]:
         """The names of all kernel candidates that were offered for any fusion group."""
-        return self._runner.plan.candidates
+        return tuple(dict.fromkeys(x for plan in plans_of(self._runner) for x in plan.candidates))
 
     @property
     def arena_bytes(self) -> int:
         """The size of the device memory that holds a run's temporaries."""
-        return sum(self._runner.plan.memory.arenas)
+        return sum(sum(plan.memory.arenas) for plan in plans_of(self._runner))
 
     def profile(self, *inputs: ArrayLike) -> Profile:
         """Time each launch, and compare it with the device's roofline.
@@ -174,14 +190,23 @@ class Program:
         """
         if recording.get() is not None:
             raise RecordingError("a profile cannot be taken inside a jit function")
-        arguments = (
-            self._check_arguments(inputs) if inputs else [spec for _, spec in self._arguments]
-        )
-        return profile(self._runner, arguments, self._tensors)
+        runner, specs = self._runner, [spec for _, spec in self._arguments]
+        arguments: Sequence[Operand | Spec] = self._check_arguments(inputs) if inputs else specs
+        if isinstance(runner, DynamicRunner):
+            if runner.reads_sizes:
+                raise ArgumentError("a program that reads a size from data cannot be profiled")
+            sizes = runner.last_sizes
+            if inputs:
+                sizes = runner.dimensions.bind([x.shape for x in arguments])
+                runner.dimensions.check_commands(sizes)
+            else:
+                arguments = substitute(specs, sizes)
+            runner = runner.stages[0][1].runner_to_profile(sizes)
+        return profile(runner, arguments, self._tensors)
 
     def __repr__(self) -> str:
-        runner = self._runner
-        return f"<Program: {len(runner.plan.dispatches)} kernels on {runner.context.device.id}>"
+        count = sum(len(plan.dispatches) for plan in plans_of(self._runner))
+        return f"<Program: {count} kernels on {self._runner.context.device.id}>"
 
 
 def _refuse_gradient(*_: object) -> NoReturn:

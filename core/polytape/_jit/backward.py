@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from polytape._base.dtypes import Spec
 from polytape._base.errors import GradientError
 from polytape._base.lru import Lru
+from polytape._runtime.dynamic import DynamicRunner
 from polytape._runtime.executor import DeviceExecutor
 from polytape._runtime.runner import Runner
+from polytape._tape.dimensions import with_guards
 from polytape._tape.graph import Graph, extract, needed
 from polytape._tensor import autograd
 from polytape._tensor.context import grad_enabled
@@ -32,7 +35,9 @@ class Backward:
         self, recorder: Recorder, inputs: list[int], links: list[Link], results: list[Tensor]
     ) -> None:
         self._recorder, self._inputs = recorder, inputs
-        self._runners: Lru[tuple[int, ...], tuple[Runner, list[int]]] = Lru(_MAX_RUNNERS)
+        self._runners: Lru[tuple[int, ...], tuple[Runner | DynamicRunner, list[int]]] = Lru(
+            _MAX_RUNNERS
+        )
         position_of = {id(link.leaf): i for i, link in enumerate(links) if link.source is not None}
         self._seeds: dict[int, tuple[autograd.Edge, Tensor]] = {}
         edges = [result.grad_edge() for result in results]
@@ -66,16 +71,19 @@ class Backward:
             raise GradientError("backward() through this jit call would repeat an op with effects")
         ports = [*(self._inputs[i] for i in self.saved), *(value_of(seed) for _, seed in seeds)]
         reached = [i for i, grad in enumerate(grads) if grad is not None]
-        return extract(recorded, commands, ports, results), reached
+        assert self._recorder.guards is not None
+        return with_guards(
+            extract(recorded, commands, ports, results), self._recorder.guards
+        ), reached
 
     def save_inputs(
-        self, context: DeviceExecutor, inputs: Sequence[Operand]
+        self, context: DeviceExecutor, inputs: Sequence[Operand], sizes: Mapping[str, int]
     ) -> Callable[[list[Tensor]], None]:
         """Save the current inputs, and return a function that attaches the VJP to the results."""
         saved = [inputs[position] for position in self.saved]
         saved = [x.shallow_copy() if isinstance(x, Tensor) else x.copy() for x in saved]
         leaves = [inputs[position] for position in self.leaves]
-        specs = [target.spec for target in self._targets.values()]
+        specs = [Spec(x.shape, x.dtype) for x in leaves]
 
         def vjp(_: autograd.Node, incoming: list[Tensor | None], wanted: list[bool]) -> list[Any]:
             if grad_enabled.get():
@@ -91,7 +99,13 @@ class Backward:
                     tuple(given), (context.compile(graph, 0, None), reached)
                 )
             runner, reached = compiled
-            grads = dict(zip(reached, runner.run([*saved, *given.values()]), strict=True))
+            arguments = [*saved, *given.values()]
+            found = (
+                runner.resolve(arguments, (), sizes)
+                if isinstance(runner, DynamicRunner)
+                else runner
+            )
+            grads = dict(zip(reached, found.run(arguments, ()), strict=True))
             return [Tensor(spec, grads[i]) if i in grads else None for i, spec in enumerate(specs)]
 
         def attach(results: list[Tensor]) -> None:

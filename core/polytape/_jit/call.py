@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import as_array
+from polytape._base.dtypes import Spec, as_array
+from polytape._base.symbolic.sizes import is_symbolic
 from polytape._base.tree import LEAF, Tree, flatten
 from polytape._engine.engine import chosen_engine
 from polytape._jit.values import has_identity_hash, is_immutable
@@ -25,7 +26,7 @@ _NO_KEYWORDS: Tree = ("dict", ())
 
 def is_input(x: object) -> bool:
     """Return whether the value is a run-time input: a float, a tensor or an array."""
-    return isinstance(x, float) or hasattr(type(x), "__array__")
+    return not is_symbolic(x) and (isinstance(x, float) or hasattr(type(x), "__array__"))
 
 
 def is_container(x: object) -> bool:
@@ -109,9 +110,34 @@ class Call:
         """Return a cache key that is equal for calls that may share a recording."""
         return self._tree, context.modes(), self.executor or chosen_engine(), *self.signature
 
+    def key_without_sizes(self) -> object:
+        """Return a key that is also equal for calls that differ in the sizes of their arguments."""
+        parts = map(_without_sizes, self.signature)
+        return self._tree, context.modes(), self.executor or chosen_engine(), *parts
+
+    @property
+    def sizes(self) -> list[int]:
+        """The sizes of all axes of the arguments."""
+        return [size for x in self.arguments for size in x.shape]
+
     def is_argument(self, position: int) -> bool:
         """Return whether the leaf at this position is among the `arguments`."""
         return self.signature[position] is not float and is_input(self.leaves[position])
+
+
+def _without_sizes(entry: Any) -> object:
+    if type(entry) is not tuple or not isinstance(entry[0], tuple):
+        return entry
+    (shape, dtype), rest = (entry[0], entry[1:]) if type(entry[0]) is Spec else (entry, ())
+    return len(shape), dtype, *rest
+
+
+def takes_argument(function: Callable[..., Any], name: str) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return any(name == p.name or p.kind == p.VAR_KEYWORD for p in parameters)
 
 
 def arguments_by_name(

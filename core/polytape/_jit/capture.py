@@ -3,33 +3,56 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polytape._base import collector
 from polytape._base.dtypes import Spec
 from polytape._base.errors import RecordingError
+from polytape._base.symbolic.guards import RecordingGuards
+from polytape._base.symbolic.sizes import size_of
 from polytape._base.tree import flatten, unflatten
 from polytape._jit.call import Call, arguments_by_name, is_leaf, leaf_names
+from polytape._jit.dimensions import Axes
 from polytape._jit.effects import Effects
 from polytape._jit.export import Export
 from polytape._jit.guards import Guards
 from polytape._jit.recording import Recording
+from polytape._jit.size_reader import SizeReader
 from polytape._jit.state import FloatHistory, PythonState, mutation_message
 from polytape._jit.tracer import Tracer
 from polytape._jit.untraced import Untraced
 from polytape._jit.values import MISSING, is_immutable, same
 from polytape._tensor import context, lost_writes
 from polytape._tensor.number import Number, Term
+from polytape._tensor.origins import caller
 from polytape._tensor.recorder import Floats, Link, Recorder, value_of
 from polytape._tensor.tensor import Tensor, is_tensor
 
 
 class NeedsRealFloats(RecordingError, TypeError):
     """The function did something with a traced float that only a real float supports."""
+
+
+class NeedsRealSizes(RecordingError):
+    """The function may have done something else with a dynamic size than with a real integer."""
+
+
+class Sizes(NamedTuple):
+    """The dynamic sizes of a recording.
+
+    Attributes:
+        axes: The dimensions of the arguments. It is empty if there are none.
+        read: The first sizes that depend on data, if they are known already.
+        is_optional: The dimensions were not declared, so a static recording would do as well.
+    """
+
+    axes: Axes = []  # noqa: RUF012
+    read: Sequence[int] = ()
+    is_optional: bool = False
 
 
 @dataclass(eq=False)
@@ -52,21 +75,25 @@ class Capture:
 
 
 def capture(
-    function: Callable[..., Any], call: Call, history: FloatHistory, evict: Callable[[Any], None]
+    function: Callable[..., Any],
+    call: Call,
+    history: FloatHistory,
+    evict: Callable[[Any], None],
+    sizes: Sizes,
 ) -> Capture:
     """Record the call. If tracing its floats fails, record again with them as constants."""
     recorder = Recorder()
     floats = Floats(recorder)
     try:
         # Tracing is suspended at a debugger's prompt, and the recording would get no guards.
-        return sys.call_tracing(_capture, (function, call, history, evict, floats))
+        return sys.call_tracing(_capture, (function, call, history, evict, floats, sizes))
     except Exception as error:
         floats_suspected = floats.inspected or (floats.terms and isinstance(error, TypeError))
-        if history.constant or not floats_suspected:
+        if history.constant or not floats_suspected or (sizes.is_optional and not floats.inspected):
             raise
         history.constant = True
         try:
-            return capture(function, call, history, evict)
+            return capture(function, call, history, evict, sizes)
         except Exception:
             history.constant = False
             raise error from None
@@ -78,15 +105,23 @@ def _capture(
     history: FloatHistory,
     evict: Callable[[Any], None],
     floats: Floats,
+    sizes: Sizes,
 ) -> Capture:
     recorder, state = floats.recorder, PythonState(floats, history)
     untraced = Untraced(state)
     recorder.floats, recorder.observer = floats, untraced
+    recorder.guards, reader = RecordingGuards(caller), SizeReader(recorder, sizes.read)
+    recorder.size_reader = reader
     settings = [(variable, variable.get()) for variable in context.SETTINGS]
     try:
         inputs, links, roots = _make_inputs(
-            function, call, state, floats, real_floats=history.constant
+            function,
+            call,
+            state,
+            _input_specs(call, sizes.axes, recorder.guards),
+            real_floats=history.constant,
         )
+        reader.arguments = list(zip(links, call.arguments, strict=True))
         given = unflatten(call.tree, iter(inputs))
         with recorder.resumed(), collector.paused(), Tracer(state, untraced).active():
             untraced.use_all(roots)
@@ -105,6 +140,8 @@ def _capture(
             raise NeedsRealFloats(
                 "the function tests the type of a float, which under jit is a tensor too"
             )
+        if state.tests_sizes and sizes.is_optional:
+            raise NeedsRealSizes("the function may test the type of a size")
         guard_values = [x.value if type(x) is Term else x for x in recording.effects.needed]
         if not state.why_uncacheable:
             recording.guards = Guards(state, floats, roots, recording.effects.needed, evict)
@@ -127,11 +164,21 @@ def _capture(
         recorder.close()
 
 
+def _input_specs(call: Call, axes: Axes, guards: RecordingGuards) -> list[Spec]:
+    specs = [Spec(x.shape, x.dtype) for x in call.arguments]
+    variables = dict.fromkeys(variable for own in axes for variable in own if variable)
+    symbols = {variable: size_of(guards.declare(variable)) for variable in variables}
+    for i, own in enumerate(axes):
+        pairs = zip(own, specs[i].shape, strict=True)
+        specs[i] = specs[i]._replace(shape=tuple(symbols[x] if x else size for x, size in pairs))
+    return specs
+
+
 def _make_inputs(
     function: Callable[..., Any],
     call: Call,
     state: PythonState,
-    floats: Floats,
+    specs: Sequence[Spec],
     *,
     real_floats: bool,
 ) -> tuple[list[Any], list[Link], list[Any]]:
@@ -140,11 +187,11 @@ def _make_inputs(
         arguments_by_name(function, *unflatten(call.tree, iter(call.leaves))), is_leaf
     )
     inputs, links, roots = list[Any](), list[Link](), list[Any]([function])
-    arguments, given = iter(call.arguments), iter(call.python_values)
+    floats, arguments, given = state.floats, iter(call.arguments), iter(call.python_values)
     for position, name in enumerate(names):
         if call.is_argument(position):
             x = next(arguments)
-            links.append(floats.recorder.link(Spec(x.shape, x.dtype), x if is_tensor(x) else None))
+            links.append(floats.recorder.link(specs[len(links)], x if is_tensor(x) else None))
             inputs.append(links[-1].tracer)
             continue
         x = next(given)

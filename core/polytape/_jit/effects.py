@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from polytape._base.subclasses import take_subclass_apart
+from polytape._base.symbolic.sizes import is_static, substitute
 from polytape._base.tree import check_depth, flatten
 from polytape._jit.call import is_container
 from polytape._jit.slots import Item, Slot
@@ -48,6 +50,7 @@ class Effects:
     def __init__(self, state: PythonState, result: Any, needed: list[Any]) -> None:
         self.outputs: list[Tensor] = []
         self.needed = needed
+        self.with_sizes: list[Any] = []  # Immutable values that have dynamic sizes in them.
         self._constructors: list[tuple[Callable[..., Any], list[Ref]]] = []
         self._state = state
         self._refs: dict[int, tuple[Any, Ref | None]] = {}  # None while a value is being built.
@@ -70,9 +73,15 @@ class Effects:
         self.returns_one_tensor = self._result == (_OUTPUT, 0) and not slots
         del self._state, self._refs
 
-    def apply(self, outputs: list[Tensor], guard_values: Sequence[Any], executor: Executor) -> Any:
+    def apply(
+        self,
+        outputs: list[Tensor],
+        guard_values: Sequence[Any],
+        executor: Executor,
+        sizes: Mapping[str, int],
+    ) -> Any:
         """Repeat the writes, and return the function's result."""
-        built: list[Any] = [executor]
+        built: list[Any] = [executor, substitute(self.with_sizes, sizes) if self.with_sizes else ()]
         pools = outputs, guard_values, built
         for build, refs in self._constructors:
             built.append(build(*[pools[pool][i] for pool, i in refs]))
@@ -86,7 +95,7 @@ class Effects:
 
     def _built(self, build: Callable[..., Any], refs: list[Ref]) -> Ref:
         self._constructors.append((build, refs))
-        return _BUILT, len(self._constructors)
+        return _BUILT, len(self._constructors) + 1
 
     def _ref(self, value: Any, depth: int, *, returned: bool = False) -> Ref:
         """Plan how a replay obtains a value.
@@ -96,8 +105,11 @@ class Effects:
         """
         if type(value) is Number:
             return self._number(value, returned=returned)
-        if is_immutable(value):
+        if is_immutable(value) and is_static(value):
             return self._from_guards(value)
+        if is_immutable(value):
+            self.with_sizes.append(value)
+            return self._built(operator.itemgetter(len(self.with_sizes) - 1), [(_BUILT, 1)])
         if is_a(value, Tensor) and (returned or _is_recorded(value)):
             if returned or id(value) not in self._refs:
                 self._refs[id(value)] = value, (_OUTPUT, len(self.outputs))

@@ -8,10 +8,13 @@ from typing import Any
 
 from polytape._base.dtypes import DType, Spec, float32, float64, real_dtype
 from polytape._base.errors import RecordingError
+from polytape._base.symbolic.guards import Guards
+from polytape._base.symbolic.sizes import is_symbolic
 from polytape._base.tree import Tree, flatten
 from polytape._jit.call import is_container
 from polytape._jit.values import is_immutable
 from polytape._tape.graph import Graph, prune
+from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.number import Number, Term
 from polytape._tensor.recorder import Floats, Recorder, value_of
 from polytape._tensor.tensor import Tensor, is_tensor
@@ -34,7 +37,7 @@ class Export:
     """
 
     result: Tree
-    outputs: list[int | Term | float]
+    outputs: list[int | Term | float | tuple[float]]
     sources: list[Term]
     terms: list[Term]
     inputs: list[tuple[Term, DType]]
@@ -44,11 +47,15 @@ class Export:
     @classmethod
     def of(cls, result: Any, sources: list[Term], floats: Floats) -> Export:
         leaves: list[Any] = []
-        tree = flatten(result, lambda x: not (is_immutable(x) or is_container(x)), leaves)
-        why_impossible, outputs, count = None, list[int | Term | float](), 0
+        tree = flatten(
+            result, lambda x: is_symbolic(x) or not (is_immutable(x) or is_container(x)), leaves
+        )
+        why_impossible, outputs, count = None, list[Any](), 0
         for x in leaves:
             if type(x) is Number:
                 outputs.append(x.term or x.value)
+            elif is_symbolic(x):
+                outputs.append((x,))
             elif is_tensor(x):
                 outputs.append(count)
                 count += 1
@@ -83,23 +90,21 @@ class Export:
         tensors = {term: recorder.link(spec, None).tracer for term in self.sources}
         floats = [value_of(x) for x in tensors.values()]
         count = len(is_float) - len(floats)
-        with recorder.resumed():
+        with recorder.resumed(), Guards().active():
             self._evaluate(tensors)
             float_inputs = zip(recorded.inputs[count:], self.inputs, strict=False)
             new = {
                 place: value_of(tensors[term].astype(dtype))
                 for place, (term, dtype) in float_inputs
             }
+            recorder.builder.commands += [
+                replace(command, operands=tuple(new.get(v, v) for v in command.operands))
+                for command in recorded.commands
+            ]
             outputs = [
-                recorded.outputs[x]
-                if type(x) is int
-                else value_of(tensors[x] if isinstance(x, Term) else Number.constant(x).traced())
+                recorded.outputs[x] if type(x) is int else value_of(_as_tensor(x, tensors))
                 for x in self.outputs
             ]
-        recorder.builder.commands += [
-            replace(command, operands=tuple(new.get(v, v) for v in command.operands))
-            for command in recorded.commands
-        ]
         kinds = iter(recorded.inputs), iter(floats)
         inputs = [next(kinds[x]) for x in is_float] + [*recorded.inputs[count + len(new) :]]
         updates = {target: new.get(value, value) for target, value in recorded.updates.items()}
@@ -111,3 +116,9 @@ class Export:
             if term.function is not None and term.function not in _FORMATTERS:
                 operands = (tensors[x] if type(x) is Term else x for x in term.operands)
                 tensors[term] = term.function(*operands)
+
+
+def _as_tensor(output: Any, tensors: dict[Term, Tensor]) -> Tensor:
+    if isinstance(output, tuple):
+        return as_tensor(output[0])
+    return tensors[output] if isinstance(output, Term) else Number.constant(output).traced()

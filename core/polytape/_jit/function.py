@@ -13,16 +13,19 @@ from typing import Any, Generic, TypeVar, overload
 from polytape._base.errors import ArgumentError, RecordingError
 from polytape._base.interrupts import uninterrupted
 from polytape._base.lru import Lru
+from polytape._base.symbolic.sizes import is_static
 from polytape._base.tree import flatten, unflatten
 from polytape._compiler.target import Tune, check_tune
 from polytape._engine.program import Program, snapshot
 from polytape._jit.call import Call, arguments_by_name, is_input, leaf_names
-from polytape._jit.capture import Capture, capture
+from polytape._jit.capture import Capture, Sizes, capture
+from polytape._jit.dimensions import Declared, Dynamic
 from polytape._jit.history import RecordingHistory
 from polytape._jit.recording import Recording
 from polytape._jit.state import FloatHistory
-from polytape._jit.variants import Variants
+from polytape._jit.variants import DynamicVariants, Evictor, Variants, why_sizes_differ
 from polytape._runtime import recompiles
+from polytape._tape.dimensions import SizeMismatch
 from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
 from polytape._tensor import context
@@ -37,7 +40,13 @@ _MISS: Any = object()
 class Jit(Generic[R]):
     """A function wrapped by `jit`. Call it like the function itself."""
 
-    def __init__(self, function: Callable[..., R], tune: Tune | None, cache_size: int) -> None:
+    def __init__(
+        self,
+        function: Callable[..., R],
+        tune: Tune | None,
+        cache_size: int,
+        dynamic: Dynamic = None,
+    ) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {type(function).__name__}")
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
@@ -50,7 +59,9 @@ class Jit(Generic[R]):
             raise ArgumentError(f"cache_size is a positive integer, not {cache_size!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._tune = function, tune
+        self._dynamic, self._declared = dynamic, Declared(dynamic)
         self._cache: Lru[object, Variants] = Lru(cache_size)
+        self._dynamic_cache: Lru[object, DynamicVariants] = Lru(cache_size)
         self._bound: tuple[object, ...] = ()
         self._history = RecordingHistory(function)
         self._lock = threading.RLock()  # Held while recording, and while repeating stores.
@@ -65,10 +76,10 @@ class Jit(Generic[R]):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Leave the cache out, so that a copy of a model gets its own recordings."""
-        return self._function, self._tune, self._cache.capacity, self._bound
+        return self._function, self._tune, self._cache.capacity, self._bound, self._dynamic
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Jit.__init__(self, *state[:3])
+        Jit.__init__(self, *state[:3], *state[4:])
         self._bound = state[3]
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
@@ -76,10 +87,11 @@ class Jit(Generic[R]):
             return self._inline((*self._bound, *args), kwargs)
         call = Call(self._bound + args, kwargs)
         result = self._try_replay(call)
+        read: list[int] = []
         while result is _MISS:
             with self._lock:  # Another thread may have made the recording meanwhile.
                 result = self._try_replay(call, locked=True)
-                result = self._record_and_run(call) if result is _MISS else result
+                result = self._record_and_run(call, read) if result is _MISS else result
         return result
 
     def tape(self, *args: Any, **kwargs: Any) -> Tape:
@@ -108,17 +120,18 @@ class Jit(Generic[R]):
         """
         recording, variants, graph, names, state = self._trace(args, kwargs)
         compiled = None
-        if graph is recording.graph:
+        if graph is recording.graph and not recording.is_dynamic:
             compiled = recording.compiled or self._compile(recording, variants)
         if compiled and not compiled.lifted:
             runner = compiled.runner
         else:
-            runner = recording.context.compile(graph, len(state), self._tune)
+            runner = recording.context.compile(graph, len(state), self._tune, names=names)
         return Program(runner, graph, names, state, recording.export.result)
 
     def clear_cache(self) -> None:
         """Forget all recordings, and free their programs."""
         self._cache.clear()
+        self._dynamic_cache.clear()
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         leaves: list[Any] = []
@@ -144,12 +157,17 @@ class Jit(Generic[R]):
 
     def _try_replay(self, call: Call, *, locked: bool = False) -> Any:
         """Replay the first recording whose guards pass, or return `_MISS`."""
-        if (variants := self._variants(call)) is None:
-            return _MISS
+        variants = self._variants(call)
+        result = _MISS if variants is None else self._replay_any(variants, call, locked)
+        if result is _MISS and (variants := self._dynamic_cache.get(call.key_without_sizes())):
+            return self._replay_any(variants, call, locked)
+        return result
+
+    def _replay_any(self, variants: Variants, call: Call, locked: bool) -> Any:
         for recording in variants.recordings:
             if recording.effects.stores and not locked:
                 with self._lock:
-                    return self._try_replay(call, locked=True)
+                    return self._replay_any(variants, call, True)
             guard_values = recording.guards.check(self._function, call.python_values)
             if isinstance(guard_values, int):
                 continue
@@ -158,49 +176,111 @@ class Jit(Generic[R]):
                     continue
                 if recording.compiled is None:
                     self._compile(recording, variants)
+                try:
+                    resolved = (
+                        recording.resolve(call.arguments, guard_values)
+                        if recording.is_dynamic
+                        else None
+                    )
+                except SizeMismatch:
+                    continue
                 if recording.writes:
-                    return uninterrupted(recording.replay, call.arguments, guard_values)
-                return recording.replay(call.arguments, guard_values)
+                    return uninterrupted(recording.replay, call.arguments, guard_values, resolved)
+                return recording.replay(call.arguments, guard_values, resolved)
         return _MISS
 
-    def _record_and_run(self, call: Call) -> Any:
-        """Record the function and run the graph. If it is not run, undo the function's stores."""
-        variants = self._variants(call) or Variants()
-        why, replaced = variants.diagnose_miss(self._function, call.python_values)
+    def _record_and_run(self, call: Call, read: list[int]) -> Any:
+        """Record the function and run the graph. If it is not run, undo the function's stores.
+
+        `read` has the sizes that an earlier attempt has read from data, and gets this one's.
+        """
+        static = self._variants(call) or Variants()
+        general = self._dynamic_variants(call)
+        static.floats = general.floats
+        why, replaced = static.diagnose_miss(self._function, call)
+        why_else, others = general.diagnose_miss(self._function, call)
+        why = why or why_else or general.why_static
         self._history.count_recording(call, why, bound=bool(self._bound), cache=self._cache)
         results: list[Any] = []
-        captured = self._capture(call, variants, variants.floats)
+        captured, variants = self._capture_generally(call, static, general, read)
         try:
             recording = captured.recording
             self._compile(
                 recording, variants, once=bool(captured.why_uncacheable or captured.why_stateful)
             )
-            del replaced  # They were kept so that the new recording could reuse their runners.
+            del (
+                replaced,
+                others,
+            )  # They were kept so that the new recording could reuse their runners.
             with recording.context.lock:
                 if recording.tensors_match(call.arguments):
+                    given = call.arguments, captured.guard_values
                     run = functools.partial(
-                        recording.replay, call.arguments, captured.guard_values, False
+                        recording.replay, *given, recording.resolve(*given), False
                     )
                     uninterrupted(lambda: results.append(run()))
+        except SizeMismatch as error:
+            # A size can differ from its example, since the two runs may round differently.
+            if results or len(error.read) <= len(read):
+                raise
+            read[:] = error.read
         finally:
             if not results:
                 captured.roll_back()
         return results[0] if results else _MISS
 
-    def _capture(self, call: Call, variants: Variants, floats: FloatHistory) -> Capture:
-        evict = variants.evictor()
-        captured = capture(self._function, call, floats, evict)
-        captured.recording.why_stateful, variants.why_uncacheable = (
-            captured.why_stateful,
-            captured.why_uncacheable,
-        )
+    def _dynamic_variants(self, call: Call) -> DynamicVariants:
+        found = self._dynamic_cache.get(call.key_without_sizes())
+        return found or DynamicVariants(self._cache.capacity, call)
+
+    def _capture_generally(
+        self, call: Call, static: Variants, general: DynamicVariants, read: Sequence[int]
+    ) -> tuple[Capture, Variants]:
+        """Record with the axes that have changed as dimensions. The first shapes stay static."""
+        declared = self._declared.axes(self._function, call, None)
+        history, error = general.history, None
+        if (
+            self._declared.generalizes
+            and not general.needs_real_sizes
+            and (self._declared.dims or tuple(call.sizes) != history.first)
+        ):
+            before = history.leaders
+            history.add(call.sizes)
+            axes = self._declared.axes(self._function, call, history)
+            if axes != declared:
+                try:
+                    return self._capture(
+                        call, static, general, general.floats, Sizes(axes, read, True)
+                    )
+                except Exception as caught:
+                    history.leaders, error = before, type(caught)
+        found = self._capture(call, static, general, general.floats, Sizes(declared, read))
+        general.needs_real_sizes |= error is not None
+        return found
+
+    def _capture(
+        self,
+        call: Call,
+        static: Variants,
+        general: DynamicVariants,
+        floats: FloatHistory,
+        sizes: Sizes,
+    ) -> tuple[Capture, Variants]:
+        evict = Evictor()
+        captured = capture(self._function, call, floats, evict, sizes)
+        recording = captured.recording
+        variants = static if recording.has_static_arguments else general
+        recording.why_stateful = captured.why_stateful
+        variants.why_uncacheable = captured.why_uncacheable
+        general.why_static = why_sizes_differ(recording) if variants is static else None
         if not captured.why_uncacheable:
-            variants.add(captured.recording, evict)
-        # The key is computed last, because recording may have opened the default engine.
-        variants.store_in(
-            self._cache, call.key(), [x for x in call.signature if type(x) is weakref.ref]
-        )
-        return captured
+            variants.add(recording, evict)
+        # The keys are computed last, because recording may have opened the default engine.
+        owners = [x for x in call.signature if type(x) is weakref.ref]
+        general.store_in(self._dynamic_cache, call.key_without_sizes(), owners)
+        if variants is static:
+            static.store_in(self._cache, call.key(), owners)
+        return captured, variants
 
     def _compile(self, recording: Recording, variants: Variants, *, once: bool = False) -> Any:
         counter = recording.context.recompiles
@@ -224,8 +304,20 @@ class Jit(Generic[R]):
         call = Call(args, kwargs)
         with self._lock:
             variants = self._variants(call) or Variants()
-            recording = variants.for_tape(self._function, call) or self._record_only(call, variants)
+            recording = None if self._declared.dims else variants.for_tape(self._function, call)
+            if recording is None:
+                recording, variants = self._record_only(call, variants)
         why = recording.why_stateful or recording.export.why_impossible
+        for name in (x for x in recording.fixed_at if self._declared.is_required(x)):
+            why = why or (
+                f"{recording.fixed_at[name] or 'an op'} holds for only one size of the dimension "
+                f"{name!r}, as a Python loop or len() does. Use shape[0] and polytape.scan, or "
+                "leave that axis static"
+            )
+        if not why and not is_static(
+            [recording.graph.values[x] for x in recording.graph.inputs[len(call.arguments) :]]
+        ):
+            why = "it keeps the grad of a dynamic argument as state. Return polytape.grad instead"
         if why:
             raise RecordingError(f"no tape can be made of {self._history.name}: {why}")
         inputs = [kind for kind, x in zip(call.signature, call.leaves, strict=True) if is_input(x)]
@@ -233,19 +325,21 @@ class Jit(Generic[R]):
         names = leaf_names(arguments_by_name(self._function, args, kwargs), is_input)
         return recording, variants, graph, names, _name_state(recording.state(call.arguments))
 
-    def _record_only(self, call: Call, variants: Variants) -> Recording:
+    def _record_only(self, call: Call, static: Variants) -> tuple[Recording, Variants]:
         """Record without running, with the floats that the function closes over as constants."""
         self._history.count_recording(call, None, bound=bool(self._bound), cache=self._cache)
-        graphs = []
+        graphs, sizes = [], Sizes(self._declared.axes(self._function, call, None))
         for _ in range(2):  # Try twice, since the first call may only have filled a cache.
-            captured = self._capture(call, variants, FloatHistory())
+            captured, variants = self._capture(
+                call, static, self._dynamic_variants(call), FloatHistory(), sizes
+            )
             captured.roll_back()
             if not captured.why_uncacheable:
-                return captured.recording
+                return captured.recording, variants
             graphs.append(captured.recording.graph.signature)
         if graphs[0] != graphs[1]:
             captured.recording.why_stateful = captured.why_stateful or captured.why_uncacheable
-        return captured.recording
+        return captured.recording, variants
 
 
 def _name_state(state: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -264,14 +358,24 @@ def _name_state(state: Sequence[Tensor]) -> dict[str, Tensor]:
 
 @overload
 def jit(
-    function: Callable[..., R], /, *, tune: Tune | None = ..., cache_size: int = ...
+    function: Callable[..., R],
+    /,
+    *,
+    dynamic: Dynamic = ...,
+    tune: Tune | None = ...,
+    cache_size: int = ...,
 ) -> Jit[R]: ...
 @overload
 def jit(
-    *, tune: Tune | None = ..., cache_size: int = ...
+    *, dynamic: Dynamic = ..., tune: Tune | None = ..., cache_size: int = ...
 ) -> Callable[[Callable[..., R]], Jit[R]]: ...
 def jit(
-    function: Callable[..., Any] | None = None, /, *, tune: Tune | None = None, cache_size: int = 32
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    dynamic: Dynamic = None,
+    tune: Tune | None = None,
+    cache_size: int = 32,
 ) -> Any:
     """Record a function at its first call, and replay it as fused kernels from then on.
 
@@ -282,9 +386,15 @@ def jit(
     **Arguments.** Tensors, arrays, NumPy scalars and Python floats are run-time inputs. Tuples,
     lists, dicts, their subclasses, and objects with JAX's `tree_flatten` and `tree_unflatten` are
     taken item by item. Any other argument must be hashable, and is part of the *call signature*,
-    along with shapes, dtypes, `no_grad`, `autocast` and `random.stream`. A module that is passed
+    along with ranks, dtypes, `no_grad`, `autocast` and `random.stream`. A module that is passed
     as an argument is not kept alive. Tensors that the function reaches in any other way are state,
     which each replay reads and writes by reference.
+
+    **Sizes.** The first call is compiled for its shapes. An axis whose size then changes becomes
+    dynamic, and one more compilation serves all of its sizes. Inside the function such a size acts
+    as an `int`. A branch on it is recorded once for each side, and what needs its value, such as
+    `range` or `len`, once for each value. The same holds for a size that depends on data, as from
+    `nonzero` or the `item()` of an integer tensor, which each replay reads on the host.
 
     **Guards.** Everything else that the function or its callees read is checked before each
     replay: globals, closure variables, attributes and items at any depth, inherited class
@@ -315,6 +425,9 @@ def jit(
 
     Args:
         function: The function or method. Leave it out to use `jit` as a decorator with options.
+        dynamic: Axes that are dynamic from the first call on, and on a tape. It maps an argument's
+            name to a `Dim` or a name for each such axis, as in `{"x": {0: "batch"}}` or
+            `{"x": ("batch", None)}`. With False, each shape is compiled on its own.
         tune: Overrides the engine's autotuning level: `"off"`, `"quick"` or `"full"`.
         cache_size: How many call signatures to keep.
 
@@ -331,5 +444,5 @@ def jit(
         (2.0, 6.0)
     """
     if function is None:
-        return lambda function: Jit(function, tune, cache_size)
-    return Jit(function, tune, cache_size)
+        return lambda function: Jit(function, tune, cache_size, dynamic)
+    return Jit(function, tune, cache_size, dynamic)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from polytape._base import versioned
+from polytape._base.symbolic.sizes import is_symbolic
 from polytape._jit.code_kinds import Kind, is_user_class, kind_of
 from polytape._jit.slots import (
     Attribute,
@@ -307,6 +308,7 @@ class Operations:
                 return self.length(value)
             case "type", value:
                 self._state.floats.inspected |= self.is_user and type(value) is Number
+                self._state.tests_sizes |= self.is_user and (value is UNKNOWN or is_symbolic(value))
                 return UNKNOWN if value is UNKNOWN else type(value)
             case "isinstance", value, kinds:
                 self.test_type(value, kinds)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from polytape._base.dtypes import as_array
+from polytape._base.dtypes import Spec, as_array
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import is_static
 from polytape._base.tracing import without_tracing
 from polytape._compiler.target import Tune
 from polytape._engine.engine import Engine, current_engine
@@ -17,12 +18,16 @@ from polytape._jit.effects import Effects
 from polytape._jit.export import Export
 from polytape._jit.guards import Guards
 from polytape._jit.runner_cache import Compiled, RunnerCache
+from polytape._runtime.dynamic import DynamicRunner, Resolved, is_dynamic
 from polytape._runtime.runner import Runner
-from polytape._tape.graph import prune
+from polytape._tape.dimensions import Sizes, finished, with_guards
+from polytape._tape.graph import Graph, prune
 from polytape._tensor.autograd import FIRST_ORDER
 from polytape._tensor.dispatch import Operand, as_tensor
 from polytape._tensor.recorder import Floats, Link, Recorder, grad_role, value_of
 from polytape._tensor.tensor import Tensor
+
+_NO_SIZES: Sizes = {}
 
 
 class Recording:
@@ -54,6 +59,16 @@ class Recording:
         self._float_dtypes = [dtype for _, dtype in floats.inputs]
         self._build_graph(recorder, links, effects.outputs)
         effects.outputs = []
+        assert recorder.guards is not None
+        effects.with_sizes, export.outputs = finished(
+            (effects.with_sizes, export.outputs), recorder.guards
+        )
+        self.is_dynamic = is_dynamic(self.graph)
+        self.fixed_at = recorder.guards.fixed_at
+        self.has_static_arguments = is_static(
+            [self.graph.values[x] for x in self.graph.inputs[:count]]
+        )
+        self._names = [f"argument {i}" for i in range(count)]
         self.captured = [link.source for link in recorder.captured if link.source is not None]
         engine = recorder.engine or current_engine()
         assert isinstance(engine, Engine)
@@ -90,7 +105,8 @@ class Recording:
         self._checked_at = self._fast_path_at = -1
 
     def _build_graph(self, recorder: Recorder, links: list[Link], outputs: list[Tensor]) -> None:
-        inputs = [link.value for link in links]
+        inputs, guards = [link.value for link in links], recorder.guards
+        assert guards is not None
         written = {
             position: link
             for position, link in enumerate(links)
@@ -99,8 +115,6 @@ class Recording:
         updates = {link.value: value_of(link.tracer) for link in written.values()}
         self._plan_gradients(recorder, links, inputs, updates)
         unpruned = recorder.builder.finish(inputs, map(value_of, outputs), updates)
-        self.graph = without_tracing(prune, unpruned)
-        self._outputs = [tensor.spec for tensor in outputs]
         self._requires_grad_changes = {
             position: link.leaf.is_grad_leaf
             for position, link in enumerate(links)
@@ -114,6 +128,9 @@ class Recording:
         self._first_order = [i for i, x in enumerate(results) if x.grad_node is FIRST_ORDER]
         backward = Backward(recorder, inputs, links, results)
         self._backward = backward if backward.outputs else None
+        # This comes last, since the VJPs may have added guards.
+        self.graph: Graph = without_tracing(lambda: with_guards(prune(unpruned), guards))
+        self._outputs: Sequence[Spec] = [self.graph.values[value] for value in self.graph.outputs]
 
     def _plan_gradients(
         self, recorder: Recorder, links: list[Link], inputs: list[int], updates: dict[int, int]
@@ -171,7 +188,7 @@ class Recording:
     def compile(self, runners: RunnerCache, tune: Tune | None, *, once: bool = False) -> Compiled:
         """Find or compile the runner. Pass `once` if the recording is likely to run only once."""
         state = len(self.captured) + len(self._grads_kept)
-        compiled, constants = runners.find(self.context, self.graph, state, tune)
+        compiled, constants = runners.find(self.context, self.graph, state, tune, self._names)
         if once:
             runners.keep(compiled)
             self._constants = list(constants)
@@ -194,8 +211,24 @@ class Recording:
             grads[-1].name = owner.name and f"{owner.name}.grad"
         return [*self.captured, *grads]
 
+    def resolve(self, arguments: Sequence[Any], guard_values: Sequence[Any]) -> Resolved | None:
+        """Find the sizes of a call, if the graph has any. Raise SizeMismatch if it cannot run."""
+        assert self.compiled is not None
+        runner = self.compiled.runner
+        if type(runner) is not DynamicRunner:
+            return None
+        state = self.state(arguments) if runner.reads_sizes else ()
+        return runner.resolve(self._inputs(arguments, guard_values), state)
+
+    def _inputs(self, arguments: Sequence[Any], guard_values: Sequence[Any]) -> list[Any]:
+        return [*arguments, *map(as_array, guard_values, self._float_dtypes), *self._constants]
+
     def replay(
-        self, arguments: Sequence[Any], guard_values: Sequence[Any], cache_state: bool = True
+        self,
+        arguments: Sequence[Any],
+        guard_values: Sequence[Any],
+        resolved: Resolved | None,
+        cache_state: bool = True,
     ) -> Any:
         """Run once, and leave gradients and autograd history as the plain function would.
 
@@ -203,15 +236,14 @@ class Recording:
         to the state.
         """
         assert self.compiled is not None
-        runner, inputs = self.compiled.runner, arguments
+        runner: Any = self.compiled.runner
+        inputs, outputs, sizes = arguments, self._outputs, _NO_SIZES
+        if resolved is not None:
+            runner, outputs, sizes = resolved, resolved.outputs, resolved.sizes
         if self._float_dtypes or self._constants:
-            inputs = [
-                *arguments,
-                *map(as_array, guard_values, self._float_dtypes),
-                *self._constants,
-            ]
+            inputs = self._inputs(arguments, guard_values)
         if self._fast_path_at == self._version.value:
-            results = list(map(Tensor, self._outputs, runner.run(inputs, self.captured)))
+            results = list(map(Tensor, outputs, runner.run(inputs, self.captured)))
             for position in self._arguments_dropping_grad:
                 arguments[position].set_stored_grad(None)
             for position in self._arguments_losing_history:
@@ -220,7 +252,7 @@ class Recording:
             cache_state = cache_state and self._has_fast_path
             version = self._version.guard(self.captured) if cache_state else -1
             results = self._run_with_autograd(
-                runner, inputs, self.state(arguments), cache_state=cache_state
+                runner, inputs, self.state(arguments), outputs, sizes, cache_state=cache_state
             )
             self._fast_path_at = version
         for position in self._arguments_written:
@@ -229,20 +261,25 @@ class Recording:
         return (
             results[0]
             if self._returns_one_tensor
-            else self.effects.apply(results, guard_values, self.context)
+            else self.effects.apply(results, guard_values, self.context, sizes)
         )
 
     def _run_with_autograd(
-        self, runner: Runner, inputs: Sequence[Operand], state: list[Tensor], *, cache_state: bool
+        self,
+        runner: Runner | Resolved,
+        inputs: Sequence[Operand],
+        state: list[Tensor],
+        outputs: Sequence[Spec],
+        sizes: Sizes,
+        *,
+        cache_state: bool,
     ) -> list[Tensor]:
         tensors: list = [*inputs[: len(inputs) - len(self._constants)], *state]
         # Replace the old gradients before the run, so that copy-on-write has nothing to copy.
         for position, grad in zip(self._grads_kept, state[len(self.captured) :], strict=True):
             tensors[position].set_stored_grad(grad)
-        attach_vjp = self._backward and self._backward.save_inputs(self.context, tensors)
-        results = list(
-            map(Tensor, self._outputs, runner.run(inputs, state, cache_state=cache_state))
-        )
+        attach_vjp = self._backward and self._backward.save_inputs(self.context, tensors, sizes)
+        results = list(map(Tensor, outputs, runner.run(inputs, state, cache_state=cache_state)))
         for position in self._grads_dropped:
             if tensors[position].stored_grad is not None:
                 tensors[position].set_stored_grad(None)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from polytape._compiler.target import Tune
+from polytape._runtime.dynamic import DynamicRunner
 from polytape._runtime.executor import DeviceExecutor
 from polytape._runtime.runner import Runner
 from polytape._tape.graph import Graph
@@ -21,7 +23,7 @@ _MAX_KEPT = 8
 class Compiled:
     """A runner that takes the constants in `lifted` as extra arguments, after the graph's own."""
 
-    runner: Runner
+    runner: Runner | DynamicRunner
     graph: Graph
     lifted: tuple[int, ...]
 
@@ -40,13 +42,19 @@ class RunnerCache:
         self._kept: collections.deque[Compiled] = collections.deque(maxlen=_MAX_KEPT)
 
     def find(
-        self, context: DeviceExecutor, graph: Graph, state: int, tune: Tune | None
+        self,
+        context: DeviceExecutor,
+        graph: Graph,
+        state: int,
+        tune: Tune | None,
+        names: Sequence[str],
     ) -> tuple[Compiled, list[np.ndarray]]:
         """Return a runner for the graph, and the constants to pass to it."""
         values, commands, _, ports = graph.signature
         # A failed check reports its source line, so the lines are part of the key.
         lines = tuple(c.origin for c in graph.commands if isinstance(c.op, Check))
-        key = context, state, values, commands, ports, lines
+        limits = tuple(variable._replace(example=0) for variable in graph.variables)
+        key = context, state, repr(values) if limits else values, limits, commands, ports, lines
         compiled, lifted = self._by_structure.get(key), tuple[int, ...]()
         if compiled is not None:
             before = compiled.graph.constants
@@ -55,7 +63,7 @@ class RunnerCache:
             }
             lifted = tuple(sorted(differing.union(compiled.lifted)))
         if compiled is None or lifted != compiled.lifted:
-            runner = context.compile(_with_inputs(graph, lifted, state), state, tune)
+            runner = context.compile(_with_inputs(graph, lifted, state), state, tune, names=names)
             compiled = self._by_structure[key] = Compiled(runner, graph, lifted)
         return compiled, [graph.constants[value] for value in compiled.lifted]
 

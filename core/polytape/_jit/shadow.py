@@ -82,8 +82,9 @@ class ShadowFrame:
         self.use(len(self.stack))
         if self.operations.is_user and isinstance(error, RecordingError):
             self._state.caught_error = error
-        elif isinstance(error, TypeError) and self._state.floats.terms:
-            self._state.floats.inspected = True
+        elif isinstance(error, TypeError):
+            self._state.floats.inspected |= bool(self._state.floats.terms)
+            self._state.tests_sizes |= self.operations.is_user
 
     def catch(self, _: None) -> None:
         if self._pop(1)[0] is RecordingError:  # The code handles `jit` on purpose.

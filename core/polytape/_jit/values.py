@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from polytape._base.symbolic.sizes import Symbolic
+
 MISSING: Any = object()  # The value of an empty slot.
 UNKNOWN: Any = object()  # On the shadow stack, a value that the tracer has not seen.
 
@@ -20,7 +22,7 @@ _PLAIN = frozenset({type(None), bool, int, str, bytes})
 _IMMUTABLE_TYPES = (
     *(int, float, complex, str, bytes, range, types.EllipsisType, types.CodeType, enum.Enum),
     *(np.dtype, np.number, np.bool_, decimal.Decimal, fractions.Fraction, pathlib.PurePath),
-    *(datetime.date, datetime.time, datetime.timedelta),
+    *(datetime.date, datetime.time, datetime.timedelta, Symbolic),
 )
 SEQUENCES = (list, tuple, collections.deque)
 BOUND_NATIVE = (types.BuiltinMethodType, types.MethodWrapperType)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from polytape._base.lru import Lru
+from polytape._base.symbolic.history import SizeHistory
 from polytape._jit.call import Call
 from polytape._jit.recording import Recording
 from polytape._jit.runner_cache import RunnerCache
@@ -24,24 +25,22 @@ class Variants:
         why_uncacheable: Why the last recording could not be kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int = 0) -> None:
+        self._capacity = max(capacity, _MAX_RECORDINGS)
         self.recordings: tuple[Recording, ...] = ()
         self.runners, self.floats = RunnerCache(), FloatHistory()
         self.why_uncacheable: str | None = None
         self._weakrefs: list[weakref.ref[Any]] = []
 
-    def evictor(self) -> Evictor:
-        return Evictor(self)
-
     def add(self, recording: Recording, evictor: Evictor) -> None:
-        evictor.recording = weakref.ref(recording)
-        self.recordings = (recording, *self.recordings)[:_MAX_RECORDINGS]
+        evictor.variants, evictor.recording = weakref.ref(self), weakref.ref(recording)
+        self.recordings = (recording, *self.recordings)[: self._capacity]
 
     def remove(self, gone: Sequence[Recording | None]) -> None:
         self.recordings = tuple(x for x in self.recordings if x not in gone)
 
     def store_in(
-        self, cache: Lru[object, Variants], key: object, owners: Sequence[weakref.ref[Any]]
+        self, cache: Lru[object, Any], key: object, owners: Sequence[weakref.ref[Any]]
     ) -> None:
         """Add this to the cache until one of the objects among the arguments is collected."""
         cache.put(key, self)
@@ -53,9 +52,7 @@ class Variants:
 
         self._weakrefs = [weakref.ref(owner(), discard_entry) for owner in owners]
 
-    def diagnose_miss(
-        self, function: Any, python_values: Sequence[Any]
-    ) -> tuple[str | None, list[Recording]]:
+    def diagnose_miss(self, function: Any, call: Call) -> tuple[str | None, list[Recording]]:
         """Return why no recording matches, and the recordings that this call has dropped.
 
         A recording is dropped if one of its tensors has been replaced, so that the old tensor can
@@ -63,9 +60,14 @@ class Variants:
         """
         why, replaced = self.why_uncacheable, []
         for recording in self.recordings:
-            failed = recording.guards.check(function, python_values)
+            failed = recording.guards.check(function, call.python_values)
             if not isinstance(failed, int):
-                why = why or "a tensor that it uses keeps gaining or losing a gradient or a history"
+                if not recording.tensors_match(call.arguments):
+                    why = (
+                        why
+                        or "a tensor that it uses keeps gaining or losing a gradient or a history"
+                    )
+                why = why or why_sizes_differ(recording)
                 continue
             why = why or recording.guards.explain(failed)
             if recording.guards.is_replaced_tensor(failed):
@@ -83,13 +85,36 @@ class Variants:
         return None
 
 
+class DynamicVariants(Variants):
+    """Holds the recordings for calls that differ only in sizes, and the sizes seen so far.
+
+    Attributes:
+        needs_real_sizes: The function works with plain integers, and not with dynamic sizes.
+        why_static: Why the last recording has fixed all of its dimensions, if it has.
+    """
+
+    def __init__(self, capacity: int, call: Call) -> None:
+        super().__init__(capacity)
+        self.history, self.needs_real_sizes = SizeHistory(call.sizes), False
+        self.why_static: str | None = None
+
+
+def why_sizes_differ(recording: Recording) -> str | None:
+    for name, origin in recording.fixed_at.items():
+        return (
+            f"the size {name} keeps changing, and {origin or 'an op'} needs its value, as a Python "
+            "loop or len() does. Use shape[0] and polytape.scan, or pad arrays to a few shapes"
+        )
+    return None
+
+
 class Evictor:
     """A weak reference callback that removes a recording. It keeps nothing alive."""
 
-    def __init__(self, variants: Variants) -> None:
-        self._variants = weakref.ref(variants)
+    def __init__(self) -> None:
+        self.variants: Callable[[], Variants | None] = lambda: None
         self.recording: Callable[[], Recording | None] = lambda: None
 
     def __call__(self, _: object) -> None:
-        if (variants := self._variants()) is not None:
+        if (variants := self.variants()) is not None:
             variants.remove([self.recording()])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ import numpy as np
 
 from polytape._base.dtypes import DType, int32
 from polytape._base.errors import CompileError
+from polytape._base.symbolic import polynomials as poly
+from polytape._base.symbolic.sizes import always_at_most, is_size, size_of, terms_of
 from polytape._kernel import ir
 from polytape._kernel.fast_math import Guards
 from polytape._kernel.index import Atom, Bounded, Digit, Index, Symbol
@@ -76,6 +79,7 @@ class Builder:
         self._replaced: list[tuple[Hashable, Any]] = []
         # An inner block never redefines a pure op, so one table serves all of the open blocks.
         self._computed: dict[Hashable, ir.Name] = {}
+        self._sizes: dict[poly.Polynomial, ir.Argument] = {}
         self._names = 0
 
     @contextmanager
@@ -157,17 +161,39 @@ class Builder:
         """Return the term for a number that comes from a shape."""
         if not -_INDEX_LIMIT < value < _INDEX_LIMIT:
             raise CompileError(f"kernels index with 32 bits, and this one needs {value}")
-        if not self.any_size:
-            return literal(value, int32)
+        if is_size(value):
+            return self._dynamic_size(terms_of(value))
+        return self.argument(value) if self.any_size else literal(value, int32)
+
+    def argument(self, value: int) -> ir.Argument:
+        """Add a run-time integer."""
         self.body.arguments.append(value)
         return ir.Argument(len(self.body.arguments) - 1, int32)
+
+    def _dynamic_size(self, p: poly.Polynomial) -> ir.Term:
+        """Sizes that differ only by a constant factor and offset share one argument."""
+        varying = tuple(term for term in p if term[0])
+        factor = math.gcd(*(c for _, c in varying)) * (1 if varying[0][1] > 0 else -1)
+        base = poly.divide(varying, poly.constant(factor))[0]
+        if base not in self._sizes:
+            if not -_INDEX_LIMIT < size_of(base) < _INDEX_LIMIT:
+                raise CompileError(
+                    f"kernels index with 32 bits, and this one needs {size_of(base)}"
+                )
+            self._sizes[base] = self.argument(size_of(base))
+        term: ir.Term = self._sizes[base]
+        if factor != 1:
+            term = self.pure("index_multiply", int32, term, literal(factor, int32))
+        if offset := poly.constant_term(p):
+            term = self.pure("index_add", int32, term, literal(offset, int32))
+        return term
 
     def index(self, index: Index) -> ir.Term:
         """Emit the code that computes an index, and return its result."""
         return self._cached.get(index) or self.keep(index, self._sum(index))
 
     def _sum(self, index: Index) -> ir.Term:
-        if max(index.high, -index.low) >= _INDEX_LIMIT:
+        if index.high >= _INDEX_LIMIT or index.low <= -_INDEX_LIMIT:
             raise CompileError(f"kernels index with 32 bits, and this one reaches {index.high}")
         if not index.terms:
             return self.size(index.constant)
@@ -198,9 +224,9 @@ class Builder:
                 return term
             case Bounded(base, low, high, clamped):
                 term = self.index(base)
-                if clamped and base.low < low:
+                if clamped and not always_at_most(low, base.low):
                     term = self.pure("maximum", int32, term, self.size(low))
-                if clamped and base.high > high:
+                if clamped and not always_at_most(base.high, high):
                     term = self.pure("minimum", int32, term, self.size(high))
                 return term
         raise CompileError(f"{atom} has no value in this kernel")

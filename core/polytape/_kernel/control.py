@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 
 from polytape._base.dtypes import bool_, int32
 from polytape._base.errors import CompileError
+from polytape._base.symbolic.sizes import always_at_most, always_less
 from polytape._kernel import ir
 from polytape._kernel.builder import THREAD, current, literal
 from polytape._kernel.index import Index
@@ -46,7 +47,7 @@ def loop(count: int | Index, *, unroll: bool = True) -> Iterator[Index]:
     with builder.block(kind(counter, builder.index(count), [])):
         builder.trips *= count.high + 1
         builder.body.iterations += builder.trips
-        yield Index.symbol(counter, max(count.high, 1))
+        yield Index.symbol(counter, 1 if always_at_most(count.high, 1) else count.high)
     builder.trips = outer
 
 
@@ -61,7 +62,7 @@ def when(condition: Scalar | None) -> Iterator[None]:
 def is_below(position: Index, count: int) -> Scalar | None:
     """Return whether `position < count`, or None if its bounds prove that it is."""
     builder = current()
-    if position.high < count and not builder.any_size:
+    if always_less(position.high, count) and not builder.any_size:
         return None
     return scalar(position) < Scalar(builder.size(count))
 
@@ -101,7 +102,10 @@ def masked(condition: Scalar | None, value: Scalar, otherwise: Scalar | float) -
 @contextmanager
 def within(position: Index, count: int) -> Iterator[Index]:
     """Like `below`, except that the position may also be negative."""
-    with when(scalar(position) >= 0 if position.low < 0 else None), below(position, count):
+    with (
+        when(None if always_at_most(0, position.low) else scalar(position) >= 0),
+        below(position, count),
+    ):
         yield position.clamp(count)
 
 

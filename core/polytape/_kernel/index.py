@@ -7,9 +7,20 @@ accesses.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
+
+from polytape._base.symbolic import polynomials as poly
+from polytape._base.symbolic.sizes import (
+    always_at_most,
+    always_less,
+    gcd,
+    hint,
+    is_size,
+    minimum,
+    size_of,
+    terms_of,
+)
 
 
 class Symbol(NamedTuple):
@@ -106,7 +117,7 @@ _ZERO = _Linear({})
 class Index:
     """An integer expression with known bounds, used to address memory in a kernel.
 
-    It supports `+` and `-`, and `*`, `//`, `%` and `divmod` by positive Python integers. A memory
+    It supports `+` and `-`, and `*`, `//`, `%` and `divmod` by positive sizes. A memory
     access is accepted only if the bounds prove that it is in range.
 
     Attributes:
@@ -140,7 +151,7 @@ class Index:
         linear = self._linear
         if not linear.hash:
             linear.hash = hash(frozenset(self.terms.items()))
-        return linear.hash ^ self.constant
+        return linear.hash ^ hash(self.constant)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -184,7 +195,7 @@ class Index:
         if not self.terms:
             return Index(self.constant // n), Index(self.constant % n)
         whole, rest = self._split(n)
-        if rest.high < n:
+        if always_less(rest.high, n):
             return whole, rest
         memo, key = rest._linear.memo, ("divmod", rest.constant, n)
         if key not in memo:
@@ -194,10 +205,12 @@ class Index:
 
     def _divide(self, n: int) -> tuple[Index, Index]:
         """Return the quotient and the remainder of a `rest` from `_split` that can reach `n`."""
+        steps = dict.fromkeys(gcd(n, f) for f in self.terms.values())
+        steps.pop(1, None)
         # For example, to divide 4a + b by 12, where b < 4, it is enough to divide a by 3.
-        for step in sorted({math.gcd(n, f) for f in self.terms.values()} - {1}, reverse=True):
+        for step in sorted(steps, key=hint, reverse=True):
             coarse, fine = self._split(step)
-            if fine.high < step:
+            if always_less(fine.high, step):
                 quotient, remainder = divmod(coarse, n // step)
                 return quotient, remainder * step + fine
         base, divisor, modulus = self, 1, 0
@@ -210,13 +223,18 @@ class Index:
     def _split(self, n: int) -> tuple[Index, Index]:
         """Return `whole` and `rest` with `self == whole * n + rest` and `0 <= rest.low < n`."""
         whole, rest = self._linear.split(n)
-        carry = (self.constant + rest.low) // n
+        least = self.constant + rest.low
+        carry = least // n if type(least) is int is type(n) else _carry(least, n)
         return _index(carry, whole), _index(self.constant - carry * n, rest)
 
     def clamp(self, count: int) -> Index:
         """Return the index clamped into `range(count)`."""
-        if self.low >= 0 and self.high < count:
+        is_above, is_below = always_at_most(0, self.low), always_less(self.high, count)
+        if is_above and is_below:
             return self
+        if any(map(is_size, (self.low, self.high, count))):
+            high = self.high if is_below and always_at_most(0, self.high) else count - 1
+            return Index() if high == 0 else Index(0, {Bounded(self, 0, high, True): 1})
         low, high = (min(max(end, 0), count - 1) for end in (self.low, self.high))
         return Index(low) if low == high else Index(0, {Bounded(self, low, high, True): 1})
 
@@ -225,12 +243,25 @@ class Index:
 
         Nothing checks the assumption. `below` emits the branch and applies the bound together.
         """
-        high = min(self.high, count - 1)
-        return Index(0, {Bounded(self, min(self.low, high), high, False): 1})
+        high = self.high if always_less(self.high, count) else count - 1
+        low = self.low
+        if not always_at_most(low, high):
+            low = high if type(low) is int is type(high) else minimum(low, 0)
+        return Index(0, {Bounded(self, low, high, False): 1})
 
     def stride(self, symbol: Index) -> int:
         """Return the coefficient of a symbol, or 0 if it does not appear as a linear term."""
         return self.terms.get(next(iter(symbol.terms)), 0)
+
+
+def _carry(least: int, n: int) -> int:
+    """Return a q with `least - q * n >= 0`, which for dynamic sizes needs no division if it can."""
+    quotient, rest = map(size_of, poly.divide(terms_of(least), terms_of(n)))
+    carry = poly.constant_term(terms_of(rest)) // n if type(n) is int else 0
+    for extra in (carry, 0, -1):
+        if always_at_most(extra * n, rest):
+            return quotient + extra
+    return least // n
 
 
 def _index(constant: int, linear: _Linear) -> Index:
@@ -247,7 +278,7 @@ def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
         flat, position = divmod(flat, size)
         index.append(position)
     if shape:
-        index.append(flat if shape[0] > 1 else Index())
+        index.append(Index() if always_at_most(shape[0], 1) else flat)
     return index[::-1]
 
 
@@ -255,9 +286,10 @@ def flatten(index: Sequence[Index | int], shape: Sequence[int]) -> Index:
     """Return the row-major position of an element. This is the inverse of `unflatten`."""
     constant, linear = 0, _ZERO
     for position, size in zip(index, shape, strict=True):
-        if size != 1:
+        is_dynamic = is_size(size)
+        if is_dynamic or size != 1:
             constant, linear = constant * size, linear.times(size)
-        if size <= 1:
+        if not is_dynamic and size <= 1:
             continue
         if isinstance(position, Index):
             constant, linear = constant + position.constant, linear.plus(position._linear)
@@ -293,4 +325,4 @@ def _join_digits(terms: dict[Atom, int]) -> Index | None:
 
 def any_index(name: str, size: int) -> Index:
     """Return a symbol for any index into `size` elements, or 0 if there is only one."""
-    return Index.symbol(name, size) if size > 1 else Index()
+    return Index() if always_at_most(size, 1) else Index.symbol(name, size)

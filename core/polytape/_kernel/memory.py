@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from polytape._base.dtypes import DType, as_dtype, real_dtype, widened
 from polytape._base.errors import CompileError
+from polytape._base.symbolic.sizes import always_at_most
 from polytape._kernel import ir, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index
@@ -118,7 +119,12 @@ class Memory:
         access = ir.Access(narrow.stored_as(real_dtype(self.dtype)), low, high)
         if not isinstance(self._location, ir.Local):
             access = current().body.accesses.setdefault(self._location, access)
-            access.low, access.high = min(access.low, low), max(access.high, high)
+            # Where dynamic bounds cannot be compared, the range is that of the whole array.
+            if not always_at_most(access.low, low):
+                access.low = low if always_at_most(low, access.low) else 0
+            if not always_at_most(high, access.high):
+                is_higher = always_at_most(access.high, high)
+                access.high = high if is_higher else self.size * self._parts - 1
         elif width != self._location.width:
             raise CompileError(
                 f"this local memory is accessed {self._location.width} at a time, not {width}: "

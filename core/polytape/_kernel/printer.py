@@ -9,12 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from polytape._base.dtypes import DType, int32, kind, widened
 from polytape._base.errors import UnsupportedError
+from polytape._base.symbolic.sizes import map_fields
 from polytape._kernel import ir
 from polytape._kernel.dependent_launch import with_wait
 from polytape._kernel.simd import ScalarPrinter, vectorized
@@ -65,6 +66,10 @@ class Source:
     scalars: int
     local_bytes: int = 0
     tensor_maps: tuple[ir.TensorMap, ...] = ()
+
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Source:
+        """Replace the dynamic sizes in its tensor maps. This is for the compiler."""
+        return map_fields(self, visit, "tensor_maps")
 
 
 class PersistentKernel(NamedTuple):

@@ -18,6 +18,7 @@ from polytape._base.dtypes import (
     widened,
 )
 from polytape._base.errors import CompileError
+from polytape._base.symbolic.sizes import is_size
 from polytape._kernel import ir, narrow
 from polytape._kernel.builder import current, literal
 from polytape._kernel.index import Index
@@ -204,6 +205,8 @@ def from_parts(parts: Sequence[Scalar]) -> Scalar:
 def constant(value: Any, dtype: Any) -> Scalar:
     """Return a Python number as a scalar of the given dtype."""
     dtype = as_dtype(dtype)
+    if is_size(value):
+        return Scalar(current().size(value)).astype(dtype)
     if kind(dtype) == "c":
         return Complex(*(constant(x, real_dtype(dtype)) for x in (np.real(value), np.imag(value))))
     with np.errstate(over="ignore"):
@@ -242,6 +245,8 @@ def _terms(op: str, operands: tuple[Scalar | float, ...]) -> list[ir.Term]:
     for x in operands:
         if isinstance(x, float) and kind(dtype) != "f":
             raise CompileError(f"{op} of {dtype} and a Python float: convert with astype first")
+        if is_size(x):
+            x = constant(x, dtype)
         terms.append(x.term if isinstance(x, Scalar) else literal(x, dtype))
     return terms
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from polytape._base.dtypes import MAX_RANK, Shape
 from polytape._base.errors import ArgumentError, AxisError, DTypeError, ShapeError
+from polytape._base.symbolic.sizes import Size, as_index, is_size
 from polytape._tensor.context import recording
 from polytape._tensor.number import Number
 from polytape._tensor.tensor import Axes, Tensor
@@ -27,17 +28,22 @@ MAX_ELEMENTS = 2**59 - 1  # The size in bytes then fits in an int64 for every dt
 def as_integers(given: int | Sequence[int], what: str) -> tuple[int, ...]:
     """Convert an integer or a sequence of integers to a tuple."""
     try:
-        items: Any = given if isinstance(given, Sequence) or np.ndim(given) else [given]
-        return tuple(operator.index(item) for item in items)
+        is_one = isinstance(given, int) or not (isinstance(given, Sequence) or _ndim(given))
+        items: Any = [given] if is_one else given
+        return tuple(map(as_index, items))
     except TypeError:
         raise DTypeError(f"{what} must be an integer or integers, not {given!r}") from None
+
+
+def _ndim(given: Any) -> int:
+    return given.ndim if isinstance(given, Tensor) else np.ndim(given)
 
 
 def as_axes(axis: Axes, shape: Shape, name: str) -> tuple[int, ...]:
     """Convert axes to non-negative numbers, keeping their order. None means all axes."""
     if axis is None:
         return tuple(range(len(shape)))
-    axes = as_integers(axis, f"{name}: the axis")
+    axes = tuple(map(operator.index, as_integers(axis, f"{name}: the axis")))
     if not all(-len(shape) <= a < len(shape) for a in axes):
         raise AxisError(f"{name}: the axis {axis} is out of range for the shape {shape}")
     normalized = tuple(a % len(shape) for a in axes)
@@ -48,7 +54,7 @@ def as_axes(axis: Axes, shape: Shape, name: str) -> tuple[int, ...]:
 
 def as_integer(given: int, what: str, least: int | None = None) -> int:
     try:
-        number = operator.index(given)
+        number = as_index(given)
     except TypeError:
         raise DTypeError(f"{what} must be an integer, not {given!r}") from None
     if least is not None and number < least:
@@ -98,7 +104,7 @@ def check_choice(given: Any, choices: Sequence[Any], what: str) -> None:
 
 def check_integers(*attributes: Any) -> None:
     for attribute in attributes:
-        if not isinstance(attribute, tuple) or any(type(item) is not int for item in attribute):
+        if not isinstance(attribute, tuple) or any(type(x) not in (int, Size) for x in attribute):
             raise DTypeError(f"{attribute!r} is not a tuple of integers")
 
 
@@ -106,10 +112,10 @@ def check_shape(shape: Shape) -> None:
     check_integers(shape)
     if len(shape) > MAX_RANK:
         raise ShapeError(f"a tensor has at most {MAX_RANK} axes")
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"sizes cannot be negative, but the shape is {shape}")
     # NumPy cannot make even an empty array whose other sizes are too large.
-    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+    if math.prod(size for size in shape if is_size(size) or size) > MAX_ELEMENTS:
         raise ShapeError(f"the shape {shape} is too large: a tensor has fewer than 2**59 elements")
 
 

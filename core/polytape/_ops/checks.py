@@ -19,6 +19,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, finfo, float32, int32, is_half, kind
 from polytape._base.errors import DTypeError
 from polytape._base.op import Template
+from polytape._base.symbolic.sizes import always_at_most, is_static
 from polytape._compiler.graph.checks import WORD
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import check_type
@@ -47,7 +48,9 @@ def _validate_range(x: Spec, *, low: int, high: int, ignore: int | None = None) 
 def _is_within(
     specs: Sequence[Spec], bounds: Sequence[Bounds], *, low: int, high: int, **_: Any
 ) -> bool:
-    return bounds[0] is not None and low <= bounds[0][0] and bounds[0][1] <= high
+    if bounds[0] is None:
+        return False
+    return always_at_most(low, bounds[0][0]) and always_at_most(bounds[0][1], high)
 
 
 @check(validate=_validate_range, is_proved=_is_within)
@@ -77,6 +80,8 @@ def _cast_is_safe(specs: Sequence[Spec], bounds: Sequence[Bounds], *, dtype: DTy
             and target_range[0] <= source_range[0]
             and source_range[1] <= target_range[1]
         )
+    if not is_static(source_range):
+        source_range = bounds_of(source)
     largest = float(finfo(source).max) if source_range is None else max(map(abs, source_range))
     return largest <= float(finfo(dtype).max) and (kind(source) != "c" or kind(dtype) == "c")
 

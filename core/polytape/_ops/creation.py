@@ -12,9 +12,9 @@ from polytape._engine.engine import Engine
 from polytape._ops.shape.views import broadcast_to
 from polytape._runtime import handoff
 from polytape._tensor import context
-from polytape._tensor.dispatch import as_tensor, host_array
+from polytape._tensor.dispatch import as_tensor, holds_sizes, host_array, sizes_as_tensor
 from polytape._tensor.narrowing import checked_cast, host_value
-from polytape._tensor.tensor import ArrayLike, Tensor, alias, clone
+from polytape._tensor.tensor import ArrayLike, Tensor, alias, assignable, clone
 
 
 def asarray(
@@ -49,6 +49,8 @@ def asarray(
     with on_device(device):
         if isinstance(obj, Tensor):
             tensor = obj.astype(obj.dtype if dtype is None else dtype, device=device, copy=False)
+        elif holds_sizes(obj):
+            tensor = sizes_as_tensor(obj, dtype)
         else:
             tensor = as_tensor(host_array(obj, dtype))
     if tensor is not obj and copy is False:
@@ -106,6 +108,8 @@ def full_like(
     value: Any = fill_value
     if dtype is None and type(value) is int and value in (0, 1):  # Every dtype holds these.
         dtype = x.dtype
+    elif dtype is None and holds_sizes(value):
+        value = assignable(x, value, ())
     elif dtype is None:
         value = checked_cast(
             value if isinstance(value, Tensor) else host_value(value, x.dtype), x.dtype

@@ -9,6 +9,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.sizes import plain
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import check_axes
 from polytape._ops.shape.manipulation import flip, roll
@@ -71,7 +72,7 @@ def reverse_cyclic(x: Tensor, axis: int) -> Tensor:
 )
 def fft(x: Tensor, *, axis: int) -> Tensor:
     """Use Stockham's FFT, or Bluestein's algorithm if the length has a large prime factor."""
-    n, after = x.shape[axis], x.ndim - 1 - axis
+    n, after = plain(x.shape[axis]), x.ndim - 1 - axis
     if radices(n) is not None:
         return _stockham.apply(x, axis=axis)
     size = 1 << (2 * n - 2).bit_length()

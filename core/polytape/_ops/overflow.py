@@ -10,6 +10,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, float32, kind
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import ceiling
 from polytape._ops.arguments import Integers, check_axes, check_type
 from polytape._ops.checks import check
 from polytape._tensor.checks import Bounds, Check, bounds_of
@@ -69,7 +70,7 @@ def check_sum(x: Tensor, total: Tensor, *, axes: Integers, running: bool) -> Ten
     is chosen so that this exceeds the number of terms. The shifted sum is then checked in the same
     way, until it is too small to overflow.
     """
-    terms = math.prod(x.shape[axis] for axis in axes)
+    terms = ceiling(math.prod(x.shape[axis] for axis in axes))
     step = max(_bits(total.dtype) - 1 - terms.bit_length(), 1)
     (low, high), x, failed = _range(x.dtype), x.astype(total.dtype), total != total
     for _ in range(0, _bits(total.dtype), step):
@@ -92,7 +93,7 @@ def _product_fits(
     specs: Sequence[Spec], bounds: Sequence[Bounds], *, axes: Integers, running: bool
 ) -> bool:
     (x, total), largest = specs, max(map(abs, bounds[0] or (0, 0)))
-    factors = min(math.prod(x.shape[axis] for axis in axes), 65)
+    factors = min(ceiling(math.prod(x.shape[axis] for axis in axes)), 65)
     return factors == 1 or largest**factors <= _range(total.dtype)[1]
 
 

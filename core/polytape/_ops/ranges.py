@@ -13,11 +13,13 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, as_dtype, float32, int32, kind, widened
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._base.op import Position
+from polytape._base.symbolic.sizes import identical, is_static, maximum, plain
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import as_integer, as_number, check_choice, check_shape, check_type
 from polytape._ops.creation import asarray, engine_of, on_device
 from polytape._ops.elementwise.comparison import where
 from polytape._ops.shape.views import along_axis, broadcast_to
+from polytape._ops.sizes import table
 from polytape._tensor.dispatch import as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -57,9 +59,14 @@ def iota(shape: Shape, axis: int, like: Tensor | None = None) -> Tensor:
         )
 
 
+def _is_integer_scalar(x: object) -> bool:
+    return isinstance(x, Tensor) and not x.ndim and kind(x.dtype) in "ui"
+
+
 def _numbers(name: str, *given: Any) -> list[Any]:
-    numbers = [as_number(x, f"{name}: each end and step") for x in given]
-    if not all(math.isfinite(abs(x)) for x in numbers):
+    what = f"{name}: each end and step"
+    numbers = [x.item() if _is_integer_scalar(x) else as_number(x, what) for x in given]
+    if not all(isinstance(x, int) or math.isfinite(abs(x)) for x in numbers):
         raise ArgumentError(f"{name} needs finite numbers, not {given}")
     return numbers
 
@@ -87,22 +94,49 @@ def arange(
         [1, 4, 7]
     """
     start, stop, step = _numbers("arange", *((0, start) if stop is None else (start, stop)), step)
+    step = plain(step)
     if step == 0:
         raise ArgumentError("arange: the step cannot be 0")
     is_integer = all(isinstance(number, int) for number in (start, stop, step))
     dtype = (int32 if is_integer else float32) if dtype is None else as_dtype(dtype)
-    size = max(-((start - stop) // step) if is_integer else math.ceil((stop - start) / step), 0)
-    if kind(dtype) in "ui" and size:
-        bounds, last = np.iinfo(dtype), start + (size - 1) * step
-        if min(start, last) < bounds.min or max(start, last) > bounds.max:
+    start, stop = (start, stop) if is_integer else plain((start, stop))
+    size = -((start - stop) // step) if is_integer else math.ceil((stop - start) / step)
+    size = maximum(size, 0)
+    is_dynamic = not is_static((start, size))
+    # With dynamic sizes, `positions` checks the usual case for each size, and no guard is needed.
+    is_checked = is_dynamic and identical((start, step), (0, 1)) and dtype == widened(dtype)
+    if kind(dtype) in "ui" and not identical(size, 0) and not is_checked:
+        bounds, last = np.iinfo(dtype), start + maximum(size - 1, 0) * step
+        if any(end < bounds.min or end > bounds.max for end in (start, last)):
             raise DTypeError(f"arange: {dtype} cannot hold the numbers from {start} to {last}")
     with on_device(device):
-        if kind(dtype) not in "uif" or (kind(dtype) != "f" and not is_integer) or size < 2:
+        is_short = not is_dynamic and size < 2
+        if kind(dtype) not in "uif" or (kind(dtype) != "f" and not is_integer) or is_short:
+            start, size = plain((start, size))
             return asarray((start + np.arange(size) * step).astype(dtype))
         steps = positions.apply(size=size, dtype=widened(dtype))
     if kind(dtype) != "f":  # Modular arithmetic is exact here, because every result is in range.
         step = np.array(step % 2**64, np.uint64).astype(steps.dtype).item()
-    return (steps if (start, step) == (0, 1) else steps * step + start).astype(dtype, copy=False)
+    return (steps if identical((start, step), (0, 1)) else steps * step + start).astype(
+        dtype, copy=False
+    )
+
+
+def _infer_linspace(*, start: float, stop: float, size: int, endpoint: bool, dtype: DType) -> Spec:
+    check_shape((size,))
+    for attribute, types in ((start, float), (stop, float), (endpoint, bool), (dtype, np.dtype)):
+        check_type(attribute, types)
+    return Spec((size,), dtype)
+
+
+@table(
+    _infer_linspace,
+    {"start": 1.0, "stop": 9.5, "size": 7, "endpoint": True, "dtype": None},
+    kinds="if",
+)
+def _linspace(*, start: Any, stop: Any, size: int, endpoint: bool, dtype: DType) -> np.ndarray:
+    numbers = np.linspace(start, stop, size, endpoint=endpoint)
+    return np.floor(numbers) if kind(dtype) in "ui" else numbers
 
 
 def linspace(
@@ -130,11 +164,17 @@ def linspace(
         [0.0, 0.5, 1.0]
     """
     start, stop = _numbers("linspace", start, stop)
-    numbers = np.linspace(start, stop, as_integer(num, "linspace: num", 0), endpoint=endpoint)
-    if dtype is None:
-        dtype = complex if numbers.dtype.kind == "c" else float
-    is_integer = kind(as_dtype(dtype)) in "ui"
-    return asarray(np.floor(numbers) if is_integer else numbers, dtype=dtype, device=device)
+    is_complex = isinstance(start + stop, complex)
+    dtype = as_dtype((complex if is_complex else float) if dtype is None else dtype)
+    attrs = {
+        "size": as_integer(num, "linspace: num", 0),
+        "endpoint": bool(endpoint),
+        "dtype": dtype,
+    }
+    if is_complex or is_static((start, stop, attrs)):
+        numbers = _linspace.reference(**plain({"start": start, "stop": stop, **attrs}))
+        return asarray(numbers, dtype=dtype, device=device)
+    return _linspace(start=start * 1.0, stop=stop * 1.0, **attrs)
 
 
 def _diagonal(shape: Shape, like: Tensor | None = None) -> Tensor:

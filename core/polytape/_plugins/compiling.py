@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from polytape._base.errors import ArgumentError, DeviceError
 from polytape._base.lru import Lru
 from polytape._base.op import Op
 from polytape._compiler.driver import Compiler
+from polytape._compiler.dynamic import DynamicGraph
 from polytape._compiler.graph.checks import lower_checks
 from polytape._compiler.launch.plan import Plan
 from polytape._compiler.loader import Loader
@@ -21,6 +23,8 @@ from polytape._device_spec import DeviceSpec
 from polytape._plugins.devices import backends
 from polytape._plugins.extensions import apply_passes, plugin_candidates
 from polytape._plugins.loader import installed
+from polytape._tape.dimensions import Dimensions, Sizes, is_guard, is_read
+from polytape._tape.graph import Graph
 from polytape._tape.tape import Tape
 from polytape._tape.verify import verify
 
@@ -66,19 +70,33 @@ def plan(
             f"kernels are: {', '.join(printers)}"
         )
     target = Target(spec, printers[spec.backend].dialect(spec), plugin_candidates(spec))
-    graph, _ = lower_checks(tape.graph, len(tape.state))
-    options = Options(strict=strict, candidate=candidate)
-    planner = Planner(apply_passes(graph), len(tape.state), target, options)
-    found = planner.plan()
+    options, state = Options(strict=strict, candidate=candidate), len(tape.state)
+    if any(map(is_read, tape.graph.commands)):
+        raise ArgumentError("a tape that reads a size from data has a plan for each of its stages")
+    conditions = Dimensions(tape.graph, ()).guards
+
+    def plan_graph(graph: Graph, sizes: Sizes) -> tuple[Plan, list[str]]:
+        graph = apply_passes(lower_checks(graph, state)[0])
+        planner = Planner(
+            graph, state, replace(target, sizes=sizes, conditions=conditions), options
+        )
+        return planner.plan(), planner.warnings
+
+    commands = tuple(command for command in tape.graph.commands if not is_guard(command))
+    dynamic = DynamicGraph(replace(tape.graph, commands=commands), conditions)
+    sizes = {variable.name: variable.example for variable in dynamic.graph.variables}
+    planned = dynamic.plan(sizes, dynamic.names_to_fix(sizes), plan_graph, lambda x: x[0])
+    found, warnings = planned.result
     check_candidate(candidate, found)
-    for message in dict.fromkeys(planner.warnings):
+    for message in dict.fromkeys(warnings):
         log.warning("%s", message)
     return found
 
 
-def check_candidate(candidate: str | None, plan: Plan) -> None:
-    if candidate not in (None, *plan.candidates):
-        offered = ", ".join(plan.candidates) or "none"
+def check_candidate(candidate: str | None, *plans: Plan) -> None:
+    names = dict.fromkeys(name for plan in plans for name in plan.candidates)
+    if candidate not in (None, *names):
+        offered = ", ".join(names) or "none"
         raise ArgumentError(f"no candidate is called {candidate!r}; this tape has: {offered}")
 
 

@@ -47,6 +47,9 @@ def plugin_candidates(limits: DeviceSpec) -> Callable[[Graph], list[Candidate]]:
             try:
                 found += source(body, limits)
             except Exception as error:
+                if body.variables:  # It may take only static sizes.
+                    log.debug("%s offers nothing for dynamic sizes: %r", source.__name__, error)
+                    continue
                 sources.remove(source)
                 log.warning("the candidates of %s are left out: %r", source.__name__, error)
         return found

@@ -13,6 +13,7 @@ from polytape._compiler.target import Options
 from polytape._compiler.tuning.timing import fill, measure
 from polytape._runtime.context import DeviceContext
 from polytape._runtime.runner import Runner
+from polytape._runtime.workspace import Workspace
 from polytape._tape.graph import single
 
 _BANDWIDTH_SIZES = (16 << 20, 256 << 20)  # The last is several times any GPU's cache size.
@@ -95,7 +96,7 @@ def _time_op(
     tuned = op == "matmul" and context.device.kind in ("discrete", "integrated")
     try:
         loaded = compiler.compile(graph, 0, Options("quick" if tuned else "off", strict=True))
-        runner = Runner(context, loaded, 0, resident=False)
+        runner = Runner(loaded, Workspace(context, loaded.plan, 0, resident=False))
         ports, _ = runner.bind([context.allocate(spec) for spec in specs], ())
     except (CompileError, OutOfMemoryError):
         return None

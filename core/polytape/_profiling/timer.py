@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from polytape._compiler.memory.arenas import padded
 from polytape._compiler.pacing import Pacer
 from polytape._compiler.tuning.timing import fill, measure
 from polytape._device import Launch, Window
-from polytape._runtime.host_step import host_results, run_on_host
+from polytape._runtime.host_step import host_results
 from polytape._runtime.runner import Runner
 from polytape._runtime.storage import Storage, storage_of
 from polytape._tensor.dispatch import Operand
@@ -33,6 +34,7 @@ class LaunchTimer:
         self, runner: Runner, arguments: Sequence[Operand | Spec], state: Sequence[Tensor]
     ) -> None:
         self._context, self._loaded, self._plan = runner.context, runner.loaded, runner.plan
+        self._runner = runner
         assert self._context.compiler is not None
         self._device = self._context.compiler.device
         # Slab members are copied too, since binding moves them and would break prepared replays.
@@ -109,9 +111,15 @@ class LaunchTimer:
             for buffer_id in step.outputs:
                 fill(self._device, *self._address(buffer_id)[:2], self._plan.buffers[buffer_id])
             return None
-        host_results(self._context, step, self._plan, self._address)  # Warm up.
+        replay: Any = self._runner.part(step, self._address)
+        if step.is_control_flow:  # Warm up. A backend may record a graph in the second run.
+            for _ in range(2):
+                replay()
+            self._device.synchronize()
+        else:
+            host_results(self._context, step, self._plan, self._address)
         start = time.perf_counter()
-        run_on_host(self._context, step, self._plan, self._address)
+        replay()
         self._device.synchronize()
         return time.perf_counter() - start
 

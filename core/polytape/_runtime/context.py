@@ -102,7 +102,7 @@ class DeviceContext(StorageOwner):
         self.scratch = PinnedScratch(self.memory)
         self.async_uploads = AsyncUploads()
         self.error_words = ErrorWords(self)
-        self.recompiles = RecompileCounter()
+        self.recompiles, self.compilations = RecompileCounter(), 0
         self.resources: weakref.WeakSet[Freeable] = weakref.WeakSet()
         self.named_tensors: dict[str, Tensor] = {}
         self.random_state: list[Tensor] = []

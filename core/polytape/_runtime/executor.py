@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from polytape._base import collector
 from polytape._base.dtypes import Spec
 from polytape._base.lru import Lru
 from polytape._base.op import Attrs, IndexMap, Op
-from polytape._compiler.graph.checks import lower_checks
 from polytape._compiler.target import Options, Tune, check_tune
-from polytape._plugins.extensions import apply_passes
 from polytape._runtime import handoff
 from polytape._runtime.context import DeviceContext
-from polytape._runtime.host_step import whole_graph_plan
+from polytape._runtime.dynamic import DynamicRunner, is_dynamic
+from polytape._runtime.eager import EagerCompiler
+from polytape._runtime.plans import Settings, compile_static
 from polytape._runtime.runner import Runner
 from polytape._runtime.storage import Storage, storage_of
 from polytape._tape.graph import Graph, single
@@ -24,8 +23,15 @@ from polytape._tensor.dispatch import Operand
 from polytape._tensor.origins import caller
 from polytape._tensor.tensor import Tensor
 
-_MANY_SHAPES = 1000  # Compilations of one eager op before a warning.
+_MANY_COMPILATIONS = 1000  # Of one eager op, before a warning.
+_HOT_RUNS = 4096  # After so many, a call of a dynamic kernel gets a static one.
 _RESHAPE = IndexMap(None)
+
+
+class _Eager(NamedTuple):
+    runner: Runner
+    specs: Sequence[Spec]
+    runs: Iterator[int] | None  # Counts the runs of a dynamic kernel.
 
 
 class DeviceExecutor(DeviceContext):
@@ -41,7 +47,8 @@ class DeviceExecutor(DeviceContext):
         super().__init__(*args, cache_size=cache_size, **options)
         self.strict = strict
         self.tune: Tune = tune
-        self._eager: Lru[object, tuple[Runner, Sequence[Spec]]] = Lru(cache_size)
+        self._eager: Lru[object, _Eager] = Lru(cache_size)
+        self._eager_compiler = EagerCompiler(cache_size)
 
     def compile(
         self,
@@ -50,18 +57,22 @@ class DeviceExecutor(DeviceContext):
         tune: Tune | None,
         candidate: str | None = None,
         *,
-        eager: bool = False,
-    ) -> Runner:
-        """Return a runner for a graph whose last `state` inputs stay on the device."""
+        names: Sequence[str] = (),
+    ) -> Runner | DynamicRunner:
+        """Return a runner for a graph whose last `state` inputs stay on the device.
+
+        A dynamic graph gets its sizes from the arguments that have `names`, and compiles later.
+        """
         check_tune(tune)
-        with self.locked(), collector.paused():
-            graph, sites = lower_checks(graph, state)
-            if self.compiler is None:
-                return Runner(self, whole_graph_plan(graph), state, resident=False, sites=sites)
-            options = Options(tune or self.tune, self.strict, candidate, any_size=eager)
-            build = functools.partial(self.compiler.compile, apply_passes(graph), state, options)
-            loaded = self.pool.retry_on_oom(build, "more kernels")
-            return Runner(self, loaded, state, resident=not eager, sites=sites)
+        settings = Settings(self, state, Options(tune or self.tune, self.strict, candidate))
+        with self.locked():
+            if is_dynamic(graph):
+                return DynamicRunner(graph, settings, names)
+            return compile_static(graph, settings)
+
+    def eager_settings(self) -> Settings:
+        """Return the settings for a graph that is not worth tuning or keeping memory for."""
+        return Settings(self, 0, Options("off", self.strict, any_size=True), resident=False)
 
     def apply(
         self, op: Op, operands: Sequence[Operand], attrs: Attrs, specs: Sequence[Spec]
@@ -79,13 +90,22 @@ class DeviceExecutor(DeviceContext):
             key += (origin,)
         with self.locked():
             cached = self._eager.get(key)
-            if cached is None:
+            if cached is None or (cached.runs is not None and next(cached.runs) >= _HOT_RUNS):
                 graph = single(op, types, attrs, specs, origin)
-                if self.compiler is not None and specs:
-                    why = "its shapes or its arguments keep changing. Pad tensors to a few shapes"
-                    self.recompiles.count(op, f"the op {op.name}", why, _MANY_SHAPES)
-                cached = self._eager.put(key, (self.compile(graph, 0, "off", eager=True), specs))
-            return cached[0].launch(operands, ())
+                self._eager.discard(key)
+                cached = self._eager.put(key, self._compile_eager(graph, is_hot=bool(cached)))
+            return cached.runner.launch(operands, ())
+
+    def _compile_eager(self, graph: Graph, *, is_hot: bool) -> _Eager:
+        op, specs = graph.commands[0].op, [graph.values[value] for value in graph.outputs]
+        if is_hot or self.compiler is None:
+            return _Eager(compile_static(graph, self.eager_settings()), specs, None)
+        before = self.compiler.loader.counts["compiled"]
+        runner, is_generic = self._eager_compiler.runner(graph, self.eager_settings())
+        if specs and self.compiler.loader.counts["compiled"] > before:
+            why = "an option, or a size that its kernels must know, keeps changing"
+            self.recompiles.count(op, f"the op {op.name}", why, _MANY_COMPILATIONS)
+        return _Eager(runner, specs, itertools.count() if is_generic else None)
 
     def apply_cached(
         self, op: Op, operands: Sequence[Operand], attrs: Attrs
@@ -102,7 +122,9 @@ class DeviceExecutor(DeviceContext):
             cached = self._eager.get(tuple(key))
             if not cached or self._unusable or self._exiting_thread:
                 return None
-            runner, specs = cached
+            runner, specs, runs = cached
+            if runs is not None and next(runs) >= _HOT_RUNS:
+                return None
             outputs = runner.launch(operands, ())
         if len(outputs) == 1:
             return [Tensor(specs[0], outputs[0])]
@@ -120,4 +142,5 @@ class DeviceExecutor(DeviceContext):
         with self.locked():
             self.async_uploads.finish()
             self._eager.clear()
+            self._eager_compiler.clear()
             super().clear_caches()

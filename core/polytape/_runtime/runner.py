@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from polytape._base.errors import ArgumentError
 from polytape._base.lru import Lru
-from polytape._compiler.graph.checks import ADDED_ARGUMENTS, WORD, Site
-from polytape._compiler.launch.plan import HostStep
+from polytape._compiler.graph.checks import ADDED_ARGUMENTS, WORD
+from polytape._compiler.launch.plan import HostStep, Segment
 from polytape._compiler.loader import Address, LoadedPlan
-from polytape._device import Replay
+from polytape._device import Launch, Replay
 from polytape._runtime.context import DeviceContext
 from polytape._runtime.host_step import run_on_host
 from polytape._runtime.pool import Block
-from polytape._runtime.state import StateCache
 from polytape._runtime.storage import (
     SYNC_WRITE_BYTES,
     Storage,
@@ -26,10 +27,12 @@ from polytape._runtime.storage import (
     prepare_to_write,
     storage_of,
 )
+from polytape._runtime.workspace import MAX_REPLAYS, Workspace
 from polytape._tensor.dispatch import Operand
 from polytape._tensor.tensor import Tensor
 
-_MAX_REPLAYS = 16
+Part = list[Launch] | Replay  # Launches that are not prepared yet, or work that the host drives.
+
 _MAX_EAGER_REPLAYS = 64  # One eager op serves many different tensors.
 _STAGING_BYTES = 1 << 20
 _MAX_ADDRESSES = 4  # A small port that has had more addresses than this is staged from then on.
@@ -43,58 +46,36 @@ class Runner:
     The *ports* of a run are its arguments, its outputs and its temporary arenas. A prepared replay
     contains their addresses, so the runner caches one for each recent set of addresses. A small
     port whose address keeps changing is copied through a fixed staging block instead.
-
-    Args:
-        context: The device to run on.
-        loaded: The plan, with its compiled kernels.
-        state: How many of the graph's last inputs are state.
-        resident: Whether the runner keeps its arenas and staging blocks between runs. Otherwise it
-            allocates arenas for each run, and does not stage.
-        sites: The graph's device-side checks. If there are any, the runner supplies the graph's
-            last two arguments itself.
     """
 
-    def __init__(
-        self,
-        context: DeviceContext,
-        loaded: LoadedPlan,
-        state: int,
-        *,
-        resident: bool,
-        sites: Sequence[Site] = (),
-    ) -> None:
-        plan = loaded.plan
-        self.context, self.loaded, self.plan = context, loaded, plan
-        self._checks = context.error_words.register(sites) if sites else None
-        self._argument_count = len(plan.inputs) - state
-        given = plan.inputs[: self._argument_count - (ADDED_ARGUMENTS if sites else 0)]
-        state_ids = plan.inputs[self._argument_count :]
+    def __init__(self, loaded: LoadedPlan, workspace: Workspace) -> None:
+        plan, context, resident = loaded.plan, workspace.context, workspace.resident
+        self.context, self.loaded, self.plan, self.workspace = context, loaded, plan, workspace
+        self._checks, self._state = workspace.checks, workspace.state
+        self._argument_count = len(plan.inputs) - workspace.state_count
+        given = plan.inputs[: self._argument_count - (ADDED_ARGUMENTS if self._checks else 0)]
         self._port_ids = (*plan.inputs, *plan.outputs)
         self._output_bytes = [plan.buffers[buffer_id].nbytes for buffer_id in plan.outputs]
         self._written = [i for i, buffer_id in enumerate(given) if buffer_id in plan.updated]
-        self._written_state = [
-            i for i, buffer_id in enumerate(state_ids) if buffer_id in plan.updated
-        ]
+        self._written_state = workspace.written_state
         self._slab = [i for i, buffer_id in enumerate(plan.inputs) if buffer_id in plan.slab]
-        hoisted_inputs = [
-            i for i, buffer_id in enumerate(state_ids) if buffer_id in plan.hoisted_inputs
-        ]
-        self._state = StateCache(context, self._written_state, hoisted_inputs, _MAX_REPLAYS)
-        self._hoisted_at: list[int] | None = None
         self._replays: Lru[object, list[Replay]] = Lru(
-            _MAX_REPLAYS if resident else _MAX_EAGER_REPLAYS
+            MAX_REPLAYS if resident else _MAX_EAGER_REPLAYS
         )
-
-        self._constants = {buffer_id: context.upload(x) for buffer_id, x in plan.constants.items()}
-        self._arenas = self._new_arenas() if resident else None
+        self._constants = {  # Those that the workspace lacks depend on the sizes.
+            buffer_id: workspace.constants.get(buffer_id) or context.upload(x)
+            for buffer_id, x in plan.constants.items()
+        }
+        self._arenas = workspace.arenas(plan.memory) if resident else None
         self._temporary_arenas = not resident and any(plan.memory.arenas)
         self._staging = {
-            port: Storage(context, plan.buffers[buffer_id].nbytes)
+            port: workspace.block(port, plan.buffers[buffer_id].nbytes)
             for port, buffer_id in (
                 *enumerate(given),
                 *enumerate(plan.outputs, self._argument_count),
             )
             if resident
+            and workspace.has_ports
             and port not in self._written
             and plan.buffers[buffer_id].nbytes <= _STAGING_BYTES
         }
@@ -102,6 +83,9 @@ class Runner:
         self._seen_blocks: dict[int, set[Block]] = defaultdict(set)
         self._staged: list[int] = []
         self._slab_copies: dict[int, Tensor] = {}
+        for step in plan.host_steps:
+            if step.is_control_flow and loaded.handles.get(step):
+                loaded.handles[step].compile(plan.sizes)
 
     def run(
         self,
@@ -174,7 +158,7 @@ class Runner:
                 outputs.append(Storage(self.context, nbytes))
             ports += outputs
             if self._temporary_arenas:
-                ports += self._new_arenas()
+                ports += self.workspace.new_arenas(self.plan.memory)
             bound = self._through_staging(ports) if self._staged else ports
             replays = self._replays.get((self._state.placement, *map(_block, bound)))
             if replays is None:
@@ -208,7 +192,9 @@ class Runner:
         inputs = [*given, *state]
         prepare_to_write(map(state.__getitem__, self._written_state))
         outputs = [Storage(self.context, nbytes) for nbytes in self._output_bytes]
-        arenas = self._new_arenas() if self._arenas is None else self._arenas
+        arenas = (
+            self._arenas.storages if self._arenas else self.workspace.new_arenas(self.plan.memory)
+        )
         return [*map(storage_of, inputs), *outputs, *arenas], outputs
 
     def addresses(self, ports: Sequence[Storage]) -> Callable[[int], Address]:
@@ -218,27 +204,34 @@ class Runner:
         """
         if self._slab:
             pack_into_slab([ports[port] for port in self._slab], self.context.limits)
-        memory = self.plan.memory
-        blocks = {
-            buffer_id: storage.block
-            for buffer_id, storage in zip(self._port_ids, ports, strict=False)
-        }
-        blocks |= {buffer_id: storage.block for buffer_id, storage in self._constants.items()}
+        return self._addresses([_address_of(storage) for storage in ports])
+
+    def _addresses(self, ports: Sequence[Address]) -> Callable[[int], Address]:
+        memory, known = self.plan.memory, dict(zip(self._port_ids, ports, strict=False))
+        known |= {buffer_id: _address_of(x) for buffer_id, x in self._constants.items()}
         numbers = [number for number, size in enumerate(memory.arenas) if size]
-        arenas = {n: s.block for n, s in zip(numbers, ports[len(self._port_ids) :], strict=True)}
+        arenas = dict(zip(numbers, ports[len(self._port_ids) :], strict=True))
 
         def address(buffer_id: int) -> Address:
-            if buffer_id in blocks:
-                return Address(
-                    blocks[buffer_id].buffer, blocks[buffer_id].offset, blocks[buffer_id].end
-                )
+            if buffer_id in known:
+                return known[buffer_id]
             number, offset = memory.offsets[buffer_id]
             return Address(arenas[number].buffer, offset, memory.arenas[number])
 
         return address
 
-    def _new_arenas(self) -> list[Storage]:
-        return [Storage(self.context, size) for size in self.plan.memory.arenas if size]
+    def parts_at(self, ports: Sequence[Address]) -> list[Part]:
+        """Return the work of one run of a region, given its inputs and outputs."""
+        assert self._arenas is not None
+        address = self._addresses([*ports, *map(_address_of, self._arenas.storages)])
+        return [self.part(segment, address) for segment in self.plan.segments]
+
+    def part(self, segment: Segment, address: Callable[[int], Address]) -> Part:
+        if not isinstance(segment, HostStep):
+            return [self.loaded.link(dispatch, address) for dispatch in segment]
+        if (control_flow := self.loaded.handles.get(segment)) is not None:
+            return control_flow.prepare(self, address)
+        return functools.partial(run_on_host, self.context, segment, self.plan, address)
 
     def _unalias(self, arguments: Sequence[Operand], state: Sequence[Tensor]) -> Sequence[Operand]:
         """Give each written argument its own storage, so that read-only ones keep their value."""
@@ -268,9 +261,10 @@ class Runner:
             resident, read_only = self._arenas is not None, port not in self._written
             if not array.ndim and not resident and read_only:
                 return context.scalars.find(array, context.upload)
-            storage = Storage(context, array.nbytes)
             if resident and read_only and array.nbytes <= _FIXED_UPLOAD_BYTES:
-                self._upload_targets[port] = storage
+                storage = self._upload_targets[port] = self.workspace.block(port, array.nbytes)
+            else:
+                storage = Storage(context, array.nbytes)
         if array.nbytes > SYNC_WRITE_BYTES:  # The wait comes after the launches are queued.
             storage.start_write(array, waits)
         else:
@@ -290,19 +284,12 @@ class Runner:
 
     def _prepare(self, ports: list[Storage], state: Sequence[Tensor]) -> list[Replay]:
         given, made = ports[: self._argument_count], ports[self._argument_count :]
-        address = self.addresses([*given, *map(storage_of, state), *made, *(self._arenas or ())])
-        plan = self.plan
+        arenas = self._arenas.storages if self._arenas else ()
+        address = self.addresses([*given, *map(storage_of, state), *made, *arenas])
         if state:
             self._state.update_placement(state)
-        replays: list[Replay] = []
-        for segment in plan.segments:
-            if isinstance(segment, HostStep):
-                replays.append(functools.partial(run_on_host, self.context, segment, plan, address))
-            else:
-                assert self.context.pacer is not None
-                launches = [self.loaded.link(dispatch, address) for dispatch in segment]
-                prepare = functools.partial(self.context.pacer.prepare, launches)
-                replays.append(self.context.pool.retry_on_oom(prepare, "a replay"))
+        parts = (self.part(segment, address) for segment in self.plan.segments)
+        replays = [replay for part in parts for replay in prepare_parts(self.context, [part])]
         for port in self._staging.keys() - self._staged:
             self._seen_blocks[port].add(ports[port].block)
             if len(self._seen_blocks[port]) > _MAX_ADDRESSES:
@@ -311,16 +298,34 @@ class Runner:
 
     def _run_hoisted(self, replays: list[Replay], state: Sequence[Tensor]) -> list[Replay]:
         """Rerun the hoisted work if its inputs have changed, and return the remaining replays."""
-        versions = self._state.hoisted_input_versions(state)
-        if self._arenas is None or (
-            versions is not self._hoisted_at and versions != self._hoisted_at
-        ):
-            self._hoisted_at = None
+        versions, arenas = self._state.hoisted_input_versions(state), self._arenas
+        if arenas is None or (versions is not arenas.hoisted_at and versions != arenas.hoisted_at):
+            self.invalidate_hoisted()
             for replay in replays[: self.plan.hoisted]:
                 replay()
-        self._hoisted_at = versions
+        if arenas is not None:
+            arenas.hoisted_at = versions
         return replays[self.plan.hoisted :]
 
     def invalidate_hoisted(self) -> None:
         """Make the next run redo the hoisted work, because the arenas have been overwritten."""
-        self._hoisted_at = None
+        if self._arenas is not None:
+            self._arenas.hoisted_at = None
+
+
+def _address_of(storage: Storage) -> Address:
+    return Address(storage.block.buffer, storage.block.offset, storage.block.end)
+
+
+def prepare_parts(context: DeviceContext, parts: Sequence[Part]) -> list[Replay]:
+    """Return the replays for some work in order. Consecutive launches share one."""
+    replays: list[Replay] = []
+    for is_replay, run in itertools.groupby(parts, callable):
+        group: list[Any] = list(run)
+        if is_replay:
+            replays += group
+        else:
+            assert context.pacer is not None
+            prepare = functools.partial(context.pacer.prepare, [x for part in group for x in part])
+            replays.append(context.pool.retry_on_oom(prepare, "a replay"))
+    return replays

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, Op
+from polytape._base.registry import registry
+from polytape._base.symbolic.polynomials import Variable
+from polytape._base.symbolic.sizes import map_fields, variables_in
 from polytape._tape.origin import Origin
 
 MAX_LENGTH = 1 << 20  # The maximum number of commands on a tape.
+MAX_NESTING = 16  # Of regions.
 MAX_ITEMS = 1 << 22  # The maximum number of values, and of items in any list of the file.
 
 
@@ -30,6 +36,14 @@ class Command:
     def result(self) -> int:
         """The first result, which for most ops is the only one."""
         return self.results[0]
+
+    @property
+    def regions(self) -> list[Region]:
+        """The graphs among its attributes."""
+        return [x for x in self.attrs.values() if type(x) is Region]
+
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Command:
+        return map_fields(self, visit, "attrs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +76,16 @@ class Graph:
         """Everything that leaves the graph: the outputs, then the updates."""
         return (*self.outputs, *self.updates.values())
 
+    @cached_property
+    def variables(self) -> list[Variable]:
+        """The dimensions that its sizes depend on. A static graph has none."""
+        return variables_in(self)
+
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Graph:
+        if vars(self).get("variables") == []:
+            return self
+        return map_fields(self, visit, "values", "commands")
+
     def only_written(self, inputs: int) -> list[int]:
         """Return which of the first `inputs` inputs are updated with a value that nothing reads."""
         read = {*self.outputs, *(value for command in self.commands for value in command.operands)}
@@ -69,12 +93,37 @@ class Graph:
         return [i for i, value in enumerate(new) if value is not None and value not in read]
 
     @cached_property
-    def signature(self) -> tuple[object, ...]:
+    def signature(self) -> tuple[Any, ...]:
         """A hashable key that is equal for identical graphs."""
         commands = tuple((c.op, c.operands, repr(c.attrs), c.results) for c in self.commands)
         constants = tuple((value, array.tobytes()) for value, array in self.constants.items())
         ports = (self.inputs, self.outputs, tuple(self.updates.items()))
         return self.values, commands, constants, ports
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """A graph as an attribute, such as the body of a loop. It has no state and no updates."""
+
+    graph: Graph
+
+    @cached_property
+    def _digest(self) -> str:
+        values, commands, constants, ports = self.graph.signature
+        steps = [
+            (op.name, id(op) if registry.find(op.name) is not op else 0, *x) for op, *x in commands
+        ]
+        digest = hashlib.sha256(repr((values, steps, ports, list(self.graph.constants))).encode())
+        for _, data in constants:
+            digest.update(data)
+        return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        """Identify the computation, since caches compare attributes by their text."""
+        return f"<region {self._digest}>"
+
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Region:
+        return map_fields(self, visit, "graph")
 
 
 class GraphBuilder:
@@ -170,6 +219,20 @@ def extract(
     kept = [renumber(value) for value in outputs]
     changed = {new[target]: renumber(value) for target, value in (updates or {}).items()}
     return builder.finish(range(len(inputs)), kept, changed)
+
+
+def inline(builder: GraphBuilder, graph: Graph, inputs: Sequence[int]) -> list[int]:
+    """Add a graph without updates to a builder, given its inputs there. Return its outputs."""
+    new = dict(zip(graph.inputs, inputs, strict=True))
+    new |= {value: builder.constant(array) for value, array in graph.constants.items()}
+    for command in graph.commands:
+        builder.origin = command.origin
+        specs = [graph.values[value] for value in command.results]
+        results = builder.command(
+            command.op, [new[v] for v in command.operands], command.attrs, specs
+        )
+        new.update(zip(command.results, results, strict=True))
+    return [new[value] for value in graph.outputs]
 
 
 def prune(graph: Graph) -> Graph:

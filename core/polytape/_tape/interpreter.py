@@ -10,7 +10,7 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._base.errors import OutOfMemoryError, PluginError
 from polytape._base.op import Attrs, Op
-from polytape._tape.graph import Graph
+from polytape._tape.graph import Command, Graph
 
 _LARGE = 1 << 24
 
@@ -52,6 +52,12 @@ def evaluate(
                 f"{[spec.shape for spec in specs]}"
             )
         return [np.asarray(r, spec.dtype) for r, spec in zip(results, specs, strict=True)]
+
+
+def table_of(graph: Graph, command: Command) -> np.ndarray:
+    """Return the result of a command that has no operands and no dynamic sizes."""
+    (array,) = evaluate(command.op, [], command.attrs, [graph.values[command.result]])
+    return np.array(array, order="C")
 
 
 def _without_repeats(array: np.ndarray) -> np.ndarray:

@@ -51,6 +51,11 @@ class Tape(Contents):
         """The name of each result tensor: its dict key, or `output`, `output.0` and so on."""
         return tuple(leaf_names(portable(self.result_tree)))
 
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names of the dynamic dimensions. `print(tape)` shows their bounds."""
+        return tuple(variable.name for variable in self.graph.variables)
+
     def to_bytes(self, *, origins: bool = True) -> bytes:
         """Return the bytes that `save` would write."""
         return b"".join(encoding.encode(self, origins=origins))

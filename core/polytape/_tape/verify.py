@@ -6,8 +6,11 @@ from collections.abc import Iterable
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import TapeError
+from polytape._base.symbolic.guards import Guards
+from polytape._base.symbolic.sizes import identical
 from polytape._base.tree import Tree, flatten, portable, unflatten
 from polytape._tape.contents import Contents
+from polytape._tape.dimensions import all_commands, check_definitions
 from polytape._tape.graph import Graph
 from polytape._tape.origin import MAX_TEXT, is_valid
 
@@ -15,8 +18,9 @@ from polytape._tape.origin import MAX_TEXT, is_valid
 def verify(tape: Contents) -> None:
     """Raise TapeError unless the graph is valid and the names and the state match it."""
     graph = tape.graph
-    verify_graph(graph)
-    if not all(is_valid(origin) for origin in {c.origin for c in graph.commands} if origin):
+    with Guards().active():
+        verify_graph(graph)
+    if not all(is_valid(origin) for origin in {c.origin for c in all_commands(graph)} if origin):
         raise TapeError(
             f"an origin names a directory, or is not printable text of up to {MAX_TEXT} characters"
         )
@@ -29,6 +33,7 @@ def verify(tape: Contents) -> None:
     for state, value in zip(tape.state, graph.inputs[len(tape.arguments) :], strict=True):
         if Spec(state.data.shape, state.data.dtype) != graph.values[value]:
             raise TapeError(f"the data of the state {state.name!r} is not {graph.values[value]}")
+    check_definitions(graph, len(tape.arguments))
     _verify_result(portable(tape.result_tree), len(graph.outputs))
 
 
@@ -64,14 +69,23 @@ def verify_graph(graph: Graph) -> None:
         where = f"command {position} ({command.op.name})"
         operands = specs(command.operands, where)
         define(command.results, where)
+        for region in command.regions:
+            verify_graph(region.graph)
         try:
             expected = command.op.infer(operands, command.attrs)
         except Exception as error:  # A damaged file can give shape inference any attributes.
             raise TapeError(f"{where}: {error!s:.500}") from None
-        if specs(command.results, where) != expected:
+        if not _are_identical(specs(command.results, where), expected):
             raise TapeError(f"{where}: the result should be {', '.join(map(str, expected))}")
     specs(graph.results, "outputs")
     inputs = set(graph.inputs)
     for target, value in graph.updates.items():
-        if target not in inputs or graph.values[target] != graph.values[value]:
+        if target not in inputs or not _are_identical(
+            [graph.values[target]], [graph.values[value]]
+        ):
             raise TapeError(f"updates: %{target} is not an input of the type of %{value}")
+
+
+def _are_identical(found: list[Spec], expected: list[Spec]) -> bool:
+    is_typed = [x.dtype for x in found] == [x.dtype for x in expected]
+    return is_typed and identical([x.shape for x in found], [x.shape for x in expected])

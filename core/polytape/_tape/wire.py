@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,10 @@ def _checked(count: int) -> int:
 
 
 class Writer:
-    """Appends items to `data`."""
+    """Appends items to `data`. `extension` writes a tagged item of another type, if it can."""
 
-    def __init__(self) -> None:
-        self.data = bytearray()
+    def __init__(self, extension: Callable[[Writer, Any], bool]) -> None:
+        self.data, self._extension = bytearray(), extension
 
     def number(self, code: str, value: float) -> None:
         self.data += struct.pack(f"<{code}", value)
@@ -50,6 +50,8 @@ class Writer:
 
     def tagged(self, value: Any, depth: int = 0) -> None:
         """Write a letter for the value's type, and then the value."""
+        if self._extension(self, value):
+            return
         match value:
             case None | True | False:
                 self.data += {None: b"N", True: b"T", False: b"F"}[value]
@@ -78,8 +80,9 @@ class Writer:
 class Reader:
     """Consumes items from `data`, checking every count against the bytes that remain."""
 
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
+    def __init__(self, data: memoryview, extensions: Mapping[bytes, Callable[..., Any]]) -> None:
+        """`extensions` has a function of the reader and the depth for each further tag."""
+        self._data, self._extensions = data, extensions
         self._position = 0
 
     def take(self, size: int) -> memoryview:
@@ -135,4 +138,6 @@ class Reader:
                 return self.dtype()
             case b"t" if depth < _MAX_DEPTH:
                 return tuple(self.tagged(depth + 1) for _ in self.each())
+            case _ if tag in self._extensions and depth < _MAX_DEPTH:
+                return self._extensions[tag](self, depth + 1)
         raise TapeError(f"unknown or too deeply nested item {tag!r}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polytape._base.dtypes import DType, Spec
+from polytape._base.symbolic.sizes import hint, require
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
@@ -77,6 +78,22 @@ class Candidate:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def split_steps(total: int, splits: int) -> tuple[int, int]:
+    """Divide a loop among about `splits` workgroups. Return the steps of each, and their number.
+
+    None of them is empty. If the total is dynamic, a loop that is split at all has fixed steps.
+    """
+    if splits == 1:
+        return total, 1
+    steps = ceil_div(hint(total), splits)
+    return steps, ceil_div(total, steps)
+
+
+def limit_growth(steps: int, most: int) -> None:
+    """Guard that a serial sum of dynamic length stays short, which bounds its rounding error."""
+    require(steps <= max(most, 2 * hint(steps)))
 
 
 def modest_local_bytes(spec: DeviceSpec) -> int:

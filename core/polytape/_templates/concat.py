@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from polytape._base.symbolic.sizes import always_at_most, always_less
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
@@ -66,7 +67,7 @@ def _parts(
     pieces, start = [], 0
     for value in values:
         lines = Lines.of(body.values[value].shape, axis)
-        if lines.length > 0:
+        if lines.length != 0:
             pieces.append(_Piece(value, lines, start))
         start += lines.length
 
@@ -89,7 +90,7 @@ def _parts(
     def emit(batch: list[_Piece], memory: Sequence[Memory], workgroup: Index) -> None:
         for piece in batch:
             count = ceil_div(piece.lines.size, block)
-            if workgroup.high >= 0 and workgroup.low < count:
+            if not (always_less(workgroup.high, 0) or always_at_most(count, workgroup.low)):
                 with k.within(workgroup, count) as relative:
                     copy(piece, memory, relative)
             workgroup -= count

@@ -23,7 +23,10 @@ def dependence(
 ) -> tuple[frozenset[int], list[frozenset[int]]]:
     """Return the axes that an element depends on, and those of each load that it needs."""
     names = [ir.Name(f"axis{axis}", int32) for axis in range(len(shape))]
-    index = [Index.symbol(x, n) if n > 1 else Index() for x, n in zip(names, shape, strict=True)]
+    index = [
+        Index.symbol(x, n) if n not in (0, 1) else Index()
+        for x, n in zip(names, shape, strict=True)
+    ]
     traced = ir.KernelBody(1, 1)
     with Builder(traced).active():
         memory = [Memory(value, x.dtype, x.size) for value, x in enumerate(body.values)]

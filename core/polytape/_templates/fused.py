@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from polytape._base.dtypes import DType, is_half, uint32, widened
 from polytape._base.errors import CompileError
 from polytape._base.op import Elementwise, Gather, IndexMap, Position
+from polytape._base.symbolic.sizes import hint
 from polytape._kernel import control, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index, flatten, unflatten
@@ -108,8 +109,8 @@ def contiguous(body: Graph, roots: Iterable[Element], symbol: Index) -> bool:
     reads = [element for element in leaves(body, roots) if element[0] not in body.producers]
     if not reads:
         return True
-    _, flat = max(reads, key=lambda element: body.values[element[0]].size)
-    return abs(flat.stride(symbol)) == 1
+    _, flat = max(reads, key=lambda element: hint(body.values[element[0]].size))
+    return flat.stride(symbol) in (1, -1)
 
 
 def unpacked(words: Sequence[Scalar], position: int, dtype: DType) -> Scalar:

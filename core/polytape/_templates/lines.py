@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from polytape._base.dtypes import Shape
+from polytape._base.symbolic.sizes import hint
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._tape.graph import Graph
 
@@ -29,6 +30,11 @@ class Lines:
     @property
     def size(self) -> int:
         return self.count * self.length
+
+    @property
+    def example(self) -> Lines:
+        """The lines at the example sizes, for choosing a kernel."""
+        return Lines(*hint((self.count, self.length, self.stride)))
 
     def resized(self, length: int) -> Lines:
         return Lines(self.count, length, self.stride)

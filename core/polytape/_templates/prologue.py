@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from polytape._base.op import Contraction, Reduction, Template
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import ceil_div
@@ -62,7 +63,7 @@ def _matmul_prologue(body: Graph, spec: DeviceSpec) -> Prologue:
     assert matmul is not None
     configs = gemv_config.configs(matmul, spec, costly_vectors=True)
     if not configs:
-        return Prologue((ceil_div(matmul.n, _GEMM_TILE), ceil_div(matmul.m, _GEMM_TILE)))
+        return Prologue(tuple(ceil_div(hint(size), _GEMM_TILE) for size in (matmul.n, matmul.m)))
     repeats = ceil_div(configs[0].vector_evaluations, _GEMV_OVERLAP)
     reads = (repeats, 1) if gemv_config.operands(matmul)[0].left else (1, repeats)
     # A value for a whole vector, such as a norm's scale, is evaluated once by each of its threads.

@@ -66,6 +66,13 @@ def identity_node(edge: Edge) -> tuple[Node, int]:
     return FIRST_ORDER if edge is FIRST_ORDER else (Node(_identity_vjp, [edge], 1), 0)
 
 
+def skip_identities(edge: Edge | None) -> Edge | None:
+    """Return the op or the leaf that an edge leads to, or None if it needs no gradient."""
+    while isinstance(edge, tuple) and edge[0].vjp is _identity_vjp:
+        edge = edge[0].edges[0] if edge[0].edges else None
+    return edge
+
+
 def zero_node(edges: Sequence[Edge]) -> tuple[Node, int]:
     """Return the `grad_node` of a tensor whose derivative with respect to these edges is zero."""
     return Node(lambda node, *_: [None] * len(node.edges), edges, 1), 0

@@ -11,6 +11,8 @@ import numpy as np
 from polytape._base import errors
 from polytape._base.dtypes import DType, Spec, kind
 from polytape._base.op import Attrs
+from polytape._base.symbolic.guards import scope
+from polytape._base.symbolic.sizes import is_static
 from polytape._tape.origin import MAX_TEXT, sanitize
 from polytape._tensor.dispatch import TensorOp, apply
 from polytape._tensor.tensor import Tensor
@@ -69,7 +71,9 @@ class Check(TensorOp):
     ) -> None:
         """Queue the check, unless the operands' shapes and dtypes prove that it passes."""
         specs = [x.spec for x in operands]
-        if not self.is_proved(specs, [bounds_of(x.dtype) for x in specs], attrs):
+        # A proof for dynamic sizes may need guards, so it is left to the compiler.
+        is_dynamic = scope.get() is not None and not is_static((specs, attrs))
+        if is_dynamic or not self.is_proved(specs, [bounds_of(x.dtype) for x in specs], attrs):
             attrs |= {"error": error.__name__, "message": sanitize(message)}
             apply(self, [x.detach() for x in operands], attrs)
 

@@ -13,6 +13,7 @@ from polytape._base.dlpack import Place
 from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import RecordingError
 from polytape._base.op import Attrs, Op
+from polytape._base.symbolic.guards import scope
 from polytape._base.versioned import Versioned
 from polytape._tensor.changes import VersionCounter
 
@@ -105,6 +106,8 @@ class RecordingExecutor(Executor, Protocol):
 
     def grad_owner(self, tensor: Tensor, use: GradUse) -> Tensor: ...
 
+    def read_size(self, tensor: Tensor, name: str = ..., *, low: int | None = ...) -> int: ...
+
 
 class _Default:
     """Holds the function that finds the current engine, which a higher layer supplies."""
@@ -124,6 +127,7 @@ gradient_hooks: ContextVar[tuple[GradientHook, ...]] = ContextVar("gradient_hook
 replicas: ContextVar[Any] = ContextVar("replicas", default=None)
 SETTINGS: tuple[ContextVar[Any], ...] = (
     *(recording, vjp_executor, grad_enabled, half_dtype, random_stream, gradient_hooks, replicas),
+    scope,
 )
 
 

@@ -10,10 +10,13 @@ import numpy as np
 
 from polytape._base.dtypes import DType, Spec, as_array, common, is_half, kind, promote_scalar
 from polytape._base.op import Attrs, IndexMap, Op
+from polytape._base.registry import registry
+from polytape._base.symbolic.guards import scope
+from polytape._base.symbolic.sizes import hint, is_symbolic
 from polytape._base.tracing import without_tracing
 from polytape._tensor import autograd, context, lost_writes
 from polytape._tensor.number import Number, unboxed_numbers
-from polytape._tensor.tensor import PYTHON_NUMBERS, ArrayLike, Tensor, check_list
+from polytape._tensor.tensor import PYTHON_NUMBERS, ArrayLike, Tensor, call, check_list
 from polytape._tensor.vjp import OpVjp
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +59,30 @@ class TensorOp(Op):
 
 def as_operand(given: ArrayLike) -> Operand:
     """Return a tensor or a host array. Host data is uploaded only once its engine is known."""
-    return given if isinstance(given, Tensor) else host_array(given)
+    if isinstance(given, Tensor):
+        return given
+    return sizes_as_tensor(given) if holds_sizes(given) else host_array(given)
+
+
+def holds_sizes(given: object) -> bool:
+    """Return whether host data is a dynamic size, or a flat list of Python numbers with one."""
+    if type(given) not in (list, tuple) or context.recording.get() is None:
+        return is_symbolic(given)
+    items: Any = given
+    return any(map(is_symbolic, items)) and all(type(hint(x)) in PYTHON_NUMBERS for x in items)
+
+
+def sizes_as_tensor(given: Any, dtype: DType | None = None) -> Tensor:
+    """Convert what `holds_sizes`, to the dtype that plain numbers would get."""
+    if context.recording.get() is None:  # It has escaped from a recording, and is its example.
+        return as_tensor(as_array(given, dtype))
+    dtype = as_array(hint(given)).dtype if dtype is None else dtype
+    if is_symbolic(given):
+        if kind(dtype) in "ui" and isinstance(given, float):
+            given = int(given)
+        return apply(registry["size_value"], [], {"value": given, "dtype": dtype})[0]
+    items = (sizes_as_tensor(x, dtype) if is_symbolic(x) else as_array(x, dtype) for x in given)
+    return call("concat", [x.reshape(1) for x in items])
 
 
 def _all_tensors(given: Sequence[object]) -> TypeGuard[Sequence[Tensor]]:
@@ -81,6 +107,8 @@ def as_tensor(given: ArrayLike, owner: context.Executor | None = None) -> Tensor
     """Convert a value to a tensor. Host data goes to `owner`, or else to the current executor."""
     if isinstance(given, Tensor):
         return given.astype(given.dtype) if type(given) is Number else given
+    if holds_sizes(given):
+        return sizes_as_tensor(given)
     array = host_array(given)
     return Tensor(_spec(array), (owner or context.executor()).upload(array))
 
@@ -97,16 +125,22 @@ def promoted(*operands: ArrayLike, at_least: Any = None) -> list[Operand]:
     """Cast the operands to their common dtype. The Python number `at_least` is promoted too."""
     if (fast := _promote_fast(operands, at_least)) is not None:
         return fast
-    found: list[Any] = [x if type(x) in PYTHON_NUMBERS else as_operand(x) for x in operands]
-    weak: list[Any] = [x.value if type(x) is Number else x for x in (*found, at_least)]
+    found: list[Any] = [
+        x if type(x) in PYTHON_NUMBERS or is_symbolic(x) else as_operand(x) for x in operands
+    ]
+    weak: list[Any] = [
+        x.value if type(x) is Number else x.example if is_symbolic(x) else x
+        for x in (*found, at_least)
+    ]
     dtypes = [x.dtype for x in weak[:-1] if type(x) not in PYTHON_NUMBERS]
     dtype = common(dtypes, [x for x in weak if type(x) in PYTHON_NUMBERS])
-    return [
-        (x if x.dtype == dtype and type(x) is not Number else x.astype(dtype))
-        if isinstance(x, Tensor)
-        else as_array(x, dtype)
-        for x in found
-    ]
+    return [_converted(x, dtype) for x in found]
+
+
+def _converted(x: Any, dtype: DType) -> Operand:
+    if isinstance(x, Tensor):
+        return x if x.dtype == dtype and type(x) is not Number else x.astype(dtype)
+    return sizes_as_tensor(x, dtype) if is_symbolic(x) else as_array(x, dtype)
 
 
 def _promote_fast(operands: Sequence[ArrayLike], at_least: Any) -> list[Operand] | None:
@@ -155,13 +189,16 @@ def apply_promoted(op: TensorOp, operands: Sequence[ArrayLike], attrs: Attrs, at
     if (fast := _promote_fast(operands, at_least)) is not None:
         return apply(op, fast, attrs)[0]
     found = promoted(*operands, at_least=at_least)
-    pairs = zip(operands, found, strict=True)
-    if not is_half(found[0].dtype) or all(
-        type(x) is not Number and x == y.item() for x, y in pairs if type(x) in (int, float, Number)
-    ):
+    if not is_half(found[0].dtype) or all(map(_is_exact, operands, found)):
         return op.apply(*found, **attrs)
     wide = promoted(*operands, np.float32(0))[:-1]
     return op.apply(*wide, **attrs).astype(found[0].dtype)
+
+
+def _is_exact(given: ArrayLike, converted: Operand) -> bool:
+    if type(given) is Number or is_symbolic(given):
+        return False
+    return type(given) not in (int, float) or given == converted.item()
 
 
 def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
@@ -191,7 +228,8 @@ def apply(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
 def _apply_checked(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Tensor]:
     if any(type(x) in (Number, tuple) for x in attrs.values()):
         attrs = unboxed_numbers(dict(attrs))
-    specs = op.infer([_spec(x) for x in operands], attrs)
+    types, guards = [_spec(x) for x in operands], scope.get()
+    specs = op.infer(types, attrs) if guards is None else guards.infer(op.infer, types, attrs)
     operands = [x.traced() if isinstance(x, Tensor) else x for x in operands]
     tensors = [x for x in operands if isinstance(x, Tensor)]
     executor = tensors[0].impl.executor if tensors else context.executor()

@@ -110,9 +110,8 @@ class Number(Tensor):
     def _floats(self) -> FloatLog | None:
         """Return the log of the recording in progress, if this number is one of its inputs."""
         recorder = context.recording.get()
-        if self.term is None or recorder is None or recorder is not self.impl.executor:
-            return None
-        return recorder.floats
+        floats = None if self.term is None or recorder is None else recorder.floats
+        return floats if floats is not None and floats.recorder is self.impl.executor else None
 
     def _evaluate_guarded(self, function: Callable[..., Any], *more: Any) -> Any:
         """Return `function(value, *more)`, and guard that a replay would get the same result."""

@@ -13,6 +13,8 @@ from polytape._base.dlpack import HOST
 from polytape._base.dtypes import DType, Spec
 from polytape._base.errors import DeviceError, GradientError, RecordingError
 from polytape._base.op import Attrs, Op
+from polytape._base.symbolic.guards import RecordingGuards, scope
+from polytape._base.symbolic.sizes import plain
 from polytape._base.tracing import without_tracing
 from polytape._tape.graph import MAX_ITEMS, MAX_LENGTH, GraphBuilder
 from polytape._tape.origin import Origin, sanitize
@@ -121,6 +123,8 @@ class Recorder:
         self.builder = GraphBuilder()
         self.observer: Observer | None = None
         self.floats: Floats | None = None
+        self.guards: RecordingGuards | None = None  # Without any, the enclosing ones apply.
+        self.size_reader: Callable[[Tensor, str, int | None], int] | None = None
         self.captured: list[Link] = []
         self.touched: dict[int, Tensor] = {}
         self.written: list[Tensor] = []  # Written copies, which must be read before the end.
@@ -160,7 +164,16 @@ class Recorder:
         lost_writes.mark_independent(tensor)
         if id(tensor) not in self._links:
             self.captured.append(self.link(tensor.spec, tensor))
-        return self._links[id(tensor)].tracer
+        tracer = self._links[id(tensor)].tracer
+        if tracer.shape is not tensor.shape:  # An argument that the function also reaches directly.
+            plain(tracer.shape)
+        return tracer
+
+    def read_size(self, tensor: Tensor, name: str = "item", *, low: int | None = None) -> int:
+        """Return the size that an integer scalar holds in each run. It is never below `low`."""
+        if self.size_reader is None or not self.open:
+            self.read(tensor)
+        return self.size_reader(tensor.traced(), name, low)
 
     def grad_owner(self, tensor: Tensor, use: GradUse) -> Tensor:
         """Return a tensor's tracer, with the gradient that it would have here without `jit`."""
@@ -189,7 +202,7 @@ class Recorder:
         """Record the ops of a block."""
         was_open, self.open = self.open, True
         try:
-            with setting(recording, self):
+            with setting(recording, self), setting(scope, self.guards or scope.get()):
                 yield
         finally:
             self.open = was_open
@@ -210,7 +223,7 @@ class Recorder:
         """End the recording. Escaped tracers keep it alive, so it drops all real tensors."""
         self.open = False
         self.captured, self.touched, self._links, self.written = [], {}, {}, []
-        self.observer = self.floats = None
+        self.observer = self.floats = self.size_reader = None
 
     def _check_owner(self, tensor: Tensor) -> None:
         owner = tensor.impl.executor
@@ -260,7 +273,7 @@ class Recorder:
             raise_escaped()
         raise RecordingError(
             "a tensor has no value while a jit function is being recorded: return it and read it "
-            "outside, or branch with polytape.where"
+            "outside, or branch with polytape.where or polytape.cond"
         )
 
     export_dlpack = cuda_array_interface = read

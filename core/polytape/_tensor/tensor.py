@@ -16,6 +16,7 @@ from polytape._base.dtypes import (
     Spec,
     as_array,
     float64,
+    int32,
     kind,
     promote,
     real_dtype,
@@ -30,6 +31,7 @@ from polytape._base.errors import (
     ShapeError,
 )
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import identical, is_symbolic
 from polytape._base.tree import check_depth, flatten, unflatten
 from polytape._tensor import autograd, context, lost_writes
 from polytape._tensor.context import Data, Executor, HasExecutor, grad_enabled, no_grad, recording
@@ -314,6 +316,8 @@ class Tensor:
     def item(self) -> Any:
         """Wait for the device, and return the only element as a Python number.
 
+        Under `jit`, an integer tensor gives a dynamic size, which each replay reads on the host.
+
         Raises:
             ShapeError: If the tensor does not have exactly one element.
         """
@@ -321,6 +325,9 @@ class Tensor:
             raise ShapeError(
                 f"only a tensor of one element can be converted to a number, not {self.spec}"
             )
+        recorder = recording.get()
+        if recorder is not None and kind(self.dtype) in "ui":
+            return recorder.read_size(self.reshape(()))
         return self.numpy().item()
 
     def tolist(self) -> Any:
@@ -394,7 +401,9 @@ class Tensor:
         source = assignable(self, value, self.shape)
         if isinstance(source, Tensor):
             return call("broadcast_to", source, self.shape)
-        if source.shape != self.shape and recording.get() is not None:  # Keeps the tape small.
+        if (
+            not identical(source.shape, self.shape) and recording.get() is not None
+        ):  # Keeps the tape small.
             return call("broadcast_to", source, self.shape)
         return as_array(np.broadcast_to(source, self.shape), self.dtype)
 
@@ -567,23 +576,35 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._value())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._value())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._value())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(self._value())
 
     def __index__(self) -> int:
+        self._check_index()
+        return self._value()
+
+    def as_size(self) -> int:
+        """Like `__index__`, but under `jit` return a dynamic size. This is for the ops."""
+        self._check_index()
+        return self.item()
+
+    def _value(self) -> Any:
+        """Like `item`, for the conversions that cannot return a dynamic size."""
+        return self.item() if self.size != 1 or self._is_weak else self.numpy().item()
+
+    def _check_index(self) -> None:
         if self.ndim or kind(self.dtype) not in "ui":
             raise DTypeError(
                 f"only a 0-d integer tensor can be used as a Python index, not {self.spec}"
             )
-        return self.item()
 
     def __dlpack__(
         self,
@@ -617,7 +638,7 @@ class Tensor:
         return self.executor_for_read().cuda_array_interface(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self._value(), spec) if spec else str(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -672,7 +693,11 @@ def clone(x: Tensor) -> Tensor:
 
 def assignable(target: Tensor, value: ArrayLike, shape: Shape) -> Tensor | np.ndarray:
     """Convert a value to the dtype of `target`, and check that it broadcasts to `shape`."""
-    if check_list(value):
+    if is_symbolic(value) and recording.get() is not None:
+        is_wider = isinstance(value, float) and kind(target.dtype) not in "fc"
+        dtype = float64 if is_wider else int32 if kind(target.dtype) == "b" else target.dtype
+        value = call("size_value", value=value, dtype=dtype)
+    elif check_list(value):
         value = np.asarray(value).tolist()
     elif isinstance(value, Tensor) and value._is_weak and real_dtype(target.dtype) == float64:
         value = value.astype(float64)
@@ -681,10 +706,10 @@ def assignable(target: Tensor, value: ArrayLike, shape: Shape) -> Tensor | np.nd
     if kind(promote(source.dtype, target.dtype)) not in allowed_kinds:
         raise DTypeError(f"cannot assign {source.dtype} to {target.dtype}: convert with astype")
     # As in NumPy, the value may have extra leading axes of size 1.
-    if set(source.shape[: max(source.ndim - len(shape), 0)]) == {1}:
+    if source.ndim > len(shape) and all(n == 1 for n in source.shape[: source.ndim - len(shape)]):
         source = source.reshape(source.shape[source.ndim - len(shape) :])
     sizes = zip(source.shape[::-1], shape[::-1], strict=False)
-    if source.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
+    if source.ndim > len(shape) or not all(identical(n, 1) or n in (size, 1) for n, size in sizes):
         raise ShapeError(f"cannot assign the shape {source.shape} to {shape}")
     return checked_cast(source, target.dtype)
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import GradientError
-from polytape._base.op import Attrs, Decomposition, Op
+from polytape._base.op import Attrs, ControlFlow, Decomposition, Op
+from polytape._base.symbolic.sizes import identical
 from polytape._tape.origin import Origin
 from polytape._tensor import autograd, context
 from polytape._tensor.recorder import Recorded
@@ -58,7 +59,7 @@ class OpVjp:
         wanted: list[bool],
     ) -> list[Tensor | None]:
         if self.op.gradient_rule is not None:
-            found = self._by_rule(self.op.gradient_rule, incoming, operands, results)
+            found = self._by_rule(self.op.gradient_rule, incoming, operands, results, wanted)
         elif isinstance(self.op.lowering, Decomposition):
             found = self._by_decomposition(self.op.lowering.function, incoming, operands, wanted)
         else:
@@ -81,9 +82,12 @@ class OpVjp:
         incoming: list[Tensor | None],
         operands: list[Tensor],
         results: list[Tensor],
+        wanted: list[bool],
     ) -> Sequence[Any]:
         single = len(results) == 1
         extra = {"result": results[0] if single else results} if _takes_result(rule) else {}
+        if isinstance(self.op.lowering, ControlFlow):
+            return rule(incoming, *operands, **self.attrs, wanted=wanted)
         found = rule(incoming[0] if single else incoming, *operands, **self.attrs, **extra)
         return found if isinstance(found, tuple | list) else [found]
 
@@ -122,8 +126,8 @@ def _takes_result(rule: Callable[..., Any]) -> bool:
 
 def unbroadcast(gradient: Tensor, operand: Tensor) -> Tensor:
     """Sum a gradient over the axes along which its operand was broadcast."""
-    if gradient.shape == operand.shape:
+    if identical(gradient.shape, operand.shape):
         return gradient
     padded = (1,) * (gradient.ndim - operand.ndim) + operand.shape
-    axes = [axis for axis, size in enumerate(gradient.shape) if size != padded[axis]]
+    axes = [axis for axis, size in enumerate(gradient.shape) if not identical(size, padded[axis])]
     return call("sum", gradient, axis=axes, keepdims=True).reshape(operand.shape)

@@ -1,15 +1,21 @@
-"""Recurrent layers and cells. Sequences are unrolled, so `jit` records once for each length."""
+"""Recurrent layers, which are a `scan` over the steps, and their cells."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from polytape._base.dtypes import kind
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import check_choice
+from polytape._ops.checks import check_range
+from polytape._ops.control.functions import scan
 from polytape._ops.creation import engine_of, zeros
+from polytape._ops.data_types import result_type
+from polytape._ops.elementwise.comparison import where
 from polytape._ops.nn.dropout import as_probability
+from polytape._ops.ranges import iota
 from polytape._ops.shape.manipulation import concat, stack, unstack
 from polytape._ops.shape.views import moveaxis
 from polytape._tensor.dispatch import as_tensors
@@ -176,29 +182,34 @@ class _Stack(_Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
-    def forward(self, input: ArrayLike, hx: Any = None) -> tuple[Tensor, Any]:
+    def forward(
+        self, input: ArrayLike, hx: Any = None, lengths: ArrayLike | None = None
+    ) -> tuple[Tensor, Any]:
         """Return the last layer's h at every step, and each layer's final state.
 
         Args:
             input: A sequence. The batch axis may be left out.
             hx: The initial h, of shape (num_layers * directions, N, features), or for an LSTM the
                 pair (h, c). It defaults to zeros.
+            lengths: The number of steps of each sequence, of shape (N,). The padding after them
+                has no effect, and its outputs are zero, as with PyTorch's packed sequences.
         """
         x = self._input(input, 3)
         time_axis = int(self.batch_first and x.ndim == 3)
         if x.ndim == 3 and not time_axis and (replicas := current_replicas()) is not None:
             replicas.check_time_first(x.shape, type(self).__name__)
-        if not x.shape[time_axis]:
+        if x.shape[time_axis] < 1:
             raise ShapeError(f"{type(self).__name__}: the input {x.shape} has no steps")
         x, count = moveaxis(x, time_axis, 0), self.num_layers * len(self._suffixes(0))
         starts = zip(
             *map(unstack, self._initial_state(hx, x, (count, *x.shape[1:-1]))), strict=True
         )
-        finals = []
+        finals, mask = [], None if lengths is None else self._step_mask(x, lengths)
+        x = x if mask is None else where(mask, x, 0)
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout, self.training) if layer else x
             directions = [
-                self._run_direction(x, list(next(starts)), suffix)
+                self._run_direction(x, list(next(starts)), suffix, mask)
                 for suffix in self._suffixes(layer)
             ]
             x = concat([outputs for outputs, _ in directions], axis=-1)
@@ -207,14 +218,37 @@ class _Stack(_Recurrent):
             [*map(stack, zip(*finals, strict=True))]
         )
 
-    def _run_direction(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
+    def _step_mask(self, x: Tensor, given: ArrayLike) -> Tensor:
+        """Return whether each sequence has each step, in a shape that broadcasts to `x`."""
+        name, lengths = type(self).__name__, as_tensors(x, given)[1]
+        if kind(lengths.dtype) not in "ui":
+            raise DTypeError(f"{name}: the lengths must be integers, not {lengths.dtype}")
+        if lengths.shape != x.shape[1:-1]:
+            raise ShapeError(f"{name}: the lengths must be {x.shape[1:-1]}, not {lengths.shape}")
+        message = f"{name}: a length must be from 0 to the number of steps"
+        check_range(lengths, low=0, high=x.shape[0], error=ArgumentError, message=message)
+        steps = iota((x.shape[0], *(1,) * (x.ndim - 1)), 0, x)
+        return steps < lengths.astype(steps.dtype)[..., None]
+
+    def _run_direction(
+        self, x: Tensor, state: State, suffix: str, mask: Tensor | None
+    ) -> tuple[Tensor, State]:
         """Run one layer in one direction. One matmul projects the inputs of all steps at once."""
-        weights, order = self._weights(suffix), -1 if suffix.endswith("reverse") else 1
-        outputs = []
-        for input_gates in unstack(F.linear(x, weights.weight_ih, weights.bias_ih))[::order]:
-            state = self._step(input_gates, state, weights)
-            outputs.append(state[0])
-        return stack(outputs[::order]), state
+        weights = self._weights(suffix)
+        gates = F.linear(x, weights.weight_ih, weights.bias_ih)
+        # Under autocast the gates are narrower than the state, and the two may promote.
+        dtype = result_type(gates, *state)
+        state = [part.astype(dtype, copy=False) for part in state]
+
+        def step(state: State, given: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+            (input_gates, is_inside), old = given, state
+            state = [x.astype(dtype, copy=False) for x in self._step(input_gates, old, weights)]
+            if is_inside is not None:
+                state = [where(is_inside, *pair) for pair in zip(state, old, strict=True)]
+            return state, state[0]
+
+        state, outputs = scan(step, state, (gates, mask), reverse=suffix.endswith("reverse"))
+        return outputs if mask is None else where(mask, outputs, 0), state
 
 
 class RNN(_Stack, _ElmanUpdate):
@@ -245,8 +279,8 @@ class RNN(_Stack, _ElmanUpdate):
 class LSTM(_Stack, _LSTMUpdate):
     """A multi-layer LSTM over an (L, N, input_size) sequence.
 
-    The sequence is unrolled, so `jit` records again for each length. Packed sequences are not
-    supported.
+    The steps are a `scan`, so `jit` compiles one of them for any length. For a batch of padded
+    sequences, pass their `lengths` to the call.
 
     Args:
         input_size: The number of input features.

@@ -6,19 +6,20 @@ import numpy as np
 
 import polytape as pt
 from polytape import Tensor
-from polytape.op import Spec
-from polytape_onnx._ops.common import along_axis, is_integer, normalize_axis
-from polytape_onnx._registry import Ints, converts
+from polytape.op import Spec, max_size, min_size
+from polytape_onnx._ops.common import along_axis, normalize_axis
+from polytape_onnx._registry import Ints, Operand, Scalar, converts
+from polytape_onnx._values import Value, of_sizes
 
 
 @converts("Shape")
-def shape(x: Spec, *, start: int = 0, end: int | None = None) -> np.ndarray:
-    return np.array(x.shape[start:end], np.int64)
+def shape(x: Spec, *, start: int = 0, end: int | None = None) -> Value:
+    return of_sizes(x.shape[start:end], (len(x.shape[start:end]),), np.int64)
 
 
 @converts("Size")
-def size(x: Spec) -> np.ndarray:
-    return np.array(x.size, np.int64)
+def size(x: Spec) -> Value:
+    return of_sizes([x.size], (), np.int64)
 
 
 @converts("ConstantOfShape")
@@ -28,24 +29,26 @@ def constant_of_shape(shape: Ints, *, value: np.ndarray | None = None) -> Tensor
 
 @converts("Range")
 def range_(
-    start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: np.dtype | None = None
+    start: Scalar, limit: Scalar, delta: Scalar, *, stash_type: np.dtype | None = None
 ) -> Tensor:
-    ends = (start.item(), limit.item(), delta.item())
-    if start.dtype.itemsize > 2 or is_integer(start):
-        return pt.arange(*ends, dtype=start.dtype)
-    return pt.arange(*ends, dtype=stash_type or pt.float32).astype(start.dtype)
+    ends, dtype = (start.number, limit.number, delta.number), start.dtype
+    if dtype.itemsize > 2 or dtype.kind in "ui":
+        return pt.arange(*ends, dtype=dtype)
+    return pt.arange(*ends, dtype=stash_type or pt.float32).astype(dtype)
 
 
 @converts("EyeLike")
 def eye_like(x: Spec, *, dtype: np.dtype | None = None, k: int = 0) -> Tensor:
     rows, columns = x.shape
-    return pt.eye(rows, columns, k=min(max(k, -rows), columns), dtype=dtype or x.dtype)
+    return pt.eye(rows, columns, k=min_size(max_size(k, -rows), columns), dtype=dtype or x.dtype)
 
 
 @converts("Trilu")
 def trilu(x: Tensor, k: int | None = None, *, upper: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
-    return (pt.triu if upper else pt.tril)(x, k=min(max(k or 0, -rows), columns))
+    return (pt.triu if upper else pt.tril)(
+        x, k=min_size(max_size(0 if k is None else k, -rows), columns)
+    )
 
 
 @converts("OneHot")
@@ -58,7 +61,9 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
     return pt.where(hot == along_axis(pt.arange(depth, dtype=hot.dtype), axis, hot.ndim), on, off)
 
 
-@converts("NonZero", constants_only=True)
-def non_zero(x: np.ndarray) -> np.ndarray:
-    """Old exporters build index ranges by applying NonZero to a tensor of ones."""
-    return np.argwhere(x).T.astype(np.int64)
+@converts("NonZero")
+def non_zero(x: Operand) -> Tensor | np.ndarray:
+    if isinstance(x, np.ndarray):
+        return np.argwhere(x).T.astype(np.int64)
+    indices = pt.stack(pt.nonzero(x if x.ndim else x[None]))
+    return indices[: x.ndim].astype(pt.int64)

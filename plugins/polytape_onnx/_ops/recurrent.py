@@ -1,14 +1,14 @@
-"""RNN, GRU and LSTM with their default activations, unrolled over time."""
+"""RNN, GRU and LSTM with their default activations, as a `scan` over time."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
-from polytape_onnx._limits import check_unroll
 from polytape_onnx._ops.common import upcast
 from polytape_onnx._registry import converts
 
@@ -17,7 +17,7 @@ _Direction = Literal["forward", "reverse", "bidirectional"]
 _Cell = Callable[[int, Tensor, list[Tensor]], list[Tensor]]
 
 
-def _unroll(
+def _run(
     cell: _Cell,
     x: Tensor,
     weights: tuple[Tensor, Tensor, Tensor | None],
@@ -32,10 +32,12 @@ def _unroll(
     if len(w) != len(strides[direction]) or hidden_size not in (None, r.shape[2]):
         raise pt.ShapeError(f"weights of {r.shape} are not {direction} with {hidden_size} features")
     wide = upcast(pt.moveaxis(x, 1, 0) if layout else x)
-    check_unroll(len(wide), "steps to unroll")
     if lengths is not None:  # This lookup raises for a length that is out of range.
-        lengths = pt.take(pt.arange(len(wide) + 1), pt.where(lengths < 0, len(wide) + 1, lengths))
+        lengths = pt.take(
+            pt.arange(wide.shape[0] + 1), pt.where(lengths < 0, wide.shape[0] + 1, lengths)
+        )
     zeros = pt.zeros((wide.shape[1], r.shape[2]), dtype=wide.dtype)
+    active = None if lengths is None else (pt.arange(wide.shape[0])[:, None] < lengths)[..., None]
     outputs, finals = [], []
     for pass_index, stride in enumerate(strides[direction]):
         gates = F.linear(
@@ -45,22 +47,23 @@ def _unroll(
             zeros if s is None else upcast(s[:, pass_index] if layout else s[pass_index])
             for s in initial
         ]
-        hidden = []
-        for time in range(len(wide))[::stride]:
-            new = cell(pass_index, gates[time], states)
-            if lengths is None:
-                states = new
-                hidden.append(new[0])
-            else:
-                active = (time < lengths)[:, None]
-                states = [pt.where(active, a, b) for a, b in zip(new, states, strict=True)]
-                hidden.append(pt.where(active, new[0], 0))
-        outputs.append(pt.stack(hidden[::stride]))
+        step = functools.partial(_step, functools.partial(cell, pass_index))
+        states, hidden = pt.scan(step, states, (gates, active), reverse=stride < 0)
+        outputs.append(hidden if active is None else pt.where(active, hidden, 0))
         empty = None if lengths is None else (lengths == 0)[:, None]
         finals.append(states if empty is None else [pt.where(empty, 0, s) for s in states])
     y = pt.stack(outputs, axis=1)
     last = (pt.stack(states, axis=layout) for states in zip(*finals, strict=True))
     return tuple(z.astype(x.dtype) for z in (pt.moveaxis(y, 2, 0) if layout else y, *last))
+
+
+def _step(
+    cell: Callable[..., list[Tensor]], states: list[Tensor], given: tuple[Tensor, Tensor | None]
+) -> tuple[list[Tensor], Tensor]:
+    new, active = cell(given[0], states), given[1]
+    if active is not None:
+        new = [pt.where(active, a, b) for a, b in zip(new, states, strict=True)]
+    return new, new[0]
 
 
 def _recurrence(h: Tensor, r: Tensor, bias: Tensor | None, pass_index: int, rows: slice) -> Tensor:
@@ -70,7 +73,7 @@ def _recurrence(h: Tensor, r: Tensor, bias: Tensor | None, pass_index: int, rows
 
 
 def _gates(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    return pt.unstack(x.reshape(len(x), count, x.shape[1] // count), axis=1)
+    return pt.unstack(x.reshape(x.shape[0], count, x.shape[1] // count), axis=1)
 
 
 @converts("RNN")
@@ -95,7 +98,7 @@ def rnn(
         activation = known[activations[pass_index] if activations else "Tanh"]
         return [activation(gates + _recurrence(states[0], r, bias, pass_index, slice(None)))]
 
-    return _unroll(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
+    return _run(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
 
 
 @converts("GRU")
@@ -125,7 +128,7 @@ def gru(
             carried = _recurrence(reset * old, r, bias, pass_index, last)
         return [(1 - update) * pt.tanh(gates[:, last] + carried) + update * old]
 
-    return _unroll(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
+    return _run(cell, x, (w, r, bias), lengths, [h], direction, layout, hidden_size)
 
 
 @converts("LSTM")
@@ -158,4 +161,4 @@ def lstm(
         ) * pt.tanh(candidate)
         return [gate(output_gate, new, pass_index, 1) * pt.tanh(new), new]
 
-    return _unroll(cell, x, (w, r, bias), lengths, [h, c], direction, layout, hidden_size)
+    return _run(cell, x, (w, r, bias), lengths, [h, c], direction, layout, hidden_size)

@@ -15,6 +15,7 @@ from polytape_onnx._registry import Ints, converts
 from polytape_onnx._values import Item
 
 _Order = Literal["DCR", "CRD"]
+_MAX_STEP = 2**31 - 1
 
 
 @converts("Identity")
@@ -24,7 +25,9 @@ def identity(x: Item) -> Item:
 
 @converts("Reshape")
 def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([x.shape[a] if n == 0 and not allowzero else n for a, n in enumerate(shape)])
+    return x.reshape(
+        [x.shape[a] if not allowzero and a < x.ndim and n == 0 else n for a, n in enumerate(shape)]
+    )
 
 
 @converts("Flatten")
@@ -117,7 +120,8 @@ def slice_(
         # A backward slice that starts before the first element includes it in ONNX, but not in
         # Python.
         size = x.shape[axis]
-        index[axis] = slice(max(start, -size), end, min(max(step, -size - 1), size + 1))
+        start = max(start, -size) if step < 0 else start
+        index[axis] = slice(start, end, min(max(step, -_MAX_STEP), _MAX_STEP))
     return x[tuple(index)]
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from polytape._base.errors import CompileError
 from polytape._base.lru import Lru
 from polytape._base.op import Elementwise, Gather
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.fusion.fusion_graph import FusionGraph
 from polytape._compiler.graph.commands import is_padding, is_reduction
 from polytape._kernel import ir
@@ -58,7 +59,7 @@ class CostModel:
 
     def traffic_cost(self, value: int, elements: int | None = None) -> int:
         """Return the cost of loading or storing a value, or so many of its elements."""
-        size = self._flow.size(value)
+        size = self._flow.elements(value)
         moved = size if elements is None else min(elements, size)
         return moved * self._values[value].dtype.itemsize * self._byte
 
@@ -103,24 +104,24 @@ class CostModel:
     ) -> dict[int, int]:
         """Propagate the demand for elements backwards, from the stores to the loads."""
         flow, template = self._flow, self.prologue(anchors[-1]) if anchors else Prologue()
-        counts = {value: flow.size(value) for value in stores}
+        counts = {value: flow.elements(value) for value in stores}
         # The users of one view mostly read it at the same index, where it is evaluated only once.
-        by_view: dict[Hashable, int] = {value: flow.size(value) for value in stores}
+        by_view: dict[Hashable, int] = {value: flow.elements(value) for value in stores}
         for command in reversed(commands):
             is_gather = isinstance(command.op.lowering, Gather)
             for slot, view, base in flow.operands[command]:
                 if command in flow.elementwise:
                     count = counts.get(command.results[0], 0)
                 elif is_reduction(command):
-                    count = flow.size(view) * template.reduction_repeats
+                    count = flow.elements(view) * template.reduction_repeats
                 else:
-                    count = flow.size(view) * template.reads_of(slot)
+                    count = flow.elements(view) * template.reads_of(slot)
                 key = (command, view) if is_gather else view
                 added = max(count - by_view.get(key, 0), 0)
                 by_view[key] = by_view.get(key, 0) + added
                 counts[base] = counts.get(base, 0) + added
                 if template.max_repeats is not None:
-                    counts[base] = min(counts[base], template.max_repeats * flow.size(base))
+                    counts[base] = min(counts[base], template.max_repeats * flow.elements(base))
         return counts
 
     def _trace_cost(self, command: Command) -> int:
@@ -141,4 +142,4 @@ class CostModel:
             return self._launch  # Lowering reports the error. Until then, do not duplicate the op.
         ops = (getattr(statement, "op", "") for statement in builder.body.statements[start:])
         instructions = sum(_SLOW_OP_COST if op.startswith(_SLOW_OPS) else 1 for op in ops)
-        return instructions + builder.body.iterations
+        return instructions + hint(builder.body.iterations)

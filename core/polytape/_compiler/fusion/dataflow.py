@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence, Set
 
 from polytape._base.op import Gather, IndexMap
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.graph.commands import is_elementwise, is_view, reorders
 from polytape._compiler.graph.view_chains import MAX_VIEWS
 from polytape._kernel.index import Index
@@ -38,6 +39,7 @@ class DataFlow:
         self.commands = [command for command in graph.commands if not is_view(command)]
         self.elementwise = set(filter(is_elementwise, self.commands))
         self._sizes = [spec.size for spec in graph.values]
+        self._elements = list(map(hint, self._sizes))
         self.position = {command: i for i, command in enumerate(graph.commands)}
 
         self._mapped: dict[Hashable, Index] = {}
@@ -95,6 +97,10 @@ class DataFlow:
 
     def size(self, value: int) -> int:
         return self._sizes[value]
+
+    def elements(self, value: int) -> int:
+        """Return the size at the example sizes, for estimates of cost."""
+        return self._elements[value]
 
     def in_order(self, commands: Iterable[Command]) -> list[Command]:
         return sorted(commands, key=self.position.__getitem__)

@@ -48,6 +48,16 @@ class FusionGroup:
     loads: set[int] = field(default_factory=set)
     recomputed: dict[Command, int] = field(default_factory=dict)
 
+    @property
+    def rows(self) -> int:
+        """The smallest size in `positions`."""
+        return next(iter(self.positions))
+
+    @property
+    def size(self) -> int:
+        """The largest size in `positions`."""
+        return next(reversed(self.positions))
+
 
 class Rejected(NamedTuple):
     """The outcome of an attempt to fuse that failed."""

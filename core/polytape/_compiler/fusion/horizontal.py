@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from graphlib import TopologicalSorter
 
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup
 
 
@@ -21,11 +22,13 @@ def fuse_horizontally(fusion: FusionGraph) -> None:
     for group in fusion.groups:
         if group.kind != "reduction":
             continue
-        size, stores = max(group.positions), fusion.stores(group)
+        size, stores = group.size, fusion.stores(group)
         if any(fusion.flow.size(value) == size for value in stores):
             continue  # A kernel that writes whole rows cannot be split among workgroups.
         rows = tuple(group.positions.items())
-        large = [value for value in sorted(group.loads) if fusion.flow.size(value) >= size]
+        large = [
+            value for value in sorted(group.loads) if fusion.flow.elements(value) >= hint(size)
+        ]
         # Groups on the same level cannot depend on each other.
         keys = [(levels[group], rows, fusion.producer.get(value, value)) for value in large]
         sibling = next((siblings[key] for key in keys if key in siblings), None)

@@ -15,6 +15,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
+from polytape._base.op import ControlFlow
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup
 from polytape._compiler.fusion.reasons import Reason
 from polytape._compiler.graph.commands import name_of
@@ -48,8 +50,11 @@ class Task:
 
     @property
     def is_host_op(self) -> bool:
-        """Whether it is an op with effects and no kernel, so that the host is no fallback."""
-        return any(c.op.effects and c.op.lowering is None for c in self.body.commands)
+        """Whether it is control flow, or has effects and no kernel, so that it is no fallback."""
+        return any(
+            (c.op.effects and c.op.lowering is None) or isinstance(c.op.lowering, ControlFlow)
+            for c in self.body.commands
+        )
 
 
 def order_tasks(fusion: FusionGraph) -> list[Task]:
@@ -77,7 +82,9 @@ def _list_schedule(tasks: list[Task], graph: Graph) -> list[int]:
     # Swapping two state tensors makes the desired order cyclic. One update then has to run early,
     # which costs a copy, so the smallest one goes first.
     updates = set(graph.updates.values())
-    copied = [sum(graph.values[v].nbytes for v in task.outputs if v in updates) for task in tasks]
+    copied = [
+        sum(hint(graph.values[v].nbytes) for v in task.outputs if v in updates) for task in tasks
+    ]
     ready = [(0, i) for i, predecessors in enumerate(desired) if not predecessors]
     possible = sorted((copied[i], i) for i, predecessors in enumerate(required) if not predecessors)
     order: dict[int, None] = {}

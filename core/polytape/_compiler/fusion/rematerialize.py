@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.fusion.cost_model import CostModel
 from polytape._compiler.fusion.dataflow import DataFlow
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup
@@ -77,10 +78,10 @@ def cheapest_slice(
 
 def reads_transposed(flow: DataFlow, command: Command) -> bool:
     """Return whether the command reads a large operand through a transpose, uncoalesced."""
-    size = flow.size(command.result)
+    size = flow.elements(command.result)
     for view in command.operands:
         base = flow.base(view)
-        if size <= _CACHED_ELEMENTS or base is None or 2 * flow.size(base) <= size:
+        if size <= _CACHED_ELEMENTS or base is None or 2 * flow.elements(base) <= size:
             continue
         value, transposes = view, 0
         while value != base:
@@ -95,7 +96,7 @@ def reads_transposed(flow: DataFlow, command: Command) -> bool:
 def _keeps_neighbours(flow: DataFlow, view: int) -> bool:
     """Return whether a view's first two elements are adjacent in memory, as transposes cancel."""
     found = leaves(flow.graph, [(view, Index(0)), (view, Index(1))], is_view, flow.sources)
-    return len(found) == 2 and abs((found[0][1] - found[1][1]).constant) == 1
+    return len(found) == 2 and abs(hint((found[0][1] - found[1][1]).constant)) == 1
 
 
 def _can_store(fusion: FusionGraph, group: FusionGroup, inside: set[Command], value: int) -> bool:
@@ -103,7 +104,7 @@ def _can_store(fusion: FusionGraph, group: FusionGroup, inside: set[Command], va
     size = fusion.flow.size(value)
     if fusion.producer[value] is not group or size not in group.positions:
         return False
-    if group.is_split and size != min(group.positions):
+    if group.is_split and size != group.rows:
         return False
     if group.kind == "elementwise":
         return True

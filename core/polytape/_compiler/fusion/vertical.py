@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from polytape._base.op import Contraction, Gather, Reduction
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.fusion.fusion_graph import FusionGraph, FusionGroup, Rejected
 from polytape._compiler.fusion.reasons import Reason
 from polytape._compiler.graph.commands import is_elementwise, is_reduction, is_view
@@ -26,6 +27,7 @@ from polytape._templates.reduce.problem import Space
 _MAX_DEFERRED = 32
 _SMALL_GEMM_ELEMENTS = 1 << 14
 _MIN_SPLIT_COLUMN = 1024
+_MAX_WHOLE_ROW = 1 << 20
 
 
 def fuse_vertically(fusion: FusionGraph) -> None:
@@ -74,15 +76,17 @@ class _Fuser:
         flow, command = self.flow, tree[-1]
         if not is_elementwise(command) or command.result in flow.results:
             return False
-        (user, *other_users), size = flow.users[command.result], flow.size(command.result)
+        (user, *other_users), size = flow.users[command.result], flow.elements(command.result)
         views = {view for _, view, base in flow.operands[user] if base == command.result}
-        large_temporaries = [v for v in loads if v in self.fusion.producer and flow.size(v) >= size]
+        large_temporaries = [
+            v for v in loads if v in self.fusion.producer and flow.elements(v) >= size
+        ]
         return (
             not other_users
             and (is_elementwise(user) or is_reduction(user))
             and not (isinstance(user.op.lowering, Gather) and user.operands[0] in views)
             # The user reads no element twice, as a broadcast or a stencil would.
-            and sum(map(flow.size, views)) <= size
+            and sum(map(flow.elements, views)) <= size
             # Combining several temporaries at once lets their memory be reused sooner.
             and len(large_temporaries) <= 1
             and len(loads) * len(user.operands) <= self.fusion.spec.bindings - 2
@@ -133,7 +137,7 @@ class _Fuser:
         self, group: FusionGroup, own: FusionGroup, tree: list[Command]
     ) -> Rejected | None:
         """Put the tree into `group`, with as many of its other producers as can come along."""
-        size, level, producer = max(own.positions), self.level, self.fusion.producer
+        size, level, producer = own.size, self.level, self.fusion.producer
         thread_local = self._thread_local_producers(group, size, tree)
         if not thread_local.pop(group, True):
             return Rejected(Reason.OTHER_THREADS)
@@ -164,7 +168,7 @@ class _Fuser:
         if group.kind != "gemm":
             return False
         matmul = next(c for c in group.commands if isinstance(c.op.lowering, Contraction))
-        result = self.graph.values[matmul.result]
+        result = hint(self.graph.values[matmul.result])
         # A GEMV's grid does not grow with its number of vectors.
         vectors = min(result.shape[-2:])
         return result.size <= _SMALL_GEMM_ELEMENTS * (vectors if vectors <= MAX_VECTORS else 1)
@@ -214,11 +218,15 @@ class _Fuser:
 def _is_split(space: Space, spec: DeviceSpec) -> bool:
     """Return whether the rows are too long, and too few, for each to stay within one workgroup."""
     per_workgroup = 1 << 14 if spec.cpu else min(64 * spec.threads, 1 << 16)
-    if space.inner_rows > 1 and not spec.cpu:  # Coalesced loads take 32 rows for each workgroup.
-        is_large = space.length >= _MIN_SPLIT_COLUMN and space.rows * space.length > per_workgroup
-        if is_large and space.rows < 32 * spec.cores:
+    rows, length = hint(space.rows), hint(space.length)
+    if space.inner_rows != 1 and not spec.cpu:  # Coalesced loads take 32 rows for each workgroup.
+        is_large = length >= _MIN_SPLIT_COLUMN and rows * length > per_workgroup
+        if is_large and rows < 32 * spec.cores:
             return True
-    return space.length > min(max(per_workgroup, 256 * space.rows), 1 << 20)
+    return (
+        length > min(max(per_workgroup, 256 * rows), _MAX_WHOLE_ROW)
+        or space.length > _MAX_WHOLE_ROW
+    )
 
 
 def _can_merge(group: FusionGroup, other: FusionGroup, reader: FusionGroup) -> bool:
@@ -248,6 +256,6 @@ def _check_templates(group: FusionGroup, added: FusionGroup) -> Rejected | None:
     (size,) = added.positions
     if size not in group.positions:
         return Rejected(Reason.OTHER_SIZE)
-    if group.is_split and size != min(group.positions):
+    if group.is_split and size != group.rows:
         return Rejected(Reason.SPLIT_REDUCTION)
     return None

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from polytape._base.dtypes import MAX_RANK, DType, Shape, float32, float64
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._compiler.graph.attention_pattern import Matcher, Operand, Pattern, Step, holds
 from polytape._compiler.graph.attention_scores import has_mask, scores_of
 from polytape._compiler.graph.broadcasts import symbols_of
@@ -45,7 +46,7 @@ class _Rows(NamedTuple):
         for size, end in zip(
             self.shape, itertools.accumulate(self.shape, operator.mul), strict=True
         ):
-            axis = next((i for i, own_end in enumerate(ends) if own_end >= end), None)
+            axis = next((i for i, own_end in enumerate(ends) if own_end % end == 0), None)
             shape.append(1 if axis is None or sizes[axis] == 1 else size)
         return x.reshape(*shape, last)
 
@@ -83,6 +84,7 @@ def _is_supported(graph: Graph, pattern: Pattern) -> bool:
     steps = [graph.values[step.command.result] for step in pattern.steps]
     return (
         all(x.size and x.dtype != float64 for x in (q, keys, weights, v, *steps))
+        and is_static((q.shape[-1], v.shape[-1]))
         and max(q.shape[-1], v.shape[-1]) <= _MAX_HEAD_SIZE
         and weights.shape[:-1] == graph.values[pattern.result.result].shape[:-1]
         and sum(map(has_mask, pattern.steps)) <= MAX_MASKS
@@ -94,12 +96,13 @@ def _common_rows(graph: Graph, pattern: Pattern, last: Command) -> _Rows | None:
     masks = [step.command for step in pattern.steps if has_mask(step)]
     commands = last, pattern.scores, pattern.result, *masks
     shapes = [graph.values[command.result].shape[:-1] for command in commands]
-    ends = sorted({1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))})
+    products = (n for shape in shapes for n in itertools.accumulate(shape, operator.mul))
+    ends = sorted(dict.fromkeys((1, *products)), key=hint)
     if not ends[0] or any(end % start for start, end in itertools.pairwise(ends)):
         return None
     sizes = tuple(end // start for start, end in itertools.pairwise(ends))
     has_one_query = 1 in (shapes[1][-1], shapes[2][-1])
-    finest = [shape for shape in shapes if tuple(size for size in shape if size > 1) == sizes]
+    finest = [shape for shape in shapes if tuple(size for size in shape if size != 1) == sizes]
     for shape in (*finest, sizes, (*sizes, 1)):
         # The last axis must be one that the keys and the values do not have.
         if 0 < len(shape) < MAX_RANK and (shape[-1] == 1 or not has_one_query):
@@ -133,7 +136,7 @@ def _rewrite(
         operand, written = step.command.operands[slot], graph.values[step.command.result].shape
         varying = matcher.broadcasts.varying(operand)
         x = splicer[operand][tuple(slice(None if varies else 1) for varies in varying)]
-        return rows.split(x, written[:-1]) if x.size > 1 else x.reshape(1)
+        return rows.split(x, written[:-1]) if x.size != 1 else x.reshape(1)
 
     q = rows.split(view(query), scores.shape[:-1])
     q = call("broadcast_to", q, (*rows.shape, q.shape[-1]))
@@ -154,7 +157,7 @@ def _common_dtype(dtypes: Sequence[DType]) -> DType:
 
 def _without_repeated_heads(graph: Graph, x: Tensor, operand: Operand) -> Tensor:
     """Keep one of each run of heads that the operand's views read from the same memory."""
-    if x.ndim < 3 or not operand.views:
+    if x.ndim < 3 or not operand.views or not is_static(x.shape[-3]):
         return x
     outer, heads, inner = math.prod(x.shape[:-3]), x.shape[-3], math.prod(x.shape[-2:])
     for group in (n for n in range(min(heads, _MAX_HEAD_SIZE), 1, -1) if heads % n == 0):

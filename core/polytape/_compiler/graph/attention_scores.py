@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from polytape._base.dtypes import DType, bool_
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.graph.attention_pattern import Step, holds
 from polytape._tape.graph import Graph
 from polytape._templates.attention.score_mod import ScoreStep
@@ -40,7 +41,9 @@ def scores_of(graph: Graph, steps: Sequence[Step], read: Reader, dtype: DType) -
     leading = list(itertools.takewhile(lambda step: step.kind in ("identity", "scale"), steps))
     masks = {step: _mask(step, read) for step in steps if has_mask(step)}
     # Kernels can stage the first mask in workgroup memory, if it has one of these dtypes.
-    order = sorted(masks, key=lambda x: (masks[x].dtype not in (bool_, dtype), -masks[x].size))
+    order = sorted(
+        masks, key=lambda x: (masks[x].dtype not in (bool_, dtype), -hint(masks[x].size))
+    )
     found = []
     for step in steps[len(leading) :]:
         command, mask = step.command, order.index(step) if step in masks else 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from polytape._base.dtypes import Spec
 from polytape._base.op import Elementwise, IndexMap
+from polytape._base.symbolic.sizes import is_static
 from polytape._kernel.index import Index, Symbol, flatten, unflatten
 from polytape._tape.graph import Command, Graph
 from polytape._tape.interpreter import evaluate
@@ -56,6 +57,8 @@ class Broadcasts:
         command, elements = self._transparent_producer(value, depth), []
         if command is None:
             return None
+        if isinstance(command.op.lowering, Elementwise) and not is_static(command.attrs):
+            return None
         for operand in command.operands:
             element = self.scalar(operand, depth + 1)
             if element is None:
@@ -72,7 +75,7 @@ class Broadcasts:
             bits = np.frombuffer(graph.constants[value].tobytes(), np.uint8).reshape(*shape, -1)
             return tuple(bool((bits != bits.take([0], a)).any()) for a in range(len(shape)))
         if command is None or not graph.values[value].size:
-            return tuple(size > 1 for size in shape)
+            return tuple(size not in (0, 1) for size in shape)
         operands = [self.varying(operand, depth + 1) for operand in command.operands]
         if isinstance(command.op.lowering, Elementwise):
             aligned = [(False,) * (len(shape) - len(axes)) + axes for axes in operands]

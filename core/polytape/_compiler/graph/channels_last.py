@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from polytape._base.dtypes import is_half, kind
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.target import Target
 from polytape._tape.graph import Command, Graph
 
@@ -35,12 +36,12 @@ def _is_eligible(graph: Graph, command: Command) -> bool:
     if command.op.name not in _CONVOLUTIONS:
         return False
     specs = [graph.values[value] for value in (*command.operands, command.result)]
-    return kind(specs[0].dtype) == "f" and max(x.shape[1] for x in specs) >= _MIN_CHANNELS
+    return kind(specs[0].dtype) == "f" and max(hint(x.shape[1]) for x in specs) >= _MIN_CHANNELS
 
 
 def _repays_transposes(graph: Graph, command: Command, target: Target) -> bool:
     """Return whether a convolution that has no neighbour to share its layout still gains."""
     x = graph.values[command.operands[0]]
     on_matrix_units = is_half(x.dtype) and bool(target.spec.matrix_units)
-    is_depthwise = command.attrs["groups"] == x.shape[1] > 1
+    is_depthwise = command.attrs["groups"] == hint(x.shape[1]) > 1
     return math.prod(command.attrs["sizes"]) > 1 and (on_matrix_units or is_depthwise)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polytape._base.op import Elementwise, Gather, IndexMap, Position, Reduction, Template
+from polytape._base.op import Elementwise, Gather, IndexMap, Position, Reduction, Table, Template
 from polytape._tape.graph import Command, Graph
 from polytape._templates.fused import anchors, is_literal
 
@@ -10,6 +10,10 @@ from polytape._templates.fused import anchors, is_literal
 def is_view(command: Command) -> bool:
     """Return whether the command is only index arithmetic, which its consumers do themselves."""
     return isinstance(command.op.lowering, IndexMap | Position)
+
+
+def is_table(command: Command) -> bool:
+    return isinstance(command.op.lowering, Table)
 
 
 def reorders(command: Command) -> bool:

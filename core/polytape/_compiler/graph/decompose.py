@@ -15,8 +15,10 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._base.errors import CompileError, OutOfMemoryError, PluginError
 from polytape._base.op import Attrs, Decomposition, Elementwise, Gather, Op, Template
+from polytape._base.symbolic.guards import NeedsValue
 from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.select import Selection
+from polytape._compiler.tuning.versions import DynamicSelection
 from polytape._tape.graph import Command, Graph, single
 from polytape._tape.origin import Origin
 from polytape._tensor import context
@@ -122,8 +124,13 @@ class _Decomposer(Rewriter):
     def _has_kernels(self, op: Op, tensors: list[Tensor], attrs: Attrs) -> bool:
         body, target = single(op, [x.spec for x in tensors], attrs), self._target
         if body.signature not in self._whole:
-            selection = Selection(body, target, Options())
-            self._whole[body.signature] = not isinstance(selection.best(), CompileError)
+            try:
+                best = (DynamicSelection if body.variables else Selection)(
+                    body, target, Options()
+                ).best()
+            except NeedsValue:
+                return False
+            self._whole[body.signature] = not isinstance(best, CompileError)
         return self._whole[body.signature]
 
     def _checked(

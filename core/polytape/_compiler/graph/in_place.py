@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polytape._base.dtypes import Shape, int32
+from polytape._base.symbolic.sizes import always_at_most, hint, is_static
 from polytape._compiler.graph.splice import (
     Replacement,
     Splicer,
@@ -77,7 +78,7 @@ def _is_small_step(graph: Graph, chain: Sequence[_Update]) -> bool:
     state, indices, _ = (graph.values[value] for value in scatter.operands)
     # With three axes or fewer, the first is taken for the heads and not for a batch.
     sequences = state.shape[0] if len(state.shape) > 3 and scatter.attrs["axis"] else 1
-    return indices.size == 1 and sequences <= MAX_VECTORS
+    return indices.size == 1 and always_at_most(sequences, MAX_VECTORS)
 
 
 def _match(graph: Graph, uses: Uses, scatter: Command) -> _Update | None:
@@ -150,11 +151,12 @@ def _write(graph: Graph, update: _Update, splicer: Splicer) -> Tensor:
 def _is_written(targets: Tensor) -> Tensor:
     """Return which indices are in range, and are not repeated by a later one."""
     inside, ranks = targets != _DROPPED, _iota(targets.size)
-    if targets.size <= _MAX_UNROLLED:
+    most = _MAX_PAIRWISE if is_static(targets.size) else 8 * _MAX_PAIRWISE
+    if is_static(targets.size) and targets.size <= _MAX_UNROLLED:
         for later in range(1, targets.size):
             inside = inside & ((targets != targets[later]) | (ranks >= later))
         return inside
-    if targets.size <= _MAX_PAIRWISE:
+    if hint(targets.size) <= _MAX_PAIRWISE and targets.size <= most:
         return inside & ~((targets[:, None] == targets) & (ranks[:, None] < ranks)).any(1)
     order = call("argsort", targets)
     last = call("searchsorted", record("gather", targets, order, axis=0), targets, side="right") - 1

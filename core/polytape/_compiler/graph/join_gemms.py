@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polytape._base.dtypes import DType, Spec, is_half, kind
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.graph.commands import is_elementwise
 from polytape._compiler.graph.splice import (
     Replacement,
@@ -88,7 +89,11 @@ def join_quantized_gemms(graph: Graph, target: Target) -> Graph:
     for command in linears:
         x, *parts = command.operands
         *batch, depth = graph.values[x].shape
-        if depth and math.prod(batch) >= _MIN_ROWS and all(part in unchanging for part in parts):
+        if (
+            depth
+            and hint(math.prod(batch)) >= _MIN_ROWS
+            and all(part in unchanging for part in parts)
+        ):
             layouts = ((graph.values[x].shape[1:], graph.values[x].dtype) for x in parts)
             siblings[x, repr(command.attrs), *layouts].append(command)
 
@@ -125,7 +130,7 @@ def _projection(
     if not (len(x.shape) == len(right.shape) == 2 and kind(x.dtype) == "f"):
         return None
     weight = _weight(graph, unchanging, matmul.operands[1])
-    if weight is None or x.shape[0] < _MIN_ROWS:
+    if weight is None or hint(x.shape[0]) < _MIN_ROWS:
         return None
     value = matmul.result
     while (user := uses.only_user(value)) and user.op.name == "reshape":
@@ -164,7 +169,8 @@ def _pays(
     graph: Graph, uses: Uses, x: Spec, values: Sequence[int], copy: int, spec: DeviceSpec
 ) -> bool:
     """Return whether a join saves more time in each run than reading the copy once would take."""
-    results, costs, depth = [graph.values[value] for value in values], spec.costs, x.shape[-1]
+    x, results = hint(x), [hint(graph.values[value]) for value in values]
+    costs, depth = spec.costs, x.shape[-1]
     rows, stored = x.size // depth, sum(y.nbytes for y in results)
     widths = [result.size // rows for result in results]
     if copy > _MAX_COPY * (x.nbytes + stored) or max(copy, stored) > spec.binding_bytes:

@@ -15,6 +15,7 @@ from dataclasses import replace
 from polytape._base.dtypes import is_half
 from polytape._base.op import Attrs, Contraction
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.target import Target
 from polytape._kernel.index import Index, Symbol, flatten
 from polytape._tape.graph import Command, Graph
@@ -66,7 +67,7 @@ def _is_large_half_gemm(graph: Graph, command: Command) -> bool:
     if not isinstance(command.op.lowering, Contraction):
         return False
     result, k = graph.values[command.result], graph.values[command.operands[0]].shape[-1]
-    return is_half(result.dtype) and result.size * k >= _MIN_MULTIPLICATIONS
+    return is_half(result.dtype) and hint(result.size * k) >= _MIN_MULTIPLICATIONS
 
 
 def _is_reshape_or_permute(command: Command) -> bool:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from polytape._base.dtypes import Shape, Spec, is_half
 from polytape._base.op import Attrs, Elementwise, Gather
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.graph.commands import (
     fixes_layout,
     is_concatenation,
@@ -81,7 +82,7 @@ def _leading_only_to_results(graph: Graph) -> set[Command]:
 
 def _footprints(graph: Graph) -> list[int]:
     """Return for each value the size of the largest tensor that computing it has to load."""
-    sizes = [spec.size for spec in graph.values]
+    sizes = [hint(spec.size) for spec in graph.values]
     for command in graph.commands:
         if is_view(command) or is_elementwise(command):
             largest = max((sizes[value] for value in command.operands), default=0)
@@ -238,7 +239,7 @@ class _Propagator:
             return False
         value = self._reshape(value, tuple(factor.size for factor in factors))
         axes = tuple(i for i, factor in enumerate(factors) if factor.axis in reduced)
-        early = _first_stage(self.builder.values[value], axes, self.spec.cores)
+        early = _first_stage(hint(self.builder.values[value]), axes, self.spec.cores)
         if early:
             (value,) = self.builder.command(command.op, [value], {"axes": early})
             axes = tuple(axis - len(early) for axis in axes[len(early) :])

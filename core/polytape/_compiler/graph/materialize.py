@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from polytape._base.op import IndexMap, Template
+from polytape._base.op import ControlFlow, IndexMap, Template
 from polytape._base.registry import registry
-from polytape._compiler.graph.commands import is_view, updates_in_place
+from polytape._compiler.graph.commands import is_table, is_view, updates_in_place
 from polytape._compiler.target import Target
 from polytape._tape.graph import Command, Graph
 from polytape._templates.fused import is_literal
@@ -42,7 +42,7 @@ def materialize(graph: Graph, target: Target) -> Graph:
         while producer is not None and producer.op.lowering == IndexMap(None):
             (value,) = producer.operands
             producer = graph.producers.get(value)
-        if producer is None or is_view(producer) or value in returned:
+        if producer is None or is_view(producer) or is_table(producer) or value in returned:
             return copy(value)
         returned.add(value)
         return value
@@ -61,6 +61,8 @@ def materialize(graph: Graph, target: Target) -> Graph:
 
 def _needs_operands_in_memory(command: Command) -> bool:
     op = command.op
-    return op.in_place or (
-        isinstance(op.lowering, Template) and (op.effects or not op.lowering.reads)
+    return (
+        op.in_place
+        or isinstance(op.lowering, ControlFlow)
+        or (isinstance(op.lowering, Template) and (op.effects or not op.lowering.reads))
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from polytape._base.dtypes import Shape
+from polytape._base.symbolic.sizes import hint
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class MemoryOrder:
     @staticmethod
     def of(sizes: Shape, order: Iterable[int]) -> MemoryOrder | None:
         """Return the canonical form, or None for row-major order."""
-        rank = {axis: i for i, axis in enumerate(a for a, size in enumerate(sizes) if size > 1)}
+        kept = (axis for axis, size in enumerate(sizes) if size not in (0, 1))
+        rank = {axis: i for i, axis in enumerate(kept)}
         runs: list[list[int]] = []
         for axis in filter(rank.__contains__, order):
             if runs and rank[runs[-1][-1]] + 1 == rank[axis]:
@@ -48,12 +50,12 @@ class MemoryOrder:
         The result is None if the two factorizations have no common refinement.
         """
         own, axes = (list(itertools.accumulate(x, operator.mul)) for x in (self.sizes, shape))
-        cuts = sorted({1, *own, *axes})
+        cuts = sorted(dict.fromkeys((1, *own, *axes)), key=hint)
         if any(end % start for start, end in itertools.pairwise(cuts)):
             return None
         found = {
-            Factor(_first_from(axes, end), end, end // start): _first_from(own, end)
-            for start, end in itertools.pairwise(cuts)
+            Factor(_first_from(axes, end), position, end // start): _first_from(own, end)
+            for position, (start, end) in enumerate(itertools.pairwise(cuts))
         }
         return sorted(found, key=lambda factor: self.order.index(found[factor]))
 
@@ -93,4 +95,4 @@ def order_of(factors: Sequence[Factor]) -> MemoryOrder | None:
 
 
 def _first_from(ends: list[int], end: int) -> int:
-    return next(i for i, other in enumerate(ends) if other >= end)
+    return next(i for i, other in enumerate(ends) if other % end == 0)

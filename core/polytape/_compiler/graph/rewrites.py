@@ -14,6 +14,7 @@ from polytape._compiler.graph.in_place import scatter_in_place
 from polytape._compiler.graph.join_gemms import join_gemms, join_quantized_gemms
 from polytape._compiler.graph.layout import make_gemm_operands_contiguous
 from polytape._compiler.graph.layout_propagation import propagate_layouts
+from polytape._compiler.graph.loops import optimize_loops
 from polytape._compiler.graph.materialize import materialize
 from polytape._compiler.graph.simplify import simplify
 from polytape._compiler.graph.slice_pushdown import push_slices_down
@@ -25,6 +26,7 @@ from polytape._tape.graph import Graph
 # Each rewrite keeps the graph's inputs, and the types and values of its results, except that
 # `materialize` drops a result's last reshape.
 REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
+    optimize_loops,
     recognize_attention,
     widen_activations,
     scatter_in_place,

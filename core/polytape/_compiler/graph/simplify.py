@@ -14,8 +14,18 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from polytape._base.dtypes import Spec
-from polytape._base.op import Attrs, Contraction, Elementwise, IndexMap, Op, Reduction
+from polytape._base.op import (
+    Attrs,
+    Contraction,
+    ControlFlow,
+    Elementwise,
+    IndexMap,
+    Op,
+    Reduction,
+    Table,
+)
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import is_static
 from polytape._compiler.target import Target
 from polytape._tape.graph import Command, Graph, GraphBuilder, needed, prune
 from polytape._tape.interpreter import evaluate
@@ -83,7 +93,7 @@ class _Simplifier:
         return self._seen[key][0]
 
     def splat(self, element: object, spec: Spec) -> int:
-        if spec.size <= 1:
+        if is_static(spec.shape) and spec.size <= 1:
             return self.constant(np.full(spec.shape, element, spec.dtype))
         array = np.asarray(element, spec.dtype)
         op, attrs = registry["broadcast_to"], {"shape": spec.shape}
@@ -113,15 +123,23 @@ class _Simplifier:
             return self.command(registry["reshape"], operands, {"shape": spec.shape}, specs)
         if isinstance(lowering, IndexMap) and lowering.source is None and operand_specs[0] == spec:
             return operands
+        if isinstance(lowering, Table) and is_static(attrs):
+            return [self.constant(np.array(evaluate(op, [], attrs, specs)[0], order="C"))]
         if all(value in self._splats for value in operands):
             elements = [self._splats[value] for value in operands]
             if isinstance(lowering, IndexMap):
                 return [self.splat(elements[0], spec)]
-            if isinstance(lowering, Elementwise):
+            if isinstance(lowering, Elementwise) and is_static(attrs):
                 return [self.splat(evaluate(op, elements, attrs, [Spec((), spec.dtype)])[0], spec)]
         constants = self.builder.constants
         is_native = getattr(lowering, "native", None)  # A shader op may have no reference.
-        if operands and not is_native and all(value in constants for value in operands):
+        is_constant = operands and all(value in constants for value in operands)
+        if (
+            is_constant
+            and not is_native
+            and not isinstance(lowering, ControlFlow)
+            and is_static((attrs, specs))
+        ):
             size = sum(spec.size for spec in specs)
             if size <= min(_FOLD_ELEMENTS, sum(spec.size for spec in operand_specs)):
                 arrays = evaluate(op, [constants[value] for value in operands], attrs, specs)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from polytape._base.dtypes import Shape
 from polytape._base.op import Elementwise
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.graph.commands import is_reduction
 from polytape._compiler.graph.splice import Splicer, Uses, record, splice, unchanging_state
 from polytape._compiler.target import Target
@@ -86,17 +87,19 @@ def _picked_rows(graph: Graph, command: Command) -> _Rows | None:
     if command.op.name not in ("slice", "gather"):
         return None
     whole, part = (graph.values[value].shape for value in (command.operands[0], command.result))
+    if 0 in whole:
+        return None
     if command.op.name == "gather":
         axis, count = command.attrs["axis"], graph.values[command.operands[1]].size
     else:
         axes = [
-            a for a, size in enumerate(whole) if part[a] < size or command.attrs["steps"][a] < 0
+            a for a, size in enumerate(whole) if part[a] != size or command.attrs["steps"][a] < 0
         ]
         if len(axes) != 1:
             return None
         axis, count = axes[0], part[axes[0]]
     rows = _Rows(command, math.prod(whole[:axis]), whole[axis], count)
-    return rows if 0 < count <= _MAX_SHARE * whole[axis] else None
+    return rows if 0 < hint(count) <= _MAX_SHARE * hint(whole[axis]) else None
 
 
 def _row_operands(graph: Graph, command: Command, rows: _Rows) -> range:
@@ -152,7 +155,7 @@ def _pick(graph: Graph, rows: _Rows, x: Tensor, splicer: Splicer) -> Tensor:
     if root.op.name == "gather":
         return record("gather", x, splicer[root.operands[1]].reshape(-1), axis=1)
     whole, part = (graph.values[value].shape for value in (root.operands[0], root.result))
-    axis = next(a for a, size in enumerate(whole) if part[a] < size)
+    axis = next(a for a, size in enumerate(whole) if part[a] != size)
     start, step = (root.attrs[name][axis] for name in ("starts", "steps"))
     shape = rows.outer, rows.picked, x.shape[2]
     return record("slice", x, starts=(0, start, 0), steps=(1, step, 1), shape=shape)

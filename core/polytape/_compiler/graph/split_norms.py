@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import math
 
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.graph.splice import Replacement, Splicer, splice
 from polytape._compiler.target import Target
 from polytape._tape.graph import Command, Graph
@@ -39,14 +40,14 @@ def _pixels(graph: Graph, norm: Command) -> int:
     """Return the pixels of each image if the norm is over large groups of channels, or else 1."""
     value = norm.operands[0]
     shape = graph.values[value].shape
-    if len(shape) != 3 or norm.attrs["axes"] != (2,) or shape[2] <= _SMALL or 0 in shape:
+    if len(shape) != 3 or norm.attrs["axes"] != (2,) or hint(shape[2]) <= _SMALL or 0 in shape:
         return 1
     while (producer := graph.producers.get(value)) and producer.op.name in ("reshape", "astype"):
         (value,) = producer.operands
     images = graph.values[value].shape
     if len(images) < 3 or images[0] != shape[0] or images[1] % shape[1]:
         return 1
-    is_fast = shape[2] <= _IN_REGISTERS and images[1] // shape[1] >= _MANY_CHANNELS
+    is_fast = hint(shape[2]) <= _IN_REGISTERS and hint(images[1] // shape[1]) >= _MANY_CHANNELS
     return 1 if is_fast else math.prod(images[2:])
 
 

@@ -14,16 +14,19 @@ from collections.abc import Callable, Iterable, Sequence
 
 from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, IndexMap
+from polytape._base.symbolic.sizes import always_less, hint, is_static, maximum, minimum, terms_of
 from polytape._tape.graph import Graph
 from polytape._tensor.checks import Bounds, bounds_of
 
+_MAX_TERMS = 4  # Of a dynamic bound. A longer one is unlikely to prove anything.
+_HEADROOM = 1 << 10
 Interval = tuple[int, int]
 _TransferFunction = Callable[[Sequence[Interval], Sequence[Spec], Attrs], Bounds]
 
 
 def _hull(numbers: Iterable[int]) -> Interval:
-    ordered = sorted(numbers)
-    return ordered[0], ordered[-1]
+    given = tuple(numbers)
+    return minimum(*given), maximum(*given)
 
 
 def _at_corners(function: Callable[..., int]) -> _TransferFunction:
@@ -41,7 +44,12 @@ def _matmul(ranges: Sequence[Interval], specs: Sequence[Spec], attrs: Attrs) -> 
 
 
 def _quotient(ranges: Sequence[Interval], specs: Sequence[Spec], attrs: Attrs) -> Bounds:
-    return _at_corners(operator.floordiv)(ranges, specs, attrs) if ranges[1][0] > 0 else None
+    is_positive = always_less(0, ranges[1][0]) and always_less(0, ranges[1][1])
+    return _at_corners(operator.floordiv)(ranges, specs, attrs) if is_positive else None
+
+
+def _remainder(ranges: Sequence[Interval], specs: Sequence[Spec], attrs: Attrs) -> Bounds:
+    return (0, ranges[1][1] - 1) if always_less(0, ranges[1][0]) else None
 
 
 _TRANSFER_FUNCTIONS: dict[str, _TransferFunction] = {
@@ -51,14 +59,15 @@ _TRANSFER_FUNCTIONS: dict[str, _TransferFunction] = {
     "add": _at_corners(operator.add),
     "subtract": _at_corners(operator.sub),
     "multiply": _at_corners(operator.mul),
-    "maximum": _at_corners(max),
-    "minimum": _at_corners(min),
-    "clip": _at_corners(lambda x, low, high: min(max(x, low), high)),
+    "maximum": _at_corners(maximum),
+    "minimum": _at_corners(minimum),
+    "clip": _at_corners(lambda x, low, high: minimum(maximum(x, low), high)),
     "floor_divide": _quotient,
-    "remainder": lambda ranges, *_: (0, ranges[1][1] - 1) if ranges[1][0] > 0 else None,
+    "remainder": _remainder,
     "where": lambda ranges, *_: _hull([*ranges[1], *ranges[2]]),
     "concat": lambda ranges, *_: _hull(itertools.chain(*ranges)),
     "take": lambda ranges, *_: _hull([*ranges[0], 0]),
+    "size_value": lambda ranges, specs, attrs: (attrs["value"],) * 2,
     "sum": _sum,
     "matmul": _matmul,
 }
@@ -86,7 +95,7 @@ def value_bounds(graph: Graph) -> list[Bounds]:
         ranges = [x for x in map(bounds.__getitem__, command.operands) if x is not None]
         found: Bounds
         if name in _INDEX_COUNTS:
-            found = 0, max(_INDEX_COUNTS[name](specs, command.attrs) - 1, 0)
+            found = 0, maximum(_INDEX_COUNTS[name](specs, command.attrs) - 1, 0)
         elif len(ranges) < len(specs):
             continue
         elif isinstance(command.op.lowering, IndexMap):
@@ -95,6 +104,17 @@ def value_bounds(graph: Graph) -> list[Bounds]:
             found = _TRANSFER_FUNCTIONS[name](ranges, specs, command.attrs)
         else:
             continue
-        if found and dtype_range[0] <= found[0] and found[1] <= dtype_range[1]:
+        if found and all(_is_usable(bound, dtype_range) for bound in found):
             bounds[command.result] = found
     return bounds
+
+
+def _is_usable(bound: int, dtype_range: Interval) -> bool:
+    """Return whether a bound is simple and in range. For a dynamic one, that becomes a guard."""
+    terms = terms_of(bound)
+    if len(terms) > _MAX_TERMS or sum(x.order[0] for m, _ in terms for x in m) > 2 * _MAX_TERMS:
+        return False
+    if is_static(bound):
+        return dtype_range[0] <= bound <= dtype_range[1]
+    is_roomy = dtype_range[0] <= hint(bound) * _HEADROOM <= dtype_range[1]
+    return is_roomy and dtype_range[0] <= bound <= dtype_range[1]

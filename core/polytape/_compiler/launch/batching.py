@@ -6,6 +6,8 @@ launch(6 workgroups): if workgroup < 4: update of %w1, else: update of %w2
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
@@ -70,7 +72,10 @@ class Batch:
         """Return its estimated time as a share of the longest submission, or 0 without a limit."""
         if not spec.submission_seconds:
             return 0.0
-        return sum(step_seconds(step, spec) for step in self.steps) / spec.submission_seconds
+        return (
+            functools.reduce(operator.add, (step_seconds(x, spec) for x in self.steps))
+            / spec.submission_seconds
+        )
 
     def fits_one_kernel(self, slabs: Slabs, spec: DeviceSpec) -> bool:
         """Return whether the steps can be one kernel, leaving aside the number of bindings."""

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Hashable, Sequence
+from contextlib import nullcontext
 
+from polytape._base.dtypes import Spec
+from polytape._base.symbolic.sizes import hint, is_static, maximum
 from polytape._compiler.launch.batching import Batch
 from polytape._compiler.launch.lower import Step, bound_range
 from polytape._compiler.launch.plan import Dispatch, LibraryCall, Region, SlabOffset, Split
@@ -19,6 +22,8 @@ from polytape._device_spec import DeviceSpec
 from polytape._kernel import ir
 from polytape._kernel.printer import Source
 from polytape._templates.candidate import Call, ceil_div
+
+_LONG_GRID = 1 << 22
 
 
 def bind(
@@ -34,13 +39,27 @@ def bind(
     may load any other buffer before the launches ahead of it have finished. `printed` keeps the
     sources of earlier calls, so that a kernel which each layer repeats is printed once.
     """
+    guards = batch.steps[0].candidate.guards
+    with nullcontext() if guards is None else guards.active():
+        return _bind(batch, slabs, target, written, {} if printed is None else printed)
+
+
+def _bind(
+    batch: Batch,
+    slabs: Slabs,
+    target: Target,
+    written: Container[int],
+    printed: dict[Hashable, Source],
+) -> Dispatch:
     first, share = batch.steps[0], batch.share(target.spec)
     reads = frozenset[int]().union(*(step.reads for step in batch.steps))
     writes = frozenset(batch.writes)
     if isinstance(first.work, Call):
         call = first.work
-        buffers = [first.buffers[value] for value in (*call.reads, *call.writes)]
-        regions = tuple(Region(b, 0, padded(slabs.buffers[b].nbytes)) for b in buffers)
+        regions = tuple(
+            Region(first.buffers[value], 0, padded(first.candidate.specs[value].nbytes))
+            for value in (*call.reads, *call.writes)
+        )
         code = (
             call.handle if isinstance(call.handle, Source) else LibraryCall(call.name, call.handle)
         )
@@ -49,11 +68,13 @@ def bind(
     arguments = _Arguments(slabs, batch.in_slab, target.spec)
     sections = tuple(arguments.add_step(step) for step in batch.steps)
     # A grid that is too long for one axis wraps onto a second, and the surplus workgroups exit.
-    rows = ceil_div(batch.workgroups, target.spec.grid)
-    extent = arguments.add_scalar(batch.workgroups) if rows > 1 else None
-    split = (
-        _split(batch, share, target.spec) if len(arguments.scalars) < target.spec.scalars else None
-    )
+    rows = _rows(batch, target.spec)
+    extent = arguments.add_scalar(batch.workgroups) if rows != 1 else None
+    split = None
+    if not is_static(share):  # Whether it is too long will be known for each size.
+        split = Split(batch.workgroups, 0)
+    elif len(arguments.scalars) < target.spec.scalars:
+        split = split_of(batch.workgroups, share, target.spec)
     first_workgroup = None if split is None else arguments.add_scalar(0)
     name = "__".join(list(dict.fromkeys(step.task.name for step in batch.steps))[:3])[:80]
     kernel = ir.Kernel(
@@ -66,10 +87,10 @@ def bind(
         extent,
         batch.stage_starts,
         first_workgroup,
-        late_trigger=batch.workgroups <= target.spec.cores
+        late_trigger=hint(batch.workgroups) <= target.spec.cores
         and any(body.registers for body in batch.bodies),
     )
-    source = _print(kernel, target, {} if printed is None else printed)
+    source = _print(kernel, target, printed)
     grid = ceil_div(batch.workgroups, rows), rows
     regions, scalars = tuple(arguments.regions), tuple(arguments.scalars)
     return Dispatch(source, regions, scalars, grid, reads, writes, share=share, split=split)
@@ -84,14 +105,24 @@ def _print(kernel: ir.Kernel, target: Target, printed: dict[Hashable, Source]) -
     return printed[key]
 
 
-def _split(batch: Batch, share: float, spec: DeviceSpec) -> Split | None:
+def _rows(batch: Batch, spec: DeviceSpec) -> int:
+    """Return the grid's second axis. A dynamic grid is guarded to have none, where that will do."""
+    if is_static(batch.workgroups):
+        return ceil_div(batch.workgroups, spec.grid)
+    is_roomy = spec.grid >= _LONG_GRID or (batch.locals and not spec.branch_barriers)
+    if is_roomy and batch.workgroups <= spec.grid:
+        return 1
+    return maximum(ceil_div(batch.workgroups, spec.grid), 1)
+
+
+def split_of(workgroups: int, share: float, spec: DeviceSpec) -> Split | None:
     """Divide a launch that is too long for one submission. Batching leaves such a step alone."""
     if share <= 1:
         return None
     # Fewer workgroups than cores would finish no sooner.
-    waves = max(math.floor(batch.workgroups / share / spec.cores), 1)
+    waves = max(math.floor(workgroups / share / spec.cores), 1)
     step = min(waves * spec.cores, spec.grid)
-    return Split(batch.workgroups, step) if step < batch.workgroups else None
+    return Split(workgroups, step) if step < workgroups else None
 
 
 class _Arguments:
@@ -117,7 +148,9 @@ class _Arguments:
         for value, access in step.work.accesses.items():
             buffer = step.buffers[value]
             if buffer not in self._bindings:
-                self._bindings[buffer] = self._add_buffer(buffer, access)
+                self._bindings[buffer] = self._add_buffer(
+                    buffer, step.candidate.specs[value], access
+                )
             bindings[value] = self._bindings[buffer]
             self._accesses[bindings[value].slot].append(access)
         return ir.Section(step.work, bindings, first_scalar)
@@ -126,9 +159,9 @@ class _Arguments:
         changing = {binding.slot for buffer, binding in self._bindings.items() if buffer in written}
         return tuple(_slot(x, read_only=i not in changing) for i, x in enumerate(self._accesses))
 
-    def _add_buffer(self, buffer: int, access: ir.Access) -> ir.Binding:
+    def _add_buffer(self, buffer: int, spec: Spec, access: ir.Access) -> ir.Binding:
         itemsize, offset = access.dtype.itemsize, None
-        region = Region(buffer, *bound_range(access, self._slabs.buffers[buffer], self._spec))
+        region = Region(buffer, *bound_range(access, spec, self._spec))
         if buffer in self._in_slab:
             region, offset = Region(buffer), self.add_scalar(SlabOffset(buffer, itemsize))
         elif region.start:

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from polytape._base.dtypes import float64
+from polytape._base.symbolic.sizes import hint, is_static, maximum
 from polytape._compiler.launch.lower import Step
 from polytape._compiler.launch.roofline import count_work
 from polytape._device_spec import DeviceSpec
@@ -59,9 +60,17 @@ _work: weakref.WeakKeyDictionary[ir.KernelBody, _Work] = weakref.WeakKeyDictiona
 
 
 def step_seconds(step: Step, spec: DeviceSpec) -> float:
-    if isinstance(step.work, ir.KernelBody):
-        return body_seconds(step.work, step.work.workgroups, spec)
+    """For dynamic sizes, this is the example's time, scaled as the step's work is."""
+    if isinstance(body := step.work, ir.KernelBody):
+        seconds = body_seconds(body, hint(body.workgroups), spec)
+        work = maximum(body.workgroups, spec.cores) * (body.iterations + 1)
+        return seconds if is_static(work) else work * (seconds / hint(work))
     counts = count_work(step.task.body, step.candidate)[step.work]
+    if not is_static(counts):
+        return (
+            counts.flops / 2 / spec.costs.ops_per_second
+            + counts.bytes / spec.costs.bytes_per_second
+        )
     if not counts.flops:
         return opaque_seconds(counts.bytes // 4, spec)
     costs = spec.costs
@@ -84,7 +93,7 @@ def body_seconds(body: ir.KernelBody, workgroups: int, spec: DeviceSpec) -> floa
         ops += work.instructions[unit.op] * unit.shape[2] / speedup
     # A launch that leaves cores idle takes as long as one that fills them.
     ops *= body.threads * max(workgroups, spec.cores)
-    nbytes = work.bytes * workgroups / max(body.workgroups, 1)
+    nbytes = work.bytes * workgroups / max(hint(body.workgroups), 1)
     return costs.launch_seconds + max(ops / costs.ops_per_second, nbytes / costs.bytes_per_second)
 
 
@@ -93,8 +102,8 @@ def _count(body: ir.KernelBody) -> _Work:
     _add(body.statements, root, body)
     # The IR bounds only the sum of all loops' iterations. The run-time loops share what is left.
     dynamic_trips = bisect.bisect_left(
-        range(min(body.iterations, 2**31)),
-        body.iterations,
+        range(min(hint(body.iterations), 2**31)),
+        hint(body.iterations),
         key=lambda trips: sum(_iterations(loop, trips) for loop in root.loops),
     )
     ops, instructions, elements = 0.0, Counter[str](), Counter[int]()
@@ -107,9 +116,9 @@ def _count(body: ir.KernelBody) -> _Work:
         elements.update({value: runs * n for value, n in block.elements.items()})
         pending += [(loop, runs) for loop in block.loops]
     # An element that is accessed again is assumed to be in a cache.
-    threads = body.threads * body.workgroups
+    threads = body.threads * hint(body.workgroups)
     nbytes = sum(
-        min(elements[value] * threads, x.high - x.low + 1) * x.dtype.itemsize
+        min(elements[value] * threads, hint(x.high - x.low + 1)) * x.dtype.itemsize
         for value, x in body.accesses.items()
     )
     return _Work(ops, instructions, nbytes)
@@ -154,4 +163,4 @@ def _add(statements: Sequence[ir.Statement], block: _Block, body: ir.KernelBody)
 def _trips(count: ir.Term, body: ir.KernelBody) -> int | None:
     if isinstance(count, ir.Literal):
         return int.from_bytes(count.bits, "little", signed=True)
-    return body.arguments[count.position] if isinstance(count, ir.Argument) else None
+    return hint(body.arguments[count.position]) if isinstance(count, ir.Argument) else None

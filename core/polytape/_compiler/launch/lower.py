@@ -14,6 +14,8 @@ from dataclasses import dataclass
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import CompileError, UnsupportedError
+from polytape._base.symbolic.guards import Guards, NeedsValue
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._compiler.fusion.order import Task
 from polytape._compiler.memory.arenas import padded
 from polytape._device_spec import DeviceSpec
@@ -22,10 +24,13 @@ from polytape._kernel.builder import WORKGROUP, Builder
 from polytape._kernel.index import Index
 from polytape._kernel.legalize import EMULATED_DTYPES, expand_wide_integers
 from polytape._kernel.memory import Memory
+from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Call, Candidate, Part
+from polytape._templates.gemm.library import Gemm
 
 _MAX_BODIES_PER_PART = 4096
+_LAUNCH_SCALARS = 2  # The extent of the grid, and the first workgroup.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +61,7 @@ class LoweredCandidate:
         pointwise: It is one elementwise kernel.
         may_alias: Each thread reads an element before it writes the same index, so an output may
             take an input's buffer.
+        guards: For a body with dynamic sizes, the conditions under which it is right.
     """
 
     name: str
@@ -63,6 +69,11 @@ class LoweredCandidate:
     specs: tuple[Spec, ...]
     pointwise: bool
     may_alias: bool
+    guards: Guards | None = None
+
+    @property
+    def versions(self) -> Sequence[LoweredCandidate]:
+        return [self]
 
     def steps(self, task: Task, buffers: list[Spec]) -> list[Step]:
         """Return the steps for one task, and append the buffers of its scratch to `buffers`."""
@@ -81,6 +92,26 @@ class LoweredCandidate:
             )
             steps.append(Step(task, self, work, ids, read_ids, frozenset(written_ids)))
         return steps
+
+
+@dataclass(frozen=True, eq=False)
+class VersionedCandidate(LoweredCandidate):
+    """The versions of a dynamic task. A plan has the steps of all, and a run takes those of one."""
+
+    parts: tuple[LoweredCandidate, ...] = ()
+
+    @staticmethod
+    def of(versions: Sequence[LoweredCandidate]) -> VersionedCandidate:
+        name = " or ".join(dict.fromkeys(version.name for version in versions))
+        may_alias = all(version.may_alias for version in versions)
+        return VersionedCandidate(name, (), (), False, may_alias, parts=tuple(versions))
+
+    @property
+    def versions(self) -> Sequence[LoweredCandidate]:
+        return self.parts
+
+    def steps(self, task: Task, buffers: list[Spec]) -> list[Step]:
+        return [step for version in self.parts for step in version.steps(task, buffers)]
 
 
 def accessed_values(work: ir.KernelBody | Call) -> tuple[list[int], list[int]]:
@@ -105,6 +136,8 @@ def lower(
     memory = [Memory(value, x.dtype, x.size) for value, x in enumerate(specs)]
     for step in candidate.steps:
         if isinstance(step, Call):
+            if body.variables and type(step.handle) not in (Gemm, Source):  # It may hold sizes.
+                raise NeedsValue(variable.name for variable in body.variables)
             _check_call(step, specs, spec)
             work.append(step)
             continue
@@ -118,7 +151,7 @@ def lower(
 def bound_range(access: ir.Access, tensor: Spec, spec: DeviceSpec) -> tuple[int, int]:
     """Return the first byte and the size of the part of a tensor that a kernel has to bind."""
     start, end = 0, tensor.nbytes
-    if padded(end) > spec.binding_bytes:
+    if end > spec.binding_bytes // 16 * 16:
         start = access.low * access.dtype.itemsize // spec.alignment * spec.alignment
         end = (access.high + 1) * access.dtype.itemsize
     return start, padded(end - start, max(16, 4 * access.dtype.itemsize))  # Whole vec4s.
@@ -131,8 +164,10 @@ def _trace(
     kernels, pending = list[ir.KernelBody](), [(0, part.workgroups)]
     while pending:
         first, count = pending.pop()
-        halves = [(first + count // 2, count - count // 2), (first, count // 2)]
-        if spec.grid**2 < count <= spec.grid**2 * _MAX_BODIES_PER_PART // 2:
+        halves = []
+        if is_static(count) and count > 1:
+            halves = [(first + count // 2, count - count // 2), (first, count // 2)]
+        if halves and spec.grid**2 < count <= spec.grid**2 * _MAX_BODIES_PER_PART // 2:
             pending += halves
             continue
         kernel = ir.KernelBody(part.threads, count)
@@ -140,19 +175,23 @@ def _trace(
             part.emit(memory, Index.symbol(WORKGROUP, count) + first)
         if any_size and len(kernel.arguments) + len(kernel.accesses) >= spec.scalars:
             return _trace(part, specs, memory, spec, any_size=False)
+        if len(kernel.arguments) + _LAUNCH_SCALARS > spec.scalars and not is_static(
+            kernel.arguments
+        ):
+            raise CompileError(f"the kernel needs more than {spec.scalars} run-time integers")
         if not spec.dtypes >= EMULATED_DTYPES:
             kernel = expand_wide_integers(kernel)
         _check_limits(kernel, spec)
         sizes = [bound_range(access, specs[v], spec)[1] for v, access in kernel.accesses.items()]
         # A two-dimensional grid has surplus workgroups, so its barriers would be inside a branch.
-        bad_barriers = count > spec.grid and bool(kernel.locals) and not spec.branch_barriers
-        if max(sizes, default=0) <= spec.binding_bytes and not bad_barriers:
+        bad_barriers = bool(kernel.locals) and not spec.branch_barriers and count > spec.grid
+        if all(size <= spec.binding_bytes for size in sizes) and not bad_barriers:
             kernels.append(kernel)
-        elif count > 1 and len(kernels) < _MAX_BODIES_PER_PART:
+        elif halves and len(kernels) < _MAX_BODIES_PER_PART:
             pending += halves
         else:
             raise CompileError(
-                f"a workgroup reaches across {max(sizes)} bytes of one tensor, "
+                f"a workgroup reaches across {max(hint(sizes))} bytes of one tensor, "
                 f"and a binding holds {spec.binding_bytes}"
             )
     return kernels

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.launch.batching import Batch
 from polytape._compiler.launch.lower import LoweredCandidate
 from polytape._compiler.memory.slabs import Slabs
@@ -56,7 +57,7 @@ def _layer_starts(batches: list[Batch], slabs: Slabs, spec: DeviceSpec) -> list[
     """
     repeats = Counter(tuple(batch.bodies) for batch in batches)
     written_bytes = [
-        sum(slabs.buffers[buffer].nbytes for step in batch.steps for buffer in step.writes)
+        sum(hint(slabs.buffers[buffer].nbytes) for step in batch.steps for buffer in step.writes)
         if batch.bodies and repeats[tuple(batch.bodies)] > 2
         else 0
         for batch in batches
@@ -72,9 +73,9 @@ def _is_short(batch: Batch, spec: DeviceSpec, isolated: Container[LoweredCandida
     waves = _MAX_WAVES_WITH_SLOW_BINDINGS if spec.costs.binding_seconds else _MAX_WAVES
     return (
         not batch.in_slab
+        and not any(step.candidate in isolated for step in batch.steps)
         and with_loops <= spec.cores
         and batch.workgroups <= waves * spec.cores
-        and not any(step.candidate in isolated for step in batch.steps)
     )
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polytape._base.dtypes import Spec
+from polytape._base.op import ControlFlow
+from polytape._base.symbolic.guards import Guard
+from polytape._base.symbolic.sizes import evaluate, map_fields
 from polytape._compiler.memory.arenas import MemoryPlan
 from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
@@ -58,6 +62,9 @@ class LibraryCall:
     name: str
     handle: Any
 
+    def map_sizes(self, visit: Callable[[Any], Any]) -> LibraryCall:
+        return map_fields(self, visit, "handle")
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -71,6 +78,39 @@ class Summary:
     flops: int = 0
     dtype: str | None = None
     masked: bool = False
+
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Summary:
+        return map_fields(self, visit, "stores", "bytes", "flops")
+
+
+class Version(NamedTuple):
+    """Where some kernels for a dynamic task are right, and where they are known to be good."""
+
+    guards: tuple[Guard, ...]
+    examples: tuple[tuple[int, ...], ...]  # Values of the switch's features.
+
+
+class Switch(NamedTuple):
+    """The choice among a task's versions, by the `features`: the sizes of its tensors."""
+
+    features: tuple[int, ...]
+    versions: tuple[Version, ...]
+
+    def choose(self, sizes: Mapping[str, int], known: dict[Any, Any]) -> int | None:
+        """Return the version with the nearest example among those whose guards hold, if any."""
+        measured = [evaluate(size, sizes, known) for size in self.features]
+        ranked = sorted(
+            (min(distance(measured, example) for example in version.examples), number)
+            for number, version in enumerate(self.versions)
+        )
+        for _, number in ranked:
+            if all(guard.holds(sizes, known) for guard in self.versions[number].guards):
+                return number
+        return None
+
+
+def distance(a: Sequence[int], b: Sequence[int]) -> float:
+    return sum(abs(math.log(max(x, 1) / max(y, 1))) for x, y in zip(a, b, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +127,8 @@ class Dispatch:
         summary: Its fusion groups, ops, stores and work, for profiles.
         share: Its estimated time over `DeviceSpec.submission_seconds`, or 0 if there is no limit.
         split: How it is divided, if it is too long for one submission.
+        version: In a dynamic plan, the switch and the version of it that the launch belongs to. Its
+            numbers may then be dynamic sizes.
     """
 
     code: Source | LibraryCall
@@ -98,6 +140,7 @@ class Dispatch:
     summary: Summary = field(default_factory=Summary)
     share: float = 0.0
     split: Split | None = None
+    version: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +157,12 @@ class HostStep:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     summary: Summary = field(default_factory=Summary)
+
+    @property
+    def is_control_flow(self) -> bool:
+        """Whether it is a loop or a branch, whose regions the host has the device run."""
+        commands = self.body.commands
+        return len(commands) == 1 and isinstance(commands[0].op.lowering, ControlFlow)
 
 
 # The launches of one device replay, or a step on the host.
@@ -139,6 +188,10 @@ class Plan:
         hoisted: How many of the first segments run only after their inputs have changed.
         hoisted_inputs: The state that the hoisted segments read.
         candidates: The names of all the candidates that were offered.
+        guards: The conditions on the dimensions under which a dynamic plan holds.
+        switches: Its choices among versions of kernels.
+        tables: For each of its constants that depends on the sizes, the graph that computes it.
+        sizes: The sizes that a dynamic plan has been specialized to.
     """
 
     buffers: tuple[Spec, ...]
@@ -152,6 +205,21 @@ class Plan:
     hoisted: int = 0
     hoisted_inputs: frozenset[int] = frozenset()
     candidates: tuple[str, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    switches: tuple[Switch, ...] = ()
+    tables: Mapping[int, Graph] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+    def versions(self, sizes: Mapping[str, int], known: dict[Any, Any]) -> list[int | None] | None:
+        """Return the version that each switch takes, or None if the plan does not hold."""
+        if not all(guard.holds(sizes, known) for guard in self.guards):
+            return None
+        chosen = [switch.choose(sizes, known) for switch in self.switches]
+        return None if None in chosen else chosen
+
+    def uses(self) -> list[Collection[int]]:
+        """Return the buffers that each step uses, and then those that outlast a run."""
+        return buffer_uses(self.segments, self.hoisted)
 
     @property
     def dispatches(self) -> list[Dispatch]:
@@ -178,3 +246,21 @@ class Plan:
                 reads, writes = sorted(step.reads), sorted(step.writes)
             lines.append(f"{writes} = {' | '.join(step.summary.parts)} {reads}")
         return "\n".join([*lines, f"arenas: {sum(self.memory.arenas)} bytes"])
+
+
+def buffer_uses(segments: Sequence[Segment], hoisted: int) -> list[Collection[int]]:
+    uses: list[Collection[int]] = []
+    written, kept = set[int](), set[int]()
+    for number, segment in enumerate(segments):
+        accesses: list[tuple[Collection[int], Collection[int]]]
+        if isinstance(segment, HostStep):
+            accesses = [(segment.inputs, segment.outputs)]
+        else:
+            accesses = [(dispatch.reads, dispatch.writes) for dispatch in segment]
+        for reads, writes in accesses:
+            uses.append({*reads, *writes})
+            if number < hoisted:
+                written.update(writes)
+            else:
+                kept |= written.intersection(reads)
+    return [*uses, kept]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from polytape._base.dtypes import DType
 from polytape._base.op import Contraction, Gather
 from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._compiler.graph.commands import updates_in_place
 from polytape._compiler.launch.lower import LoweredCandidate, accessed_values
 from polytape._kernel import ir
@@ -44,11 +45,13 @@ def count_work(body: Graph, candidate: LoweredCandidate) -> dict[ir.KernelBody |
 
     def moved_bytes(work: ir.KernelBody | Call, value: int) -> int:
         spec = candidate.specs[value]
-        nbytes = min(needed.get(value, spec.size), spec.size) * spec.dtype.itemsize
+        nbytes = _smaller(needed.get(value, spec.size), spec.size) * spec.dtype.itemsize
         if isinstance(work, Call):
             return nbytes
         access = work.accesses[value]
-        return min(nbytes, (access.high - access.low + 1) * access.dtype.itemsize)
+        if not is_static((nbytes, access.low, access.high)):
+            return nbytes
+        return _smaller(nbytes, (access.high - access.low + 1) * access.dtype.itemsize)
 
     counts = {}
     for work, share in zip(candidate.work, shares, strict=True):
@@ -71,7 +74,7 @@ def _needed_elements(body: Graph) -> dict[int, int]:
         elif is_pointwise(command):
             sizes = [needed[command.result]] * len(sizes)
         for value, size in dict(zip(command.operands, sizes, strict=True)).items():
-            needed[value] = min(needed[value] + size, body.values[value].size)
+            needed[value] = _smaller(needed[value] + size, body.values[value].size)
     return needed
 
 
@@ -90,10 +93,10 @@ def _attention_flops(body: Graph, command: Command) -> Counts:
     query_position, key_matmuls, value_matmuls = _ATTENTION[command.op.name]
     query, key, value, *extras = (body.values[v] for v in command.operands[query_position:])
     result, queries, keys = body.values[command.result], query.shape[-2], key.shape[-2]
-    heads = math.prod(result.shape[:-1]) // max(queries, 1)
+    heads = math.prod(result.shape[:-1]) // (queries or 1)
     scores = queries * keys
     if command.attrs.get("causal"):
-        triangle = min(queries, keys)
+        triangle = _smaller(queries, keys)
         scores = triangle * (triangle + 1) // 2 + (queries - triangle) * keys
     per_score = key_matmuls * key.shape[-1] + value_matmuls * value.shape[-1]
     has_mask = len(extras) > (_RNG_OPERANDS if command.attrs.get("dropout") else 0)
@@ -106,7 +109,12 @@ def _flop_shares(candidate: LoweredCandidate) -> list[int]:
     bodies = [work for work in candidate.work if isinstance(work, ir.KernelBody)]
     if len(bodies) < len(candidate.work) or not bodies:
         return [int(isinstance(work, Call)) for work in candidate.work]
-    main = max(bodies, key=lambda body: body.workgroups * body.threads * max(body.iterations, 1))
+    main = max(bodies, key=lambda x: hint(x.workgroups) * x.threads * max(hint(x.iterations), 1))
     # Over a tensor that is larger than a binding, the main part is several bodies with one output.
     written = accessed_values(main)[1]
-    return [body.workgroups if accessed_values(body)[1] == written else 0 for body in bodies]
+    return [hint(body.workgroups) if accessed_values(body)[1] == written else 0 for body in bodies]
+
+
+def _smaller(a: int, b: int) -> int:
+    """Return the one that is smaller in the example. These counts are only shown."""
+    return min(a, b, key=hint)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 from dataclasses import astuple, replace
 from typing import Any
@@ -10,6 +11,10 @@ from typing import Any
 import numpy as np
 
 from polytape._base.dtypes import Spec, named
+from polytape._base.registry import registry
+from polytape._base.symbolic import polynomials as poly
+from polytape._base.symbolic.guards import Guard
+from polytape._base.symbolic.sizes import Real, Size, real, size_of, terms_of
 from polytape._compiler.launch.plan import (
     Dispatch,
     LibraryCall,
@@ -19,11 +24,13 @@ from polytape._compiler.launch.plan import (
     Split,
     Store,
     Summary,
+    Switch,
+    Version,
 )
 from polytape._compiler.memory.arenas import MemoryPlan
 from polytape._kernel.ir import TensorMap
 from polytape._kernel.printer import Source
-from polytape._tape.graph import Graph
+from polytape._tape.graph import Graph, single
 from polytape._tape.origin import Origin
 from polytape._templates.gemm.library import Gemm, Strides
 
@@ -70,7 +77,75 @@ def encode_plan(plan: Plan, graph: Graph) -> bytes:
         "memory": [plan.memory.arenas, list(plan.memory.offsets.items())],
         "sources": [astuple(source) for source in sources.values()],
     }
-    return json.dumps(fields, separators=(",", ":"), default=sorted).encode()
+    fields |= {
+        "guards": _encode_guards(plan.guards),
+        "switches": [
+            [features, [[_encode_guards(guards), examples] for guards, examples in versions]]
+            for features, versions in plan.switches
+        ],
+        "tables": [[b, x.commands[0].op.name, x.commands[0].attrs] for b, x in plan.tables.items()],
+    }
+    atoms: dict[poly.Atom, int] = {}
+    table: list[Any] = []
+
+    def polynomial(p: poly.Polynomial) -> list[Any]:
+        for atom in (x for monomial, _ in p for x in monomial if x not in atoms):
+            table.append(
+                [atom.kind, *map(polynomial, atom.operands)]
+                if atom.operands
+                else ["", atom.variable]
+            )
+            atoms[atom] = len(atoms)
+        return [[c, *map(atoms.get, monomial)] for monomial, c in p]
+
+    def other(value: Any) -> Any:
+        if type(value) is Size:
+            return {"$size": polynomial(value.terms)}
+        if type(value) is Real:
+            return {"$real": [value.symbol, *value.operands]}
+        return {"$dtype": value.name} if isinstance(value, np.dtype) else sorted(value)
+
+    text = json.dumps(fields, separators=(",", ":"), default=other)
+    return f"{json.dumps(table)}\n{text}".encode()
+
+
+def _encode_guards(guards: tuple[Guard, ...]) -> list[Any]:
+    return [[size_of(guard.difference), guard.relation] for guard in guards]
+
+
+def _decode_guards(guards: list[Any]) -> tuple[Guard, ...]:
+    return tuple(Guard(terms_of(size), relation) for size, relation in guards)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _load(data: bytes) -> Any:
+    table, _, text = data.partition(b"\n")
+    atoms: list[poly.Polynomial] = []
+
+    @functools.cache
+    def polynomial(terms: tuple[tuple[int, ...], ...]) -> poly.Polynomial:
+        products = (
+            functools.reduce(poly.multiply, (atoms[i] for i in factors), poly.constant(c))
+            for c, *factors in terms
+        )
+        return functools.reduce(poly.add, products, ())
+
+    def other(fields: dict[str, Any]) -> Any:
+        if "$size" in fields:
+            return size_of(polynomial(_tuples(fields["$size"])))
+        if "$real" in fields:
+            return real(*fields["$real"])
+        return named(fields["$dtype"]) if "$dtype" in fields else fields
+
+    for kind, *operands in _tuples(json.loads(table)):
+        if kind:
+            atoms.append(poly.apply(kind, *map(polynomial, operands)))
+        else:
+            atoms.append(poly.unknown(poly.Variable(*operands[0])))
+    return json.loads(text, object_hook=other)
 
 
 def _decode_source(*fields: Any) -> Source:
@@ -80,7 +155,7 @@ def _decode_source(*fields: Any) -> Source:
 
 def decode_plan(data: bytes, graph: Graph) -> Plan:
     """Decode what `encode_plan` made for a graph that is equal to this one."""
-    fields = json.loads(data)
+    fields = _load(data)
     origins: list[Any] = list(origins_of(graph))
     buffers = tuple(_decode_spec(*spec) for spec in fields["buffers"])
     sources = {source[0]: _decode_source(*source) for source in fields["sources"]}
@@ -114,6 +189,7 @@ def decode_plan(data: bytes, graph: Graph) -> Plan:
             Summary(**summary),
             d["share"],
             d["split"] and Split(*d["split"]),
+            _tuples(d["version"]),
         )
 
     arenas, offsets = fields["memory"]
@@ -129,6 +205,19 @@ def decode_plan(data: bytes, graph: Graph) -> Plan:
         hoisted=fields["hoisted"],
         hoisted_inputs=frozenset(fields["hoisted_inputs"]),
         candidates=tuple(fields["candidates"]),
+        guards=_decode_guards(fields["guards"]),
+        switches=tuple(
+            Switch(
+                tuple(features), tuple(Version(_decode_guards(x), _tuples(y)) for x, y in versions)
+            )
+            for features, versions in fields["switches"]
+        ),
+        tables={
+            buffer: single(
+                registry[op], [], {k: _tuples(x) for k, x in attrs.items()}, [buffers[buffer]]
+            )
+            for buffer, op, attrs in fields["tables"]
+        },
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from polytape._base.op import Template
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.fusion.order import Task
 from polytape._compiler.fusion.reasons import Reason
 from polytape._compiler.graph.commands import is_view
@@ -25,7 +26,7 @@ class Summarizer:
 
     def launch(self, steps: Sequence[Step]) -> Summary:
         counts = [self._count(step) for step in steps]
-        dtype = max(counts, key=lambda x: x.flops).dtype
+        dtype = max(counts, key=lambda x: hint(x.flops)).dtype
         return Summary(
             tuple(f"{step.task.name}: {step.candidate.name}" for step in steps),
             *_ops_and_origins([step.task for step in steps]),

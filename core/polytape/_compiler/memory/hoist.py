@@ -40,6 +40,7 @@ def hoist(graph: Graph, tasks: list[Task], state: Collection[int]) -> list[Task]
     for task in tasks:
         if (
             invariant.issuperset(task.inputs)
+            and not task.body.variables
             and results.isdisjoint(task.outputs)
             and is_worth_keeping(task)
             and not any(command.op.effects for command in task.body.commands)

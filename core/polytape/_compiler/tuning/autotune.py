@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import time
 
+from polytape._base.symbolic.sizes import hint
 from polytape._compiler.launch.lower import LoweredCandidate
 from polytape._compiler.launch.roofline import count_flops
 from polytape._compiler.loader import Loader
@@ -39,10 +40,12 @@ def autotune(planner: Planner, loader: Loader) -> bool:
     if tune == "quick" and spec.slow_compiler:
         return True
     device, pending = spec.to_json(), list[tuple[str, Selection]]()
-    work = {x: n * _seconds(x.body, spec) for x, n in planner.runs().items()}
+    work = {x: n * _seconds(hint(x.body), spec) for x, n in planner.runs().items()}
     least = _QUICK_MIN_SHARE * sum(work.values()) if tune == "quick" else 0
     for selection in planner.selections.values():
         names, body = selection.names, selection.body
+        if body.variables:  # The best kernel for an example is not the best for its neighbours.
+            continue
         is_worth_it = work.get(selection, 0) >= least and _is_worth_tuning(body, tune, spec)
         if len(names) < 2 or planner.options.candidate in names or not is_worth_it:
             continue

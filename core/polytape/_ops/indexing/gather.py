@@ -16,6 +16,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import DTypeError, IndexingError, ShapeError
 from polytape._base.op import Gather
+from polytape._base.symbolic.sizes import identical, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, check_axes, check_choice, check_shape
 from polytape._ops.checks import check_range
@@ -85,6 +86,10 @@ def as_indices(
             message = f"{name}: an index is out of range for an axis of {size}"
             check_range(operand, low=-size, high=size - 1, error=IndexingError, message=message)
         return operand
+    if not is_static(size):
+        lowest, highest = int(operand.min()), int(operand.max())
+        if mode != "raise" or (-size <= lowest and highest < size):
+            return as_tensor(operand)
     outside = (operand < -size) | (operand >= size)
     if mode == "raise" and outside.any():
         wrong = operand[outside][0]
@@ -100,7 +105,7 @@ def ravel_indices(indices: Sequence[Operand], sizes: Sequence[int]) -> Operand:
         raise ShapeError(f"the shape {tuple(sizes)} has too many elements for 32-bit indices")
     rows: Any = np.zeros((), int32)
     for index, size in zip(indices, sizes, strict=True):
-        if isinstance(rows, Tensor) or isinstance(index, Tensor):
+        if isinstance(rows, Tensor) or isinstance(index, Tensor) or not is_static(size):
             rows = row_number.apply(rows, index, size=size)
         else:
             rows = np.asarray(_row_reference(rows, index, size=size), int32)
@@ -243,6 +248,10 @@ def flat_indices_along(x: Tensor, indices: Operand, axis: int) -> Operand:
     return ravel_indices(list(others), x.shape)
 
 
+def _broadcasts(a: int, b: int) -> bool:
+    return identical(a, 1) or identical(b, 1) or a == b or 1 in (a, b)
+
+
 def take_along_axis(
     x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1, mode: ReadMode = "raise"
 ) -> Tensor:
@@ -262,6 +271,6 @@ def take_along_axis(
     axis = as_axis(axis, x.shape, "take_along_axis")
     operand = as_indices(indices, x.shape[axis], "take_along_axis", mode)
     pairs = zip(replace_axis(x.shape, axis, 1), operand.shape, strict=False)
-    if operand.ndim != x.ndim or any(a != b and 1 not in (a, b) for a, b in pairs):
+    if operand.ndim != x.ndim or not all(_broadcasts(a, b) for a, b in pairs):
         raise ShapeError(f"take_along_axis: indices of {operand.shape} do not fit {x.shape}")
     return take_.apply(x.reshape(x.size), flat_indices_along(x, operand, axis), axis=0)

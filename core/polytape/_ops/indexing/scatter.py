@@ -17,6 +17,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, kind
 from polytape._base.errors import ShapeError
 from polytape._base.op import Decomposition, Template
+from polytape._base.symbolic.sizes import is_static
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, check_axes
 from polytape._ops.creation import zeros
@@ -205,8 +206,12 @@ _write_rows = op.Op(
 )
 
 
+def _are_few(indices: Tensor) -> bool:
+    return is_static(indices.size) and indices.size <= _MAX_UNSORTED
+
+
 def _in_place(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor | None:
-    few = x.size and 0 < indices.size <= _MAX_UNSORTED
+    few = x.size and indices.size and _are_few(indices)
     return _patch.apply(x, indices, values, axis=axis) if few else None
 
 
@@ -214,7 +219,7 @@ def _decompose_scatter(x: Tensor, indices: Tensor, values: Tensor, *, axis: int)
     """Replace slices of `x`. If an index is repeated, its last value wins."""
     if not (x.size and indices.size):
         return x
-    if indices.size <= _MAX_UNSORTED:
+    if _are_few(indices):
         rows, all_rows = row_number.apply(0, indices, size=x.shape[axis]), iota(x.shape, axis)
         for i in range(indices.size):
             x = where(all_rows == rows[i], slice_axis(values, axis, slice(i, i + 1)), x)

@@ -10,12 +10,14 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, float32, int32, kind, widened
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.ranges import Range
+from polytape._base.symbolic.sizes import ceiling
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, as_integer, check_axes, check_choice, check_type
 from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.comparison import isnan, where
 from polytape._ops.indexing.gather import gather, take, take_along_axis
-from polytape._ops.shape.slicing import slice_axis
+from polytape._ops.shape.slicing import slice_ranges
 from polytape._tape.graph import Graph
 from polytape._templates.sort.select import sort_candidates
 from polytape._tensor.dispatch import as_tensor, as_tensors, promoted
@@ -149,7 +151,8 @@ def topk(x: ArrayLike, k: int, /, *, axis: int = -1, largest: bool = True) -> To
     axis = as_axis(axis, x.shape, "topk")
     if k > x.shape[axis]:
         raise ShapeError(f"topk: the axis {axis} of {x.shape} does not have {k} elements")
-    indices = slice_axis(argsort(x, axis=axis, descending=largest), axis, slice(k))
+    first = [Range.whole(k if a == axis else size) for a, size in enumerate(x.shape)]
+    indices = slice_ranges(argsort(x, axis=axis, descending=largest), first)
     return TopK(take_along_axis(x, indices, axis=axis, mode="fill"), indices)
 
 
@@ -187,7 +190,7 @@ def _searchsorted(x1: Tensor, x2: Tensor, *, right: bool) -> Tensor:
         return (found <= x2) | isnan(x2) if right else ~((found >= x2) | isnan(found))
 
     base, remaining = zeros_like(x2, dtype=int32), x1.size
-    while remaining > 1:
+    for _ in range(max(ceiling(remaining) - 1, 0).bit_length()):
         middle, remaining = base + remaining // 2, remaining - remaining // 2
         base = where(precedes(middle), middle, base)
     return base + precedes(base) if remaining else base

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,10 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import Shape, bool_, int32
 from polytape._base.errors import IndexingError, PolytapeError, ShapeError
+from polytape._base.symbolic.ranges import Range
+from polytape._base.symbolic.sizes import as_index, identical, is_static
 from polytape._ops.checks import check_range
+from polytape._ops.elementwise.arithmetic import minimum
 from polytape._ops.elementwise.comparison import where
 from polytape._ops.indexing.data_dependent import flat_nonzero
 from polytape._ops.indexing.gather import as_indices, ravel_indices, take_
@@ -20,7 +22,7 @@ from polytape._ops.reduce.scans import cumulative_sum
 from polytape._ops.shape.slicing import overlay, slice_, slice_ranges, update_slice
 from polytape._ops.shape.views import along_axis, broadcast_to, moveaxis, replace_axis
 from polytape._tensor.context import recording
-from polytape._tensor.dispatch import Operand, as_operand, as_tensors
+from polytape._tensor.dispatch import Operand, as_operand, as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Tensor, assignable
 
 
@@ -41,7 +43,7 @@ class _Subscript:
         if missing < 0 or ellipses > 1:
             raise IndexingError(f"too many indices for a tensor of the shape {tensor_shape}")
         advanced = any(isinstance(item, Tensor | np.ndarray) for item in items)
-        self.ranges, self.shape = list[range](), list[int]()
+        self.ranges, self.shape = list[Range](), list[int]()
         self.arrays: dict[int, Operand] = {}
         array_positions = []
         for position, item in enumerate(items if ellipses else [*items, ...]):
@@ -52,12 +54,12 @@ class _Subscript:
                 array_positions.append(position)
                 self._add_array(item, sizes)
             elif item is None or item is ...:
-                self.ranges += map(range, sizes)
+                self.ranges += map(Range.whole, sizes)
                 self.shape += [1] if item is None else sizes
             else:
                 self.ranges.append(_range(item, *sizes))
                 if isinstance(item, slice):
-                    self.shape.append(len(self.ranges[-1]))
+                    self.shape.append(self.ranges[-1].length)
         # As in NumPy, the gathered axis replaces adjacent index arrays, and otherwise comes first.
         adjacent = bool(array_positions) and array_positions[-1] - array_positions[0] < len(
             array_positions
@@ -69,7 +71,7 @@ class _Subscript:
             self.ranges.append(_range(item, *sizes))
             item, sizes = np.zeros((), int32), (1,)
         else:
-            self.ranges += map(range, sizes)
+            self.ranges += map(Range.whole, sizes)
         if item.dtype != bool_:
             item = as_indices(item, sizes[0], "indexing")
         elif item.shape != sizes:
@@ -95,7 +97,7 @@ class _Subscript:
                 part.shape, self.axis, *(self.shape[axis] for axis in self.arrays)
             )
             part = moveaxis(part.reshape(unmerged), self._merged_axes, list(self.arrays))
-        return part.reshape([len(r) for r in self.ranges])
+        return part.reshape([r.length for r in self.ranges])
 
     @property
     def _merged_axes(self) -> range:
@@ -104,7 +106,7 @@ class _Subscript:
     def rows(self) -> Operand:
         """Return the indices into the merged axis of `select`."""
         arrays = [
-            flat_nonzero(x, "indexing by a mask") if _is_mask(x) else x  # type: ignore[arg-type]
+            flat_nonzero(x) if _is_mask(x) else x  # type: ignore[arg-type]
             for x in self.arrays.values()
         ]
         try:
@@ -124,7 +126,7 @@ def _parse_item(item: Any) -> Any:
     try:
         if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
             return as_operand(item)
-        return operator.index(item)
+        return as_index(item)
     except (TypeError, PolytapeError):
         raise IndexingError(
             "an index must be an integer, a slice, an array of integers or bools, None or ..., "
@@ -136,11 +138,14 @@ def _axes_consumed(item: Any) -> int:
     return item.ndim if _is_mask(item) else int(item is not None and item is not ...)
 
 
-def _range(item: int | slice, size: int) -> range:
+def _range(item: int | slice, size: int) -> Range:
+    if not isinstance(item, slice):
+        index = item + size if item < 0 else item
+        if not 0 <= index < size:
+            raise IndexingError(f"the index {item} is out of range for an axis of {size}")
+        return Range(index, 1)
     try:
-        return range(size)[item] if isinstance(item, slice) else range(range(size)[item], size)[:1]
-    except IndexError:
-        raise IndexingError(f"the index {item} is out of range for an axis of {size}") from None
+        return Range.of(item, size)
     except (TypeError, ValueError):
         raise IndexingError(
             f"a slice needs integer bounds and a nonzero step, not {item}"
@@ -180,14 +185,18 @@ def _set_masked(x: Tensor, mask: Tensor, axis: int, value_for: Any, given: Shape
     """
     mask, after = mask.reshape(mask.size), x.ndim - 1 - axis
     count = given[-after - 1] if len(given) > after else 1
-    if count != 1 and recording.get() is not None:
+    is_single = identical(count, 1)
+    if not is_single and recording.get() is not None:
         message = f"cannot assign {count} values by a mask that selects a different number"
-        check_range(mask.sum(), low=count, high=count, error=ShapeError, message=message)
-    elif count != 1:
-        selected = int(mask.sum())
-        if selected != count:
-            raise ShapeError(f"cannot assign {count} values by a mask that selects {selected}")
+        selected = mask.sum()
+        if not is_static(count):  # One value is broadcast.
+            selected = where(as_tensor(count) == 1, 1, selected)
+        check_range(selected, low=count, high=count, error=ShapeError, message=message)
+    elif not is_single and int(mask.sum()) != count:
+        raise ShapeError(f"cannot assign {count} values by a mask that selects {int(mask.sum())}")
     values = value_for(replace_axis(x.shape, axis, count))
-    if count != 1:
-        values = take_.apply(values, cumulative_sum(mask) - 1, axis=values.ndim - 1 - after)
+    if not is_single:
+        ranks = cumulative_sum(mask) - 1
+        ranks = ranks if is_static(count) else minimum(ranks, count - 1)
+        values = take_.apply(values, ranks, axis=values.ndim - 1 - after)
     return where(along_axis(mask, axis, x.ndim), values, x)

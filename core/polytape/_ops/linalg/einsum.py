@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polytape import op
 from polytape._base.dtypes import kind
 from polytape._base.errors import ArgumentError, ShapeError
+from polytape._base.symbolic.sizes import hint
 from polytape._ops.arguments import as_axes, as_axis, as_integer
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.overflow import with_overflow_check
@@ -111,9 +113,11 @@ def _broadcast(terms: Sequence[_Term]) -> list[_Term]:
     sizes: dict[Hashable, int] = {}
     for term in terms:
         for label, size in term.sizes.items():
-            if size != 1 and sizes.setdefault(label, size) != size:
+            try:
+                (sizes[label],) = op.broadcast_shapes((sizes.get(label, 1),), (size,))
+            except ShapeError:
                 name = repr(label) if isinstance(label, str) else "an axis of '...'"
-                raise ShapeError(f"einsum: {name} is both {sizes[label]} and {size}")
+                raise ShapeError(f"einsum: {name} is both {sizes[label]} and {size}") from None
     return [
         _Term(broadcast_to(x, [sizes.get(label, 1) for label in labels]), labels)
         for x, labels in terms
@@ -143,7 +147,7 @@ def _contraction_path(
 def _contract_all(terms: list[_Term], output: Sequence[Hashable]) -> _Term:
     path: Sequence[Sequence[int]] = [range(len(terms))]
     if len(terms) > 2:
-        path = _contraction_path(tuple(tuple(t.sizes.items()) for t in terms), tuple(output))
+        path = _contraction_path(hint(tuple(tuple(t.sizes.items()) for t in terms)), tuple(output))
     for step in path:
         result, *pending = (terms[i] for i in step)
         terms = [term for i, term in enumerate(terms) if i not in step]

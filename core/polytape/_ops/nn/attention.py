@@ -13,6 +13,7 @@ from polytape import kernel as k
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, finfo, uint32, widened
 from polytape._base.errors import DTypeError, ShapeError
+from polytape._base.symbolic.sizes import hint, identical
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import flatten, unflatten
 from polytape._ops.arguments import check_type
@@ -42,6 +43,8 @@ def gqa_group_size(query: Shape, other: Shape) -> int:
     if len(query) < 3 or len(other) < 3:
         return 1
     query_heads, kv_heads = query[-3], other[-3]
+    if identical(query_heads, kv_heads):
+        return 1
     is_grouped = 1 < kv_heads < query_heads and query_heads % kv_heads == 0
     return query_heads // kv_heads if is_grouped else 1
 
@@ -82,7 +85,7 @@ def infer_attention(
         check_rng_state(tuple(rng_state), scores)
     if len(masks) > 1 or any(mask.dtype not in (bool_, dtype) for mask in masks):
         raise DTypeError(f"takes one mask, of bool or {dtype}, and got {masks[-1]}")
-    if masks and op.broadcast_shapes(masks[0].shape, scores) != scores:
+    if masks and op.broadcast_shapes(scores, masks[0].shape) != scores:
         raise ShapeError(f"the mask {masks[0].shape} does not broadcast to the scores, {scores}")
     if heads_last and not batch:
         raise ShapeError(f"{shapes} have no axis of heads")
@@ -175,7 +178,7 @@ def attention_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sam
 
 def attention_reads(q: Spec, key: Spec, *others: Spec) -> tuple[int, ...]:
     """Estimate how many times the kernels read each element of each operand."""
-    kv_reads = min(gqa_group_size(q.shape, key.shape) * ceil_div(q.shape[-2], 4), 16)
+    kv_reads = min(gqa_group_size(q.shape, key.shape) * ceil_div(hint(q.shape[-2]), 4), 16)
     return 16, kv_reads, kv_reads, 1
 
 

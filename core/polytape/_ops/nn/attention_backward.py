@@ -13,6 +13,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, is_half
 from polytape._base.errors import ShapeError
 from polytape._base.op import Decomposition
+from polytape._base.symbolic.sizes import always_at_most
 from polytape._device_spec import DeviceSpec
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import where
@@ -199,7 +200,7 @@ def attention_vjp(
 
     def gradient(position: int) -> Tensor:
         scores = math.prod(grad.shape[:-1]) * key.shape[-2]
-        is_flash = is_half(grad.dtype) or scores > _MAX_STORED_SCORES
+        is_flash = is_half(grad.dtype) or not always_at_most(scores, _MAX_STORED_SCORES)
         # The decomposition's own derivative does not keep a fully masked row finite.
         if is_flash and not (extras and grad_enabled.get()):
             return by_flash()[position]

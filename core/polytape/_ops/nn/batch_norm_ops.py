@@ -15,6 +15,8 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, finfo, is_half, widened
 from polytape._base.errors import DTypeError, ShapeError
+from polytape._base.symbolic.ranges import Range
+from polytape._base.symbolic.sizes import is_empty, is_static
 from polytape._ops.arguments import check_type
 from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.arithmetic import maximum
@@ -22,6 +24,7 @@ from polytape._ops.elementwise.casts import laid_out, upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
 from polytape._ops.reduce.averages import averaged, plain_mean, shrunk
 from polytape._ops.reduce.squares import Scaled, in_range, inverse_rms_reference
+from polytape._ops.shape.slicing import slice_ranges
 from polytape._ops.shape.views import along_axis
 from polytape._tensor.tensor import Tensor
 
@@ -119,7 +122,7 @@ def _moments(x: Tensor, dtype: DType, eps: float) -> tuple[Tensor, Scaled]:
     fp16 and bf16 leave float32 enough spare bits for one pass, by the shifted-data algorithm.
     """
     axes = _axes(x)
-    if not is_half(dtype) or not x.size:
+    if not is_half(dtype) or is_empty(x.shape):
         mean = plain_mean(x, axes)
         centred = x - along_axis(mean, 1, x.ndim)
         return mean, in_range(lambda square: plain_mean(square(centred), axes), dtype, eps)
@@ -141,6 +144,11 @@ def _centred(x: Tensor, eps: float) -> tuple[Tensor, Tensor, float]:
 
 def _subset(x: Tensor) -> Tensor:
     """Return a corner of the batch with at least one in `_SAMPLED` of each channel's values."""
+    if not is_static(x.shape):  # An equal part of each of the last two axes.
+        axes = _axes(x)[-2:]
+        part = round(_SAMPLED ** (1 / len(axes)))
+        sizes = (-(-size // part) if axis in axes else size for axis, size in enumerate(x.shape))
+        return slice_ranges(x, list(map(Range.whole, sizes)))
     wanted, index = _count(x) / _SAMPLED, [slice(None)] * x.ndim
     for axis in reversed(_axes(x)):
         size = min(math.ceil(wanted), x.shape[axis])

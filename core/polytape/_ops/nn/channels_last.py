@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import Shape, Spec, is_half
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.ranges import Range
+from polytape._base.symbolic.sizes import is_static
 from polytape._ops.arguments import check_type
 from polytape._ops.creation import zeros
 from polytape._ops.elementwise.casts import laid_out, upcast_half
@@ -111,7 +114,9 @@ def transposed(x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs:
     """
     window, rank = WindowSpec(**attrs), len(shape)
     batch, channels = x.shape[0], weight.shape[1] * groups
-    periods = tuple(map(min, window.strides, shape))
+    periods = tuple(
+        min(n, size) if is_static(size) else n for n, size in _zip(window.strides, shape)
+    )
     counts = tuple(map(ceil_div, shape, periods))
     whole = (batch, *_interleaved(counts, periods), channels)
     weight = weight.reshape(groups, -1, *weight.shape[1:])
@@ -134,10 +139,11 @@ def transposed(x: Tensor, weight: Tensor, *, shape: Shape, groups: int, **attrs:
             part = part.reshape(batch, *_interleaved(counts, (1,) * rank), channels)
         else:
             part = permute_dims(part, (0, *spatial, 2 * rank + 1))
-        places = _interleaved(map(range, counts), (p.phases for p in block))
-        y = update_slice(y, part, [range(batch), *places, range(channels)], whole)
-    y = broadcast_to(y, whole).reshape(batch, *np.multiply(counts, periods).tolist(), channels)
-    return channels_first(slice_ranges(y, list(map(range, (batch, *shape, channels)))))
+        phases = (Range(p.phases.start, len(p.phases)) for p in block)
+        places = _interleaved(map(Range.whole, counts), phases)
+        y = update_slice(y, part, [Range.whole(batch), *places, Range.whole(channels)], whole)
+    y = broadcast_to(y, whole).reshape(batch, *map(operator.mul, counts, periods), channels)
+    return channels_first(slice_ranges(y, list(map(Range.whole, (batch, *shape, channels)))))
 
 
 def _zip(first: Any, second: Any) -> Iterator[tuple[Any, Any]]:
@@ -187,18 +193,19 @@ def _phases(period: int, size: int, stride: int, dilation: int, before: int) -> 
 def _phase_kernel(weight: Tensor, block: tuple[_Phases, ...]) -> Tensor:
     """Select a block's taps from (groups, inputs, outputs, *sizes), as `_correlate` takes them."""
     rank, (groups, inputs, outputs) = len(block), weight.shape[:3]
-    leading = list(map(range, weight.shape[:3]))
+    leading = list(map(Range.whole, weight.shape[:3]))
     spans = [
-        range(p.last_tap - (p.taps - 1) * p.tap_step, p.last_tap + len(p.phases)) for p in block
+        Range.between(p.last_tap - (p.taps - 1) * p.tap_step, p.last_tap + len(p.phases))
+        for p in block
     ]
     widths, steps = tuple(len(p.phases) for p in block), tuple(p.tap_step for p in block)
     taps = windows(
         slice_ranges(weight, leading + spans), WindowSpec.unpadded(widths, steps, (1,) * rank)
     )
-    flipped = [range(p.taps)[::-1] for p in block]
-    taps = slice_ranges(taps, [*leading, *map(range, widths), *flipped])
+    flipped = [Range(p.taps - 1, p.taps, -1) for p in block]
+    taps = slice_ranges(taps, [*leading, *map(Range.whole, widths), *flipped])
     taps = permute_dims(taps, (0, *range(3, 3 + rank), 2, *range(3 + rank, 3 + 2 * rank), 1))
-    return taps.reshape(groups, math.prod(widths), outputs, *map(len, flipped), inputs)
+    return taps.reshape(groups, math.prod(widths), outputs, *(p.taps for p in block), inputs)
 
 
 def _is_depthwise(groups: int, inputs: int, outputs: int) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -214,7 +215,8 @@ def _transposed_reference(x: np.ndarray, weight: np.ndarray, *, groups: int, **a
 def transposed_convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: Any) -> Tensor:
     window = WindowSpec(**{name: value for name, value in attrs.items() if name != "shape"})
     before, after = (
-        np.subtract(window.extents, ends) - 1 for ends in (window.before, window.after)
+        tuple(extent - end - 1 for extent, end in zip(window.extents, ends, strict=True))
+        for ends in (window.before, window.after)
     )
     if max(window.strides) > 1 or min(*before, *after, *window.after) < 0 or not weight.size:
         columns = _columns(upcast_half(x), upcast_half(weight), groups)
@@ -222,7 +224,7 @@ def transposed_convolution(x: Tensor, weight: Tensor, *, groups: int, **attrs: A
     # With a stride of 1 it is a convolution with the flipped weight, which stores no windows.
     flipped = flip(weight, axis=tuple(range(2, weight.ndim)))
     flipped = moveaxis(flipped.reshape(groups, -1, *weight.shape[1:]), 1, 2)
-    window = window._replace(before=tuple(before.tolist()), after=tuple(after.tolist()))
+    window = window._replace(before=before, after=after)
     return convolution(x, flipped.reshape(-1, *flipped.shape[2:]), groups=groups, **window.attrs)
 
 
@@ -323,14 +325,12 @@ def _transposed_shape(
     extra = per_axis(output_padding, window.rank, f"{name}: output_padding", 0)
     if any(e >= max(s, d) for e, s, d in zip(extra, window.strides, window.dilations, strict=True)):
         raise ArgumentError(f"{name}: output_padding must be less than the stride or the dilation")
-    reach = (np.array(counts) - 1) * window.strides + window.extents
-    shape = reach - np.multiply(window.before, 2) + extra
-    if shape.min() < 1:
-        raise ShapeError(f"{name}: the padding leaves a result of {tuple(shape.tolist())}")
+    axes = zip(counts, window.strides, window.extents, window.before, extra, strict=True)
+    shape = tuple((n - 1) * stride + extent - 2 * pad + e for n, stride, extent, pad, e in axes)
+    if any(size < 1 for size in shape):
+        raise ShapeError(f"{name}: the padding leaves a result of {shape}")
     # The output padding lies past the last window, so it reduces the padding at the end.
-    return tuple(shape.tolist()), window._replace(
-        after=tuple((reach - window.before - shape).tolist())
-    )
+    return shape, window._replace(after=tuple(map(operator.sub, window.before, extra)))
 
 
 @casts_to_half

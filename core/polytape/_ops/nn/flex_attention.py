@@ -17,6 +17,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, finfo, float32, named, widened
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._base.op import Template
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import check_type
 from polytape._ops.nn.attention import (
@@ -151,8 +152,8 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
 
 def _reads(q: Spec, key: Spec, v: Spec, *masks: Spec) -> tuple[int, ...]:
     """A mask that the queries share is read again for each of them."""
-    queries = q.shape[-2]
-    is_shared = (math.prod(mask.shape[-2:-1]) < queries for mask in masks)
+    queries = hint(q.shape[-2])
+    is_shared = (hint(math.prod(mask.shape[-2:-1])) < queries for mask in masks)
     return *attention_reads(q, key)[:3], *(queries if x else 1 for x in is_shared)
 
 

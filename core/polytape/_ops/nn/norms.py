@@ -307,7 +307,7 @@ def batch_norm(
     else:
         y, statistics = _synchronized(upcast_half(x), axes, as_float(eps, "eps"), replicas)
         y = _affine(y, weight, bias, channels, "batch_norm", 1).astype(x.dtype)
-    if given and (x.size or statistics):
+    if given and (statistics or x.size):
         with no_grad():
             if statistics is None:
                 mean, variance = channel_moments(x, eps=as_float(eps, "eps"))

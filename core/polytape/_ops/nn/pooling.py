@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, widened
 from polytape._base.errors import ArgumentError, ShapeError
+from polytape._base.symbolic.sizes import always_at_most, always_less, identical, is_static
 from polytape._ops.arguments import (
     Integers,
     as_integer,
@@ -35,6 +37,7 @@ from polytape._ops.nn.windows import (
 from polytape._ops.ranges import iota
 from polytape._ops.reduce.averages import averaged
 from polytape._ops.shape.views import broadcast_to
+from polytape._ops.sizes import table
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -127,27 +130,27 @@ def max_pool_gradient(grad: Tensor, x: Tensor, result: Tensor, **attrs: Any) -> 
     """
     window = WindowSpec(**attrs)
     plane, (indices, first) = x.shape[-window.rank :], _max_indices(x, result, window)
-    if max(window.dilations) > 1 or np.greater(window.strides, plane).any():
+    if max(window.dilations) > 1 or any(map(always_less, plane, window.strides)):
         window_grads = where(indices == first, grad.reshape(first.shape), 0)
         return overlap_add(window_grads, shape=plane, **attrs)
     lead, counts = x.shape[: -window.rank], grad.shape[-window.rank :]
-    sizes, spans = (
-        -(np.negative(window.sizes) // window.strides),
-        np.multiply(counts, window.strides),
-    )
+    sizes = tuple(map(ceil_div, window.sizes, window.strides))
+    spans = tuple(map(operator.mul, counts, window.strides))
     covering = WindowSpec(
-        sizes=tuple(sizes.tolist()),
+        sizes=sizes,
         strides=(1,) * window.rank,
         dilations=window.strides,
-        before=tuple(((sizes - 1) * window.strides - window.before).tolist()),
-        after=tuple((np.add(plane, window.before) - spans).tolist()),
+        before=tuple(
+            (n - 1) * s - b for n, s, b in zip(sizes, window.strides, window.before, strict=True)
+        ),
+        after=tuple(n + b - span for n, b, span in zip(plane, window.before, spans, strict=True)),
     )
 
     def of_covering_windows(values: Tensor, fill: int) -> Tensor:
         values = values.reshape(*lead, *(n for count in counts for n in (count, 1)))
         pairs = zip(counts, window.strides, strict=True)
         repeated = broadcast_to(values, (*lead, *(n for pair in pairs for n in pair)))
-        return windows(repeated.reshape(*lead, *spans.tolist()), covering, fill)
+        return windows(repeated.reshape(*lead, *spans), covering, fill)
 
     is_maximum = of_covering_windows(first, -1) == iota((math.prod(plane),), 0, x).reshape(plane)
     terms = where(is_maximum, of_covering_windows(grad, 0), 0)
@@ -202,16 +205,36 @@ def _average_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Samp
         yield op.Sample(name, (x,), attrs, math.prod(window.sizes), smooth=True)
 
 
+def _infer_divisors(*, shape: Shape, dtype: DType, **attrs: Any) -> Spec:
+    check_shape(shape)
+    check_type(dtype, np.dtype)
+    return _infer_average(Spec(shape, dtype), divisor=0, **attrs)
+
+
+@table(
+    _infer_divisors,
+    {"shape": (7, 8), "counted": (0, 1), "dtype": None, **_CASES["padded"][1].attrs},
+    kinds="f",
+)
+def _pooling_divisors(*, shape: Shape, counted: Integers, dtype: DType, **attrs: Any) -> np.ndarray:
+    return _divisors(shape, WindowSpec(**attrs), counted)
+
+
 @op.composite(rule=_infer_average, reference=_average_reference, samples=_average_samples)
 def average_pool(x: Tensor, *, counted: Integers, divisor: int, **attrs: Any) -> Tensor:
     """`counted` is how much of the padding counts in the mean. A nonzero `divisor` overrides it."""
     window = WindowSpec(**attrs)
-    divisors = np.asarray(divisor or _divisors(x.shape, window, counted), widened(x.dtype))
-    same = (divisors == divisors.flat[0]).all()
+    dtype, ends = widened(x.dtype), (*window.before, *window.after)
+    if divisor or all(map(always_at_most, ends, counted * 2)):
+        divisors = np.asarray(divisor or math.prod(window.sizes), dtype)
+    else:
+        plane = x.shape[-window.rank :]
+        divisors = _pooling_divisors(shape=plane, counted=counted, dtype=dtype, **attrs)
+    if isinstance(divisors, np.ndarray) and (divisors == divisors.flat[0]).all():
+        divisors = np.asarray(divisors.flat[0])
 
     def average(y: Tensor) -> Tensor:
-        total = windows(y, window).sum(_window_axes(window))
-        return total / (divisors.flat[0] if same else divisors)
+        return windows(y, window).sum(_window_axes(window)) / divisors
 
     return averaged(average, x, math.prod(window.sizes)).astype(x.dtype)
 
@@ -241,7 +264,9 @@ def _pooling_window(
         plane, window.before, window.extents, window.strides, strict=True
     ):
         last = ceil_div(n + 2 * pad - extent, step) * step
-        after.append(last + extent - n - pad if 0 <= last < n + pad else pad)
+        always_starts = extent - pad >= step  # This spares a dynamic size the guard.
+        is_added = last >= 0 and (always_starts or last < n + pad)
+        after.append(last + extent - n - pad if is_added else pad)
     return window._replace(after=tuple(after))
 
 
@@ -375,6 +400,26 @@ def _adaptive_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sam
         yield op.Sample(f"{name}-{'max' if largest else 'mean'}", (x,), attrs, 14, smooth=True)
 
 
+def _longest_bin(size: int, count: int) -> int:
+    if not is_static((size, count)):
+        return ceil_div(size, count) + 1
+    starts, ends = _bins(size, count)
+    return int((ends - starts).max())
+
+
+def _infer_bins(*, size: int, count: int, length: int) -> Spec:
+    check_shape((size - 1, count - 1, length))
+    return Spec((length, count), int32)
+
+
+@table(_infer_bins, {"size": 11, "count": 4, "length": 4})
+def _bin_indices(*, size: int, count: int, length: int) -> np.ndarray:
+    """The indices in each bin. Past its end comes the last one again, with its bits inverted."""
+    starts, ends = _bins(size, count)
+    indices = starts + np.arange(length)[:, None]
+    return np.where(indices < ends, indices, ~(ends - 1))
+
+
 def _bin_means(axis: int, counts: np.ndarray, terms: Tensor) -> Tensor:
     return terms.sum(axis) / counts
 
@@ -384,8 +429,8 @@ def _bin_means(axis: int, counts: np.ndarray, terms: Tensor) -> Tensor:
 def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
     """Pool equal bins directly. Unequal ones are pooled one axis at a time, from the last."""
     plane, rank = x.shape[-len(shape) :], len(shape)
-    if not any(np.mod(plane, shape)):
-        sizes = tuple(np.floor_divide(plane, shape).tolist())
+    if all(identical(size % count, 0) for size, count in zip(plane, shape, strict=True)):
+        sizes = tuple(map(operator.floordiv, plane, shape))
         window = WindowSpec.unpadded(sizes, sizes, (1,) * rank)
         if largest:
             return max_pool(x, **window.attrs)
@@ -394,17 +439,17 @@ def adaptive_pool(x: Tensor, *, shape: Shape, largest: bool) -> Tensor:
         )
         return bins.mean(range(1 - 2 * rank, 0, 2))
     for axis, count in zip(range(x.ndim - 1, -1, -1), shape[::-1], strict=False):
-        starts, ends = _bins(x.shape[axis], count)
-        indices = starts + np.arange((ends - starts).max())[:, None]
-        bins = gather.apply(x, np.minimum(indices, ends - 1).astype(int32), axis=axis)
+        length = _longest_bin(x.shape[axis], count)
+        indices = _bin_indices(size=x.shape[axis], count=count, length=length)
+        bins = gather.apply(x, indices ^ (indices >> 31), axis=axis)
         trailing = [1] * (x.ndim - 1 - axis)
         if largest:
             picked = bins.argmax(axis, keepdims=True)
             x = take_along_axis(bins, picked, axis=axis, mode="fill").squeeze(axis)
         else:
-            terms = where((indices < ends).reshape(*indices.shape, *trailing), bins, 0)
-            counts = (ends - starts).astype(x.dtype).reshape(-1, *trailing)
-            x = averaged(partial(_bin_means, axis, counts), terms, len(indices))
+            terms = where((indices >= 0).reshape(*indices.shape, *trailing), bins, 0)
+            counts = (indices >= 0).astype(x.dtype).sum(0).reshape(count, *trailing)
+            x = averaged(partial(_bin_means, axis, counts), terms, length)
     return x
 
 

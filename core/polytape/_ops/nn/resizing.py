@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec, int32
+from polytape._base.dtypes import DType, Shape, Spec, int32, widened
 from polytape._base.errors import ArgumentError, ShapeError
+from polytape._base.symbolic.sizes import identical, is_static, is_symbolic, maximum, minimum
 from polytape._ops.arguments import as_integers, check_choice, check_shape, check_type
 from polytape._ops.elementwise.casts import upcast_half
+from polytape._ops.elementwise.comparison import where
 from polytape._ops.indexing.data_dependent import repeat
 from polytape._ops.indexing.gather import gather
 from polytape._ops.nn.windows import Sizes, per_axis
 from polytape._ops.shape import manipulation
 from polytape._ops.shape.slicing import pad_constant
+from polytape._ops.sizes import table
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor, assignable
 
@@ -45,7 +49,7 @@ def _infer(x: Spec, *, shape: Shape, steps: Steps, method: str) -> Spec:
     for step in steps:
         check_type(step, float)
     has_axes = len(shape) == len(steps) and 0 < len(shape) <= len(x.shape)
-    fits = has_axes and all(0 < step < 2**63 for step in steps)
+    fits = has_axes and all(is_symbolic(step) or 0 < step < 2**63 for step in steps)
     if not fits or 0 in (*shape, *x.shape[-len(shape) :]):
         raise ShapeError(
             f"cannot resize the last axes of {x.shape} to {shape} by the steps {steps}"
@@ -69,22 +73,56 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
         yield op.Sample(method, (op.random_array(rng, (2, 5, 7), dtype),), attrs, 4, smooth=True)
 
 
+def _infer_rows(*, size: int, count: int, step: float, method: str) -> Spec:
+    return _infer(Spec((size,), int32), shape=(count,), steps=(step,), method="nearest")
+
+
+def _infer_weights(*, dtype: DType, **attrs: Any) -> Spec:
+    check_type(dtype, np.dtype)
+    return Spec((2, *_infer_rows(**attrs).shape), dtype)
+
+
+_AXIS = {"size": 5, "count": 8, "step": 0.625, "method": "linear"}
+
+
+@table(_infer_rows, _AXIS)
+def _resize_rows(**attrs: Any) -> np.ndarray:
+    return _source_coordinates(**attrs)
+
+
+@table(_infer_weights, _AXIS | {"dtype": None}, kinds="f")
+def _resize_weights(*, dtype: DType, **attrs: Any) -> np.ndarray:
+    """The weights of the element at each of `_resize_rows`, and of the next one."""
+    fractions = _source_coordinates(**attrs) % 1
+    return np.stack([1 - fractions, fractions])
+
+
+def _resize_axis(x: Tensor, axis: int, **attrs: Any) -> Tensor:
+    size, count, step = attrs["size"], attrs["count"], attrs["step"]
+    rows, weights = _resize_rows(**attrs), None
+    if not attrs["method"].startswith("nearest"):
+        weights = _resize_weights(**attrs, dtype=widened(x.dtype))
+    if weights is not None and (isinstance(weights, Tensor) or weights[1].any()):
+        left, right = (gather.apply(upcast_half(x), rows + i, axis=axis) for i in (0, 1))
+        weights = weights.reshape(2, count, *[1] * (x.ndim - 1 - axis))
+        mixed = left * weights[0] + right * weights[1]
+        return where(weights[1].any(), mixed, left) if isinstance(weights, Tensor) else mixed
+    factor = count // size
+    if isinstance(rows, np.ndarray):
+        is_repeated = np.array_equal(rows, np.arange(size).repeat(factor))
+    else:  # Only a power of two is exact in float32 at any size.
+        is_exact = is_static((factor, step)) and factor.bit_count() == 1 and step == 1 / factor
+        is_repeated = is_exact and identical(count, size * factor)
+    # A repetition is a view, whose gradient is a plain sum.
+    return repeat(x, factor, axis=axis) if is_repeated else gather.apply(x, rows, axis=axis)
+
+
 @op.composite(rule=_infer, reference=_reference, samples=_samples)
 def _interpolate(x: Tensor, *, shape: Shape, steps: Steps, method: str) -> Tensor:
     """`steps` are the distances between output elements, measured in input elements."""
     dtype = x.dtype
     for axis, (count, step) in enumerate(zip(shape, steps, strict=True), x.ndim - len(shape)):
-        size = x.shape[axis]
-        sources = _source_coordinates(size, count, step, method)
-        rows, weight = sources.astype(int32), (sources % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        if weight.any():
-            x = upcast_half(x)
-            left, right = (gather.apply(x, rows + i, axis=axis) for i in (0, 1))
-            x = left * (1 - weight).astype(x.dtype) + right * weight.astype(x.dtype)
-        elif np.array_equal(rows, np.arange(size).repeat(count // size)):
-            x = repeat(x, count // size, axis=axis)  # A view, whose gradient is a plain sum.
-        else:
-            x = gather.apply(x, rows, axis=axis)
+        x = _resize_axis(x, axis, size=x.shape[axis], count=count, step=step, method=method)
     return x.astype(dtype)
 
 
@@ -132,16 +170,21 @@ def interpolate(
         shape, factors = per_axis(size, rank, "interpolate: the size", 1), None
     else:
         given: Any = np.ravel(scale_factor).astype(float)  # type: ignore[arg-type]
-        if len(given) not in (1, rank) or not ((given * plane >= 1) & np.isfinite(given)).all():
+        is_valid = len(given) in (1, rank) and np.isfinite(given).all()
+        factors = np.broadcast_to(given, rank).tolist() if is_valid else [0.0] * rank
+        shape = tuple(math.floor(n * f) for n, f in zip(plane, factors, strict=True))
+        if any(count < 1 for count in shape):
             raise ArgumentError(f"interpolate: cannot scale {plane} by {scale_factor}")
-        shape = tuple(np.floor(given * plane).astype(int).tolist())
-        factors = None if recompute_scale_factor else np.broadcast_to(given, rank)
-    steps = np.divide(plane, shape) if factors is None else 1 / factors
-    steps = np.where(np.equal(plane, shape), 1.0, steps)
+    if factors is None or recompute_scale_factor:
+        steps = [n / count for n, count in zip(plane, shape, strict=True)]
+    else:
+        steps = [
+            1.0 if n == count else 1 / f for n, count, f in zip(plane, shape, factors, strict=True)
+        ]
     method = mode
     if mode in _LINEAR:
         method = "corners" if align_corners else "linear"
-    return _interpolate.apply(x, shape=shape, steps=tuple(steps.tolist()), method=method)
+    return _interpolate.apply(x, shape=shape, steps=tuple(steps), method=method)
 
 
 def pad(
@@ -164,12 +207,11 @@ def pad(
     check_choice(mode, tuple(_PADDINGS), "pad: the mode")
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         raise ShapeError(f"pad: {amounts} are not pairs for the last axes of {x.shape}")
-    widths = np.reshape([*amounts, *[0] * (2 * x.ndim - len(amounts))], (-1, 2))[::-1]
+    amounts += (0,) * (2 * x.ndim - len(amounts))
+    widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     if mode == "constant":
-        return pad_constant(
-            x, widths.tolist(), assignable(x, False if value is None else value, ())
-        )
-    crop, grow = np.minimum(widths, 0).tolist(), np.maximum(widths, 0)
+        return pad_constant(x, widths, assignable(x, False if value is None else value, ()))
+    crop, grow = ([[limit(n, 0) for n in pair] for pair in widths] for limit in (minimum, maximum))
     if mode == "circular":  # Crop first, so that cropped elements do not wrap around.
         return manipulation.pad(pad_constant(x, crop), grow, "wrap")
     return pad_constant(manipulation.pad(x, grow, _PADDINGS[mode]), crop)

@@ -6,6 +6,7 @@ from polytape import op
 from polytape._base.dtypes import kind
 from polytape._base.errors import ShapeError
 from polytape._base.op import Template
+from polytape._base.symbolic.sizes import plain
 from polytape._ops.arguments import as_float
 from polytape._ops.nn.attention import (
     attention_candidates,
@@ -91,7 +92,7 @@ def scaled_dot_product_attention(
         return q @ repeat_kv_heads(keys, q).mT @ repeat_kv_heads(v, q)
     masks = [] if attn_mask is None else [as_tensors(q, attn_mask)[1]]
     masks = [mask.astype(q.dtype) if kind(mask.dtype) == "f" else mask for mask in masks]
-    scale = max((*q.shape[-1:], 1)) ** -0.5 if scale is None else as_float(scale, "scale")
+    scale = max((*plain(q.shape[-1:]), 1)) ** -0.5 if scale is None else as_float(scale, "scale")
     rng_state = next_rng_state(q) if dropout else []
     return attention.apply(
         q, keys, v, *masks, *rng_state, causal=bool(is_causal), scale=scale, dropout=dropout

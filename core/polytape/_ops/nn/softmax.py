@@ -37,7 +37,7 @@ def _softmax_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Samp
 
 def subtract_max(x: Tensor, axis: int) -> Tensor:
     """Subtract the maximum along an axis, so that `exp` cannot overflow. Softmax is unchanged."""
-    return x - x.detach().max(axis, keepdims=True) if x.size else x
+    return x - x.detach().max(axis, keepdims=True) if x.shape[axis] else x
 
 
 @op.composite(

@@ -20,6 +20,7 @@ from polytape import op
 from polytape._base.dtypes import MAX_RANK, DType, Spec, float32, widened
 from polytape._base.errors import ShapeError
 from polytape._base.op import Template
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.comparison import where
@@ -107,9 +108,11 @@ def rewrite_as_split_kv(
     """Return the attention by split-KV, or None if it is better left whole."""
     spec = infer_attention(*(x.spec for x in operands), scale=scale, **attrs)
     (*batch, queries, width), (keys, depth) = spec.shape, operands[1].shape[-2:]
-    if attrs != _PLAIN or queries > MAX_QUERIES or widened(spec.dtype) != float32:
+    if attrs != _PLAIN or widened(spec.dtype) != float32:
         return None
-    span = kv_span(math.prod(batch) * queries, keys, depth, width, limits, _MAX_SPLITS)
+    if not is_static((queries, keys)) or queries > MAX_QUERIES:
+        return None
+    span = kv_span(hint(math.prod(batch)) * queries, keys, depth, width, limits, _MAX_SPLITS)
     splits = range(ceil_div(keys, span))
     if not 1 < len(splits) <= _MAX_SPLITS or len(spec.shape) == MAX_RANK:
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from polytape._ops.overflow import with_overflow_check
 from polytape._ops.reduce.reductions import reference_accumulator
 from polytape._ops.shape.slicing import pad_constant
 from polytape._ops.shape.views import moveaxis, permute_dims, view_samples
+from polytape._ops.sizes import table
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -84,14 +86,18 @@ class WindowSpec(NamedTuple):
         check_integers(*self)
         if {len(field) for field in self} != {self.rank} or not 0 < self.rank <= min(len(shape), 3):
             raise ShapeError(f"{self} does not fit the last axes of {shape}")
-        if min(*self.sizes, *self.strides, *self.dilations) < 1 or min(self.before) < 0:
+        if any(n < 1 for n in (*self.sizes, *self.strides, *self.dilations)) or any(
+            n < 0 for n in self.before
+        ):
             raise ShapeError(
                 f"{self} has a size, stride or dilation below 1, or negative padding before"
             )
         spans = tuple(a + n + b for n, (a, b) in zip(shape[-self.rank :], self.widths, strict=True))
         if any(span < extent for span, extent in zip(spans, self.extents, strict=True)):
             raise ShapeError(f"a window of {self.extents} is larger than the padded input, {spans}")
-        if max(math.prod(spans), *self.strides, *self.dilations, *self.before) > MAX_PLANE:
+        if any(
+            n > MAX_PLANE for n in (math.prod(spans), *self.strides, *self.dilations, *self.before)
+        ):
             raise ShapeError(f"{self} over {shape} reaches across 2**31 elements or more")
         return tuple(
             (n - e) // s + 1 for n, e, s in zip(spans, self.extents, self.strides, strict=True)
@@ -135,7 +141,7 @@ class WindowSpec(NamedTuple):
 def per_axis(given: Sizes, rank: int, what: str, least: int) -> Integers:
     """Convert one integer, or one for each spatial axis, to a tuple of `rank` integers."""
     numbers = as_integers(given, what)
-    if len(numbers) not in (1, rank) or min(numbers) < least:
+    if len(numbers) not in (1, rank) or any(number < least for number in numbers):
         raise ArgumentError(
             f"{what} must be one integer or {rank}, each at least {least}, not {given!r}"
         )
@@ -226,6 +232,25 @@ def _overlap_samples(rng: np.random.Generator, dtype: Any) -> Any:
         )
 
 
+def _infer_entries(*, size: int, count: int, window: Integers, strides: Integers) -> Spec:
+    check_shape((size, count, *strides))
+    check_integers(window)
+    taps, stride, dilation, _ = window
+    if len(strides) != 2 or not 0 < taps <= MAX_PLANE or min(stride, dilation) < 1:
+        raise ShapeError(f"{window} and {strides} describe no windows")
+    return Spec((ceil_div(taps, stride // math.gcd(stride, dilation)), size), int32)
+
+
+@table(_infer_entries, {"size": 9, "count": 5, "window": (3, 2, 1, 1), "strides": (5, 1)})
+def _overlap_entries(*, size: int, count: int, window: Integers, strides: Integers) -> np.ndarray:
+    """For each position on an axis, the entries of the windows that hold it, then negative ones."""
+    (length, stride, dilation, before), taps = window, np.arange(window[0])[:, None]
+    number, remainder = divmod(np.arange(size) + before - taps * dilation, stride)
+    valid = (remainder == 0) & (number >= 0) & (number < count)
+    entries = np.where(valid, taps * strides[0] + number * strides[1], -(2**29))
+    return np.sort(entries, 0)[::-1][: ceil_div(length, stride // math.gcd(stride, dilation))]
+
+
 @op.composite(rule=_infer_overlap, reference=overlap_reference, samples=_overlap_samples)
 @in_float32
 def overlap_add(x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
@@ -238,7 +263,7 @@ def overlap_add(x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
     rank, lead, counts = window.rank, x.shape[: -2 * window.rank], window.counts(shape)
     if window.strides == window.sizes and max(window.dilations) == 1:  # Nothing overlaps.
         pairs = (len(lead) + a + shift for a in range(rank) for shift in (rank, 0))
-        spans = np.multiply(counts, window.sizes).tolist()
+        spans = list(map(operator.mul, counts, window.sizes))
         merged = permute_dims(x, (*range(len(lead)), *pairs)).reshape(*lead, *spans)
         ends = zip(window.before, shape, spans, strict=True)
         if all(before < span for before, span in zip(window.before, spans, strict=True)):
@@ -250,18 +275,17 @@ def overlap_add(x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
         raise ShapeError(f"overlap_add: the windows of one channel, {block}, are too many")
     indices: Any = 0
     for axis, size in enumerate(shape):
-        taps = np.arange(window.sizes[axis])[:, None]
-        number, remainder = divmod(
-            np.arange(size) + window.before[axis] - taps * window.dilations[axis],
-            window.strides[axis],
+        entries = _overlap_entries(
+            size=size,
+            count=counts[axis],
+            window=tuple(field[axis] for field in window[:4]),
+            strides=(math.prod(block[axis + 1 :]), math.prod(counts[axis + 1 :])),
         )
-        valid = (remainder == 0) & (number >= 0) & (number < counts[axis])
-        entries = taps * math.prod(block[axis + 1 :]) + number * math.prod(counts[axis + 1 :])
-        # Sort the valid terms first, and keep only as many rows as any column needs.
-        table = np.sort(np.where(valid, entries, -(2**29)), 0)[::-1][: valid.sum(0).max(initial=1)]
+        if isinstance(entries, np.ndarray):  # Keep only as many rows as any column needs.
+            entries = entries[: (entries >= 0).sum(0).max(initial=1)]
         split_shape = [1] * (2 * rank)
-        split_shape[axis], split_shape[rank + axis] = table.shape
-        indices = as_tensor(table.astype(int32).reshape(split_shape)) + indices
+        split_shape[axis], split_shape[rank + axis] = entries.shape
+        indices = as_tensor(entries.reshape(split_shape)) + indices
     terms = gather.apply(x.reshape(*lead, math.prod(block)), indices, axis=len(lead))
     return where(indices >= 0, terms, 0).sum(range(len(lead), len(lead) + rank), dtype=x.dtype)
 

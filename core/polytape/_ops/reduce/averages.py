@@ -11,12 +11,14 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float16
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.sizes import is_static, largest
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
 from polytape._ops.shape.manipulation import stack
 from polytape._tensor.tensor import Tensor
 
 _MAX_TERMS = 2**40
+_MAX_DYNAMIC_TERMS = 2**32  # No kernel adds more.
 
 
 def headroom(dtype: DType, count: int) -> float:
@@ -24,6 +26,8 @@ def headroom(dtype: DType, count: int) -> float:
 
     It also keeps the inverse of their root mean square from being subnormal.
     """
+    if not is_static(count):
+        count = int(min(largest(count), _MAX_DYNAMIC_TERMS))
     return 1.0 if dtype == float16 else 0.25 / 2 ** (count - 1).bit_length()
 
 

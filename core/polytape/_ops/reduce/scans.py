@@ -12,6 +12,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, kind
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.sizes import ceiling, largest
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, as_integer, check_axes
 from polytape._ops.creation import zeros_like
@@ -146,7 +147,7 @@ def _product_gradient_without_division(grad: Tensor, x: Tensor, axis: int) -> Te
         return concat([y[(*front, slice(by, None))], zeros_like(y[(*front, slice(by))])], axis=axis)
 
     sums, products, span = grad, shifted(x, 1), 1
-    while span < size:
+    while span < ceiling(size):
         sums, products = sums + products * shifted(sums, span), products * shifted(products, span)
         span *= 2
     return cumulative_prod(x, axis=axis, include_initial=True)[(*front, slice(size))] * sums
@@ -227,7 +228,7 @@ def diff(
     ]
     x = concat(parts, axis=axis)
     # Once the axis is empty, more rounds change nothing.
-    for _ in range(min(as_integer(n, "diff: n", 0), x.shape[axis])):
+    for _ in range(int(min(as_integer(n, "diff: n", 0), largest(x.shape[axis])))):
         later, earlier = slice_axis(x, axis, slice(1, None)), slice_axis(x, axis, slice(-1))
         x = later != earlier if x.dtype == bool_ else later - earlier
     return x

@@ -11,6 +11,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float32, int32, kind
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._ops.arguments import Integers, as_axes, as_float, check_type
 from polytape._ops.elementwise.arithmetic import value_range
 from polytape._ops.elementwise.casts import upcast_half
@@ -30,7 +31,7 @@ from polytape._ops.reduce.reductions import (
 from polytape._ops.reduce.squares import Scaled, in_range
 from polytape._ops.shape.slicing import pad_axis
 from polytape._ops.shape.views import replace_axis
-from polytape._tensor.dispatch import as_tensor
+from polytape._tensor.dispatch import as_tensor, sizes_as_tensor
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor
 
 _CHUNK = 1024  # The number of elements in each chunk of a two-stage argmax.
@@ -101,7 +102,12 @@ def _var(x: Tensor, *, axes: Integers, correction: float) -> Tensor:
 def _variance(x: Tensor, dtype: DType, axes: Integers, correction: float, *, eps: float) -> Scaled:
     """Return the variance of values that were widened from `dtype`."""
     centred = x - mean(x, axes, keepdims=True)
-    degrees = _degrees_of_freedom(x.shape, axes, correction)
+    degrees: Any = _count(x.shape, axes) - correction
+    if is_static(degrees):
+        degrees = _degrees_of_freedom(x.shape, axes, correction)
+    else:
+        degrees = sizes_as_tensor(degrees, x.dtype)
+        degrees = where(degrees > 0, degrees, math.nan)
     return in_range(lambda square: sum(square(centred), axes) / degrees, dtype, eps)
 
 
@@ -166,8 +172,8 @@ def _arg_extreme(x: Tensor, extreme: Callable[..., Tensor], axis: int) -> Tensor
     chunk of the first stage is small enough for a workgroup to keep in registers.
     """
     length, indices = x.shape[axis], iota(x.shape, axis)
-    is_long = 8 * _CHUNK < length < 2**31 - _CHUNK
-    if is_long and 0 < x.size < 64 * length:
+    is_long = hint(length) > 8 * _CHUNK and length < 2**31 - _CHUNK
+    if is_long and 0 < hint(x.size) < 64 * hint(length):
         # The padding has the highest indices, so it loses every tie.
         lowest, highest = value_range(x.dtype)
         x = pad_axis(x, axis, 0, -length % _CHUNK, highest if extreme is min else lowest)

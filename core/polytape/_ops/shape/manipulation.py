@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from polytape import op
-from polytape._base.dtypes import DType, Shape, Spec
+from polytape._base.dtypes import DType, Shape, Spec, int32
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
+from polytape._base.symbolic.ranges import Range
+from polytape._base.symbolic.sizes import hint, identical, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import (
     as_axes,
@@ -20,21 +22,24 @@ from polytape._ops.arguments import (
     check_axes,
     check_choice,
     check_integers,
+    check_shape,
 )
 from polytape._ops.creation import zeros
 from polytape._ops.indexing.gather import gather
-from polytape._ops.shape.slicing import pad_constant, slice_axis, slice_ranges, update_slice
+from polytape._ops.shape.slicing import pad_constant, slice_ranges, update_slice
 from polytape._ops.shape.views import broadcast_to, expand_dims, replace_axis, view_samples
+from polytape._ops.sizes import table
 from polytape._tape.graph import Graph
 from polytape._templates.concat import concat_candidates, split_candidates
 from polytape._tensor.dispatch import as_operand, as_tensor, as_tensors, promoted
-from polytape._tensor.tensor import ArrayLike, Axes, Tensor, alias, assignable
+from polytape._tensor.tensor import ArrayLike, Axes, Tensor, alias, assignable, take_apart
 from polytape.kernel import Candidate, Index
 
 # Up to this many operands are concatenated by selects, which fuse with the surrounding ops.
 _MAX_FUSED_OPERANDS = 4
 # Up to this many pieces of a split are views. More are copied out by one kernel.
 _MAX_SPLIT_VIEWS = 8
+_INDEXED_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
 def _infer_concat(*parts: Spec, axis: int) -> Spec:
@@ -80,7 +85,7 @@ def _concat(*parts: Tensor, axis: int) -> Tensor:
     shape = _infer_concat(*(x.spec for x in parts), axis=axis).shape
     joined = zeros((), dtype=parts[0].dtype)
     for x, span in zip(parts, _spans(x.shape[axis] for x in parts), strict=True):
-        ranges = [range(*span) if a == axis else range(size) for a, size in enumerate(shape)]
+        ranges = [Range(span[0] if a == axis else 0, size) for a, size in enumerate(x.shape)]
         joined = update_slice(joined, x, ranges, shape)
     return joined
 
@@ -118,7 +123,7 @@ def _concat_vjp(grad: Tensor, *parts: Tensor, axis: int) -> Any:
 def _infer_split(x: Spec, *, axis: int, sizes: tuple[int, ...]) -> list[Spec]:
     check_axes((axis,), x.shape)
     check_integers(sizes)
-    if len(sizes) < 2 or min(sizes) < 0 or sum(sizes) != x.shape[axis]:
+    if len(sizes) < 2 or any(size < 0 for size in sizes) or sum(sizes) != x.shape[axis]:
         raise ShapeError(f"the sizes {sizes} do not split the axis {axis} of {x.shape}")
     return [Spec(replace_axis(x.shape, axis, size), x.dtype) for size in sizes]
 
@@ -159,7 +164,11 @@ def _split_along(x: Tensor, axis: int, sizes: tuple[int, ...]) -> Sequence[Tenso
     """
     if len(sizes) > _MAX_SPLIT_VIEWS:
         return _split.apply(x, axis=axis, sizes=sizes)
-    return [slice_axis(x, axis, slice(*span)) for span in _spans(sizes)]
+    whole = [Range.whole(size) for size in x.shape]
+    return [
+        slice_ranges(x, [*whole[:axis], Range(start, stop - start), *whole[axis + 1 :]])
+        for start, stop in _spans(sizes)
+    ]
 
 
 def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Tensor:
@@ -189,7 +198,7 @@ def flip(x: ArrayLike, /, *, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     axes = as_axes(axis, x.shape, "flip")
     return slice_ranges(
-        x, [range(size)[:: -1 if a in axes else 1] for a, size in enumerate(x.shape)]
+        x, [Range(n - 1, n, -1) if a in axes else Range.whole(n) for a, n in enumerate(x.shape)]
     )
 
 
@@ -230,7 +239,9 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], *, axis: Axes = None) -> T
     if len(amounts) not in (1, len(axes)):
         raise ShapeError(f"roll: the shifts {shift} and the axes {axis} differ in number")
     for a, amount in zip(axes, itertools.cycle(amounts)):
-        shifts[a] = (shifts[a] + amount) % max(x.shape[a], 1)
+        shifts[a] += amount
+        if is_static(x.shape[a]):
+            shifts[a] %= max(x.shape[a], 1)
     return _roll.apply(x, shifts=tuple(shifts))
 
 
@@ -242,13 +253,34 @@ def _roll_vjp(grad: Tensor, x: Tensor, *, shifts: tuple[int, ...]) -> Tensor:
 def tile(x: ArrayLike, repetitions: Sequence[int], /) -> Tensor:
     """Repeat all of `x` along each of its last axes, as many times as `repetitions` says."""
     x, counts = as_tensor(x), as_integers(repetitions, "tile: the repetitions")
-    if min(counts, default=0) < 0:
+    if any(count < 0 for count in counts):
         raise ArgumentError(f"tile: the repetitions cannot be negative, but are {counts}")
     pairs = list(itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]
     interleaved = x.reshape([n for _, size in pairs for n in (1, size)])
     return broadcast_to(interleaved, [n for pair in pairs for n in pair]).reshape(
         [a * b for a, b in pairs]
     )
+
+
+def _infer_padded(*, size: int, before: int, after: int, mode: str) -> Spec:
+    check_shape((size - 1, before, after))
+    check_choice(mode, _INDEXED_MODES, "the mode")
+    return Spec((before + size + after,), int32)
+
+
+@table(_infer_padded, *({"size": 5, "before": 2, "after": 7, "mode": x} for x in _INDEXED_MODES))
+def _padded_indices(*, size: int, before: int, after: int, mode: Any) -> np.ndarray:
+    return np.pad(np.arange(size), (before, after), mode)
+
+
+def _pairs(widths: Any, rank: int) -> list[list[int]]:
+    """Broadcast integers, which may be dynamic sizes, to a pair for each axis."""
+    numbers = np.asarray(hint(widths)).astype(int, casting="safe")
+    given = numbers.ravel().tolist()
+    if not is_static(widths):
+        given = take_apart(widths, lambda x: not isinstance(x, list | tuple))[0]
+    places = np.broadcast_to(np.arange(numbers.size).reshape(numbers.shape), (rank, 2))
+    return [[given[place] for place in pair] for pair in places]
 
 
 def pad(
@@ -267,22 +299,24 @@ def pad(
         [3, 2, 1, 2, 3]
     """
     x = as_tensor(x)
-    check_choice(mode, ("constant", "edge", "reflect", "symmetric", "wrap"), "pad: the mode")
+    check_choice(mode, ("constant", *_INDEXED_MODES), "pad: the mode")
     try:
-        widths = np.broadcast_to(np.asarray(pad_width).astype(int, casting="safe"), (x.ndim, 2))
+        widths = _pairs(pad_width, x.ndim)
     except (TypeError, ValueError):
         raise ShapeError(
             f"pad: {pad_width!r} is not a pair of integers for each axis of {x.shape}"
         ) from None
-    if (widths < 0).any():
+    if any(width < 0 for pair in widths for width in pair):
         raise ArgumentError(f"pad: the widths cannot be negative, but are {pad_width}")
     if mode == "constant":
         if not np.isscalar(constant_values) and as_operand(constant_values).size != 1:
             raise ShapeError("pad: constant_values must be one number, which pads every side")
-        return pad_constant(x, widths.tolist(), assignable(x, constant_values, ()))
-    for axis in np.flatnonzero(widths.any(1)).tolist():
+        return pad_constant(x, widths, assignable(x, constant_values, ()))
+    for axis, (before, after) in enumerate(widths):
+        if identical((before, after), (0, 0)):
+            continue
         if not x.shape[axis]:
             raise ShapeError(f"pad: the mode {mode!r} cannot pad an empty axis of {x.shape}")
-        rows = np.pad(np.arange(x.shape[axis], dtype=np.int32), widths[axis], mode)  # type: ignore[call-overload]
+        rows = _padded_indices(size=x.shape[axis], before=before, after=after, mode=mode)
         x = gather.apply(x, rows, axis=axis)
     return alias(x)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +14,14 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, as_array, bool_
 from polytape._base.errors import ShapeError
 from polytape._base.op import Position
+from polytape._base.symbolic.ranges import Range
+from polytape._base.symbolic.sizes import (
+    always_at_most,
+    always_less,
+    gcd,
+    identical,
+    maximum,
+)
 from polytape._kernel.index import unflatten
 from polytape._ops.arguments import Integers, check_integers, check_shape
 from polytape._ops.elementwise.comparison import where
@@ -37,7 +44,9 @@ def _check_slice(whole: Shape, part: Shape, starts: Integers, steps: Integers) -
 
 def _effective_steps(part: Shape, steps: Integers) -> Integers:
     """Use a step of 1 on axes with one element, where any step is valid, even beyond 32 bits."""
-    return tuple(step if count > 1 else 1 for count, step in zip(part, steps, strict=True))
+    return tuple(
+        1 if always_at_most(count, 1) else step for count, step in zip(part, steps, strict=True)
+    )
 
 
 def _infer_slice(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -> Spec:
@@ -66,23 +75,23 @@ def slice_(
     return [i * step + start for i, start, step in zip(index, starts, steps, strict=True)]
 
 
-def slice_ranges(x: Tensor, ranges: Sequence[range]) -> Tensor:
+def slice_ranges(x: Tensor, ranges: Sequence[Range]) -> Tensor:
     """Slice `x` by one range of indices for each axis."""
-    if list(ranges) == [range(size) for size in x.shape]:
+    if _covers(ranges, x.shape):
         return alias(x)
-    return slice_.apply(x, **_slice_attrs(ranges), shape=tuple(map(len, ranges)))
+    return slice_.apply(x, **_slice_attrs(ranges), shape=tuple(r.length for r in ranges))
 
 
 def slice_axis(x: Tensor, axis: int, part: slice) -> Tensor:
     """Slice `x` along one axis."""
     return slice_ranges(
-        x, [range(n)[part if a == axis else slice(None)] for a, n in enumerate(x.shape)]
+        x, [Range.of(part, n) if a == axis else Range.whole(n) for a, n in enumerate(x.shape)]
     )
 
 
-def update_slice(base: ArrayLike, x: Tensor, ranges: Sequence[range], shape: Shape) -> Tensor:
+def update_slice(base: ArrayLike, x: Tensor, ranges: Sequence[Range], shape: Shape) -> Tensor:
     """Return a tensor of `shape` that holds `x` at `ranges` and `base` everywhere else."""
-    if list(ranges) == [range(size) for size in shape]:
+    if _covers(ranges, shape):
         return alias(x)
     base = base if isinstance(base, Tensor) else as_array(base, x.dtype)
     return overlay.apply(base, x, **_slice_attrs(ranges), shape=shape)
@@ -92,10 +101,11 @@ def pad_constant(x: Tensor, widths: Sequence[Sequence[int]], value: ArrayLike = 
     """Pad the last axes of `x` by (before, after) pairs. Negative widths crop."""
     widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
     shape = tuple(a + size + b for (a, b), size in zip(widths, x.shape, strict=True))
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"the shape {x.shape} is too small to be padded by {widths}")
-    kept = [range(max(-a, 0), n - max(-b, 0)) for (a, b), n in zip(widths, x.shape, strict=True)]
-    targets = [range(r.start + a, r.stop + a) for r, (a, _) in zip(kept, widths, strict=True)]
+    pairs = zip(widths, x.shape, strict=True)
+    kept = [Range.between(maximum(-a, 0), n - maximum(-b, 0)) for (a, b), n in pairs]
+    targets = [Range(r.start + a, r.length) for r, (a, _) in zip(kept, widths, strict=True)]
     return update_slice(value, slice_ranges(x, kept), targets, shape)
 
 
@@ -104,9 +114,18 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, value: ArrayLike = 0
     return pad_constant(x, [(before, after), *[(0, 0)] * (x.ndim - 1 - axis)], value)
 
 
-def _slice_attrs(ranges: Sequence[range]) -> dict[str, Integers]:
-    starts = tuple(r.start if r else 0 for r in ranges)
-    return {"starts": starts, "steps": tuple(r.step if len(r) > 1 else 1 for r in ranges)}
+def _slice_attrs(ranges: Sequence[Range]) -> dict[str, Integers]:
+    starts = tuple(0 if identical(r.length, 0) else r.start for r in ranges)
+    steps = _effective_steps(tuple(r.length for r in ranges), tuple(r.step for r in ranges))
+    return {"starts": starts, "steps": steps}
+
+
+def _covers(ranges: Sequence[Range], shape: Shape) -> bool:
+    """Return whether the ranges select every element, in order."""
+    if not identical([r.length for r in ranges], shape):
+        return False
+    attrs = _slice_attrs(ranges)
+    return identical(attrs["starts"], [0] * len(shape)) and set(attrs["steps"]) <= {1}
 
 
 @slice_.gradient
@@ -124,7 +143,7 @@ def _infer_spread(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -
 
 def _vector_width(size: int, start: int, step: int, whole: int) -> int:
     """Return how many neighbours along an axis are always inside or outside the slice together."""
-    return next((n for n in (8, 4) if step == 1 and math.gcd(size, start, whole) % n == 0), 1)
+    return next((n for n in (8, 4) if step == 1 and gcd(size, start, whole) % n == 0), 1)
 
 
 def _spread_reference(x: np.ndarray, *, starts: Integers, steps: Integers, shape: Shape) -> Any:
@@ -179,9 +198,9 @@ def _covered_element(
     for i, count, start, step in zip(unflatten(flat, shape), part, starts, steps, strict=True):
         position, remainder = divmod(i - start if step > 0 else start - i, abs(step))
         # Emit only the comparisons that the bounds of the index do not already decide.
-        if position.low < 0:
+        if not always_at_most(0, position.low):
             conditions.append(k.scalar(position) >= 0)
-        if position.high >= count:
+        if not always_less(position.high, count):
             conditions.append(k.scalar(position) < count)
         if remainder.high:
             conditions.append(k.scalar(remainder) == 0)

@@ -11,6 +11,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec
 from polytape._base.errors import ShapeError
 from polytape._base.op import IndexMap
+from polytape._base.symbolic.sizes import identical
 from polytape._ops.arguments import as_axes, as_integers, check_integers, check_shape
 from polytape._tensor.dispatch import as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor, alias
@@ -61,12 +62,13 @@ def reshape(x: ArrayLike, /, shape: int | Sequence[int], *, copy: bool | None = 
         [[0, 1, 2], [3, 4, 5]]
     """
     x, sizes = as_tensor(x), as_integers(shape, "reshape: the shape")
-    if sizes.count(-1) == 1:
+    unknown = [axis for axis, size in enumerate(sizes) if identical(size, -1)]
+    if len(unknown) == 1:
         known = -math.prod(sizes)
         if known <= 0 or x.size % known:
             raise ShapeError(f"reshape: no size in place of -1 makes {sizes} hold {x.shape}")
-        sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-    if sizes == x.shape:
+        sizes = replace_axis(sizes, unknown[0], x.size // known)
+    if identical(sizes, x.shape):
         return alias(x)
     return _reshape.apply(x, shape=sizes)
 
@@ -78,7 +80,7 @@ def _reshape_vjp(grad: Tensor, x: Tensor, *, shape: Shape) -> Tensor:
 
 def _infer_broadcast(x: Spec, *, shape: Shape) -> Spec:
     check_shape(shape)
-    if op.broadcast_shapes(x.shape, shape) != shape:
+    if len(x.shape) > len(shape) or op.broadcast_shapes(shape, x.shape) != shape:
         raise ShapeError(f"{x.shape} does not broadcast to {shape}")
     return Spec(shape, x.dtype)
 
@@ -96,7 +98,7 @@ def _broadcast_to(index: list[Index], operand: Shape, *, shape: Shape) -> list[I
 def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Tensor:
     """Broadcast `x` to `shape`, by repeating it along new leading axes and axes of size 1."""
     sizes = as_integers(shape, "broadcast_to: the shape")
-    if isinstance(x, Tensor) and x.shape == sizes:
+    if isinstance(x, Tensor) and identical(x.shape, sizes):
         return alias(x)
     return _broadcast_to.apply(x, shape=sizes)
 

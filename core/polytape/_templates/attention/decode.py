@@ -16,6 +16,7 @@ import operator
 from collections.abc import Sequence
 
 from polytape._base.dtypes import float32, int32, is_half
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.builder import current
@@ -31,6 +32,7 @@ from polytape._templates.candidate import (
     ceil_div,
     floor_power_of_two,
     modest_local_bytes,
+    split_steps,
 )
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.workgroup import subgroup_reduce, tree_reduce, workgroup_reduce
@@ -44,17 +46,18 @@ _CORE_SHARE = 1 / 8  # The part of the memory's throughput that one core can dra
 
 def decode_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
     lanes = _lanes(problem.depth, problem.width, spec)
-    if not lanes or problem.queries > MAX_QUERIES or problem.dtype != float32 or problem.weigh:
+    keys, queries = hint(problem.keys), hint(problem.queries)
+    if not lanes or queries > MAX_QUERIES or problem.dtype != float32 or problem.weigh:
         return []
-    rows, splits = problem.heads * problem.queries, 1
+    rows, splits = hint(problem.heads) * queries, 1
     if problem.span is None:
-        span = kv_span(rows, problem.keys, problem.depth, problem.width, spec)
-        splits = ceil_div(problem.keys, span)
+        span = kv_span(rows, keys, problem.depth, problem.width, spec)
+        splits = ceil_div(keys, span)
     # Many small workgroups fill the device as well as a few large ones, and have less to reduce.
     most = min(spec.threads, _threads(spec) if rows * splits <= spec.cores else 256)
     unit = max(lanes, _subgroup(spec))  # So many threads leave one row of sums in workgroup memory.
     most = min(most, modest_local_bytes(spec) // 8 // (problem.width + 4) * unit)
-    threads = floor_power_of_two(max(min(most, problem.keys * lanes), unit))
+    threads = floor_power_of_two(max(min(most, keys * lanes), unit))
     sizes = dict.fromkeys((threads, max(threads // 2, unit)))
     return [_Decode(problem, size, lanes, splits, spec).candidate() for size in sizes]
 
@@ -125,11 +128,11 @@ class _Decode:
         has_spare_registers = threads <= 512 and spec.costs.thread_registers >= 128
         vec4s_in_registers = _MAX_VEC4S * (2 if has_spare_registers else 1)
         self.team_keys = min(
-            vec4s_in_registers // vec4s, ceil_div(problem.keys, self.teams * splits)
+            vec4s_in_registers // vec4s, ceil_div(hint(problem.keys), self.teams * splits)
         )
         step_keys = self.teams * self.team_keys
-        self.steps = ceil_div(problem.keys, step_keys * splits)
-        self.output = AttentionOutput(problem, ceil_div(problem.keys, step_keys * self.steps))
+        self.steps, splits = split_steps(ceil_div(problem.keys, step_keys), splits)
+        self.output = AttentionOutput(problem, splits)
 
     def candidate(self) -> Candidate:
         workgroups = self.problem.heads * self.problem.queries * self.output.splits
@@ -207,7 +210,7 @@ class _Decode:
                     dots = exchange.totals(step)
                 scores = [score(key, dot) for key, dot in zip(keys, dots, strict=True)]
                 new_max = functools.reduce(maximum, scores, running_max.get())
-                if self.steps > 1:
+                if self.steps != 1:
                     sums.set([_rescaled(sums.get()[0], running_max.get(), new_max)])
                 for key_score, value in zip(scores, values, strict=True):
                     weight = problem.weight(key_score - new_max)

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polytape._base.dtypes import DType
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.functions import exp
@@ -29,6 +30,7 @@ from polytape._templates.candidate import (
     ceil_div,
     floor_power_of_two,
     modest_local_bytes,
+    split_steps,
 )
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
@@ -50,10 +52,11 @@ def flash_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
     threads = workgroup_size(spec)
     lanes = min(16, threads)
     layouts = [_Layout(lanes, 4, 4), _Layout(lanes, 1, 4), _Layout(min(64, threads), 1, 1)]
-    tiles = problem.heads * ceil_div(problem.queries * lanes, 4 * threads)
-    if problem.queries < 4:
+    queries = hint(problem.queries)
+    tiles = hint(problem.heads) * ceil_div(queries * lanes, 4 * threads)
+    if queries < 4:
         layouts.reverse()
-    elif problem.queries < 32 or tiles < spec.cores:
+    elif queries < 32 or tiles < spec.cores:
         layouts.insert(0, layouts.pop(1))
     layouts.insert(0 if spec.cpu else len(layouts), _Layout(1, 1, 4))
     kernels = [_Kernel(problem, layout, spec) for layout in dict.fromkeys(layouts)]
@@ -72,7 +75,7 @@ class _Kernel:
     def __init__(self, problem: Attention, layout: _Layout, spec: DeviceSpec) -> None:
         self.problem, self.layout, self.spec = problem, layout, spec
         lanes, rows = layout.lanes, layout.rows
-        self.teams = min(workgroup_size(spec) // lanes, ceil_div(problem.queries, rows))
+        self.teams = min(workgroup_size(spec) // lanes, ceil_div(hint(problem.queries), rows))
         if lanes > 1:
             room = modest_local_bytes(spec) // _TeamExchange.team_bytes(problem.dtype, layout)
             self.teams = self.teams if self.teams <= room else floor_power_of_two(room)
@@ -84,15 +87,15 @@ class _Kernel:
         self.block = lanes * layout.keys
         self.unroll = max(n for n in (1, 2, 4, 8) if problem.depth % n == 0)
         # Split the keys if the device would be underused, or a thread would loop for too long.
-        steps, workgroups = ceil_div(problem.keys, self.block), problem.heads * self.tiles
+        all_steps = ceil_div(problem.keys, self.block)
+        steps, workgroups = hint(all_steps), hint(problem.heads * self.tiles)
         cost = problem.depth // self.unroll + self.block + 4
         splits = ceil_div(steps, max(spec.iterations // cost - 1, 1))
         # The partial results take another binding, so the last resort does without if it must.
         is_full = len(problem.body.inputs) + len(problem.body.outputs) >= spec.bindings
         if not spec.cpu and not (is_full and lanes == 1):
             splits = max(splits, min(steps // 2, 2 * spec.cores // workgroups))
-        self.steps = ceil_div(steps, splits)
-        self.splits = ceil_div(steps, self.steps)
+        self.steps, self.splits = split_steps(all_steps, splits)
         self.result = AttentionOutput(problem, self.splits)
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import is_half
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._templates.attention.problem import Attention
 from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes
@@ -26,26 +27,29 @@ def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
         return []
     resident, streamed = [problem.depth], [problem.depth, problem.width]
     # A block that divides the keys evenly wastes the least.
-    blocks = [STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in (64, 128)]
+    blocks, queries = [64, 128], hint(problem.queries)
+    if is_static(problem.keys):
+        blocks = [STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in blocks]
     fitted = (
         _fitted(problem, UnitLayout(unit, spec, *shape, block), resident, [problem.width], 1)
-        for unit in (_units(problem, spec) if problem.queries >= _MIN_UNIT_QUERIES else ())
+        for unit in (_units(problem, spec) if queries >= _MIN_UNIT_QUERIES else ())
         for block in blocks
-        for shape in _team_shapes(unit, problem.queries)
+        for shape in _team_shapes(unit, queries)
     )
     on_units = {str(layout): layout for layout in fitted if layout is not None}
     if on_units:
         ranked = sorted(on_units.values(), key=lambda layout: _relative_time(problem, layout))
         return [*ranked[:3]]
-    if spec.cpu or problem.queries < _MIN_SCALAR_QUERIES:
+    if spec.cpu or queries < _MIN_SCALAR_QUERIES:
         return []
     return [*_scalar(problem, spec, resident, streamed, problem.width)[:2]]
 
 
 def _relative_time(problem: Attention, layout: UnitLayout) -> float:
     """Count the padded scores. A core with few threads has to wait for each phase of a step."""
-    tiles, steps = ceil_div(problem.queries, layout.rows), ceil_div(problem.keys, layout.block)
-    per_core = ceil_div(problem.heads * tiles, layout.spec.cores)
+    heads, queries, keys = hint((problem.heads, problem.queries, problem.keys))
+    tiles, steps = ceil_div(queries, layout.rows), ceil_div(keys, layout.block)
+    per_core = ceil_div(heads * tiles, layout.spec.cores)
     threads = layout.threads * min(per_core, layout.occupancy)
     step = layout.rows * (layout.block + STEP) * (1 + 4 / layout.team_rows + layout.teams / 32)
     return per_core * steps * step * (1 + 128 / threads)
@@ -60,7 +64,7 @@ def backward(problem: Attention, spec: DeviceSpec) -> list[tuple[RowLayout, RowL
     accumulated = both if is_together else [max(both)]
     found: dict[str, tuple[RowLayout, RowLayout, bool]] = {}
     for unit in _units(problem, spec):
-        for shape in _team_shapes(unit, problem.queries):
+        for shape in _team_shapes(unit, hint(problem.queries)):
             layout = UnitLayout(unit, spec, *shape, 64)
             by_queries = _fitted(problem, layout, both, [problem.depth], 2)
             by_keys = _fitted(problem, layout, both, accumulated, 2)
@@ -128,7 +132,7 @@ def _scalar(
         values = rows * (accumulated / lanes + 4 * len(resident)) * problem.dtype.itemsize / 4
         if (
             threads <= spec.threads
-            and layout.rows < 2 * max(problem.queries, 32)
+            and layout.rows < 2 * max(hint(problem.queries), 32)
             and values + spec.costs.gemm.base_registers <= spec.costs.thread_registers
             and layout.local_bytes(resident, streamed) <= modest_local_bytes(spec)
         ):

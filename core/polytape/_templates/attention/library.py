@@ -75,6 +75,8 @@ def library_attention(body: Graph, spec: DeviceSpec) -> PlainAttention | None:
     names = _OPERANDS.get(command.op.name, ())
     if not names or len(names) != len(command.operands) or command.attrs.get("heads_last"):
         return None
+    if body.variables:  # Its addresses are C text.
+        return None
     given = dict(zip(names, command.operands, strict=True))
     (*batch, queries, depth), dtype = body.values[command.result]
     keys = body.values[given["key"]].shape[-2]

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import bool_, int32
+from polytape._base.symbolic.sizes import always_less
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten, unflatten
@@ -247,7 +248,7 @@ class Masking:
 def _is_before(position: Index, end: Index) -> Scalar | None:
     """Compare so that all of a thread's positions share everything but a constant."""
     gap = position - end
-    return None if gap.high < 0 else scalar(gap - gap.constant) < -gap.constant
+    return None if always_less(gap.high, 0) else scalar(gap - gap.constant) < -gap.constant
 
 
 def in_cases(condition: Scalar | bool, emit: Callable[[bool], None]) -> None:

@@ -30,14 +30,14 @@ class AttentionOutput:
     def __init__(self, problem: Attention, splits: int) -> None:
         self.problem, self.splits = problem, splits
         self._scratch, self._rows = Scratch(problem.body), problem.heads * problem.queries
-        if splits > 1:
+        if splits != 1:
             self._sums = self._scratch.new(self._rows * splits * problem.width, problem.dtype)
             self._statistics = self._scratch.new(self._rows * splits * 2, problem.dtype)
 
     def candidate(self, name: str, part: Part, spec: DeviceSpec) -> Candidate:
         """Return the attention kernel, followed by one that merges if there are several splits."""
         size, steps = self._rows * self.problem.width, [part]
-        if self.splits > 1:
+        if self.splits != 1:
             steps.append(per_thread_part(self.problem.body, size, spec, self._merge))
         return Candidate(name, tuple(steps), tuple(self._scratch))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from polytape._base.dtypes import DType, Shape, bool_, widened
+from polytape._base.symbolic.sizes import ceiling
 from polytape._kernel import control as k
 from polytape._kernel.functions import exp
 from polytape._kernel.index import Index, flatten
@@ -30,7 +31,7 @@ def safe_max_weight(keys: int) -> float:
     A row's weights then add up to at most 1, so a weighted sum of finite values cannot overflow.
     It is a power of two, and so adds no rounding error.
     """
-    return 1 / ceil_power_of_two(keys)
+    return 1 / ceil_power_of_two(ceiling(keys))
 
 
 class MaskAxes(NamedTuple):

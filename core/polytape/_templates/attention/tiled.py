@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
@@ -41,7 +42,7 @@ def tiled_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
 
 def flags_for(problem: Attention, queries: int, keys: int, scratch: Scratch) -> BlockFlags | None:
     """Return the flags for blocks of this size, if they are worth computing."""
-    is_long = problem.keys > (_MIN_BLOCKS_TO_SKIP - 1) * max(keys, 64)
+    is_long = hint(problem.keys) > (_MIN_BLOCKS_TO_SKIP - 1) * max(keys, 64)
     hides = problem.mask is not None and problem.score_mod is None
     return BlockFlags(problem, queries, keys, scratch) if hides and is_long else None
 

@@ -65,7 +65,7 @@ def packed_candidates(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     ]
     if not fitting:
         return []
-    best = min(fitting, key=lambda blocking: blocking.cycles(matmul, spec.cores))
+    best = min(fitting, key=lambda blocking: blocking.cycles(matmul.example, spec.cores))
     part = Part(1, best.blocks(matmul), _PackedGemm(matmul, best).emit)
     return [Candidate(f"packed-{best.m}x{best.n}x{best.k}", (part,))]
 

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 
 from polytape._base.dtypes import float32, widened
 from polytape._base.op import Elementwise, IndexMap
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant
-from polytape._templates.candidate import Candidate, Part, ceil_div
+from polytape._templates.candidate import Candidate, Part, ceil_div, limit_growth
 from polytape._templates.cpu.simd import WIDTH, block_range, remainder_range, simd_lanes, simd_range
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.kernel import combine_partials
@@ -32,7 +33,7 @@ def simd_reduction(problem: ReduceProblem, spec: DeviceSpec) -> Candidate:
     if kernel.splits == 1:
         return Candidate(name, (part,))
     combine, scratch = combine_partials(problem, kernel.splits, spec)
-    return Candidate(f"{name}-split{kernel.splits}", (part, combine), scratch)
+    return Candidate(f"{name}-split{hint(kernel.splits)}", (part, combine), scratch)
 
 
 class _Kernel:
@@ -42,14 +43,16 @@ class _Kernel:
         self.problem, self.spec = problem, spec
         columns, rows = (WIDTH, 1) if problem.contiguous_rows else (1, WIDTH)
         self.span = ceil_div(problem.length, columns) * columns
-        if problem.splittable:
-            self.span = min(self.span, _MAX_SERIAL_SUM * columns)
-        self.splits = ceil_div(problem.length, self.span)
-        self.height = ceil_div(_ELEMENTS_PER_WORKGROUP, self.span * rows) * rows
+        self.splits, self.longest = 1, _MAX_SERIAL_SUM * columns
+        if problem.splittable and hint(self.span) > self.longest:
+            self.span, self.splits = self.longest, ceil_div(problem.length, self.longest)
+        self.height = ceil_div(_ELEMENTS_PER_WORKGROUP, hint(self.span) * rows) * rows
         self.blocks = ceil_div(problem.rows, self.height)
 
     def part(self) -> Part:
         def emit(memory: Sequence[Memory], workgroup: Index) -> None:
+            if self.problem.splittable:
+                limit_growth(self.span, 2 * self.longest)
             self._emit(Fused(self.problem.body, memory), *divmod(workgroup, self.blocks))
 
         return Part(1, self.splits * self.blocks, emit)
@@ -106,7 +109,8 @@ class _InnerReduction(_Kernel):
 
     def _emit(self, fused: Fused, split: Index, block: Index) -> None:
         problem, shared = self.problem, local(float32, WIDTH * max(map(len, self.problem.passes)))
-        capacity = (self.spec.local_bytes - 4 * shared.size) // (4 * self.span)
+        room = self.spec.local_bytes - 4 * shared.size
+        capacity = room // (4 * self.span) if is_static(self.span) else 0
         self._cached = [(v, n, local(float32, self.span)) for v, n in _reused(problem)[:capacity]]
         with block_range(problem.rows, block, self.height) as (_, row):
             for number, reductions in enumerate(problem.passes):

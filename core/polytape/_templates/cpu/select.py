@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from polytape._base.dtypes import float32, is_half, widened
 from polytape._base.op import Contraction, Reduction
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
@@ -58,29 +59,29 @@ def _elementwise(body: Graph) -> list[Candidate]:
 
 
 def _matmuls(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
-    fmas = matmul.batch * matmul.m * matmul.n * matmul.k
+    m, n = hint(matmul.m), hint(matmul.n)
+    fmas = hint(matmul.batch * matmul.k) * m * n
     if fmas < _MIN_FMAS or widened(matmul.dtype) != float32:
         return []
-    if min(matmul.m, matmul.n) >= 4:
+    if min(m, n) >= 4:
         return packed_candidates(matmul, spec)
-    larger = matmul.a if matmul.m > matmul.n else matmul.b
+    larger = matmul.a if m > n else matmul.b
     return _reductions(matmul.as_reduction(contiguous_rows=larger.inner_contiguous), spec)
 
 
 def _blocked(problem: ReduceProblem, spec: DeviceSpec) -> list[Candidate]:
     """Sharing loads beats SIMD for a large window, or where each load needs a conversion."""
     converts = any(is_half(problem.body.values[value].dtype) for value in problem.body.inputs)
-    is_large = problem.rows * problem.length >= _MIN_FMAS
-    if is_large and (converts or problem.length > 9):
+    rows, length = hint(problem.rows), hint(problem.length)
+    if rows * length >= _MIN_FMAS and (converts or length > 9):
         return blocked_candidates(problem, spec)[:1]
     return []
 
 
 def _reductions(problem: ReduceProblem, spec: DeviceSpec) -> list[Candidate]:
     dtypes = {widened(problem.body.values[r.value].dtype) for p in problem.passes for r in p}
-    fills_vectors = (
-        problem.length >= 2 * WIDTH if problem.contiguous_rows else problem.rows >= WIDTH
-    )
-    if problem.rows * problem.length < MIN_ELEMENTS or dtypes != {float32} or not fills_vectors:
+    rows, length = hint(problem.rows), hint(problem.length)
+    fills_vectors = length >= 2 * WIDTH if problem.contiguous_rows else rows >= WIDTH
+    if rows * length < MIN_ELEMENTS or dtypes != {float32} or not fills_vectors:
         return []
     return [simd_reduction(problem, spec)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from polytape._base.dtypes import int32
+from polytape._base.symbolic.sizes import always_less, hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import ir
@@ -28,7 +29,7 @@ def has_simd(spec: DeviceSpec) -> bool:
 
 
 def benefits_from_simd(body: Graph, size: int) -> bool:
-    return size >= MIN_ELEMENTS and all(spec.dtype.itemsize <= 4 for spec in body.values)
+    return hint(size) >= MIN_ELEMENTS and all(spec.dtype.itemsize <= 4 for spec in body.values)
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def block_range(size: int, block: Index, count: int) -> Iterator[tuple[Index, In
     """
     with k.loop((size - block * count).clamp(count + 1)) as offset:
         position = block * count + offset
-        yield offset, position if position.high < size else position.assume_below(size)
+        yield offset, position if always_less(position.high, size) else position.assume_below(size)
 
 
 def simd_range(size: int, block: Index, count: int) -> Iterator[tuple[Index, Index]]:
@@ -59,7 +60,7 @@ def simd_range(size: int, block: Index, count: int) -> Iterator[tuple[Index, Ind
 
     `count` must be a multiple of the vector width.
     """
-    if size >= WIDTH:
+    if not always_less(size, WIDTH):
         with (
             block_range(size // WIDTH, block, count // WIDTH) as (offset, vector),
             simd_lanes() as lane,

@@ -6,6 +6,7 @@ import functools
 import math
 
 from polytape._base.dtypes import DType
+from polytape._base.symbolic.sizes import hint, plain
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import (
@@ -33,7 +34,8 @@ _Passes = tuple[tuple[int, ...], ...]
 
 def fft_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     """Return the kernels for a group that ends in a command of `(x, axis)`."""
-    lines, dtype = lines_of(body), body.values[body.commands[-1].result].dtype
+    lines, dtype = lines_of(body).example, body.values[body.commands[-1].result].dtype
+    lines = lines.resized(plain(lines_of(body).length))
     plans = {tuple(radices(lines.length, largest) or ()): largest for largest in _LARGEST_RADICES}
     direct = [
         stockham(f"stockham-{largest}", body, plan, functools.partial(direct_pass, spec=spec))
@@ -100,9 +102,9 @@ def _tiled_pass(
     per_thread = min(radix for radix in own if 3 * radix > 2 * max(own))
     least = 1 if work.reads_rows else 2 * _COALESCED_BYTES // work.dtype.itemsize
     # A small problem gets small tiles, which spread it over more cores.
-    wanted = min(_THREADS * per_thread // work.radix, work.butterflies.size // spec.cores)
+    wanted = min(_THREADS * per_thread // work.radix, hint(work.butterflies.size) // spec.cores)
     wanted = max(wanted, least, _SUBGROUP * per_thread // work.radix)
     batch = floor_power_of_two(min(wanted, capacity // work.radix))
-    batch = min(batch, ceil_power_of_two(work.butterflies.size))
+    batch = min(batch, ceil_power_of_two(hint(work.butterflies.size)))
     threads = ceil_div(batch * work.radix // per_thread, _SUBGROUP) * _SUBGROUP
     return TiledPass(work, own, batch, min(threads, spec.threads, _MAX_THREADS)).part()

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from polytape._base.dtypes import float32, widened
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index, any_index
 from polytape._kernel.instructions import WIDE
@@ -69,7 +70,7 @@ def max_weights(spec: DeviceSpec) -> int:
 
 def operands(matmul: Matmul) -> tuple[Operand, Operand]:
     """Return the operand that holds the vectors, and the matrix."""
-    return (matmul.a, matmul.b) if matmul.m <= matmul.n else (matmul.b, matmul.a)
+    return (matmul.a, matmul.b) if hint(matmul.m) <= hint(matmul.n) else (matmul.b, matmul.a)
 
 
 def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -> list[GemvConfig]:
@@ -77,6 +78,7 @@ def configs(matmul: Matmul, spec: DeviceSpec, *, costly_vectors: bool = False) -
     vectors, matrix = operands(matmul)
     if (
         spec.cpu
+        or not matmul.is_static
         or matmul.batch > 1
         or vectors.outer > MAX_VECTORS
         or matrix.outer < 16
@@ -109,6 +111,8 @@ def accepts_reductions(body: Graph, spec: DeviceSpec) -> bool:
     vector, row = any_index("vector", vectors.outer), any_index("row", matrix.outer)
     inner, reductions = any_index("inner", matmul.k), reductions_of(body)
     spaces = [Space.of(body, command) for command in reductions]
+    if not is_static(spaces[0].length):
+        return False
     if any((x.rows, x.length) != (vectors.outer, spaces[0].length) for x in spaces):
         return False
     column = any_index("column", spaces[0].length)

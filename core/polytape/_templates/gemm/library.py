@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from polytape._base.dtypes import DType, is_half
 from polytape._base.op import IndexMap
+from polytape._base.symbolic.sizes import hint, map_fields
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._kernel.index import Index
 from polytape._tape.graph import Command, Graph
@@ -33,6 +35,10 @@ class Strides:
     outer: int
     inner: int
 
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Strides:
+        """Replace its dynamic sizes. This is for the compiler."""
+        return map_fields(self, visit, "batch", "outer", "inner")
+
 
 @dataclass(frozen=True)
 class Gemm:
@@ -51,6 +57,10 @@ class Gemm:
     a: Strides
     b: Strides
     bias: bool = False
+
+    def map_sizes(self, visit: Callable[[Any], Any]) -> Gemm:
+        """Replace its dynamic sizes. This is for the compiler."""
+        return map_fields(self, visit, "batch", "m", "n", "k", "a", "b")
 
 
 def library_matmul(
@@ -94,9 +104,9 @@ def library_matmul(
         strides.append(found[1])
     if len(steps) == 2 and reads[0] == reads[1]:
         return []
-    large = matmul.batch * matmul.m * matmul.n * matmul.k >= _PREFERRED_FMAS
+    large = hint(matmul.batch * matmul.m * matmul.n * matmul.k) >= _PREFERRED_FMAS
     stored = sum(body.values[value].size for value in reads if value not in body.inputs)
-    cheap = stored <= sum(body.values[value].size for value in body.inputs)
+    cheap = hint(stored) <= hint(sum(body.values[value].size for value in body.inputs))
     with_bias = _find_bias(matmul) if bias else None
     result, bias_vector = with_bias or (matmul.result, None)
     if bias_vector is not None:
@@ -119,7 +129,7 @@ def library_matmul(
     units = tile_units(spec, matmul.dtype)
     is_matched = bool(units) and (units[0].asynchronous or len(steps) > 1)
     preferred = large and cheap and is_half(matmul.dtype) and not is_matched
-    estimate = _cycles(matmul, steps, units[0], spec) if units else None
+    estimate = _cycles(matmul.example, steps, units[0], spec) if units else None
     return [Candidate(name, tuple(steps), preferred=preferred, estimate=estimate)]
 
 
@@ -143,7 +153,7 @@ def _find_bias(matmul: Matmul) -> tuple[int, int] | None:
             break
         value = users[0].result
     others = [operand for operand in users[0].operands if operand != value]
-    if users[0].op.name != "add" or len(others) != 1 or min(matmul.m, matmul.n) == 1:
+    if users[0].op.name != "add" or len(others) != 1 or 1 in (matmul.m, matmul.n):
         return None
     row, column = Index.symbol("row", matmul.batch * matmul.m), Index.symbol("column", matmul.n)
     for vector, flat in leaves(body, [(others[0], row * matmul.n + column)], _is_view):

@@ -34,7 +34,7 @@ def matrix_unit_gemms(matmul: Matmul, spec: DeviceSpec) -> list[TiledGemm]:
         fragments = _Fragments.of(unit)
         if fragments is not None:
             usable = filter(fragments.divide, tilings.for_matrix_unit(unit))
-            ranked = tilings.ranked(matmul, usable, spec)
+            ranked = tilings.ranked(matmul.example, usable, spec)
             return [_MatrixUnitGemm(matmul, tiling, spec, fragments) for tiling in ranked]
     return []
 

@@ -13,11 +13,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from polytape._base.dtypes import int32
+from polytape._base.symbolic.sizes import gcd, hint, is_static, maximum, minimum
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op
@@ -64,7 +64,7 @@ class PipelinedGemm:
         self.matmul, self.config, self.spec = matmul, config, spec
         self.steps = ceil_div(matmul.k, config.k * config.splits)
         self.tiles = config.tiles(matmul) * config.splits
-        self.workgroups = min(self.tiles, spec.cores) if config.specialized else self.tiles
+        self.workgroups = minimum(self.tiles, spec.cores) if config.specialized else self.tiles
 
     def candidate(self) -> Candidate:
         config = self.config
@@ -107,15 +107,16 @@ class PipelinedGemm:
         ring = Ring(fused, team, matrices, config.stages, config.down)
         if self.spec.dependent_launch:
             current().add(ir.Wait())
-        own_tiles = (self.tiles + self.workgroups - 1 - workgroup) // self.workgroups
+        stride = self.workgroups if is_static(self.workgroups) else self.spec.cores
+        own_tiles = (self.tiles + stride - 1 - workgroup) // stride
         producer_registers, consumer_registers = config.registers(is_all_bulk=ring.is_all_bulk)
 
         # The latency of loading quantized weights is shared by as many steps as registers allow.
         is_quantized = any(x.is_quantized for x in matrices)
-        together = math.gcd(self.steps, 4 if producer_registers > 96 else 2) if is_quantized else 1
+        together = gcd(self.steps, 4 if producer_registers > 96 else 2) if is_quantized else 1
 
         def position(turn: Index) -> _Position:
-            return self._position((turn * self.workgroups + workgroup).clamp(self.tiles))
+            return self._position((turn * stride + workgroup).clamp(self.tiles))
 
         with ring.producer(number, producer_registers), k.loop(own_tiles, unroll=False) as turn:
             at = position(turn)
@@ -139,7 +140,7 @@ class PipelinedGemm:
                 count = turn * self.steps + step
                 ring.acquire(count)
                 self._multiply(team, sums, shared, count % config.stages, corner)
-                if self.steps > 1:
+                if self.steps != 1:
                     team.wait(pending=1)
                     with k.when(scalar(step) > 0):
                         ring.release(count + (config.stages - 1))
@@ -155,13 +156,15 @@ class PipelinedGemm:
         down, across = ceil_div(matmul.m, config.m), ceil_div(matmul.n, config.n)
         outer, tile = divmod(tile, down * across)
         split, batch = divmod(outer, matmul.batch)
-        height = min(_BAND_ROWS // config.m, down) if across * config.n > 2 * _BAND_ROWS else 1
+        height = _BAND_ROWS // config.m if hint(across) * config.n > 2 * _BAND_ROWS else 1
+        if is_static(down):
+            height = min(height, down)
         band, within = divmod(tile, height * across)
         column, row = divmod(within, height)
         if down % height:
             is_last, (last_column, last_row) = (
                 scalar(band) == down // height,
-                divmod(within, down % height),
+                divmod(within, maximum(down % height, 1)),
             )
             row = _choose(is_last, last_row, row, height)
             column = _choose(is_last, last_column, column, across)
@@ -233,7 +236,7 @@ class PipelinedGemm:
         self, fused: Fused, position: _Position, rows: list[Index], starts: list[Index]
     ) -> Callable[[Values], None]:
         matmul, outputs, groups = self.matmul, self.matmul.body.outputs, []
-        width = min(matmul.n & -matmul.n, WIDE)  # So many results are all inside or all outside.
+        width = gcd(matmul.n, WIDE)  # So many results are all inside or all outside.
         for row, first_column in itertools.product(rows, starts):
             first = self._row_start(position, row)
             for i in range(WIDE // width):

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from polytape._base.dtypes import DType, Shape
 from polytape._base.op import Contraction
+from polytape._base.symbolic.sizes import hint, is_static, maximum
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.scalar import Scalar
 from polytape._tape.graph import Graph
+from polytape._templates.candidate import ceil_div
 from polytape._templates.fused import Element, Fused, anchors, contiguous, leaves
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem
 from polytape._templates.tiles.matrix import Matrix
@@ -65,6 +67,10 @@ class Operand:
         batch, outer, inner = self.symbols()
         if contiguous(self.body, [self.element(batch, outer, inner)], inner):
             return True
+        if self.body.variables:
+            return Operand(
+                hint(self.body), self.value, hint(self.batch_shape), self.left
+            ).inner_contiguous
         # An im2col view or packed weights have no constant stride, so sample a few positions.
         hits = [0, 0]
         for fraction in (0.31, 0.47, 0.59, 0.73, 0.83):
@@ -79,9 +85,9 @@ class Operand:
         """Whether four consecutive elements along the contiguous axis are one aligned load."""
         outer, inner = Index.symbol("outer", self.outer), Index.symbol("inner", self.inner)
         if self.inner_contiguous:
-            flat = self._address(outer, Index.symbol("vec4", max(self.inner // 4, 1)) * 4)
+            flat = self._address(outer, Index.symbol("vec4", maximum(self.inner // 4, 1)) * 4)
         else:
-            flat = self._address(Index.symbol("vec4", max(self.outer // 4, 1)) * 4, inner)
+            flat = self._address(Index.symbol("vec4", maximum(self.outer // 4, 1)) * 4, inner)
         return not (flat % 4).terms
 
     @functools.cached_property
@@ -94,7 +100,7 @@ class Operand:
 
     def _address(self, outer: Index, inner: Index) -> Index:
         reads = leaves(self.body, [self.element(Index(), outer, inner)])
-        return max(reads, key=lambda x: self.body.values[x[0]].size, default=(0, Index()))[1]
+        return max(reads, key=lambda x: hint(self.body.values[x[0]].size), default=(0, Index()))[1]
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,25 @@ class Matmul:
         a = Operand(body, found[0].operands[0], tuple(batch), left=True)
         b = Operand(body, found[0].operands[1], tuple(batch), left=False)
         return Matmul(body, a, b, result, dtype, math.prod(batch), m, n, a.inner)
+
+    @functools.cached_property
+    def example(self) -> Matmul:
+        """The matmul at the example sizes, for cost models."""
+        found = Matmul.of(hint(self.body), with_reductions=True) if self.body.variables else self
+        assert found is not None
+        return found
+
+    @property
+    def is_static(self) -> bool:
+        return is_static((self.batch, self.m, self.n, self.k))
+
+    def k_steps(self, depth: int, splits: int) -> tuple[int, int]:
+        """Return the steps of `depth` along K that each workgroup of split-K takes, and the splits.
+
+        The partial sums take memory, so their number does not grow with a dynamic K.
+        """
+        steps = ceil_div(self.k, depth * splits)
+        return steps, ceil_div(self.k, depth * steps) if is_static(self.k) else splits
 
     @functools.cached_property
     def epilogue_ops(self) -> int:

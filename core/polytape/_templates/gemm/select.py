@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
@@ -31,7 +32,8 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     naive = reduction_candidate("naive", plain, Layout(1, splits), spec)
 
     # Several lanes share each dot product, and load the larger operand coalesced.
-    larger = matmul.a if matmul.m > matmul.n else matmul.b
+    m, n, depth = hint((matmul.m, matmul.n, matmul.k))
+    larger = matmul.a if m > n else matmul.b
     shared = matmul.as_reduction(contiguous_rows=larger.inner_contiguous)
     by_reduction = [
         reduction_candidate(f"matvec-{layout.lanes}", shared, layout, spec)
@@ -39,10 +41,10 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
         if layout.lanes > 1
     ]
 
-    if spec.cpu or matmul.k < 8 or (matmul.m * matmul.n <= 64 and matmul.k <= 32):
+    if spec.cpu or depth < 8 or (m * n <= 64 and depth <= 32):
         return [naive, *tiled[:1], *by_reduction[:1]]
     gemv = gemv_candidates(body, spec)
-    vectors = min(matmul.m, matmul.n)
+    vectors = min(m, n)
     skinny = skinny_candidates(body, spec)
     if vectors < 4:
         return [*skinny[:1], *gemv, *skinny[1:], *by_reduction, naive, *tiled[:1]]
@@ -52,11 +54,12 @@ def matmul_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
 
 
 def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
-    usable = [t for t in tilings.scalar(spec) if t.k <= 64 or matmul.k > 64]
+    example = matmul.example
+    usable = [t for t in tilings.scalar(spec) if t.k <= 64 or example.k > 64]
     # A complex accumulator takes two registers, and so does an emulated 64-bit integer.
     if matmul.dtype.kind == "c" or matmul.dtype.name not in spec.dtypes:
         usable = [t for t in usable if t.rows * t.cols <= 16]
-    kernels = [TiledGemm(matmul, t, spec) for t in tilings.ranked(matmul, usable, spec)]
+    kernels = [TiledGemm(matmul, t, spec) for t in tilings.ranked(example, usable, spec)]
     kernels = [kernel for kernel in kernels if kernel.fits]
     on_matrix_units = matrix_unit_gemms(matmul, spec)
     if on_matrix_units:
@@ -64,8 +67,8 @@ def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     staged = [kernel.candidate() for kernel in kernels]
     pipelined = [
         replace(PipelinedGemm(matmul, config, spec).candidate(), estimate=cycles)
-        for cycles, config in pipelined_config.ranked(matmul, spec)[:_PIPELINED]
+        for cycles, config in pipelined_config.ranked(example, spec)[:_PIPELINED]
     ]
-    if matmul.batch * matmul.m * matmul.n * matmul.k < _SMALL_FMAS:
+    if example.batch * example.m * example.n * example.k < _SMALL_FMAS:
         return [*staged[:2], *pipelined[:2], *staged[2:], *pipelined[2:]]
     return [*pipelined, *staged]

@@ -65,6 +65,7 @@ def skinny_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     units = [unit for unit in tile_units(spec, matmul.dtype) if not unit.asynchronous]
     if (
         not units
+        or not matmul.is_static
         or matmul.batch > 1
         or vectors.outer > _MAX_VECTORS
         or matmul.k < _MIN_K
@@ -83,7 +84,7 @@ def skinny_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
         configs.insert(0, configs.pop(1))  # The stages of a persistent kernel have one size.
     if reductions_of(body):  # Their template has its own size of workgroup.
         configs = [x for x in configs if x.subgroups * SUBGROUP == workgroup_size(spec)]
-    estimate = pipelined_config.memory_cycles(matmul, spec) + spec.costs.gemm.launch_cycles
+    estimate = pipelined_config.memory_cycles(matmul.example, spec) + spec.costs.gemm.launch_cycles
     estimate *= max(vectors.outer / _FREE_VECTORS, 1) ** 0.5
     kernels = [_Skinny(matmul, units[0], config, spec) for config in configs]
     return [replace(kernel.candidate(), estimate=estimate) for kernel in kernels if kernel.fits]

@@ -139,8 +139,7 @@ class TiledGemm:
 
     def __init__(self, matmul: Matmul, tiling: Tiling, spec: DeviceSpec) -> None:
         self.matmul, self.tiling, self.spec = matmul, tiling, spec
-        self.steps = ceil_div(matmul.k, tiling.k * tiling.splits)
-        self.splits = ceil_div(matmul.k, tiling.k * self.steps)
+        self.steps, self.splits = matmul.k_steps(tiling.k, tiling.splits)
         self.a = self._tile(matmul.a, tiling.m, 0)
         self.b = self._tile(matmul.b, tiling.n, self.a.end)
 
@@ -180,7 +179,7 @@ class TiledGemm:
 
         # Double buffering stages the next step while this one is read, which saves a barrier.
         fits_twice = 2 * size * 4 * widened(matmul.dtype).itemsize <= modest_local_bytes(self.spec)
-        buffers = 2 if fits_twice and self.steps > 1 else 1
+        buffers = 2 if fits_twice and self.steps != 1 else 1
         shared = local(matmul.dtype, max(4 * size * buffers, self._partial_sums), width=4)
 
         def prefetch(step: Index) -> list[tuple[Tile, TileCopy]]:
@@ -202,7 +201,7 @@ class TiledGemm:
         with k.loop(self.steps) as step:
             # Issue these loads before the barrier. Otherwise compilers move them down to their
             # use, where nothing hides their latency.
-            copies = prefetch((step + 1).clamp(self.steps)) if self.steps > 1 else []
+            copies = prefetch((step + 1).clamp(self.steps)) if self.steps != 1 else []
             k.barrier()
             self._step(shared, step % buffers * size, accumulators)
             if buffers == 1 and copies:
@@ -238,7 +237,7 @@ class TiledGemm:
 
     @property
     def _repays_unrolling(self) -> bool:
-        matmul, tiling = self.matmul, self.tiling
+        matmul, tiling = self.matmul.example, self.tiling
         is_long = matmul.batch * matmul.m * matmul.n * matmul.k >= _LONG_GEMM
         step = tiling.rows * tiling.cols * tiling.k // tiling.slices
         return is_long and step <= _MAX_UNROLLED_STEP

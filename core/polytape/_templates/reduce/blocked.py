@@ -18,12 +18,20 @@ from dataclasses import dataclass, replace
 
 from polytape._base.dtypes import float32, int32, widened
 from polytape._base.op import IndexMap
+from polytape._base.symbolic.sizes import hint, is_static, require
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, scalar
-from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
+from polytape._templates.candidate import (
+    Candidate,
+    Part,
+    ceil_div,
+    floor_power_of_two,
+    limit_growth,
+    split_steps,
+)
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused, leaves
 from polytape._templates.reduce.kernel import combine_partials
@@ -77,7 +85,7 @@ def blocked_candidates(problem: ReduceProblem, spec: DeviceSpec) -> list[Candida
     dtypes = {widened(problem.body.values[r.value].dtype) for p in problem.passes for r in p}
     if problem.contiguous_rows or problem.outputs(per_row=False):
         return []
-    if space.inner_rows < 4 or not dtypes <= {float32, int32}:
+    if hint(space.inner_rows) < 4 or not dtypes <= {float32, int32}:
         return []
     blockings = (_shared(b, problem, spec) for b in _blockings(problem, space, spec))
     if spec.cpu:  # It gains only from shared loads, and its barriers are expensive.
@@ -87,17 +95,18 @@ def blocked_candidates(problem: ReduceProblem, spec: DeviceSpec) -> list[Candida
 
 def _blockings(problem: ReduceProblem, space: Space, spec: DeviceSpec) -> Iterator[Blocking]:
     """Yield blockings along the kept axis whose neighbours share the most loads, if any do."""
-    kept = [size for axis, size in enumerate(space.shape) if axis not in space.axes and size > 1]
-    line = next(space.shape[axis] for axis in reversed(space.axes) if space.shape[axis] > 1)
+    kept = [size for axis, size in enumerate(space.shape) if axis not in space.axes and size != 1]
+    line = next(space.shape[axis] for axis in reversed(space.axes) if space.shape[axis] != 1)
     ops = sum(not isinstance(c.op.lowering, IndexMap) for c in problem.body.commands)
     width = 4 if space.inner_rows % 4 == 0 else 1
 
     def blocking(rows: tuple[int, int, int, int], tile: int) -> Blocking:
         tile = _even_part(rows[2], tile)
         most = max(_UNROLLED_OPS // (ops * tile * width), 1)
-        if problem.length <= min(most, _UNROLLED_TERMS // tile):
+        if is_static(problem.length) and problem.length <= min(most, _UNROLLED_TERMS // tile):
             return Blocking(rows, width, tile, problem.length, problem.length)
-        run = line if line <= min(most, _LONGEST_RUN) else _even_part(line, min(most, 8))
+        is_short = is_static(line) and line <= min(most, _LONGEST_RUN)
+        run = line if is_short else _even_part(line, min(most, 8))
         return Blocking(rows, width, tile, line, run)
 
     plain, options = blocking((1, 1, 1, problem.rows), 1), []
@@ -117,9 +126,10 @@ def _blockings(problem: ReduceProblem, space: Space, spec: DeviceSpec) -> Iterat
 
     def is_too_large(found: Blocking) -> bool:
         """A small window is better unrolled, and a short sum cannot be shared to add threads."""
-        if problem.length * _TILES[0] <= _UNROLLED_TERMS and found.run < problem.length:
+        length = hint(problem.length)
+        if length * _TILES[0] <= _UNROLLED_TERMS and found.run < length:
             return True
-        return problem.length < 4 * _UNROLLED_TERMS and found.items < spec.cores * 256
+        return length < 4 * _UNROLLED_TERMS and hint(found.items) < spec.cores * 256
 
     # What a first pass loads stays in registers for the next, which leaves no room for a tile.
     fitting = spec.costs.thread_registers // 16 if len(problem.passes) == 1 else 1
@@ -132,6 +142,8 @@ def _blockings(problem: ReduceProblem, space: Space, spec: DeviceSpec) -> Iterat
 
 def _even_part(size: int, most: int) -> int:
     """Return a part size of at most `most` with which the parts of `size` overlap little."""
+    if not is_static(size):
+        return floor_power_of_two(min(most, hint(size) // 2))
     sizes = range(min(most, size), min(most, size) // 2, -1)
     return min(sizes, key=lambda part: ceil_div(size, part) * (part + 1))
 
@@ -151,24 +163,25 @@ def _count_loads(
     ]
     # A vector with an element for each channel stays in registers or in the cache anyway.
     loaded = (value for value, _ in leaves(body, roots) if value not in body.producers)
-    return sum(body.values[value].size > space.inner_rows for value in loaded)
+    return sum(hint(body.values[value].size) > hint(space.inner_rows) for value in loaded)
 
 
 def _shared(blocking: Blocking, problem: ReduceProblem, spec: DeviceSpec) -> Blocking:
     """Share the rows among lanes and workgroups, until the device is full and the sums short."""
-    runs, threads = blocking.runs(problem.length), workgroup_size(spec)
+    runs, items, length = hint((blocking.runs(problem.length), blocking.items, problem.length))
+    threads = workgroup_size(spec)
     if not problem.splittable:
         return blocking
     wanted = max(
-        spec.cores * _THREADS_PER_CORE // (2 * blocking.items),
-        ceil_div(problem.length, _SERIAL_TERMS),
+        spec.cores * _THREADS_PER_CORE // (2 * items),
+        ceil_div(length, _SERIAL_TERMS),
     )
     # A workgroup reads at least 32 vec4s in a row, unless there are fewer.
-    block = min(32, floor_power_of_two(2 * blocking.items - 1))
+    block = min(32, floor_power_of_two(2 * items - 1))
     lanes = floor_power_of_two(min(wanted, runs // 2, threads // block, _MAX_LANES))
-    workgroups = ceil_div(blocking.items, threads // lanes)
+    workgroups = ceil_div(items, threads // lanes)
     splits = min(spec.cores * _THREADS_PER_CORE // (threads * workgroups), runs // (2 * lanes))
-    splits = max(splits if runs > 8 * lanes else 1, ceil_div(problem.length, _SERIAL_TERMS * lanes))
+    splits = max(splits if runs > 8 * lanes else 1, ceil_div(length, _SERIAL_TERMS * lanes))
     return replace(blocking, lanes=lanes, splits=splits)
 
 
@@ -178,7 +191,14 @@ def _overlapping(part: Index, part_size: int, size: int) -> list[tuple[Index, Sc
     The last part is moved back to fit. Its positions then stay consecutive, as clamped ones would
     not, so the builder still sees which loads are equal.
     """
+    require(size >= part_size)
     start = (part * part_size).clamp(size - part_size + 1)
+    if not is_static(size):
+        own = scalar(part * part_size)
+        return [
+            (start + i, scalar(start + i) >= own if i < part_size - 1 else None)
+            for i in range(part_size)
+        ]
     return [
         (start + i, k.is_below(part, size // part_size) if i < -size % part_size else None)
         for i in range(part_size)
@@ -191,8 +211,7 @@ class _BlockedKernel:
         self.threads, self.runs = workgroup_size(spec), blocking.runs(problem.length)
         self.block = self.threads // blocking.lanes
         self.blocks = ceil_div(blocking.items, self.block)
-        self.steps = ceil_div(self.runs, blocking.lanes * blocking.splits)
-        self.splits = ceil_div(self.runs, blocking.lanes * self.steps)
+        self.steps, self.splits = split_steps(ceil_div(self.runs, blocking.lanes), blocking.splits)
 
     def candidate(self) -> Candidate:
         name = f"blocked-{self.blocking.tile}x{self.blocking.width}"
@@ -208,6 +227,8 @@ class _BlockedKernel:
             divmod(workgroup, self.blocks),
             divmod(k.thread(), self.block),
         )
+        if problem.splittable:
+            limit_growth(self.steps * self.blocking.run, 2 * _SERIAL_TERMS)
         item = block * self.block + slot
         positions = self._positions(item.clamp(self.blocking.items))
         rows = [row for vector, _ in positions for row in vector]

@@ -14,18 +14,27 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from polytape._base.dtypes import Spec, widened
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._kernel.memory import Memory
 from polytape._kernel.scalar import Scalar, constant, scalar
-from polytape._templates.candidate import Candidate, Part, ceil_div, floor_power_of_two
+from polytape._templates.candidate import (
+    Candidate,
+    Part,
+    ceil_div,
+    floor_power_of_two,
+    limit_growth,
+    split_steps,
+)
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 from polytape._templates.reduce.problem import Accumulation, ReduceProblem
 from polytape._templates.reduce.workgroup import any_order, workgroup_reduce_each
 
 _REGISTER_ELEMENTS = 32  # The most elements that a thread keeps in registers between passes.
+_SERIAL_STEPS = 2048  # Limits the rounding error of one thread's sum.
 _UNROLLED_COMMANDS = 4096  # Limits the code size of an unrolled kernel.
 
 
@@ -48,7 +57,7 @@ def row_candidates(problem: ReduceProblem, spec: DeviceSpec) -> list[Candidate]:
 
 def best_layout(problem: ReduceProblem, spec: DeviceSpec) -> Layout:
     """Choose a layout that coalesces loads, fills the device and keeps serial sums short."""
-    rows, units, threads = problem.rows, problem.units, workgroup_size(spec)
+    rows, units, threads = hint(problem.rows), hint(problem.units), workgroup_size(spec)
     lanes = 1
     while lanes < min(units, threads) and not spec.cpu:
         underfilled = rows * lanes < spec.cores * 1024
@@ -63,7 +72,7 @@ def best_layout(problem: ReduceProblem, spec: DeviceSpec) -> Layout:
         # With fewer long rows in flight, each stays in the cache between its passes.
         lanes = threads = min(4 * threads, floor_power_of_two(spec.threads))
     steps, workgroups = ceil_div(units, lanes), ceil_div(rows * lanes, threads)
-    splits = ceil_div(steps, 2048)
+    splits = ceil_div(steps, _SERIAL_STEPS)
     if steps > 32 and not spec.cpu:
         splits = max(splits, min(steps // 4, 8 * spec.cores // workgroups))
     return Layout(lanes, splits if problem.splittable else 1)
@@ -74,9 +83,9 @@ def layouts(problem: ReduceProblem, spec: DeviceSpec) -> list[Layout]:
     best = best_layout(problem, spec)
     threads = max(workgroup_size(spec), best.lanes)
     counts = (best.lanes, best.lanes // 2, best.lanes * 2, best.lanes // 4, threads, 1)
-    most = min(threads, 2 * problem.units - 1)
+    most = min(threads, 2 * hint(problem.units) - 1)
     found = [Layout(lanes, best.splits) for lanes in counts if 0 < lanes <= most]
-    if problem.splittable and problem.units >= 64 * best.lanes:
+    if problem.splittable and hint(problem.units) >= 64 * best.lanes:
         found.append(Layout(best.lanes, 1 if best.splits > 1 else 8))
     return list(dict.fromkeys(found))
 
@@ -115,14 +124,14 @@ class ReduceKernel:
     def __init__(self, problem: ReduceProblem, layout: Layout, spec: DeviceSpec) -> None:
         self.problem, self.lanes, self.partial = problem, layout.lanes, layout.splits > 1
         self.threads, self.subgroup = max(workgroup_size(spec), layout.lanes), spec.subgroup
-        self.steps = ceil_div(problem.units, layout.lanes * layout.splits)
-        self.splits = ceil_div(problem.units, layout.lanes * self.steps)
+        self.steps, self.splits = split_steps(ceil_div(problem.units, layout.lanes), layout.splits)
         self.block = self.threads // self.lanes
         self.blocks = ceil_div(problem.rows, self.block)
         # When the loop is unrolled, the values from one pass stay in registers for the next.
         elements = self.steps * problem.width
         self.unrolled = self.steps == 1 or (
             not spec.cpu
+            and is_static(elements)
             and elements <= min(_REGISTER_ELEMENTS, spec.costs.thread_registers // 4)
             and elements * len(problem.body.commands) <= _UNROLLED_COMMANDS
         )
@@ -156,6 +165,8 @@ class ReduceKernel:
         problem, fused = self.problem, Fused(self.problem.body, memory)
         split, unclamped_row, lane, first_unit = self._thread_position(workgroup)
         row = unclamped_row.clamp(problem.rows)
+        if problem.splittable:
+            limit_growth(self.steps, 2 * _SERIAL_STEPS)
         self.run_passes(fused, workgroup)
         with k.when(k.is_below(unclamped_row, problem.rows)):
             outputs = problem.outputs(per_row=False)

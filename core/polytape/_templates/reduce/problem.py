@@ -33,12 +33,12 @@ class Space:
 
     @property
     def rows(self) -> int:
-        return math.prod(self.shape) // self.length
+        return math.prod(size for axis, size in enumerate(self.shape) if axis not in self.axes)
 
     @property
     def inner_rows(self) -> int:
         """The number of rows after the last reduced axis, which are adjacent in the operand."""
-        last = max((axis for axis in self.axes if self.shape[axis] > 1), default=-1)
+        last = max((axis for axis in self.axes if self.shape[axis] != 1), default=-1)
         return math.prod(self.shape[last + 1 :])
 
     def flat(self, row: Index, column: Index) -> Index:
@@ -129,7 +129,7 @@ def reduce_problem(body: Graph) -> ReduceProblem:
     row, column = space.symbols()
     roots = [(command.operands[0], space.flat(row, column)) for command in commands]
     # If the columns span several axes they have no single stride, so decide by the last axis.
-    last = max(axis for axis, size in enumerate(space.shape) if size > 1)
+    last = max(axis for axis, size in enumerate(space.shape) if size != 1)
     contiguous_rows = contiguous(body, roots, column) or (
         last in space.axes and not contiguous(body, roots, row)
     )

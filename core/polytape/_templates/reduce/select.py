@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
@@ -18,7 +19,8 @@ def reduce_candidates(body: Graph, spec: DeviceSpec) -> list[Candidate]:
     if spec.cpu:
         return row_candidates(problem, spec)
     by_rows, blocked = row_candidates(problem, spec), blocked_candidates(problem, spec)
-    is_large = problem.rows * problem.length >= _BLOCKED_ELEMENTS_PER_CORE * spec.cores
+    rows, length = hint(problem.rows), hint(problem.length)
+    is_large = rows * length >= _BLOCKED_ELEMENTS_PER_CORE * spec.cores
     # Only a problem of one pass can make up for few rows by sharing them among threads.
-    has_rows = problem.rows >= (16 if problem.splittable else problem.length * spec.cores)
+    has_rows = rows >= (16 if problem.splittable else length * spec.cores)
     return [*blocked, *by_rows] if is_large and has_rows else [*by_rows, *blocked]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from polytape._base.dtypes import DType, uint32, widened
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import Index
 from polytape._kernel.scalar import Scalar, constant, scalar, where
@@ -105,6 +106,9 @@ class Schedule(Protocol):
     def chunk(self) -> int:
         """The number of elements in a chunk."""
 
+    def covering(self, lines: Lines) -> Schedule:
+        """Return the schedule with so many steps that a line of dynamic length is one chunk."""
+
     def part(self, work: Pass) -> Part:
         """Return the kernel of a pass."""
 
@@ -115,7 +119,9 @@ def reduce_then_scan(name: str, scan: Scan, schedule_for: Callable[[Lines], Sche
     def steps(lines: Lines, sources: tuple[int, ...], target: int) -> Iterator[Part]:
         schedule, offsets = schedule_for(lines), None
         chunks = lines.resized(ceil_div(lines.length, schedule.chunk))
-        if chunks.length > 1:
+        if not is_static(lines.length) and hint(chunks.length) == 1:
+            schedule, chunks = schedule.covering(lines), lines.resized(1)
+        if chunks.length != 1:
             totals = tuple(scratch.new(chunks.size, dtype) for dtype in scan.dtypes)
             offsets = scratch.new(chunks.size, scan.dtypes[0])
             yield schedule.part(Pass(scan, lines, chunks, sources, totals=totals))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from polytape._base.symbolic.sizes import is_static
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
 from polytape._templates.candidate import Candidate
 from polytape._templates.reduce.workgroup import Combine
 from polytape._templates.scan.problem import Scan, reduce_then_scan
 from polytape._templates.scan.serial import Serial
-from polytape._templates.scan.tiled import Tiled
+from polytape._templates.scan.tiled import MAX_STEPS, Tiled
 
 _SERIAL_CHUNKS = (32, 512)
 _THREAD_BYTES = 64  # What a thread loads at once.
-_MAX_STEPS = 64  # Tiles are added up serially, so their number bounds the rounding error.
 
 
 def scan_candidates(
@@ -23,12 +23,12 @@ def scan_candidates(
 ) -> list[Candidate]:
     """Return the kernels for a `Scan` by a commutative operator."""
     scan = Scan(body, spec, operator, identity)
-    lines = scan.lines
+    lines = scan.lines.example
     has_many_lines = spec.cpu or lines.count >= 256 * spec.cores
     sizes = sorted(_SERIAL_CHUNKS, reverse=has_many_lines)
-    serial = [
-        _serial(scan, chunk) for chunk in dict.fromkeys(min(size, lines.length) for size in sizes)
-    ]
+    if is_static(scan.lines.length):
+        sizes = [min(size, lines.length) for size in sizes]
+    serial = [_serial(scan, chunk) for chunk in dict.fromkeys(sizes)]
     if spec.cpu or lines.length <= 2:
         return serial
     is_tiny = lines.length <= min(_SERIAL_CHUNKS) and lines.size <= 256 * spec.cores
@@ -48,10 +48,10 @@ def _tiled(scan: Scan) -> list[Candidate]:
     split = reduce_then_scan(
         "scan-tiles", scan, lambda lines: tiled(lines, max_steps=1 if lines == scan.lines else 4)
     )
-    whole = tiled(scan.lines, max_steps=_MAX_STEPS)
+    whole = tiled(scan.lines, max_steps=MAX_STEPS)
     if whole.steps == 1:
         return [split]
     looped = reduce_then_scan("scan-lines", scan, lambda _: whole)
     # One pass moves two thirds of the bytes, if it has enough workgroups to fill the device.
-    is_faster = whole.steps <= 4 or whole.line_groups(scan.lines) >= 2 * scan.spec.cores
+    is_faster = whole.steps <= 4 or whole.line_groups(scan.lines.example) >= 2 * scan.spec.cores
     return [looped, split] if is_faster else [split, looped]

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polytape._base.dtypes import kind, uint32, uint64
 from polytape._device_spec import DeviceSpec
@@ -19,12 +19,13 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index, unflatten
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Complex, Scalar, from_parts, scalar, where
-from polytape._templates.candidate import Part, ceil_div, ceil_power_of_two
+from polytape._templates.candidate import Part, ceil_div, ceil_power_of_two, limit_growth
 from polytape._templates.elementwise import workgroup_size
 from polytape._templates.fused import Fused
 from polytape._templates.lines import Lines
 from polytape._templates.scan.problem import Pass, Scan, Total
 
+MAX_STEPS = 64  # Tiles are added up serially, so their number bounds the rounding error.
 _COALESCED = 32  # So many threads should access consecutive addresses.
 _RADIX = 8  # The totals that a thread combines in one round through workgroup memory.
 
@@ -55,6 +56,7 @@ class Tiled:
     def of(lines: Lines, spec: DeviceSpec, per_thread: int, max_steps: int) -> Tiled:
         threads = workgroup_size(spec)
         width = 4 if lines.stride == 1 and lines.length % 4 == 0 else 1
+        lines = lines.example
         count, most_runs = lines.length // width, max(per_thread // width, 1)
         columns = min(ceil_power_of_two(lines.stride), _COALESCED, threads)
         # A short line is spread over a few lanes, but each keeps enough loads to hide latency.
@@ -71,6 +73,9 @@ class Tiled:
     def chunk(self) -> int:
         return self.steps * self.lanes * self.runs * self.width
 
+    def covering(self, lines: Lines) -> Tiled:
+        return replace(self, steps=ceil_div(lines.length, self.lanes * self.runs * self.width))
+
     def line_groups(self, lines: Lines) -> int:
         return ceil_div(lines.count, self.rows * self.columns)
 
@@ -79,6 +84,7 @@ class Tiled:
         workgroups = self.line_groups(lines) * chunks
 
         def emit(memory: Sequence[Memory], workgroup: Index) -> None:
+            limit_growth(self.steps, MAX_STEPS)
             fused = Fused(work.scan.body, memory)
             if work.totals:  # Backwards, so that the scan begins with what is still in the cache.
                 workgroup = workgroups - 1 - workgroup
@@ -89,7 +95,7 @@ class Tiled:
             with k.loop(self.steps) as step:
                 tile = chunk * self.steps + step
                 carry.set([self._scan_tile(work, fused, line, tile, lane, tuple(carry.get()[0]))])
-                if self.steps > 1 and self.team < self.lanes:
+                if self.steps != 1 and self.team < self.lanes:
                     k.barrier()
             if work.totals:
                 with k.when(scalar(lane) == 0), k.below(line, lines.count) as own:

@@ -11,15 +11,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from polytape._base.dtypes import DType, bool_, int32, kind, uint32, uint64, widened
+from polytape._base.symbolic.sizes import hint, is_static, require
 from polytape._kernel.index import Index
 from polytape._kernel.scalar import Scalar, constant, scalar, where
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Scratch
+from polytape._templates.candidate import Scratch, ceil_power_of_two
 from polytape._templates.fused import Fused
 from polytape._templates.lines import Lines, lines_of
 
 # A key and, in an argsort, the int32 position that its element came from.
 Record = tuple[Scalar, ...]
+_HEADROOM = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Sort:
         return lines_of(self.body)
 
     @property
+    def capacity(self) -> int:
+        """The longest line that the passes sort. Merging with an empty run is harmless."""
+        length = self.lines.length
+        return length if is_static(length) else _HEADROOM * ceil_power_of_two(hint(length))
+
+    @property
     def dtypes(self) -> tuple[DType, ...]:
         """The dtypes of a `Record`."""
         key = uint64 if self._dtype.itemsize == 8 else uint32
@@ -48,6 +56,7 @@ class Sort:
 
     def read(self, fused: Fused, line: Index, position: Index) -> Record:
         """Return the record of an element of the operand."""
+        require(self.lines.length <= self.capacity)
         x = fused.at(self.body.commands[-1].operands[0], self.lines.flat(line, position))
         if kind(self._dtype) != "f":
             key = x.astype(self.dtypes[0]) ^ (self._sign if kind(self._dtype) == "i" else 0)
@@ -71,7 +80,7 @@ class Sort:
 
     def new_arrays(self, scratch: Scratch, sorted_length: int) -> tuple[int, ...]:
         """Allocate the records of a pass, line by line. The last pass needs none."""
-        if sorted_length >= self.lines.length:
+        if sorted_length >= self.capacity:
             return ()
         return tuple(scratch.new(self.lines.size, dtype) for dtype in self.dtypes)
 

@@ -19,7 +19,7 @@ _FEW_ITEMS = 5
 def sort_candidates(body: Graph, spec: DeviceSpec, *, indices: bool) -> list[Candidate]:
     """Return the kernels for a `Sort`."""
     sort = Sort(body, indices)
-    lines = sort.lines
+    lines = sort.lines.example.resized(sort.capacity)
     is_small = not spec.cpu and lines.size <= 1024 * spec.cores
     # Longer initial runs cost more comparisons but save launches.
     runs = [min(run, lines.length) for run in sorted(_INITIAL_RUNS, reverse=is_small)]
@@ -39,7 +39,8 @@ def sort_candidates(body: Graph, spec: DeviceSpec, *, indices: bool) -> list[Can
 
 def _tiling(sort: Sort, spec: DeviceSpec, threads: int, items: int) -> TiledSort:
     """Return the largest tiling up to this one that suits the device and the lines."""
-    lines, record_bytes = sort.lines, sum(dtype.itemsize for dtype in sort.dtypes)
+    lines = sort.lines.example.resized(sort.capacity)
+    record_bytes = sum(dtype.itemsize for dtype in sort.dtypes)
     capacity = (min(spec.local_bytes, _LOCAL_BYTES) - _SEARCH_BYTES) // record_bytes
     # A thread's records may take half of its registers.
     items = min(items, (2 * spec.costs.thread_registers // record_bytes - 1) | 1)

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polytape._base.dtypes import int32, uint32
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import ir
@@ -70,7 +71,7 @@ class TiledSort:
             source, target = target, sort.new_arrays(scratch, 2 * run * self._tile)
             splits = None
             # If all workgroups run at once, searching for themselves delays them only once.
-            if workgroups > _RESIDENT_WORKGROUPS * self.spec.cores:
+            if hint(workgroups) > _RESIDENT_WORKGROUPS * self.spec.cores:
                 splits = scratch.new(workgroups, uint32)
                 steps.append(self._partition(run, source[0], splits))
             merge = functools.partial(self._merge_tiles, run, source, splits, target)
@@ -212,7 +213,7 @@ class TiledSort:
         def key(position: Scalar) -> Scalar:
             return keys.load(line * length + k.index(position, length))
 
-        steps = ceil_div(length.bit_length(), _SEARCH_BITS)
+        steps = ceil_div(self.sort.capacity.bit_length(), _SEARCH_BITS)
         return merge_path(self.sort, key, runs, position, steps, _SEARCH_BITS)
 
     def _write(
@@ -235,7 +236,7 @@ class TiledSort:
         """Return the slot, the line and the position of each record that this thread copies."""
         found = []
         for item in range(self.items):
-            if self.sort.lines.stride > 1:
+            if self.sort.lines.stride != 1:
                 offset, row = divmod(k.thread() + item * self._threads, self.rows)
             else:
                 row, offset = divmod(k.thread() + item * self._threads, self._tile)

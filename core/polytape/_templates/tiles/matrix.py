@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from polytape._base.dtypes import DType, int32
 from polytape._base.op import IndexMap
+from polytape._base.symbolic.sizes import hint
 from polytape._kernel import ir
 from polytape._kernel.builder import Builder
 from polytape._kernel.index import Digit, Index, Symbol
@@ -90,8 +91,8 @@ class Matrix:
     def bits(self) -> int:
         """The bits that the largest tensor behind the matrix has for each of its elements."""
         loaded = leaves(self.body, [self.element(*_symbols(self.batch, self.rows, self.columns))])
-        nbytes = max((self.body.values[value].nbytes for value, _ in loaded), default=1)
-        return max(8 * nbytes // (self.batch * self.rows * self.columns), 1)
+        nbytes = max((hint(self.body.values[value].nbytes) for value, _ in loaded), default=1)
+        return max(8 * nbytes // hint(self.batch * self.rows * self.columns), 1)
 
     @property
     def is_quantized(self) -> bool:
@@ -139,7 +140,7 @@ class Matrix:
             shape.append(atom.high + 1)
             strides.append(stride)
         is_aligned = all(x % WIDE == 0 for x in (outer.constant, *strides[1:]))
-        if not is_aligned or min(strides) < 1 or len(shape) > _MAX_TENSOR_MAP_RANK:
+        if not is_aligned or any(x < 1 for x in strides) or len(shape) > _MAX_TENSOR_MAP_RANK:
             return None
         view = ir.TensorMap(found.value, outer.constant, tuple(shape), tuple(strides), ())
         return StridedView(view, tuple(digits))

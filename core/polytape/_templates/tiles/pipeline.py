@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from polytape._base.symbolic.sizes import always_less, maximum
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op
@@ -80,8 +81,10 @@ class Pipeline:
             op.commit_copies()
 
     def _start(self, step: Index) -> Callable[[], None]:
-        needed = scalar(step) < scalar(self._steps) if step.high >= self._steps.low else None
-        stage, step = step % self._stages, step.clamp(max(self._steps.high, 1))
+        needed = (
+            None if always_less(step.high, self._steps.low) else scalar(step) < scalar(self._steps)
+        )
+        stage, step = step % self._stages, step.clamp(maximum(self._steps.high, 1))
         with k.when(needed):
             self._others(stage, step)
         threads = Threads(k.thread(), current().body.threads)
@@ -99,7 +102,7 @@ class Pipeline:
         with k.loop(self._steps, unroll=False) as step:
             self.wait_for_first()
             finish = None
-            if self._steps.high >= self._stages:
+            if not always_less(self._steps.high, self._stages):
                 finish = self._start(step + (self._stages - 1))
             op.commit_copies()
             yield step % self._stages, step

@@ -7,12 +7,12 @@ permuted by an XOR with the row's number, so that eight rows of one chunk lie in
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from polytape._base.dtypes import uint32
+from polytape._base.symbolic.sizes import gcd
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op
 from polytape._kernel import ir
@@ -93,7 +93,7 @@ def _own_runs(block: Block, tile: Tile, threads: Threads) -> Iterator[_Run]:
     # Of quantized weights, a thread takes the adjacent chunks that it can load at once.
     adjacent = 16 // matrix.bits if matrix.is_quantized else 1
     adjacent = (
-        math.gcd(adjacent, count // 2, matrix.columns // WIDE) if matrix.columns % WIDE == 0 else 1
+        gcd(adjacent, count // 2, matrix.columns // WIDE) if matrix.columns % WIDE == 0 else 1
     )
     first_row, position = divmod(threads.own, count // adjacent)
     offsets = range(0, tile.rows, threads.total * adjacent // count)

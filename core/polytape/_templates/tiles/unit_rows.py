@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op
@@ -128,7 +129,8 @@ class _UnitTiles:
         stage_chunks = tile_chunks + (_chunks(layout.block) if example.statistics else 0)
         kept = [(block, layout.rows, padded(block.matrix.columns)) for block in resident]
         kept_chunks = sum(rows * columns // 8 for _, rows, columns in kept)
-        stages, start = self._allocate(stage_chunks, kept_chunks, steps.high)
+        most_steps = steps.high if is_static(steps.high) else max(hint(steps.high), 2)
+        stages, start = self._allocate(stage_chunks, kept_chunks, most_steps)
 
         def copies(stage: Index, step: Index) -> list[tuple[Block, Tile]]:
             return self._place(self._shapes(streamed(step)), stage * stage_chunks)

@@ -1,0 +1,68 @@
+"""Lowers a scan to the two graphs that a device runs: one before the loop, and one for each step.
+
+entry:  counter = 0;  carry = copy(init)
+step:   x = gather(xs, counter);  carry, y = body(carry, x);  ys[counter] = y;  counter + 1
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from polytape._base.dtypes import Spec, int32
+from polytape._base.registry import registry
+from polytape._base.symbolic.sizes import is_empty
+from polytape._tape.graph import Command, Graph, GraphBuilder, inline
+
+COUNTER = Spec((), int32)
+
+
+def copying_graph(specs: Sequence[Spec]) -> Graph:
+    values = tuple(range(len(specs)))
+    return Graph(tuple(specs), (), values, values)
+
+
+def scan_entry(scan: Command) -> Graph:
+    """Return the graph from the first carries to the counter and copies of them."""
+    body, attrs = scan.attrs["body"].graph, scan.attrs
+    copies = copying_graph([body.values[value] for value in body.inputs[: attrs["carries"]]])
+    first = {"value": attrs["length"] - 1 if attrs["reverse"] else 0, "dtype": int32}
+    counter = Command(registry["size_value"], (), first, (len(copies.values),), scan.origin)
+    return replace(
+        copies,
+        values=(*copies.values, COUNTER),
+        commands=(counter,),
+        outputs=(counter.result, *copies.outputs),
+    )
+
+
+def scan_step(outer: Graph, scan: Command) -> Graph:
+    """Return the graph from (counter, carries, ys, operands) to the next counter and carries."""
+    body, count, scanned = scan.attrs["body"].graph, scan.attrs["carries"], scan.attrs["scanned"]
+    builder = GraphBuilder()
+    ports = (*scan.results, *scan.operands[count:])
+    counter, *inputs = map(builder.value, (COUNTER, *(outer.values[value] for value in ports)))
+    ys, operands = inputs[count : len(scan.results)], inputs[len(scan.results) :]
+
+    def add(name: str, spec: Spec, *operands: int, **attrs: object) -> int:
+        builder.origin = scan.origin
+        return builder.command(registry[name], operands, attrs, [spec])[0]
+
+    def reshaped(value: int, *shape: int) -> int:
+        return add("reshape", builder.values[value]._replace(shape=shape), value, shape=shape)
+
+    slices = [
+        add("gather", body.values[value], xs, counter, axis=0)
+        for xs, value in zip(operands[:scanned], body.inputs[count:], strict=False)
+    ]
+    results = inline(builder, body, [*inputs[:count], *slices, *operands[scanned:]])
+    updates = {}
+    for stack, y in zip(ys, results[count:], strict=True):
+        if not is_empty(builder.values[stack].shape):
+            row = reshaped(counter, 1), reshaped(y, 1, builder.values[y].size)
+            updates[stack] = add("write_rows", builder.values[stack], stack, *row)
+    increment = builder.constant(np.array(-1 if scan.attrs["reverse"] else 1, int32))
+    outputs = add("add", COUNTER, counter, increment), *results[:count]
+    return builder.finish((counter, *inputs), outputs, updates)
