@@ -19,9 +19,9 @@ _MAX_CELLS = 2**31 - 2
 
 
 def table_shape(order: int, num_states: int) -> tuple[int, int]:
-    if type(order) is not int or type(num_states) is not int:
+    if any(not isinstance(x, int) or isinstance(x, bool) for x in (order, num_states)):
         raise pt.DTypeError(f"the order {order!r} and num_states {num_states!r} must be integers")
-    if order not in range(31) or num_states < 1 or num_states ** (order + 1) > _MAX_CELLS:
+    if not 0 <= order <= 30 or num_states < 1 or num_states ** (order + 1) > _MAX_CELLS:
         raise pt.ShapeError(
             f"order {order} with {num_states} states does not give a table of 1 to {_MAX_CELLS} "
             "cells"

@@ -21,7 +21,7 @@ _INT32 = 2**31
 
 
 def _check_integers(*attributes: Any) -> None:
-    if any(type(x) is not int or abs(x) >= _INT32 for x in attributes):
+    if any(not isinstance(x, int) or isinstance(x, bool) or abs(x) >= _INT32 for x in attributes):
         raise pt.DTypeError(f"the attributes must be 32-bit integers, not {attributes}")
 
 

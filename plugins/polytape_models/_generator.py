@@ -11,7 +11,7 @@ import polytape as pt
 from polytape_models._chat import ChatPrompt
 from polytape_models._folder import ModelError
 from polytape_models._generation_config import DEFAULT_TOKENS, GenerationRules
-from polytape_models._language import Cache, LanguageModel, check_count
+from polytape_models._language import Cache, CacheArguments, LanguageModel, check_count
 from polytape_models._sampling import NO_TOKEN, apply_adjustments, sample_token
 from polytape_models._tokenizer import Tokenizer
 
@@ -35,8 +35,8 @@ class Generator:
     Args:
         model: The language model.
         capacity: The initial size of the KV cache, in tokens. It doubles until the prompt and
-            `max_tokens` fit, and the model's steps are then compiled again. If the length limit
-            comes from the model's settings, the cache doubles as the text grows.
+            `max_tokens` fit, or, if the length limit comes from the model's settings, as the text
+            grows. The steps are compiled for the first capacity, and once more for all others.
         tune: The autotuning mode, as for `jit`.
 
     Example:
@@ -55,6 +55,9 @@ class Generator:
         self._model, self._capacity = model, check_count(capacity, "Generator: capacity")
         self._cache: Cache | None = None
         self._forward = pt.jit(self._forward_step, tune=tune)
+        dynamic = {"buffers": {2: pt.Dim("capacity", min=1)}}
+        self._forward_any = pt.jit(self._forward_step_with, dynamic=dynamic, tune=tune)
+        self._grown: tuple[pt.Tensor, dict[str, pt.Tensor]] | None = None
         self._sample = pt.jit(self._sample_step, tune=tune)
         self._generation = object()
         self._ended: str | None = None
@@ -170,7 +173,7 @@ class Generator:
                 self._seed.assign(pt.random.integers((), 0, 2**32, dtype=pt.uint32))
             self._prefill(tokens)
             self._sample.program(rules.adjustments(tokens.tolist()), *rules.sampling)
-            if count > 1:
+            if count > 1 and self._grown is None:
                 self._forward.program()
         return self._decode_loop(generation, tokens.tolist(), count, rules)
 
@@ -190,13 +193,17 @@ class Generator:
             return
         while self._capacity < length:
             self._capacity *= 2
-        self._cache = old = None
+        self._cache = self._grown = old = None
         self._forward.clear_cache()
         if not is_compatible:
+            self._forward_any.clear_cache()
             self._sample.clear_cache()
             self._logits = pt.asarray(np.zeros(model.vocabulary, np.float32))
             self._token, self._seed = pt.asarray([0]), pt.asarray(np.uint32(0))
         self._cache = Cache(model, min(self._capacity, model.context))
+        if is_compatible:
+            buffers = dict(self._cache.named_buffers())
+            self._grown = buffers.pop("position"), buffers
 
     def _prefill(self, prompt: np.ndarray) -> None:
         """Fill the KV cache. Padding is written beyond the position, where attention masks it."""
@@ -209,12 +216,29 @@ class Generator:
             first = min(start, self._cache.capacity - size)
             chunk = prompt[first : first + size]
             self._cache.position.assign(first)
-            self._forward(np.pad(chunk, (0, size - len(chunk))), np.int32(len(chunk)))
+            self._run_forward(np.pad(chunk, (0, size - len(chunk))), np.int32(len(chunk)))
+
+    def _run_forward(self, *arguments: Any) -> None:
+        if self._grown is None:
+            self._forward(*arguments)
+        else:
+            self._forward_any(*self._grown, *arguments)
 
     def _forward_step(self, chunk: pt.Tensor | None = None, count: pt.Tensor | None = None) -> None:
+        self._advance(self._cache, chunk, count)
+
+    def _forward_step_with(
+        self,
+        position: pt.Tensor,
+        buffers: dict[str, pt.Tensor],
+        chunk: pt.Tensor | None = None,
+        count: pt.Tensor | None = None,
+    ) -> None:
+        self._advance(CacheArguments(self._model, position, buffers), chunk, count)
+
+    def _advance(self, cache: Any, chunk: pt.Tensor | None, count: pt.Tensor | None) -> None:
         """Prefill `count` tokens of a chunk, or else decode the last sampled token."""
-        model, cache = self._model, self._cache
-        assert cache is not None
+        model = self._model
         if chunk is None or count is None:
             self._logits.assign(model(self._token, cache))
         else:
@@ -257,7 +281,7 @@ class Generator:
                 self._reserve_cache(len(tokens))
                 self._prefill(np.array(tokens, np.int32))
             elif not is_first:
-                self._forward()
+                self._run_forward()
             self._sample(rules.adjustments(tokens), *rules.sampling)
             token: int = self._token.item()
         if token != NO_TOKEN:

@@ -76,6 +76,20 @@ class Cache(nn.Module):
         return stored
 
 
+class CacheArguments:
+    """A `Cache` whose tensors are arguments of a `jit` function, so its capacity can be dynamic."""
+
+    _update = Cache._update
+
+    def __init__(
+        self, model: LanguageModel, position: pt.Tensor, buffers: Mapping[str, pt.Tensor]
+    ) -> None:
+        self.position, self._shape = position, model._kv_shape
+        self.batch, _, self.capacity, _ = next(iter(buffers.values())).shape
+        for name, tensor in buffers.items():
+            setattr(self, name, tensor)
+
+
 @dataclass(frozen=True)
 class AttentionContext:
     """What the attention layers of one forward pass share: positions, KV cache and mask."""

@@ -1,14 +1,13 @@
 """Every kind of generated kernel compiles with NVRTC, which needs no GPU."""
 
+import dataclasses
 import re
 
 import numpy as np
 import pytest
 
 import polytape as pt
-from polytape._compiler.graph.checks import lower_checks
-from polytape._compiler.planner import Planner
-from polytape._compiler.target import Options, Target
+import polytape.plugin
 from polytape._compiler.tuning.disk_cache import DiskCache
 from polytape.nn import functional as F
 from polytape.plugin import Source
@@ -31,16 +30,20 @@ def nvrtc():
     return nvrtc
 
 
+def all_dispatches(plan):
+    regions = (region for step in plan.host_steps for region in step.regions)
+    return [*plan.dispatches, *(x for region in regions for x in all_dispatches(region))]
+
+
 @pytest.fixture(scope="module")
 def build(nvrtc):
     spec = saved_spec("h100-cuda")
 
-    target = Target(spec, DependentLaunchDialect, lambda body: [])
+    spec = dataclasses.replace(spec, libraries=type(spec.libraries)())
 
     def build(tape, **options):
-        graph, _ = lower_checks(tape.graph, len(tape.state))
-        plan = Planner(graph, len(tape.state), target, Options(strict=True, **options)).plan()
-        sources = list({dispatch.code: None for dispatch in plan.dispatches})
+        plan = pt.plugin.plan(tape, spec, strict=True, **options)
+        sources = list({dispatch.code: None for dispatch in all_dispatches(plan)})
         cubins = nvrtc.compile_all(sources, spec.architecture, DiskCache()) if sources else []
         assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
         return plan
@@ -60,7 +63,7 @@ def test_each_op_compiles(build, op):
     def function(operands):
         return [op.apply(*row, **s.attrs) for s, row in zip(samples, operands, strict=True)]
 
-    assert build(pt.jit(function).tape([s.operands for s in samples])).dispatches
+    assert all_dispatches(build(pt.jit(function).tape([s.operands for s in samples])))
 
 
 def test_every_matmul_candidate_compiles(build):

@@ -1,5 +1,6 @@
 """Which ops share a kernel, and why others do not. The plans are made without a driver."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -46,9 +47,14 @@ def test_a_long_chain_of_additions_takes_few_kernels():
     assert len(planned(*PROGRAMS["many additions"]).dispatches) < 10
 
 
-def test_the_steps_of_a_recurrent_layer_share_their_kernels(reference):
-    layer, x, gradient = pt.nn.GRU(3, 4), normal(30, 2, 3), normal(30, 2, 4)
-    plan = planned(lambda x: pt.grad(layer(x)[0], layer.weight_ih_l0, gradient=gradient), x)
+def test_the_steps_of_an_unrolled_loop_share_their_kernels(reference):
+    cell, gradient = pt.nn.GRUCell(3, 4), normal(30, 2, 4)
+
+    def unrolled(x):
+        states = itertools.accumulate([None, *pt.unstack(x)], lambda h, x: cell(x, h))
+        return pt.grad(pt.stack(list(states)[1:]), cell.weight_ih, gradient=gradient)
+
+    plan = planned(unrolled, normal(30, 2, 3))
     assert len(plan.dispatches) > 60 and len({d.code.name for d in plan.dispatches}) < 30
 
 

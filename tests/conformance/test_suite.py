@@ -94,6 +94,8 @@ def test_every_op_has_cases_and_every_float_op_has_a_gradient_case():
     # have no results to compare, and are in the edge cases.
     checks = {f"check_{name}" for name in ("range", "cast", "sum", "prod", "estimate")}
     names = {op.name for op in pt.op.registered()} - {"mpi_all_reduce", *checks}
+    names -= {"read_size", "size_guard"}  # The runtime does their work, and they have no results.
+    assert {id.split("/")[1] for id in ids if id.endswith("/dynamic")} == names
     assert {id.split("/")[1] for id in ids if id.endswith("/eager")} == names
     floating = {
         name for name in names for d in ("float32", "complex64") if f"op/{name}/{d}/eager" in ids
@@ -106,6 +108,8 @@ def test_every_op_has_cases_and_every_float_op_has_a_gradient_case():
         "segment_sums",  # Only scatter_add uses it, and that has its own VJP.
         # Only the compiler uses these, after autograd.
         *("attention_sums", "flex_attention", "write_rows"),
+        *("size_value", "linspace", "pooling_divisors", "resize_weights"),  # They have no operands.
+        *("while_loop", "stop_gradient"),
         "max_pool_gradient",  # Finite differences would move its input away from its maxima.
     }
 

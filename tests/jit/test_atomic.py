@@ -90,7 +90,9 @@ def test_ctrl_c_before_the_first_run_undoes_the_python_state(reference, monkeypa
         total.assign(total + 1)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DeviceExecutor, "compile", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(
+            DeviceExecutor, "compile", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+        )
         step()
     step()
     assert box.count == total.item() == 1

@@ -20,10 +20,9 @@ from tests.jit.support import Box, counted
 def compilations(monkeypatch):
     found, compile = [], DeviceExecutor.compile
 
-    def counting(engine, *args, eager=False):
-        if not eager:
-            found.append(1)
-        return compile(engine, *args, eager=eager)
+    def counting(*args, **options):
+        found.append(1)
+        return compile(*args, **options)
 
     monkeypatch.setattr(DeviceExecutor, "compile", counting)
     return found

@@ -71,11 +71,11 @@ def test_run_in_a_loop_is_named(reference, caplog):
     assert "`compile`" in only_warning(caplog)
 
 
-def test_an_eager_op_whose_shapes_keep_changing_is_named(gpu, caplog, monkeypatch):
-    monkeypatch.setattr(executor, "_MANY_SHAPES", 5)
-    for size in range(2, 12):
-        -pt.asarray(np.ones(size, np.float32))
-    assert "the op negative has been compiled 5 times" in only_warning(caplog)
+def test_an_eager_op_whose_kernels_keep_changing_is_named(gpu, caplog, monkeypatch):
+    monkeypatch.setattr(executor, "_MANY_COMPILATIONS", 5)
+    for slope in range(2, 12):
+        pt.nn.functional.leaky_relu(pt.ones(3), slope + 0.5)
+    assert "the op leaky_relu has been compiled 5 times" in only_warning(caplog)
 
 
 def test_a_few_shapes_and_the_instances_of_a_method_cause_no_warning(reference, caplog):

@@ -73,10 +73,10 @@ def test_shape_arithmetic_is_folded_and_names_stay(reference):
     assert list(reference.run(tape.to_bytes(), normal(2, 3, 8))) == ["y"]
 
 
-def test_weights_are_shared_and_the_recordings_are_bounded(reference, monkeypatch):
+def test_weights_are_shared_and_one_recording_serves_all_sizes(reference, monkeypatch):
     weight = normal(512, 512)
     text = "g (float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, weight) }"
-    model = polytape_onnx.load(parse(text, weight=weight), cache_size=2)
+    model = polytape_onnx.load(parse(text, weight=weight))
     for rows in range(1, 9):
         model(x=normal(rows, 512))
     gc.collect()
@@ -88,9 +88,8 @@ def test_weights_are_shared_and_the_recordings_are_bounded(reference, monkeypatc
         return record(*args)
 
     monkeypatch.setattr("polytape_onnx._model.record", counted_record)
-    for rows, expected in [(8, 0), (7, 0), (6, 1)]:
-        model(x=normal(rows, 512))
-        assert len(recordings) == expected
+    assert [model(x=normal(rows, 512))["y"].shape[0] for rows in (40, 0, 1)] == [40, 0, 1]
+    assert not recordings
     del model
     gc.collect()
     assert reference.memory().live_bytes == 0

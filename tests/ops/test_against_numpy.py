@@ -179,14 +179,9 @@ def test_results_stay_on_their_operands_engine(reference, call):
 
 
 @pytest.mark.parametrize("call", CALLS, ids=IDS)
-def test_compiled_calls_give_numpys_results_or_cannot_be_recorded(engines, call):
-    eager_only = {"nonzero", "unique_all", "unique_inverse", "repeat"} & {*call.__code__.co_names}
+def test_compiled_calls_give_numpys_results(engines, call):
     with engines("webgpu").activate():
         function = pt.jit(lambda x: as_list(call(pt, x)))
-        if eager_only:
-            with pytest.raises(pt.RecordingError, match="depends on the data"):
-                function(normal(3, 4, 5))
-            function = function.__wrapped__
         check(function(pt.asarray(normal(3, 4, 5))), call)
 
 

@@ -112,10 +112,10 @@ def test_a_bad_assignment_raises_and_changes_nothing(reference, key, value, erro
     assert x.tolist() == [0, 1, 2]
 
 
-def test_a_mask_in_a_tensor_is_counted_eagerly_and_not_read_while_recording(reference):
+def test_a_mask_in_a_tensor_is_counted_eagerly_and_in_each_replay(reference):
     x = pt.arange(3)
     with pytest.raises(pt.ShapeError, match="3 values by a mask that selects 2"):
         x[x > 0] = [4, 5, 6]
-    with pytest.raises(pt.RecordingError, match=r"depends on the data.*polytape\.where"):
-        pt.jit(lambda x: x[x > 0])(x)
+    positive = pt.jit(lambda x: x[x > 0])
+    assert [positive(x - n).tolist() for n in range(3)] == [[1, 2], [1], []]
     assert pt.jit(lambda x: x[np.array([True, False, True])])(x).tolist() == [0, 2]

@@ -244,7 +244,7 @@ def test_constant_parameters_select_a_recording(reference):
         assert pipeline.run_once(X)["output"].tolist() == expected
     assert pipeline.stats().recordings == 2
     with pytest.raises(pt.PolytapeError) as raised:
-        run(StageBuilder("s").parameter("count", 1).apply(lambda x, count: x[:count]))
+        run(StageBuilder("s").parameter("count", 1).apply(lambda x, count: x * len(range(count))))
     assert "constant=True" in raised.value.__notes__[0]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import polytape as pt
 from polytape.op import Op, Sample
-from polytape_conformance._cases.samples import apply_op, specs_of
+from polytape_conformance._cases.samples import apply_op, reference_of, specs_of
 from polytape_conformance._compare import compare, is_inexact, widened
 
 # The attributes in which ops take dynamic sizes.
@@ -151,5 +151,13 @@ def _resized(op: Op, sample: Sample, old: int, new: int) -> Sample | None:
             specs_of(op, candidate)
         except pt.PolytapeError:
             continue
+        if sample.terms and scale is None and not _largest_result(op, candidate):
+            # Its terms cancel, so the result says nothing about their magnitude.
+            return replace(candidate, scale=_largest_result(op, sample))
         return candidate
     return None
+
+
+def _largest_result(op: Op, sample: Sample) -> float:
+    results = reference_of(op, sample, list(map(widened, sample.operands)))
+    return max(float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in map(np.asarray, results))

@@ -178,7 +178,7 @@ def errors_leave_it_working(dut: DeviceUnderTest) -> None:
         _expect_error(lambda: x[2], pt.IndexingError, "out of range")
         _expect_error(lambda: x + other, pt.DeviceError, "another engine")
         _expect_error(lambda: program(floats(1, 2, 3)), pt.ShapeError, "recorded as")
-        _expect_error(lambda: pt.jit(pt.nonzero)(x), pt.RecordingError, "depends on the data")
+        _expect_error(lambda: pt.jit(float)(x[0]), pt.RecordingError, "has no value")
         compare("afterwards", program(x).numpy(), [2, 4])
 
 

@@ -9,10 +9,12 @@ from typing import Any
 from polytape._base.errors import ArgumentError, DeviceError
 from polytape._base.lru import Lru
 from polytape._base.op import Op
+from polytape._base.symbolic.sizes import evaluate
 from polytape._compiler.driver import Compiler
 from polytape._compiler.dynamic import DynamicGraph
 from polytape._compiler.graph.checks import lower_checks
-from polytape._compiler.launch.plan import Plan
+from polytape._compiler.graph.loop_steps import region_graphs
+from polytape._compiler.launch.plan import HostStep, Plan, Segment
 from polytape._compiler.loader import Loader
 from polytape._compiler.plan_cache import PlanCache
 from polytape._compiler.planner import Planner
@@ -70,27 +72,41 @@ def plan(
             f"kernels are: {', '.join(printers)}"
         )
     target = Target(spec, printers[spec.backend].dialect(spec), plugin_candidates(spec))
-    options, state = Options(strict=strict, candidate=candidate), len(tape.state)
     if any(map(is_read, tape.graph.commands)):
         raise ArgumentError("a tape that reads a size from data has a plan for each of its stages")
-    conditions = Dimensions(tape.graph, ()).guards
+    target = replace(target, conditions=Dimensions(tape.graph, ()).guards)
+    commands = tuple(command for command in tape.graph.commands if not is_guard(command))
+    sizes = {variable.name: variable.example for variable in tape.graph.variables}
+    options = Options(strict=strict, candidate=candidate)
+    found = _plan(replace(tape.graph, commands=commands), len(tape.state), target, options, sizes)
+    check_candidate(candidate, found)
+    return found
 
+
+def _plan(graph: Graph, state: int, target: Target, options: Options, sizes: Sizes) -> Plan:
     def plan_graph(graph: Graph, sizes: Sizes) -> tuple[Plan, list[str]]:
         graph = apply_passes(lower_checks(graph, state)[0])
-        planner = Planner(
-            graph, state, replace(target, sizes=sizes, conditions=conditions), options
-        )
+        planner = Planner(graph, state, replace(target, sizes=sizes), options)
         return planner.plan(), planner.warnings
 
-    commands = tuple(command for command in tape.graph.commands if not is_guard(command))
-    dynamic = DynamicGraph(replace(tape.graph, commands=commands), conditions)
-    sizes = {variable.name: variable.example for variable in dynamic.graph.variables}
-    planned = dynamic.plan(sizes, dynamic.names_to_fix(sizes), plan_graph, lambda x: x[0])
-    found, warnings = planned.result
-    check_candidate(candidate, found)
+    def with_regions(step: Segment) -> Segment:
+        if not (isinstance(step, HostStep) and step.is_control_flow):
+            return step
+        (command,) = step.body.commands
+        count = 1 if evaluate(command.attrs.get("length"), sizes, {}) == 0 else 2
+        regions = (
+            _plan(region, 0, target, replace(options, invariant=invariant), sizes)
+            for region, invariant in region_graphs(step.body, command)[:count]
+        )
+        return replace(step, regions=tuple(regions))
+
+    dynamic = DynamicGraph(graph, target.conditions)
+    found, warnings = dynamic.plan(
+        sizes, dynamic.names_to_fix(sizes), plan_graph, lambda x: x[0]
+    ).result
     for message in dict.fromkeys(warnings):
         log.warning("%s", message)
-    return found
+    return replace(found, segments=tuple(map(with_regions, found.segments)))
 
 
 def check_candidate(candidate: str | None, *plans: Plan) -> None:

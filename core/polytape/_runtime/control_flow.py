@@ -12,7 +12,7 @@ from typing import Protocol
 
 from polytape._base.dtypes import Spec
 from polytape._base.symbolic.sizes import evaluate, substitute
-from polytape._compiler.graph.loop_steps import COUNTER, copying_graph, scan_entry, scan_step
+from polytape._compiler.graph.loop_steps import COUNTER, region_graphs
 from polytape._compiler.launch.plan import HostStep
 from polytape._compiler.loader import Address
 from polytape._device import Replay, Window
@@ -33,16 +33,8 @@ class ControlFlowRunner:
         self, step: HostStep, plans_of: Callable[[Graph, int | None], RegionPlans]
     ) -> None:
         self._step, (command,) = step, step.body.commands
-        self._command, attrs = command, command.attrs
-        if command.op.name == "cond":
-            self._regions = [plans_of(attrs[x].graph, None) for x in ("if_false", "if_true")]
-            return
-        body, count = attrs["body"].graph, attrs["carries"]
-        if command.op.name == "scan":
-            entry, step_graph = scan_entry(command), scan_step(step.body, command)
-        else:
-            entry, step_graph = copying_graph([body.values[v] for v in body.inputs[:count]]), body
-        self._regions = [plans_of(entry, None), plans_of(step_graph, len(body.inputs) - count)]
+        self._command = command
+        self._regions = [plans_of(*region) for region in region_graphs(step.body, command)]
 
     def compile(self, sizes: Mapping[str, int]) -> list[Runner]:
         """Return the runner of each region. A scan of no steps has none for its body."""

@@ -43,6 +43,7 @@ class Command:
         return [x for x in self.attrs.values() if type(x) is Region]
 
     def map_sizes(self, visit: Callable[[Any], Any]) -> Command:
+        """Replace its dynamic sizes. This is for the compiler."""
         return map_fields(self, visit, "attrs")
 
 
@@ -82,6 +83,7 @@ class Graph:
         return variables_in(self)
 
     def map_sizes(self, visit: Callable[[Any], Any]) -> Graph:
+        """Replace its dynamic sizes. This is for the compiler."""
         if vars(self).get("variables") == []:
             return self
         return map_fields(self, visit, "values", "commands")

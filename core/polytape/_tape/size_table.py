@@ -87,7 +87,7 @@ class SizeReader:
             raise TapeError("a float that depends on sizes is not made of arithmetic on numbers")
         try:
             return real(symbol, a, b)
-        except (ArithmeticError, RuntimeError):
+        except (ArithmeticError, RuntimeError, ValueError):
             raise TapeError(
                 "a float that depends on sizes has no value at their examples"
             ) from None

@@ -32,6 +32,7 @@ REAL_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "/": operator.truediv,
     "**": lambda base, exponent: float(base) ** exponent,
+    "ceil_power": lambda x, base: float(base) ** math.ceil(math.log2(max(x, 1)) / math.log2(base)),
 }
 MAX_REAL_PARTS = 64
 _MAX_POWER = 8
@@ -321,6 +322,8 @@ class Real(Symbolic):
 
     def text(self) -> str:
         texts = (x.text() if is_symbolic(x) else repr(x) for x in self.operands)
+        if self.symbol.isidentifier():
+            return f"{self.symbol}({', '.join(texts)})"
         return f" {self.symbol} ".join(f"({x})" if " " in x else x for x in texts)
 
     def _fraction(self) -> tuple[Any, int] | None:

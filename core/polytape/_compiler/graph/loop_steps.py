@@ -1,4 +1,4 @@
-"""Lowers a scan to the two graphs that a device runs: one before the loop, and one for each step.
+"""Lowers control flow to the graphs that a device runs. A loop has one to enter, and one per step.
 
 entry:  counter = 0;  carry = copy(init)
 step:   x = gather(xs, counter);  carry, y = body(carry, x);  ys[counter] = y;  counter + 1
@@ -19,15 +19,26 @@ from polytape._tape.graph import Command, Graph, GraphBuilder, inline
 COUNTER = Spec((), int32)
 
 
-def copying_graph(specs: Sequence[Spec]) -> Graph:
+def region_graphs(outer: Graph, command: Command) -> list[tuple[Graph, int | None]]:
+    """Return each graph with its `Options.invariant`. Those of a `cond` are by its predicate."""
+    if command.op.name == "cond":
+        return [(command.attrs[name].graph, None) for name in ("if_false", "if_true")]
+    body, count = command.attrs["body"].graph, command.attrs["carries"]
+    invariant = len(body.inputs) - count
+    if command.op.name == "scan":
+        return [(_scan_entry(command), None), (_scan_step(outer, command), invariant)]
+    return [(_copies([body.values[v] for v in body.inputs[:count]]), None), (body, invariant)]
+
+
+def _copies(specs: Sequence[Spec]) -> Graph:
     values = tuple(range(len(specs)))
     return Graph(tuple(specs), (), values, values)
 
 
-def scan_entry(scan: Command) -> Graph:
+def _scan_entry(scan: Command) -> Graph:
     """Return the graph from the first carries to the counter and copies of them."""
     body, attrs = scan.attrs["body"].graph, scan.attrs
-    copies = copying_graph([body.values[value] for value in body.inputs[: attrs["carries"]]])
+    copies = _copies([body.values[value] for value in body.inputs[: attrs["carries"]]])
     first = {"value": attrs["length"] - 1 if attrs["reverse"] else 0, "dtype": int32}
     counter = Command(registry["size_value"], (), first, (len(copies.values),), scan.origin)
     return replace(
@@ -38,7 +49,7 @@ def scan_entry(scan: Command) -> Graph:
     )
 
 
-def scan_step(outer: Graph, scan: Command) -> Graph:
+def _scan_step(outer: Graph, scan: Command) -> Graph:
     """Return the graph from (counter, carries, ys, operands) to the next counter and carries."""
     body, count, scanned = scan.attrs["body"].graph, scan.attrs["carries"], scan.attrs["scanned"]
     builder = GraphBuilder()

@@ -157,6 +157,7 @@ class HostStep:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     summary: Summary = field(default_factory=Summary)
+    regions: tuple[Plan, ...] = ()  # Of control flow, in a plan that was made without a device.
 
     @property
     def is_control_flow(self) -> bool:

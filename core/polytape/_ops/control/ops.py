@@ -13,7 +13,6 @@ from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import ControlFlow, IndexMap
 from polytape._base.symbolic.sizes import identical
 from polytape._ops.arguments import check_type
-from polytape._ops.shape.views import view_samples
 from polytape._tape.graph import Region
 from polytape._tape.interpreter import interpret
 from polytape._tensor.regions import RegionRecorder
@@ -22,8 +21,14 @@ from polytape._tensor.tensor import Tensor, call
 PREDICATE = Spec((), bool_)
 _MAX_STEPS = 2**31 - 1
 
+
+def _identity_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
+    yield op.Sample("matrix", (op.random_array(rng, (3, 5), dtype),), exact=True)
+
+
+# The identity, where a region's function has detached a value.
 stop_gradient = op.Op(
-    "stop_gradient", lambda x, /: x, lambda x: x, IndexMap(None), view_samples(), "f"
+    "stop_gradient", lambda x, /: x, lambda x: x, IndexMap(None), _identity_samples, "f"
 )
 stop_gradient.gradient(lambda grad, x: [None])
 
@@ -106,7 +111,7 @@ def _scan_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]
         a, b, xs, weight = (op.random_array(rng, shape, dtype) for shape in shapes)
         attrs = {"carries": 2, "scanned": 1, "length": length, "reverse": reverse}
         attrs["body"] = _sample_region(step, a, b, a, weight)  # type: ignore[assignment]
-        yield op.Sample(f"{length}-steps", (a, b, xs, weight), attrs, exact=True)
+        yield op.Sample(f"{length}-steps", (a, b, xs, weight), attrs, smooth=length < 9, exact=True)
 
 
 # The operands are the carries, the `scanned` tensors, and those that all steps share. The body
@@ -137,7 +142,7 @@ def _cond_samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]
         "if_false": _sample_region(lambda x, y: [y, call("minimum", x, y).T], x, y),
     }
     for truth in (True, False):
-        yield op.Sample(str(truth).lower(), (np.array(truth), x, y), attrs, exact=True)
+        yield op.Sample(str(truth).lower(), (np.array(truth), x, y), attrs, smooth=True, exact=True)
 
 
 cond_op = op.Op("cond", _infer_cond, _cond_reference, ControlFlow(), _cond_samples, "uif")

@@ -22,7 +22,7 @@ from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.arithmetic import maximum
 from polytape._ops.elementwise.casts import laid_out, upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
-from polytape._ops.reduce.averages import averaged, plain_mean, shrunk
+from polytape._ops.reduce.averages import averaged, lowest, plain_mean, shrunk
 from polytape._ops.reduce.squares import Scaled, in_range, inverse_rms_reference
 from polytape._ops.shape.slicing import slice_ranges
 from polytape._ops.shape.views import along_axis
@@ -112,7 +112,7 @@ def _moments_reference(x: np.ndarray, *, eps: float = math.inf) -> tuple[np.ndar
 def channel_moments(x: Tensor, *, eps: float = math.inf) -> Any:
     """Return each channel's mean and biased variance, which may be lost if far below `eps`."""
     values, scale = shrunk(x, _count(x))
-    mean, variance = _moments(values, x.dtype, eps * scale**2)
+    mean, variance = _moments(values, x.dtype, eps * lowest(scale) ** 2)
     return mean / scale, variance.unscaled() / scale**2
 
 
@@ -138,7 +138,7 @@ def _moments(x: Tensor, dtype: DType, eps: float) -> tuple[Tensor, Scaled]:
 def _centred(x: Tensor, eps: float) -> tuple[Tensor, Tensor, float]:
     """Return `x` shrunk and centred, its inverse deviation, and the factor that shrank it."""
     values, scale = shrunk(x, _count(x))
-    mean, variance = _moments(values, x.dtype, eps * scale**2)
+    mean, variance = _moments(values, x.dtype, eps * lowest(scale) ** 2)
     return values - along_axis(mean, 1, x.ndim), variance.inverse_root(eps * scale**2), scale
 
 

@@ -29,6 +29,7 @@ from polytape._ops.reduce.averages import (
     averaged,
     averaged_over_replicas,
     headroom,
+    lowest,
     plain_mean,
     shrunk,
 )
@@ -72,11 +73,12 @@ def _samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
 def _standardized(x: Tensor, axes: Shape, eps: float, *, centre: bool) -> tuple[Tensor, Tensor]:
     """Return the normalized values and the factor that normalized them, in the widened dtype."""
     y, scale = shrunk(x, math.prod(x.shape[axis] for axis in axes) if centre else 1)
-    eps *= scale**2
     # Use two passes, because E[x^2] - E[x]^2 suffers from catastrophic cancellation.
     y = y - plain_mean(y, axes, keepdims=True) if centre else y
-    squares = in_range(lambda square: plain_mean(square(y), axes, keepdims=True), x.dtype, eps)
-    inverse = squares.inverse_root(eps)
+    squares = in_range(
+        lambda square: plain_mean(square(y), axes, keepdims=True), x.dtype, eps * lowest(scale) ** 2
+    )
+    inverse = squares.inverse_root(eps * scale**2)
     return y * inverse, inverse * scale
 
 
@@ -124,13 +126,14 @@ def split_layer_norm(x: Tensor, *, run: int, eps: float) -> Tensor:
     y, scale = shrunk(x, x.shape[-1])
     runs = y.reshape(*x.shape[:-1], x.shape[-1] // run, run)
     means = plain_mean(runs, (-1,))
-    mean, eps = plain_mean(means, (-1,), keepdims=True), eps * scale**2
+    mean = plain_mean(means, (-1,), keepdims=True)
 
     def variance(square: Square) -> Tensor:
         within = plain_mean(square(runs - means[..., None]), (-1,))
         return plain_mean(within + square(means - mean), (-1,), keepdims=True)
 
-    return ((y - mean) * in_range(variance, x.dtype, eps).inverse_root(eps)).astype(x.dtype)
+    squares = in_range(variance, x.dtype, eps * lowest(scale) ** 2)
+    return ((y - mean) * squares.inverse_root(eps * scale**2)).astype(x.dtype)
 
 
 def _affine(

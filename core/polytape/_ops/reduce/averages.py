@@ -11,7 +11,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, float16
 from polytape._base.errors import ShapeError
-from polytape._base.symbolic.sizes import is_static, largest
+from polytape._base.symbolic.sizes import is_size, is_symbolic, real
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import isfinite, where
 from polytape._ops.shape.manipulation import stack
@@ -26,15 +26,22 @@ def headroom(dtype: DType, count: int) -> float:
 
     It also keeps the inverse of their root mean square from being subnormal.
     """
-    if not is_static(count):
-        count = int(min(largest(count), _MAX_DYNAMIC_TERMS))
-    return 1.0 if dtype == float16 else 0.25 / 2 ** (count - 1).bit_length()
+    if dtype == float16:
+        return 1.0
+    return 0.25 / (
+        real("ceil_power", count, 2) if is_size(count) else 2 ** (count - 1).bit_length()
+    )
+
+
+def lowest(scale: float) -> float:
+    """Return a plain float that is at most this `headroom`, whatever the sizes are."""
+    return 0.25 / _MAX_DYNAMIC_TERMS if is_symbolic(scale) else scale
 
 
 def shrunk(x: Tensor, count: int) -> tuple[Tensor, float]:
     """Return `x` in its widened dtype and multiplied by its `headroom`, and that factor."""
     scale = headroom(x.dtype, count)
-    return upcast_half(x) if scale == 1 else upcast_half(x) * scale, scale
+    return upcast_half(x) if lowest(scale) == 1 else upcast_half(x) * scale, scale
 
 
 def plain_mean(x: Tensor, axes: Shape, *, keepdims: bool = False) -> Tensor:
@@ -47,7 +54,7 @@ def averaged(average: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tens
 
     Where a sum overflows, the result comes from shrunk values. The others keep their small terms.
     """
-    small, scale = shrunk(x.detach(), count)
+    small, scale = shrunk(x.detach(), _MAX_DYNAMIC_TERMS if is_size(count) else count)
     plain = average(upcast_half(x))
     return plain if scale == 1 else _finite_or.apply(plain, average(small) / scale)
 

@@ -18,12 +18,12 @@ from polytape._base.symbolic.ranges import Range
 from polytape._base.symbolic.sizes import (
     always_at_most,
     always_less,
-    gcd,
     identical,
+    is_static,
     maximum,
 )
 from polytape._kernel.index import unflatten
-from polytape._ops.arguments import Integers, check_integers, check_shape
+from polytape._ops.arguments import Integers, check_axes, check_integers, check_shape
 from polytape._ops.elementwise.comparison import where
 from polytape._ops.shape.views import broadcast_to, view_samples
 from polytape._tensor.tensor import ArrayLike, Tensor, alias
@@ -133,8 +133,11 @@ def _slice_vjp(grad: Tensor, x: Tensor, *, starts: Integers, steps: Integers, sh
     return overlay.apply(np.zeros((), x.dtype), grad, starts=starts, steps=steps, shape=x.shape)
 
 
-def _infer_spread(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -> Spec:
+def _infer_spread(
+    x: Spec, *, starts: Integers, steps: Integers, shape: Shape, scalar_axes: Integers = ()
+) -> Spec:
     check_shape(shape)
+    check_axes(scalar_axes, shape)
     _check_slice(shape, x.shape, starts, steps)
     if not x.size:
         raise ShapeError("the operand must not be empty")
@@ -143,12 +146,16 @@ def _infer_spread(x: Spec, *, starts: Integers, steps: Integers, shape: Shape) -
 
 def _vector_width(size: int, start: int, step: int, whole: int) -> int:
     """Return how many neighbours along an axis are always inside or outside the slice together."""
-    return next((n for n in (8, 4) if step == 1 and gcd(size, start, whole) % n == 0), 1)
+    return next(
+        (n for n in (8, 4) if step == 1 and not any(x % n for x in (size, start, whole))), 1
+    )
 
 
-def _spread_reference(x: np.ndarray, *, starts: Integers, steps: Integers, shape: Shape) -> Any:
+def _spread_reference(
+    x: np.ndarray, *, starts: Integers, steps: Integers, shape: Shape, scalar_axes: Integers = ()
+) -> Any:
     for axis, (start, step, whole) in enumerate(zip(starts, steps, shape, strict=True)):
-        width = _vector_width(x.shape[axis], start, step, whole)
+        width = 1 if axis in scalar_axes else _vector_width(x.shape[axis], start, step, whole)
         vector, lane = divmod((np.arange(whole) - start) // step, width)
         x = np.take(x, vector.clip(0, x.shape[axis] // width - 1) * width + lane, axis)
     return x
@@ -160,19 +167,27 @@ def _spread_reference(x: np.ndarray, *, starts: Integers, steps: Integers, shape
     samples=view_samples(
         ((3, 3), {"starts": (5, 1), "steps": (-2, 3), "shape": (7, 9)}),
         ((4, 16), {"starts": (4, 8), "steps": (1, 1), "shape": (12, 40)}),
+        ((4, 8), {"starts": (4, 8), "steps": (1, 1), "shape": (12, 20), "scalar_axes": (0,)}),
     ),
     kinds="i",
 )
 def _spread(
-    index: list[Index], operand: Shape, *, starts: Integers, steps: Integers, shape: Shape
+    index: list[Index],
+    operand: Shape,
+    *,
+    starts: Integers,
+    steps: Integers,
+    shape: Shape,
+    scalar_axes: Integers = (),
 ) -> list[Index]:
     """Map each index of the whole tensor to its element of the slice, or else to a nearby one.
 
-    Aligned vectors are clamped as a whole, so that each is still one load.
+    Aligned vectors are clamped as a whole, so that each is still one load. That would need a
+    guard for dynamic sizes, so those are among the `scalar_axes`.
     """
     steps, found = _effective_steps(operand, steps), []
-    for i, start, step, size, whole in zip(index, starts, steps, operand, shape, strict=True):
-        width = _vector_width(size, start, step, whole)
+    for axis, (i, start, step, size) in enumerate(zip(index, starts, steps, operand, strict=True)):
+        width = 1 if axis in scalar_axes else _vector_width(size, start, step, shape[axis])
         vector, lane = divmod((i - start if step > 0 else start - i) // abs(step), width)
         found.append(vector.clamp(size // width) * width + lane)
     return found
@@ -255,7 +270,10 @@ def overlay(base: Tensor, x: Tensor, **attrs: Any) -> Tensor:
     """Replace a strided slice of `base` with `x`."""
     if not x.size:
         return broadcast_to(base, attrs["shape"])
-    return where(_covered.apply(part=x.shape, **attrs), _spread.apply(x, **attrs), base)
+    sizes = zip(x.shape, attrs["starts"], attrs["shape"], strict=True)
+    dynamic = tuple(axis for axis, found in enumerate(sizes) if not is_static(found))
+    spread = _spread.apply(x, **attrs, **({"scalar_axes": dynamic} if dynamic else {}))
+    return where(_covered.apply(part=x.shape, **attrs), spread, base)
 
 
 @overlay.gradient
