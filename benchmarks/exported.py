@@ -30,7 +30,10 @@ class Export(NamedTuple):
     onnx: bytes
 
 
-def export(network: str, batch: Batch, rng: Generator, shrink: int) -> Inputs:
+def export(
+    network: str, batch: Batch, rng: Generator, shrink: int, axes: dict[int, str] | None = None
+) -> Inputs:
+    """`axes` names the dimensions of every input. By default there are none."""
     import torch
 
     from benchmarks.networks import NETWORKS
@@ -42,7 +45,10 @@ def export(network: str, batch: Batch, rng: Generator, shrink: int) -> Inputs:
     state |= {key: x * _GAINS.get(network, 1) for key, x in state.items() if x.ndim == 4}
     module.load_state_dict({key: torch.from_numpy(x) for key, x in state.items()}, strict=False)
     arrays = batch(rng, shrink)
-    program = torch.onnx.export(module, tuple(map(torch.from_numpy, arrays)), verbose=False)
+    shapes = axes and {"inputs": (axes,) * len(arrays)}
+    program = torch.onnx.export(
+        module, tuple(map(torch.from_numpy, arrays)), dynamic_shapes=shapes, verbose=False
+    )
     return Inputs(arrays, state, Export(network, shrink, program.model_proto.SerializeToString()))
 
 

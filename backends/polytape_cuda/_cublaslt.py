@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +17,7 @@ from polytape import CompileError, OutOfMemoryError
 from polytape.plugin import Gemm, Strides
 
 _WORKSPACE_BYTES = 32 << 20
+_MAX_PLANS = 1024
 _ALLOCATION_FAILED = 3  # CUBLAS_STATUS_ALLOC_FAILED.
 _TYPES = {
     "float16": runtime.CUDA_R_16F,
@@ -41,63 +44,73 @@ def _translated_errors() -> Iterator[None]:
         raise CompileError(f"cuBLASLt refused the matmul: {error}") from None
 
 
+def _own(owned: ExitStack, resource: int, destroy: Callable[[int], object]) -> int:
+    owned.callback(destroy, resource)
+    return resource
+
+
+def _layout(
+    owned: ExitStack, gemm: Gemm, rows: int, columns: int, leading: int, batch_stride: int
+) -> int:
+    created = lt.matrix_layout_create(_TYPES[gemm.dtype.name], rows, columns, leading)
+    layout, names = _own(owned, created, lt.matrix_layout_destroy), lt.MatrixLayoutAttribute
+    if gemm.batch > 1:
+        _set(lt.matrix_layout_set_attribute, layout, names.BATCH_COUNT, np.int32(gemm.batch))
+        _set(
+            lt.matrix_layout_set_attribute,
+            layout,
+            names.STRIDED_BATCH_OFFSET,
+            np.int64(batch_stride),
+        )
+    return layout
+
+
+def _operand_layout(owned: ExitStack, gemm: Gemm, strides: Strides, outer: int) -> tuple[int, bool]:
+    """Return a column-major layout, and whether its rows run along K."""
+    if strides.inner == 1 and strides.outer >= gemm.k:
+        return _layout(owned, gemm, gemm.k, outer, strides.outer, strides.batch), True
+    return _layout(owned, gemm, outer, gemm.k, strides.inner, strides.batch), False
+
+
 class Blas:
     """One cuBLASLt handle and workspace. All calls can share them, since they use one stream."""
 
     def __init__(self) -> None:
         self._owned = ExitStack()
-        self._plans: dict[Gemm, Callable[..., None]] = {}
+        self._plans = functools.lru_cache(_MAX_PLANS)(self._plan)
         try:
-            self._workspace = self._own(runtime.malloc(_WORKSPACE_BYTES), runtime.free)
+            self._workspace = _own(self._owned, runtime.malloc(_WORKSPACE_BYTES), runtime.free)
             with _translated_errors():
-                self._handle = self._own(lt.create(), lt.destroy)
+                self._handle = _own(self._owned, lt.create(), lt.destroy)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
+        self._plans.cache_clear()
         self._owned.close()
 
     def plan(self, gemm: Gemm) -> Callable[..., None]:
         """Return a function that queues the matmul, given its tensors' addresses and a stream."""
-        if gemm not in self._plans:
-            with _translated_errors():
-                self._plans[gemm] = self._plan(gemm)
-        return self._plans[gemm]
-
-    def _own(self, resource: int, destroy: Callable[[int], object]) -> int:
-        self._owned.callback(destroy, resource)
-        return resource
-
-    def _layout(self, gemm: Gemm, rows: int, columns: int, leading: int, batch_stride: int) -> int:
-        created = lt.matrix_layout_create(_TYPES[gemm.dtype.name], rows, columns, leading)
-        layout, names = self._own(created, lt.matrix_layout_destroy), lt.MatrixLayoutAttribute
-        if gemm.batch > 1:
-            _set(lt.matrix_layout_set_attribute, layout, names.BATCH_COUNT, np.int32(gemm.batch))
-            _set(
-                lt.matrix_layout_set_attribute,
-                layout,
-                names.STRIDED_BATCH_OFFSET,
-                np.int64(batch_stride),
-            )
-        return layout
-
-    def _operand_layout(self, gemm: Gemm, strides: Strides, outer: int) -> tuple[int, bool]:
-        """Return a column-major layout, and whether its rows run along K."""
-        if strides.inner == 1 and strides.outer >= gemm.k:
-            return self._layout(gemm, gemm.k, outer, strides.outer, strides.batch), True
-        return self._layout(gemm, outer, gemm.k, strides.inner, strides.batch), False
+        with _translated_errors():
+            return self._plans(gemm)
 
     def _plan(self, gemm: Gemm) -> Callable[..., None]:
+        with ExitStack() as owned:
+            call = self._describe(gemm, owned)
+            weakref.finalize(call, owned.pop_all().close).atexit = False
+        return call
+
+    def _describe(self, gemm: Gemm, owned: ExitStack) -> Callable[..., None]:
         # The library is column-major, so it computes the result's transpose, with B first.
         scales = np.array([1, 0], np.float64 if gemm.dtype.itemsize == 8 else np.float32)
         scale_type, compute_type = _TYPES[scales.dtype.name], _COMPUTE[scales.dtype.name]
-        operation = self._own(
-            lt.matmul_desc_create(compute_type, scale_type), lt.matmul_desc_destroy
+        operation = _own(
+            owned, lt.matmul_desc_create(compute_type, scale_type), lt.matmul_desc_destroy
         )
-        first, first_rows_are_k = self._operand_layout(gemm, gemm.b, gemm.n)
-        second, second_rows_are_k = self._operand_layout(gemm, gemm.a, gemm.m)
-        result = self._layout(gemm, gemm.n, gemm.m, gemm.n, gemm.m * gemm.n)
+        first, first_rows_are_k = _operand_layout(owned, gemm, gemm.b, gemm.n)
+        second, second_rows_are_k = _operand_layout(owned, gemm, gemm.a, gemm.m)
+        result = _layout(owned, gemm, gemm.n, gemm.m, gemm.n, gemm.m * gemm.n)
         names = lt.MatmulDescAttribute
         _set(lt.matmul_desc_set_attribute, operation, names.TRANSA, np.int32(first_rows_are_k))
         _set(lt.matmul_desc_set_attribute, operation, names.TRANSB, np.int32(not second_rows_are_k))
@@ -106,7 +119,7 @@ class Blas:
                 lt.matmul_desc_set_attribute, operation, names.EPILOGUE, np.uint32(lt.Epilogue.BIAS)
             )
 
-        preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        preference = _own(owned, lt.matmul_preference_create(), lt.matmul_preference_destroy)
         limit = lt.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES
         _set(lt.matmul_preference_set_attribute, preference, limit, np.uint64(_WORKSPACE_BYTES))
         # Split-K partial sums must stay in float32, which is not the default for fp16 and bf16.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -23,7 +24,9 @@ from polytape.plugin import (
     Launch,
     Replay,
     Source,
+    TensorMap,
     Window,
+    prepared_once,
 )
 from polytape_cuda import _errors, _launches, _nvrtc, _uploads
 from polytape_cuda._dialect import DependentLaunchDialect, dialect_for
@@ -227,6 +230,9 @@ class CudaDevice(KernelDevice):
         except OutOfMemoryError as error:  # A generated kernel needs no workspace.
             raise CompileError(f"cuBLASLt has no room for its workspace: {error}") from None
 
+    def with_tensor_maps(self, kernel: Any, tensor_maps: tuple[TensorMap, ...]) -> Any:
+        return kernel._replace(source=dataclasses.replace(kernel.source, tensor_maps=tensor_maps))
+
     def _library(self) -> Any:
         if self._blas is None:
             try:
@@ -241,7 +247,8 @@ class CudaDevice(KernelDevice):
 
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         stream = self._stream
-        calls, graph, runs = [_launches.launcher(launch, stream) for launch in launches], None, 0
+        calls = prepared_once(functools.partial(_launches.launcher, stream=stream), launches)
+        graph, runs = None, 0
 
         def replay() -> None:
             nonlocal graph, runs

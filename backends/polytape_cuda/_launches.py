@@ -66,12 +66,15 @@ def capture(launches: Sequence[Launch], stream: Any) -> Any:
         stream.begin_capture()  # In CuPy's relaxed mode, which lets other threads allocate.
         try:
             previous_waits = False
+            calls: dict[tuple[int, bool], Callable[[], None]] = {}  # A loop repeats its launches.
             for launch in launches:
                 waits = isinstance(launch.kernel, Loaded) and launch.kernel.waits
-                if waits and previous_waits:
-                    _driver_launcher(launch, stream, [_dependent_launch()])()
-                else:
-                    launcher(launch, stream)()
+                key = id(launch), waits and previous_waits
+                if key not in calls and key[1]:
+                    calls[key] = _driver_launcher(launch, stream, [_dependent_launch()])
+                elif key not in calls:
+                    calls[key] = launcher(launch, stream)
+                calls[key]()
                 previous_waits = waits
         finally:
             graph = stream.end_capture()

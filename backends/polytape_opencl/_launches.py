@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from polytape.plugin import Launch
+from polytape.plugin import Launch, prepared_once
 from polytape_opencl import _errors, _persistent, _programs
 
 _Sizes = ctypes.c_size_t * 2
@@ -48,7 +48,7 @@ def enqueuer(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[
 def _enqueuer_for_generated(
     queue: Any, launches: Sequence[Launch], counters: Any
 ) -> Callable[[], None]:
-    calls, enqueue = [_bound_kernel(launch, counters) for launch in launches], _direct()
+    calls, enqueue = prepared_once(lambda x: _bound_kernel(x, counters), launches), _direct()
 
     def through_pyopencl() -> None:
         for call in calls:

@@ -21,6 +21,7 @@ from polytape.plugin import (
     Source,
     Window,
     in_parallel,
+    prepared_once,
 )
 from polytape_webgpu import _adapters, _completion, _errors, _native, _persistent, _pinned, _spec
 from polytape_webgpu._batching import Batcher, outside_submission
@@ -235,9 +236,8 @@ class WebGpuDevice(KernelDevice):
     def prepare(self, launches: Sequence[Launch]) -> Replay:
         with self._queue.lock, _errors.translated():
             self._queue.raise_if_lost()
-            groups = {id(launch): launch for launch in launches}
-            bound = {key: self._bind(launch) for key, launch in groups.items()}
-        dispatches = [bound[id(launch)] for launch in launches]
+            uniforms = self._uniforms(launches)
+            dispatches = prepared_once(partial(self._bind, uniforms), launches)
 
         def replay() -> None:
             try:  # Entering `translated` would take much of a small replay's time.
@@ -256,7 +256,20 @@ class WebGpuDevice(KernelDevice):
         self._batcher.count(len(data))  # wgpu fills it by a write.
         return Window(buffer, 0, len(data))
 
-    def _bind(self, launch: Launch) -> _native.Dispatch:
+    def _uniforms(self, launches: Sequence[Launch]) -> dict[tuple[int, ...], Window]:
+        """Return where the scalars of each launch are. One buffer holds them all."""
+        data, places = bytearray(), {}
+        alignment = self._device.limits["min-uniform-buffer-offset-alignment"]
+        for scalars in dict.fromkeys(x.scalars for x in launches if isinstance(x.kernel, _Kernel)):
+            if scalars:
+                data += bytes(-len(data) % alignment)
+                packed = np.array([*scalars, *[0] * (-len(scalars) % 4)], np.int32).tobytes()
+                places[scalars] = len(data), len(packed)
+                data += packed
+        buffer = self._buffer_with(bytes(data)).buffer if data else None
+        return {scalars: Window(buffer, *place) for scalars, place in places.items()}
+
+    def _bind(self, uniforms: dict[tuple[int, ...], Window], launch: Launch) -> _native.Dispatch:
         if not isinstance(launch.kernel, _Kernel):
             call = launch.kernel
             return call.shader.bound(
@@ -266,8 +279,6 @@ class WebGpuDevice(KernelDevice):
         if launch.kernel.is_persistent:
             windows.append(self._counters)
         if launch.scalars:
-            data = np.array([*launch.scalars, *[0] * (-len(launch.scalars) % 4)], np.int32)
-            windows.append(self._buffer_with(data.tobytes()))
-        entries = [{"binding": i, "resource": w._asdict()} for i, w in enumerate(windows)]
-        group = self._device.create_bind_group(layout=launch.kernel.group_layout, entries=entries)
+            windows.append(uniforms[launch.scalars])
+        group = _native.bind_group(self._device, launch.kernel.group_layout, windows)
         return launch.kernel.pipeline, ((0, group),), (*launch.grid, 1)

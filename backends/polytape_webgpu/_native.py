@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import wgpu
-from wgpu.backends.wgpu_native._api import GPUCommandEncoder, GPUShaderModule, libf
+from wgpu.backends.wgpu_native._api import GPUBindGroup, GPUCommandEncoder, GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from polytape.plugin import Window
@@ -67,6 +67,19 @@ def begin_pass(encoder: Any) -> Any:
 def end_pass(compute: Any) -> None:
     lib.wgpuComputePassEncoderEnd(compute)
     lib.wgpuComputePassEncoderRelease(compute)
+
+
+def bind_group(device: Any, layout: Any, windows: Sequence[Window]) -> Any:
+    """Bind buffers to consecutive numbers from 0."""
+    entries = ffi.new("WGPUBindGroupEntry[]", len(windows))
+    for number, (buffer, offset, size) in enumerate(windows):
+        entry = entries[number]
+        entry.binding, entry.buffer = number, buffer._internal
+        entry.offset, entry.size = offset, size
+    descriptor = ffi.new("WGPUBindGroupDescriptor *")
+    descriptor.layout, descriptor.entries = layout._internal, entries
+    descriptor.entryCount = len(windows)
+    return GPUBindGroup("", libf.wgpuDeviceCreateBindGroup(device._internal, descriptor), device)
 
 
 def encode_dispatches(dispatches: Sequence[Dispatch], compute: Any) -> None:

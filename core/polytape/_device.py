@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from polytape._tape.graph import Graph
 
 DeviceKind = Literal["discrete", "integrated", "software", "host"]
 Replay = Callable[[], object]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -291,3 +292,10 @@ class Backend(Protocol):
 
         A backend of tape devices does not need this method.
         """
+
+
+def prepared_once(prepare: Callable[[Launch], T], launches: Sequence[Launch]) -> list[T]:
+    """Map a function over launches. A loop repeats the same objects, which then share a result."""
+    distinct = {id(launch): launch for launch in launches}
+    prepared = {key: prepare(launch) for key, launch in distinct.items()}
+    return [prepared[id(launch)] for launch in launches]

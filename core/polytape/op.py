@@ -20,8 +20,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from polytape._base import op as records
 from polytape._base.dtypes import DType, Shape, Spec, kind
@@ -56,6 +58,7 @@ __all__ = [
     "registered",
     "shader",
     "special_values",
+    "table",
     "template",
 ]
 
@@ -363,3 +366,46 @@ def host(
             round trip to the host.
     """
     return lambda f: _define(f, None, rule, f, samples, kinds, effects=effects, in_place=in_place)
+
+
+class _TableOp(Op):
+    def __call__(self, **attrs: Any) -> Any:
+        if not is_static(attrs):
+            return self.apply(**attrs)
+        (spec,) = self.infer([], attrs)
+        return np.asarray(self.reference(**attrs), spec.dtype)
+
+
+def table(
+    *, rule: Rule, cases: Sequence[Mapping[str, Any]], kinds: str = "i"
+) -> Callable[[Function], Op]:
+    """Define an op without operands, whose result NumPy computes from sizes.
+
+    Use it for indices or weights that depend on a dynamic size. With such a size among its
+    attributes, a call returns a tensor, and the host computes it once for each value of the size.
+    Otherwise the call returns an array.
+
+    Args:
+        rule: The shape inference.
+        cases: The attributes of each conformance sample. The suite fills in any `dtype`.
+        kinds: The kinds of dtype for those samples.
+
+    Example:
+        >>> @pt.op.table(rule=lambda *, size: pt.op.Spec((size,), pt.float32), cases=[{"size": 4}])
+        ... def hann(*, size):
+        ...     return np.hanning(size)
+        >>> taper = pt.jit(lambda x: x * hann(size=x.shape[0]), dynamic={"x": ["samples"]})
+        >>> taper(pt.ones(3)).tolist()
+        [0.0, 1.0, 0.0]
+    """
+
+    def samples(rng: np.random.Generator, dtype: DType) -> Iterator[Sample]:
+        for number, attrs in enumerate(cases):
+            given = {name: dtype if name == "dtype" else x for name, x in attrs.items()}
+            yield Sample(f"case-{number}", (), given, exact=True)
+
+    def define(function: Function) -> Op:
+        name = function.__name__.strip("_")
+        return _TableOp(name, rule, function, records.Table(), samples, kinds)
+
+    return define

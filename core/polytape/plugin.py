@@ -22,6 +22,7 @@ from polytape._device import (
     Shared,
     TapeDevice,
     Window,
+    prepared_once,
 )
 from polytape._device_spec import Costs, DeviceSpec, FragmentLayout, GemmCosts, MatrixUnit
 from polytape._engine.engine import chosen_engine
@@ -33,7 +34,7 @@ from polytape._plugins.compiling import plan
 from polytape._plugins.devices import prefer_device
 from polytape._plugins.hooks import API_VERSION, hookimpl
 from polytape._stored.route import CheckpointRoute, route_checkpoints
-from polytape._tape.graph import Command, Graph, GraphBuilder
+from polytape._tape.graph import Command, Graph, GraphBuilder, Region
 from polytape._tape.interpreter import interpret
 from polytape._templates.attention.library import PlainAttention, library_attention
 from polytape._templates.candidate import Call
@@ -76,6 +77,7 @@ __all__ = [
     "PlainAttention",
     "Plan",
     "Procedure",
+    "Region",
     "Replay",
     "Replicas",
     "Shared",
@@ -102,6 +104,7 @@ __all__ = [
     "local_bytes",
     "plan",
     "prefer_device",
+    "prepared_once",
     "recorded_as",
     "recorded_so_far",
     "route_checkpoints",

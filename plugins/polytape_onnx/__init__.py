@@ -7,7 +7,8 @@
 - **Elementary:** Acos, Acosh, Asin, Asinh, Atan, Atanh, Cos, Cosh, Erf, Exp, Expm1, Log, Log1p,
   Sin, Sinh, Sqrt, Tan, Tanh
 - **Logic:** And, BitShift, BitwiseAnd, BitwiseNot, BitwiseOr, BitwiseXor, Equal, Greater,
-  GreaterOrEqual, If, IsInf, IsNaN, Less, LessOrEqual, Not, Or, Where, Xor
+  GreaterOrEqual, IsInf, IsNaN, Less, LessOrEqual, Not, Or, Where, Xor
+- **Control flow:** If, Loop, Scan
 - **Activations:** Celu, Dropout, Elu, GeGLU, Gelu, HardSigmoid, HardSwish, Hardmax, LeakyRelu,
   LogSoftmax, Mish, PRelu, Relu, Selu, Shrink, Sigmoid, Softmax, Softplus, Softsign, SwiGLU, Swish,
   ThresholdedRelu
@@ -31,16 +32,20 @@
 - **Sequences:** ConcatFromSequence, SequenceAt, SequenceConstruct, SequenceEmpty, SequenceErase,
   SequenceInsert, SequenceLength, SplitToSequence
 
-Model-local functions are inlined, and recurrent layers are unrolled. The Attention op runs as fused
-attention, unless it has a `softcap`, its own `softmax_precision` or the scores as an output.
-Attention that an exporter has written out as MatMul and Softmax stays that way.
+If, Loop, Scan and the recurrent layers become `cond`, `while_loop` and `scan`. Where a shape
+changes between branches or iterations, or a sequence is passed on, the node is unrolled instead,
+and the recording holds only for calls that take the same path.
+
+Model-local functions are inlined. The Attention op runs as fused attention, unless it has a
+`softcap`, its own `softmax_precision` or the scores as an output. Attention that an exporter has
+written out as MatMul and Softmax stays that way.
 
 ## Unsupported features
 
 `load` raises one `UnsupportedError` that lists all of these:
 
-- Any other op, such as Loop, Scan, GridSample and NonMaxSuppression, and any other domain, such as
-  `com.microsoft`. NonZero is supported only where it does not depend on an input's values.
+- Any other op, such as GridSample and NonMaxSuppression, and any other domain, such as
+  `com.microsoft`.
 - Most ops of an opset before 11.
 - Strings, floats of fewer than 16 bits, integers of fewer than 8 bits, sparse tensors, and model
   inputs or outputs that are sequences or optional.
@@ -50,7 +55,8 @@ Attention that an exporter has written out as MatMul and Softmax stays that way.
 
 These depend on shapes, values or the device, and raise `UnsupportedError` at the first such call:
 
-- A shape or a condition that depends on the values of an input with more than 256 elements.
+- A float option, such as the scales of a Resize, that depends on the values of an input with more
+  than 256 elements.
 - Dropout in training mode, windows over more than three axes, linear or cubic Resize of integers,
   and Gemm of integers with a fractional `alpha` or `beta`.
 - On a strict engine, a dtype that the device lacks.
@@ -76,7 +82,7 @@ Beyond these it raises `UnsupportedError`:
 
 Beyond these a call raises `UnsupportedError`:
 
-- 65,536 time steps of a recurrent layer, pieces of a SplitToSequence, or terms of an LRN or Resize.
+- 65,536 iterations of an unrolled Loop, pieces of a SplitToSequence, or terms of an LRN or Resize.
 - 2²⁴ sequence items, summed over all nodes that read a sequence. A chain of 5,700 SequenceInserts
   reaches that.
 - 2²⁵ elements computed on the host for one shape, or for an index table of Resize, Pad or

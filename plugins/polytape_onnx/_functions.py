@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from polytape.op import Spec
+from polytape.op import Spec, is_static
 from polytape_onnx._errors import ModelError
 from polytape_onnx._files import TensorReader
 from polytape_onnx._graph import Expand, Graph
@@ -48,4 +48,6 @@ def _type(spec: Spec | None) -> onnx.TypeProto:
     if spec is None:
         return onnx.TypeProto()
     code = onnx.helper.np_dtype_to_tensor_dtype(spec.dtype)
-    return onnx.helper.make_tensor_type_proto(code, spec.shape)
+    return onnx.helper.make_tensor_type_proto(
+        code, [n if is_static(n) else None for n in spec.shape]
+    )

@@ -8,7 +8,13 @@ from types import ModuleType
 from typing import Any
 
 from polytape import Tape
+from polytape.op import Op
 from polytape.plugin import hookimpl, import_extra
+from polytape_onnx._resize_tables import (
+    onnx_resize_indices,
+    onnx_resize_inside,
+    onnx_resize_weights,
+)
 
 POLYTAPE_API = 1
 _SUFFIX = ".onnx"
@@ -37,3 +43,8 @@ def polytape_importers() -> list[tuple[str, Callable[..., Tape]]]:
 @hookimpl
 def polytape_inspectors() -> list[Callable[[Path], Any]]:
     return [onnx_model]
+
+
+@hookimpl
+def polytape_ops() -> list[Op]:
+    return [onnx_resize_indices, onnx_resize_inside, onnx_resize_weights]

@@ -37,9 +37,16 @@ def _scalar(value: Value) -> Scalar:
     return Scalar(value.numbers()[0], value.spec.dtype)
 
 
+def _as_integers(value: Value) -> Value:
+    """Truncate run-time floats, which OneHot allows for its depth."""
+    if value.constant or value.spec.dtype.kind in "bui":
+        return value
+    return Value(value.recorded().astype(pt.int32))
+
+
 def _ints(value: Value) -> Ints:
     check_unroll(value.spec.size, "sizes or axes")
-    return tuple(map(_integer, value.numbers()))
+    return tuple(map(_integer, _as_integers(value).numbers()))
 
 
 _RECORDED: dict[Role, Callable[[Value], Any]] = {
@@ -47,7 +54,7 @@ _RECORDED: dict[Role, Callable[[Value], Any]] = {
     Role.OPERAND: Value.operand,
     Role.SPEC: lambda value: value.spec,
     Role.INTS: _ints,
-    Role.INT: lambda value: _integer(_scalar(value).number),
+    Role.INT: lambda value: _integer(_scalar(_as_integers(value)).number),
     Role.SCALAR: _scalar,
     Role.ARRAY: Value.known,
     Role.ITEM: lambda value: value,

@@ -137,8 +137,8 @@ class Value:
         x = self.recorded()
         if x.dtype.kind not in "bui" or x.size > _MAX_READ:
             raise pt.UnsupportedError(
-                f"a shape or an option that depends on run-time data must be up to {_MAX_READ} "
-                f"integers, not {self.spec}"
+                f"{self.spec} is not supported as an option that depends on run-time data, which "
+                f"must be up to {_MAX_READ} integers"
             )
         flat = x.reshape(x.size).astype(pt.int32 if x.dtype == pt.bool else x.dtype)
         return [flat[i].item() for i in range(x.size)]

@@ -124,16 +124,15 @@ def test_a_tensor_is_no_larger_than_its_data(dims, message, external, tmp_path):
 @pytest.mark.parametrize(
     ("shape", "node", "message"),
     [
-        ([HUGE, 1, 1], "y = RNN(big, w, w)", "steps to unroll"),
         ([HUGE], "s = SplitToSequence(big)\ny = SequenceLength(s)", "pieces"),
         ([1, 1, 1], f"y = LRN<size = {HUGE}>(big)", "channels in a window"),
-        ([1, 1, HUGE], "y = AveragePool<kernel_shape = [2]>(big)", "a table"),
+        ([1, 1, HUGE], "y = AveragePool<kernel_shape = [2], pads = [1, 0]>(big)", "a table"),
         ([1, 1, HUGE], 'p = Concat<axis = 0>(one, one)\ny = Pad<mode = "edge">(big, p)', "a table"),
         ([1, 1, 1], "y = Resize(w, , , far)", "a table"),
         ([1, 1, 2**20], 'y = Resize<mode = "linear", antialias = 1>(big, , , one)', "terms"),
         ([HUGE], "i = Cast<to = 7>(big)\ny = GatherND(w, i)", "axes in an index"),
         ([HUGE], "i = Cast<to = 7>(big)\ny = Reshape(w, i)", "sizes or axes"),
-        ([HUGE], "y = NonZero(big)", "constants to compute"),
+        ([HUGE], "n = ReduceSum(big)\ny = Resize(w, , n)", "constants to compute"),
     ],
 )
 def test_a_huge_declared_size_is_rejected_before_any_work(shape, node, message):

@@ -68,7 +68,7 @@ def test_every_kind_of_node_is_pickled(name, reference):
 
 def test_shape_arithmetic_is_folded_and_names_stay(reference):
     tape = heads().tape(x=normal(2, 3, 8))
-    assert set(ops_of(tape)) == {"reshape", "matmul", "permute_dims"}
+    assert set(ops_of(tape)) - {"size_guard"} == {"reshape", "matmul", "permute_dims"}
     assert tape.arguments == ("x",) and [state.name for state in tape.state] == ["weight"]
     assert list(reference.run(tape.to_bytes(), normal(2, 3, 8))) == ["y"]
 
@@ -316,7 +316,6 @@ def test_one_error_lists_everything_unsupported_before_any_upload(reference):
         d = local.Wrapper(x)
         e = Cast<to = 17>(x)
         f = ScatterND<reduction = "mul">(x, x, x)
-        g = NonZero(x)
         h = GRU<clip = 1.0>(x, x, x)
         y = If(c) <
             then_branch = a () => (float[n] z) { z = Unique(x) },
@@ -332,7 +331,6 @@ def test_one_error_lists_everything_unsupported_before_any_upload(reference):
         "Compress",
         "Det",
         "GRU with the attribute clip",
-        "NonZero of run-time data, whose shape depends on the data",
         "ScatterND with reduction='mul'",
         "Unique",
         "com.example.Special",
@@ -353,15 +351,15 @@ def test_an_opset_out_of_range_is_refused_unless_the_op_has_not_changed(referenc
             polytape_onnx.load(parse(text.format(op), opset))
 
 
-def test_a_shape_that_depends_on_a_large_input_is_rejected(reference):
+def test_a_shape_can_depend_on_the_data_of_a_large_input(reference):
     text = """g (int64[n] x) => (float[m] y) {
         size = ReduceMax(x)
         y = ConstantOfShape(size)
     }"""
     model = polytape_onnx.load(parse(text))
     assert model(x=[1, 3])["y"].shape == (3,)
-    with pytest.raises(pt.UnsupportedError, match=r"ConstantOfShape 'y' .* depends on the data"):
-        model(x=np.ones(1000, np.int64))
+    for largest in (7, 0, 2):
+        assert model(x=np.arange(1000) % (largest + 1))["y"].shape == (largest,)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_a_sample_of_the_node_tests_passes_on_each_device(name, engine):
 def test_the_package_docstring_lists_every_supported_op():
     section = polytape_onnx.__doc__.split("## Supported ops\n\n")[1].split("\n\n")[0]
     listed = re.findall(r"\w+", re.sub(r"\*\*.*?\*\*", "", section))
-    assert sorted(listed) == sorted([*CONVERTERS, "Constant", "If"])
+    assert sorted(listed) == sorted([*CONVERTERS, "Constant", "If", "Loop", "Scan"])
 
 
 def test_softmax_covers_all_trailing_axes_before_opset_13(reference):

@@ -151,13 +151,13 @@ def _resized(op: Op, sample: Sample, old: int, new: int) -> Sample | None:
             specs_of(op, candidate)
         except pt.PolytapeError:
             continue
-        if sample.terms and scale is None and not _largest_result(op, candidate):
+        if sample.terms and scale is None and 0 in _largest_results(op, candidate):
             # Its terms cancel, so the result says nothing about their magnitude.
-            return replace(candidate, scale=_largest_result(op, sample))
+            return replace(candidate, scale=max(_largest_results(op, sample)))
         return candidate
     return None
 
 
-def _largest_result(op: Op, sample: Sample) -> float:
-    results = reference_of(op, sample, list(map(widened, sample.operands)))
-    return max(float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in map(np.asarray, results))
+def _largest_results(op: Op, sample: Sample) -> list[float]:
+    results = map(np.asarray, reference_of(op, sample, list(map(widened, sample.operands))))
+    return [float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in results]

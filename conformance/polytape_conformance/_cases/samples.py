@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import polytape as pt
 from polytape.op import Op, Sample, Spec
+from polytape.plugin import Region
+from polytape_conformance._compare import widened
 
 # The first dtype of an op's first kind is its main one.
 DTYPES = {
@@ -37,7 +40,9 @@ def specs_of(op: Op, sample: Sample) -> list[Spec]:
 
 
 def apply_op(op: Op, sample: Sample, operands: Sequence[Any]) -> list[pt.Tensor]:
-    found = op.apply(*operands, **sample.attrs)
+    is_wide = any(x.dtype != own.dtype for x, own in zip(operands, sample.operands, strict=True))
+    attrs = {name: _widened_region(x) if is_wide else x for name, x in sample.attrs.items()}
+    found = op.apply(*operands, **attrs)
     return [found] if isinstance(found, pt.Tensor) else list(found)
 
 
@@ -45,3 +50,11 @@ def reference_of(op: Op, sample: Sample, operands: Sequence[np.ndarray]) -> list
     with np.errstate(all="ignore"):
         found = op.reference(*operands, **sample.attrs)
     return [found] if len(specs_of(op, sample)) == 1 else list(found)
+
+
+def _widened_region(attribute: Any) -> Any:
+    """The body of a loop is typed, so it must be widened along with the operands."""
+    if not isinstance(attribute, Region):
+        return attribute
+    specs = (Spec(x.shape, widened(np.empty(0, x.dtype)).dtype) for x in attribute.graph.values)
+    return Region(replace(attribute.graph, values=tuple(specs)))

@@ -81,7 +81,7 @@ def convert(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Convert a model to a tape. Use --input or --shape to fix any dynamic shapes."""
+    """Convert a model to a tape. Dynamic shapes stay so, and need an --input or a --shape."""
     given = examples(inputs, shapes)
     tape, output = load(file, given), output or Path(f"{file.stem}.tape")
     _check_output(output, ".tape", file)

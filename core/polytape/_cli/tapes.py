@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from polytape._base.errors import ArgumentError, TapeError, UnsupportedError
+from polytape._base.symbolic.sizes import is_size
 from polytape._cli.arrays import InputOption, ShapeOption, examples
 from polytape._engine.engine import Engine
 from polytape._engine.program import Program
@@ -35,9 +36,10 @@ def inspect(
 ) -> None:
     """Decode a tape. With --device, --source, --profile or --trace, list its kernels too.
 
-    For an ONNX model with dynamic shapes, --input and --shape fix them. Without
-    these, it lists the model's inputs, outputs and ops. For an unsupported
-    model, it lists the ops and the reasons.
+    For an ONNX model with dynamic shapes, --input and --shape give the example
+    sizes, at which the kernels are listed. Without these, it lists the model's
+    inputs, outputs and ops. For an unsupported model, it lists the ops and the
+    reasons.
 
     With --json, each entry of "kernels" has the fields of a profile's record.
     It has the source only with --source, and the times only with --profile.
@@ -77,7 +79,8 @@ def describe(tape: Tape) -> dict[str, Any]:
     graph = tape.graph
 
     def describe_value(value: int, **more: str) -> dict[str, Any]:
-        return {**more, "shape": graph.values[value].shape, "dtype": graph.values[value].dtype.name}
+        shape, dtype = graph.values[value]
+        return {**more, "shape": [str(n) if is_size(n) else n for n in shape], "dtype": dtype.name}
 
     names = (*tape.arguments, *(state.name for state in tape.state))
     inputs = [

@@ -82,7 +82,7 @@ class Jit(Generic[R]):
         Jit.__init__(self, *state[:3], *state[4:])
         self._bound = state[3]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> R:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         if context.recording.get() is not None:
             return self._inline((*self._bound, *args), kwargs)
         call = Call(self._bound + args, kwargs)
@@ -94,7 +94,7 @@ class Jit(Generic[R]):
                 result = self._record_and_run(call, read) if result is _MISS else result
         return result
 
-    def tape(self, *args: Any, **kwargs: Any) -> Tape:
+    def tape(self, /, *args: Any, **kwargs: Any) -> Tape:
         """Return the tape for a call with these arguments, without running it.
 
         A tape runs without Python. It stores the current value of everything that the function
@@ -113,7 +113,7 @@ class Jit(Generic[R]):
         recording, _, graph, names, state = self._trace(args, kwargs)
         return snapshot(graph, names, state, recording.export.result)
 
-    def program(self, *args: Any, **kwargs: Any) -> Program:
+    def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """Return the program that a call with these arguments replays, without running it.
 
         The program shares its state with the function. It has the same restrictions as `tape`.
@@ -242,6 +242,7 @@ class Jit(Generic[R]):
         if (
             self._declared.generalizes
             and not general.needs_real_sizes
+            and context.replicas.get() is None  # The checks of data parallelism need all sizes.
             and (self._declared.dims or tuple(call.sizes) != history.first)
         ):
             before = history.leaders

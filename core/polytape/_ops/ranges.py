@@ -19,7 +19,6 @@ from polytape._ops.arguments import as_integer, as_number, check_choice, check_s
 from polytape._ops.creation import asarray, engine_of, on_device
 from polytape._ops.elementwise.comparison import where
 from polytape._ops.shape.views import along_axis, broadcast_to
-from polytape._ops.sizes import table
 from polytape._tensor.dispatch import as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Tensor
 
@@ -129,9 +128,9 @@ def _infer_linspace(*, start: float, stop: float, size: int, endpoint: bool, dty
     return Spec((size,), dtype)
 
 
-@table(
-    _infer_linspace,
-    {"start": 1.0, "stop": 9.5, "size": 7, "endpoint": True, "dtype": None},
+@op.table(
+    rule=_infer_linspace,
+    cases=[{"start": 1.0, "stop": 9.5, "size": 7, "endpoint": True, "dtype": None}],
     kinds="if",
 )
 def _linspace(*, start: Any, stop: Any, size: int, endpoint: bool, dtype: DType) -> np.ndarray:

@@ -2,50 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import numpy as np
 
 from polytape import op
 from polytape._base.dtypes import DType, Spec, kind
 from polytape._base.errors import DTypeError, ShapeError
-from polytape._base.op import Table
 from polytape._base.symbolic.guards import RELATIONS
-from polytape._base.symbolic.sizes import is_static
 from polytape._ops.arguments import check_choice, check_type
-
-
-class TableOp(op.Op):
-    """An op without operands whose result, such as indices, the host computes from sizes."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        rule: Callable[..., Spec],
-        samples: op.Samples,
-        kinds: str = "i",
-    ) -> None:
-        super().__init__(function.__name__.strip("_"), rule, function, Table(), samples, kinds)
-
-    def __call__(self, **attrs: Any) -> Any:
-        """Return a host array for static sizes, and record a command for dynamic ones."""
-        if not is_static(attrs):
-            return self.apply(**attrs)
-        return np.asarray(self.reference(**attrs), self.infer([], attrs)[0].dtype)
-
-
-def table(
-    rule: Callable[..., Spec], *cases: dict[str, Any], kinds: str = "i"
-) -> Callable[[Callable[..., Any]], TableOp]:
-    """Define a `TableOp`. Each case is a sample's attributes, whose `dtype` the suite fills in."""
-
-    def samples(rng: np.random.Generator, dtype: DType) -> Iterator[op.Sample]:
-        for number, attrs in enumerate(cases):
-            attrs = attrs | {"dtype": dtype} if "dtype" in attrs else attrs
-            yield op.Sample(f"case-{number}", (), attrs, exact=True)
-
-    return lambda function: TableOp(function, rule, samples, kinds)
 
 
 def _infer_value(*, value: float, dtype: DType) -> Spec:
@@ -60,7 +23,7 @@ def _infer_value(*, value: float, dtype: DType) -> Spec:
     return Spec((), dtype)
 
 
-@table(_infer_value, {"value": 7, "dtype": None}, kinds="buifc")
+@op.table(rule=_infer_value, cases=[{"value": 7, "dtype": None}], kinds="buifc")
 def size_value(*, value: float, dtype: DType) -> np.ndarray:
     """A size, or a float that is computed from sizes, as a scalar."""
     with np.errstate(over="ignore"):

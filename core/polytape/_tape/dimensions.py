@@ -18,6 +18,7 @@ from polytape._base.symbolic.sizes import (
     evaluate,
     is_static,
     map_sizes,
+    require,
     size_of,
     substitute,
     terms_of,
@@ -221,10 +222,10 @@ class Dimensions:
 def guards_of_rules(graph: Graph) -> list[Guard]:
     with Guards().active() as guards:
         seen = set()
-        for command, operands, _ in _typed(graph):
-            key = command.op, tuple(operands), repr(command.attrs)
-            if key not in seen and not is_static((operands, command.attrs)):
-                command.op.infer(operands, command.attrs)
+        for command, operands, results in _typed(graph):
+            key = command.op, tuple(operands), tuple(results), repr(command.attrs)
+            if key not in seen and not is_static((operands, results, command.attrs)):
+                require(command.op.infer(operands, command.attrs) == results)
             seen.add(key)
     return list(guards.strongest())
 

@@ -75,17 +75,15 @@ def verify_graph(graph: Graph) -> None:
             expected = command.op.infer(operands, command.attrs)
         except Exception as error:  # A damaged file can give shape inference any attributes.
             raise TapeError(f"{where}: {error!s:.500}") from None
-        if not _are_identical(specs(command.results, where), expected):
+        # Equal sizes can have different expressions. `check_commands` compares them for each call.
+        if specs(command.results, where) != expected:
             raise TapeError(f"{where}: the result should be {', '.join(map(str, expected))}")
     specs(graph.results, "outputs")
     inputs = set(graph.inputs)
     for target, value in graph.updates.items():
-        if target not in inputs or not _are_identical(
-            [graph.values[target]], [graph.values[value]]
-        ):
+        if target not in inputs or not _are_identical(graph.values[target], graph.values[value]):
             raise TapeError(f"updates: %{target} is not an input of the type of %{value}")
 
 
-def _are_identical(found: list[Spec], expected: list[Spec]) -> bool:
-    is_typed = [x.dtype for x in found] == [x.dtype for x in expected]
-    return is_typed and identical([x.shape for x in found], [x.shape for x in expected])
+def _are_identical(a: Spec, b: Spec) -> bool:
+    return a.dtype == b.dtype and identical(a.shape, b.shape)

@@ -24,6 +24,7 @@ from polytape_distributed._mpi.op import mpi_all_reduce
 _PROBE_SIZE = 1_000_003
 _ADDITIVE = {"add", "subtract", "negative", "astype", "copy", "concat"}
 _REGROUPING = {"sum", "mean", "reshape", "permute_dims", "slice", "concat"}
+_CONTROL_FLOW = {"scan", "cond", "while_loop"}
 _ALONG_AXES = {
     *("softmax", "log_softmax", "layer_norm", "rms_norm"),
     *("cumulative_sum", "cumulative_prod"),
@@ -92,12 +93,62 @@ def unscaled_sum(graph: Graph, shards: Iterable[int], loss: int) -> Command | No
 
 
 def _classify(graph: Graph, shards: Iterable[int]) -> dict[int, _Kind]:
-    kinds: dict[int, _Kind] = dict.fromkeys(shards, _Rows(0))
+    return _propagate(graph, dict.fromkeys(shards, _Rows(0)))
+
+
+def _propagate(graph: Graph, kinds: dict[int, _Kind]) -> dict[int, _Kind]:
     for command in graph.commands:
-        if command.op is not mpi_all_reduce and any(kinds.get(v) for v in command.operands):
-            kind = _result_kind(graph, command, [kinds.get(v) for v in command.operands])
-            kinds.update(dict.fromkeys(command.results, kind))
+        operands = [kinds.get(v) for v in command.operands]
+        if command.op is mpi_all_reduce or not any(operands):
+            continue
+        if command.op.name in _CONTROL_FLOW and not _is_backward(command):
+            kinds.update(zip(command.results, _after_regions(command, operands), strict=True))
+        else:
+            kinds.update(dict.fromkeys(command.results, _result_kind(graph, command, operands)))
     return kinds
+
+
+def _is_backward(command: Command) -> bool:
+    return command.origin is None or command.origin.backward
+
+
+def _after_regions(command: Command, operands: list[_Kind]) -> list[_Kind]:
+    """Classify the results of control flow. A loop's carries are iterated to a fixed point."""
+
+    def after(name: str, given: list[_Kind]) -> list[_Kind]:
+        graph = command.attrs[name].graph
+        kinds = _propagate(graph, dict(zip(graph.inputs, given, strict=True)))
+        return [kinds.get(value) for value in graph.outputs]
+
+    if command.op.name == "cond":
+        branches = (after(name, operands[1:]) for name in ("if_true", "if_false"))
+        return [_strongest(operands[0], *pair) for pair in zip(*branches, strict=True)]
+    count = command.attrs["carries"]
+    end = count + command.attrs.get("scanned", 0)
+    if _Rows(0) in operands[count:end]:  # Each step takes one row.
+        return [_Rows(None)] * len(command.results)
+    carries, others = (
+        operands[:count],
+        [*(_moved(x, -1) for x in operands[count:end]), *operands[end:]],
+    )
+    while True:
+        results = after("body", carries + others)
+        before, carries = carries, list(map(_strongest, carries, results))
+        if list(map(type, carries)) == list(map(type, before)) and carries == before:
+            break
+    if command.op.name == "while_loop":
+        return [_strongest(carries[0], kind) for kind in carries]
+    return carries + [_moved(kind, 1) for kind in results[count:]]
+
+
+def _moved(kind: _Kind, by: int) -> _Kind:
+    return _Rows(kind.axis + by) if isinstance(kind, _Rows) and kind.axis is not None else kind
+
+
+def _strongest(*kinds: _Kind) -> _Kind:
+    """Return the kind of a value that may be any of these."""
+    order = [type(None), _Rows, _PartialSum, _Statistic]
+    return max(kinds, key=lambda kind: (order.index(type(kind)), kind != _Rows(None)))
 
 
 def _result_kind(graph: Graph, command: Command, operands: list[_Kind]) -> _Kind:
@@ -110,8 +161,7 @@ def _result_kind(graph: Graph, command: Command, operands: list[_Kind]) -> _Kind
     axes = {
         i: x.axis for i, x in enumerate(operands) if isinstance(x, _Rows) and x.axis is not None
     }
-    is_backward = command.origin is None or command.origin.backward
-    if is_backward or not axes or len(command.results) != 1:
+    if _is_backward(command) or not axes or len(command.results) != 1:
         return _Rows(None)
     specs = [graph.values[value] for value in command.operands]
     return _after_rows(command, specs, graph.values[command.result], axes)

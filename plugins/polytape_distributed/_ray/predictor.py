@@ -129,8 +129,7 @@ def predictor(
     **Batches** of any size share one compilation. A larger batch is split. A smaller one is padded
     with copies of its last row, whose results are dropped. A row's result must therefore not depend
     on the other rows: each worker tests that with a second run on its first batch, and rejects an
-    output that does. An ONNX model is compiled again for each size of its other dynamic axes, so
-    pad those to a few lengths.
+    output that does. The other dimensions of a model may differ from batch to batch.
 
     Ray's message about "constructor arguments in the object store" appears for every `map_batches`
     of a class, and is harmless.
@@ -138,8 +137,8 @@ def predictor(
     Args:
         model: A `Tape`, a `polytape_onnx.Model`, a `ModelProto`, or the path of a tape or an ONNX
             file. It is read and checked at once, so the workers do not need the file.
-        batch_size: The number of rows in one run. It is needed only if an ONNX model's first axis
-            is dynamic. Give `map_batches` the same size, or a multiple of it.
+        batch_size: The number of rows in one run. It is needed only if the model's first axis is
+            dynamic. Give `map_batches` the same size, or a multiple of it.
         device: A device name. By default each worker uses its best device. With `num_gpus=1` in
             `map_batches`, a worker uses the GPU that Ray assigns to it.
         outputs: The names of the outputs that become columns. By default all do.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import polytape as pt
+from polytape.op import is_static
 
 if TYPE_CHECKING:
     from polytape_onnx import Model
@@ -44,12 +45,15 @@ def tape_signature(
             "worker and on earlier batches. Record it after model.eval(), and without an optimizer"
         )
     specs = zip(tape.arguments, (graph.values[value] for value in graph.inputs), strict=False)
-    inputs = tuple(Input(name, spec.dtype, spec.shape) for name, spec in specs)
+    inputs = tuple(
+        Input(name, spec.dtype, tuple(n if is_static(n) else str(n) for n in spec.shape))
+        for name, spec in specs
+    )
     signature = Signature(
         inputs, _select_outputs(tape.outputs, outputs), _batch_size(inputs, batch_size)
     )
     for name, value in zip(tape.outputs, graph.outputs, strict=True):
-        if name in signature.outputs:
+        if name in signature.outputs and is_static(graph.values[value].shape[:1]):
             check_output(name, graph.values[value].shape, signature.rows)
     return signature
 

@@ -9,6 +9,7 @@ from polytape import Tensor
 from polytape_onnx._ops.common import along_axis, tape_op
 from polytape_onnx._ops.windows import AutoPad, Window, negative_pads_error
 from polytape_onnx._registry import Ints, converts
+from polytape_onnx._values import objects
 
 
 def _kernel_shape(weight: Tensor, kernel_shape: Ints | None) -> Ints:
@@ -60,7 +61,7 @@ def conv_transpose(
     window = Window.of(_kernel_shape(weight, kernel_shape), strides, dilations, pads).over(
         x.shape, "NOTSET"
     )
-    spatial_shape, rank = np.array(x.shape[2:]), len(window.sizes)
+    spatial_shape, rank = objects(x.shape[2:], (x.ndim - 2,)), len(window.sizes)
     reach = (spatial_shape - 1) * window.strides + window.extents
     full = reach + (output_padding or 0)
     if output_shape or auto_pad.startswith("SAME"):

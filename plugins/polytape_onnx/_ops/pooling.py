@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 import polytape as pt
 from polytape import Tensor
 from polytape.nn import functional as F
+from polytape.op import is_static, max_size
 from polytape_onnx._limits import check_index_table
-from polytape_onnx._ops.common import tape_op, upcast
+from polytape_onnx._ops.common import along_axis, tape_op, upcast
 from polytape_onnx._ops.windows import AutoPad, Window
 from polytape_onnx._registry import Ints, converts
 
@@ -85,22 +85,25 @@ def average_pool(
     means = tape_op("average_pool")(
         upcast(x), counted=(0,) * len(window.sizes), divisor=whole, **attrs
     )
+    if not ceil_mode and (count_include_pad or not any((*window.before, *window.after))):
+        return means.astype(x.dtype)
     check_index_table(math.prod(means.shape[2:]))
-    counts = []
-    for size, windows, taps, stride, dilation, before, after in zip(
-        x.shape[2:], means.shape[2:], *window, strict=True
-    ):
-        check_index_table(max(windows, 1) * taps)
-        positions = np.arange(windows)[:, None] * stride + np.arange(taps) * dilation - before
+    counts: Any = 1
+    xp: Any = np if is_static((x.shape[2:], window)) else pt
+    axes = zip(x.shape[2:], means.shape[2:], *window, strict=True)
+    for axis, (size, windows, taps, stride, dilation, before, after) in enumerate(axes, 2):
+        check_index_table(max_size(windows, 1) * taps)
+        positions = xp.arange(windows)[:, None] * stride + xp.arange(taps) * dilation - before
         low, high = (-before, size + after) if count_include_pad else (0, size)
-        if count_include_pad and dilation > 1 and (positions >= high).any():
+        last = (windows - 1) * stride + (taps - 1) * dilation - before
+        if count_include_pad and dilation > 1 and windows and last >= high:
             raise pt.UnsupportedError(
                 "count_include_pad is not supported where ceil_mode lets a dilated window pass "
                 "the pads, since ONNX's tests and onnxruntime count that part differently"
             )
-        counts.append(((positions >= low) & (positions < high)).sum(1))
-    shares = (functools.reduce(np.multiply.outer, counts) / whole).astype(means.dtype)
-    return (means / (shares if np.ptp(shares) else shares.flat[0])).astype(x.dtype)
+        counts = counts * along_axis(((positions >= low) & (positions < high)).sum(1), axis, x.ndim)
+    shares = counts.astype(means.dtype) / whole
+    return (means / (shares if xp is pt or np.ptp(shares) else shares.flat[0])).astype(x.dtype)
 
 
 @converts("LpPool")

@@ -2,61 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 import polytape as pt
 from polytape import Tensor
-from polytape_onnx._limits import check_index_table, check_unroll
-from polytape_onnx._ops.common import along_axis, normalize_axes, upcast
+from polytape.op import is_static
+from polytape_onnx._limits import check_index_table
+from polytape_onnx._ops.common import along_axis, normalize_axes, tape_op, upcast
 from polytape_onnx._registry import Ints, converts
+from polytape_onnx._resize_tables import (
+    Axis,
+    Coordinates,
+    onnx_resize_indices,
+    onnx_resize_inside,
+    onnx_resize_weights,
+)
 
-_Coordinates = Literal[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-]
-_TIE_TOLERANCE = 1e-6  # A coordinate this close to halfway counts as a tie.
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE_TOLERANCE),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE_TOLERANCE),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
-
-
-class _Axis(NamedTuple):
-    """The resizing of the region from `start` to `end` of one axis, from `size` to `new_size`."""
-
-    size: int
-    new_size: int
-    scale: float
-    start: float
-    end: float
-
-    def sources(self, mode: _Coordinates, dtype: type[np.floating]) -> np.ndarray:
-        """Return the input coordinate of each output element."""
-        new, last, scale = np.arange(self.new_size, dtype=dtype), self.size - 1, dtype(self.scale)
-        if mode == "align_corners":
-            return new * last / max(self.new_size - 1, 1)
-        if mode == "tf_crop_and_resize":
-            start, end = dtype(self.start), dtype(self.end)
-            if self.new_size == 1:
-                return new + (start + end) * last / 2
-            return start * last + new * (end - start) * last / (self.new_size - 1)
-        if mode == "asymmetric" or (mode == "pytorch_half_pixel" and self.new_size == 1):
-            return new / scale
-        if mode == "tf_half_pixel_for_nn":
-            return (new + 0.5) / scale
-        shift = self.size / 2 * (1 - self.new_size / (scale * self.size))
-        return (shift if mode == "half_pixel_symmetric" else 0) + (new + 0.5) / scale - 0.5
+_MAX_RATIO = 256  # A scale whose fraction has larger terms needs a static size.
 
 
 @converts("Resize")
@@ -68,7 +32,7 @@ def resize(
     *,
     antialias: int = 0,
     axes: Ints | None = None,
-    coordinate_transformation_mode: _Coordinates = "half_pixel",
+    coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
@@ -85,32 +49,45 @@ def resize(
     crops = coordinate_transformation_mode.startswith("tf_crop")
     counts, factors = _output_sizes(old, scales, sizes, keep_aspect_ratio_policy)
     region = roi.reshape(2, -1).tolist() if crops and roi is not None and roi.size else None
-    plans = map(
-        _Axis._make,
-        zip(old, counts, factors, *region or ([0] * len(old), [1] * len(old)), strict=True),
-    )
-    y, inside = x if mode == "nearest" else upcast(x), np.ones((1,) * x.ndim, bool)
-    for axis, plan in zip(axes, plans, strict=True):
-        if plan == (plan.size, plan.size, 1, 0, 1):
+    bounds = region or ([0.0] * len(old), [1.0] * len(old))
+    y = x if mode == "nearest" else upcast(x)
+    inside: Any = np.ones((1,) * x.ndim, bool)
+    for axis, size, length, scale, start, end in zip(
+        axes, old, counts, factors, *bounds, strict=True
+    ):
+        if _is_same(size, length) and is_static(scale) and (scale, start, end) == (1, 0, 1):
             continue
-        check_index_table(max(plan.size, plan.new_size))
-        # onnxruntime computes nearest neighbours in float32, whose rounding can decide a tie.
-        precision = np.float32 if mode == "nearest" else np.float64
-        sources = plan.sources(coordinate_transformation_mode, precision)
+        plan = Axis(
+            *(size, length, scale, float(start), float(end), coordinate_transformation_mode),
+            nearest_mode if mode == "nearest" else mode,
+            float(min(scale, 1)) if antialias and mode != "nearest" and length else 1.0,
+            float(cubic_coeff_a),
+            bool(exclude_outside),
+        )
         if crops:
-            check_index_table(inside.size * plan.new_size)
-            inside = inside & along_axis((sources >= 0) & (sources <= plan.size - 1), axis, x.ndim)
-        if mode == "nearest":
-            y = _gather_axis(y, axis, _ROUNDINGS[nearest_mode](sources.astype(np.float64)))
-            continue
-        stretch = min(plan.scale, 1) if antialias else 1
-        indices, weights = _taps(sources, stretch, cubic_coeff_a if mode == "cubic" else None)
-        if exclude_outside:
-            weights = weights * ((indices >= 0) & (indices < plan.size))
-        totals = weights.sum(0)
-        y = _interpolate(y, axis, indices, weights / np.where(totals == 0, 1, totals))
+            check_index_table(inside.size * length)
+            inside = inside & along_axis(onnx_resize_inside(**plan._asdict()), axis, x.ndim)
+        y = _nearest(y, axis, plan) if mode == "nearest" else _interpolate(y, axis, plan)
     y = y.astype(x.dtype)
-    return y if inside.all() else pt.where(inside, y, np.array(extrapolation_value).astype(x.dtype))
+    if isinstance(inside, np.ndarray) and inside.all():
+        return y
+    return pt.where(inside, y, np.array(extrapolation_value).astype(x.dtype))
+
+
+def _is_same(a: int, b: int) -> bool:
+    return is_static(a - b) and a == b
+
+
+def _scaled(size: int, scale: np.floating) -> int:
+    """Return the size of the output, for which ONNX multiplies in the scale's dtype."""
+    numerator, denominator = float(scale).as_integer_ratio()
+    if (
+        not is_static(size)
+        and max(numerator, denominator) <= _MAX_RATIO
+        and size * numerator < 2**24
+    ):
+        return size * numerator // denominator
+    return int(scale * np.array(size, scale.dtype))
 
 
 def _output_sizes(
@@ -121,42 +98,47 @@ def _output_sizes(
         raise pt.ArgumentError("it needs exactly one of scales and sizes")
     if not sizes:
         assert scales is not None
-        if scales.shape != (len(old),) or not (scales > 0).all():
+        if scales.shape != (len(old),) or not (np.isfinite(scales) & (scales > 0)).all():
             raise pt.ShapeError(f"the scales {scales.tolist()} do not fit the sizes {old}")
-        return (scales * np.array(old, scales.dtype)).astype(int).tolist(), scales.tolist()
-    factors = [new / size if size else 1 for new, size in zip(sizes, old, strict=True)]
+        return list(map(_scaled, old, scales)), scales.astype(float).tolist()
+    factors = [
+        1.0 if _is_same(new, size) or not size else new / size
+        for new, size in zip(sizes, old, strict=True)
+    ]
     if policy == "stretch":
         return list(sizes), factors
     factor = min(factors) if policy == "not_larger" else max(factors)
     return [int(factor * size + 0.5) for size in old], [factor] * len(old)
 
 
-def _taps(sources: np.ndarray, stretch: float, a: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return indices and weights, with a row for each filter tap. With `a`, the filter is cubic."""
-    radius = math.ceil((1 if a is None else 2) / stretch) if sources.size else 1
-    check_unroll(2 * radius, "terms for each element")
-    check_index_table(2 * radius * sources.size)
-    indices = np.floor(sources) + np.arange(1 - radius, radius + 1)[:, None]
-    distance = abs(indices - sources) * stretch
-    if a is None:
-        return indices, np.maximum(1 - distance, 0)
-    inner = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    outer = a * (((distance - 5) * distance + 8) * distance - 4)
-    return indices, np.where(distance < 1, inner, np.where(distance < 2, outer, 0))
+def _nearest(x: Tensor, axis: int, plan: Axis) -> Tensor:
+    # A power of two is exact in float32, so these modes then repeat elements at any size.
+    is_doubling = is_static(plan.scale) and plan.scale in (2, 4, 8, 16)
+    if (
+        is_doubling
+        and (plan.coordinates, plan.method) == ("asymmetric", "floor")
+        and plan.length < 2**24
+    ):
+        return pt.repeat(x, int(plan.scale), axis=axis)
+    return _gather_axis(x, axis, onnx_resize_indices(**plan._asdict())[0])
 
 
-def _gather_axis(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
+def _gather_axis(x: Tensor, axis: int, rows: Any) -> Tensor:
     size = x.shape[axis]
-    rows = np.clip(indices, 0, size - 1).astype(np.int32)
+    if isinstance(rows, Tensor):
+        return tape_op("gather")(x, rows, axis=axis)
     if size and np.array_equal(rows, np.arange(size).repeat(rows.size // size)):
         return pt.repeat(x, rows.size // size, axis=axis)  # A view, which needs no index table.
     return pt.take(x, rows, axis=axis)
 
 
-def _interpolate(x: Tensor, axis: int, indices: np.ndarray, weights: np.ndarray) -> Tensor:
-    terms = [
-        _gather_axis(x, axis, rows) * along_axis(tap_weights.astype(x.dtype), axis, x.ndim)
-        for rows, tap_weights in zip(indices, weights, strict=True)
-        if tap_weights.any() or not tap_weights.size
-    ]
+def _interpolate(x: Tensor, axis: int, plan: Axis) -> Tensor:
+    """A tap whose weights are all zero is left out, so that it spreads no infinity."""
+    indices = onnx_resize_indices(**plan._asdict())
+    weights, terms = onnx_resize_weights(**plan._asdict(), dtype=x.dtype), []
+    for tap in range(plan.taps):
+        is_used = weights[tap].any()
+        if isinstance(is_used, Tensor) or is_used or not plan.length:
+            term = _gather_axis(x, axis, indices[tap]) * along_axis(weights[tap], axis, x.ndim)
+            terms.append(pt.where(is_used, term, 0) if isinstance(is_used, Tensor) else term)
     return sum(terms[1:], terms[0])

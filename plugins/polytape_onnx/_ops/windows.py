@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 import polytape as pt
+from polytape.op import max_size, min_size
 from polytape_onnx._registry import Ints
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -48,13 +49,13 @@ class Window(NamedTuple):
         totals = [(-(-n // stride) - 1) * stride + extent - n for n, stride, extent in axes]
         if auto_pad == "VALID":
             return self.padded_by([0] * len(totals), auto_pad)
-        if min(totals) < -1:
+        if min_size(*totals) < -1:
             raise negative_pads_error(auto_pad)
         return self.padded_by(totals, auto_pad)
 
     def padded_by(self, totals: list[int], auto_pad: AutoPad) -> Window:
         """Split each axis's total padding in two. SAME_UPPER puts the odd element at the end."""
-        halves = [(max(n, 0) // 2, (max(n, 0) + 1) // 2) for n in totals]
+        halves = [(n // 2, n - n // 2) for n in (max_size(total, 0) for total in totals)]
         smaller, larger = zip(*halves, strict=True)
         before, after = (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
         return self._replace(before=before, after=after)
@@ -65,9 +66,8 @@ class Window(NamedTuple):
         axes = zip(shape[2:], self.extents, self.strides, self.before, self.after, strict=True)
         for size, extent, stride, first, last in axes:
             start = -((extent - size - first - last) // stride) * stride
-            if start >= size + first:
-                start -= stride
-            after.append(max(start, 0) + extent - size - first if start >= 0 else last)
+            start -= stride * min_size(max_size(start - size - first + 1, 0), 1)
+            after.append(start + extent - size - first if start >= 0 else last)
         return self._replace(after=tuple(after))
 
 

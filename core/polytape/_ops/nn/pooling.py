@@ -37,7 +37,6 @@ from polytape._ops.nn.windows import (
 from polytape._ops.ranges import iota
 from polytape._ops.reduce.averages import averaged
 from polytape._ops.shape.views import broadcast_to
-from polytape._ops.sizes import table
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -211,9 +210,9 @@ def _infer_divisors(*, shape: Shape, dtype: DType, **attrs: Any) -> Spec:
     return _infer_average(Spec(shape, dtype), divisor=0, **attrs)
 
 
-@table(
-    _infer_divisors,
-    {"shape": (7, 8), "counted": (0, 1), "dtype": None, **_CASES["padded"][1].attrs},
+@op.table(
+    rule=_infer_divisors,
+    cases=[{"shape": (7, 8), "counted": (0, 1), "dtype": None, **_CASES["padded"][1].attrs}],
     kinds="f",
 )
 def _pooling_divisors(*, shape: Shape, counted: Integers, dtype: DType, **attrs: Any) -> np.ndarray:
@@ -412,7 +411,7 @@ def _infer_bins(*, size: int, count: int, length: int) -> Spec:
     return Spec((length, count), int32)
 
 
-@table(_infer_bins, {"size": 11, "count": 4, "length": 4})
+@op.table(rule=_infer_bins, cases=[{"size": 11, "count": 4, "length": 4}])
 def _bin_indices(*, size: int, count: int, length: int) -> np.ndarray:
     """The indices in each bin. Past its end comes the last one again, with its bits inverted."""
     starts, ends = _bins(size, count)

@@ -20,7 +20,6 @@ from polytape._ops.indexing.gather import gather
 from polytape._ops.nn.windows import Sizes, per_axis
 from polytape._ops.shape import manipulation
 from polytape._ops.shape.slicing import pad_constant
-from polytape._ops.sizes import table
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor, assignable
 
@@ -85,12 +84,12 @@ def _infer_weights(*, dtype: DType, **attrs: Any) -> Spec:
 _AXIS = {"size": 5, "count": 8, "step": 0.625, "method": "linear"}
 
 
-@table(_infer_rows, _AXIS)
+@op.table(rule=_infer_rows, cases=[_AXIS])
 def _resize_rows(**attrs: Any) -> np.ndarray:
     return _source_coordinates(**attrs)
 
 
-@table(_infer_weights, _AXIS | {"dtype": None}, kinds="f")
+@op.table(rule=_infer_weights, cases=[_AXIS | {"dtype": None}], kinds="f")
 def _resize_weights(*, dtype: DType, **attrs: Any) -> np.ndarray:
     """The weights of the element at each of `_resize_rows`, and of the next one."""
     fractions = _source_coordinates(**attrs) % 1

@@ -21,7 +21,6 @@ from polytape._ops.overflow import with_overflow_check
 from polytape._ops.reduce.reductions import reference_accumulator
 from polytape._ops.shape.slicing import pad_constant
 from polytape._ops.shape.views import moveaxis, permute_dims, view_samples
-from polytape._ops.sizes import table
 from polytape._templates.candidate import ceil_div
 from polytape._tensor.dispatch import as_tensor
 from polytape._tensor.tensor import ArrayLike, Tensor
@@ -241,7 +240,9 @@ def _infer_entries(*, size: int, count: int, window: Integers, strides: Integers
     return Spec((ceil_div(taps, stride // math.gcd(stride, dilation)), size), int32)
 
 
-@table(_infer_entries, {"size": 9, "count": 5, "window": (3, 2, 1, 1), "strides": (5, 1)})
+@op.table(
+    rule=_infer_entries, cases=[{"size": 9, "count": 5, "window": (3, 2, 1, 1), "strides": (5, 1)}]
+)
 def _overlap_entries(*, size: int, count: int, window: Integers, strides: Integers) -> np.ndarray:
     """For each position on an axis, the entries of the windows that hold it, then negative ones."""
     (length, stride, dilation, before), taps = window, np.arange(window[0])[:, None]

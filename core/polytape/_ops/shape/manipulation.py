@@ -28,7 +28,6 @@ from polytape._ops.creation import zeros
 from polytape._ops.indexing.gather import gather
 from polytape._ops.shape.slicing import pad_constant, slice_ranges, update_slice
 from polytape._ops.shape.views import broadcast_to, expand_dims, replace_axis, view_samples
-from polytape._ops.sizes import table
 from polytape._tape.graph import Graph
 from polytape._templates.concat import concat_candidates, split_candidates
 from polytape._tensor.dispatch import as_operand, as_tensor, as_tensors, promoted
@@ -268,7 +267,10 @@ def _infer_padded(*, size: int, before: int, after: int, mode: str) -> Spec:
     return Spec((before + size + after,), int32)
 
 
-@table(_infer_padded, *({"size": 5, "before": 2, "after": 7, "mode": x} for x in _INDEXED_MODES))
+@op.table(
+    rule=_infer_padded,
+    cases=[{"size": 5, "before": 2, "after": 7, "mode": x} for x in _INDEXED_MODES],
+)
 def _padded_indices(*, size: int, before: int, after: int, mode: Any) -> np.ndarray:
     return np.pad(np.arange(size), (before, after), mode)
 

@@ -147,7 +147,7 @@ def _infer_spread(
 def _vector_width(size: int, start: int, step: int, whole: int) -> int:
     """Return how many neighbours along an axis are always inside or outside the slice together."""
     return next(
-        (n for n in (8, 4) if step == 1 and not any(x % n for x in (size, start, whole))), 1
+        (n for n in (8, 4) if step == 1 and all(x % n < 1 for x in (size, start, whole))), 1
     )
 
 
