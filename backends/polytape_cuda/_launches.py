@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -98,14 +99,14 @@ def _driver_launcher(launch: Launch, stream: Any, attributes: list[Any]) -> Call
         config.attrs, config.numAttrs = attributes, len(attributes)
     # The driver takes the address of each argument. An int32 is the low half of its eight bytes.
     addresses = [window.buffer + window.offset for window in launch.windows]
-    values = np.array([*addresses, *launch.scalars], np.int64)
+    values = array.array("q", [*addresses, *launch.scalars])
     maps = [_tensor_maps.encode(x, addresses[x.memory]) for x in source.tensor_maps]
-    scalars = [values.ctypes.data + 8 * i for i in range(len(values))]
-    pointers = np.array([*scalars, *(x.getPtr() for x in maps)], np.uint64)
-    kernel = driver.CUfunction(function.ptr)
+    first, count = values.buffer_info()
+    pointers = array.array("Q", [*range(first, first + 8 * count, 8), *(x.getPtr() for x in maps)])
+    kernel, (parameters, _) = driver.CUfunction(function.ptr), pointers.buffer_info()
 
-    def call(alive: object = (values, maps)) -> None:
-        (status,) = driver.cuLaunchKernelEx(config, kernel, pointers.ctypes.data, 0)
+    def call(alive: object = (values, maps, pointers)) -> None:
+        (status,) = driver.cuLaunchKernelEx(config, kernel, parameters, 0)
         if status != driver.CUresult.CUDA_SUCCESS:
             message = f"it refused the kernel {source.name}: {status.name}"
             raise _errors.from_status(int(status), message)

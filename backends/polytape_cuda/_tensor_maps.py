@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from cuda.bindings import driver
@@ -12,6 +13,7 @@ from polytape_cuda import _errors
 _ITEM_BYTES = 2
 
 
+@functools.lru_cache(1024)  # Layers share activations, and sizes share weights.
 def encode(view: TensorMap, address: int) -> Any:
     """Return the `CUtensorMap` for a view of the tensor at this address."""
     swizzle = f"CU_TENSOR_MAP_SWIZZLE_{view.box[0] * _ITEM_BYTES}B"

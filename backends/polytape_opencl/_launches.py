@@ -5,28 +5,34 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import struct
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from polytape.plugin import Launch, prepared_once
 from polytape_opencl import _errors, _persistent, _programs
 
-_Sizes = ctypes.c_size_t * 2
+_Pointer, _Sizes = ctypes.c_void_p, ctypes.c_size_t * 2
+_POINTER_BYTES = ctypes.sizeof(_Pointer)
 
 
 @functools.cache
-def _direct() -> Any:
-    """Return the C function that launches a kernel. pyopencl's wrapper also creates an event.
+def _library() -> Any:
+    """Return OpenCL's C functions, or None if symbols of a module's dependencies are not found.
 
-    Return None on a platform that cannot look up symbols through a module's dependencies.
+    pyopencl's wrappers create an event for each launch, and read a database for each kernel object.
     """
     try:
-        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+        library = ctypes.CDLL(cl._cl.__file__)
+        library.clCreateKernel.restype = ctypes.c_void_p
+        library.clSetKernelArg.argtypes = _Pointer, ctypes.c_uint, ctypes.c_size_t, _Pointer
     except (OSError, AttributeError):
         return None
+    return library
 
 
 def enqueuer(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
@@ -48,49 +54,90 @@ def enqueuer(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[
 def _enqueuer_for_generated(
     queue: Any, launches: Sequence[Launch], counters: Any
 ) -> Callable[[], None]:
-    calls, enqueue = prepared_once(lambda x: _bound_kernel(x, counters), launches), _direct()
+    if (library := _library()) is None:
+        return _through_pyopencl(queue, launches, counters)
+    queue_pointer, enqueue = _Pointer(queue.int_ptr), library.clEnqueueNDRangeKernel
+    kernels: list[ctypes.c_void_p] = []
 
-    def through_pyopencl() -> None:
-        for call in calls:
-            cl.enqueue_nd_range_kernel(queue, *call)
-
-    if enqueue is None:
-        return through_pyopencl
-    queue_pointer = ctypes.c_void_p(queue.int_ptr)
-    prepared = [
-        (
-            kernel,
-            (
-                queue_pointer,
-                ctypes.c_void_p(kernel.int_ptr),
-                2,
-                None,
-                _Sizes(*grid),
-                _Sizes(*block),
-            ),
+    def bind(launch: Launch) -> tuple[Launch, tuple[Any, ...]]:
+        (program, source), status = launch.kernel, ctypes.c_int()
+        name = source.name.encode()
+        kernel = _Pointer(
+            library.clCreateKernel(_Pointer(program.int_ptr), name, ctypes.byref(status))
         )
-        for kernel, grid, block in calls
-    ]
+        _check(status.value, launch)
+        kernels.append(kernel)
+        *buffers, packed = _arguments(launch, counters)
+        handles = (x.int_ptr.to_bytes(_POINTER_BYTES, sys.byteorder) for x in buffers)
+        for position, data in enumerate([*handles, packed]):
+            _check(library.clSetKernelArg(kernel, position, len(data), data), launch)
+        grid, block = _work_sizes(launch)
+        return launch, (
+            queue_pointer,
+            kernel,
+            2,
+            None,
+            _Sizes(*grid),
+            _Sizes(*block),
+            0,
+            None,
+            None,
+        )
 
     def directly() -> None:
-        for kernel, arguments in prepared:
-            if status := enqueue(*arguments, 0, None, None):
-                reason = cl.status_code.to_string(status, "error %d")
-                raise _errors.from_status(status, f"it refused {kernel.function_name}: {reason}")
+        for launch, arguments in prepared:
+            if status := enqueue(*arguments):
+                _check(status, launch)
 
+    weakref.finalize(directly, _release, kernels).atexit = False
+    prepared = prepared_once(bind, launches)
     return directly
 
 
-def _bound_kernel(launch: Launch, counters: Any) -> tuple[Any, tuple[int, int], tuple[int, int]]:
-    """Return a new kernel object with its arguments set, and its global and local sizes."""
-    (program, source), windows, scalars, (across, down) = launch
-    kernel = _programs.kernel(program, source.name)
-    offsets = np.array([window.offset for window in windows], np.uint64)
-    numbers = np.array([*scalars, *[0] * (2 - len(scalars) % 2)], np.int32)
-    packed = offsets.tobytes() + numbers.tobytes()
+def _release(kernels: list[ctypes.c_void_p]) -> None:
+    for kernel in kernels:
+        _library().clReleaseKernel(kernel)
+
+
+def _check(status: int, launch: Launch) -> None:
+    if status:
+        reason = cl.status_code.to_string(status, "error %d")
+        raise _errors.from_status(status, f"it refused {launch.kernel[1].name}: {reason}")
+
+
+def _through_pyopencl(queue: Any, launches: Sequence[Launch], counters: Any) -> Callable[[], None]:
+    def bind(launch: Launch) -> tuple[Any, ...]:
+        program, source = launch.kernel
+        kernel = _programs.kernel(program, source.name)
+        for position, argument in enumerate(_arguments(launch, counters)):
+            kernel.set_arg(position, argument)
+        return kernel, *_work_sizes(launch)
+
+    calls = prepared_once(bind, launches)
+
+    def enqueue() -> None:
+        for call in calls:
+            cl.enqueue_nd_range_kernel(queue, *call)
+
+    return enqueue
+
+
+def _arguments(launch: Launch, counters: Any) -> list[Any]:
+    """Return the buffers, and then the bytes of their offsets and of the scalars."""
+    (_, source), windows, scalars, _ = launch
     buffers = [window.buffer for window in windows]
-    if _persistent.PARAMETER in source.text:
+    if _is_persistent(source.text):
         buffers.append(counters)
-    for position, argument in enumerate([*buffers, packed]):
-        kernel.set_arg(position, argument)
-    return kernel, (across * source.threads, down), (source.threads, 1)
+    layout = f"={len(windows)}Q{len(scalars)}i{4 * (2 - len(scalars) % 2)}x"
+    return [*buffers, struct.pack(layout, *(window.offset for window in windows), *scalars)]
+
+
+@functools.lru_cache(1024)
+def _is_persistent(text: str) -> bool:
+    return _persistent.PARAMETER in text
+
+
+def _work_sizes(launch: Launch) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Return the global and the local size."""
+    threads, (across, down) = launch.kernel[1].threads, launch.grid
+    return (across * threads, down), (threads, 1)

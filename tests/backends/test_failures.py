@@ -220,11 +220,12 @@ def test_opencl_reports_a_lazy_allocation_failure_at_once(opencl, monkeypatch, s
     [(-4, pt.OutOfMemoryError, "out of memory"), (-5, pt.DeviceError, "may be lost")],
 )
 def test_a_refused_opencl_launch_reports_its_cause(opencl, monkeypatch, status, error, words):
-    statuses, direct = [status], (launches := sys.modules["polytape_opencl._launches"])._direct()
-    if direct is None:
+    statuses, library = [status], sys.modules["polytape_opencl._launches"]._library()
+    if library is None:
         pytest.skip("this platform launches through pyopencl")
+    enqueue = library.clEnqueueNDRangeKernel
     monkeypatch.setattr(
-        launches, "_direct", lambda: lambda *a: statuses.pop() if statuses else direct(*a)
+        library, "clEnqueueNDRangeKernel", lambda *a: statuses.pop() if statuses else enqueue(*a)
     )
     x = pt.asarray([1, 2])
     with pytest.raises(error, match=words):

@@ -74,11 +74,12 @@ def test_nvidias_answer_of_256_threads_is_not_believed(opencl, monkeypatch):
 
 def test_a_launch_that_is_too_large_does_not_read_as_a_lost_device(opencl, monkeypatch):
     launches = sys.modules["polytape_opencl._launches"]
-    statuses, direct = [-54], launches._direct()
-    if direct is None:
+    statuses, library = [-54], launches._library()
+    if library is None:
         pytest.skip("this platform launches through pyopencl")
+    enqueue = library.clEnqueueNDRangeKernel
     monkeypatch.setattr(
-        launches, "_direct", lambda: lambda *a: statuses.pop() if statuses else direct(*a)
+        library, "clEnqueueNDRangeKernel", lambda *a: statuses.pop() if statuses else enqueue(*a)
     )
     x = pt.asarray([1, 2])
     with pytest.raises(pt.CompileError, match=r"INVALID_WORK_GROUP_SIZE.*still works"):

@@ -101,16 +101,17 @@ class Loader:
 
     def specialized(self, loaded: LoadedPlan, plan: Plan, originals: Handles) -> LoadedPlan:
         """Return a specialization of a loaded plan, given the original of each of its steps."""
-        handles = {}
+        handles, changed = {}, dict[int, Any]()
         for step, original in originals.items():
             handle = loaded.handles.get(original)
-            if isinstance(step, Dispatch) and step.code is not original.code:
-                if isinstance(step.code, Source):
-                    handle = optional(self.device, "with_tensor_maps")(
-                        handle, step.code.tensor_maps
+            if isinstance(step, Dispatch) and (code := step.code) is not original.code:
+                if id(code) not in changed and isinstance(code, Source):
+                    changed[id(code)] = optional(self.device, "with_tensor_maps")(
+                        handle, code.tensor_maps
                     )
-                else:
-                    handle = self._load_call(step.code.name, step.code.handle)
+                elif id(code) not in changed:
+                    changed[id(code)] = self._load_call(code.name, code.handle)
+                handle = changed[id(code)]
             handles[step] = handle
         return LoadedPlan(plan, handles)
 

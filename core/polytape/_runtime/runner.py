@@ -37,6 +37,7 @@ _MAX_EAGER_REPLAYS = 64  # One eager op serves many different tensors.
 _STAGING_BYTES = 1 << 20
 _MAX_ADDRESSES = 4  # A small port that has had more addresses than this is staged from then on.
 _FIXED_UPLOAD_BYTES = 1 << 25  # A host argument up to this size always goes to the same block.
+_OVERLAPPED = 20  # Launches.
 _block = attrgetter("block")
 
 
@@ -83,6 +84,8 @@ class Runner:
         self._seen_blocks: dict[int, set[Block]] = defaultdict(set)
         self._staged: list[int] = []
         self._slab_copies: dict[int, Tensor] = {}
+        # A size may never come again. A run that fails halfway must not have written state.
+        self._overlaps_first_run = bool(resident and plan.sizes and not plan.updated)
         for step in plan.host_steps:
             if step.is_control_flow and loaded.handles.get(step):
                 loaded.handles[step].compile(plan.sizes)
@@ -288,6 +291,9 @@ class Runner:
         address = self.addresses([*given, *map(storage_of, state), *made, *arenas])
         if state:
             self._state.update_placement(state)
+        if self._overlaps_first_run:
+            self._overlaps_first_run = False
+            return [functools.partial(self._run_once, x, address) for x in self.plan.segments]
         parts = (self.part(segment, address) for segment in self.plan.segments)
         replays = [replay for part in parts for replay in prepare_parts(self.context, [part])]
         for port in self._staging.keys() - self._staged:
@@ -295,6 +301,15 @@ class Runner:
             if len(self._seen_blocks[port]) > _MAX_ADDRESSES:
                 self._staged.append(port)
         return self._replays.put((self._state.placement, *map(_block, ports)), replays)
+
+    def _run_once(self, segment: Segment, address: Callable[[int], Address]) -> None:
+        """Prepare and queue a few launches at a time, so that the device works meanwhile."""
+        pieces: list[Segment] = [segment]
+        if not isinstance(segment, HostStep):
+            pieces = [segment[i : i + _OVERLAPPED] for i in range(0, len(segment), _OVERLAPPED)]
+        for piece in pieces:
+            for replay in prepare_parts(self.context, [self.part(piece, address)]):
+                replay()
 
     def _run_hoisted(self, replays: list[Replay], state: Sequence[Tensor]) -> list[Replay]:
         """Rerun the hoisted work if its inputs have changed, and return the remaining replays."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from polytape._base.dtypes import Spec
 from polytape._base.op import ControlFlow
 from polytape._base.registry import registry
 from polytape._base.symbolic.sizes import hint
@@ -31,8 +32,11 @@ def optimize_loops(graph: Graph, target: Target) -> Graph:
     for command in reversed(commands):
         if command.op.name == "scan" and command.attrs["length"] == 1:
             _unroll(builder, command)
+            continue
+        command = _hoist_invariants(builder, command) if _is_loop(command) else command
+        if command.op.name == "scan":
+            _stack_carries_late(builder, command)
         else:
-            command = _hoist_invariants(builder, command) if _is_loop(command) else command
             builder.commands.append(command)
     return builder.finish(graph.inputs, graph.outputs, graph.updates)
 
@@ -112,6 +116,45 @@ def _unroll(builder: GraphBuilder, scan: Command) -> None:
     for output, result in zip(inline(builder, body, given), scan.results, strict=True):
         attrs = {"shape": builder.values[result].shape}
         builder.commands.append(Command(reshape, (output,), attrs, (result,), scan.origin))
+
+
+def _stack_carries_late(builder: GraphBuilder, scan: Command) -> None:
+    """Add a scan that stacks a carry as each step takes it, and not as each step gives it.
+
+    That store runs beside the step's first kernel, and not after its last. A VJP saves it anyway.
+    """
+    body, count, length = scan.attrs["body"].graph, scan.attrs["carries"], scan.attrs["length"]
+    carries, pairs = body.outputs[:count], zip(body.outputs, scan.results, strict=True)
+    stacks: list[tuple[int, int]] = []
+    shifted = {}
+    for output, result in list(pairs)[count:]:
+        if output in carries and output not in body.inputs:
+            shifted[result] = carries.index(output)
+        else:
+            stacks.append((output, result))
+    for result, i in shifted.items():
+        if body.inputs[i] not in dict(stacks):
+            stacks.append((body.inputs[i], builder.value(builder.values[result])))
+    region = Region(replace(body, outputs=(*carries, *(output for output, _ in stacks))))
+    results = (*scan.results[:count], *(result for _, result in stacks))
+    builder.commands.append(replace(scan, attrs={**scan.attrs, "body": region}, results=results))
+    builder.origin, is_reversed = scan.origin, scan.attrs["reverse"]
+    for result, i in shifted.items():
+        shape, dtype = builder.values[scan.results[i]]
+        row = Spec((1, *shape), dtype)
+        last = builder.command(registry["reshape"], [scan.results[i]], {"shape": row.shape}, [row])
+        parts = [dict(stacks)[body.inputs[i]], *last][:: -1 if is_reversed else 1]
+        whole = builder.command(
+            registry["concat"], parts, {"axis": 0}, [Spec((length + 1, *shape), dtype)]
+        )
+        attrs = {
+            "starts": (0 if is_reversed else 1, *(0 for _ in shape)),
+            "steps": (1,) * len(row.shape),
+            "shape": (length, *shape),
+        }
+        builder.commands.append(
+            Command(registry["slice"], tuple(whole), attrs, (result,), scan.origin)
+        )
 
 
 def _hoist_invariants(builder: GraphBuilder, loop: Command) -> Command:
