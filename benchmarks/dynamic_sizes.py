@@ -49,7 +49,7 @@ _BERT_COLUMNS = (
     "Repeated over static",
 )
 _LSTM_COLUMNS = "Device", "Width", "Steps", "Form", "Compile, s", "Step, ms"
-_LSTM_SIZES = (64, 16), (512, 64)  # The width and the batch.
+_LSTM_SIZES = (64, 16, 1000), (512, 64, 200)  # The width, the batch and the steps.
 
 
 class _Turns(NamedTuple):
@@ -202,7 +202,7 @@ def lstm(device: str, size: tuple[int, int], steps: int, form: str, turns: _Turn
         losses.append(step(*tensors).item())
         with turns.timing():
             milliseconds = _repeated(engine, lambda: step(*tensors), 15)
-    if (width, batch) == _LSTM_SIZES[0]:
+    if width == _LSTM_SIZES[0][0]:
         with pt.Engine("reference"):
             step = _lstm_step(width, "scan")
             np.testing.assert_allclose(losses, [step(*arrays).item() for _ in losses], 1e-4)
@@ -245,12 +245,14 @@ def main() -> None:
             rows: list[Any] = [(x, path, shrink, options.static_plans) for x in options.device]
             _print_table(_BERT_COLUMNS, bert, rows, options.jobs)
     if "lstm" in names:
-        longest = max(1000 // shrink, 2)
         rows = [
-            (device, size, *case)
-            for size in _LSTM_SIZES[: 2 if shrink == 1 else 1]
+            (device, (width, batch), *case)
+            for width, batch, steps in _LSTM_SIZES[: 2 if shrink == 1 else 1]
             for device in options.device
-            for case in ((10, "scan"), (longest, "scan"), (longest, "unrolled"))
+            for case in (
+                (10, "scan"),
+                *((max(steps // shrink, 2), x) for x in ("scan", "unrolled")),
+            )
         ]
         _print_table(_LSTM_COLUMNS, lstm, rows, options.jobs)
 

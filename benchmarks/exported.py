@@ -45,7 +45,7 @@ def export(
     state |= {key: x * _GAINS.get(network, 1) for key, x in state.items() if x.ndim == 4}
     module.load_state_dict({key: torch.from_numpy(x) for key, x in state.items()}, strict=False)
     arrays = batch(rng, shrink)
-    shapes = axes and {"inputs": (axes,) * len(arrays)}
+    shapes = {"inputs": (axes,) * len(arrays)} if axes else None
     program = torch.onnx.export(
         module, tuple(map(torch.from_numpy, arrays)), dynamic_shapes=shapes, verbose=False
     )

@@ -15,6 +15,7 @@ from typing import Literal
 
 import polytape as pt
 from polytape_conformance._cases import edge_values, engine, half_precision, limits, processes
+from polytape_conformance._cases.dynamic_programs import dynamic_program_cases
 from polytape_conformance._cases.ops import op_cases
 from polytape_conformance._cases.programs import program_cases
 from polytape_conformance._guards import OutOfBoundsWrite
@@ -63,6 +64,7 @@ def cases(expression: str = "", programs: int = PROGRAMS) -> list[Case]:
         *processes.CASES,
         *engine.CASES,
         *program_cases(programs),
+        *dynamic_program_cases(programs),
     )
     return [*op_cases(wanted), *(case for case in others if wanted(case.id))]
 
@@ -85,7 +87,7 @@ def run_case(case: Case, dut: DeviceUnderTest) -> Outcome:
 
 def repeat_command(id: str, device: str) -> str:
     kind, _, number = id.partition("/")
-    more = f" --programs {int(number) + 1}" if kind == "program" else ""
+    more = f" --programs {int(number.partition('/')[0]) + 1}" if kind == "program" else ""
     return f"polytape conform --device {device} -k {id}{more}"
 
 

@@ -38,7 +38,8 @@ def record_if(work: Branch, given: Items, run: Run) -> Items:
 
 def record_loop(work: Loop, given: Items, run: Run) -> Items:
     count = len(work.body.inputs) - 2
-    limit, condition, *carried = [*given, *[None] * (count + 2 - len(given))]
+    padded: Items = [*given, *(None for _ in range(count + 2 - len(given)))]
+    limit, condition, *carried = padded
     if limit is None and condition is None:
         raise ModelError("it has neither a trip count nor a condition, so it never ends")
     loop = _Loop(work.body, run, limit and _scalar(limit, "trip count"), condition)
@@ -106,7 +107,9 @@ class _Loop:
             if not _is_true(condition):
                 break
             check_unroll(number, "iterations of a loop whose shapes change")
-            condition, carried, others = self._step(Value(array=np.int64(number)[...]), carried)
+            condition, carried, others = self._step(
+                Value(array=np.array(number, np.int64)), carried
+            )
             steps.append(others)
         if steps or len(self._body.outputs) == 1 + len(carried):
             return [*carried, *_values([pt.stack(_tensors(x)) for x in zip(*steps, strict=True)])]

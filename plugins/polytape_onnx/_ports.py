@@ -83,7 +83,8 @@ def dimensions_of(ports: Mapping[str, Port], *, shared: bool) -> dict[str, list[
 
     return {
         name: [
-            dim(port, *x) if isinstance(x[1], str) else None for x in enumerate(port.shape or ())
+            dim(port, axis, size) if isinstance(size, str) else None
+            for axis, size in enumerate(port.shape or ())
         ]
         for name, port in ports.items()
     }

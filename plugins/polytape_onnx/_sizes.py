@@ -41,10 +41,16 @@ def _divided(function: Callable[[int, int], int]) -> Callable[[int, int], int]:
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg},
-    **{"Min": min_size, "Max": max_size, "Abs": abs},
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Min": min_size,
+    "Max": max_size,
+    "Abs": abs,
+    "Div": _divided(operator.floordiv),
+    "Mod": _divided(operator.mod),
     **dict.fromkeys(("Floor", "Ceil", "Round", "Cast"), operator.pos),
-    **{"Div": _divided(operator.floordiv), "Mod": _divided(operator.mod)},
 }
 _COMPARISONS: dict[str, Callable[..., bool]] = {
     **{"Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt},

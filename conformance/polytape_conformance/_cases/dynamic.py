@@ -115,7 +115,7 @@ def _sizes(sample: Sample) -> list[int]:
 def _variations(op: Op, sample: Sample, *, grows: bool = True) -> Iterator[Sample]:
     """Yield the sample with one of its sizes changed, wherever the op accepts that."""
     sizes = _sizes(sample)
-    largest = max(x.size for x in (*sample.operands, *specs_of(op, sample)))
+    largest = max([*(x.size for x in sample.operands), *(x.size for x in specs_of(op, sample))])
     changed = 0
     for old in sorted(sizes, key=lambda size: (size != max(sizes), sizes.index(size))):
         larger = [old + 1, *([9 * old] if 9 * largest <= _MAX_ELEMENTS else [])] if grows else []

@@ -21,7 +21,7 @@ from polytape_conformance._harness import SMALL_GPU, TINY_GPU, Case, DeviceUnder
 
 _SHAPES = [(6, 8), (8, 8), (8,), (2, 3, 8), (6, 1), (5, 7), ()]
 _STATE = [(6, 8), (8, 8), (8, 8), (8,), (2, 3, 8)]
-_ENGINES: list[dict[str, Any]] = [
+ENGINES: list[dict[str, Any]] = [
     {},
     {"guarded": True, **SMALL_GPU},
     {"cpu": False, "cores": 132},
@@ -201,7 +201,7 @@ def _boundary_values(dtype: Any) -> list[int]:
 
 
 def _check_integers(seed: int, dut: DeviceUnderTest) -> None:
-    engine, rng = dut.engine(**_ENGINES[seed % len(_ENGINES)]), np.random.default_rng(seed)
+    engine, rng = dut.engine(**ENGINES[seed % len(ENGINES)]), np.random.default_rng(seed)
     dtypes = [np.dtype(name) for name in sorted(kernel_dtypes(engine)) if "int" in name]
     inputs = [
         rng.choice(np.array(_boundary_values(dtype), dtype), 12 + seed % 3) for dtype in dtypes
@@ -241,7 +241,7 @@ def _check(seed: int, dut: DeviceUnderTest) -> None:
     with dut.engine("reference").activate():
         expected, intermediates = _run(seed, pt.float64, lambda function: function)
         scale = max(np.abs(x.numpy()).max() for x in intermediates)
-    with dut.engine(**_ENGINES[seed % len(_ENGINES)]).activate():
+    with dut.engine(**ENGINES[seed % len(ENGINES)]).activate():
         found, _ = _run(seed, pt.float32, pt.jit)
     for i, pair in enumerate(zip(found, expected, strict=True)):
         compare(f"result {i}", *pair, terms=len(intermediates), scale=scale)

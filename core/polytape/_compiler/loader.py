@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from polytape._base.errors import CompileError
 from polytape._base.lru import Lru
 from polytape._base.symbolic.sizes import hint
-from polytape._compiler.launch.plan import Dispatch, Plan, SlabOffset
+from polytape._compiler.launch.plan import Dispatch, LibraryCall, Plan, Region, SlabOffset
 from polytape._compiler.pacing import estimated
 from polytape._device import Cache, KernelDevice, Launch, Window, optional
 from polytape._device_spec import DeviceSpec
@@ -45,21 +45,29 @@ class LoadedPlan:
         return link(dispatch, self.handles[dispatch], address)
 
 
-def link(dispatch: Dispatch, handle: Any, address: Callable[[int], Address]) -> Launch:
+def link(
+    dispatch: Dispatch,
+    handle: Any,
+    address: Callable[[int], Address],
+    windows: tuple[Window, ...] | None = None,
+) -> Launch:
     """Return the launch for a `Pacer` to prepare, given the address of each buffer id."""
-    windows = []
-    for region in dispatch.regions:
-        allocation, offset, end = address(region.buffer)
-        if region.size is None:
-            windows.append(Window(allocation, 0, end))
-        else:
-            windows.append(Window(allocation, offset + region.start, region.size))
-    scalars = tuple(
-        address(x.buffer).offset // x.itemsize if isinstance(x, SlabOffset) else x
-        for x in dispatch.scalars
-    )
-    launch = Launch(handle, tuple(windows), scalars, dispatch.grid)
+    if windows is None:
+        windows = tuple([_window(region, address(region.buffer)) for region in dispatch.regions])
+    scalars = dispatch.scalars
+    if SlabOffset in map(type, scalars):
+        scalars = tuple(
+            address(x.buffer).offset // x.itemsize if isinstance(x, SlabOffset) else x
+            for x in scalars
+        )
+    launch = Launch(handle, windows, cast("tuple[int, ...]", scalars), dispatch.grid)
     return estimated(launch, dispatch.share, dispatch.split)
+
+
+def _window(region: Region, address: Address) -> Window:
+    if region.size is None:
+        return Window(address.buffer, 0, address.end)
+    return Window(address.buffer, address.offset + region.start, region.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,15 +113,16 @@ class Loader:
         for step, original in originals.items():
             handle = loaded.handles.get(original)
             if isinstance(step, Dispatch) and (code := step.code) is not original.code:
-                if id(code) not in changed and isinstance(code, Source):
-                    changed[id(code)] = optional(self.device, "with_tensor_maps")(
-                        handle, code.tensor_maps
-                    )
-                elif id(code) not in changed:
-                    changed[id(code)] = self._load_call(code.name, code.handle)
+                if id(code) not in changed:
+                    changed[id(code)] = self._with_sizes(handle, code)
                 handle = changed[id(code)]
             handles[step] = handle
         return LoadedPlan(plan, handles)
+
+    def _with_sizes(self, handle: Any, code: Source | LibraryCall) -> Any:
+        if isinstance(code, Source):
+            return optional(self.device, "with_tensor_maps")(handle, code.tensor_maps)
+        return self._load_call(code.name, code.handle)
 
     def _compile(self, sources: Sequence[Source]) -> list[Any]:
         """Compile a batch. If that fails, bisect it to find the sources that are at fault."""

@@ -29,6 +29,7 @@ from polytape._compiler.launch.serialize import (
 from polytape._compiler.target import Options, Target
 from polytape._device import Cache
 from polytape._kernel.printer import Dialect
+from polytape._tape.dimensions import all_commands
 from polytape._tape.graph import Graph
 
 
@@ -52,7 +53,7 @@ class PlanCache:
         printers = [cls for cls in target.dialect.__mro__ if cls not in Dialect.__mro__]
         authors = [PlanCache, *printers, *self.candidate_sources]
         versions = [self._code_version(author) for author in authors]
-        if None in versions or not all(c.op in self.builtin_ops for c in graph.commands):
+        if None in versions or not all(c.op in self.builtin_ops for c in all_commands(graph)):
             return None
         origins, digest = origins_of(graph), hashlib.sha256()
         description = (
@@ -61,7 +62,7 @@ class PlanCache:
             [(spec.shape, spec.dtype.name) for spec in graph.values],
             [
                 (c.op.name, c.operands, c.attrs, c.results, origins[c.origin])
-                for c in graph.commands
+                for c in all_commands(graph)
             ],
             (origins.get(None), graph.inputs, graph.outputs, graph.updates),
             list(graph.constants),

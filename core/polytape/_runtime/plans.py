@@ -178,7 +178,7 @@ class Plans:
     ) -> tuple[_Plan, LoadedPlan]:
         graph, settings = self._graph, self._settings
         sizes = {name: given[name] for name in graph.names}
-        with settings.context.locked(), setting(scope, None):
+        with settings.context.locked(), setting(scope, None), collector.paused():
             fixed = set(sizes) if fix_all else graph.names_to_fix(sizes)
             for plan in self._plans:
                 is_suited = fixed <= plan.planned.fixed.keys()

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from polytape._base import collector
 from polytape._base.errors import ArgumentError
 from polytape._base.lru import Lru
 from polytape._compiler.graph.checks import ADDED_ARGUMENTS, WORD
-from polytape._compiler.launch.plan import HostStep, Segment
-from polytape._compiler.loader import Address, LoadedPlan
+from polytape._compiler.launch.plan import Dispatch, HostStep, Segment
+from polytape._compiler.loader import Address, LoadedPlan, link
 from polytape._device import Launch, Replay
 from polytape._runtime.context import DeviceContext
 from polytape._runtime.host_step import run_on_host
@@ -85,7 +86,9 @@ class Runner:
         self._staged: list[int] = []
         self._slab_copies: dict[int, Tensor] = {}
         # A size may never come again. A run that fails halfway must not have written state.
-        self._overlaps_first_run = bool(resident and plan.sizes and not plan.updated)
+        self._overlaps_first_run = bool(
+            resident and plan.sizes and not (self._written or self._written_state)
+        )
         for step in plan.host_steps:
             if step.is_control_flow and loaded.handles.get(step):
                 loaded.handles[step].compile(plan.sizes)
@@ -304,12 +307,28 @@ class Runner:
 
     def _run_once(self, segment: Segment, address: Callable[[int], Address]) -> None:
         """Prepare and queue a few launches at a time, so that the device works meanwhile."""
-        pieces: list[Segment] = [segment]
-        if not isinstance(segment, HostStep):
-            pieces = [segment[i : i + _OVERLAPPED] for i in range(0, len(segment), _OVERLAPPED)]
-        for piece in pieces:
-            for replay in prepare_parts(self.context, [self.part(piece, address)]):
-                replay()
+        parts: Iterable[Part]
+        if isinstance(segment, HostStep):
+            parts = [self.part(segment, address)]
+        else:
+            pieces = (segment[i : i + _OVERLAPPED] for i in range(0, len(segment), _OVERLAPPED))
+            parts = (self._linked(piece, address) for piece in pieces)
+        with collector.paused():
+            for part in parts:
+                for replay in prepare_parts(self.context, [part]):
+                    replay()
+
+    def _linked(self, dispatches: Sequence[Dispatch], address: Callable[[int], Address]) -> Part:
+        """Link launches. Those that bind only arenas and state share their windows across sizes."""
+        assert self._arenas is not None
+        known, launches = self._arenas.windows_at(self._state.placement), []
+        moving = {*self._port_ids[: self._argument_count], *self.plan.outputs, *self._constants}
+        for dispatch in dispatches:
+            windows = known.get(dispatch.regions)
+            launches.append(link(dispatch, self.loaded.handles[dispatch], address, windows))
+            if windows is None and moving.isdisjoint(x.buffer for x in dispatch.regions):
+                known.put(dispatch.regions, launches[-1].windows)
+        return launches
 
     def _run_hoisted(self, replays: list[Replay], state: Sequence[Tensor]) -> list[Replay]:
         """Rerun the hoisted work if its inputs have changed, and return the remaining replays."""

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from polytape._base.lru import Lru
 from polytape._compiler.graph.checks import Site
 from polytape._compiler.launch.plan import Plan
 from polytape._compiler.memory.arenas import MemoryPlan
+from polytape._device import Window
 from polytape._runtime.context import DeviceContext
 from polytape._runtime.state import StateCache
 from polytape._runtime.storage import Storage
 
 MAX_REPLAYS = 16
+_MAX_WINDOWS = 1 << 13
 
 
 @dataclass(eq=False)
@@ -26,6 +29,15 @@ class Arenas:
     memory: MemoryPlan
     storages: list[Storage]
     hoisted_at: list[int] | None = None
+    _placement: object = None
+    _windows: Lru[object, tuple[Window, ...]] = field(default_factory=lambda: Lru(_MAX_WINDOWS))
+
+    def windows_at(self, placement: object) -> Lru[object, tuple[Window, ...]]:
+        """Return a cache of windows by regions, which holds while the state does not move."""
+        if placement is not self._placement:
+            self._placement = placement
+            self._windows.clear()
+        return self._windows
 
 
 class Workspace:

@@ -30,6 +30,7 @@ from polytape._compiler.launch.plan import (
 from polytape._compiler.memory.arenas import MemoryPlan
 from polytape._kernel.ir import TensorMap
 from polytape._kernel.printer import Source
+from polytape._tape.dimensions import all_commands
 from polytape._tape.graph import Graph, single
 from polytape._tape.origin import Origin
 from polytape._templates.gemm.library import Gemm, Strides
@@ -43,7 +44,7 @@ def is_serializable(plan: Plan) -> bool:
 
 def origins_of(graph: Graph) -> dict[Origin | None, int]:
     """Number the graph's origins in the order of their first use."""
-    distinct = dict.fromkeys(command.origin for command in graph.commands)
+    distinct = dict.fromkeys(command.origin for command in all_commands(graph))
     return {origin: number for number, origin in enumerate(distinct)}
 
 

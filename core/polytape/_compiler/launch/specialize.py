@@ -57,6 +57,7 @@ class Specializer:
         self._kinds = {
             d: keys.setdefault(_without_buffers(d), len(keys)) for d in plan.dispatches if d.version
         }
+        self._dynamic_code = {d for d in self._kinds if not is_static(d.code)}
         self._whole_regions: dict[Dispatch, tuple[Region, ...]] = {}  # Until the arenas grow.
 
     def specialize(
@@ -104,7 +105,7 @@ class Specializer:
         )
         return static, originals
 
-    def _reserve(self, nbytes: list[int], taken: set[Version]) -> None:
+    def _reserve(self, nbytes: list[int], taken: set[Any]) -> None:
         old, spec = self.capacities, self._spec
         groups = [(ids, nbytes[i] if x in taken else 0) for (i, x), ids in self._dynamic.items()]
         if self._grow and self.memory and all(n <= old[ids[0]] for ids, n in groups):
@@ -146,11 +147,15 @@ class Specializer:
         )
 
     def _evaluate(self, dispatch: Dispatch, value: Any) -> _Parameters:
-        code, share, split = map_sizes(dispatch.code, value), value(dispatch.share), None
+        code = map_sizes(dispatch.code, value) if dispatch in self._dynamic_code else None
+        share, split = value(dispatch.share), None
         if dispatch.split is not None:
             split = split_of(value(dispatch.split.workgroups), share, self._spec)
-        scalars, grid = tuple(map(value, dispatch.scalars)), tuple(map(value, dispatch.grid))
-        return _Parameters(None if code is dispatch.code else code, scalars, grid, share, split)
+        scalars, grid = (
+            tuple(map(value, dispatch.scalars)),
+            (value(dispatch.grid[0]), value(dispatch.grid[1])),
+        )
+        return _Parameters(code, scalars, grid, share, split)
 
     def _regions(self, dispatch: Dispatch, value: Any) -> tuple[Region, ...]:
         regions = tuple([self._region(region, value) for region in dispatch.regions])
@@ -179,7 +184,7 @@ class _Parameters(NamedTuple):
 
     code: Any
     scalars: tuple[Any, ...]
-    grid: tuple[int, ...]
+    grid: tuple[int, int]
     share: float
     split: Split | None
 

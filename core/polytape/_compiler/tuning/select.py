@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from polytape._base.errors import CompileError
-from polytape._base.symbolic.guards import NeedsValue, PlanGuards, scope
+from polytape._base.symbolic.guards import Guards, NeedsValue, PlanGuards
 from polytape._compiler.launch.lower import LoweredCandidate, lower
 from polytape._compiler.target import Options, Target
 from polytape._tape.graph import Graph
@@ -26,7 +26,10 @@ class Selection:
         needed_values: The dimensions that would have to be static for some of them.
     """
 
-    def __init__(self, body: Graph, target: Target, options: Options) -> None:
+    def __init__(
+        self, body: Graph, target: Target, options: Options, guards: Guards | None = None
+    ) -> None:
+        """`guards` are those under which the body of a dynamic task is planned."""
         self.body, self._spec, self._options = body, target.spec, options
         self.from_plugins = target.plugin_candidates(body)
         candidates = [*portable_candidates(body, target.spec), *self.from_plugins]
@@ -35,7 +38,7 @@ class Selection:
         self.ranked = list(self.offered)
         self._lowered: dict[Candidate, LoweredCandidate | CompileError] = {}
         self.needed_values: set[str] = set()
-        self._guards = scope.get() if body.variables else None
+        self._guards = guards
         if options.candidate is not None:
             self.prefer(options.candidate)
 

@@ -9,6 +9,7 @@ A run takes the version whose example is nearest, among those whose guards hold.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from polytape._base.op import Contraction
 from polytape._base.symbolic import polynomials as poly
 from polytape._base.symbolic.guards import Guard, NeedsValue, PlanGuards
 from polytape._base.symbolic.polynomials import Variable
-from polytape._base.symbolic.sizes import evaluate, is_size, size_of, terms_of, variables_in
+from polytape._base.symbolic.sizes import evaluate, hint, is_size, size_of, terms_of, variables_in
 from polytape._compiler.launch.lower import LoweredCandidate, VersionedCandidate
 from polytape._compiler.launch.plan import Switch, Version, distance
 from polytape._compiler.target import Options, Target
@@ -26,7 +27,7 @@ from polytape._compiler.tuning.examples import Domain, largest_tensor, with_vari
 from polytape._compiler.tuning.select import Selection
 from polytape._tape.dimensions import Sizes, specialize
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Part
+from polytape._templates.candidate import Candidate, Part
 from polytape._templates.fused import anchors
 
 # The sizes of a task's result, or of a reduction's operand, that get versions.
@@ -34,12 +35,15 @@ _GPU_ELEMENTS, _CPU_ELEMENTS = (2**15, 2**18, 2**20.5, 2**23), (2**10, 2**20)
 _MAX_DISTANCE = math.log(8)  # A first call further than this from all examples gets a version.
 _MAX_SKEWED = 3  # So many dimensions get an example in which only they are large.
 _ALIGNMENT = 8
+_GEMM_STEP, _MAX_GEMM_VERSIONS = 1 / 3, 10
+_GEMM_EXPONENTS = [24.5 - i * _GEMM_STEP for i in range(34)]  # Of the size of the result.
+_GEMM_MARGINS = 1.25, 1.15, 1.08  # Over the best estimate. The worst gaps get versions first.
 
 
 @dataclass(eq=False)
 class _Version:
     selection: Selection
-    key: object
+    key: tuple[frozenset[str], object]  # The aligned dimensions, and the outline.
     examples: list[Sizes] = field(default_factory=list)
 
     def covers(self, sizes: Mapping[str, int]) -> bool:
@@ -72,6 +76,7 @@ class DynamicSelection(Selection):
         if self._add(self._first_call, only_offer=True):
             for sizes, aligned in self._examples():
                 self._add(sizes, aligned=aligned)
+            self._refine_gemm()
 
     def _dynamic_sizes(self) -> Iterator[poly.Polynomial]:
         return (terms_of(spec.size) for spec in self.body.values if is_size(spec.size))
@@ -119,6 +124,43 @@ class DynamicSelection(Selection):
                 if (sizes := domain.grown(small, [name], work, targets[-2:][0] * 2)) in domain:
                     yield sizes, frozenset()
 
+    def _refine_gemm(self) -> None:
+        """Follow a GEMM's wave quantization, by which the best tile changes within an octave.
+
+        Each interval of sizes takes a version that the cost model finds good at its upper end.
+        """
+        body, domain = self.body, self._domain
+        results = [c.result for c in body.commands if isinstance(c.op.lowering, Contraction)]
+        is_unaligned = not any(version.key[0] for version in self._versions)
+        if self._target.spec.cpu or len(self._features) != 1 or not (results and is_unaligned):
+            return
+        even = self._first_call | dict.fromkeys(domain.scaled, 64)
+        if (work := largest_tensor(body, results, even)) is None or self._options.candidate:
+            return
+        intervals = []
+        for exponent in _GEMM_EXPONENTS:
+            exponents = exponent, exponent + _GEMM_STEP / 2
+            middle, end = (domain.grown(even, domain.scaled, work, 2**x) for x in exponents)
+            if middle in domain and end in domain:
+                static = Selection(specialize(body, end), self._target, self._options)
+                intervals.append((middle, end, static.offered))
+        for margin, (middle, end, offered) in itertools.product(_GEMM_MARGINS, intervals):
+            is_served = self._first_of(_within(margin, offered), middle)
+            if not is_served and len(self._versions) < _MAX_GEMM_VERSIONS:
+                self._add(end)
+        found = ((self._first_of(offered, middle), middle) for middle, _, offered in intervals)
+        chosen = [(version, middle) for version, middle in found if version]
+        for version, _ in chosen:
+            version.examples.clear()
+        for version, run in itertools.groupby(chosen, lambda pair: pair[0]):
+            sizes = [x for _, x in run]
+            version.examples += sizes if len(sizes) < 3 else [sizes[0], sizes[-1]]
+
+    def _first_of(self, offered: list[Candidate], sizes: Sizes) -> _Version | None:
+        own = {_tiling(x.selection.ranked[0]): x for x in self._versions}
+        matching = (own[key] for key in map(_tiling, offered) if key in own)
+        return next((version for version in matching if version.covers(sizes)), None)
+
     def _unaligned(self, work: int) -> frozenset[str]:
         """Return the dimensions that keep the largest tensors from being accessed as vec4s."""
         largest = [spec.shape for spec in self.body.values if spec.shape and spec.size == work]
@@ -140,7 +182,7 @@ class DynamicSelection(Selection):
                     guards.add(Guard(terms_of(size % _ALIGNMENT), "=="))
             try:
                 selection = Selection(
-                    with_variables(self.body, variables), self._target, self._options
+                    with_variables(self.body, variables), self._target, self._options, guards
                 )
             except NeedsValue:
                 if only_offer:
@@ -221,3 +263,15 @@ def _outline(selection: Selection) -> object:
 def _guards_of(candidate: LoweredCandidate) -> tuple[Guard, ...]:
     assert candidate.guards is not None
     return tuple(candidate.guards.strongest())
+
+
+def _tiling(candidate: Candidate) -> object:
+    """Return a key for a GEMM's tile and its number of splits."""
+    return candidate.name, tuple(hint(spec.shape[0]) for spec in candidate.scratch if spec.shape)
+
+
+def _within(margin: float, offered: list[Candidate]) -> list[Candidate]:
+    """Return the candidates that are about as fast as the first, or without estimates, two."""
+    if (least := offered[0].estimate) is None:
+        return offered[:2]
+    return [x for x in offered if x.estimate is not None and x.estimate <= least * margin]
