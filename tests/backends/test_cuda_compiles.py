@@ -82,6 +82,20 @@ def test_a_training_step_and_an_eager_elementwise_op_compile(build):
     assert build(pt.jit(pt.add).tape(x, x[0]), any_size=True).dispatches
 
 
+def test_a_dynamic_plan_compiles_and_covers_small_and_large_sizes(build):
+    weight = np.ones((256, 256), np.float16)
+
+    def layer(x):
+        heads = pt.permute_dims(F.linear(x, weight).reshape(*x.shape[:2], 4, 64), (0, 2, 1, 3))
+        return F.layer_norm(F.scaled_dot_product_attention(heads, heads, heads), 64).sum(2)
+
+    tape = pt.jit(layer, dynamic={"x": ["batch", "length"]}).tape(np.ones((3, 70, 256), np.float16))
+    plan = build(tape)
+    assert any(launch.code.tensor_maps for launch in plan.dispatches)
+    for sizes in ((1, 1), (1, 512), (32, 5), (7, 77), (32, 512)):
+        assert plan.versions(dict(zip(tape.dimensions, sizes, strict=True)), {}) is not None
+
+
 def test_every_run_time_check_compiles(build):
     def function(i, x):
         half = pt.zeros(x.shape, dtype=pt.float16).assign(x)

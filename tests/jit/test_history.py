@@ -25,7 +25,7 @@ def only_warning(caplog):
     ],
 )
 def test_an_argument_that_keeps_changing_is_named(reference, caplog, arguments, reason):
-    @pt.jit
+    @pt.jit(dynamic=False)
     def step(x, n):
         return x + 1
 

@@ -37,7 +37,8 @@ def test_prompts_of_any_length_need_few_recordings(folder, reference):
     class Counting(models.GPT2):
         def forward(self, tokens, cache=None, **options):
             if cache is not None:
-                lengths.append((len(tokens), cache.capacity))
+                capacity = cache.capacity
+                lengths.append((len(tokens), capacity if pt.op.is_static(capacity) else "any"))
             return super().forward(tokens, cache, **options)
 
     model.__class__, generator = Counting, models.Generator(model)
@@ -45,7 +46,18 @@ def test_prompts_of_any_length_need_few_recordings(folder, reference):
         prompt = np.resize(TOKENS, length).tolist()
         assert list(generator.generate(prompt, 3, temperature=0)) == greedy(model, prompt, 3)
     small = [(16, 256), (1, 256), (64, 256), (256, 256)]
-    assert lengths == [*small, (256, 512), (1, 512), (256, 600), (1, 600)]
+    assert lengths == [*small, (256, "any"), (1, "any")]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3"])
+def test_a_growing_kv_cache_is_not_compiled_for_each_capacity(name, folder, gpu):
+    generator, counts = models.Generator(models.load(folder(name)), capacity=4), []
+    for count in (2, 6, 14, 30):
+        found = list(generator.generate(PROMPT[:2], count, temperature=0, stop=()))
+        counts.append(gpu.compilations)
+    with pt.Engine("reference"):
+        assert found == greedy(models.load(folder(name)), PROMPT[:2], 30)
+    assert counts[-1] == counts[-2]
 
 
 def test_a_text_ends_at_a_stop_token_or_with_the_context(folder, reference):

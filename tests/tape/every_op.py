@@ -35,7 +35,7 @@ def _oddness(sample):
 
 def _calls(op):
     """Select a medium-sized sample for each form that the op's attributes take."""
-    dtypes = [pt.float32, pt.int32, pt.uint32, pt.uint8, pt.bool, pt.complex64]
+    dtypes = [pt.float32, pt.int32, pt.uint32, pt.uint8, pt.bool, pt.complex64, pt.float16]
     offers = (list(op.samples(np.random.default_rng(0), x)) for x in dtypes if x.kind in op.kinds)
     samples, chosen = next(filter(None, offers)), {}
     for sample in sorted(samples, key=_oddness, reverse=True):

@@ -53,8 +53,30 @@ def test_the_stored_version_1_tape_reproduces_its_losses(engine):
     close([step(*batch(6, 4, 3)).item() for _ in range(3)], STORED_LOSSES)
 
 
-def test_every_op_on_a_version_1_tape_reproduces_its_result(reference):
-    tape = pt.load(STORED.with_name("version1-ops.tape"))
+def test_the_stored_version_2_tape_reproduces_its_results_at_another_size(engine):
+    """It has bounds, a guard, a size from data, a float of sizes, and each kind of control flow."""
+    tape = pt.load(STORED.with_name("version2.tape"))
+    program, x = engine.compile(tape), np.arange(-3, 13, dtype=np.float32).reshape(2, 4, 2) / 8
+    assert tape.dimensions == ("steps", "batch")
+    for calls, (given, y) in enumerate(((x, [0.4107, -0.18746]), (-x, [0.33726, 0.79677])), 1):
+        found = program(given)
+        close(found["y"], [*y, y[1]], 1e-4)
+        assert found["positive"].tolist() == given[given > 0].tolist()
+        assert (found["doubled"].item(), found["calls"].item()) == (184, calls)
+    for steps, batch_size, name in ((65, 2, "steps"), (50, 2, "steps"), (2, 3, "batch")):
+        with pytest.raises(pt.ShapeError, match=f"the dimension '{name}'"):
+            program(normal(steps, batch_size, 2))
+
+
+def test_a_version_1_tape_is_saved_in_the_current_version_with_the_same_contents():
+    tape = pt.load(STORED)
+    data = tape.to_bytes()
+    assert data[:16] != STORED.read_bytes()[:16] and str(pt.Tape.from_bytes(data)) == str(tape)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_op_on_a_stored_tape_reproduces_its_result(reference, version):
+    tape = pt.load(STORED.with_name(f"version{version}-ops.tape"))
     inputs = (data_for(tape.graph.values[value]) for value in tape.graph.inputs)
     for name, result, expected, size in reference.run(tape, *inputs):
         assert abs(digest(result)[0] - expected) <= 1e-5 * size, name

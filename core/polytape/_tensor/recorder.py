@@ -323,6 +323,7 @@ def stands_for(tensor: Tensor) -> Tensor:
 def raise_escaped() -> NoReturn:
     """Raise the error for a tracer that is used after its recording has ended."""
     raise RecordingError(
-        "this tensor was made while a jit function was recorded, and has no value outside it: "
-        "return it from the function, or assign it to a tensor that was made before"
+        "this tensor was made while a jit function was recorded, or a function of scan, cond or "
+        "while_loop, and has no value outside it: return it from the function, or assign it to a "
+        "tensor that was made before"
     )

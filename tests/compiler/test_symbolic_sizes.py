@@ -1,0 +1,51 @@
+"""Whatever the simplifier rewrites or proves must hold for plain integers."""
+
+import itertools
+import operator
+import random
+
+import pytest
+
+from polytape._base.symbolic import polynomials as poly
+from polytape._base.symbolic import sizes
+from polytape._base.symbolic.guards import Guards
+
+VARIABLES = [
+    poly.Variable("a", 0, None, 7),
+    poly.Variable("b", 1, 40, 5),
+    poly.Variable("c", 4, None, 8, 4),
+]
+POINTS = list(itertools.product((0, 1, 2, 3, 7, 64), (1, 2, 5, 40), (4, 8, 36)))
+BINARY = [operator.add, operator.sub, operator.mul, sizes.minimum, sizes.maximum]
+
+
+def expression(rng, leaves, depth=3):
+    if not depth or rng.random() < 0.15:
+        return rng.choice([*leaves, *leaves, 1, 2, 3, 8])
+    left = expression(rng, leaves, depth - 1)
+    if rng.random() < 0.45:
+        divisor = rng.choice([2, 3, 4, 16, leaves[0] + 1, *leaves[1:], leaves[1] * leaves[2]])
+        return rng.choice([operator.floordiv, operator.mod])(left, divisor)
+    return rng.choice(BINARY)(left, expression(rng, leaves, depth - 1))
+
+
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_values_bounds_and_proofs_hold_at_all_sizes(first):
+    symbols = [sizes.size_of(poly.dimension(x)) for x in VARIABLES]
+
+    def pair(seed, leaves):
+        rng = random.Random(seed)
+        return expression(rng, leaves), expression(rng, leaves, 2)
+
+    for seed in range(first, first + 250):
+        with Guards().active() as guards:
+            x, y = pair(seed, symbols)
+            low, high, is_ordered = sizes.smallest(x), sizes.largest(x), sizes.always_at_most(x, y)
+            divisor = sizes.gcd(x, y)
+        assert not guards.found
+        for point in POINTS:
+            given, (a, b) = dict(zip("abc", point, strict=True)), pair(seed, point)
+            assert sizes.evaluate(x, given, {}) == sizes.substitute(x, given) == a, (seed, point)
+            assert low <= a <= high and (a <= b or not is_ordered), (seed, point)
+            common = sizes.evaluate(divisor, given, {})
+            assert (a % common, b % common) == (0, 0) if common else a == b == 0, (seed, point)
