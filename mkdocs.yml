@@ -49,7 +49,7 @@ plugins:
 
 nav:
   - index.md
-  - Tensors: [concepts.md, tensors.md, functions.md, jit.md, devices.md, gpus.md, handoff.md, cli.md]
+  - Tensors: [concepts.md, tensors.md, functions.md, jit.md, dynamic.md, devices.md, gpus.md, handoff.md, cli.md]
   - Training: [training.md, layers.md, functional.md, checkpoints.md, mpi.md]
   - Models: [models.md, quantization.md, onnx.md, ray.md, commands.md]
   - Shaders and media: [shaders.md, media.md, pipelines.md, stages.md, networks.md]

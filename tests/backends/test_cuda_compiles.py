@@ -1,14 +1,15 @@
 """Every kind of generated kernel compiles with NVRTC, which needs no GPU."""
 
-import dataclasses
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import polytape as pt
-import polytape.plugin
+from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.disk_cache import DiskCache
+from polytape._plugins.compiling import _plan
 from polytape.nn import functional as F
 from polytape.plugin import Source
 from polytape.raw import Code
@@ -39,10 +40,13 @@ def all_dispatches(plan):
 def build(nvrtc):
     spec = saved_spec("h100-cuda")
 
-    spec = dataclasses.replace(spec, libraries=type(spec.libraries)())
+    target = Target(spec, DependentLaunchDialect, lambda body: [])
 
     def build(tape, **options):
-        plan = pt.plugin.plan(tape, spec, strict=True, **options)
+        commands = tuple(x for x in tape.graph.commands if x.op.name != "size_guard")
+        graph, options = replace(tape.graph, commands=commands), Options(strict=True, **options)
+        examples = {x.name: x.example for x in graph.variables}
+        plan = _plan(graph, len(tape.state), target, options, examples)
         sources = list({dispatch.code: None for dispatch in all_dispatches(plan)})
         cubins = nvrtc.compile_all(sources, spec.architecture, DiskCache()) if sources else []
         assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)

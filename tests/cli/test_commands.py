@@ -56,7 +56,7 @@ def test_conform_writes_its_counts(polytape, tmp_path):
     )
     report = json.loads((tmp_path / "out.json").read_text())
     assert done.returncode == 0 and (report["passed"], report["failed"], report["skipped"]) == (
-        5,
+        6,
         0,
         0,
     )

@@ -56,7 +56,7 @@ def test_run_names_a_tapes_outputs_by_position(polytape):
 
 def test_a_converted_tape_keeps_its_names_and_runs_without_onnx(polytape, tmp_path):
     said = polytape("convert m.onnx --shape x=3,4 --input shape=shape.npy")
-    assert "m.tape, which takes (x: float32[3, 4])" in said and "the given shape" in said
+    assert "m.tape, which takes (x: float32[batch, 4])" in said and "the given shape" in said
     report = json.loads(polytape(f"convert m.onnx {INPUTS} --output n.tape --json"))
     assert report["fixed"] == ["shape"] and pt.load("n.tape").state[0].name == "weight"
     (hidden := tmp_path / "hidden").mkdir()

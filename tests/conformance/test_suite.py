@@ -109,7 +109,7 @@ def test_every_op_has_cases_and_every_float_op_has_a_gradient_case():
         # Only the compiler uses these, after autograd.
         *("attention_sums", "flex_attention", "write_rows"),
         *("size_value", "linspace", "pooling_divisors", "resize_weights"),  # They have no operands.
-        *("while_loop", "stop_gradient"),
+        *("onnx_resize_weights", "while_loop", "stop_gradient"),
         "max_pool_gradient",  # Finite differences would move its input away from its maxima.
     }
 

@@ -170,3 +170,18 @@ def test_a_recurrent_layer_ignores_the_padding_after_each_length(engine, layer):
         assert not outputs[length:, i].numpy().any()
     with pytest.raises(pt.ArgumentError, match="a length must be from 0"):
         model(x, lengths=[6, 1, 1])[0].numpy()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_is_right_where_the_device_has_it_unrolled(gpu, reverse):
+    costs = pt.plugin.Costs(binding_seconds=4e-7)
+    function = pt.jit(
+        pt.grad(lambda *x: recurrence(pt.scan, reverse, *x), (0, 1, 2)), dynamic=False
+    )
+    with pt.Engine(gpu.device.id, limits={"chain": 1, "costs": costs}):
+        for steps in (3, 8, 14):
+            given = normal(3, 5), normal(steps, 3, 5), normal(5, 5) / 3
+            found = [x.numpy() for x in function(*given)]
+            with pt.Engine("reference"):
+                for pair in zip(found, function(*given), strict=True):
+                    close(*pair, 1e-4)

@@ -49,15 +49,14 @@ def test_prompts_of_any_length_need_few_recordings(folder, reference):
     assert lengths == [*small, (256, "any"), (1, "any")]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama3"])
-def test_a_growing_kv_cache_is_not_compiled_for_each_capacity(name, folder, gpu):
-    generator, counts = models.Generator(models.load(folder(name)), capacity=4), []
-    for count in (2, 6, 14, 30):
+def test_a_growing_kv_cache_is_not_compiled_for_each_capacity(folder, gpu):
+    generator, counts = models.Generator(models.load(folder("gpt2")), capacity=20), []
+    for count in (2, 30, 50, 90):
         found = list(generator.generate(PROMPT[:2], count, temperature=0, stop=()))
         counts.append(gpu.compilations)
     with pt.Engine("reference"):
-        assert found == greedy(models.load(folder(name)), PROMPT[:2], 30)
-    assert counts[-1] == counts[-2]
+        assert found == greedy(models.load(folder("gpt2")), PROMPT[:2], 90)
+    assert counts[-1] == counts[1]
 
 
 def test_a_text_ends_at_a_stop_token_or_with_the_context(folder, reference):

@@ -20,7 +20,7 @@ def test_the_guide_runs(examples, engines, name):
 def test_the_ops_conform_on_each_backend(examples, engine):
     arguments = ("conform", "--device", engine.device.id, "-k", "op/squash/ or op/blur/")
     done = python("-m", "polytape", *arguments, path=examples)
-    assert "32 passed, 0 failed, 0 skipped" in done.stdout, done.stdout
+    assert "35 passed, 0 failed, 0 skipped" in done.stdout, done.stdout
 
 
 def test_the_expression_fuses_and_the_kernel_runs_on_the_example_backend(examples):
@@ -44,8 +44,8 @@ def test_the_candidate_conforms(examples):
 @pytest.mark.parametrize(
     ("file", "options", "summary"),
     [
-        ("c_backend/test_backend.py", (), "32 passed"),
-        ("ops/test_ops.py", ("--conform-device", "c", "--conform-device", "cpu"), "64 passed"),
+        ("c_backend/test_backend.py", (), "33 passed"),
+        ("ops/test_ops.py", ("--conform-device", "c", "--conform-device", "cpu"), "70 passed"),
         ("ops/test_ops.py", ("--conform-cases", "op/nothing/"), "no conformance case matches"),
         ("ops/test_ops.py", ("--conform-device", "abacus"), "no backend is called 'abacus'"),
     ],

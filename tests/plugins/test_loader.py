@@ -107,7 +107,7 @@ def test_a_plugins_op_conforms_and_its_command_runs(installed, engine):
     done = installed(
         "-m", "polytape", "conform", "--device", engine.device.id, "-k", "softplus/float32"
     )
-    assert "6 passed, 0 failed" in done.stdout, done.stdout
+    assert "7 passed, 0 failed" in done.stdout, done.stdout
     assert installed("-m", "polytape", "hello").stdout == "hello from a plugin\n"
 
 

@@ -57,7 +57,7 @@ def test_the_stored_version_2_tape_reproduces_its_results_at_another_size(engine
     """It has bounds, a guard, a size from data, a float of sizes, and each kind of control flow."""
     tape = pt.load(STORED.with_name("version2.tape"))
     program, x = engine.compile(tape), np.arange(-3, 13, dtype=np.float32).reshape(2, 4, 2) / 8
-    assert tape.dimensions == ("steps", "batch")
+    assert tape.dimensions == ("steps", "batch", "count")
     for calls, (given, y) in enumerate(((x, [0.4107, -0.18746]), (-x, [0.33726, 0.79677])), 1):
         found = program(given)
         close(found["y"], [*y, y[1]], 1e-4)

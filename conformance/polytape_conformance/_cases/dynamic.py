@@ -21,6 +21,7 @@ from polytape_conformance._compare import compare, is_inexact, widened
 # The attributes in which ops take dynamic sizes.
 _SIZE_ATTRIBUTES = ("shape", "size", "length", "part", "count", "value")
 _MAX_SAMPLES, _MAX_SIZES, _MAX_ELEMENTS = 3, 2, 1 << 17
+_CANCELLED = 1e-12  # A result that is this much smaller than another is zero but for rounding.
 
 Check = Callable[[Sample, Sequence[pt.Tensor], str], None]
 
@@ -108,6 +109,9 @@ def _attribute_sizes(sample: Sample) -> list[np.ndarray]:
 
 
 def _sizes(sample: Sample) -> list[int]:
+    """Return the sizes to change. NaNs in a sum are placed with care, so they must not move."""
+    if sample.terms and any(is_inexact(x.dtype) and np.isnan(x).any() for x in sample.operands):
+        return []
     shapes = (x.shape for x in (*sample.operands, *_attribute_sizes(sample)))
     return [size for size in dict.fromkeys(itertools.chain(*shapes)) if size > 1]
 
@@ -151,7 +155,8 @@ def _resized(op: Op, sample: Sample, old: int, new: int) -> Sample | None:
             specs_of(op, candidate)
         except pt.PolytapeError:
             continue
-        if sample.terms and scale is None and 0 in _largest_results(op, candidate):
+        largest = _largest_results(op, candidate) if sample.terms and scale is None else [1.0]
+        if min(largest) <= _CANCELLED * max(largest):
             # Its terms cancel, so the result says nothing about their magnitude.
             return replace(candidate, scale=max(_largest_results(op, sample)))
         return candidate

@@ -93,7 +93,8 @@ class OpRunner:
         if self.main or (self.op.has_kernels and dtype in _LAYOUTS):
             yield "candidates"
         checkable = self.op.gradient_rule or (self.op.differentiable and self._smooth())
-        if dtype in ("float32", "complex64") and checkable:
+        # The VJP of `stop_gradient` is meant to differ from its finite differences.
+        if dtype in ("float32", "complex64") and checkable and self.op.name != "stop_gradient":
             yield "gradient"
         if self.main or (self.op.has_kernels and dtype == "float16"):
             yield "dynamic"

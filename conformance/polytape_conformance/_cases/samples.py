@@ -40,16 +40,19 @@ def specs_of(op: Op, sample: Sample) -> list[Spec]:
 
 
 def apply_op(op: Op, sample: Sample, operands: Sequence[Any]) -> list[pt.Tensor]:
-    is_wide = any(x.dtype != own.dtype for x, own in zip(operands, sample.operands, strict=True))
-    attrs = {name: _widened_region(x) if is_wide else x for name, x in sample.attrs.items()}
-    found = op.apply(*operands, **attrs)
+    found = op.apply(*operands, **_attrs_for(sample, operands))
     return [found] if isinstance(found, pt.Tensor) else list(found)
 
 
 def reference_of(op: Op, sample: Sample, operands: Sequence[np.ndarray]) -> list[Any]:
     with np.errstate(all="ignore"):
-        found = op.reference(*operands, **sample.attrs)
+        found = op.reference(*operands, **_attrs_for(sample, operands))
     return [found] if len(specs_of(op, sample)) == 1 else list(found)
+
+
+def _attrs_for(sample: Sample, operands: Sequence[Any]) -> dict[str, Any]:
+    is_wide = any(x.dtype != own.dtype for x, own in zip(operands, sample.operands, strict=True))
+    return {name: _widened_region(x) if is_wide else x for name, x in sample.attrs.items()}
 
 
 def _widened_region(attribute: Any) -> Any:

@@ -93,10 +93,10 @@ def _plan(graph: Graph, state: int, target: Target, options: Options, sizes: Siz
         if not (isinstance(step, HostStep) and step.is_control_flow):
             return step
         (command,) = step.body.commands
-        count = 1 if evaluate(command.attrs.get("length"), sizes, {}) == 0 else 2
+        count = 1 if evaluate(command.attrs.get("length"), sizes, {}) == 0 else None
         regions = (
             _plan(region, 0, target, replace(options, invariant=invariant), sizes)
-            for region, invariant in region_graphs(step.body, command)[:count]
+            for region, invariant in region_graphs(step.body, command, target.spec)[:count]
         )
         return replace(step, regions=tuple(regions))
 

@@ -78,7 +78,7 @@ def _compile(
         return Plans(region, Settings(context, 0, options, is_region=True), conditions)
 
     steps = [step for step in loaded.plan.host_steps if step.is_control_flow]
-    controls = {step: ControlFlowRunner(step, plans_of) for step in steps}
+    controls = {step: ControlFlowRunner(step, context.limits, plans_of) for step in steps}
     return _Compiled(LoadedPlan(loaded.plan, {**loaded.handles, **controls}), sites)
 
 

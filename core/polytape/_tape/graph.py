@@ -125,6 +125,7 @@ class Region:
         return f"<region {self._digest}>"
 
     def map_sizes(self, visit: Callable[[Any], Any]) -> Region:
+        """Return the region with `visit` applied to what may hold dynamic sizes."""
         return map_fields(self, visit, "graph")
 
 

@@ -246,7 +246,7 @@ class Recorder:
         ):
             raise RecordingError(
                 f"a tape has at most {MAX_LENGTH} commands and {MAX_ITEMS} values, and recording "
-                "unrolls Python loops: call a shorter jit function inside the loop"
+                "unrolls Python loops: use polytape.scan, or a shorter jit function in the loop"
             )
         values = [self._operand(x).value for x in operands]
         origin = self.builder.origin = self.current_origin()

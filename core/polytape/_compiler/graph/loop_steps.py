@@ -8,26 +8,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from polytape._base.dtypes import Spec, int32
 from polytape._base.registry import registry
 from polytape._base.symbolic.sizes import is_empty
+from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Command, Graph, GraphBuilder, inline
 
 COUNTER = Spec((), int32)
+UNROLLED_STEPS = 4
+_SMALL_ELEMENTS, _SMALL_COMMANDS = 1 << 14, 128
 
 
-def region_graphs(outer: Graph, command: Command) -> list[tuple[Graph, int | None]]:
-    """Return each graph with its `Options.invariant`. Those of a `cond` are by its predicate."""
+def region_graphs(
+    outer: Graph, command: Command, spec: DeviceSpec
+) -> list[tuple[Graph, int | None]]:
+    """Return each graph with its `Options.invariant`. Those of a `cond` are by its predicate.
+
+    A scan may have a third graph, which takes `UNROLLED_STEPS` steps at once.
+    """
     if command.op.name == "cond":
         return [(command.attrs[name].graph, None) for name in ("if_false", "if_true")]
     body, count = command.attrs["body"].graph, command.attrs["carries"]
     invariant = len(body.inputs) - count
     if command.op.name == "scan":
-        return [(_scan_entry(command), None), (_scan_step(outer, command), invariant)]
+        counts = [1, UNROLLED_STEPS] if _is_launch_bound(body, command, spec) else [1]
+        steps = ((_scan_steps(outer, command, n), invariant) for n in counts)
+        return [(_scan_entry(command), None), *steps]
     return [(_copies([body.values[v] for v in body.inputs[:count]]), None), (body, invariant)]
+
+
+def _is_launch_bound(body: Graph, scan: Command, spec: DeviceSpec) -> bool:
+    """Return whether unrolling pays, because several steps then share a persistent kernel."""
+    varying = body.inputs[: scan.attrs["carries"] + scan.attrs["scanned"]]
+    is_small = not body.variables and all(
+        body.values[value].size <= _SMALL_ELEMENTS for value in (*varying, *body.outputs)
+    )
+    is_short = len(body.commands) <= _SMALL_COMMANDS and not any(c.regions for c in body.commands)
+    return bool(spec.chain and spec.costs.binding_seconds) and is_small and is_short
 
 
 def _copies(specs: Sequence[Spec]) -> Graph:
@@ -49,7 +70,7 @@ def _scan_entry(scan: Command) -> Graph:
     )
 
 
-def _scan_step(outer: Graph, scan: Command) -> Graph:
+def _scan_steps(outer: Graph, scan: Command, steps: int) -> Graph:
     """Return the graph from (counter, carries, ys, operands) to the next counter and carries."""
     body, count, scanned = scan.attrs["body"].graph, scan.attrs["carries"], scan.attrs["scanned"]
     builder = GraphBuilder()
@@ -64,16 +85,33 @@ def _scan_step(outer: Graph, scan: Command) -> Graph:
     def reshaped(value: int, *shape: int) -> int:
         return add("reshape", builder.values[value]._replace(shape=shape), value, shape=shape)
 
-    slices = [
-        add("gather", body.values[value], xs, counter, axis=0)
-        for xs, value in zip(operands[:scanned], body.inputs[count:], strict=False)
-    ]
-    results = inline(builder, body, [*inputs[:count], *slices, *operands[scanned:]])
+    def ahead(by: Any) -> int:
+        offsets = np.array(np.multiply(by, -1 if scan.attrs["reverse"] else 1), int32)
+        spec, start = Spec(offsets.shape, int32), counter
+        if offsets.ndim:
+            start = add("broadcast_to", spec, counter, shape=spec.shape)
+        return add("add", spec, start, builder.constant(offsets))
+
+    carries, stacked = inputs[:count], []
+    for step in range(steps):
+        position = ahead(step) if step else counter
+        slices = [
+            add("gather", body.values[value], xs, position, axis=0)
+            for xs, value in zip(operands[:scanned], body.inputs[count:], strict=False)
+        ]
+        results = inline(builder, body, [*carries, *slices, *operands[scanned:]])
+        carries = list(results[:count])
+        stacked.append(results[count:])
     updates = {}
-    for stack, y in zip(ys, results[count:], strict=True):
-        if not is_empty(builder.values[stack].shape):
-            row = reshaped(counter, 1), reshaped(y, 1, builder.values[y].size)
-            updates[stack] = add("write_rows", builder.values[stack], stack, *row)
-    increment = builder.constant(np.array(-1 if scan.attrs["reverse"] else 1, int32))
-    outputs = add("add", COUNTER, counter, increment), *results[:count]
-    return builder.finish((counter, *inputs), outputs, updates)
+    for stack, own in zip(ys, zip(*stacked, strict=True), strict=True):
+        if is_empty(builder.values[stack].shape):
+            continue
+        spec = builder.values[own[0]]
+        rows = [reshaped(y, 1, spec.size) for y in own]
+        if steps == 1:
+            written = reshaped(counter, 1), rows[0]
+        else:
+            joined = add("concat", Spec((steps, spec.size), spec.dtype), *rows, axis=0)
+            written = ahead(range(steps)), joined
+        updates[stack] = add("write_rows", builder.values[stack], stack, *written)
+    return builder.finish((counter, *inputs), (ahead(steps), *carries), updates)

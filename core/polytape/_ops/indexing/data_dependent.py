@@ -49,8 +49,7 @@ def flat_nonzero(mask: Tensor) -> Tensor:
 def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     """Return the int32 indices of the nonzero elements, as one vector for each axis.
 
-    The size of the result depends on the data, so this waits for the device and raises
-    `RecordingError` inside `jit`.
+    The size of the result depends on the data, so this waits for the device, also under `jit`.
 
     Example:
         >>> [indices.tolist() for indices in pt.nonzero([[0, 5], [6, 0]])]
@@ -68,8 +67,8 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> T
 
     Args:
         x: The tensor whose elements are repeated.
-        repeats: One count, or a count for each slice. Counts in a tensor are read from the device,
-            which raises `RecordingError` inside `jit`.
+        repeats: One count, or a count for each slice. With counts in a tensor, this waits for the
+            device to learn the result's size.
         axis: The axis to repeat along. With None, `x` is flattened first.
 
     Example:
@@ -155,8 +154,8 @@ class _Runs:
 def unique_all(x: ArrayLike, /) -> UniqueAll:
     """Return the sorted distinct elements of `x`, with their indices and counts.
 
-    Like all the `unique` functions, it flattens `x`, treats each NaN as distinct, waits for the
-    device, and raises `RecordingError` inside `jit`.
+    Like all the `unique` functions, it flattens `x`, treats each NaN as distinct, and waits for the
+    device to learn the result's size.
 
     Returns:
         A named tuple of the `values`, the `indices` of their first occurrences, the
