@@ -7,7 +7,8 @@ size after another becomes larger, 1, 0, and equal to another size of the sample
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,23 +33,43 @@ def chosen(samples: Sequence[Sample], count: int = _MAX_SAMPLES) -> list[Sample]
     return resizable[:: -(-len(resizable) // count)]
 
 
-def check_dynamic(op: Op, sample: Sample, check: Check, *, candidates: bool = False) -> None:
-    """Run the sample and its variations on the current engine, perhaps with each candidate."""
+def check_dynamic(op: Op, sample: Sample, check: Check) -> None:
+    """Run the sample and its variations on the current engine."""
     function, dynamic = _with_dimensions(op, sample)
-    jitted, others = pt.jit(function, dynamic=dynamic), list(_variations(op, sample))
-    for other in (sample, *others):
+    jitted = pt.jit(function, dynamic=dynamic)
+    for other in (sample, *_variations(op, sample)):
         check(other, jitted(other.operands, _attribute_sizes(other)), "")
-    if not candidates:
-        return
-    engine, tape = pt.current_engine(), jitted.tape(sample.operands, _attribute_sizes(sample))
-    for name in engine.compile(tape).candidates:
-        program = engine.compile(tape, candidate=name)
-        for other in (sample, *others[:2]):
-            try:
-                results = program(*other.operands, *_attribute_sizes(other))
-            except pt.ShapeError:  # The tape has a guard or a fixed size, which `jit` has handled.
-                continue
-            check(other, results, f" by {name}")
+
+
+def check_dynamic_candidates(op: Op, samples: Sequence[Sample], check: Check) -> None:
+    """Run each family of kernels with static features, which the fastest of them need.
+
+    A family is the candidates that differ only in their tile sizes.
+    """
+    engine, seen = pt.current_engine(), set[str]()
+    for sample in samples:
+        only = _leading_sizes(sample)
+        function, dynamic = _with_dimensions(op, sample, only)
+        tape = pt.jit(function, dynamic=dynamic).tape(sample.operands, _attribute_sizes(sample))
+        families = {re.sub(r"\d+", "", name): name for name in engine.compile(tape).candidates}
+        others = [x for x in _variations(op, sample, only=only) if all(y.size for y in x.operands)]
+        for family in sorted(families.keys() - seen):
+            program = engine.compile(tape, candidate=families[family])
+            for other in (sample, *others):
+                try:
+                    results = program(*other.operands, *_attribute_sizes(other))
+                except pt.ShapeError:  # The tape has a guard or a fixed size.
+                    continue
+                check(other, results, f" by {families[family]}")
+        seen |= families.keys()
+
+
+def _leading_sizes(sample: Sample) -> set[int]:
+    """Return the sizes that stand where a batch or a length would, or else all sizes."""
+    first = sample.operands[0].shape if sample.operands else ()
+    alike = (x.shape for x in sample.operands if (x.ndim, x.shape[-1:]) == (len(first), first[-1:]))
+    leading = {size for shape in alike for size in shape} - {0, 1, *first[-1:]}
+    return leading or set(_sizes(sample))
 
 
 def check_dynamic_gradient(op: Op, sample: Sample, reference: pt.Engine) -> None:
@@ -77,18 +98,24 @@ def check_dynamic_gradient(op: Op, sample: Sample, reference: pt.Engine) -> None
             )
 
 
-def _with_dimensions(op: Op, sample: Sample) -> tuple[Callable[..., list[pt.Tensor]], Any]:
+def _with_dimensions(
+    op: Op, sample: Sample, only: Container[int] | None = None
+) -> tuple[Callable[..., list[pt.Tensor]], Any]:
     """Return a function of the operands and of arrays whose lengths are the attributes' sizes."""
 
     def function(operands: Sequence[Any], sizes: Sequence[Any]) -> list[pt.Tensor]:
         lengths = (x.shape[0] for x in sizes)
         return apply_op(op, _map_attributes(sample, lambda _: next(lengths)), operands)
 
-    ranks = {f"operands.{i}": x.ndim for i, x in enumerate(sample.operands)}
-    ranks |= {f"sizes.{i}": 1 for i in range(len(_attribute_sizes(sample)))}
+    shapes = {f"operands.{i}": x.shape for i, x in enumerate(sample.operands)}
+    shapes |= {f"sizes.{i}": x.shape[:1] for i, x in enumerate(_attribute_sizes(sample))}
     return function, {
-        name: [pt.Dim(f"{name}[{axis}]", optional=True) for axis in range(rank)]
-        for name, rank in ranks.items()
+        name: {
+            axis: pt.Dim(f"{name}[{axis}]", optional=True)
+            for axis, size in enumerate(shape)
+            if only is None or size in only
+        }
+        for name, shape in shapes.items()
     }
 
 
@@ -116,9 +143,11 @@ def _sizes(sample: Sample) -> list[int]:
     return [size for size in dict.fromkeys(itertools.chain(*shapes)) if size > 1]
 
 
-def _variations(op: Op, sample: Sample, *, grows: bool = True) -> Iterator[Sample]:
+def _variations(
+    op: Op, sample: Sample, *, grows: bool = True, only: Container[int] | None = None
+) -> Iterator[Sample]:
     """Yield the sample with one of its sizes changed, wherever the op accepts that."""
-    sizes = _sizes(sample)
+    sizes = [size for size in _sizes(sample) if only is None or size in only]
     largest = max([*(x.size for x in sample.operands), *(x.size for x in specs_of(op, sample))])
     changed = 0
     for old in sorted(sizes, key=lambda size: (size != max(sizes), sizes.index(size))):

@@ -15,7 +15,12 @@ import numpy as np
 
 import polytape as pt
 from polytape.op import Op, Sample
-from polytape_conformance._cases.dynamic import check_dynamic, check_dynamic_gradient, chosen
+from polytape_conformance._cases.dynamic import (
+    check_dynamic,
+    check_dynamic_candidates,
+    check_dynamic_gradient,
+    chosen,
+)
 from polytape_conformance._cases.gradients import check_gradients
 from polytape_conformance._cases.samples import (
     apply_op,
@@ -187,7 +192,10 @@ class OpRunner:
         for i, sample in enumerate(chosen(self.samples)):
             # Every other sample gets GPU schedules, even on a CPU.
             with self._engine(dut, guarded=True, **({} if i % 2 else SMALL_GPU)).activate():
-                check_dynamic(self.op, sample, check, candidates=not i and self.op.has_kernels)
+                check_dynamic(self.op, sample, check)
+        if self.op.has_kernels:
+            with self._engine(dut, guarded=True, **SMALL_GPU).activate():
+                check_dynamic_candidates(self.op, chosen(self.samples), check)
         if self.main and self.op.differentiable and self._smooth():
             with self._engine(dut, guarded=True).activate():
                 check_dynamic_gradient(self.op, chosen(self._smooth())[0], dut.engine("reference"))

@@ -53,7 +53,7 @@ class Tape(Contents):
 
     @property
     def dimensions(self) -> tuple[str, ...]:
-        """The names of the dimensions, also those read from data. `print(tape)` has their bounds."""
+        """The names of the dimensions, also those read from data. `print(tape)` has the bounds."""
         return tuple(variable.name for variable in self.graph.variables)
 
     def to_bytes(self, *, origins: bool = True) -> bytes:

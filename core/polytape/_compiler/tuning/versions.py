@@ -120,7 +120,7 @@ class DynamicSelection(Selection):
         # A reduction of few long rows needs another kernel than one of many short rows.
         if anchors(body) and len(self._features) > 1 and 1 < len(domain.scaled) <= _MAX_SKEWED:
             small = domain.grown(even, domain.scaled, work, 0)
-            for name in sorted(domain.scaled):
+            for name in sorted(domain.scaled.intersection(x.name for x in variables_in(work))):
                 if (sizes := domain.grown(small, [name], work, targets[-2:][0] * 2)) in domain:
                     yield sizes, frozenset()
 
@@ -184,7 +184,7 @@ class DynamicSelection(Selection):
                 selection = Selection(
                     with_variables(self.body, variables), self._target, self._options, guards
                 )
-            except NeedsValue:
+            except (NeedsValue, CompileError):
                 if only_offer:
                     raise
                 return False
