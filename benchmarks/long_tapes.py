@@ -23,8 +23,6 @@ import numpy as np
 
 import polytape as pt
 from benchmarks.probes import EMPTY_CACHES
-from benchmarks.with_polytape import training
-from polytape import nn
 
 Work = tuple[Callable[..., pt.Tensor], list[np.ndarray]]
 _COLUMNS = "Commands", "Record, s", "Save and load, s", "Compile, s", "Run, ms", "Host, MiB"
@@ -42,18 +40,9 @@ def _chain(commands: int) -> Work:
     return function, [x.astype(np.float32) for x in (rng.choice([-1, 1], (32, 32)), weight)]
 
 
-def _lstm(steps: int) -> Work:
-    pt.manual_seed(0)
-    model, rng = nn.LSTM(32, 64), np.random.default_rng(0)
-    step = training(model, lambda x, y: ((model(x)[0] - y) ** 2).mean())
-    return step, [rng.standard_normal((steps, 16, width), np.float32) for width in (32, 64)]
-
-
 CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "Matmul and tanh": (_chain, 10_000),
     "Matmul and tanh, ten times as long": (_chain, 100_000),
-    "LSTM, 100 steps": (_lstm, 100),
-    "LSTM, 1,000 steps": (_lstm, 1000),
 }
 
 

@@ -215,6 +215,14 @@ def test_the_all_reduce_benchmark_checks_its_result_and_prints_its_table():
 
 
 @pytest.mark.slow
+def test_the_dynamic_sizes_benchmark_checks_its_lstm_and_prints_its_table():
+    arguments = "lstm", "--device", "reference", "--shrink", 100, "--jobs", 3
+    done = python("-m", "benchmarks.dynamic_sizes", *arguments, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "| reference | 64 | 10 | unrolled |" in done.stdout
+
+
+@pytest.mark.slow
 def test_the_long_tapes_benchmark_checks_its_results_and_prints_its_table():
     done = python("-m", "benchmarks.long_tapes", "--device", "reference", "--shrink", 100, cwd=ROOT)
     assert done.returncode == 0, done.stderr
