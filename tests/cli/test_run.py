@@ -47,6 +47,12 @@ def test_run_writes_a_models_outputs_by_name(polytape, engine):
         close(found["out/flat"], (X @ WEIGHT).ravel())
 
 
+def test_inspect_lists_the_kernels_of_a_dynamic_tape(polytape, gpu):
+    pt.jit(lambda x: x * 2, dynamic={"x": ["rows"]}).tape(X).save("d.tape")
+    report = json.loads(polytape(f"inspect d.tape --device {gpu.device.id} --json"))
+    assert report["arguments"][0]["shape"] == ["rows", 4] and len(report["kernels"]) == 1
+
+
 def test_run_names_a_tapes_outputs_by_position(polytape):
     assert "output.1.low: bfloat16[3, 4]" in polytape("run t.tape -i x=x.npy -o o.npz")
     with np.load("o.npz") as found:

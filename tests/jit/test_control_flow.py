@@ -3,7 +3,7 @@ import pytest
 
 import polytape as pt
 from polytape import nn
-from tests.jit.support import counted
+from tests.jit.support import Box, counted
 from tests.support import close, normal
 
 
@@ -133,6 +133,7 @@ def test_a_while_loop_has_no_gradient_under_jit(reference):
         (lambda x: pt.scan(lambda c, r: (c, r), 0, (x, x.T)), pt.ShapeError, "2 steps need"),
         (lambda x: pt.scan(lambda c, r: (c, r), 0), pt.ArgumentError, "give xs or a length"),
         (lambda x: pt.cond(x > 0, abs, abs, x), pt.ShapeError, "pred must be a scalar"),
+        (lambda x: pt.cond(True, x, x), pt.ArgumentError, "true_fun must be a function"),
         (lambda x: pt.while_loop(pt.sum, abs, x), pt.DTypeError, "must return a bool scalar"),
     ],
 )
@@ -185,3 +186,67 @@ def test_a_scan_is_right_where_the_device_has_it_unrolled(gpu, reverse):
             with pt.Engine("reference"):
                 for pair in zip(found, function(*given), strict=True):
                     close(*pair, 1e-4)
+
+
+@pytest.mark.parametrize("where", ["step", "loss", "scan"])
+def test_an_optimizer_never_steps_a_parameter_whose_branch_did_not_run(reference, where):
+    a, b, shared = (nn.Parameter([1.0]) for _ in range(3))
+
+    def branches(x):
+        return pt.cond(x.sum() > 0, lambda: a * shared * x, lambda: b * shared * x).sum()
+
+    def loss(x):
+        return (
+            pt.scan(lambda _, row: (None, branches(row)), None, x[None])[1].sum()
+            if where == "scan"
+            else branches(x)
+        )
+
+    step = (
+        (lambda x: pt.jit(loss)(x).backward())
+        if where == "loss"
+        else pt.jit(lambda x: loss(x).backward())
+    )
+    with pytest.raises(pt.GradientError, match="only one branch of a cond uses"):
+        step(pt.asarray([2.0]))
+    assert shared.grad is None
+    a.grad, b.grad = pt.zeros(1), pt.zeros(1)
+    step(pt.asarray([2.0]))
+    assert [x.grad.item() for x in (a, b, shared)] == [2, 0, 2]
+
+
+def test_a_body_cannot_change_python_state(reference):
+    settings, box = {"scale": 1.0}, Box(count=0)
+
+    def counting(x):
+        count = 0
+
+        def step(total, row):
+            nonlocal count
+            count += 1
+            return total + row * count, None
+
+        return pt.scan(step, 0.0, x)[0]
+
+    def storing():
+        box.count = 5
+
+    for function in (
+        counting,
+        lambda x: pt.cond(x[0] > 9, lambda: settings.update(scale=2.0), lambda: None),
+        lambda x: pt.cond(x[0] > 9, lambda: None, storing),
+    ):
+        with pytest.raises(pt.RecordingError, match="its Python code runs once"):
+            pt.jit(function)(pt.ones(4))
+    assert box.count == 0
+
+
+def test_a_body_can_read_a_float_that_changes_between_calls(reference):
+    rate, box = 1.0, Box(gain=1.0)
+    function, recordings = counted(
+        lambda x: pt.scan(lambda a, b: (a + b * rate * box.gain, None), 0.0, x)[0]
+    )
+    for rate in (1.0, 2.0, 3.0, 4.0):
+        box.gain = rate + 1
+        assert function(pt.ones(3)).item() == 3 * rate * box.gain
+    assert len(recordings) == 2

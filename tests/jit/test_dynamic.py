@@ -207,6 +207,21 @@ def test_sizes_can_depend_on_data(engine):
     assert len(recordings) <= 3
 
 
+@pytest.mark.parametrize("select", [lambda x: x[x % 3 == 1], lambda x: pt.unique_values(x % 7 * x)])
+def test_sizes_from_data_share_their_compilations(gpu, select):
+    function, counts = pt.jit(select), []
+    for size in (20, 21, 22, 30, 25):
+        x = pt.arange(size)
+        assert function(x).tolist() == select(x).tolist()
+        counts.append(gpu.compilations)
+    assert counts[1] == counts[-1]
+
+
+def test_a_reshape_infers_a_size_beside_a_dimension(reference):
+    pairs = pt.jit(lambda x: x.reshape(x.shape[0], -1, 2), dynamic={"x": ("rows", "columns")})
+    assert reference.run(pairs.tape(ones(4, 6)), ones(3, 10)).shape == (3, 5, 2)
+
+
 def test_many_sizes_share_their_memory(gpu):
     function = pt.jit(lambda x: pt.sort(pt.exp(x), axis=0).sum(), dynamic={"x": ["rows"]})
     for rows in (500, 499):

@@ -66,13 +66,13 @@ def inspect(
     with Engine(device) as engine:
         program = engine.compile(tape)
         timed = program.profile() if profile else None
-    if timed is not None and trace is not None:
-        timed.save_trace(trace)
-    if as_json:
-        launches = _report(program, timed, source=source)
-        return print_json(describe(tape) | {"device": engine.device.id} | launches)
-    typer.echo(tape)
-    _show(engine.device.id, program, timed, source=source)
+        if timed is not None and trace is not None:
+            timed.save_trace(trace)
+        if as_json:
+            launches = _report(program, timed, source=source)
+            return print_json(describe(tape) | {"device": engine.device.id} | launches)
+        typer.echo(tape)
+        _show(engine.device.id, program, timed, source=source)
 
 
 def describe(tape: Tape) -> dict[str, Any]:

@@ -46,6 +46,10 @@ class Backward:
         _, found = autograd.history(edge for edge, _ in self._seeds.values())
         self._targets = {position_of[id(leaf)]: leaf for leaf in found if id(leaf) in position_of}
         self.outputs, self.leaves = list(self._seeds), list(self._targets)
+        optional = set(map(id, autograd.optional_leaves(edge for edge, _ in self._seeds.values())))
+        self._optional = {
+            i for i, leaf in enumerate(self._targets.values()) if id(leaf) in optional
+        }
         self.saved = list(range(len(inputs)))
         try:
             graph, _ = self._graph(self.outputs)
@@ -110,7 +114,8 @@ class Backward:
 
         def attach(results: list[Tensor]) -> None:
             # Results may be independent, so a backward pass from one must not free the node.
-            track([results[i] for i in self.outputs], leaves, vjp).lasting = len(self.outputs) > 1
+            node = track([results[i] for i in self.outputs], leaves, vjp)
+            node.lasting, node.optional = len(self.outputs) > 1, self._optional
 
         return attach
 

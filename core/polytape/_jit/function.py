@@ -312,8 +312,8 @@ class Jit(Generic[R]):
         for name in (x for x in recording.fixed_at if self._declared.is_required(x)):
             why = why or (
                 f"{recording.fixed_at[name] or 'an op'} holds for only one size of the dimension "
-                f"{name!r}, as a Python loop or len() does. Use shape[0] and polytape.scan, or "
-                "leave that axis static"
+                f"{name!r}. A Python loop, len() and a match with a static size all do that. Use "
+                "shape[0] and polytape.scan, or leave that axis static"
             )
         if not why and not is_static(
             [recording.graph.values[x] for x in recording.graph.inputs[len(call.arguments) :]]

@@ -266,6 +266,24 @@ class PythonState:
             elif key in self.writes and read.slot.get() is read.value and read.term is None:
                 del self.writes[key]  # The same object was stored back, as `tensor += 1` does.
 
+    def changed_since(self, snapshot: dict[object, Any]) -> str | None:
+        """Return the label of a slot that held something else then, or before it was logged."""
+        for key, entry in (self.writes | self.reads).items():
+            if id(entry.slot.owner) in self._appended:
+                continue
+            if key in snapshot:
+                before, now = snapshot[key], entry.slot.get()
+            elif key in self.reads:
+                before = self._substituted[key][2] if key in self._substituted else entry.value
+                now = entry.slot.get()
+            else:
+                before, now = entry.value, entry.slot.own_value()
+            is_number = is_a(before, Number) or is_a(now, Number)
+            is_same = before is now or (not is_number and same(now, before))
+            if not (is_same or before is None or before is MISSING):
+                return entry.label
+        return None
+
     def _is_unchanged(self, key: object) -> bool:
         now = self.reads[key].slot.get()
         if key in self._substituted:

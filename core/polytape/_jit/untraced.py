@@ -265,6 +265,13 @@ class Untraced:
         else:
             self._state.mark_external(defined, f"{self._state.label(owner)}.{name}")
 
+    def snapshot(self) -> dict[object, Any]:
+        state = self._state
+        return {key: entry.slot.get() for key, entry in (state.reads | state.writes).items()}
+
+    def changed_since(self, snapshot: dict[object, Any]) -> str | None:
+        return self._state.changed_since(snapshot)
+
     def created(self, value: object) -> None:
         self._state.created(value)
 

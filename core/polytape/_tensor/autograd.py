@@ -7,7 +7,7 @@ lets an analytic function use the same VJP for real and complex numbers.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from polytape._base.errors import GradientError, PluginError
@@ -39,9 +39,11 @@ class Node:
         results: The number of results.
         order: Increases in order of creation, which is a topological order.
         lasting: Whether the node survives a backward pass that frees the graph.
+        optional: The positions of the edges that only some branches of a `cond` use. The VJP gives
+            them zeros where a Python branch would give them no gradient.
     """
 
-    __slots__ = ("edges", "lasting", "order", "results", "vjp")
+    __slots__ = ("edges", "lasting", "optional", "order", "results", "vjp")
 
     def __init__(self, vjp: Vjp, edges: Sequence[Edge | None], results: int) -> None:
         self.vjp: Vjp | None = vjp
@@ -49,6 +51,7 @@ class Node:
         self.results = results
         self.order = next(_order)
         self.lasting = False
+        self.optional: Collection[int] = ()
 
 
 def _identity_vjp(node: Node, gradients: list[Tensor | None], wanted: list[bool]) -> list[Any]:
@@ -99,6 +102,20 @@ def history(
             nodes.add(edge[0])
             stack += edge[0].edges
     return sorted(nodes, key=lambda node: node.order), list(leaves.values())
+
+
+def optional_leaves(edges: Iterable[Edge | None]) -> list[Tensor]:
+    """Return the leaves that these edges reach only through some branches of a `cond`."""
+    edges = list(edges)
+    nodes, leaves = history(edges)
+    if not any(node.optional for node in nodes):
+        return []
+    certain = {edge[0] if isinstance(edge, tuple) else id(edge) for edge in edges}
+    for node in reversed(nodes):
+        if node in certain:
+            kept = (edge for i, edge in enumerate(node.edges) if i not in node.optional)
+            certain.update(edge[0] if isinstance(edge, tuple) else id(edge) for edge in kept)
+    return [leaf for leaf in leaves if id(leaf) not in certain]
 
 
 def reaches_beyond(edges: Iterable[Edge], leaves: Container[int]) -> bool:

@@ -222,6 +222,12 @@ class Observer(Protocol):
 
     def created(self, value: object) -> None: ...
 
+    def snapshot(self) -> Any:
+        """Return the present values of the Python state that has been read or written so far."""
+
+    def changed_since(self, snapshot: Any) -> str | None:
+        """Name Python state that has changed since. Filling an empty slot does not count."""
+
 
 def observer() -> Observer | None:
     """Return the observer of the recording in progress, if there is one."""

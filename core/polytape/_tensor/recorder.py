@@ -273,7 +273,7 @@ class Recorder:
             raise_escaped()
         raise RecordingError(
             "a tensor has no value while a jit function is being recorded: return it and read it "
-            "outside, or branch with polytape.where or polytape.cond"
+            "outside, branch with polytape.where or polytape.cond, or take an integer's item()"
         )
 
     export_dlpack = cuda_array_interface = read

@@ -29,6 +29,13 @@ def in_region() -> bool:
     return isinstance(recording.get(), RegionRecorder)
 
 
+def changes_python_state(name: str, label: str) -> RecordingError:
+    return RecordingError(
+        f"{name}: the function changes {label}, but under jit its Python code runs once, however "
+        "often the function does. Return that value, or keep it in the carry or in a tensor"
+    )
+
+
 class RegionRecorder(Recorder):
     """Records a region inside the recording in progress, if there is one.
 
@@ -54,6 +61,8 @@ class RegionRecorder(Recorder):
         self._flags: list[tuple[Tensor, Attrs, Origin | None]] = []
         self._active: set[int] = set()  # The values that a gradient could reach an input from.
         self._leaves: dict[int, Tensor] = {}
+        # The inputs that the outputs' gradients reach, and those reached only in some branches.
+        self.reached, self.optional = set[int](), set[int]()
 
     def run(self, function: Callable[[list[Tensor]], Sequence[Any]], specs: Sequence[Spec]) -> None:
         """Record a function from tensors of these types to tensors or arrays."""
@@ -61,7 +70,10 @@ class RegionRecorder(Recorder):
             with self.resumed():
                 arguments = [self._argument(spec) for spec in specs]
                 self.arguments = list(map(value_of, arguments))
+                before = self.observer and self.observer.snapshot()
                 results = [as_tensor(x).traced() for x in function(arguments)]
+                if self.observer and (label := self.observer.changed_since(before)):
+                    raise changes_python_state(self.name, label)
                 self.outputs = [value_of(self._connected(x)) for x in results]
                 self._final = {
                     link: value_of(self._connected(link.tracer))
@@ -69,7 +81,10 @@ class RegionRecorder(Recorder):
                     if value_of(link.tracer) != link.value
                 }
                 edges = [x.grad_edge() for x in (*results, *(link.tracer for link in self._final))]
-                self.is_first_order = autograd.FIRST_ORDER[0] in autograd.history(edges)[0]
+                nodes, leaves = autograd.history(edges)
+                self.is_first_order = autograd.FIRST_ORDER[0] in nodes
+                self.reached = self._values_of(leaves)
+                self.optional = self._values_of(autograd.optional_leaves(edges))
                 lost_writes.raise_if_unread(self.written)
         finally:
             self.open = False
@@ -81,6 +96,9 @@ class RegionRecorder(Recorder):
                     f"{self.name}: a tensor's grad cannot enter or leave the function. Reset, "
                     "compute and apply gradients inside it, or use polytape.grad"
                 )
+
+    def _values_of(self, leaves: Sequence[Tensor]) -> set[int]:
+        return {value_of(leaf) for leaf in leaves if id(leaf) in self._leaves}
 
     @property
     def output_specs(self) -> list[Spec]:

@@ -470,9 +470,16 @@ class Tensor:
             [2.0, 4.0]
         """
         seed = self._backward_seed(gradient)
-        _, leaves = autograd.history([seed[0]])
+        nodes, leaves = autograd.history([seed[0]])
         if gradient is None:
             autograd.check_loss(self, leaves)
+        optional = autograd.optional_leaves([seed[0]]) if any(x.optional for x in nodes) else ()
+        for leaf in (x for x in optional if x._grad_owner("add").stored_grad is None):
+            raise GradientError(
+                f"only one branch of a cond uses {leaf.name or leaf.spec}, and under jit its grad "
+                "cannot stay None when the other runs, so an optimizer would not skip it. Set that "
+                "grad to zeros first, select with polytape.where, or use polytape.grad"
+            )
         found = autograd.gradients([seed], leaves, retain=retain_graph)
         found = autograd.apply_hooks(leaves, found, added=True)
         with no_grad():

@@ -11,7 +11,7 @@ class Reason(StrEnum):
     STATE = "new state"
     STATE_COPY = "new state, while the old is still needed"
     HOISTED = "hoisted, and kept from run to run"
-    HOST = "the op runs on the host"
+    HOST = "the host runs the op, or drives its loop or branch"
     LAYOUT = "stored in the layout that a matmul needs"
     IN_PLACE = "it is then updated in place"
 

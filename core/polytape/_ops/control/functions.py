@@ -5,7 +5,9 @@ Outside it they are Python loops and branches, with the same rules for what the 
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from polytape._base.dtypes import Spec, as_array, bool_
@@ -19,7 +21,7 @@ from polytape._tensor import autograd
 from polytape._tensor.context import is_recording
 from polytape._tensor.dispatch import TensorOp, apply, as_tensor
 from polytape._tensor.number import Number
-from polytape._tensor.regions import RegionRecorder
+from polytape._tensor.regions import RegionRecorder, changes_python_state
 from polytape._tensor.tensor import PYTHON_NUMBERS, ArrayLike, Tensor, clone
 
 
@@ -54,7 +56,7 @@ def scan(
     leaves, xs_tree = _take_apart(xs, "scan: xs")
     carry = _Carry("scan", init, leaves)
     sequences = _beside(carry.tensors, leaves)
-    length, trees = _length_of(sequences, length), list[Tree]()
+    length, trees, f = _length_of(sequences, length), list[Tree](), _checked("scan", "f", f)
 
     def step(given: list[Tensor]) -> list[Tensor]:
         count = len(carry.tensors)
@@ -139,6 +141,8 @@ def while_loop(
         243
     """
     carry = _Carry("while_loop", init_val)
+    cond_fun = _checked("while_loop", "cond_fun", cond_fun)
+    body_fun = _checked("while_loop", "body_fun", body_fun)
 
     def condition(tensors: Sequence[Tensor]) -> Tensor:
         found = cond_fun(carry.rebuilt(list(map(clone, tensors))))
@@ -183,6 +187,8 @@ def cond(
         [-1.0, 3.0]
     """
     leaves, tree = _take_apart(operands, "cond: the operands")
+    for name, function in (("true_fun", true_fun), ("false_fun", false_fun)):
+        _checked("cond", name, function)
     is_known = type(pred) in PYTHON_NUMBERS
     predicate, *tensors = _beside([], [pred, *leaves])
     if predicate.ndim:
@@ -205,7 +211,7 @@ def cond(
         return unflatten(trees[0], map(clone, results))
     bodies = {"if_true": RegionRecorder("cond"), "if_false": RegionRecorder("cond")}
     for body, function in zip(bodies.values(), (true_fun, false_fun), strict=True):
-        body.run(branch(function), [x.spec for x in tensors])
+        body.run(branch(_checked("cond", "a branch", function)), [x.spec for x in tensors])
     _check_same(
         "cond: false_fun must return what true_fun does",
         *((tree, body.output_specs) for tree, body in zip(trees, bodies.values(), strict=True)),
@@ -222,6 +228,11 @@ def cond(
     }
     count, given = len(bodies["if_true"].outputs), [predicate.astype(bool_), *tensors, *outer]
     results = apply(cond_op, given, regions) if count or written else []
+    certain = (
+        [v in body.reached - body.optional for v in (*body.arguments, *map(body.value_for, outer))]
+        for body in bodies.values()
+    )
+    _mark_optional(results, [False, *(not all(x) for x in zip(*certain, strict=True))])
     _finish(list(bodies.values()), results, list(written.values()), count)
     return unflatten(trees[0], iter(results[:count]))
 
@@ -235,11 +246,47 @@ def _loop(
     inputs = [*arguments[:count], *map(body.value_for, written), *arguments[count:]]
     finals = [body.value_for(x, final=True) for x in written]
     outputs = [*body.outputs[:count], *finals, *body.outputs[count:]]
-    region = body.region([*inputs, *map(body.value_for, read)], outputs)
+    inputs += map(body.value_for, read)
+    region = body.region(inputs, outputs)
     attrs = {"body": region, "carries": count + len(written), **attrs}
     results = apply(op, [*carries, *written, *scanned, *read], attrs) if outputs else []
+    _mark_optional(results, [value in body.optional for value in inputs])
     _finish([body], results, written, count)
     return results
+
+
+def _mark_optional(results: Sequence[Tensor], is_optional: Sequence[bool]) -> None:
+    for result in results:
+        if result.grad_node and result.grad_node is not autograd.FIRST_ORDER:
+            result.grad_node[0].optional = {i for i, x in enumerate(is_optional) if x}
+
+
+def _checked(name: str, parameter: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `jit`, make the function raise if it rebinds a variable that it closes over."""
+    if not callable(function):
+        raise ArgumentError(f"{name}: {parameter} must be a function, not {_described(function)}")
+    if not (is_recording() and isinstance(function, types.FunctionType)):
+        return function
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+    def contents() -> dict[str, Any]:
+        found = {}
+        for variable, cell in cells.items():
+            with suppress(ValueError):  # It is empty.
+                found[variable] = cell.cell_contents
+        return found
+
+    def checked(*arguments: Any) -> Any:
+        before = contents()
+        result = function(*arguments)
+        for variable, now in contents().items():
+            old = before.get(variable)
+            # `jit` replaces a float that varies between calls by a `Number` when it is read.
+            if not (old is None or old is now or (type(now) is Number and now.value is old)):
+                raise changes_python_state(name, variable)
+        return result
+
+    return checked
 
 
 def _finish(

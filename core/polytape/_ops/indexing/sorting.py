@@ -189,11 +189,12 @@ def _searchsorted(x1: Tensor, x2: Tensor, *, right: bool) -> Tensor:
             return found <= x2 if right else found < x2
         return (found <= x2) | isnan(x2) if right else ~((found >= x2) | isnan(found))
 
-    base, remaining = zeros_like(x2, dtype=int32), x1.size
-    for _ in range(max(ceiling(remaining) - 1, 0).bit_length()):
-        middle, remaining = base + remaining // 2, remaining - remaining // 2
+    base, steps = zeros_like(x2, dtype=int32), max(ceiling(x1.size) - 1, 0).bit_length()
+    for step in range(steps):
+        remaining = -(-x1.size // 2**step)
+        middle = base + remaining // 2
         base = where(precedes(middle), middle, base)
-    return base + precedes(base) if remaining else base
+    return base + precedes(base) if x1.size else base
 
 
 @_searchsorted.function

@@ -11,7 +11,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec
 from polytape._base.errors import ShapeError
 from polytape._base.op import IndexMap
-from polytape._base.symbolic.sizes import identical
+from polytape._base.symbolic.sizes import identical, is_size
 from polytape._ops.arguments import as_axes, as_integers, check_integers, check_shape
 from polytape._tensor.dispatch import as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor, alias
@@ -64,13 +64,25 @@ def reshape(x: ArrayLike, /, shape: int | Sequence[int], *, copy: bool | None = 
     x, sizes = as_tensor(x), as_integers(shape, "reshape: the shape")
     unknown = [axis for axis, size in enumerate(sizes) if identical(size, -1)]
     if len(unknown) == 1:
-        known = -math.prod(sizes)
-        if known <= 0 or x.size % known:
+        total, known = _cancelled(x.shape, [size for size in sizes if not identical(size, -1)])
+        if math.prod(sizes) >= 0 or total % known:
             raise ShapeError(f"reshape: no size in place of -1 makes {sizes} hold {x.shape}")
-        sizes = replace_axis(sizes, unknown[0], x.size // known)
+        sizes = replace_axis(sizes, unknown[0], total // known)
     if identical(sizes, x.shape):
         return alias(x)
     return _reshape.apply(x, shape=sizes)
+
+
+def _cancelled(shape: Shape, sizes: Sequence[int]) -> tuple[int, int]:
+    """Return both products without the dynamic sizes that they share, for a simpler ratio."""
+    left, known = list(shape), 1
+    for size in sizes:
+        shared = [i for i, other in enumerate(left) if is_size(size) and identical(size, other)]
+        if shared:
+            del left[shared[0]]
+        else:
+            known *= size
+    return math.prod(left), known
 
 
 @_reshape.gradient
