@@ -156,7 +156,7 @@ class WgslDialect(Dialect):
         return f"bitcast<f64>({bits:#x}lu | u64(opaque))"
 
     def expression(self, let: Let) -> str:
-        if not any(isinstance(term, Name) for term in let.arguments) and not _is_sign_cast(let):
+        if all(hasattr(term, "bits") for term in let.arguments) and not _is_sign_cast(let):
             let = dataclasses.replace(let, arguments=tuple(map(self._opaque, let.arguments)))
         first, dtype = let.arguments[0], let.target.dtype
         if let.op == "subtract" and dtype.kind == "f" and first is let.arguments[1]:

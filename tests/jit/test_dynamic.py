@@ -290,3 +290,17 @@ def test_a_layer_and_its_gradient_keep_their_dimensions(reference, name):
         x = pt.asarray(normal(batch, 4, length, 8))
         for pair in zip(program(x), function(x), strict=True):
             close(*pair, 1e-4)
+
+
+def test_depthwise_convolutions_share_one_compilation_for_all_image_sizes(gpu):
+    depthwise = [nn.Conv2d(16, 16, 3, stride, 1, groups=16) for stride in (1, 2)]
+    model = nn.Sequential(depthwise[0], nn.ReLU(), nn.Conv2d(16, 16, 1), depthwise[1])
+    tape = pt.jit(lambda x: model(x), dynamic={"x": ("n", None, "h", "w")}).tape(ones(2, 16, 9, 9))
+    with pt.Engine(gpu.device.id, limits={"cpu": False}) as engine:
+        program = engine.compile(tape)
+        for batch, *sides in ((2, 20, 22), (3, 17, 12), (2, 9, 31)):
+            x = normal(batch, 16, *sides)
+            with pt.Engine("reference") as reference:
+                expected = reference.run(tape, x).numpy()
+            close(program(x), expected, 1e-4)
+        assert engine.compilations == 1

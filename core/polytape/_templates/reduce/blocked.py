@@ -24,6 +24,7 @@ from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.memory import Memory, local
 from polytape._kernel.scalar import Scalar, constant, scalar
+from polytape._tape.graph import Graph
 from polytape._templates.candidate import (
     Candidate,
     Part,
@@ -116,9 +117,9 @@ def _blockings(problem: ReduceProblem, space: Space, spec: DeviceSpec) -> Iterat
         if channels % width == 0:
             options.append((outer, neighbours, kept[axis], channels))
     # Away from the padding, count what a second position adds to the loads of the first.
-    middle = flatten([(size - 1) // 2 for size in kept], kept)
-    loads = functools.partial(_count_loads, problem, space, plain)
-    paired = {rows: loads([middle, middle + rows[-1]]) for rows in reversed(options)}
+    middle = flatten([(size - 1) // 2 for size in hint(kept)], hint(kept))
+    loads = functools.partial(_count_loads, hint(problem.body), *hint((plain.line, plain.run)))
+    paired = {rows: loads([middle, middle + hint(rows[-1])]) for rows in reversed(options)}
     best = min(paired, key=paired.__getitem__, default=None)
     if best is None or paired[best] >= 1.8 * loads([middle]):
         yield plain
@@ -148,13 +149,12 @@ def _even_part(size: int, most: int) -> int:
     return min(sizes, key=lambda part: ceil_div(size, part) * (part + 1))
 
 
-def _count_loads(
-    problem: ReduceProblem, space: Space, blocking: Blocking, rows: list[Index]
-) -> int:
+def _count_loads(body: Graph, line: int, run: int, rows: list[Index]) -> int:
     """Count the distinct elements that these rows load for a run in the middle of the columns."""
-    body, reduced = problem.body, [space.shape[axis] for axis in space.axes]
-    line = flatten([size // 2 for size in reduced], reduced) // blocking.line * blocking.line
-    columns = [line + (blocking.line - blocking.run) // 2 + i for i in range(blocking.run)]
+    space = Space.of(body, reductions_of(body)[0])
+    reduced = [space.shape[axis] for axis in space.axes]
+    start = flatten([size // 2 for size in reduced], reduced) // line * line
+    columns = [start + (line - run) // 2 + i for i in range(run)]
     roots = [
         (command.operands[0], space.flat(row, column))
         for command in reductions_of(body)
@@ -163,7 +163,7 @@ def _count_loads(
     ]
     # A vector with an element for each channel stays in registers or in the cache anyway.
     loaded = (value for value, _ in leaves(body, roots) if value not in body.producers)
-    return sum(hint(body.values[value].size) > hint(space.inner_rows) for value in loaded)
+    return sum(body.values[value].size > space.inner_rows for value in loaded)
 
 
 def _shared(blocking: Blocking, problem: ReduceProblem, spec: DeviceSpec) -> Blocking:
