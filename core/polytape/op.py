@@ -97,12 +97,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def min_size(*sizes: int) -> int:
-    """Like `min`, but for dynamic sizes the result is one too, so no guard is needed."""
+    """Like `min`, but symbolic for dynamic sizes, so that it adds no guard."""
     return minimum(*sizes)
 
 
 def max_size(*sizes: int) -> int:
-    """Like `max`, but for dynamic sizes the result is one too, so no guard is needed."""
+    """Like `max`, but symbolic for dynamic sizes, so that it adds no guard."""
     return maximum(*sizes)
 
 

@@ -241,6 +241,57 @@ def test_a_body_cannot_change_python_state(reference):
     assert box.count == 0
 
 
+@pytest.mark.parametrize(
+    ("make", "advance"),
+    [
+        (lambda: {"count": 0}, lambda x: x.update(count=x["count"] + 1)),
+        (lambda: [[]], lambda x: x[0].append(1)),
+        (lambda: Box(), lambda x: setattr(x, "seen", True)),
+        (lambda: np.zeros(2), lambda x: x.fill(1)),
+        (lambda: iter([1, 2, 3]), next),
+        (lambda: (i for i in range(9)), next),
+        (lambda: np.random.default_rng(0), lambda x: x.random()),
+    ],
+)
+def test_a_body_cannot_change_what_the_same_call_has_made(reference, make, advance):
+    def function(xs):
+        state = make()
+
+        def step(total, x):
+            advance(state)
+            return total + x, None
+
+        return pt.scan(step, 0.0, xs)[0]
+
+    with pytest.raises(pt.RecordingError, match="changes state, but under jit"):
+        pt.jit(function)(pt.ones(3))
+
+
+def test_a_branch_cannot_fill_an_empty_attribute(reference):
+    box = Box(found=None)
+
+    def storing():
+        box.found = 1
+
+    with pytest.raises(pt.RecordingError, match="its Python code runs once"):
+        pt.jit(lambda x: pt.cond(x[0] > 9, storing, lambda: None))(pt.ones(3))
+    assert box.found is None
+
+
+def test_a_body_can_call_layers_that_have_state(reference):
+    def results(wrap):
+        pt.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(), nn.GRUCell(3, 2))
+
+        def step(_, x):
+            with pt.no_grad():
+                return None, model(x)
+
+        return wrap(lambda xs: pt.scan(step, None, xs)[1])(pt.asarray(normal(4, 5, 3)))
+
+    close(results(pt.jit), results(lambda function: function), 1e-4)
+
+
 def test_a_body_can_read_a_float_that_changes_between_calls(reference):
     rate, box = 1.0, Box(gain=1.0)
     function, recordings = counted(

@@ -22,7 +22,7 @@ from polytape_conformance._compare import compare, is_inexact, widened
 # The attributes in which ops take dynamic sizes.
 _SIZE_ATTRIBUTES = ("shape", "size", "length", "part", "count", "value")
 _MAX_SAMPLES, _MAX_SIZES, _MAX_ELEMENTS = 3, 2, 1 << 17
-_CANCELLED = 1e-12  # A result that is this much smaller than another is zero but for rounding.
+_ZERO_RATIO = 1e-12  # A result this much smaller than another is the rounding error of a zero.
 
 Check = Callable[[Sample, Sequence[pt.Tensor], str], None]
 
@@ -185,7 +185,7 @@ def _resized(op: Op, sample: Sample, old: int, new: int) -> Sample | None:
         except pt.PolytapeError:
             continue
         largest = _largest_results(op, candidate) if sample.terms and scale is None else [1.0]
-        if min(largest) <= _CANCELLED * max(largest):
+        if min(largest) <= _ZERO_RATIO * max(largest):
             # Its terms cancel, so the result says nothing about their magnitude.
             return replace(candidate, scale=max(_largest_results(op, sample)))
         return candidate

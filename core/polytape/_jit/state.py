@@ -280,7 +280,7 @@ class PythonState:
                 before, now = entry.value, entry.slot.own_value()
             is_number = is_a(before, Number) or is_a(now, Number)
             is_same = before is now or (not is_number and same(now, before))
-            if not (is_same or before is None or before is MISSING):
+            if not is_same:
                 return entry.label
         return None
 

@@ -10,7 +10,7 @@ import gc
 import operator
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from polytape._jit.slots import (
     is_data_attribute,
     is_python_function,
 )
+from polytape._jit.snapshot import Snapshot
 from polytape._jit.state import PythonState
 from polytape._jit.values import (
     BOUND_NATIVE,
@@ -265,12 +266,8 @@ class Untraced:
         else:
             self._state.mark_external(defined, f"{self._state.label(owner)}.{name}")
 
-    def snapshot(self) -> dict[object, Any]:
-        state = self._state
-        return {key: entry.slot.get() for key, entry in (state.reads | state.writes).items()}
-
-    def changed_since(self, snapshot: dict[object, Any]) -> str | None:
-        return self._state.changed_since(snapshot)
+    def watch(self, function: Callable[..., Any]) -> Callable[[], str | None]:
+        return Snapshot(self._state, function).changed
 
     def created(self, value: object) -> None:
         self._state.created(value)

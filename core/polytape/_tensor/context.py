@@ -123,11 +123,14 @@ grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 half_dtype: ContextVar[DType | None] = ContextVar("half_dtype", default=None)  # Set by `autocast`.
 random_stream: ContextVar[int] = ContextVar("random_stream", default=0)
 gradient_hooks: ContextVar[tuple[GradientHook, ...]] = ContextVar("gradient_hooks", default=())
+# Whether the running code has promised that its Python state does not affect what it records.
+is_unguarded: ContextVar[bool] = ContextVar("is_unguarded", default=False)
 # The data-parallel replicas that share a batch. The value is part of `jit`'s cache key.
 replicas: ContextVar[Any] = ContextVar("replicas", default=None)
 SETTINGS: tuple[ContextVar[Any], ...] = (
     *(recording, vjp_executor, grad_enabled, half_dtype, random_stream, gradient_hooks, replicas),
     scope,
+    is_unguarded,
 )
 
 
@@ -222,11 +225,8 @@ class Observer(Protocol):
 
     def created(self, value: object) -> None: ...
 
-    def snapshot(self) -> Any:
-        """Return the present values of the Python state that has been read or written so far."""
-
-    def changed_since(self, snapshot: Any) -> str | None:
-        """Name Python state that has changed since. Filling an empty slot does not count."""
+    def watch(self, function: Callable[..., Any]) -> Callable[[], str | None]:
+        """Return a function that names Python state which this one has changed from now on."""
 
 
 def observer() -> Observer | None:

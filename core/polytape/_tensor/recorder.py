@@ -21,7 +21,7 @@ from polytape._tape.origin import Origin, sanitize
 from polytape._tensor import lost_writes
 from polytape._tensor.autograd import FIRST_ORDER, identity_node
 from polytape._tensor.changes import VersionCounter
-from polytape._tensor.context import Data, GradUse, Observer, recording, setting
+from polytape._tensor.context import Data, GradUse, Observer, is_unguarded, recording, setting
 from polytape._tensor.number import Number, Term
 from polytape._tensor.origins import caller
 from polytape._tensor.tensor import Tensor
@@ -310,7 +310,8 @@ def unguarded(function: Callable[..., T], /, *arguments: Any) -> T:
     recorder = current_recorder()
     if recorder is None or recorder.observer is None:
         return function(*arguments)
-    return without_tracing(function, *arguments)
+    with setting(is_unguarded, True):
+        return without_tracing(function, *arguments)
 
 
 def stands_for(tensor: Tensor) -> Tensor:

@@ -29,13 +29,6 @@ def in_region() -> bool:
     return isinstance(recording.get(), RegionRecorder)
 
 
-def changes_python_state(name: str, label: str) -> RecordingError:
-    return RecordingError(
-        f"{name}: the function changes {label}, but under jit its Python code runs once, however "
-        "often the function does. Return that value, or keep it in the carry or in a tensor"
-    )
-
-
 class RegionRecorder(Recorder):
     """Records a region inside the recording in progress, if there is one.
 
@@ -70,10 +63,7 @@ class RegionRecorder(Recorder):
             with self.resumed():
                 arguments = [self._argument(spec) for spec in specs]
                 self.arguments = list(map(value_of, arguments))
-                before = self.observer and self.observer.snapshot()
                 results = [as_tensor(x).traced() for x in function(arguments)]
-                if self.observer and (label := self.observer.changed_since(before)):
-                    raise changes_python_state(self.name, label)
                 self.outputs = [value_of(self._connected(x)) for x in results]
                 self._final = {
                     link: value_of(self._connected(link.tracer))

@@ -5,23 +5,21 @@ Outside it they are Python loops and branches, with the same rules for what the 
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from polytape._base.dtypes import Spec, as_array, bool_
-from polytape._base.errors import ArgumentError, DTypeError, ShapeError
+from polytape._base.errors import ArgumentError, DTypeError, RecordingError, ShapeError
 from polytape._base.symbolic.sizes import as_index, is_symbolic
 from polytape._base.tree import Tree, flatten, in_order_of, leaf_names, unflatten
 from polytape._ops.control.ops import PREDICATE, cond_op, scan_op, while_op
 from polytape._ops.creation import engine_of, zeros
 from polytape._ops.shape.manipulation import stack, unstack
 from polytape._tensor import autograd
-from polytape._tensor.context import is_recording
+from polytape._tensor.context import is_recording, is_unguarded, observer
 from polytape._tensor.dispatch import TensorOp, apply, as_tensor
 from polytape._tensor.number import Number
-from polytape._tensor.regions import RegionRecorder, changes_python_state
+from polytape._tensor.regions import RegionRecorder
 from polytape._tensor.tensor import PYTHON_NUMBERS, ArrayLike, Tensor, clone
 
 
@@ -187,8 +185,7 @@ def cond(
         [-1.0, 3.0]
     """
     leaves, tree = _take_apart(operands, "cond: the operands")
-    for name, function in (("true_fun", true_fun), ("false_fun", false_fun)):
-        _checked("cond", name, function)
+    recorded = _checked("cond", "true_fun", true_fun), _checked("cond", "false_fun", false_fun)
     is_known = type(pred) in PYTHON_NUMBERS
     predicate, *tensors = _beside([], [pred, *leaves])
     if predicate.ndim:
@@ -210,8 +207,8 @@ def cond(
         results = branch(chosen)(list(map(clone, tensors)))
         return unflatten(trees[0], map(clone, results))
     bodies = {"if_true": RegionRecorder("cond"), "if_false": RegionRecorder("cond")}
-    for body, function in zip(bodies.values(), (true_fun, false_fun), strict=True):
-        body.run(branch(_checked("cond", "a branch", function)), [x.spec for x in tensors])
+    for body, function in zip(bodies.values(), recorded, strict=True):
+        body.run(branch(function), [x.spec for x in tensors])
     _check_same(
         "cond: false_fun must return what true_fun does",
         *((tree, body.output_specs) for tree, body in zip(trees, bodies.values(), strict=True)),
@@ -262,28 +259,21 @@ def _mark_optional(results: Sequence[Tensor], is_optional: Sequence[bool]) -> No
 
 
 def _checked(name: str, parameter: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `jit`, make the function raise if it rebinds a variable that it closes over."""
+    """Under `jit`, make the function raise if it changes Python state."""
     if not callable(function):
         raise ArgumentError(f"{name}: {parameter} must be a function, not {_described(function)}")
-    if not (is_recording() and isinstance(function, types.FunctionType)):
+    if (recording := observer()) is None or is_unguarded.get():
         return function
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-    def contents() -> dict[str, Any]:
-        found = {}
-        for variable, cell in cells.items():
-            with suppress(ValueError):  # It is empty.
-                found[variable] = cell.cell_contents
-        return found
 
     def checked(*arguments: Any) -> Any:
-        before = contents()
+        find_change = recording.watch(function)
         result = function(*arguments)
-        for variable, now in contents().items():
-            old = before.get(variable)
-            # `jit` replaces a float that varies between calls by a `Number` when it is read.
-            if not (old is None or old is now or (type(now) is Number and now.value is old)):
-                raise changes_python_state(name, variable)
+        if label := find_change():
+            raise RecordingError(
+                f"{name}: the function changes {label}, but under jit its Python code runs once, "
+                "however often the function does. Return that value, or keep it in the carry or "
+                "in a tensor"
+            )
         return result
 
     return checked
