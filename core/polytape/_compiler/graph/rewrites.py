@@ -9,6 +9,7 @@ from polytape._compiler.graph.activations import widen_activations
 from polytape._compiler.graph.attention import recognize_attention
 from polytape._compiler.graph.attention_layout import store_heads_last
 from polytape._compiler.graph.channels_last import choose_channels_last
+from polytape._compiler.graph.comparisons import fold_comparisons
 from polytape._compiler.graph.decompose import decompose
 from polytape._compiler.graph.in_place import scatter_in_place
 from polytape._compiler.graph.join_gemms import join_gemms, join_quantized_gemms
@@ -27,6 +28,7 @@ from polytape._tape.graph import Graph
 # `materialize` drops a result's last reshape.
 REWRITES: tuple[Callable[[Graph, Target], Graph], ...] = (
     optimize_loops,
+    fold_comparisons,
     recognize_attention,
     widen_activations,
     scatter_in_place,

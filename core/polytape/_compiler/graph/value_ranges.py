@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, IndexMap
 from polytape._base.symbolic.sizes import always_less, hint, is_static, maximum, minimum, terms_of
-from polytape._tape.graph import Graph
+from polytape._tape.graph import Command, Graph
 from polytape._tensor.checks import Bounds, bounds_of
 
 _MAX_TERMS = 4  # Of a dynamic bound. A longer one is unlikely to prove anything.
@@ -98,6 +98,8 @@ def value_bounds(graph: Graph) -> list[Bounds]:
             found = 0, maximum(_INDEX_COUNTS[name](specs, command.attrs) - 1, 0)
         elif len(ranges) < len(specs):
             continue
+        elif (piece := _sliced_piece(graph, command)) is not None:
+            found = bounds[piece]
         elif isinstance(command.op.lowering, IndexMap):
             found = ranges[0]
         elif name in _TRANSFER_FUNCTIONS:
@@ -107,6 +109,22 @@ def value_bounds(graph: Graph) -> list[Bounds]:
         if found and all(_is_usable(bound, dtype_range) for bound in found):
             bounds[command.result] = found
     return bounds
+
+
+def _sliced_piece(graph: Graph, command: Command) -> int | None:
+    """Return the operand of a concatenation that a slice of it lies in, if there is one."""
+    concat = graph.producers.get(command.operands[0]) if command.op.name == "slice" else None
+    if concat is None or concat.op.name != "concat":
+        return None
+    axis, start = concat.attrs["axis"], 0
+    first, step, count = (command.attrs[name][axis] for name in ("starts", "steps", "shape"))
+    ends = first, first + (count - 1) * step
+    for piece in concat.operands:
+        end = start + graph.values[piece].shape[axis]
+        if all(always_less(start - 1, x) and always_less(x, end) for x in ends):
+            return piece
+        start = end
+    return None
 
 
 def _is_usable(bound: int, dtype_range: Interval) -> bool:
