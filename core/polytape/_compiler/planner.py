@@ -65,7 +65,12 @@ class Planner:
         self._steps: dict[Dispatch, list[Step]] = {}
 
     def _fuse(self) -> None:
-        self._fusion = FusionGraph(self._graph, self.target.spec, self._partitioner.partitions)
+        self._fusion = FusionGraph(
+            self._graph,
+            self.target.spec,
+            self._partitioner.partitions,
+            self.options.recomputed_kernels,
+        )
         for fusion_pass in FUSION_PASSES:
             fusion_pass(self._fusion)
             dump(fusion_pass.__name__, self._fusion)

@@ -31,6 +31,8 @@ class Options:
         candidate: The name of a candidate to use wherever it is offered.
         any_size: Pass sizes to elementwise kernels at run time, so that all shapes share a kernel.
         invariant: For the step of a loop, how many of its last inputs no step writes.
+        recomputed_kernels: A kernel recomputes the work of at most so many kernels upstream.
+            Without a bound, each step of a recurrence would redo all the steps before it.
     """
 
     tune: Tune = "off"
@@ -38,6 +40,7 @@ class Options:
     candidate: str | None = None
     any_size: bool = False
     invariant: int | None = None
+    recomputed_kernels: int = 5
 
 
 @dataclass(frozen=True, eq=False)

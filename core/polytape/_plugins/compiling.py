@@ -95,8 +95,8 @@ def _plan(graph: Graph, state: int, target: Target, options: Options, sizes: Siz
         (command,) = step.body.commands
         count = 1 if evaluate(command.attrs.get("length"), sizes, {}) == 0 else None
         regions = (
-            _plan(region, 0, target, replace(options, invariant=invariant), sizes)
-            for region, invariant in region_graphs(step.body, command, target.spec)[:count]
+            _plan(region, 0, target, own, sizes)
+            for region, own in region_graphs(step.body, command, target.spec, options)[:count]
         )
         return replace(step, regions=tuple(regions))
 

@@ -17,6 +17,7 @@ from polytape._compiler.graph.loop_steps import COUNTER, UNROLLED_STEPS, region_
 from polytape._compiler.launch.plan import HostStep
 from polytape._compiler.loader import Address
 from polytape._compiler.memory.arenas import padded
+from polytape._compiler.target import Options
 from polytape._device import Replay, Window
 from polytape._device_spec import DeviceSpec
 from polytape._runtime.runner import Part, Runner, prepare_parts
@@ -31,14 +32,18 @@ class RegionPlans(Protocol):
 
 
 class ControlFlowRunner:
-    """Prepares the replays of one command. `plans_of` also takes `Options.invariant`."""
+    """Prepares the replays of one command."""
 
     def __init__(
-        self, step: HostStep, spec: DeviceSpec, plans_of: Callable[[Graph, int | None], RegionPlans]
+        self,
+        step: HostStep,
+        spec: DeviceSpec,
+        options: Options,
+        plans_of: Callable[[Graph, Options], RegionPlans],
     ) -> None:
         self._step, (command,) = step, step.body.commands
         self._command = command
-        self._regions = [plans_of(*region) for region in region_graphs(step.body, command, spec)]
+        self._regions = [plans_of(*x) for x in region_graphs(step.body, command, spec, options)]
 
     def compile(self, sizes: Mapping[str, int]) -> list[Runner]:
         """Return the runner of each region. A scan of no steps has none for its body."""

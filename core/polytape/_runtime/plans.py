@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from polytape._base import collector
@@ -73,12 +73,13 @@ def _compile(
         if settings.resident and not settings.is_region:
             context.compilations += 1
 
-    def plans_of(region: Graph, invariant: int | None) -> Plans:
-        options = replace(settings.options, invariant=invariant, any_size=False)
+    def plans_of(region: Graph, options: Options) -> Plans:
         return Plans(region, Settings(context, 0, options, is_region=True), conditions)
 
     steps = [step for step in loaded.plan.host_steps if step.is_control_flow]
-    controls = {step: ControlFlowRunner(step, context.limits, plans_of) for step in steps}
+    controls = {
+        step: ControlFlowRunner(step, context.limits, settings.options, plans_of) for step in steps
+    }
     return _Compiled(LoadedPlan(loaded.plan, {**loaded.handles, **controls}), sites)
 
 

@@ -73,10 +73,16 @@ class FusionGraph:
         consumers: The groups that load each value, in a dict that serves as an ordered set.
     """
 
-    def __init__(self, graph: Graph, spec: DeviceSpec, partitions: Mapping[Command, int]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        spec: DeviceSpec,
+        partitions: Mapping[Command, int],
+        recomputed_kernels: int,
+    ) -> None:
         """A group takes commands of only one partition. Those that have none form one more."""
         self.graph, self.spec, self.flow = graph, spec, DataFlow(graph)
-        self._partitions = partitions
+        self._partitions, self.recomputed_kernels = partitions, recomputed_kernels
         self.producer: dict[int, FusionGroup] = {}
         self.consumers: dict[int, dict[FusionGroup, None]] = defaultdict(dict)
         self._groups: dict[FusionGroup, None] = {}

@@ -25,10 +25,6 @@ from polytape._compiler.graph.commands import (
 )
 from polytape._tape.graph import Command
 
-# A kernel recomputes the work of at most so many kernels upstream. Without a bound, each step of a
-# recurrence would redo all the steps before it.
-_MAX_RECOMPUTED_KERNELS = 5
-
 
 class Fused(NamedTuple):
     """The outcome of a legal attempt to inline: the cost that it adds to the consumer."""
@@ -152,7 +148,7 @@ def _inline_if_cheaper(
     depths = {}
     for consumer, commands in slices.items():
         depths[consumer] = _depth(fusion, producer, consumer, values) - is_move
-        if depths[consumer] > _MAX_RECOMPUTED_KERNELS:
+        if depths[consumer] > fusion.recomputed_kernels:
             return reject(Reason.RECOMPUTATION_DEPTH)
         if not is_move and any(reads_transposed(fusion.flow, c) for c in commands):
             return reject(Reason.OTHER_THREADS)

@@ -15,6 +15,7 @@ import numpy as np
 from polytape._base.dtypes import Spec, int32
 from polytape._base.registry import registry
 from polytape._base.symbolic.sizes import is_empty
+from polytape._compiler.target import Options
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Command, Graph, GraphBuilder, inline
 
@@ -24,21 +25,25 @@ _SMALL_ELEMENTS, _SMALL_COMMANDS = 1 << 14, 128
 
 
 def region_graphs(
-    outer: Graph, command: Command, spec: DeviceSpec
-) -> list[tuple[Graph, int | None]]:
-    """Return each graph with its `Options.invariant`. Those of a `cond` are by its predicate.
+    outer: Graph, command: Command, spec: DeviceSpec, options: Options
+) -> list[tuple[Graph, Options]]:
+    """Return each graph with its options. Those of a `cond` are by its predicate.
 
     A scan may have a third graph, which takes `UNROLLED_STEPS` steps at once.
     """
+    once = replace(options, invariant=None, any_size=False)
     if command.op.name == "cond":
-        return [(command.attrs[name].graph, None) for name in ("if_false", "if_true")]
+        return [(command.attrs[name].graph, once) for name in ("if_false", "if_true")]
     body, count = command.attrs["body"].graph, command.attrs["carries"]
-    invariant = len(body.inputs) - count
-    if command.op.name == "scan":
-        counts = [1, UNROLLED_STEPS] if _is_launch_bound(body, command, spec) else [1]
-        steps = ((_scan_steps(outer, command, n), invariant) for n in counts)
-        return [(_scan_entry(command), None), *steps]
-    return [(_copies([body.values[v] for v in body.inputs[:count]]), None), (body, invariant)]
+    repeated = replace(once, invariant=len(body.inputs) - count)
+    if command.op.name == "while_loop":
+        return [(_copies([body.values[v] for v in body.inputs[:count]]), once), (body, repeated)]
+    graphs = [(_scan_entry(command), once), (_scan_steps(outer, command, 1), repeated)]
+    if _is_launch_bound(body, command, spec):
+        # A stage of so small a kernel takes as long as its code is, which recomputation adds to.
+        unrolled = replace(repeated, recomputed_kernels=1)
+        graphs.append((_scan_steps(outer, command, UNROLLED_STEPS), unrolled))
+    return graphs
 
 
 def _is_launch_bound(body: Graph, scan: Command, spec: DeviceSpec) -> bool:
