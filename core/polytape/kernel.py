@@ -74,12 +74,13 @@ from polytape._kernel.scalar import (
     scalar,
     where,
 )
-from polytape._templates.candidate import Candidate, Part
+from polytape._templates.candidate import Candidate, CostModel, Part
 from polytape._templates.fused import Fused
 
 __all__ = [
     "Candidate",
     "Complex",
+    "CostModel",
     "Fused",
     "Index",
     "Memory",

@@ -8,6 +8,7 @@ import pytest
 
 from polytape._base.symbolic import polynomials as poly
 from polytape._base.symbolic import sizes
+from polytape._base.symbolic.codegen import evaluator
 from polytape._base.symbolic.guards import Guards
 
 VARIABLES = [
@@ -49,3 +50,16 @@ def test_values_bounds_and_proofs_hold_at_all_sizes(first):
             assert low <= a <= high and (a <= b or not is_ordered), (seed, point)
             common = sizes.evaluate(divisor, given, {})
             assert (a % common, b % common) == (0, 0) if common else a == b == 0, (seed, point)
+
+
+def test_compiled_expressions_have_the_values_of_interpreted_ones():
+    names = "a", "b'); raise SystemExit #", "c"
+    variables = [x._replace(name=name) for x, name in zip(VARIABLES, names, strict=True)]
+    symbols, rng = [sizes.size_of(poly.dimension(x)) for x in variables], random.Random(0)
+    with Guards().active():
+        numbers = [expression(rng, symbols) for _ in range(100)]
+        numbers += [sizes.real("max", x / 3, 2.5) ** 0.5 - x for x in numbers[:20]]
+    evaluate = evaluator(numbers)
+    for point in POINTS:
+        given = dict(zip(names, point, strict=True))
+        assert evaluate(given) == [sizes.evaluate(x, given, {}) for x in numbers]

@@ -9,6 +9,7 @@ import numpy as np
 import polytape as pt
 from polytape.nn import functional as F
 from polytape_conformance._cases.helpers import check_result, normal
+from polytape_conformance._compare import compare, widened
 from polytape_conformance._harness import SMALL_GPU, Cases, DeviceUnderTest
 
 CASES = Cases("edge")
@@ -58,3 +59,33 @@ def matrix_unit_attention_with_wide_grouped_heads(dut: DeviceUnderTest) -> None:
 
     q, cache = (x.astype(pt.float16) for x in (normal(4, 5, 256), normal(2, 2, 20, 256)))
     _check(dut, attend, q, cache, np.arange(20) < 17, terms=276)
+
+
+@CASES.needing("float16")
+def matrix_unit_attention_with_a_dynamic_length(dut: DeviceUnderTest) -> None:
+    """Lengths end before, at and after the end of a block, for each size of block."""
+
+    def attend(x: pt.Tensor, keep: pt.Tensor) -> pt.Tensor:
+        q, key, v = pt.unstack(pt.permute_dims(x, (2, 0, 3, 1, 4)))
+        mask = keep[:, None, None]
+        bias = pt.where(mask, 0, -3e4).astype(x.dtype)
+        written_out = F.softmax(q @ key.mT * 0.25 + bias, -1) @ v
+        return pt.stack([written_out, F.scaled_dot_product_attention(q, key, v, mask)])
+
+    def inputs(length: int) -> tuple[np.ndarray, np.ndarray]:
+        keep = np.tile(np.arange(length) % 5 != 3, (2, 1))
+        keep[1, length // 2 + 1 :] = False
+        return normal(2, length, 3, 2, 16).astype(pt.float16), keep
+
+    axes = "batch", "length"
+    with dut.engine(**SMALL_GPU).activate() as engine:
+        tape = pt.jit(attend, dynamic={"x": axes, "keep": axes}).tape(*inputs(70))
+        program = engine.compile(tape)
+        names = [name for name in program.candidates if name.startswith("flash-tensor")]
+        programs = {name: engine.compile(tape, candidate=name) for name in names}
+    for length in (5, 63, 64, 65, 96, 128, 129, 200, 257):
+        x, keep = inputs(length)
+        with dut.engine("reference").activate():
+            expected = attend(pt.asarray(widened(x)), pt.asarray(keep)).numpy()
+        for name, compiled in {"default": program, **programs}.items():
+            compare(f"{length} keys by {name}", compiled(x, keep).numpy(), expected, 16 + length)

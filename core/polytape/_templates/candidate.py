@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from polytape._base.dtypes import DType, Spec
 from polytape._base.symbolic.sizes import hint, require
@@ -55,6 +55,18 @@ class Call:
     workgroups: int = 1
 
 
+class CostModel(NamedTuple):
+    """Predicts a candidate's time for any sizes.
+
+    Attributes:
+        family: A name for the model. Only the times of one family are compared.
+        time: Returns the time, as an expression of the body's sizes.
+    """
+
+    family: str
+    time: Callable[[], float]
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """One implementation of a fusion group. The autotuner compares the candidates on offer.
@@ -67,6 +79,7 @@ class Candidate:
         preferred: Whether a plugin's candidate goes before the built-in ones, even without tuning.
         estimate: Its predicted time in clock cycles, if there is a model. Quick autotuning leaves
             out the candidates whose estimates are far above the default's.
+        cost_model: For dynamic sizes, lets each call take the kernel that is fastest for its own.
     """
 
     name: str
@@ -74,6 +87,7 @@ class Candidate:
     scratch: tuple[Spec, ...] = ()
     preferred: bool = False
     estimate: float | None = None
+    cost_model: CostModel | None = None
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -66,7 +66,7 @@ class Atom:
 
 
 _atoms: weakref.WeakValueDictionary[object, Atom] = weakref.WeakValueDictionary()
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "//": lambda a, b: a // b if b else 0,  # A guard fails before a divisor of 0 matters.
     "min": min,
     "max": max,
@@ -110,7 +110,7 @@ def _compound(kind: str, a: Polynomial, b: Polynomial, low: float, high: float) 
             raise ShapeError(f"a dynamic size is an expression of at most {MAX_ATOMS} parts")
         atom = Atom()
         atom.kind, atom.operands, atom.low, atom.high = kind, (a, b), low, high
-        atom.example = _FUNCTIONS[kind](example(a), example(b))
+        atom.example = FUNCTIONS[kind](example(a), example(b))
         texts = ([([x.order[1] for x in m], c) for m, c in p] for p in (a, b))
         atom.order = count, f"{kind}({', '.join(_order_text(x) for x in texts)})"
         atom = _atoms.setdefault((kind, a, b), atom)
@@ -267,7 +267,7 @@ def evaluate(p: Polynomial, sizes: Mapping[str, int], known: dict[Any, Any]) -> 
         for atom in monomial:
             if (value := known.get(atom)) is None:
                 if atom.operands:
-                    value = _FUNCTIONS[atom.kind](
+                    value = FUNCTIONS[atom.kind](
                         *[evaluate(x, sizes, known) for x in atom.operands]
                     )
                 else:

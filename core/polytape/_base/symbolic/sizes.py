@@ -32,6 +32,7 @@ REAL_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "/": operator.truediv,
     "**": lambda base, exponent: float(base) ** exponent,
+    "max": lambda a, b: float(max(a, b)),
     "ceil_power": lambda x, base: float(base) ** math.ceil(math.log2(max(x, 1)) / math.log2(base)),
 }
 MAX_REAL_PARTS = 64

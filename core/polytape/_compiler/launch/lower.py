@@ -26,7 +26,7 @@ from polytape._kernel.legalize import EMULATED_DTYPES, expand_wide_integers
 from polytape._kernel.memory import Memory
 from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Call, Candidate, Part
+from polytape._templates.candidate import Call, Candidate, CostModel, Part
 from polytape._templates.gemm.library import Gemm
 
 _MAX_BODIES_PER_PART = 4096
@@ -70,6 +70,7 @@ class LoweredCandidate:
     pointwise: bool
     may_alias: bool
     guards: Guards | None = None
+    cost_model: CostModel | None = None
 
     @property
     def versions(self) -> Sequence[LoweredCandidate]:
@@ -145,7 +146,9 @@ def lower(
             if not set(body.inputs).isdisjoint(accessed_values(kernel)[1]):
                 raise CompileError(f"the kernel {candidate.name} writes to one of its operands")
             work.append(kernel)
-    return LoweredCandidate(candidate.name, tuple(work), specs, pointwise, may_alias)
+    return LoweredCandidate(
+        candidate.name, tuple(work), specs, pointwise, may_alias, cost_model=candidate.cost_model
+    )
 
 
 def bound_range(access: ir.Access, tensor: Spec, spec: DeviceSpec) -> tuple[int, int]:

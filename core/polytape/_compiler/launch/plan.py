@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +11,8 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._base.op import ControlFlow
 from polytape._base.symbolic.guards import Guard
-from polytape._base.symbolic.sizes import evaluate, map_fields
+from polytape._base.symbolic.sizes import map_fields
+from polytape._compiler.launch.switch import Switch
 from polytape._compiler.memory.arenas import MemoryPlan
 from polytape._kernel.printer import Source
 from polytape._tape.graph import Graph
@@ -81,36 +81,6 @@ class Summary:
 
     def map_sizes(self, visit: Callable[[Any], Any]) -> Summary:
         return map_fields(self, visit, "stores", "bytes", "flops")
-
-
-class Version(NamedTuple):
-    """Where some kernels for a dynamic task are right, and where they are known to be good."""
-
-    guards: tuple[Guard, ...]
-    examples: tuple[tuple[int, ...], ...]  # Values of the switch's features.
-
-
-class Switch(NamedTuple):
-    """The choice among a task's versions, by the `features`: the sizes of its tensors."""
-
-    features: tuple[int, ...]
-    versions: tuple[Version, ...]
-
-    def choose(self, sizes: Mapping[str, int], known: dict[Any, Any]) -> int | None:
-        """Return the version with the nearest example among those whose guards hold, if any."""
-        measured = [evaluate(size, sizes, known) for size in self.features]
-        ranked = sorted(
-            (min(distance(measured, example) for example in version.examples), number)
-            for number, version in enumerate(self.versions)
-        )
-        for _, number in ranked:
-            if all(guard.holds(sizes, known) for guard in self.versions[number].guards):
-                return number
-        return None
-
-
-def distance(a: Sequence[int], b: Sequence[int]) -> float:
-    return sum(abs(math.log(max(x, 1) / max(y, 1))) for x, y in zip(a, b, strict=True))
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,9 +24,8 @@ from polytape._compiler.launch.plan import (
     Split,
     Store,
     Summary,
-    Switch,
-    Version,
 )
+from polytape._compiler.launch.switch import Switch, Version
 from polytape._compiler.memory.arenas import MemoryPlan
 from polytape._kernel.ir import TensorMap
 from polytape._kernel.printer import Source
@@ -81,8 +80,8 @@ def encode_plan(plan: Plan, graph: Graph) -> bytes:
     fields |= {
         "guards": _encode_guards(plan.guards),
         "switches": [
-            [features, [[_encode_guards(guards), examples] for guards, examples in versions]]
-            for features, versions in plan.switches
+            [x.features, [[_encode_guards(guards), *rest] for guards, *rest in x.versions]]
+            for x in plan.switches
         ],
         "tables": [[b, x.commands[0].op.name, x.commands[0].attrs] for b, x in plan.tables.items()],
     }
@@ -209,7 +208,8 @@ def decode_plan(data: bytes, graph: Graph) -> Plan:
         guards=_decode_guards(fields["guards"]),
         switches=tuple(
             Switch(
-                tuple(features), tuple(Version(_decode_guards(x), _tuples(y)) for x, y in versions)
+                tuple(features),
+                tuple(Version(_decode_guards(x), *_tuples(rest)) for x, *rest in versions),
             )
             for features, versions in fields["switches"]
         ),

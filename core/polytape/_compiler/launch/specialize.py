@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from polytape._base.dtypes import Spec, uint8
-from polytape._base.symbolic.sizes import evaluate, is_static, map_sizes
+from polytape._base.symbolic.sizes import evaluate, is_size, is_static, map_sizes
 from polytape._compiler.launch.bind import split_of
 from polytape._compiler.launch.plan import Dispatch, HostStep, Plan, Region, Segment, Split
 from polytape._compiler.memory.arenas import MemoryPlan, padded, plan_memory
@@ -159,7 +159,7 @@ class Specializer:
 
     def _regions(self, dispatch: Dispatch, value: Any) -> tuple[Region, ...]:
         regions = tuple([self._region(region, value) for region in dispatch.regions])
-        if all(is_static(x) or self._is_whole(x) for x in dispatch.regions):
+        if all(_is_fixed(x) or self._is_whole(x) for x in dispatch.regions):
             self._whole_regions[dispatch] = regions
         return regions
 
@@ -171,7 +171,7 @@ class Specializer:
 
     def _region(self, region: Region, value: Any) -> Region:
         buffer, start, size = region
-        if type(size) is int and type(start) is int:
+        if _is_fixed(region):
             return region
         if not self._is_whole(region):
             return Region(buffer, value(start), value(size))
@@ -187,6 +187,10 @@ class _Parameters(NamedTuple):
     grid: tuple[int, int]
     share: float
     split: Split | None
+
+
+def _is_fixed(region: Region) -> bool:
+    return not (is_size(region.start) or is_size(region.size))
 
 
 def _without_buffers(dispatch: Dispatch) -> object:

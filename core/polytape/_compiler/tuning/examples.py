@@ -1,6 +1,6 @@
 """Chooses the example sizes at which a dynamic graph, and each of its kernels, is planned.
 
-Cost models see only examples. Whatever a plan relies on for its results is a guard instead.
+Heuristics see only examples. Whatever a plan relies on for its results is a guard instead.
 """
 
 from __future__ import annotations

@@ -4,30 +4,33 @@
                                            128 by 64 tiles, near 341 rows
                                            128 by 256 tiles, near 10,923 rows
 
-A run takes the version whose example is nearest, among those whose guards hold.
+A run takes the version whose example is nearest, among those whose guards hold. If that has a cost
+model, it takes the one that the model predicts to be fastest.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from polytape._base.errors import CompileError
-from polytape._base.op import Contraction
+from polytape._base.errors import CompileError, ShapeError
+from polytape._base.op import Contraction, Template
 from polytape._base.symbolic import polynomials as poly
 from polytape._base.symbolic.guards import Guard, NeedsValue, PlanGuards
 from polytape._base.symbolic.polynomials import Variable
-from polytape._base.symbolic.sizes import evaluate, hint, is_size, size_of, terms_of, variables_in
+from polytape._base.symbolic.sizes import evaluate, is_size, size_of, terms_of, variables_in
 from polytape._compiler.launch.lower import LoweredCandidate, VersionedCandidate
-from polytape._compiler.launch.plan import Switch, Version, distance
+from polytape._compiler.launch.switch import Switch, Version, logarithms
 from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.examples import Domain, largest_tensor, with_variables
+from polytape._compiler.tuning.samples import Sample, kind_of, samples_of
 from polytape._compiler.tuning.select import Selection
+from polytape._device_spec import DeviceSpec
 from polytape._tape.dimensions import Sizes, specialize
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Candidate, Part
+from polytape._templates.candidate import Part
 from polytape._templates.fused import anchors
 
 # The sizes of a task's result, or of a reduction's operand, that get versions.
@@ -35,9 +38,10 @@ _GPU_ELEMENTS, _CPU_ELEMENTS = (2**15, 2**18, 2**20.5, 2**23), (2**10, 2**20)
 _MAX_DISTANCE = math.log(8)  # A first call further than this from all examples gets a version.
 _MAX_SKEWED = 3  # So many dimensions get an example in which only they are large.
 _ALIGNMENT = 8
-_GEMM_STEP, _MAX_GEMM_VERSIONS = 1 / 3, 10
-_GEMM_EXPONENTS = [24.5 - i * _GEMM_STEP for i in range(34)]  # Of the size of the result.
-_GEMM_MARGINS = 1.25, 1.15, 1.08  # Over the best estimate. The worst gaps get versions first.
+_HOST_CYCLES = 12_000  # Of a GPU, for one launch.
+# With a cost model, versions are added until all samples are within this ratio of a static plan.
+_MAX_RATIO, _MAX_REFINEMENTS = 1.08, 6
+_MIN_SHARE = 0.06  # Without one, a kernel gets a version if it is the best for so many samples.
 
 
 @dataclass(eq=False)
@@ -45,13 +49,42 @@ class _Version:
     selection: Selection
     key: tuple[frozenset[str], object]  # The aligned dimensions, and the outline.
     examples: list[Sizes] = field(default_factory=list)
+    _times: dict[LoweredCandidate, float | None] = field(default_factory=dict)
+
+    @property
+    def lowered(self) -> LoweredCandidate | None:
+        best = self.selection.best()
+        return best if isinstance(best, LoweredCandidate) else None
+
+    @property
+    def kind(self) -> str | None:
+        return None if self.lowered is None else kind_of(self.lowered)
+
+    @property
+    def family(self) -> str | None:
+        return None if self.time is None else self.kind
+
+    @property
+    def time(self) -> float | None:
+        """An aligned version has none, since its expressions are meaningless at other sizes."""
+        if (best := self.lowered) is None or best.cost_model is None or self.key[0]:
+            return None
+        if best not in self._times:
+            self._times[best] = None
+            # A prediction needs no guards. If its expression is too large, examples decide alone.
+            with suppress(ShapeError), PlanGuards().active():
+                self._times[best] = best.cost_model.time()
+        return self._times[best]
 
     def covers(self, sizes: Mapping[str, int]) -> bool:
-        best = self.selection.best()
-        known: dict[object, int] = {}
-        return isinstance(best, LoweredCandidate) and all(
-            guard.holds(sizes, known) for guard in _guards_of(best)
-        )
+        best, known = self.lowered, dict[object, int]()
+        return best is not None and all(guard.holds(sizes, known) for guard in _guards_of(best))
+
+    def slowdown(self, sample: Sample) -> float:
+        """Return its predicted time over that of the sample's best candidate."""
+        if self.family != sample.kind or not self.covers(sample.sizes):
+            return math.inf
+        return evaluate(self.time, sample.sizes, {}) / sample.time
 
 
 class DynamicSelection(Selection):
@@ -62,24 +95,23 @@ class DynamicSelection(Selection):
     """
 
     def __init__(self, body: Graph, target: Target, options: Options) -> None:
-        self.body, self._target, self._options = body, target, options
+        self.body, self._options = body, options
+        self._target = replace(target, spec=_without_merging(target.spec))
         self.refused = {}
         self._versions: list[_Version] = []
         self._best: LoweredCandidate | CompileError | None = None
         self._domain = Domain(body, target.conditions)
         self._first_call = {x.name: target.sizes[x.name] for x in body.variables}
-        counts = (
-            poly.divide(p, poly.constant(math.gcd(*(c for _, c in p))))[0]
-            for p in self._dynamic_sizes()
-        )
-        self._features = tuple(map(size_of, dict.fromkeys(counts)))
+        self._features = _features(body)
+        self._even = self._first_call | dict.fromkeys(self._domain.scaled, 64)
+        matmuls = [c.result for c in body.commands if isinstance(c.op.lowering, Contraction)]
+        measures = matmuls, [*body.inputs, *body.outputs], range(len(body.values))
+        found = (largest_tensor(body, values, self._even) for values in measures)
+        self._work = next((size for size in found if size is not None), None)
         if self._add(self._first_call, only_offer=True):
             for sizes, aligned in self._examples():
                 self._add(sizes, aligned=aligned)
-            self._refine_gemm()
-
-    def _dynamic_sizes(self) -> Iterator[poly.Polynomial]:
-        return (terms_of(spec.size) for spec in self.body.values if is_size(spec.size))
+            self._refine()
 
     @property
     def names(self) -> list[str]:
@@ -100,12 +132,7 @@ class DynamicSelection(Selection):
     def _examples(self) -> Iterator[tuple[Sizes, frozenset[str]]]:
         """Yield examples from small to large, each with the dimensions to take as aligned."""
         body, domain, spec = self.body, self._domain, self._target.spec
-        matmuls = [c.result for c in body.commands if isinstance(c.op.lowering, Contraction)]
-        even = self._first_call | dict.fromkeys(domain.scaled, 64)
-        everything = range(len(body.values))
-        ports = [*body.inputs, *body.outputs]
-        options = (largest_tensor(body, x, even) for x in (matmuls, ports, everything))
-        work = next((size for size in options if size is not None), None)
+        work, even = self._work, self._even
         if work is None:
             return
         targets = _CPU_ELEMENTS if spec.cpu else _GPU_ELEMENTS
@@ -124,42 +151,49 @@ class DynamicSelection(Selection):
                 if (sizes := domain.grown(small, [name], work, targets[-2:][0] * 2)) in domain:
                     yield sizes, frozenset()
 
-    def _refine_gemm(self) -> None:
-        """Follow a GEMM's wave quantization, by which the best tile changes within an octave.
+    def _refine(self) -> None:
+        """Bring the choice close to that of a static plan, at many sample sizes."""
+        versions, work, is_skewed = self._versions, self._work, len(self._features) > 1
+        if work is None or self._target.spec.cpu or self._options.candidate:
+            return
+        is_aligned = any(version.key[0] for version in versions)
+        if is_aligned or not (any(x.family for x in versions) or (is_skewed and versions[1:])):
+            return
+        arguments = self.body, self._domain, work, self._target, self._options
+        samples = list(samples_of(*arguments, is_skewed=is_skewed))
+        self._add_faster([x for x in samples if x.time is not None])
+        for kind in sorted({x.kind for x in samples} - {x.kind for x in versions}):
+            own = [x.sizes for x in samples if x.kind == kind]
+            if len(own) >= _MIN_SHARE * len(samples):
+                self._add(own[len(own) // 2])
+        self._add_examples(samples)
 
-        Each interval of sizes takes a version that the cost model finds good at its upper end.
+    def _add_faster(self, samples: list[Sample]) -> None:
+        """Add versions where a cost model finds the others slow, for the worst sizes first.
+
+        By wave quantization and padding, the best tile changes several times within an octave.
         """
-        body, domain = self.body, self._domain
-        results = [c.result for c in body.commands if isinstance(c.op.lowering, Contraction)]
-        is_unaligned = not any(version.key[0] for version in self._versions)
-        if self._target.spec.cpu or len(self._features) != 1 or not (results and is_unaligned):
-            return
-        even = self._first_call | dict.fromkeys(domain.scaled, 64)
-        if (work := largest_tensor(body, results, even)) is None or self._options.candidate:
-            return
-        intervals = []
-        for exponent in _GEMM_EXPONENTS:
-            exponents = exponent, exponent + _GEMM_STEP / 2
-            middle, end = (domain.grown(even, domain.scaled, work, 2**x) for x in exponents)
-            if middle in domain and end in domain:
-                static = Selection(specialize(body, end), self._target, self._options)
-                intervals.append((middle, end, static.offered))
-        for margin, (middle, end, offered) in itertools.product(_GEMM_MARGINS, intervals):
-            is_served = self._first_of(_within(margin, offered), middle)
-            if not is_served and len(self._versions) < _MAX_GEMM_VERSIONS:
-                self._add(end)
-        found = ((self._first_of(offered, middle), middle) for middle, _, offered in intervals)
-        chosen = [(version, middle) for version, middle in found if version]
-        for version, _ in chosen:
-            version.examples.clear()
-        for version, run in itertools.groupby(chosen, lambda pair: pair[0]):
-            sizes = [x for _, x in run]
-            version.examples += sizes if len(sizes) < 3 else [sizes[0], sizes[-1]]
+        ratios = [min(version.slowdown(x) for version in self._versions) for x in samples]
+        limit = len(self._versions) + _MAX_REFINEMENTS
+        while samples and max(ratios) > _MAX_RATIO and len(self._versions) < limit:
+            worst, count = ratios.index(max(ratios)), len(self._versions)
+            self._add(samples[worst].sizes)
+            ratios[worst] = 1.0
+            for version in self._versions[count:]:
+                ratios = list(map(min, ratios, map(version.slowdown, samples)))
 
-    def _first_of(self, offered: list[Candidate], sizes: Sizes) -> _Version | None:
-        own = {_tiling(x.selection.ranked[0]): x for x in self._versions}
-        matching = (own[key] for key in map(_tiling, offered) if key in own)
-        return next((version for version in matching if version.covers(sizes)), None)
+    def _add_examples(self, samples: list[Sample]) -> None:
+        """Keep each sample whose nearest example is of another kind: Hart's condensed 1-NN."""
+        for sample in samples * 2:
+            nearest = sorted(self._versions, key=lambda x: self._gap(sample.sizes, x.examples))
+            suited = (x for x in nearest if x.kind == sample.kind and x.covers(sample.sizes))
+            if nearest[0].kind != sample.kind and (version := next(suited, None)):
+                version.examples.append(sample.sizes)
+
+    def _gap(self, sizes: Sizes, examples: list[Sizes]) -> float:
+        """Return the distance to the nearest example."""
+        point, *others = (logarithms(self._measured(x)) for x in (sizes, *examples))
+        return min((math.dist(point, x) for x in others), default=math.inf)
 
     def _unaligned(self, work: int) -> frozenset[str]:
         """Return the dimensions that keep the largest tensors from being accessed as vec4s."""
@@ -202,9 +236,8 @@ class DynamicSelection(Selection):
         """Add versions where the examples leave gaps, and return all that work."""
         first, domain = self._first_call, self._domain
         near = [x for version in self._versions if version.covers(first) for x in version.examples]
-        gaps = [distance(self._measured(first), self._measured(x)) for x in near]
-        if min(gaps, default=math.inf) > _MAX_DISTANCE * max(len(self._features), 1) and not (
-            gaps and self._is_between(first, near)
+        if self._gap(first, near) > _MAX_DISTANCE * max(len(self._features), 1) ** 0.5 and not (
+            near and self._is_between(first, near)
         ):
             self._add(first)
         least = first | {x.name: domain.least(x, first[x.name]) for x in domain.variables}
@@ -219,7 +252,12 @@ class DynamicSelection(Selection):
     def switch(self) -> Switch:
         """Return the choice among the versions, once they have been bound to their buffers."""
         versions = (
-            Version(_guards_of(best), tuple(map(self._measured, version.examples)))
+            Version(
+                _guards_of(best),
+                tuple(map(self._measured, version.examples)),
+                version.family,
+                version.time,
+            )
             for version in self._versions
             if isinstance(best := version.selection.best(), LoweredCandidate)
         )
@@ -245,6 +283,31 @@ class DynamicSelection(Selection):
         raise NeedsValue(needed or self._first_call)
 
 
+def _features(body: Graph) -> tuple[int, ...]:
+    """Return the dynamic sizes that the choice of a kernel may depend on."""
+
+    def distinct(sizes: Iterable[int]) -> tuple[int, ...]:
+        dynamic = [terms_of(size) for size in sizes if is_size(size)]
+        reduced = (poly.divide(p, poly.constant(math.gcd(*(c for _, c in p))))[0] for p in dynamic)
+        return tuple(map(size_of, dict.fromkeys(reduced)))
+
+    sizes = [spec.size for spec in body.values]
+    for command in anchors(body):
+        if isinstance(command.op.lowering, Template):
+            sizes += (size for value in command.operands for size in body.values[value].shape)
+    if len(distinct(sizes)) > 1:  # Proportions matter, and the axes tell them apart best.
+        sizes += (size for spec in body.values for size in spec.shape)
+    return distinct(sizes)
+
+
+def _without_merging(spec: DeviceSpec) -> DeviceSpec:
+    """Dynamic launches never share a persistent kernel, so the host pays in full for each."""
+    if not spec.chain:
+        return spec
+    gemm = replace(spec.costs.gemm, launch_cycles=max(spec.costs.gemm.launch_cycles, _HOST_CYCLES))
+    return replace(spec, costs=replace(spec.costs, gemm=gemm))
+
+
 def _at_example(variable: Variable, size: int, is_aligned: bool) -> Variable:
     if not is_aligned:
         return variable._replace(example=size)
@@ -263,15 +326,3 @@ def _outline(selection: Selection) -> object:
 def _guards_of(candidate: LoweredCandidate) -> tuple[Guard, ...]:
     assert candidate.guards is not None
     return tuple(candidate.guards.strongest())
-
-
-def _tiling(candidate: Candidate) -> object:
-    """Return a key for a GEMM's tile and its number of splits."""
-    return candidate.name, tuple(hint(spec.shape[0]) for spec in candidate.scratch if spec.shape)
-
-
-def _within(margin: float, offered: list[Candidate]) -> list[Candidate]:
-    """Return the candidates that are about as fast as the first, or without estimates, two."""
-    if (least := offered[0].estimate) is None:
-        return offered[:2]
-    return [x for x in offered if x.estimate is not None and x.estimate <= least * margin]

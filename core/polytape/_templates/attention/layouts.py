@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import is_half
-from polytape._base.symbolic.sizes import hint, is_static
+from polytape._base.symbolic.sizes import hint, is_static, minimum
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._templates.attention.problem import Attention
 from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes
@@ -17,6 +17,7 @@ from polytape._templates.tiles.unit_rows import UnitLayout, padded
 
 MAX_DEPTH = 256
 _MIN_UNIT_QUERIES, _MIN_SCALAR_QUERIES = 4, 32
+_LAUNCH_SCORES = 40_000  # A core computes about so many in the time that a launch takes.
 _OTHER_REGISTERS = 36  # For addresses, statistics and temporaries.
 # The threads, the lanes that share a row, and the rows of a thread.
 _SCALAR = ((256, 8, 4), (128, 8, 4), (64, 8, 4), (64, 8, 2), (64, 4, 1))
@@ -27,9 +28,9 @@ def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
         return []
     resident, streamed = [problem.depth], [problem.depth, problem.width]
     # A block that divides the keys evenly wastes the least.
-    blocks, queries = [64, 128], hint(problem.queries)
-    if is_static(problem.keys):
-        blocks = [STEP * ceil_div(problem.keys, STEP * ceil_div(problem.keys, n)) for n in blocks]
+    queries, keys = hint((problem.queries, problem.keys))
+    step = STEP if is_static(problem.keys) else 2 * STEP  # Dynamic lengths then need fewer kernels.
+    blocks = [step * ceil_div(keys, step * ceil_div(keys, n)) for n in (64, 128)]
     fitted = (
         _fitted(problem, UnitLayout(unit, spec, *shape, block), resident, [problem.width], 1)
         for unit in (_units(problem, spec) if queries >= _MIN_UNIT_QUERIES else ())
@@ -38,21 +39,21 @@ def forward(problem: Attention, spec: DeviceSpec) -> list[RowLayout]:
     )
     on_units = {str(layout): layout for layout in fitted if layout is not None}
     if on_units:
-        ranked = sorted(on_units.values(), key=lambda layout: _relative_time(problem, layout))
+        ranked = sorted(on_units.values(), key=lambda layout: hint(relative_time(problem, layout)))
         return [*ranked[:3]]
     if spec.cpu or queries < _MIN_SCALAR_QUERIES:
         return []
     return [*_scalar(problem, spec, resident, streamed, problem.width)[:2]]
 
 
-def _relative_time(problem: Attention, layout: UnitLayout) -> float:
+def relative_time(problem: Attention, layout: UnitLayout) -> float:
     """Count the padded scores. A core with few threads has to wait for each phase of a step."""
-    heads, queries, keys = hint((problem.heads, problem.queries, problem.keys))
+    heads, queries, keys = problem.heads, problem.queries, problem.keys
     tiles, steps = ceil_div(queries, layout.rows), ceil_div(keys, layout.block)
     per_core = ceil_div(heads * tiles, layout.spec.cores)
-    threads = layout.threads * min(per_core, layout.occupancy)
+    threads = layout.threads * minimum(per_core, layout.occupancy)
     step = layout.rows * (layout.block + STEP) * (1 + 4 / layout.team_rows + layout.teams / 32)
-    return per_core * steps * step * (1 + 128 / threads)
+    return _LAUNCH_SCORES + per_core * steps * step * (1 + 128 / threads)
 
 
 def backward(problem: Attention, spec: DeviceSpec) -> list[tuple[RowLayout, RowLayout, bool]]:

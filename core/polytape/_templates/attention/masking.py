@@ -8,6 +8,7 @@ The flags are computed once for all the heads and queries that share a mask.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -15,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import bool_, int32
-from polytape._base.symbolic.sizes import always_less
+from polytape._base.symbolic.sizes import always_less, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten, unflatten
@@ -28,9 +29,11 @@ from polytape._templates.fused import Fused
 from polytape._templates.reduce.workgroup import workgroup_reduce
 from polytape._templates.tiles.matrix import Block, Matrix
 from polytape._templates.tiles.rows import RowLayout, RowTiles, Step, Values
+from polytape._templates.tiles.unit_rows import UnitLayout
 
 _VISIBLE, _CHANGED = 1, 2
 _RUNS_IN_FLIGHT = 4
+_MIN_PEELED_BLOCK = 64  # A smaller one is chosen for lengths that are all in one partial block.
 
 
 class BlockFlags:
@@ -121,6 +124,10 @@ class Masking:
         self._blocks = ceil_div(self._columns, layout.block)
         self._is_staged = layout.stages_bias and problem.stages_mask
         self._unstaged = problem.masks[1:] if self._is_staged else problem.masks
+        self._masks_every_step = problem.modifies_scores or (
+            problem.mask is not None and flags is None
+        )
+        self._is_whole = False  # Whether the block is known to end within the columns.
 
     def find_steps(self, spec: DeviceSpec) -> Index:
         """Return how many blocks to visit, leaving out the hidden ones at both ends."""
@@ -148,7 +155,28 @@ class Masking:
         return (self._first + step).clamp(self._blocks)
 
     def first_column(self, step: Index) -> Index:
-        return self._block(step) * self._layout.block
+        column, rest = self._block(step) * self._layout.block, self._layout.block - 1
+        return (column + rest).assume_below(self._columns) - rest if self._is_whole else column
+
+    def peeled(self, step: Index, emit: Callable[[Masking], Values]) -> Values:
+        """Emit a step's scores twice if that saves the bounds checks of all but a partial block.
+
+        They matter where matrix units leave masking as much of the work, and the length is dynamic.
+        """
+        layout, tiles = self._layout, self._tiles
+        is_long = not is_static(self._columns) and layout.block >= _MIN_PEELED_BLOCK
+        if not (is_long and isinstance(layout, UnitLayout) and self._masks_every_step):
+            return emit(self)
+        is_whole = k.is_below(self.first_column(step) + layout.block - 1, self._columns)
+        zeros = [constant(0, self._problem.dtype)] * len(tiles.own_columns)
+        scores, case = k.Registers([zeros] * len(tiles.own_rows)), copy.copy(self)
+
+        def emit_case(truth: bool) -> None:
+            case._is_whole = truth
+            scores.set(emit(case))
+
+        in_cases(True if is_whole is None else is_whole, emit_case)
+        return scores.get()
 
     def _load_flags(self, block: Index) -> Scalar:
         assert self._flags is not None
@@ -176,7 +204,7 @@ class Masking:
     def changes(self, step: Index) -> Scalar | bool:
         """Return whether any score of a step is masked, biased or past the end."""
         problem, layout, column = self._problem, self._layout, self.first_column(step)
-        if problem.modifies_scores or (problem.mask is not None and self._flags is None):
+        if self._masks_every_step:
             return True
         conditions = []
         if self._flags is not None:

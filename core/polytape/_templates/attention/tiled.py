@@ -9,6 +9,7 @@ See Dao (2023).
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from polytape._base.symbolic.sizes import hint
@@ -20,7 +21,7 @@ from polytape._kernel.scalar import Scalar, constant
 from polytape._templates.attention import layouts, softmax
 from polytape._templates.attention.masking import BlockFlags, Masking
 from polytape._templates.attention.problem import Attention
-from polytape._templates.candidate import Candidate, Part, Scratch, ceil_div
+from polytape._templates.candidate import Candidate, CostModel, Part, Scratch, ceil_div
 from polytape._templates.fused import Fused
 from polytape._templates.tiles.matrix import Block
 from polytape._templates.tiles.rows import RowLayout, RowTiles, Step, Streamed, Sums, Values
@@ -36,7 +37,11 @@ def tiled_candidates(problem: Attention, spec: DeviceSpec) -> list[Candidate]:
         scratch = Scratch(problem.body)
         flags = flags_for(problem, layout.rows, layout.block, scratch)
         steps = (*flag_parts(spec, flags), _Forward(problem, layout, flags, spec).part())
-        found.append(Candidate(f"flash-{layout}", steps, tuple(scratch)))
+        model = None
+        if isinstance(layout, UnitLayout):
+            family = "flash" if flags is None else "block-sparse flash"
+            model = CostModel(family, functools.partial(layouts.relative_time, problem, layout))
+        found.append(Candidate(f"flash-{layout}", steps, tuple(scratch), cost_model=model))
     return found
 
 
@@ -108,10 +113,14 @@ class _Forward(QueryKernel):
             tiles.stream([queries], steps, lambda i: self.streamed(masking, i)) as step,
             tiles.unless_hidden(masking.is_visible(step.number)),
         ):
-            masking.prefetch(step.number)
-            dots = tiles.product(step.resident[0], step.blocks[0])
-            tiles.wait()
-            weights = online.update(self.scores(dots, masking, step), sums)
+
+            def scores(masking: Masking) -> Values:
+                masking.prefetch(step.number)
+                dots = tiles.product(step.resident[0], step.blocks[0])
+                tiles.wait()
+                return self.scores(dots, masking, step)
+
+            weights = online.update(masking.peeled(step.number, scores), sums)
             tiles.accumulate((sums, masking.dropped(step.number, weights), step.blocks[1]))
             tiles.wait()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from polytape._base.symbolic.sizes import minimum, real
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._templates.candidate import ceil_div
 from polytape._templates.gemm.problem import Matmul, Operand
@@ -203,7 +204,7 @@ def _fmas_per_cycle(unit: MatrixUnit, spec: DeviceSpec) -> float:
 
 
 def cycles(matmul: Matmul, config: Config, spec: DeviceSpec) -> float:
-    """Estimate the kernel's time, in clock cycles."""
+    """Estimate the kernel's time, in clock cycles. The sizes may be dynamic."""
     costs, results = _COSTS, config.m * config.n
     per_core = ceil_div(config.tiles(matmul) * config.splits, spec.cores)
     steps = ceil_div(matmul.k, config.k * config.splits)
@@ -213,16 +214,15 @@ def cycles(matmul: Matmul, config: Config, spec: DeviceSpec) -> float:
     epilogue = results * (costs.store_ops + matmul.epilogue_ops) / spec.costs.gemm.fmas_per_cycle
     if not config.specialized:
         # A core's workgroups hide each other's latencies.
-        together = min(per_core, config.occupancy)
+        together = minimum(per_core, config.occupancy)
         latency = steps * costs.step_latency / (config.stages - 1) + costs.tile_latency
         total = per_core * (steps * step + epilogue / together + latency / together)
     elif config.down == 1:
         # One consumer issues an epilogue's instructions more slowly than two do.
         main, epilogue = steps * step, epilogue * costs.lone_epilogue + costs.tile_latency
         turns = ceil_div(per_core, 2)
-        total = max(
-            per_core * main + epilogue, turns * (main + epilogue) + (1 - per_core % 2) * main
-        )
+        alternating = turns * (main + epilogue) + (1 - per_core % 2) * main
+        total = real("max", per_core * main + epilogue, alternating)
     else:
         total = per_core * (steps * step + epilogue + costs.tile_latency)
     total = (total**4 + memory_cycles(matmul, spec) ** 4) ** (1 / 4)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Graph
-from polytape._templates.candidate import Candidate
+from polytape._templates.candidate import Candidate, CostModel
 from polytape._templates.gemm import pipelined_config, tilings
 from polytape._templates.gemm.gemv import gemv_candidates
 from polytape._templates.gemm.matrix_unit import matrix_unit_gemms
@@ -64,9 +66,20 @@ def _tiled(matmul: Matmul, spec: DeviceSpec) -> list[Candidate]:
     on_matrix_units = matrix_unit_gemms(matmul, spec)
     if on_matrix_units:
         kernels = [*on_matrix_units, *kernels[:1]]
-    staged = [kernel.candidate() for kernel in kernels]
+
+    def model(family: str, cycles: Callable[..., float], config: object) -> CostModel:
+        return CostModel(family, functools.partial(cycles, matmul, config, spec))
+
+    staged = [
+        replace(kernel.candidate(), cost_model=model("tiled", tilings.cycles, kernel.tiling))
+        for kernel in kernels
+    ]
     pipelined = [
-        replace(PipelinedGemm(matmul, config, spec).candidate(), estimate=cycles)
+        replace(
+            PipelinedGemm(matmul, config, spec).candidate(),
+            estimate=cycles,
+            cost_model=model("pipelined", pipelined_config.cycles, config),
+        )
         for cycles, config in pipelined_config.ranked(example, spec)[:_PIPELINED]
     ]
     if example.batch * example.m * example.n * example.k < _SMALL_FMAS:

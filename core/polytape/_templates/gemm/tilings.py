@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from polytape._base.symbolic.sizes import minimum
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._templates.candidate import ceil_div
 from polytape._templates.gemm.problem import Matmul
@@ -76,7 +77,7 @@ def ranked(matmul: Matmul, tilings: Iterable[Tiling], spec: DeviceSpec) -> list[
         # Round each factor down so that no split is empty.
         factors = sorted({ceil_div(steps, ceil_div(steps, splits)) for splits in wanted})
         options = [replace(tiling, splits=splits) for splits in factors]
-        timed = [(_cycles(matmul, option, spec), option) for option in options]
+        timed = [(cycles(matmul, option, spec), option) for option in options]
         found.append(min(timed, key=lambda entry: entry[0]))
     limit = spec.costs.thread_registers
     found.sort(key=lambda entry: (max(_registers(entry[1], spec), limit), entry[0]))
@@ -89,13 +90,13 @@ def _registers(tiling: Tiling, spec: DeviceSpec) -> float:
     return costs.base_registers + costs.registers_per_accumulator * accumulators
 
 
-def _cycles(matmul: Matmul, tiling: Tiling, spec: DeviceSpec) -> float:
-    """Estimate the kernel's time, in clock cycles."""
+def cycles(matmul: Matmul, tiling: Tiling, spec: DeviceSpec) -> float:
+    """Estimate the kernel's time, in clock cycles. The sizes may be dynamic."""
     costs, results = spec.costs.gemm, tiling.m * tiling.n
     per_core = ceil_div(tiling.tiles(matmul) * tiling.splits, spec.cores)
     # The register file limits the occupancy: how many of a core's workgroups run at once.
     registers = tiling.threads * _registers(tiling, spec)
-    occupancy = min(per_core, max(int(spec.costs.registers // registers), 1))
+    occupancy = minimum(per_core, max(int(spec.costs.registers // registers), 1))
 
     local_loads = 1 / tiling.rows + 1 / tiling.cols  # For each multiply-add.
     if tiling.team > 1:
