@@ -164,7 +164,7 @@ def _compare(engine: pt.Engine, dynamic: Any, static: Any, request: list[np.ndar
     calls = [functools.partial(serve, request) for serve in (dynamic, static)]
     found, expected = (call().numpy().astype(np.float64) for call in calls)
     relative_error("the hidden states", found, expected, 2e-2)
-    ours, theirs = np.median([[_repeated(engine, call) for call in calls] for _ in range(3)], 0)
+    ours, theirs = np.median([[_repeated(engine, call) for call in calls] for _ in range(5)], 0)
     batch, length = request[0].shape
     return f"{batch} x {length}: {ours:.2f} / {theirs:.2f} = {ours / theirs:.2f}"
 
@@ -229,7 +229,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="bert or lstm; both by default")
     parser.add_argument("--device", action="append", required=True, help="can be repeated")
     parser.add_argument("--jobs", type=int, default=1, help="rows to compile at once")
-    parser.add_argument("--static-plans", type=int, default=8, help="requests to compare")
+    parser.add_argument("--static-plans", type=int, default=7, help="requests to compare")
     parser.add_argument("--export", type=Path, help="keep the ONNX file here, and reuse it")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial")
     options = parser.parse_args()
