@@ -304,3 +304,50 @@ def test_depthwise_convolutions_share_one_compilation_for_all_image_sizes(gpu):
                 expected = reference.run(tape, x).numpy()
             close(program(x), expected, 1e-4)
         assert engine.compilations == 1
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+def test_narrow_indices_reach_a_dynamic_axis_of_any_size(gpu, dtype):
+    take = pt.jit(lambda x, i: x[i], dynamic={"x": ["rows"]})
+    limits = np.iinfo(dtype)
+    for rows in (3, 100, 128, 129, 300, 70_000):
+        x = np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)
+        i = np.array([1, max(limits.min, -rows), min(limits.max, rows - 1)], dtype)
+        np.testing.assert_array_equal(take(x, i).numpy(), x[i])
+    with pytest.raises(pt.IndexingError):
+        take(x[:100], np.array([1, 2, 100], dtype)).numpy()
+    assert gpu.compilations == 1
+
+
+@pytest.mark.parametrize("modulus", [2, 3, 4, 8, 16])
+def test_an_axis_can_be_a_remainder(gpu, modulus):
+    def function(x):
+        return x[:, : x.shape[1] % modulus].sum()
+
+    with pt.Engine(gpu.device.id, limits={"cpu": False}, strict=True):
+        compiled = pt.jit(function, dynamic={"x": ("batch", "length")})
+        for length in (5, 7, 16, 17):
+            close(compiled(normal(3, length)), function(normal(3, length)), 1e-4)
+
+
+def test_all_sizes_that_empty_a_slice_share_a_compilation(gpu):
+    def function(x):
+        joined = pt.concat([x[:, :20] * 2, x[:, 20:]], axis=1)
+        return joined.sum(axis=1) + x[:, 10:].sum(axis=1)
+
+    compiled = pt.jit(function, dynamic={"x": ("batch", "length")})
+    for length in (30, *range(2, 25), 11, 3, 40):
+        x = normal(2, length)
+        close(compiled(x), x.sum(1) + x[:, :20].sum(1) + x[:, 10:].sum(1), 1e-4)
+    assert gpu.compilations == 3
+
+
+def test_masks_do_not_compile_for_each_pattern_of_empty_results(gpu):
+    def by_class(x, labels):
+        return pt.stack([x[labels == i].sum(axis=0) for i in range(5)])
+
+    compiled, rng, x = pt.jit(by_class), np.random.default_rng(0), normal(5, 4)
+    for _ in range(40):
+        labels = rng.integers(5, size=5)
+        close(compiled(x, labels), [x[labels == i].sum(0) for i in range(5)])
+    assert gpu.compilations <= 1 + 2 * 5

@@ -56,13 +56,15 @@ def _is_within(
 @check(validate=_validate_range, is_proved=_is_within)
 def check_range(x: Tensor, *, low: int, high: int, ignore: int | None = None) -> Tensor:
     """Fail for an element below `low` or above `high`, unless it equals `ignore`. NaN passes."""
+    if kind(x.dtype) in "ui" and x.dtype.itemsize < 4 and not is_static((low, high)):
+        x = x.astype(int32)  # Or else the code would differ for bounds beyond its range.
     smallest, largest = bounds_of(x.dtype) or (-np.inf, np.inf)
     if low > largest or high < smallest:
         return x == x
     outside = [x < low] if low > smallest else []
     if high < largest:
         outside.append(x > high)
-    failed = functools.reduce(operator.or_, outside)
+    failed = functools.reduce(operator.or_, outside) if outside else x != x
     return (
         failed & (x != ignore) if ignore is not None and smallest <= ignore <= largest else failed
     )

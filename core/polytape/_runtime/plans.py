@@ -181,8 +181,9 @@ class Plans:
         sizes = {name: given[name] for name in graph.names}
         with settings.context.locked(), setting(scope, None), collector.paused():
             fixed = set(sizes) if fix_all else graph.names_to_fix(sizes)
+            narrowed = graph.narrowed(sizes)
             for plan in self._plans:
-                is_suited = fixed <= plan.planned.fixed.keys()
+                is_suited = fixed <= plan.planned.fixed.keys() and narrowed == plan.planned.narrowed
                 if is_suited and (loaded := plan.at(sizes, summaries=summaries)):
                     return plan, loaded
             build = functools.partial(_compile, settings, graph.conditions)

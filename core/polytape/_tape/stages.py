@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from polytape._base.op import IndexMap, Position, Table
+from polytape._base.symbolic.sizes import variables_in
 from polytape._tape.dimensions import is_guard, is_read
 from polytape._tape.graph import Command, Graph, extract
 
@@ -29,13 +31,19 @@ class Stage(NamedTuple):
 
 
 def split_into_stages(graph: Graph, state: int) -> list[Stage]:
-    """Return the stages, without guards. Each computes no more than it has to."""
+    """Return the stages, without guards. Each computes what the next read needs.
+
+    It also finishes the work on earlier sizes where it can. A stage is compiled for each pattern of
+    empty tensors, so the last one should not have all of them.
+    """
     commands = [command for command in graph.commands if not is_guard(command)]
     ends = [*(i for i, command in enumerate(commands) if is_read(command)), len(commands)]
     computed: set[int] = set()
     parts: list[tuple[list[Command], list[int]]] = []
     for start, end in zip([-1, *ends], ends, strict=False):
         live = set(commands[end].operands if end < len(commands) else graph.results)
+        if end < len(commands):
+            live.update(_last_uses(graph, commands[start + 1 : end], commands[:end]))
         own = []
         for i in reversed(range(end)):
             command = commands[i]
@@ -60,3 +68,15 @@ def split_into_stages(graph: Graph, state: int) -> list[Stage]:
             part = extract(graph, own, inputs, (*commands[end].operands, *gives))
             stages.append(Stage(part, tuple(takes), gives, commands[end]))
     return stages
+
+
+def _last_uses(graph: Graph, commands: list[Command], earlier: list[Command]) -> Iterator[int]:
+    """Yield the results that have no size from data, although their operands do."""
+    read = set(variables_in([command.attrs["size"] for command in filter(is_read, earlier)]))
+
+    def has_read_size(values: Sequence[int]) -> bool:
+        return not read.isdisjoint(variables_in([graph.values[value] for value in values]))
+
+    for command in commands if read else ():
+        if has_read_size(command.operands) and not has_read_size(command.results):
+            yield from command.results

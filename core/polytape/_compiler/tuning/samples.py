@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from polytape._base.errors import CompileError
 from polytape._compiler.launch.lower import LoweredCandidate
 from polytape._compiler.target import Options, Target
 from polytape._compiler.tuning.examples import Domain
@@ -40,6 +41,11 @@ def samples_of(
         start = {x.name: target.sizes[x.name] for x in body.variables}
         start |= {x: int(_MEAN * 2 ** rng.uniform(-spread, spread)) for x in sorted(domain.scaled)}
         sizes = domain.grown(start, domain.scaled, work, elements)
-        if sizes in domain:
-            for best in Selection(specialize(body, sizes), target, options).offered[:1]:
-                yield Sample(sizes, kind_of(best), best.cost_model and best.cost_model.time())
+        if sizes not in domain:
+            continue
+        try:
+            offered = Selection(specialize(body, sizes), target, options).offered
+        except CompileError:  # The template does not take these sizes.
+            continue
+        for best in offered[:1]:
+            yield Sample(sizes, kind_of(best), best.cost_model and best.cost_model.time())

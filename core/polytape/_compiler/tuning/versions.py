@@ -209,6 +209,8 @@ class DynamicSelection(Selection):
         variables = [_at_example(x, sizes[x.name], x.name in aligned) for x in self.body.variables]
         if not all(x.admits(x.example) for x in variables):
             return False
+        if aligned and {x.name: x.example for x in variables} not in self._domain:
+            return False
         with PlanGuards().active() as guards:
             for x in variables:
                 if x.name in aligned:

@@ -10,7 +10,7 @@ from typing import Any
 
 from polytape._base.dtypes import Spec, as_array, bool_
 from polytape._base.errors import ArgumentError, DTypeError, RecordingError, ShapeError
-from polytape._base.symbolic.sizes import as_index, is_symbolic
+from polytape._base.symbolic.sizes import as_index, hint, is_symbolic
 from polytape._base.tree import Tree, flatten, in_order_of, leaf_names, unflatten
 from polytape._ops.control.ops import PREDICATE, cond_op, scan_op, while_op
 from polytape._ops.creation import engine_of, zeros
@@ -94,7 +94,9 @@ def _length_of(sequences: Sequence[Tensor], length: int | None) -> int:
         raise ArgumentError(f"scan: the length cannot be negative, and is {count}")
     for x in sequences:
         if x.shape[0] != count:
-            raise ShapeError(f"scan: {count} steps need a first axis of that size, not {x.shape}")
+            raise ShapeError(
+                f"scan: {hint(count)} steps need a first axis of that size, not {hint(x.shape)}"
+            )
     return count
 
 
