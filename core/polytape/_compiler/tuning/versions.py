@@ -99,6 +99,7 @@ class DynamicSelection(Selection):
         self._target = replace(target, spec=_without_merging(target.spec))
         self.refused = {}
         self._versions: list[_Version] = []
+        self._names: list[str] = []
         self._best: LoweredCandidate | CompileError | None = None
         self._domain = Domain(body, target.conditions)
         self._first_call = {x.name: target.sizes[x.name] for x in body.variables}
@@ -111,11 +112,16 @@ class DynamicSelection(Selection):
         if self._add(self._first_call, only_offer=True):
             for sizes, aligned in self._examples():
                 self._add(sizes, aligned=aligned)
+            self._names = [name for x in self._versions for name in x.selection.names]
             self._refine()
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for x in self._versions for name in x.selection.names))
+        """Those that can be asked for. That skips `_refine`, so its own are left out."""
+        names = self._names
+        if self._options.candidate or not names:
+            names = [name for x in self._versions for name in x.selection.names]
+        return list(dict.fromkeys(names))
 
     def best(self) -> LoweredCandidate | CompileError:
         if self._best is None:
