@@ -175,11 +175,10 @@ def test_a_recurrent_layer_ignores_the_padding_after_each_length(engine, layer):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_scan_is_right_where_the_device_has_it_unrolled(gpu, reverse):
-    costs = pt.plugin.Costs(binding_seconds=4e-7)
     function = pt.jit(
         pt.grad(lambda *x: recurrence(pt.scan, reverse, *x), (0, 1, 2)), dynamic=False
     )
-    with pt.Engine(gpu.device.id, limits={"chain": 1, "costs": costs}):
+    with pt.Engine(gpu.device.id, limits={"chain": 1}):
         for steps in (3, 8, 14):
             given = normal(3, 5), normal(steps, 3, 5), normal(5, 5) / 3
             found = [x.numpy() for x in function(*given)]

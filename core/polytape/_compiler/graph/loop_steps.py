@@ -21,7 +21,7 @@ from polytape._tape.graph import Command, Graph, GraphBuilder, inline
 
 COUNTER = Spec((), int32)
 UNROLLED_STEPS = 4
-_SMALL_ELEMENTS, _SMALL_COMMANDS = 1 << 14, 128
+_SMALL_ELEMENTS, _SMALL_COMMANDS = 1 << 17, 128
 
 
 def region_graphs(
@@ -53,7 +53,7 @@ def _is_launch_bound(body: Graph, scan: Command, spec: DeviceSpec) -> bool:
         body.values[value].size <= _SMALL_ELEMENTS for value in (*varying, *body.outputs)
     )
     is_short = len(body.commands) <= _SMALL_COMMANDS and not any(c.regions for c in body.commands)
-    return bool(spec.chain and spec.costs.binding_seconds) and is_small and is_short
+    return bool(spec.chain) and is_small and is_short
 
 
 def _copies(specs: Sequence[Spec]) -> Graph:
