@@ -351,3 +351,29 @@ def test_masks_do_not_compile_for_each_pattern_of_empty_results(gpu):
         labels = rng.integers(5, size=5)
         close(compiled(x, labels), [x[labels == i].sum(0) for i in range(5)])
     assert gpu.compilations <= 1 + 2 * 5
+
+
+TYPE_TESTS = [
+    lambda x: type(x.shape[0]) is int,
+    lambda x: type(x.size + 1) in (int, float),
+    lambda x: list(map(type, x.shape)) == [int],
+]
+
+
+@pytest.mark.parametrize("is_int", TYPE_TESTS)
+@pytest.mark.parametrize("select", [lambda x: x, lambda x: x[x > 0]])
+def test_the_type_of_a_size_is_int(reference, is_int, select):
+    function = pt.jit(lambda x: x * (2 if is_int(select(x)) else 3))
+    for x in ([1, 2], [1, -2], [1, 2, 3], [4, 5, 6, -7]):
+        assert function(np.float32(x)).tolist() == [2 * item for item in x]
+
+
+@pytest.mark.parametrize("is_int", TYPE_TESTS)
+def test_taking_the_type_of_a_declared_dimension_raises(reference, is_int):
+    with pytest.raises(pt.RecordingError, match=r"test_dynamic.py:\d+ .* use isinstance"):
+        pt.jit(lambda x: x * (2 if is_int(x) else 3), dynamic={"x": ["n"]})(ones(2))
+
+
+def test_a_function_with_dimensions_can_take_the_type_of_a_tensor(reference):
+    function = pt.jit(lambda x: x * (type(x + 1) is pt.Tensor), dynamic={"x": ["n"]})
+    assert function.tape(ones(2)).dimensions == ("n",)

@@ -41,6 +41,10 @@ class NeedsRealSizes(RecordingError):
     """The function may have done something else with a dynamic size than with a real integer."""
 
 
+class _NeedsReadValues(NeedsRealSizes):
+    """The size may be one that depends on data."""
+
+
 class Sizes(NamedTuple):
     """The dynamic sizes of a recording.
 
@@ -48,11 +52,13 @@ class Sizes(NamedTuple):
         axes: The dimensions of the arguments. It is empty if there are none.
         read: The first sizes that depend on data, if they are known already.
         is_optional: The dimensions were not declared, so a static recording would do as well.
+        reads_values: Sizes that depend on data are plain integers, each with a guard.
     """
 
     axes: Axes = []  # noqa: RUF012
     read: Sequence[int] = ()
     is_optional: bool = False
+    reads_values: bool = False
 
 
 @dataclass(eq=False)
@@ -87,6 +93,8 @@ def capture(
     try:
         # Tracing is suspended at a debugger's prompt, and the recording would get no guards.
         return sys.call_tracing(_capture, (function, call, history, evict, floats, sizes))
+    except _NeedsReadValues:
+        return capture(function, call, history, evict, sizes._replace(reads_values=True))
     except Exception as error:
         floats_suspected = floats.inspected or (floats.terms and isinstance(error, TypeError))
         if history.constant or not floats_suspected or (sizes.is_optional and not floats.inspected):
@@ -110,7 +118,8 @@ def _capture(
     recorder, state = floats.recorder, PythonState(floats, history)
     untraced = Untraced(state)
     recorder.floats, recorder.observer = floats, untraced
-    recorder.guards, reader = RecordingGuards(caller), SizeReader(recorder, sizes.read)
+    recorder.guards = RecordingGuards(caller)
+    reader = SizeReader(recorder, sizes.read, gives_values=sizes.reads_values)
     recorder.size_reader = reader
     settings = [(variable, variable.get()) for variable in context.SETTINGS]
     try:
@@ -142,6 +151,13 @@ def _capture(
             )
         if state.tests_sizes and sizes.is_optional:
             raise NeedsRealSizes("the function may test the type of a size")
+        if state.size_test and any(map(any, sizes.axes)):
+            raise RecordingError(
+                f"{state.size_test} may take the type() of a declared dimension, which is not "
+                "int: use isinstance(n, int)"
+            )
+        if state.tests_sizes and reader.has_read and not sizes.reads_values:
+            raise _NeedsReadValues
         guard_values = [x.value if type(x) is Term else x for x in recording.effects.needed]
         if not state.why_uncacheable:
             recording.guards = Guards(state, floats, roots, recording.effects.needed, evict)

@@ -263,6 +263,8 @@ class Operations:
             found = self._builtin_call(callee, receiver, arguments)
             if found is not _NOT_HANDLED:
                 return found
+        if any(argument is type for argument in arguments):  # As in `map(type, x.shape)`.
+            self._take_type(UNKNOWN)
         if is_a(callee, type) and self.is_user:
             self._untraced.use_class(callee)
         if is_a(callee, type) and _is_python_class(callee):
@@ -308,7 +310,7 @@ class Operations:
                 return self.length(value)
             case "type", value:
                 self._state.floats.inspected |= self.is_user and type(value) is Number
-                self._state.tests_sizes |= self.is_user and (value is UNKNOWN or is_symbolic(value))
+                self._take_type(value)
                 return UNKNOWN if value is UNKNOWN else type(value)
             case "isinstance", value, kinds:
                 self.test_type(value, kinds)
@@ -320,6 +322,13 @@ class Operations:
             case "super", *given:
                 return self.super_of(*given)
         return _NOT_HANDLED
+
+    def _take_type(self, value: Any) -> None:
+        """Note a call of `type`, to which a dynamic size cannot pretend to be an `int`."""
+        if self.is_user and (value is UNKNOWN or is_symbolic(value)):
+            self._state.tests_sizes = True
+            if value is not UNKNOWN or "int" in self._frame.f_code.co_names:
+                self._state.size_test = f"{self._frame.f_code.co_filename}:{self._frame.f_lineno}"
 
     def _builtin_method(self, receiver: Any, name: str, arguments: Sequence[Any]) -> Any:
         match name, *arguments:

@@ -30,11 +30,16 @@ class SizeReader:
         arguments: The link and the data of each of the call's tensors and arrays.
     """
 
-    def __init__(self, recorder: Recorder, known: Sequence[int]) -> None:
+    def __init__(self, recorder: Recorder, known: Sequence[int], *, gives_values: bool) -> None:
         """`known` has the first sizes, if an earlier run of the same call has read them."""
         self._recorder, self._known = recorder, iter(known)
+        self._gives_values = gives_values
         self._sizes: dict[int, int] = {}  # By the value that each was read from.
         self.arguments: list[tuple[Link, Operand]] = []
+
+    @property
+    def has_read(self) -> bool:
+        return bool(self._sizes)
 
     def __call__(self, tensor: Tensor, name: str, low: int | None) -> int:
         if value_of(tensor) not in self._sizes:
@@ -58,7 +63,7 @@ class SizeReader:
         variable = Variable(name, bounds[0] if low is None else low, bounds[1], example)
         size = size_of(recorder.guards.declare(variable, from_data=True))
         apply(registry["read_size"], [tensor], {"size": size})
-        return size
+        return size.value() if self._gives_values else size
 
     def _evaluate(self, tensor: Tensor) -> int:
         recorder, data = self._recorder, self._inputs()

@@ -91,6 +91,7 @@ class PythonState:
         self.functions: dict[types.CodeType, list[Any]] = collections.defaultdict(list)
         self.changed: list[Any] = []
         self.tests_sizes = False  # It may have told a dynamic size from an `int` by its type.
+        self.size_test: str | None = None  # The line at which it probably has.
         self._external: dict[int, tuple[Any, str]] = {}  # With labels.
         self._created: dict[int, Any] = {}
         self._appended: dict[int, tuple[list[Any], int]] = {}  # With their first lengths.
