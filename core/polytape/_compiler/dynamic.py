@@ -41,11 +41,11 @@ class Planned(NamedTuple, Generic[T]):
     result: T
     fixed: Sizes
     variables: Sequence[Variable]
-    narrowed: list[Variable]  # See `DynamicGraph.narrowed`.
+    narrowed: list[Variable]  # It serves only sizes for which `DynamicGraph.narrowed` gives these.
 
     def admits(self, sizes: Mapping[str, int]) -> bool:
         is_same = all(sizes[name] == size for name, size in self.fixed.items())
-        return is_same and all(x.admits(sizes[x.name]) for x in (*self.variables, *self.narrowed))
+        return is_same and all(x.admits(sizes[x.name]) for x in self.variables)
 
 
 class DynamicGraph:

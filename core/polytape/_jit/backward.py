@@ -43,10 +43,11 @@ class Backward:
         edges = [result.grad_edge() for result in results]
         for i, edge in _differentiable(edges, position_of.keys()):
             self._seeds[i] = edge, recorder.tensor(recorder.builder.value(results[i].spec))
-        _, found = autograd.history(edge for edge, _ in self._seeds.values())
+        edges = [edge for edge, _ in self._seeds.values()]
+        nodes, found = autograd.history(edges)
         self._targets = {position_of[id(leaf)]: leaf for leaf in found if id(leaf) in position_of}
         self.outputs, self.leaves = list(self._seeds), list(self._targets)
-        optional = set(map(id, autograd.optional_leaves(edge for edge, _ in self._seeds.values())))
+        optional = set(map(id, autograd.optional_leaves(edges, nodes, found)))
         self._optional = {
             i for i, leaf in enumerate(self._targets.values()) if id(leaf) in optional
         }

@@ -104,10 +104,10 @@ def history(
     return sorted(nodes, key=lambda node: node.order), list(leaves.values())
 
 
-def optional_leaves(edges: Iterable[Edge | None]) -> list[Tensor]:
-    """Return the leaves that these edges reach only through some branches of a `cond`."""
-    edges = list(edges)
-    nodes, leaves = history(edges)
+def optional_leaves(
+    edges: Iterable[Edge | None], nodes: Sequence[Node], leaves: Iterable[Tensor]
+) -> list[Tensor]:
+    """Return the leaves of the edges' `history` that only some branches of a `cond` reach."""
     if not any(node.optional for node in nodes):
         return []
     certain = {edge[0] if isinstance(edge, tuple) else id(edge) for edge in edges}

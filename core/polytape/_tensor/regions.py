@@ -74,7 +74,7 @@ class RegionRecorder(Recorder):
                 nodes, leaves = autograd.history(edges)
                 self.is_first_order = autograd.FIRST_ORDER[0] in nodes
                 self.reached = self._values_of(leaves)
-                self.optional = self._values_of(autograd.optional_leaves(edges))
+                self.optional = self._values_of(autograd.optional_leaves(edges, nodes, leaves))
                 lost_writes.raise_if_unread(self.written)
         finally:
             self.open = False

@@ -473,7 +473,7 @@ class Tensor:
         nodes, leaves = autograd.history([seed[0]])
         if gradient is None:
             autograd.check_loss(self, leaves)
-        optional = autograd.optional_leaves([seed[0]]) if any(x.optional for x in nodes) else ()
+        optional = autograd.optional_leaves([seed[0]], nodes, leaves)
         for leaf in (x for x in optional if x._grad_owner("add").stored_grad is None):
             raise GradientError(
                 f"only one branch of a cond uses {leaf.name or leaf.spec}, and under jit its grad "

@@ -253,9 +253,7 @@ class DynamicSelection(Selection):
             self._add(least)
         if not any(version.covers(first) for version in self._versions):
             return self._failure()
-        working = [(x, x.selection.best()) for x in self._versions]
-        lowered = {x: best for x, best in working if isinstance(best, LoweredCandidate)}
-        return VersionedCandidate.of(list(lowered.values()))
+        return VersionedCandidate.of([best for x in self._versions if (best := x.lowered)])
 
     def switch(self) -> Switch:
         """Return the choice among the versions, once they have been bound to their buffers."""
@@ -267,7 +265,7 @@ class DynamicSelection(Selection):
                 version.time,
             )
             for version in self._versions
-            if isinstance(best := version.selection.best(), LoweredCandidate)
+            if (best := version.lowered)
         )
         return Switch(self._features, tuple(versions))
 
