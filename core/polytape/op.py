@@ -31,7 +31,8 @@ from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import Sample, Samples
 from polytape._base.registry import registry
 from polytape._base.samples import elementwise_samples, random_array, special_values, with_scale
-from polytape._base.symbolic.sizes import identical, is_static, maximum, minimum
+from polytape._base.symbolic.bounds import identical, maximum, minimum
+from polytape._base.symbolic.sizes import is_static
 from polytape._raw.contract import Code
 from polytape._raw.ops import code_op
 from polytape._tensor.dispatch import TensorOp as Op

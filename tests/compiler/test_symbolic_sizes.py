@@ -6,8 +6,8 @@ import random
 
 import pytest
 
+from polytape._base.symbolic import bounds, sizes
 from polytape._base.symbolic import polynomials as poly
-from polytape._base.symbolic import sizes
 from polytape._base.symbolic.codegen import evaluator
 from polytape._base.symbolic.guards import Guards
 
@@ -17,7 +17,7 @@ VARIABLES = [
     poly.Variable("c", 4, None, 8, 4),
 ]
 POINTS = list(itertools.product((0, 1, 2, 3, 7, 64), (1, 2, 5, 40), (4, 8, 36)))
-BINARY = [operator.add, operator.sub, operator.mul, sizes.minimum, sizes.maximum]
+BINARY = [operator.add, operator.sub, operator.mul, bounds.minimum, bounds.maximum]
 
 
 def expression(rng, leaves, depth=3):
@@ -41,8 +41,12 @@ def test_values_bounds_and_proofs_hold_at_all_sizes(first):
     for seed in range(first, first + 250):
         with Guards().active() as guards:
             x, y = pair(seed, symbols)
-            low, high, is_ordered = sizes.smallest(x), sizes.largest(x), sizes.always_at_most(x, y)
-            divisor = sizes.gcd(x, y)
+            low, high, is_ordered = (
+                bounds.smallest(x),
+                bounds.largest(x),
+                bounds.always_at_most(x, y),
+            )
+            divisor = bounds.gcd(x, y)
         assert not guards.found
         for point in POINTS:
             given, (a, b) = dict(zip("abc", point, strict=True)), pair(seed, point)

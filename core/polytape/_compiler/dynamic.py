@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.bounds import identical
 from polytape._base.symbolic.guards import Guard, NeedsValue, PlanGuards
 from polytape._base.symbolic.polynomials import Variable, dimension
 from polytape._base.symbolic.sizes import (
     evaluate,
-    identical,
     is_size,
     is_static,
     size_of,

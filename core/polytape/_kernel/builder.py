@@ -14,7 +14,8 @@ import numpy as np
 from polytape._base.dtypes import DType, int32
 from polytape._base.errors import CompileError
 from polytape._base.symbolic import polynomials as poly
-from polytape._base.symbolic.sizes import always_at_most, is_size, size_of, terms_of
+from polytape._base.symbolic.bounds import always_at_most
+from polytape._base.symbolic.sizes import is_size, size_of, terms_of
 from polytape._kernel import ir
 from polytape._kernel.fast_math import Guards
 from polytape._kernel.index import Atom, Bounded, Digit, Index, Symbol

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 
 from polytape._base.dtypes import bool_, int32
 from polytape._base.errors import CompileError
-from polytape._base.symbolic.sizes import always_at_most, always_less
+from polytape._base.symbolic.bounds import always_at_most, always_less
 from polytape._kernel import ir
 from polytape._kernel.builder import THREAD, current, literal
 from polytape._kernel.index import Index

@@ -11,16 +11,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from polytape._base.symbolic import polynomials as poly
-from polytape._base.symbolic.sizes import (
-    always_at_most,
-    always_less,
-    gcd,
-    hint,
-    is_size,
-    minimum,
-    size_of,
-    terms_of,
-)
+from polytape._base.symbolic.bounds import always_at_most, always_less, gcd, minimum
+from polytape._base.symbolic.sizes import hint, is_size, size_of, terms_of
 
 
 class Symbol(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from polytape._base.dtypes import DType, as_dtype, real_dtype, widened
 from polytape._base.errors import CompileError
-from polytape._base.symbolic.sizes import always_at_most
+from polytape._base.symbolic.bounds import always_at_most
 from polytape._kernel import ir, narrow
 from polytape._kernel.builder import current
 from polytape._kernel.index import Index

@@ -19,7 +19,8 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, finfo, float32, int32, is_half, kind
 from polytape._base.errors import DTypeError
 from polytape._base.op import Template
-from polytape._base.symbolic.sizes import always_at_most, is_static
+from polytape._base.symbolic.bounds import always_at_most
+from polytape._base.symbolic.sizes import is_static
 from polytape._compiler.graph.checks import WORD
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import check_type

@@ -10,7 +10,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, float32, kind
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.registry import registry
-from polytape._base.symbolic.sizes import ceiling
+from polytape._base.symbolic.bounds import ceiling
 from polytape._ops.arguments import Integers, check_axes, check_type
 from polytape._ops.checks import check
 from polytape._tensor.checks import Bounds, Check, bounds_of

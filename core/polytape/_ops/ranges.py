@@ -13,7 +13,8 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, as_dtype, float32, int32, kind, widened
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
 from polytape._base.op import Position
-from polytape._base.symbolic.sizes import identical, is_static, maximum, plain
+from polytape._base.symbolic.bounds import identical, maximum
+from polytape._base.symbolic.sizes import is_static, plain
 from polytape._engine.engine import Engine
 from polytape._ops.arguments import as_integer, as_number, check_choice, check_shape, check_type
 from polytape._ops.creation import asarray, engine_of, on_device

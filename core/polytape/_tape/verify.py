@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from polytape._base.dtypes import Spec
 from polytape._base.errors import TapeError
+from polytape._base.symbolic.bounds import identical
 from polytape._base.symbolic.guards import Guards
-from polytape._base.symbolic.sizes import identical
 from polytape._base.tree import Tree, flatten, portable, unflatten
 from polytape._tape.contents import Contents
 from polytape._tape.dimensions import all_commands, check_definitions

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from polytape._base.symbolic.sizes import always_at_most, always_less
+from polytape._base.symbolic.bounds import always_at_most, always_less
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index

@@ -31,7 +31,8 @@ from polytape._base.errors import (
     ShapeError,
 )
 from polytape._base.registry import registry
-from polytape._base.symbolic.sizes import identical, is_symbolic
+from polytape._base.symbolic.bounds import identical
+from polytape._base.symbolic.sizes import is_symbolic
 from polytape._base.tree import check_depth, flatten, unflatten
 from polytape._tensor import autograd, context, lost_writes
 from polytape._tensor.context import Data, Executor, HasExecutor, grad_enabled, no_grad, recording

@@ -12,7 +12,7 @@ import numpy as np
 from polytape._base.dtypes import Spec
 from polytape._base.errors import GradientError
 from polytape._base.op import Attrs, ControlFlow, Decomposition, Op
-from polytape._base.symbolic.sizes import identical
+from polytape._base.symbolic.bounds import identical
 from polytape._tape.origin import Origin
 from polytape._tensor import autograd, context
 from polytape._tensor.recorder import Recorded

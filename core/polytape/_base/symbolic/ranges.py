@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from polytape._base.symbolic.sizes import as_index, is_size, maximum, minimum
+from polytape._base.symbolic.bounds import maximum, minimum
+from polytape._base.symbolic.sizes import as_index, is_size
 
 
 class Range(NamedTuple):

@@ -2,7 +2,7 @@
 
 Arithmetic stays symbolic, and a comparison adds a guard. Whatever needs a plain number, such as
 `range` or NumPy, guards the value itself. So code that knows nothing of sizes is still right, and
-the functions at the end of this module let it need fewer guards. They all take plain integers too.
+`bounds.py` lets it need fewer guards. The functions here all take plain integers too.
 """
 
 from __future__ import annotations
@@ -37,7 +37,6 @@ REAL_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 MAX_REAL_PARTS = 64
 _MAX_POWER = 8
-_CEILINGS = (2**16, 2**24, 2**31 - 1)
 _EXACT_BITS = 20  # A size of 32 bits times a float of so many is exact in double precision.
 
 
@@ -67,7 +66,7 @@ def _example_if_escaped(atom: Atom) -> Polynomial | None:
 _UNGUARDED = _Unguarded()
 
 
-def _guards() -> Guards:
+def current_guards() -> Guards:
     return scope.get() or _UNGUARDED
 
 
@@ -220,7 +219,7 @@ def _comparison(function: Callable[..., Any], sign: int, strict: int) -> Callabl
         elif not _is_integer(other):
             return _foreign(self, plain(other), function, False)
         difference = poly.scale(poly.subtract(self.terms, terms_of(other)), sign)
-        return _guards().is_nonnegative(poly.add(difference, poly.constant(-strict)))
+        return current_guards().is_nonnegative(poly.add(difference, poly.constant(-strict)))
 
     return method
 
@@ -238,10 +237,10 @@ class Size(Symbolic):
         self.terms, self.example = terms, poly.example(terms)
 
     def value(self) -> int:
-        return _guards().value(self.terms)
+        return current_guards().value(self.terms)
 
     def text(self) -> str:
-        return poly.text(_guards().simplify(self.terms))
+        return poly.text(current_guards().simplify(self.terms))
 
     __index__ = value
 
@@ -255,10 +254,12 @@ class Size(Symbolic):
             return other.is_integer() and self == int(other)
         if not _is_integer(other):
             return _foreign(self, plain(other), operator.eq, False)
-        return _guards().is_zero(poly.subtract(self.terms, terms_of(other)), in_core=_in_core)
+        return current_guards().is_zero(
+            poly.subtract(self.terms, terms_of(other)), in_core=_in_core
+        )
 
     def __bool__(self) -> bool:
-        return not _guards().is_zero(self.terms, in_core=_in_core)
+        return not current_guards().is_zero(self.terms, in_core=_in_core)
 
     def __neg__(self) -> Any:
         return size_of(poly.scale(self.terms, -1))
@@ -509,78 +510,3 @@ def as_index(x: Any) -> int:
     if type(x) is int or is_size(x):
         return x
     return x.as_size() if hasattr(type(x), "as_size") else operator.index(x)
-
-
-def identical(a: Any, b: Any) -> bool:
-    """Return whether two sizes, or tuples of them, are equal whatever the dimensions are."""
-    if isinstance(a, tuple | list):
-        return len(a) == len(b) and all(map(identical, a, b))
-    if type(a) is not Size and type(b) is not Size:
-        return bool(a == b)
-    return not _guards().simplify(poly.subtract(terms_of(a), terms_of(b)))
-
-
-def always_at_most(a: int, b: int) -> bool:
-    """Return whether `a <= b` can be proved for all sizes."""
-    if not (is_size(a) or is_size(b)):
-        return a <= b
-    return poly.is_nonnegative(_guards().simplify(poly.subtract(terms_of(b), terms_of(a))))
-
-
-def always_less(a: int, b: int) -> bool:
-    return a < b if type(a) is int is type(b) else always_at_most(a + 1, b)
-
-
-def is_empty(shape: tuple[int, ...]) -> bool:
-    """Return whether a shape has no elements, whatever the dimensions are."""
-    return any(identical(size, 0) for size in shape)
-
-
-def _extremum(kind: str, values: tuple[int, ...]) -> int:
-    if Size not in map(type, values):
-        return min(values) if kind == "min" else max(values)
-    terms = (_guards().simplify(terms_of(x)) for x in values)
-    return size_of(functools.reduce(functools.partial(poly.extremum, kind), terms))
-
-
-def minimum(*values: int) -> int:
-    """Like `min`, but with no guard."""
-    return _extremum("min", values)
-
-
-def maximum(*values: int) -> int:
-    """Like `max`, but with no guard."""
-    return _extremum("max", values)
-
-
-def gcd(*values: int) -> int:
-    """Like `math.gcd`. For sizes, it is a divisor that they have whatever the dimensions are."""
-    if Size not in map(type, values):
-        return math.gcd(*values)
-    terms = [p for p in map(terms_of, values) if p]
-    for p in terms:
-        if poly.lower_bound(p) > 0 and not any(poly.divide(other, p)[1] for other in terms):
-            return size_of(p)
-    return size_of(poly.common_factor(terms))
-
-
-def largest(size: int) -> float:
-    """Return a number that the size never exceeds, which may be infinite."""
-    return poly.upper_bound(terms_of(size)) if is_size(size) else size
-
-
-def smallest(size: int) -> float:
-    return -largest(-size)
-
-
-def ceiling(size: int) -> int:
-    """Return a plain integer that is at least the size, for code whose work grows with its bits.
-
-    The guard leaves room for much larger sizes than the example.
-    """
-    if not is_size(size):
-        return size
-    bound = next((n for n in _CEILINGS if hint(size) * 4 <= n), max(_CEILINGS[-1], hint(size)))
-    bound = int(min(bound, largest(size)))
-    require(size <= bound)
-    return bound

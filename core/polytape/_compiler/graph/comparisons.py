@@ -13,7 +13,7 @@ import functools
 import numpy as np
 
 from polytape._base.dtypes import Shape, kind
-from polytape._base.symbolic.sizes import always_at_most, always_less
+from polytape._base.symbolic.bounds import always_at_most, always_less
 from polytape._compiler.graph.splice import Replacement, Splicer, record, splice
 from polytape._compiler.graph.value_ranges import value_bounds
 from polytape._compiler.target import Target

@@ -21,7 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from polytape._base.dtypes import Shape, int32
-from polytape._base.symbolic.sizes import always_at_most, hint, is_static
+from polytape._base.symbolic.bounds import always_at_most
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._compiler.graph.splice import (
     Replacement,
     Splicer,

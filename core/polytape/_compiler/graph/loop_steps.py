@@ -14,7 +14,7 @@ import numpy as np
 
 from polytape._base.dtypes import Spec, int32
 from polytape._base.registry import registry
-from polytape._base.symbolic.sizes import is_empty
+from polytape._base.symbolic.bounds import is_empty
 from polytape._compiler.target import Options
 from polytape._device_spec import DeviceSpec
 from polytape._tape.graph import Command, Graph, GraphBuilder, inline

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from polytape._base.dtypes import Spec
 from polytape._base.op import Attrs, IndexMap
-from polytape._base.symbolic.sizes import always_less, hint, is_static, maximum, minimum, terms_of
+from polytape._base.symbolic.bounds import always_less, maximum, minimum
+from polytape._base.symbolic.sizes import hint, is_static, terms_of
 from polytape._tape.graph import Command, Graph
 from polytape._tensor.checks import Bounds, bounds_of
 

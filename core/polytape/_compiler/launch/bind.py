@@ -11,7 +11,8 @@ from collections.abc import Container, Hashable, Sequence
 from contextlib import nullcontext
 
 from polytape._base.dtypes import Spec
-from polytape._base.symbolic.sizes import hint, is_static, maximum
+from polytape._base.symbolic.bounds import maximum
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._compiler.launch.batching import Batch
 from polytape._compiler.launch.lower import Step, bound_range
 from polytape._compiler.launch.plan import Dispatch, LibraryCall, Region, SlabOffset, Split

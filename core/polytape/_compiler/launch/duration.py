@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from polytape._base.dtypes import float64
-from polytape._base.symbolic.sizes import hint, is_static, maximum
+from polytape._base.symbolic.bounds import maximum
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._compiler.launch.lower import Step
 from polytape._compiler.launch.roofline import count_work
 from polytape._device_spec import DeviceSpec

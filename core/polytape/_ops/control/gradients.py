@@ -14,7 +14,7 @@ from typing import Any
 
 from polytape._base.dtypes import Spec, kind
 from polytape._base.op import ControlFlow, Decomposition
-from polytape._base.symbolic.sizes import identical
+from polytape._base.symbolic.bounds import identical
 from polytape._ops.control.ops import cond_op, scan_op, stop_gradient
 from polytape._ops.creation import zeros
 from polytape._ops.shape.views import moveaxis, permute_dims

@@ -11,7 +11,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Spec, bool_, int32
 from polytape._base.errors import DTypeError, ShapeError
 from polytape._base.op import ControlFlow, IndexMap
-from polytape._base.symbolic.sizes import identical
+from polytape._base.symbolic.bounds import identical
 from polytape._ops.arguments import check_type
 from polytape._tape.graph import Region
 from polytape._tape.interpreter import interpret

@@ -12,7 +12,8 @@ import numpy as np
 
 from polytape._base.dtypes import bool_, int32, kind
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
-from polytape._base.symbolic.sizes import identical, is_size
+from polytape._base.symbolic.bounds import identical
+from polytape._base.symbolic.sizes import is_size
 from polytape._ops.arguments import as_axis
 from polytape._ops.checks import check_range
 from polytape._ops.elementwise.arithmetic import clip

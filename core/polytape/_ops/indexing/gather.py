@@ -16,7 +16,8 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, int64, kind
 from polytape._base.errors import DTypeError, IndexingError, ShapeError
 from polytape._base.op import Gather
-from polytape._base.symbolic.sizes import identical, is_static
+from polytape._base.symbolic.bounds import identical
+from polytape._base.symbolic.sizes import is_static
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, check_axes, check_choice, check_shape
 from polytape._ops.checks import check_range

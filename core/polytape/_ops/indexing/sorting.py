@@ -10,8 +10,8 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, float32, int32, kind, widened
 from polytape._base.errors import ShapeError
+from polytape._base.symbolic.bounds import ceiling
 from polytape._base.symbolic.ranges import Range
-from polytape._base.symbolic.sizes import ceiling
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, as_integer, check_axes, check_choice, check_type
 from polytape._ops.creation import zeros_like

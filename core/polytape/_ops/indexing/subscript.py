@@ -10,8 +10,9 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import Shape, bool_, int32
 from polytape._base.errors import IndexingError, PolytapeError, ShapeError
+from polytape._base.symbolic.bounds import identical
 from polytape._base.symbolic.ranges import Range
-from polytape._base.symbolic.sizes import as_index, identical, is_static
+from polytape._base.symbolic.sizes import as_index, is_static
 from polytape._ops.checks import check_range
 from polytape._ops.elementwise.arithmetic import minimum
 from polytape._ops.elementwise.comparison import where

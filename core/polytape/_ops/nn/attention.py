@@ -13,7 +13,8 @@ from polytape import kernel as k
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, finfo, uint32, widened
 from polytape._base.errors import DTypeError, ShapeError
-from polytape._base.symbolic.sizes import hint, identical
+from polytape._base.symbolic.bounds import identical
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel.index import flatten, unflatten
 from polytape._ops.arguments import check_type

@@ -13,7 +13,7 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, is_half
 from polytape._base.errors import ShapeError
 from polytape._base.op import Decomposition
-from polytape._base.symbolic.sizes import always_at_most
+from polytape._base.symbolic.bounds import always_at_most
 from polytape._device_spec import DeviceSpec
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import where

@@ -15,8 +15,9 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, finfo, is_half, widened
 from polytape._base.errors import DTypeError, ShapeError
+from polytape._base.symbolic.bounds import is_empty
 from polytape._base.symbolic.ranges import Range
-from polytape._base.symbolic.sizes import is_empty, is_static
+from polytape._base.symbolic.sizes import is_static
 from polytape._ops.arguments import check_type
 from polytape._ops.creation import zeros_like
 from polytape._ops.elementwise.arithmetic import maximum

@@ -13,7 +13,8 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, widened
 from polytape._base.errors import ArgumentError, ShapeError
-from polytape._base.symbolic.sizes import always_at_most, always_less, identical, is_static
+from polytape._base.symbolic.bounds import always_at_most, always_less, identical
+from polytape._base.symbolic.sizes import is_static
 from polytape._ops.arguments import (
     Integers,
     as_integer,

@@ -11,7 +11,8 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32, widened
 from polytape._base.errors import ArgumentError, ShapeError
-from polytape._base.symbolic.sizes import identical, is_static, is_symbolic, maximum, minimum
+from polytape._base.symbolic.bounds import identical, maximum, minimum
+from polytape._base.symbolic.sizes import is_static, is_symbolic
 from polytape._ops.arguments import as_integers, check_choice, check_shape, check_type
 from polytape._ops.elementwise.casts import upcast_half
 from polytape._ops.elementwise.comparison import where

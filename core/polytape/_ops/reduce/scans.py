@@ -12,7 +12,7 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, bool_, kind
 from polytape._base.errors import ShapeError
-from polytape._base.symbolic.sizes import ceiling, largest
+from polytape._base.symbolic.bounds import ceiling, largest
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import as_axis, as_integer, check_axes
 from polytape._ops.creation import zeros_like

@@ -12,8 +12,9 @@ import numpy as np
 from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, int32
 from polytape._base.errors import ArgumentError, DTypeError, ShapeError
+from polytape._base.symbolic.bounds import identical
 from polytape._base.symbolic.ranges import Range
-from polytape._base.symbolic.sizes import hint, identical, is_static
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._ops.arguments import (
     as_axes,

@@ -14,14 +14,9 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec, as_array, bool_
 from polytape._base.errors import ShapeError
 from polytape._base.op import Position
+from polytape._base.symbolic.bounds import always_at_most, always_less, identical, maximum
 from polytape._base.symbolic.ranges import Range
-from polytape._base.symbolic.sizes import (
-    always_at_most,
-    always_less,
-    identical,
-    is_static,
-    maximum,
-)
+from polytape._base.symbolic.sizes import is_static
 from polytape._kernel.index import unflatten
 from polytape._ops.arguments import Integers, check_axes, check_integers, check_shape
 from polytape._ops.elementwise.comparison import where

@@ -11,7 +11,8 @@ from polytape import op
 from polytape._base.dtypes import DType, Shape, Spec
 from polytape._base.errors import ShapeError
 from polytape._base.op import IndexMap
-from polytape._base.symbolic.sizes import identical, is_size
+from polytape._base.symbolic.bounds import identical
+from polytape._base.symbolic.sizes import is_size
 from polytape._ops.arguments import as_axes, as_integers, check_integers, check_shape
 from polytape._tensor.dispatch import as_tensor, as_tensors
 from polytape._tensor.tensor import ArrayLike, Axes, Tensor, alias

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import is_half
-from polytape._base.symbolic.sizes import hint, is_static, minimum
+from polytape._base.symbolic.bounds import minimum
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._templates.attention.problem import Attention
 from polytape._templates.candidate import ceil_div, floor_power_of_two, modest_local_bytes

@@ -16,7 +16,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from polytape._base.dtypes import bool_, int32
-from polytape._base.symbolic.sizes import always_less, is_static
+from polytape._base.symbolic.bounds import always_less
+from polytape._base.symbolic.sizes import is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel.index import Index, flatten, unflatten

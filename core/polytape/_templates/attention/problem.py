@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from polytape._base.dtypes import DType, Shape, bool_, widened
-from polytape._base.symbolic.sizes import ceiling
+from polytape._base.symbolic.bounds import ceiling
 from polytape._kernel import control as k
 from polytape._kernel.functions import exp
 from polytape._kernel.index import Index, flatten

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from polytape._base.dtypes import int32
-from polytape._base.symbolic.sizes import always_less, hint
+from polytape._base.symbolic.bounds import always_less
+from polytape._base.symbolic.sizes import hint
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import ir

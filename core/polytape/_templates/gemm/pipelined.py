@@ -17,7 +17,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from polytape._base.dtypes import int32
-from polytape._base.symbolic.sizes import gcd, hint, is_static, maximum, minimum
+from polytape._base.symbolic.bounds import gcd, maximum, minimum
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op

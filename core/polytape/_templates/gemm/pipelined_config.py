@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from polytape._base.symbolic.sizes import minimum, real
+from polytape._base.symbolic.bounds import minimum
+from polytape._base.symbolic.sizes import real
 from polytape._device_spec import DeviceSpec, MatrixUnit
 from polytape._templates.candidate import ceil_div
 from polytape._templates.gemm.problem import Matmul, Operand

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from polytape._base.dtypes import DType, Shape
 from polytape._base.op import Contraction
-from polytape._base.symbolic.sizes import hint, is_static, maximum
+from polytape._base.symbolic.bounds import maximum
+from polytape._base.symbolic.sizes import hint, is_static
 from polytape._kernel.index import Index, flatten, unflatten
 from polytape._kernel.scalar import Scalar
 from polytape._tape.graph import Graph

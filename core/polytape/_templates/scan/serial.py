@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from polytape._base.symbolic.sizes import minimum
+from polytape._base.symbolic.bounds import minimum
 from polytape._kernel import control as k
 from polytape._kernel.index import Index
 from polytape._templates.candidate import Part, limit_growth

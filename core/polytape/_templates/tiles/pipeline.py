@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from polytape._base.symbolic.sizes import always_less, maximum
+from polytape._base.symbolic.bounds import always_less, maximum
 from polytape._device_spec import DeviceSpec
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from polytape._base.dtypes import uint32
-from polytape._base.symbolic.sizes import gcd
+from polytape._base.symbolic.bounds import gcd
 from polytape._kernel import control as k
 from polytape._kernel import instructions as op
 from polytape._kernel import ir
