@@ -90,15 +90,18 @@ def trainer(*sizes, optimizer=optim.AdamW, **options):
     pairs = itertools.pairwise(sizes)
     model = nn.Sequential(*[m for pair in pairs for m in (nn.Linear(*pair), nn.ReLU())][:-1])
     opt = optimizer(model.parameters(), **options)
+    return model, opt, classifier_step(model, opt)
 
+
+def classifier_step(model, optimizer):
     def step(x, y):
-        opt.zero_grad()
+        optimizer.zero_grad()
         loss = F.cross_entropy(model(x), y)
         loss.backward()
-        opt.step()
+        optimizer.step()
         return loss
 
-    return model, opt, step
+    return step
 
 
 def batch(rows, features, classes, seed=0):

@@ -7,6 +7,7 @@ import numpy as np
 import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
+from tests.support import classifier_step
 
 
 def _zeros(*shape, dtype=np.float32):
@@ -15,15 +16,7 @@ def _zeros(*shape, dtype=np.float32):
 
 def _training(model, *shape):
     """Return a step that classifies a batch of this shape, and its inputs."""
-    optimizer = optim.AdamW(model.parameters())
-
-    def step(x, labels):
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(x), labels)
-        loss.backward()
-        optimizer.step()
-        return loss
-
+    step = classifier_step(model, optim.AdamW(model.parameters()))
     return step, _zeros(*shape), _zeros(shape[0], dtype=np.int32)
 
 

@@ -5,7 +5,7 @@ import polytape as pt
 from polytape import nn, optim
 from polytape.nn import functional as F
 from tests.jit.support import counted
-from tests.support import close, normal
+from tests.support import classifier_step, close, normal
 
 
 def ones(*shape):
@@ -160,16 +160,7 @@ def test_training_with_changing_batches_matches_eager_training(engine):
     def losses(wrap):
         pt.manual_seed(0)
         model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
-        optimizer = optim.SGD(model.parameters(), lr=0.1)
-
-        @wrap
-        def step(x, labels):
-            optimizer.zero_grad()
-            loss = F.cross_entropy(model(x), labels)
-            loss.backward()
-            optimizer.step()
-            return loss
-
+        step = wrap(classifier_step(model, optim.SGD(model.parameters(), lr=0.1)))
         found = [step(normal(n, 6), np.arange(n) % 3).item() for n in (4, 9, 6, 8, 3, 40, 4)]
         return [*found, *model[1].running_var.tolist()]
 
